@@ -1,0 +1,3 @@
+"""Sources of labelled domains, their splits, and augmentation."""
+
+__all__: list[str] = []

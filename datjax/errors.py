@@ -1,0 +1,29 @@
+"""Mistakes that a user can mend, and the lookup of a name that a user typed."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+__all__ = ["UserError"]
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and the remedy; the command line exits with 2."""
+
+
+def plain(name: str) -> str:
+    """`name` without case, spaces, `_` and `-`. A leading `-` is a sign, as in `-90%`."""
+    return re.sub(r"(?<!^)-|[_\s]", "", name.strip().casefold())
+
+
+def choose(name: str, choices: Iterable[str], kind: str) -> str:
+    """The one of `choices` that `name` spells, or an error that lists them."""
+    choices = list(choices)
+    if name in choices:
+        return name
+    matches = [choice for choice in choices if plain(choice) == plain(name)]
+    if len(matches) == 1:
+        return matches[0]
+    close = matches or difflib.get_close_matches(name.casefold(), choices, n=1)
+    hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+    raise UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")

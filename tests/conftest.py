@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+os.environ["DATJAX_DEVICES"] = "1"  # commands use one device unless a test asks for more
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    """Keeps decoded images and compiled steps out of the user's own cache."""
+    path = tmp_path_factory.mktemp("cache")
+    os.environ["DATJAX_CACHE_DIR"] = str(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """A folder with mnist/, pacs_sample/ and exif/, which the repository does not hold."""
+    if not os.environ.get("DATJAX_TEST_DATA"):
+        pytest.skip("needs real data: set DATJAX_TEST_DATA (see CONTRIBUTING.md)")
+    return Path(os.environ["DATJAX_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def strict():
+    """(n,) against (n, 1), or float32 against float64, would still give a plausible loss."""
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        yield
