@@ -1,0 +1,180 @@
+"""Layers that start and compute as PyTorch's do, on channels-last arrays.
+
+Parameters and statistics are stored in float32. A layer computes in its input's type, so one cast
+at the start of a network sets the type of all its layers.
+"""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+
+__all__: list[str] = []
+
+NORM_EPS = 1e-5
+MOMENTUM = 0.1  # the weight of the new batch in the running statistics
+
+default_kernel_init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+def cast(x: Array, dtype: DTypeLike | None) -> Array:
+    return jnp.asarray(x, dtype)
+
+
+def widen(x: Array) -> Array:
+    """`x` in at least float32."""
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def per_channel(values: Array, like: Array) -> Array:
+    """`values[channel]`, in the type and rank of `like`."""
+    return jnp.expand_dims(values.astype(like.dtype), range(like.ndim - 1))
+
+
+def parameter(module: nn.Module, name: str, init: Initializer, *shape: int) -> Array:
+    return module.param(name, init, shape, jnp.float32)
+
+
+def default_bias_init(fan_in: int) -> Initializer:
+    """U(±1/√fan_in), the same as the kernel's."""
+    bound = 1 / math.sqrt(fan_in)
+    return lambda key, shape, dtype=jnp.float32, out_sharding=None: jax.random.uniform(
+        key, shape, dtype, -bound, bound
+    )
+
+
+class Dense(nn.Module):
+    """`x @ kernel + bias`, computed and returned in `dtype` (by default, the input's)."""
+
+    features: int
+    dtype: DTypeLike | None = None
+    kernel_init: Initializer = default_kernel_init
+    bias_init: Initializer | None = None  # None: PyTorch's, which depends on the input's width
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        x, fan_in = cast(x, self.dtype), x.shape[-1]
+        kernel = parameter(self, "kernel", self.kernel_init, fan_in, self.features)
+        bias = parameter(self, "bias", self.bias_init or default_bias_init(fan_in), self.features)
+        return x @ kernel.astype(x.dtype) + per_channel(bias, x)
+
+
+class Conv(nn.Module):
+    """A square convolution, padded by `size // 2` on every side, which is not SAME at stride 2."""
+
+    features: int
+    size: int
+    stride: int = 1
+    use_bias: bool = True
+    dtype: DTypeLike | None = None
+    kernel_init: Initializer = default_kernel_init
+
+    @nn.compact
+    def __call__(self, x: Array, gain: Array | None = None) -> Array:
+        """`gain` scales each output channel of the kernel, which is far smaller than the output."""
+        x = cast(x, self.dtype)
+        window = (self.size, self.size, x.shape[-1])
+        kernel = parameter(self, "kernel", self.kernel_init, *window, self.features)
+        if gain is not None:
+            kernel = kernel * per_channel(gain, kernel)
+        y = self.convolve(x, kernel.astype(x.dtype))
+        if not self.use_bias:
+            return y
+        bias = parameter(self, "bias", default_bias_init(math.prod(window)), self.features)
+        return y + per_channel(bias, y)
+
+    def convolve(self, x: Array, kernel: Array) -> Array:
+        return convolve(x, kernel, self.stride, padding=(self.size // 2, self.size // 2))
+
+
+def convolve(x: Array, kernel: Array, stride: int, padding: tuple[int, int]) -> Array:
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), (padding, padding), dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The mean and the biased variance, in at least float32."""
+    wide = widen(x)
+    mean = wide.mean(axes)
+    if wide.dtype == x.dtype:
+        return mean, wide.var(axes)
+    # One pass over x in place of two: float32 has the digits to spare for the cancellation.
+    return mean, jnp.maximum(jnp.square(wide).mean(axes) - jnp.square(mean), 0)
+
+
+def scale_and_bias(norm: nn.Module, channels: int) -> tuple[Array, Array]:
+    return (
+        parameter(norm, "scale", nn.initializers.ones, channels),
+        parameter(norm, "bias", nn.initializers.zeros, channels),
+    )
+
+
+def normalise(x: Array, mean: Array, var: Array, scale: Array, bias: Array) -> Array:
+    """(x − mean) / √(var + eps) · scale + bias, rounded to the type of `x` only at the end.
+
+    `mean` and `var` have the rank of `x`.
+    """
+    wide = widen(x)
+    gain = per_channel(scale, wide) * lax.rsqrt(var + NORM_EPS)
+    return ((wide - mean) * gain + per_channel(bias, wide)).astype(x.dtype)
+
+
+class BatchNorm(nn.Module):
+    """Normalises by the batch's statistics in training, and otherwise by their running means."""
+
+    @nn.compact
+    def state(self, channels: int) -> tuple[nn.Variable, nn.Variable, Array, Array]:
+        mean = self.variable("batch_stats", "mean", jnp.zeros, channels, jnp.float32)
+        var = self.variable("batch_stats", "var", jnp.ones, channels, jnp.float32)
+        return mean, var, *scale_and_bias(self, channels)
+
+    def __call__(self, x: Array, train: bool) -> Array:
+        running_mean, running_var, scale, bias = self.state(x.shape[-1])
+        mean, var = running_mean.value, running_var.value
+        if train and not self.is_initializing():
+            mean, var = moments(x, tuple(range(x.ndim - 1)))
+            count = math.prod(x.shape[:-1])
+            _track(running_mean, mean)
+            _track(running_var, var * (count / max(count - 1, 1)))
+        wide = widen(x)
+        return normalise(x, per_channel(mean, wide), per_channel(var, wide), scale, bias)
+
+    def frozen(self, channels: int) -> tuple[Array, Array]:
+        """The `gain` and `shift` for which this layer, outside training, is x · gain + shift."""
+        mean, var, scale, bias = self.state(channels)
+        gain = scale * lax.rsqrt(var.value + NORM_EPS)
+        return gain, bias - mean.value * gain
+
+
+def _track(running: nn.Variable, value: Array) -> None:
+    running.value = (1 - MOMENTUM) * running.value + MOMENTUM * value.astype(running.value.dtype)
+
+
+class GroupNorm(nn.Module):
+    """Normalises each image over groups of adjacent channels.
+
+    The moments are taken per channel and then pooled, so the image is never reshaped.
+    """
+
+    groups: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        n, *_, channels = x.shape
+        size = channels // self.groups
+        means, variances = (m.reshape(n, self.groups, size) for m in moments(x, (1, 2)))
+        pooled = means.mean(-1), variances.mean(-1) + means.var(-1)  # the law of total variance
+        mean, var = (jnp.repeat(m, size, axis=-1)[:, None, None] for m in pooled)
+        return normalise(x, mean, var, *scale_and_bias(self, channels))
+
+
+class GlobalPool(nn.Module):
+    """The spatial mean. It is a module so that `nn.intercept_methods` can reach its input."""
+
+    def __call__(self, x: Array) -> Array:
+        return widen(x).mean((1, 2))

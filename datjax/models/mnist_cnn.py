@@ -1,0 +1,25 @@
+"""DomainBed's convolutional network for 28×28 digits."""
+
+import flax.linen as nn
+from jax import Array
+from jax.typing import DTypeLike
+
+from datjax.models.layers import Conv, GlobalPool, GroupNorm, cast
+
+__all__: list[str] = []
+
+WIDTHS_AND_STRIDES = ((64, 1), (128, 2), (128, 1), (128, 1))
+
+
+class MnistCNN(nn.Module):
+    """Four blocks of 3×3 convolution, ReLU and group norm; 128 features."""
+
+    dtype: DTypeLike | None = None
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        x = cast(x, self.dtype)
+        for index, (width, stride) in enumerate(WIDTHS_AND_STRIDES):
+            x = nn.relu(Conv(width, 3, stride, name=f"conv{index}")(x))
+            x = GroupNorm(groups=8, name=f"norm{index}")(x)
+        return GlobalPool()(x)
