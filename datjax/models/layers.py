@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn.initializers import Initializer
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 __all__: list[str] = []
 
@@ -21,7 +21,8 @@ MOMENTUM = 0.1  # the weight of the new batch in the running statistics
 default_kernel_init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
-def cast(x: Array, dtype: DTypeLike | None) -> Array:
+def cast(x: ArrayLike, dtype: DTypeLike | None) -> Array:
+    """`x` in `dtype`; None keeps its own type."""
     return jnp.asarray(x, dtype)
 
 
