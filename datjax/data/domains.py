@@ -1,6 +1,9 @@
 """The one form that every source of data takes."""
 
+import hashlib
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -36,6 +39,22 @@ class DomainData:
     domain: np.ndarray  # int32 [row], an index into `domains`
     pixels: Pixels = Pixels()
     aspect: np.ndarray | None = None  # float32 [row]: width / height before resizing; None is 1
+    fingerprint: str = ""  # of the source's content: not of its place, the trial or the options
+    notes: tuple[str, ...] = ()  # warnings for the user
+    files: tuple[Path, ...] | None = None  # each row's image file, if it has one
+    value_range: tuple[float, float] | None = None  # black and white of 16-bit and float images
 
     def rows(self, domain: int) -> np.ndarray:
         return np.flatnonzero(self.domain == domain)
+
+
+def fingerprint(*parts: np.ndarray | tuple[str, ...]) -> str:
+    """A hash of arrays and lists of names."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(json.dumps([part.dtype.str, part.shape]).encode())
+            digest.update(np.ascontiguousarray(part).data)
+        else:
+            digest.update(json.dumps(part).encode())
+    return digest.hexdigest()

@@ -1,0 +1,39 @@
+"""What a user can set about loading data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from datjax.data.cache import default_cache_dir, default_data_dir
+from datjax.errors import UserError
+
+__all__: list[str] = []
+
+MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    data_dir: Path | None = None  # holds PACS/, MNIST/, ..., or is one of them
+    cache_dir: Path | None = None
+    image_size: int = 224  # of image files; digits keep their own size
+    skip_corrupt: bool = False
+    center_crop: bool = False  # resize to 256/224 of the size, then keep the centre
+    tint: float = 0.05  # the strength of tinted-digits' cue
+    grey: bool = False  # the coloured digits without their colour, as a baseline
+
+    def __post_init__(self) -> None:
+        if not MIN_IMAGE_SIZE <= self.image_size <= MAX_IMAGE_SIZE:
+            raise UserError(
+                f"The image size must be from {MIN_IMAGE_SIZE} to {MAX_IMAGE_SIZE} pixels, "
+                f"not {self.image_size}."
+            )
+        if not 0 <= self.tint <= 0.8:  # on a background of 0.2, more would be whiter than white
+            raise UserError(f"The tint must be from 0 to 0.8, not {self.tint}.")
+
+    @property
+    def data_root(self) -> Path:
+        return Path(self.data_dir or default_data_dir()).expanduser()
+
+    @property
+    def cache_root(self) -> Path:
+        return Path(self.cache_dir or default_cache_dir()).expanduser()

@@ -1,0 +1,237 @@
+"""What can be named as data: a benchmark, or a user's folder of images."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from datjax.data import digits, mnist, nico, terra
+from datjax.data.domains import DomainData
+from datjax.data.folders import LAYOUT, list_folder, load_listing
+from datjax.data.options import DataOptions
+from datjax.data.published import FolderSet
+from datjax.errors import UserError, choose, plain
+
+__all__: list[str] = []
+
+Shift = Literal["correlation", "diversity"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """What is known of a data set without reading it, and how to read it."""
+
+    name: str
+    record_name: str  # in records and run seeds: DomainBed's spelling
+    summary: str
+    domains: tuple[str, ...]
+    num_classes: int
+    load: Callable[[DataOptions, int], DomainData]  # of the options and the trial's seed
+    validation_domain: str | None = None
+    test_domains: tuple[str, ...] | None = None  # where the benchmark fixes them
+    ceiling: float | None = None  # the accuracy that the stable feature allows
+    shift: Shift | None = None
+    counts: tuple[int, ...] | None = None  # of examples in each domain, as published
+    download: Callable[[Path], Path] | None = None  # from the data folder to the set's own
+
+
+def _published(
+    files: FolderSet,
+    record_name: str,
+    summary: str,
+    shift: Shift | None = None,
+    test_domains: tuple[str, ...] | None = None,
+) -> Source:
+    return Source(
+        name=files.name,
+        record_name=record_name,
+        summary=summary,
+        domains=files.domains,
+        num_classes=files.num_classes,
+        load=files.load,
+        test_domains=test_domains,
+        shift=shift,
+        counts=files.counts,
+        download=files.download,
+    )
+
+
+_SOURCES = (
+    Source(
+        name="tinted-digits",
+        record_name="TintedDigits",
+        summary="8×8 digits whose faint tint misleads; needs no download",
+        domains=tuple(digits.TINTED),
+        num_classes=2,
+        load=digits.tinted_digits,
+        validation_domain="50%",
+        test_domains=("-90%",),
+        ceiling=1 - digits.LABEL_NOISE,
+        shift="correlation",
+        counts=(9000, 8980, 8980, 8980),
+    ),
+    Source(
+        name="cmnist",
+        record_name="ColoredMNIST",
+        summary="ColoredMNIST as in DomainBed: digits whose colour misleads",
+        domains=tuple(digits.COLOURED),
+        num_classes=2,
+        load=digits.coloured_mnist,
+        ceiling=1 - digits.LABEL_NOISE,
+        shift="correlation",
+        counts=(23334, 23333, 23333),
+        download=mnist.download,
+    ),
+    Source(
+        name="cmnist-irm",
+        record_name="ColoredMNIST_IRM",
+        summary="ColoredMNIST as in the IRM paper: 14×14, with one test domain",
+        domains=tuple(digits.COLOURED),
+        num_classes=2,
+        load=digits.coloured_mnist_irm,
+        test_domains=("-90%",),
+        ceiling=1 - digits.LABEL_NOISE,
+        shift="correlation",
+        counts=(25000, 25000, 10000),
+        download=mnist.download,
+    ),
+    Source(
+        name="rotated-mnist",
+        record_name="RotatedMNIST",
+        summary="MNIST turned by 0° to 75°",
+        domains=tuple(digits.ROTATED),
+        num_classes=10,
+        load=digits.rotated_mnist,
+        counts=(11667, 11667, 11667, 11667, 11666, 11666),
+        download=mnist.download,
+    ),
+    _published(
+        FolderSet(
+            name="pacs",
+            folder="PACS",
+            domains=("art_painting", "cartoon", "photo", "sketch"),
+            classes=("dog", "elephant", "giraffe", "guitar", "horse", "house", "person"),
+            counts=(2048, 2344, 1670, 3929),
+        ),
+        record_name="PACS",
+        summary="Paintings, cartoons, photos and sketches",
+        shift="diversity",
+    ),
+    _published(
+        FolderSet(
+            name="terra",
+            folder="terra_incognita",
+            domains=terra.DOMAINS,
+            classes=terra.CLASSES,
+            counts=(4879, 9767, 4020, 6122),
+            arrange=terra.cut,
+        ),
+        record_name="TerraIncognita",
+        summary="Wild animals at four camera traps",
+        shift="diversity",
+    ),
+    Source(
+        name="nico",
+        record_name="NICO_Mixed",
+        summary="Animals and vehicles on misleading backgrounds; downloaded by hand",
+        domains=nico.DOMAINS,
+        num_classes=len(nico.CLASSES),
+        load=nico.load,
+        validation_domain="val",
+        test_domains=("test",),
+        shift="correlation",
+        counts=nico.COUNTS,
+        download=nico.locate,
+    ),
+    _published(
+        FolderSet(
+            name="imagenet9",
+            folder="bg_challenge",
+            domains=("mixed_same", "mixed_rand"),
+            classes=(
+                *("00_dog", "01_bird", "02_wheeled vehicle", "03_reptile", "04_carnivore"),
+                *("05_insect", "06_musical instrument", "07_primate", "08_fish"),
+            ),
+            counts=(4050, 4050),
+            below="val",
+        ),
+        record_name="ImageNet9",
+        summary="Objects on backgrounds of their own class, then of a random one",
+        test_domains=("mixed_rand",),
+    ),
+    _published(
+        FolderSet(
+            name="vlcs",
+            folder="VLCS",
+            domains=("Caltech101", "LabelMe", "SUN09", "VOC2007"),
+            classes=("bird", "car", "chair", "dog", "person"),
+            counts=(1415, 2656, 3282, 3376),
+        ),
+        record_name="VLCS",
+        summary="Photos from four older data sets",
+    ),
+    _published(
+        FolderSet(
+            name="office-home",
+            folder="office_home",
+            domains=("Art", "Clipart", "Product", "Real World"),
+            classes=65,
+            counts=(2427, 4365, 4439, 4357),
+        ),
+        record_name="OfficeHome",
+        summary="Everyday objects as art, clip art, product shots and photos",
+        shift="diversity",
+    ),
+    _published(
+        FolderSet(
+            name="domainnet",
+            folder="domain_net",
+            domains=("clipart", "infograph", "painting", "quickdraw", "real", "sketch"),
+            classes=345,
+            counts=None,
+            notes=(
+                "DomainBed reports 586,575 images of DomainNet, and deletes 9,431 duplicates from "
+                "its copy. datjax deletes none.",
+            ),
+        ),
+        record_name="DomainNet",
+        summary="Objects in six styles; about 600,000 images",
+        shift="diversity",
+    ),
+)
+BENCHMARKS: dict[str, Source] = {source.name: source for source in _SOURCES}
+
+
+def find_source(name_or_path: str) -> Source:
+    """A benchmark's name wins over a folder of that name: write `./pacs` for the folder."""
+    for source in BENCHMARKS.values():
+        if plain(name_or_path) in (plain(source.name), plain(source.record_name)):
+            return source
+    path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111 (Path's raises on ~nobody)
+    if name_or_path and path.is_dir():
+        return _folder_source(path)
+    if path.is_file():
+        raise UserError(f"{path} is a file, not a folder. {LAYOUT}")
+    if "/" in name_or_path or os.sep in name_or_path:
+        raise UserError(
+            f"There is no folder {path}. Name a folder of images, or one of: "
+            f"{', '.join(BENCHMARKS)}."
+        )
+    try:
+        return BENCHMARKS[choose(name_or_path, BENCHMARKS, "data set")]
+    except UserError as error:
+        raise UserError(f"{error} Or give the path of a folder of images.") from None
+
+
+def _folder_source(path: Path) -> Source:
+    root = path.resolve()
+    listing = list_folder(root)
+    return Source(
+        name=root.name,
+        record_name=root.name,
+        summary=f"{len(listing.examples):,} images in {root}",
+        domains=listing.domains,
+        num_classes=len(listing.classes),
+        load=lambda options, trial: load_listing(list_folder(root), options),
+    )
