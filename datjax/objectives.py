@@ -149,7 +149,7 @@ def at_loss(
     Each example has its own δ_x, found from zero by `steps` projected ascents of size `alpha` in
     the ball of radius `eps`, and constant to the gradient. `aux` is that of the last pass.
     """
-    _check_batch(x, y)
+    check_batch(x, y)
 
     def loss(deltas: Array) -> Any:
         return erm_loss(f, x + deltas, y, has_aux=has_aux)
@@ -177,7 +177,7 @@ def uat_loss(
 
     `delta` has the shape of one input. Move it with `ascend(..., batch_dims=0)`.
     """
-    _check_batch(x, y)
+    check_batch(x, y)
     chex.assert_shape(delta, x.shape[2:])
     deltas = jnp.broadcast_to(delta, (len(x), *delta.shape))
     return dat_loss(f, x, y, deltas, clip=clip, clamp=clamp, has_aux=has_aux)
@@ -204,7 +204,7 @@ def dat_loss(
     >>> ascend(lambda d: dat_loss(f, x, y, d), jnp.zeros((2, 1)), eps=1.0, alpha=0.5).tolist()
     [[-0.5], [0.5]]
     """
-    _check_batch(x, y)
+    check_batch(x, y)
     chex.assert_shape(deltas, (len(x), *x.shape[2:]))
     perturbed = clipped(x + deltas[:, None], clip)
     return _loss(lambda logits: risks(logits, y, clamp=clamp).mean(), f, perturbed, y, has_aux)
@@ -248,6 +248,8 @@ def over_domains(f: Model, x: Array, has_aux: bool = False) -> tuple[Array, Any]
     domains, examples = x.shape[:2]
     # Example-major rows keep a batch that is sharded over examples sharded.
     result = f(x.swapaxes(0, 1).reshape(examples * domains, *x.shape[2:]))
+    if has_aux and not isinstance(result, tuple):
+        raise TypeError("With has_aux=True, f must return (logits, aux).")
     rows, aux = result if has_aux else (result, None)
     if isinstance(rows, tuple):
         raise TypeError("f returned a tuple. A loss takes (logits, aux) with has_aux=True.")
@@ -258,7 +260,7 @@ def over_domains(f: Model, x: Array, has_aux: bool = False) -> tuple[Array, Any]
 
 def input_gradients(f: Model, x: Array, y: Array) -> Array:
     """∇_x ℓ of each example. Where `f` mixes examples, the gradient of their summed loss."""
-    _check_batch(x, y)
+    check_batch(x, y)
     return jax.grad(lambda inputs: cross_entropy(over_domains(f, inputs)[0], y).sum())(x)
 
 
@@ -273,20 +275,21 @@ def clipped(x: Array, bounds: Bounds | None) -> Array:
 def iterate(update: Callable[[Any], Any], start: Any, times: int) -> Any:
     """`update` applied `times` times, as a compiled loop where that is safe."""
     # XLA's CPU backend runs a convolution's gradient 10 to 50 times slower inside a loop.
-    unroll = times > 0 and jax.default_backend() == "cpu"
+    # Unrolling by 1 keeps the loop, even one of a single pass.
+    unroll = max(times, 2) if jax.default_backend() == "cpu" else 1
     return jax.lax.fori_loop(0, times, lambda _, value: update(value), start, unroll=unroll)
 
 
-def _loss(of_logits: Callable[[Array], Array], f: Model, x: Array, y: Array, has_aux: bool) -> Any:
-    _check_batch(x, y)
-    logits, aux = over_domains(f, x, has_aux)
-    return (of_logits(logits), aux) if has_aux else of_logits(logits)
-
-
-def _check_batch(x: Array, y: Array) -> None:
+def check_batch(x: Array, y: Array) -> None:
     shapes = "x must be [domain, example, ...] and y [domain, example]"
     chex.assert_rank(y, 2, custom_message=shapes)
     chex.assert_shape(x, (*y.shape, ...), custom_message=shapes)
+
+
+def _loss(of_logits: Callable[[Array], Array], f: Model, x: Array, y: Array, has_aux: bool) -> Any:
+    check_batch(x, y)
+    logits, aux = over_domains(f, x, has_aux)
+    return (of_logits(logits), aux) if has_aux else of_logits(logits)
 
 
 def _as_multiclass(logits: Array, y: Array) -> tuple[Array, Array]:

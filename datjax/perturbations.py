@@ -122,7 +122,7 @@ def check_norm(norm: str) -> None:
 
 
 def _rescaled(tree: Deltas, batch_dims: int) -> tuple[Array, Deltas, Array]:
-    """Each entry's largest magnitude, the entry divided by it, and the norm of that (1 at 0)."""
+    """Each entry's peak magnitude, the entry divided by it, and the norm of that (1 at 0)."""
     leaves = jax.tree.leaves(tree)
     if any(leaf.ndim <= batch_dims for leaf in leaves):
         raise ValueError(
@@ -136,6 +136,8 @@ def _rescaled(tree: Deltas, batch_dims: int) -> tuple[Array, Deltas, Array]:
 
     peaks = (jnp.abs(leaf).max(within(leaf)) for leaf in leaves)
     peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, peaks))
+    # XLA multiplies by the reciprocal, which for a larger peak would be flushed to zero.
+    peak = jnp.minimum(peak, 1 / float(jnp.finfo(peak.dtype).tiny))
     divisor = jnp.where(peak > 0, peak, 1)
     scaled = jax.tree.map(lambda leaf: leaf / _per_entry(divisor, leaf), tree)
     squares = sum(jnp.square(leaf).sum(within(leaf)) for leaf in jax.tree.leaves(scaled))

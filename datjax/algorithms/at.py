@@ -1,0 +1,48 @@
+"""Adversarial training (Madry et al., 2018): a new perturbation for each example, by PGD."""
+
+from jax import Array
+
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    descend,
+    network,
+)
+from datjax.algorithms.perturbed import BallParams
+from datjax.objectives import at_loss
+from datjax.settings import LogUniform, hparam
+
+__all__: list[str] = []
+
+
+class ATParams(BallParams):
+    eps: float = hparam(0.3, LogUniform(-1, 1))
+    alpha: float = hparam(0.075, LogUniform(-2, 0))
+    pgd_steps: int = hparam(10, static=True, low=1, high=100)
+
+
+def step(
+    task: Task, hp: ATParams, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    def loss(params: PyTree) -> tuple[Array, tuple[PyTree, Metrics]]:
+        value, stats = at_loss(
+            network(task, params, state.stats, batch.key),
+            batch.x,
+            batch.y,
+            eps=hp.eps,
+            alpha=hp.alpha,
+            steps=hp.pgd_steps,
+            norm=hp.norm,
+            clip=hp.bounds(task),
+            has_aux=True,
+        )
+        return value, (stats, {})
+
+    return descend(hp, state, loss)
+
+
+AT = Algorithm(ATParams, step)

@@ -1,0 +1,29 @@
+"""Invariant risk minimisation (Arjovsky et al., 2019): one classifier is best in every domain."""
+
+from jax import Array
+
+from datjax.algorithms.base import HParams, Output, Task, require
+from datjax.algorithms.penalised import Penalty, from_penalties
+from datjax.objectives import Estimator, irm_penalty
+from datjax.settings import LogUniform, hparam
+
+__all__: list[str] = []
+
+
+class IRMParams(HParams):
+    irm_lambda: float = hparam(100.0, LogUniform(-1, 5))
+    irm_penalty_anneal_iters: int = hparam(500, LogUniform(0, 4))
+    estimator: Estimator = hparam("split", static=True)
+
+
+def penalty(hp: IRMParams, output: Output, y: Array) -> Array:
+    return irm_penalty(output.logits, y, estimator=hp.estimator)
+
+
+def check(task: Task, hp: IRMParams) -> None:
+    if hp.estimator == "split":
+        require(task, hp, examples=2, why="its penalty multiplies the slopes of two half batches")
+
+
+INVARIANCE = Penalty(penalty, "irm_lambda", start="irm_penalty_anneal_iters", early_weight=1.0)
+IRM = from_penalties(IRMParams, {"penalty": INVARIANCE}, check=check)

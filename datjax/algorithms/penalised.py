@@ -1,0 +1,89 @@
+"""Algorithms that add weighted penalties to the mean risk."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Metrics,
+    Output,
+    PyTree,
+    Task,
+    TrainState,
+    descend,
+    forward,
+    restart_adam,
+)
+from datjax.objectives import risks
+
+__all__: list[str] = []
+
+
+class Penalty(NamedTuple):
+    """One term of the loss. `weight` and `start` are names of settings."""
+
+    value: Callable[[Any, Output, Array], Array]
+    weight: str
+    start: str | None = None
+    early_weight: float = 0.0
+
+    def weight_at(self, hp: HParams, step: Array) -> Array:
+        weight = getattr(hp, self.weight)
+        if self.start is None:
+            return weight
+        return jnp.where(step >= getattr(hp, self.start), weight, self.early_weight)
+
+
+def penalised_step(
+    penalties: Mapping[str, Penalty],
+    separately: bool,
+    task: Task,
+    hp: HParams,
+    state: TrainState,
+    batch: Batch,
+    draws: PyTree,
+) -> tuple[TrainState, Metrics]:
+    for penalty in penalties.values():
+        if penalty.start is not None:
+            state = restart_adam(state, at=getattr(hp, penalty.start))
+
+    def loss(params: PyTree) -> tuple[Array, tuple[PyTree, Metrics]]:
+        output = forward(task, params, state.stats, batch, separately)
+        nll = risks(output.logits, batch.y).mean()
+        values = {name: penalty.value(hp, output, batch.y) for name, penalty in penalties.items()}
+        weighted = (penalties[name].weight_at(hp, state.step) * values[name] for name in values)
+        return nll + sum(weighted), (output.stats, {"nll": nll, **values})
+
+    return descend(hp, state, loss)
+
+
+def from_penalties(
+    hparams: type[HParams], penalties: Mapping[str, Penalty], separately: bool = False, **rest: Any
+) -> Algorithm:
+    return Algorithm(hparams, functools.partial(penalised_step, penalties, separately), **rest)
+
+
+def from_penalty(
+    hparams: type[HParams],
+    penalty: Callable[[Any, Output, Array], Array],
+    *,
+    weight: str = "weight",
+    start: str | None = None,
+    early_weight: float = 0.0,
+    separately: bool = False,
+    **rest: Any,
+) -> Algorithm:
+    """The algorithm that minimises the mean risk + w·`penalty(hp, output, y)`.
+
+    `output` has `logits` and `features`, each `[domain, example, ...]`. `weight` names the setting
+    that holds w. If `start` names one too, the penalty weighs `early_weight` before that step, and
+    Adam restarts there. `separately` is that of `forward`; `rest` are fields of `Algorithm`.
+    """
+    term = Penalty(penalty, weight, start, early_weight)
+    return from_penalties(hparams, {"penalty": term}, separately, **rest)

@@ -1,0 +1,143 @@
+"""Training against a perturbation that persists between steps, whatever its shape."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    apply_gradient,
+    descend,
+    init_state,
+    network,
+)
+from datjax.errors import UserError
+from datjax.objectives import Bounds
+from datjax.perturbations import Norm, ascent_step
+from datjax.settings import LogUniform, hparam
+
+__all__: list[str] = []
+
+
+class BallParams(HParams):
+    """ε and α are in the units of the network's input, after normalisation."""
+
+    eps: float = hparam(1.0, LogUniform(-1, 2))
+    alpha: float = hparam(0.1, LogUniform(-2, 1))
+    norm: Norm = hparam("l2", static=True)
+    clip: bool = hparam(True, static=True)  # keep the perturbed input in its legal range
+
+    def bounds(self, task: Task) -> Bounds | None:
+        if not self.clip or task.bounds is None:
+            return None
+        return jnp.asarray(task.bounds[0]), jnp.asarray(task.bounds[1])
+
+
+class AscentParams(BallParams):
+    loss_clamp: float | None = hparam(None)  # an example's largest loss, in the ascent only
+    order: Literal["joint", "sequential", "simultaneous"] = hparam("joint", static=True)
+
+
+def move_in_ball(hp: BallParams, deltas: PyTree, gradient: PyTree, batch_dims: int = 1) -> PyTree:
+    return ascent_step(
+        deltas, gradient, eps=hp.eps, alpha=hp.alpha, norm=hp.norm, batch_dims=batch_dims
+    )
+
+
+class Perturbation(NamedTuple):
+    """A shape of δ. It lives in `state.extra`; for the sequential order, as `[domain, ...]`."""
+
+    start: Callable[[Task, Any, Array], PyTree]
+    # (task, hp) -> a loss that is called as `objectives.dat_loss` is
+    loss: Callable[[Task, Any], Callable[..., Any]]
+    # (hp, deltas, gradient) -> deltas
+    move: Callable[[Any, PyTree, PyTree], PyTree] = move_in_ball
+
+    def init(self, task: Task, hp: AscentParams, key: Array) -> TrainState:
+        network_key, delta_key = jax.random.split(key)
+        return init_state(task, hp, network_key).replace(extra=self.start(task, hp, delta_key))
+
+    def step(
+        self, task: Task, hp: AscentParams, state: TrainState, batch: Batch, draws: PyTree
+    ) -> tuple[TrainState, Metrics]:
+        return ORDERS[hp.order](self, task, hp, state, batch)
+
+    def algorithm(self, hparams: type[AscentParams], **rest: Any) -> Algorithm:
+        return Algorithm(hparams, self.step, self.init, check=check_order)._replace(**rest)
+
+
+def bind_loss(
+    shape: Perturbation, task: Task, hp: AscentParams, stats: PyTree, batch: Batch
+) -> Callable[..., tuple[Array, PyTree]]:
+    def loss(params: PyTree, deltas: PyTree, clamp: float | None = None) -> tuple[Array, PyTree]:
+        f = network(task, params, stats, batch.key)
+        return shape.loss(task, hp)(
+            f, batch.x, batch.y, deltas, clip=hp.bounds(task), clamp=clamp, has_aux=True
+        )
+
+    return loss
+
+
+def joint(
+    shape: Perturbation, task: Task, hp: AscentParams, state: TrainState, batch: Batch
+) -> tuple[TrainState, Metrics]:
+    """Every δ ascends, then one Adam step is taken at the new δ."""
+    loss = bind_loss(shape, task, hp, state.stats, batch)
+    gradient, _ = jax.grad(loss, argnums=1, has_aux=True)(state.params, state.extra, hp.loss_clamp)
+    deltas = shape.move(hp, state.extra, gradient)
+
+    def at_new_deltas(params: PyTree) -> tuple[Array, tuple[PyTree, Metrics]]:
+        value, stats = loss(params, deltas)
+        return value, (stats, {})
+
+    return descend(hp, state.replace(extra=deltas), at_new_deltas)
+
+
+def sequential(
+    shape: Perturbation, task: Task, hp: AscentParams, state: TrainState, batch: Batch
+) -> tuple[TrainState, Metrics]:
+    """Algorithm 1: an ascent and an Adam step for each domain in turn."""
+    before, after, losses = state.extra, [], []
+    for index in range(len(batch.x)):
+        own = jax.tree.map(lambda leaf, index=index: leaf[index][None], before)
+        state, metrics = joint(shape, task, hp, state.replace(extra=own), batch.domain(index))
+        after.append(state.extra)
+        losses.append(metrics["loss"])
+    deltas = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *after)
+    return state.replace(extra=deltas), {"loss": jnp.stack(losses).mean()}
+
+
+def simultaneous(
+    shape: Perturbation, task: Task, hp: AscentParams, state: TrainState, batch: Batch
+) -> tuple[TrainState, Metrics]:
+    """Both gradients from one backward pass, so the network trains on the δ of the step before."""
+    both = jax.value_and_grad(bind_loss(shape, task, hp, state.stats, batch), (0, 1), has_aux=True)
+    (value, stats), (for_params, for_deltas) = both(state.params, state.extra)
+    state = state.replace(extra=shape.move(hp, state.extra, for_deltas))
+    return apply_gradient(hp, state, for_params, stats), {"loss": value}
+
+
+ORDERS = {"joint": joint, "sequential": sequential, "simultaneous": simultaneous}
+
+
+def check_order(task: Task, hp: AscentParams) -> str | None:
+    if hp.order == "simultaneous" and hp.loss_clamp is not None:
+        raise UserError(
+            "the simultaneous order has one backward pass, so it cannot clamp the loss for the "
+            "ascent alone. Set loss_clamp=none or order=joint."
+        )
+    if hp.order == "sequential" and task.live_batch_norm:
+        return (
+            "the sequential order shows live batch norm one domain at a time, which cancels much "
+            "of a δ that all its examples share. Prefer order=joint or batch_norm=frozen."
+        )
+    return None

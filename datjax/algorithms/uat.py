@@ -1,0 +1,30 @@
+"""Universal adversarial training (Shafahi et al., 2020): one perturbation for all domains."""
+
+import functools
+from typing import Literal
+
+import jax.numpy as jnp
+from jax import Array
+
+from datjax.algorithms import dat
+from datjax.algorithms.base import Task
+from datjax.algorithms.perturbed import AscentParams, Perturbation, move_in_ball
+from datjax.objectives import uat_loss
+from datjax.settings import hparam
+
+__all__: list[str] = []
+
+
+class UATParams(AscentParams):
+    order: Literal["joint", "simultaneous"] = hparam("joint", static=True)
+
+
+def for_each_domain(task: Task, hp: UATParams, delta: Array) -> Array:
+    return jnp.broadcast_to(delta, (task.num_domains, *delta.shape))
+
+
+UAT = Perturbation(
+    start=lambda task, hp, key: dat.start(task, hp, key)[0],
+    loss=lambda task, hp: uat_loss,
+    move=functools.partial(move_in_ball, batch_dims=0),
+).algorithm(UATParams, deltas=for_each_domain)

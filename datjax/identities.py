@@ -1,0 +1,325 @@
+"""Proposition 1, Remark 1 and the linearised losses, checked in float64 on any model.
+
+Write J for ∂f/∂x, and e(z) for -∂ℓ/∂z: (1 - σ(yz))·y for one logit, onehot(y) - softmax(z) for
+several. With L_x = e(J·x)ᵀJ, the paper states
+
+    Proposition 1   Penalty_IRM = (E[L_x·x])²   and   Penalty_DAT = ‖E[L_x]‖   in each domain,
+    Remark 1        Penalty_LDAT² = ε²·Penalty_IRM                             for each example.
+
+Its proof takes f(x) = J·x. With the remainder r = f(x) - J·x, e = e(f(x)) and L_x = eᵀJ, every
+network satisfies
+
+    Penalty_IRM = (E[L_x·x + e·r])²,   Penalty_DAT = ‖E[L_x]‖,
+    Penalty_LDAT² = ε²·(±√Penalty_IRM - e·r)², with the sign of e·f(x).
+
+The penalties come from `datjax.objectives`. The other side uses none of that code: only products
+with J, which is never stored.
+"""
+
+import dataclasses
+import functools
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from datjax import objectives
+from datjax.objectives import Model
+from datjax.perturbations import ascend
+
+__all__ = ["Check", "Linearization", "Residuals", "check", "linearization_errors"]
+
+Cause = Literal["offset", "curvature", "mixing", "low precision", "saturation"]
+Terms = dict[str, Array]
+
+EXPLANATIONS: dict[Cause, str] = {
+    "offset": "f is piecewise linear, but biases or shifts make f(x) ≠ J·x.",
+    "curvature": "a curved activation or a normalisation makes f(x) ≠ J·x.",
+    "mixing": "an example's logits depend on the rest of its batch, as with live batch norm.",
+    "low precision": "f(x) = J·x holds as closely as f's own rounding allows.",
+    "saturation": "f(x) = J·x holds, but the penalties are too near zero for float64 to resolve.",
+}
+NEGLIGIBLE = 1e-10  # far above the rounding of float64, and far below that of float32
+MAX_ASCENTS = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Residuals:
+    """Σ|left - right| / Σ penalty, over domains for Proposition 1 and examples for Remark 1."""
+
+    irm: float
+    dat: float
+    remark: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """What `check` found. Print it for a summary."""
+
+    printed: Residuals  # of the paper's statements
+    corrected: Residuals  # of the identities with the remainder
+    remainder: float  # ‖f(x) - J·x‖ / ‖f(x)‖
+    rounding: float  # the relative rounding error of f: about 1e-16 if it computes in float64
+    cause: Cause | None  # of the printed residuals; None if they are negligible
+
+    def __str__(self) -> str:
+        names = ("Proposition 1, IRM", "Proposition 1, DAT", "Remark 1")
+        residuals = map(dataclasses.astuple, (self.printed, self.corrected))
+        table = [f"{'Relative residual':<20}{'as printed':>12}{'corrected':>12}"] + [
+            f"{name:<20}{printed:>12.1e}{corrected:>12.1e}"
+            for name, printed, corrected in zip(names, *residuals, strict=True)
+        ]
+        notes = [f"The remainder f(x) - J·x is {self.remainder:.1e} of f(x)."]
+        if self.cause is None:
+            notes.append("The statements hold as printed.")
+        else:
+            notes.append(f"Cause ({self.cause}): {EXPLANATIONS[self.cause]}")
+        if self.rounding > NEGLIGIBLE:
+            notes.append(
+                f"f computes in less than float64 and rounds at about {self.rounding:.0e}, which "
+                "limits these figures. For sharper ones, make its parameters and dtype float64."
+            )
+        return "\n".join(table + [textwrap.fill(note, 80) for note in notes])
+
+
+@dataclasses.dataclass(frozen=True)
+class Linearization:
+    """How far an adversarial loss is from ERM's loss + ε·penalty."""
+
+    eps: tuple[float, ...]
+    errors: tuple[float, ...]  # absolute, one for each ε
+    slope: float  # of log error against log ε: 2 if the linearisation is right
+    converged: bool  # whether the inner ascent came to rest at every ε
+
+
+def check(f: Model, x: ArrayLike, y: ArrayLike) -> Check:
+    """The residuals of Proposition 1 and Remark 1 for `f`, and their cause.
+
+    Shapes are those of the losses. As the statements have it, `f` sees one domain at a time for
+    Proposition 1 and one example at a time for Remark 1. Its parameters may be float32.
+
+    >>> x, y = np.arange(6.0).reshape(1, 3, 2), np.array([[0, 1, 1]])
+    >>> check(lambda rows: rows, x, y).cause is None
+    True
+    >>> biased = check(lambda rows: rows + jnp.array([[1.0, 0.0]]), x, y)
+    >>> biased.cause, biased.printed.irm > 0.1, biased.corrected.irm < 1e-12
+    ('offset', True, True)
+    """
+    with jax.enable_x64():
+        f, x, y = _in_float64(f, x, y)
+        measure = jax.jit(functools.partial(_measure, f))
+        direction = np.random.default_rng(0).normal(size=x.shape[1:]) * (np.abs(x).mean() or 1)
+        domains = jax.device_get([measure(*batch, direction) for batch in zip(x, y, strict=True)])
+    proposition, remark, probes = jax.tree.map(lambda *parts: np.stack(parts), *domains)
+    if not np.isfinite(probes["logits"]).all():
+        raise ValueError("f(x) is not finite. Check x and the model's parameters.")
+    if np.isnan(probes["losses"]).any():
+        raise ValueError("y holds a label that is no class of f. Number the classes from 0.")
+
+    def residuals(irm: Array, dat: Array, ldat: Array) -> Residuals:
+        return Residuals(
+            irm=_ratio(irm - proposition["irm"], proposition["irm"], order=1),
+            dat=_ratio(dat - proposition["dat"], proposition["dat"], order=1),
+            remark=_ratio(ldat - remark["ldat squared"], remark["printed"], order=1),
+        )
+
+    printed = residuals(proposition["printed irm"], proposition["printed dat"], remark["printed"])
+    corrected = residuals(proposition["corrected irm"], proposition["corrected dat"], remark["corrected"])
+    remainder = _ratio(probes["remainder"], probes["logits"])
+    rounding = _ratio(probes["rounding"], probes["slope"])
+    cause = _cause(printed, remainder, rounding, probes)
+    return Check(printed, corrected, remainder, rounding, cause)
+
+
+def linearization_errors(
+    f: Model, x: ArrayLike, y: ArrayLike, eps: Sequence[float] = (1e-1, 1e-2, 1e-3, 1e-4)
+) -> dict[str, Linearization]:
+    """The errors of Eq 7, 8 and 10 in the l2 ball, under the keys `at`, `uat` and `dat`.
+
+    Each inner maximum is found by projected ascent from zero, run until δ is at rest.
+    """
+    radii = tuple(map(float, eps))
+    if len(set(radii)) < 2 or min(radii) <= 0:
+        raise ValueError(f"A slope needs two or more different positive radii, not {radii}.")
+    with jax.enable_x64():
+        f, x, y = _in_float64(f, x, y)
+        return {
+            "at": _linearization(f, x, y, objectives.at_penalty, radii, batch_dims=2),
+            "uat": _linearization(f, x, y, objectives.uat_penalty, radii, batch_dims=0),
+            "dat": _linearization(f, x, y, objectives.dat_penalty, radii, batch_dims=1),
+        }
+
+
+def demonstration(seed: int) -> tuple[dict[tuple[str, int], Check], dict[str, Linearization]]:
+    """`check` on random 6-8-8-k networks, by name and k, and the linearisations of a tanh one."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(3, 32, 6))
+    checks: dict[tuple[str, int], Check] = {}
+    for logits in (1, 5):
+        y = rng.integers(max(logits, 2), size=x.shape[:2])
+        shapes = [(6, 8), (8, 8), (8, logits)]
+        kernels = [rng.normal(size=shape) * np.sqrt(2 / shape[0]) for shape in shapes]
+        biases = [rng.normal(size=(1, shape[1])) / 2 for shape in shapes]
+        none = [0 * bias for bias in biases]
+        networks = {
+            "ReLU": functools.partial(_mlp, jax.nn.relu, kernels, none),
+            "ReLU + biases": functools.partial(_mlp, jax.nn.relu, kernels, biases),
+            "tanh": functools.partial(_mlp, jnp.tanh, kernels, none),
+        }
+        checks |= {(name, logits): check(f, x, y) for name, f in networks.items()}
+    return checks, linearization_errors(networks["tanh"], x, y)
+
+
+# Both sides of each statement, for one domain: x is [example, ...]
+
+
+def _measure(f: Model, x: Array, y: Array, direction: Array) -> tuple[Terms, Terms, Terms]:
+    return (
+        _proposition(f, x, y),
+        jax.vmap(functools.partial(_remark, f))(x[:, None], y[:, None]),
+        _probes(f, x, y, direction),
+    )
+
+
+def _proposition(f: Model, x: Array, y: Array) -> Terms:
+    logits, times_jacobian = jax.vjp(f, x)
+    linear = _slope(f, x, x)
+    error = _error(logits, y)
+    (printed,), (corrected,) = times_jacobian(_error(linear, y)), times_jacobian(error)  # L_x
+    correction = jnp.vdot(error, logits - linear)  # Σ e·r
+    return {
+        "irm": objectives.irm_penalty(logits[None], y[None]),
+        "dat": objectives.dat_penalty(f, x[None], y[None]),
+        "printed irm": (jnp.vdot(printed, x) / len(x)) ** 2,
+        "printed dat": jnp.linalg.norm(printed.mean(axis=0).ravel()),
+        "corrected irm": ((jnp.vdot(corrected, x) + correction) / len(x)) ** 2,
+        "corrected dat": jnp.linalg.norm(corrected.mean(axis=0).ravel()),
+    }
+
+
+def _remark(f: Model, x: Array, y: Array) -> Terms:
+    """For a domain of one example. ε scales both sides alike, so it is 1."""
+    logits, linear = jax.jvp(f, (x,), (x,))
+    error = _error(logits, y)
+    irm = objectives.irm_penalty(logits[None], y[None])
+    signed_root = jnp.sign(jnp.vdot(error, logits)) * jnp.sqrt(irm)
+    return {
+        "ldat squared": objectives.linearized_dat_penalty(f, x[None], y[None], eps=1.0) ** 2,
+        "printed": irm,
+        "corrected": (signed_root - jnp.vdot(error, logits - linear)) ** 2,
+    }
+
+
+def _error(logits: Array, y: Array) -> Array:
+    """e(z) = -∂ℓ/∂z, written out."""
+    if logits.shape[1] > 1:
+        return jax.nn.one_hot(y, logits.shape[1], dtype=logits.dtype) - jax.nn.softmax(logits)
+    sign = jnp.where(y[:, None] > 0, 1.0, -1.0)
+    return jax.nn.sigmoid(-sign * logits) * sign
+
+
+def _slope(f: Model, x: Array, direction: Array) -> Array:
+    """J·direction."""
+    return jax.jvp(f, (x,), (direction,))[1]
+
+
+# The cause of a residual
+
+
+def _probes(f: Model, x: Array, y: Array, direction: Array) -> Terms:
+    logits, linear = jax.jvp(f, (x,), (x,))
+    slope, curvature = jax.jvp(lambda at: _slope(f, at, direction), (x,), (direction,))
+    return {
+        "logits": logits,
+        "losses": objectives.cross_entropy(logits, y),
+        "remainder": logits - linear,
+        "slope": slope,
+        "curvature": curvature,
+        # How the odd examples answer a change in the even ones.
+        "mixing": (f(x.at[::2].add(direction[::2])) - logits)[1::2],
+        # A derivative is additive in its direction, so all that is left here is rounding.
+        "rounding": _slope(f, x, x + direction) - linear - slope,
+    }
+
+
+def _cause(printed: Residuals, remainder: float, rounding: float, probes: Terms) -> Cause | None:
+    if all(residual <= NEGLIGIBLE for residual in dataclasses.astuple(printed)):
+        return None
+    noise = max(NEGLIGIBLE, 4 * rounding)
+    if _ratio(probes["mixing"], probes["logits"]) > noise:
+        return "mixing"
+    if remainder > noise:
+        return "curvature" if _ratio(probes["curvature"], probes["slope"]) > noise else "offset"
+    return "low precision" if rounding > NEGLIGIBLE else "saturation"
+
+
+def _ratio(part: Array, whole: Array, order: int = 2) -> float:
+    """‖part‖ / ‖whole‖, with 0 / 0 = 0."""
+    above, below = (float(np.linalg.norm(np.ravel(terms), order)) for terms in (part, whole))
+    if below == 0:
+        return math.inf if above else 0.0
+    return above / below
+
+
+# The linearised losses
+
+
+def _linearization(
+    f: Model, x: Array, y: Array, penalty: Callable, radii: tuple[float, ...], batch_dims: int
+) -> Linearization:
+    """AT, DAT and UAT differ only in how many leading axes of x have a δ of their own."""
+
+    def loss(deltas: Array) -> Array:
+        return objectives.erm_loss(f, x + jnp.broadcast_to(deltas, x.shape), y)
+
+    @jax.jit
+    def step(deltas: Array, eps: float) -> tuple[Array, Array, Array]:
+        moved = ascend(loss, deltas, eps=eps, alpha=eps, batch_dims=batch_dims)
+        return moved, loss(deltas), jnp.abs(moved - deltas).max() / eps
+
+    shared_axes = (1,) * (2 - batch_dims)
+    start = jnp.zeros((*x.shape[:batch_dims], *shared_axes, *x.shape[2:]), x.dtype)
+
+    def maximum(eps: float) -> tuple[float, bool]:
+        deltas = start
+        for _ in range(MAX_ASCENTS):
+            deltas, value, movement = step(deltas, eps)
+            if float(movement) < NEGLIGIBLE:
+                return float(value), True
+        return float(value), False
+
+    risk, rate = map(float, jax.jit(lambda: (loss(start), penalty(f, x, y)))())
+    maxima, at_rest = zip(*map(maximum, radii), strict=True)
+    errors = np.abs(np.array(maxima) - risk - rate * np.array(radii))
+    slope = np.polyfit(np.log(radii), np.log(errors), 1)[0] if errors.all() else math.nan
+    return Linearization(radii, tuple(errors.tolist()), float(slope), all(at_rest))
+
+
+def _in_float64(f: Model, x: ArrayLike, y: ArrayLike) -> tuple[Model, Array, Array]:
+    """`x` in float64, and `f` from float64 inputs to float64 logits `[n, classes]`."""
+    x, y = jnp.asarray(x, jnp.float64), jnp.asarray(y)
+    objectives.check_batch(x, y)
+
+    def taking(dtype: DTypeLike) -> Model:
+        def logits(rows: Array) -> Array:
+            return objectives.over_domains(f, rows[None].astype(dtype))[0][0].astype(jnp.float64)
+
+        return logits
+
+    try:
+        jax.eval_shape(taking(jnp.float64), x[0])
+    except TypeError:  # `lax.conv`, unlike `@`, does not promote float32 weights to the input
+        return taking(jnp.float32), x, y
+    return taking(jnp.float64), x, y
+
+
+def _mlp(activation: Callable, kernels: Sequence, biases: Sequence, rows: Array) -> Array:
+    for kernel, bias in zip(kernels[:-1], biases[:-1], strict=True):
+        rows = activation(rows @ kernel + bias)
+    return rows @ kernels[-1] + biases[-1]
