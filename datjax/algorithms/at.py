@@ -11,6 +11,7 @@ from datjax.algorithms.base import (
     TrainState,
     descend,
     network,
+    require_numeric,
 )
 from datjax.algorithms.perturbed import BallParams
 from datjax.objectives import at_loss
@@ -45,4 +46,4 @@ def step(
     return descend(hp, state, loss)
 
 
-AT = Algorithm(ATParams, step)
+AT = Algorithm(ATParams, step, check=require_numeric)

@@ -10,6 +10,7 @@ import optax
 from flax import linen as nn
 from flax import struct
 from jax import Array
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from datjax.errors import UserError
@@ -42,6 +43,7 @@ class Task:
     domain_size: int = 0  # examples in the largest domain
     bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # of an input, per channel
     live_batch_norm: bool = False
+    numeric: int | None = None  # of a table, only the first so many inputs may be perturbed
 
 
 class TrainState(struct.PyTreeNode):
@@ -105,6 +107,9 @@ def encode(
     task: Task, params: PyTree, stats: PyTree, rows: Array, key: Array | None = None
 ) -> tuple[Array, PyTree]:
     """Features of `[n, ...]` inputs, and new statistics."""
+    if task.numeric is not None:
+        # No gradient reaches a category or a flag, so no ascent moves one.
+        rows = jnp.where(jnp.arange(rows.shape[-1])[None] < task.numeric, rows, stop_gradient(rows))
     return run_module(task.featurizer, "featurizer", params, stats, rows, key)
 
 
@@ -125,7 +130,9 @@ def featurize(
 ) -> tuple[Array, PyTree]:
     """`forward` without the classifier."""
     if not (separately and task.live_batch_norm):
-        return over_domains(lambda rows: encode(task, params, stats, rows, batch.key), batch.x, True)
+        return over_domains(
+            lambda rows: encode(task, params, stats, rows, batch.key), batch.x, True
+        )
     parts = []
     for index in range(len(batch.x)):
         features, stats = featurize(task, params, stats, batch.domain(index))
@@ -207,6 +214,11 @@ def require(task: Task, hp: HParams, *, domains: int = 1, examples: int = 1, why
 def require_images(task: Task, why: str) -> None:
     if len(task.input_shape) != 3:
         raise UserError(f"it needs images, because {why}.")
+
+
+def require_numeric(task: Task, hp: HParams) -> None:
+    if task.numeric == 0:
+        raise UserError("it perturbs numeric columns, and this table has none.")
 
 
 class Refresh(NamedTuple):

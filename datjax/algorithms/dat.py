@@ -1,5 +1,6 @@
 """Domain-wise adversarial training: one persistent additive perturbation for each domain."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Task
@@ -11,7 +12,10 @@ __all__: list[str] = []
 
 
 def start(task: Task, hp: AscentParams, key: Array) -> Array:
-    return init_deltas(key, (task.num_domains, *task.input_shape), hp.eps, hp.norm)
+    if task.numeric is None:
+        return init_deltas(key, (task.num_domains, *task.input_shape), hp.eps, hp.norm)
+    deltas = init_deltas(key, (task.num_domains, task.numeric), hp.eps, hp.norm)
+    return jnp.pad(deltas, ((0, 0), (0, task.input_shape[0] - task.numeric)))
 
 
 ADDITIVE = Perturbation(start, lambda task, hp: dat_loss)

@@ -19,6 +19,7 @@ from datjax.algorithms.base import (
     descend,
     init_state,
     network,
+    require_numeric,
 )
 from datjax.errors import UserError
 from datjax.objectives import Bounds
@@ -130,6 +131,7 @@ ORDERS = {"joint": joint, "sequential": sequential, "simultaneous": simultaneous
 
 
 def check_order(task: Task, hp: AscentParams) -> str | None:
+    require_numeric(task, hp)
     if hp.order == "simultaneous" and hp.loss_clamp is not None:
         raise UserError(
             "the simultaneous order has one backward pass, so it cannot clamp the loss for the "
