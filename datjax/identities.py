@@ -130,7 +130,9 @@ def check(f: Model, x: ArrayLike, y: ArrayLike) -> Check:
         )
 
     printed = residuals(proposition["printed irm"], proposition["printed dat"], remark["printed"])
-    corrected = residuals(proposition["corrected irm"], proposition["corrected dat"], remark["corrected"])
+    corrected = residuals(
+        proposition["corrected irm"], proposition["corrected dat"], remark["corrected"]
+    )
     remainder = _ratio(probes["remainder"], probes["logits"])
     rounding = _ratio(probes["rounding"], probes["slope"])
     cause = _cause(printed, remainder, rounding, probes)

@@ -154,7 +154,9 @@ def declared(holder: type) -> dict[str, Setting]:
     for field in dataclasses.fields(holder):
         name = field.name.rstrip("_")
         about = {key: value for key, value in field.metadata.items() if key != "pytree_node"}
-        settings[name] = Setting(name, kinds[field.name], typing.cast(Value, field.default), **about)
+        settings[name] = Setting(
+            name, kinds[field.name], typing.cast(Value, field.default), **about
+        )
     return settings
 
 
