@@ -26,7 +26,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        x = cast(x, self.dtype).reshape(len(x), math.prod(x.shape[1:]))
+        x = cast(x, self.dtype).reshape(x.shape[0], math.prod(x.shape[1:]))
         for index in range(self.depth):
             last = index == self.depth - 1
             x = Dense(
