@@ -28,13 +28,21 @@ class Pixels:
 IMAGENET = Pixels(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
+@dataclass(frozen=True)
+class Column:
+    """A table's input. It holds numbers, or else indices into `categories`. NaN is missing."""
+
+    name: str
+    categories: tuple[str, ...] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class DomainData:
     """Labelled examples of several domains, one row each, with a domain's rows in a fixed order."""
 
     domains: tuple[str, ...]
     classes: tuple[str, ...]
-    x: np.ndarray  # uint8 [row, height, width, channel]; may be memory-mapped
+    x: np.ndarray  # uint8 [row, height, width, channel], maybe memory-mapped; or float32 [row, ...]
     y: np.ndarray  # int32 [row], an index into `classes`
     domain: np.ndarray  # int32 [row], an index into `domains`
     pixels: Pixels = Pixels()
@@ -43,6 +51,8 @@ class DomainData:
     notes: tuple[str, ...] = ()  # warnings for the user
     files: tuple[Path, ...] | None = None  # each row's image file, if it has one
     value_range: tuple[float, float] | None = None  # black and white of 16-bit and float images
+    groups: np.ndarray | None = None  # int32 [row]: a group's rows stay on one side of a split
+    columns: tuple[Column, ...] | None = None  # of a table: what each column of `x` holds
 
     def rows(self, domain: int) -> np.ndarray:
         return np.flatnonzero(self.domain == domain)

@@ -21,6 +21,22 @@ class DataOptions:
     tint: float = 0.05  # the strength of tinted-digits' cue
     grey: bool = False  # the coloured digits without their colour, as a baseline
 
+    # Columns of a table or a manifest, or features of a TFDS data set
+    label: str | None = None
+    domain: str | None = None
+    ignore: tuple[str, ...] = ()
+    group: str | None = None  # rows that share its value stay on one side of a split
+    path_column: str | None = None  # of a manifest
+    categorical: tuple[str, ...] = ()  # columns whose numbers are codes
+    negative: tuple[str, ...] = ()  # these labels become class 0, and all others class 1
+
+    # How a table was saved
+    encoding: str | None = None  # UTF-8 by default
+    separator: str | None = None
+    decimal: str | None = None
+    skip_rows: int = 0
+    sheet: str | None = None  # a name, or a number from 1
+
     def __post_init__(self) -> None:
         if not MIN_IMAGE_SIZE <= self.image_size <= MAX_IMAGE_SIZE:
             raise UserError(
@@ -29,6 +45,19 @@ class DataOptions:
             )
         if not 0 <= self.tint <= 0.8:  # on a background of 0.2, more would be whiter than white
             raise UserError(f"The tint must be from 0 to 0.8, not {self.tint}.")
+        if self.decimal not in (None, ".", ","):
+            raise UserError(f"The decimal mark must be '.' or ',', not {self.decimal!r}.")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise UserError(
+                f"The separator must be one character, such as ';', or the word tab, not "
+                f"{self.separator!r}."
+            )
+        if self.skip_rows < 0:
+            raise UserError(f"The number of rows to skip cannot be {self.skip_rows}.")
+
+    @property
+    def delimiter(self) -> str | None:
+        return "\t" if self.separator in ("tab", r"\t") else self.separator
 
     @property
     def data_root(self) -> Path:
@@ -37,3 +66,6 @@ class DataOptions:
     @property
     def cache_root(self) -> Path:
         return Path(self.cache_dir or default_cache_dir()).expanduser()
+
+
+DEFAULTS = DataOptions()

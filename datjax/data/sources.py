@@ -9,13 +9,14 @@ from typing import Literal
 from datjax.data import digits, mnist, nico, terra
 from datjax.data.domains import DomainData
 from datjax.data.folders import LAYOUT, list_folder, load_listing
-from datjax.data.options import DataOptions
+from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.published import FolderSet
 from datjax.errors import UserError, choose, plain
 
 __all__: list[str] = []
 
 Shift = Literal["correlation", "diversity"]
+Kind = Literal["digits", "images", "table", "arrays"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,18 @@ class Source:
     shift: Shift | None = None
     counts: tuple[int, ...] | None = None  # of examples in each domain, as published
     download: Callable[[Path], Path] | None = None  # from the data folder to the set's own
+    kind: Kind = "images"
+    by_trial: bool = False  # whether each trial generates other examples
+    origin: str | None = None  # of a user's own data: an absolute path, or tfds:NAME
+
+    @property
+    def benchmark(self) -> bool:
+        return self.origin is None
+
+    @property
+    def location(self) -> str:
+        """What finds this source again, from any directory."""
+        return self.origin or self.name
 
 
 def _published(
@@ -65,6 +78,8 @@ _SOURCES = (
         domains=tuple(digits.TINTED),
         num_classes=2,
         load=digits.tinted_digits,
+        kind="digits",
+        by_trial=True,
         validation_domain="50%",
         test_domains=("-90%",),
         ceiling=1 - digits.LABEL_NOISE,
@@ -78,6 +93,8 @@ _SOURCES = (
         domains=tuple(digits.COLOURED),
         num_classes=2,
         load=digits.coloured_mnist,
+        kind="digits",
+        by_trial=True,
         ceiling=1 - digits.LABEL_NOISE,
         shift="correlation",
         counts=(23334, 23333, 23333),
@@ -90,6 +107,8 @@ _SOURCES = (
         domains=tuple(digits.COLOURED),
         num_classes=2,
         load=digits.coloured_mnist_irm,
+        kind="digits",
+        by_trial=True,
         test_domains=("-90%",),
         ceiling=1 - digits.LABEL_NOISE,
         shift="correlation",
@@ -103,6 +122,8 @@ _SOURCES = (
         domains=tuple(digits.ROTATED),
         num_classes=10,
         load=digits.rotated_mnist,
+        kind="digits",
+        by_trial=True,
         counts=(11667, 11667, 11667, 11667, 11666, 11666),
         download=mnist.download,
     ),
@@ -203,7 +224,7 @@ _SOURCES = (
 BENCHMARKS: dict[str, Source] = {source.name: source for source in _SOURCES}
 
 
-def find_source(name_or_path: str) -> Source:
+def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
     """A benchmark's name wins over a folder of that name: write `./pacs` for the folder."""
     for source in BENCHMARKS.values():
         if plain(name_or_path) in (plain(source.name), plain(source.record_name)):
@@ -234,4 +255,6 @@ def _folder_source(path: Path) -> Source:
         domains=listing.domains,
         num_classes=len(listing.classes),
         load=lambda options, trial: load_listing(list_folder(root), options),
+        counts=tuple(sum(e.domain == name for e in listing.examples) for name in listing.domains),
+        origin=str(root),
     )
