@@ -3,6 +3,7 @@
 The networks' modules carry PyTorch's names, so a variable's path spells its key in the file.
 """
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +27,7 @@ NOT_FOR_FEATURES = re.compile(r"(fc|classifier)\..*|.*\.(num_batches_tracked|mas
 
 def find_weights(source: str) -> Path:
     """The file that `source` names: itself, a folder's model.safetensors, or a hub repository's."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on ~nobody)
     if path.is_dir():
         path /= FILE_NAME
     elif path.suffix.lower() in PICKLE_SUFFIXES:
@@ -86,6 +87,8 @@ def load_pretrained(variables: Mapping[str, Any], path: Path) -> dict[str, Any]:
         if value.shape != leaf.shape:
             raise misfit(f"{keys[place]} has the wrong shape, {stored.shape}")
         loaded[place] = np.ascontiguousarray(value, np.float32)
+        if not np.isfinite(loaded[place]).all():
+            raise UserError(f"In {path}, {keys[place]} is not finite. Use other weights.")
     return {collection: {} for collection in variables} | unflatten_dict(loaded)
 
 
