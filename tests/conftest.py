@@ -4,6 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from datjax.cli import main
+
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ["DATJAX_DEVICES"] = "1"  # commands use one device unless a test asks for more
@@ -36,3 +38,17 @@ def strict():
     """(n,) against (n, 1), or float32 against float64, would still give a plausible loss."""
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         yield
+
+
+@pytest.fixture
+def datjax(capsys):
+    """Runs a command in this process, checks its exit status, and returns `.out` and `.err`."""
+
+    def command(*arguments, status=0):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert stopped.value.code == status, printed.err
+        return printed
+
+    return command

@@ -1,0 +1,108 @@
+"""A run's folder: its records in DomainBed's format, and how far it has come."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import filelock
+
+from datjax.files import write_text
+from datjax.study.manifest import Dataset, Manifest, Run, read_manifest
+
+__all__: list[str] = []
+
+RECORDS = "results.jsonl"
+MODEL = "model.safetensors"
+CHECKPOINTS = "checkpoints"
+DONE = "done"  # JSON: seconds, devices, and the majority baseline under the records' keys
+STOPPED = "stopped.json"  # status, cause and step of a run that diverged or failed
+
+Record = dict[str, Any]
+Status = Literal["done", "running", "interrupted", "waiting", "diverged", "failed"]
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A run as found on disk."""
+
+    run: Run
+    folder: Path
+    status: Status
+    records: list[Record]  # by step
+    outcome: dict[str, Any] = field(default_factory=dict)  # the content of DONE or STOPPED
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    folder: Path
+    manifest: Manifest
+    results: list[Result]
+
+    def dataset(self, result: Result) -> Dataset:
+        return self.manifest.datasets[result.run.dataset]
+
+
+def read_study(folder: Path) -> Study:
+    manifest = read_manifest(folder)
+    return Study(folder, manifest, [read_result(folder, run) for run in manifest.runs])
+
+
+def read_result(study: Path, run: Run) -> Result:
+    folder = study / run.name
+    status, outcome = read_status(folder)
+    records = read_records(folder / RECORDS)
+    if status == "done" and len(records) < outcome.get("records", 1):
+        status, outcome = "failed", {"cause": f"its {RECORDS} is damaged"}
+    return Result(run, folder, status, records, outcome)
+
+
+def read_status(folder: Path) -> tuple[Status, dict[str, Any]]:
+    if (folder / DONE).exists():
+        return "done", _first_object(folder / DONE)
+    if not folder.exists():
+        return "waiting", {}
+    if _is_locked(folder):
+        return "running", {}
+    outcome = _first_object(folder / STOPPED)
+    return outcome.get("status", "interrupted"), outcome
+
+
+def read_records(path: Path) -> list[Record]:
+    """One record for each step. A half-written line is left out, and a repeated step's last wins."""
+    by_step = {record["step"]: record for record in json_lines(path) if "step" in record}
+    return [by_step[step] for step in sorted(by_step)]
+
+
+def write_records(path: Path, records: Iterable[Record]) -> None:
+    write_text(path, "".join(json.dumps(record, sort_keys=True) + "\n" for record in records))
+
+
+def json_lines(path: Path) -> Iterable[Record]:
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            content = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(content, dict):
+            yield content
+
+
+def _first_object(path: Path) -> dict[str, Any]:
+    return next(iter(json_lines(path)), {})
+
+
+def run_lock(folder: Path) -> filelock.BaseFileLock:
+    """Held while a run trains. The system releases it when its process dies."""
+    return filelock.FileLock(folder / ".lock")
+
+
+def _is_locked(folder: Path) -> bool:
+    try:
+        with run_lock(folder).acquire(blocking=False):
+            return False
+    except filelock.Timeout:
+        return True
+    except OSError:  # a read-only copy of a study, in which nothing can be training
+        return False

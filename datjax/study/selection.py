@@ -1,0 +1,124 @@
+"""Model selection: which draw and which checkpoint stand for a method on a test domain."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from datjax.metrics import record_key
+from datjax.study.manifest import Dataset, Rule, Run
+from datjax.study.records import Record, Result, Study
+
+__all__: list[str] = []
+
+# The rules that look only at a run's last checkpoint.
+AT_THE_END = ("oracle", "last")
+
+
+class Chosen(NamedTuple):
+    result: Result
+    record: Record
+    validation: float  # what the rule maximised
+    score: (
+        float | None
+    )  # on the test domains; None where there are none, or the metric is undefined
+
+
+def mean_score(record: Record, envs: Iterable[int], split: str, metric: str) -> float | None:
+    """The unweighted mean over the domains on which the metric is defined."""
+    scores = [record.get(record_key(env, split, metric)) for env in envs]
+    defined = [score for score in scores if score is not None]
+    return sum(defined) / len(defined) if defined else None
+
+
+def validator(
+    rule: Rule, dataset: Dataset, run: Run, pairs: Iterable[Result] = ()
+) -> Callable[[Record], float | None]:
+    """What `rule` maximises, from one of `run`'s records. None is no candidate."""
+    if rule == "last":
+        return lambda record: 0.0
+    if rule == "leave-one-out":
+        by_step = _left_out_scores(dataset, run, pairs)
+        return lambda record: by_step.get(record["step"])
+    envs = {
+        "training-domain": run.train_envs(dataset),
+        "ood-validation": run.val_envs,
+        "oracle": run.test_envs,
+    }[rule]
+    return lambda record: mean_score(record, envs, "out", dataset.metric)
+
+
+def pair_runs(dataset: Dataset, run: Run) -> dict[int, Run]:
+    """For each of `run`'s training domains, the run that holds it out as well."""
+    return {
+        env: run.model_copy(
+            update={"kind": "pair", "test_envs": tuple(sorted((*run.test_envs, env)))}
+        )
+        for env in run.train_envs(dataset)
+    }
+
+
+def _left_out_scores(dataset: Dataset, run: Run, pairs: Iterable[Result]) -> dict[int, float]:
+    finished = {pair.run: pair.records for pair in pairs if pair.status == "done"}
+    needed = pair_runs(dataset, run)
+    scores = defaultdict(list)
+    for env, pair in needed.items():
+        for record in finished.get(pair, ()):
+            if (score := mean_score(record, [env], "in", dataset.metric)) is not None:
+                scores[record["step"]].append(score)
+    return {
+        step: statistics.fmean(found) for step, found in scores.items() if len(found) == len(needed)
+    }
+
+
+def best_checkpoint(
+    rule: Rule, dataset: Dataset, result: Result, pairs: Iterable[Result] = ()
+) -> Chosen | None:
+    """Of one finished run. Ties go to the earliest step."""
+    if result.status != "done":
+        return None
+    validate, best = validator(rule, dataset, result.run, pairs), None
+    for record in result.records[-1:] if rule in AT_THE_END else result.records:
+        validation = validate(record)
+        if validation is not None and (best is None or validation > best.validation):
+            score = mean_score(record, result.run.test_envs, "in", dataset.metric)
+            best = Chosen(result, record, validation, score)
+    return best
+
+
+def best_checkpoints(study: Study, rule: Rule | None = None) -> list[Chosen]:
+    """Of each finished run, under `rule` or else each data set's own."""
+    pairs = defaultdict(list)
+    for result in study.results:
+        if result.run.kind == "pair":
+            pairs[_siblings(result.run)].append(result)
+    found = (
+        best_checkpoint(rule or dataset.rule, dataset, result, pairs[_siblings(result.run)])
+        for result in study.results
+        for dataset in [study.dataset(result)]
+        if result.run.kind != "pair"
+    )
+    return [chosen for chosen in found if chosen]
+
+
+def select(study: Study, rule: Rule | None = None) -> list[Chosen]:
+    """One model for each data set, method, test domain and trial. Ties go to the highest draw."""
+    rivals = defaultdict(list)
+    for chosen in best_checkpoints(study, rule):
+        run = chosen.result.run
+        if run.draw == 0 or (rule or study.dataset(chosen.result).rule) != "last":
+            rivals[contest(run)].append(chosen)
+    return [_winner(candidates) for candidates in rivals.values()]
+
+
+def contest(run: Run) -> Run:
+    """The same for all the draws that compete for one place."""
+    return run.model_copy(update={"draw": 0})
+
+
+def _siblings(run: Run) -> tuple[str, str, int, int]:
+    return run.dataset, run.method, run.draw, run.trial
+
+
+def _winner(candidates: Sequence[Chosen]) -> Chosen:
+    return max(candidates, key=lambda chosen: (chosen.validation, chosen.result.run.draw))
