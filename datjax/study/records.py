@@ -33,12 +33,18 @@ class Result:
     records: list[Record]  # by step
     outcome: dict[str, Any] = field(default_factory=dict)  # the content of DONE or STOPPED
 
+    @property
+    def hparams(self) -> dict[str, Any]:
+        """Every resolved setting, once the run has a record."""
+        return self.records[-1].get("hparams", {}) if self.records else {}
+
 
 @dataclass(frozen=True, eq=False)
 class Study:
     folder: Path
     manifest: Manifest
     results: list[Result]
+    unread: tuple[Path, ...] = ()  # folders of a DomainBed sweep without a record to tell their run
 
     def dataset(self, result: Result) -> Dataset:
         return self.manifest.datasets[result.run.dataset]
@@ -70,8 +76,13 @@ def read_status(folder: Path) -> tuple[Status, dict[str, Any]]:
 
 
 def read_records(path: Path) -> list[Record]:
-    """One record for each step. A half-written line is left out, and a repeated step's last wins."""
-    by_step = {record["step"]: record for record in json_lines(path) if "step" in record}
+    """A half-written line is left out."""
+    return in_order(json_lines(path))
+
+
+def in_order(records: Iterable[Record]) -> list[Record]:
+    """One record for each step. Of a repeated step's, the last wins."""
+    by_step = {record["step"]: record for record in records if type(record.get("step")) is int}
     return [by_step[step] for step in sorted(by_step)]
 
 
@@ -99,6 +110,7 @@ def run_lock(folder: Path) -> filelock.BaseFileLock:
 
 
 def _is_locked(folder: Path) -> bool:
+    """Holds the lock for an instant, so whoever wants to train must be willing to wait a little."""
     try:
         with run_lock(folder).acquire(blocking=False):
             return False

@@ -1,5 +1,6 @@
 """Model selection: which draw and which checkpoint stand for a method on a test domain."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -19,16 +20,14 @@ class Chosen(NamedTuple):
     result: Result
     record: Record
     validation: float  # what the rule maximised
-    score: (
-        float | None
-    )  # on the test domains; None where there are none, or the metric is undefined
+    score: float | None  # on the test domains, if there are any and the metric is defined there
 
 
 def mean_score(record: Record, envs: Iterable[int], split: str, metric: str) -> float | None:
     """The unweighted mean over the domains on which the metric is defined."""
     scores = [record.get(record_key(env, split, metric)) for env in envs]
-    defined = [score for score in scores if score is not None]
-    return sum(defined) / len(defined) if defined else None
+    defined = [score for score in scores if score is not None and math.isfinite(score)]
+    return statistics.fmean(defined) if defined else None
 
 
 def validator(
