@@ -1,10 +1,9 @@
 """Adversarial training (Madry et al., 2018): a new perturbation for each example, by PGD."""
 
-from jax import Array
-
 from datjax.algorithms.base import (
     Algorithm,
     Batch,
+    Loss,
     Metrics,
     PyTree,
     Task,
@@ -29,7 +28,7 @@ class ATParams(BallParams):
 def step(
     task: Task, hp: ATParams, state: TrainState, batch: Batch, draws: PyTree
 ) -> tuple[TrainState, Metrics]:
-    def loss(params: PyTree) -> tuple[Array, tuple[PyTree, Metrics]]:
+    def loss(params: PyTree) -> Loss:
         value, stats = at_loss(
             network(task, params, state.stats, batch.key),
             batch.x,

@@ -1,5 +1,6 @@
 """The `Algorithm` record, and the pieces that most algorithms are made of."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,14 +15,16 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from datjax.errors import UserError
-from datjax.models.layers import Dense
-from datjax.objectives import over_domains
+from datjax.models.layers import Dense, per_channel
+from datjax.objectives import erm_loss, over_domains
 from datjax.settings import LogUniform, hparam
 
 __all__: list[str] = []
 
 PyTree = Any
 Metrics = dict[str, Array]
+# The value, and beside it (stats, metrics), or (stats, metrics, extra) where `extra` changes too
+Loss = tuple[Array, tuple[PyTree, Metrics] | tuple[PyTree, Metrics, PyTree]]
 
 
 class HParams(struct.PyTreeNode):
@@ -78,7 +81,12 @@ def init_head(key: Array, features: int, classes: int) -> PyTree:
 
 
 def classify(head: PyTree, features: Array) -> Array:
-    return jnp.matmul(features, head["kernel"]) + head["bias"]
+    logits = jnp.matmul(features, head["kernel"])
+    return logits + per_channel(head["bias"], logits)
+
+
+def feature_count(params: PyTree) -> int:
+    return params["classifier"]["kernel"].shape[0]
 
 
 def init_network(task: Task, key: Array) -> tuple[PyTree, PyTree]:
@@ -148,6 +156,13 @@ def forward(
     return Output(classify(params["classifier"], features), features, stats)
 
 
+def bind_risk(task: Task, stats: PyTree, batch: Batch) -> Callable[[PyTree], tuple[Array, PyTree]]:
+    """params -> the mean risk on `batch`, and new statistics."""
+    return lambda params: erm_loss(
+        network(task, params, stats, batch.key), batch.x, batch.y, has_aux=True
+    )
+
+
 # The optimiser
 
 
@@ -175,10 +190,16 @@ def apply_gradient(hp: HParams, state: TrainState, gradient: PyTree, stats: PyTr
 
 
 def descend(
-    hp: HParams, state: TrainState, loss: Callable[[PyTree], tuple[Array, tuple[PyTree, Metrics]]]
+    hp: HParams, state: TrainState, loss: Callable[[PyTree], Loss]
 ) -> tuple[TrainState, Metrics]:
-    """One Adam step on `loss(params) -> (value, (stats, metrics))`."""
-    (value, (stats, metrics)), gradient = jax.value_and_grad(loss, has_aux=True)(state.params)
+    """One Adam step on `loss(params) -> (value, (stats, metrics))`.
+
+    A third entry after the metrics becomes the state's `extra`.
+    """
+    (value, (stats, metrics, *extra)), gradient = jax.value_and_grad(loss, has_aux=True)(
+        state.params
+    )
+    state = state.replace(extra=extra[0]) if extra else state
     return apply_gradient(hp, state, gradient, stats), {"loss": value, **metrics}
 
 
@@ -211,6 +232,11 @@ def require(task: Task, hp: HParams, *, domains: int = 1, examples: int = 1, why
         raise UserError(f"it needs a batch_size of at least {examples}, because {why}.")
 
 
+def needs(*, domains: int = 1, examples: int = 1, why: str) -> Callable[[Task, Any], None]:
+    """The `check` of an algorithm that only has something to `require`."""
+    return functools.partial(require, domains=domains, examples=examples, why=why)
+
+
 def require_images(task: Task, why: str) -> None:
     if len(task.input_shape) != 3:
         raise UserError(f"it needs images, because {why}.")
@@ -226,7 +252,8 @@ class Refresh(NamedTuple):
 
     after: Callable[[Any], Sequence[int]]  # hp -> the numbers of steps after which it runs
     batches: Callable[[Task, Any, int], int]  # (task, hp, training examples) -> calls each time
-    update: Callable[..., TrainState]  # (task, hp, state, batch, number of the call) -> state
+    # (task, hp, state, batch, call) -> state, where `call` counts from 0 each time
+    update: Callable[..., TrainState]
 
 
 class Algorithm(NamedTuple):

@@ -1,19 +1,17 @@
 """Empirical risk minimisation: the mean risk over the training domains."""
 
-from jax import Array
-
 from datjax.algorithms.base import (
     Algorithm,
     Batch,
     HParams,
+    Loss,
     Metrics,
     PyTree,
     Task,
     TrainState,
+    bind_risk,
     descend,
-    network,
 )
-from datjax.objectives import erm_loss
 
 __all__: list[str] = []
 
@@ -21,9 +19,8 @@ __all__: list[str] = []
 def step(
     task: Task, hp: HParams, state: TrainState, batch: Batch, draws: PyTree = ()
 ) -> tuple[TrainState, Metrics]:
-    def loss(params: PyTree) -> tuple[Array, tuple[PyTree, Metrics]]:
-        f = network(task, params, state.stats, batch.key)
-        value, stats = erm_loss(f, batch.x, batch.y, has_aux=True)
+    def loss(params: PyTree) -> Loss:
+        value, stats = bind_risk(task, state.stats, batch)(params)
         return value, (stats, {})
 
     return descend(hp, state, loss)

@@ -11,6 +11,7 @@ from datjax.algorithms.base import (
     Algorithm,
     Batch,
     HParams,
+    Loss,
     Metrics,
     Output,
     PyTree,
@@ -53,7 +54,7 @@ def penalised_step(
         if penalty.start is not None:
             state = restart_adam(state, at=getattr(hp, penalty.start))
 
-    def loss(params: PyTree) -> tuple[Array, tuple[PyTree, Metrics]]:
+    def loss(params: PyTree) -> Loss:
         output = forward(task, params, state.stats, batch, separately)
         nll = risks(output.logits, batch.y).mean()
         values = {name: penalty.value(hp, output, batch.y) for name, penalty in penalties.items()}

@@ -1,5 +1,6 @@
 """Training against a perturbation that persists between steps, whatever its shape."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from datjax.algorithms.base import (
     Algorithm,
     Batch,
     HParams,
+    Loss,
     Metrics,
     PyTree,
     Task,
@@ -22,19 +24,15 @@ from datjax.algorithms.base import (
     require_numeric,
 )
 from datjax.errors import UserError
-from datjax.objectives import Bounds
-from datjax.perturbations import Norm, ascent_step
-from datjax.settings import LogUniform, hparam
+from datjax.models.layers import per_channel
+from datjax.objectives import Bounds, Model, dat_loss
+from datjax.perturbations import Norm, ascent_step, init_deltas
+from datjax.settings import Choice, LogUniform, hparam
 
 __all__: list[str] = []
 
 
-class BallParams(HParams):
-    """ε and α are in the units of the network's input, after normalisation."""
-
-    eps: float = hparam(1.0, LogUniform(-1, 2))
-    alpha: float = hparam(0.1, LogUniform(-2, 1))
-    norm: Norm = hparam("l2", static=True)
+class ClipParams(HParams):
     clip: bool = hparam(True, static=True)  # keep the perturbed input in its legal range
 
     def bounds(self, task: Task) -> Bounds | None:
@@ -43,15 +41,62 @@ class BallParams(HParams):
         return jnp.asarray(task.bounds[0]), jnp.asarray(task.bounds[1])
 
 
-class AscentParams(BallParams):
+class BallParams(ClipParams):
+    """ε and α are in the units of the network's input, after normalisation."""
+
+    eps: float = hparam(1.0, LogUniform(-1, 2))
+    alpha: float = hparam(0.1, LogUniform(-2, 1))
+    norm: Norm = hparam("l2", static=True)
+
+
+class AscentParams(ClipParams):
     loss_clamp: float | None = hparam(None)  # an example's largest loss, in the ascent only
     order: Literal["joint", "sequential", "simultaneous"] = hparam("joint", static=True)
+
+
+class DATParams(AscentParams, BallParams):
+    pass
+
+
+class PixelParams(AscentParams):
+    """For MAT and LDAT, whose ε and α are in pixel units: black is 0 and white is 1."""
+
+    at_eps: float = hparam(1.0, Choice(0.1))
+    at_alpha: float = hparam(0.1, LogUniform(-2, 1))
+    loss_clamp: float | None = hparam(2.0)
+
+
+def pixel_units(task: Task, like: Array) -> tuple[Array, Array]:
+    """Black, and the span from black to white, in the network's units and the rank of `like`."""
+    low, high = (per_channel(jnp.asarray(end), like) for end in task.bounds or ((0.0,), (1.0,)))
+    return low, high - low
+
+
+def random_deltas(task: Task, key: Array, count: int, eps: float, norm: Norm = "l2") -> Array:
+    """`count` additive perturbations from inside the ball. A table's are 0 but on its numbers."""
+    if task.numeric is None:
+        return init_deltas(key, (count, *task.input_shape), eps, norm)
+    deltas = init_deltas(key, (count, task.numeric), eps, norm)
+    return jnp.pad(deltas, ((0, 0), (0, task.input_shape[0] - task.numeric)))
 
 
 def move_in_ball(hp: BallParams, deltas: PyTree, gradient: PyTree, batch_dims: int = 1) -> PyTree:
     return ascent_step(
         deltas, gradient, eps=hp.eps, alpha=hp.alpha, norm=hp.norm, batch_dims=batch_dims
     )
+
+
+def shifted_loss(
+    shift: Callable[[Task, Any, PyTree, Array], Array],
+) -> Callable[[Task, Any], Callable[..., Any]]:
+    """DAT's loss for a δ that moves the inputs by `shift(task, hp, deltas, x)`."""
+
+    def loss(
+        task: Task, hp: Any, f: Model, x: Array, y: Array, deltas: PyTree, **options: Any
+    ) -> Any:
+        return dat_loss(f, x + shift(task, hp, deltas, x), y, jnp.zeros_like(x[:, 0]), **options)
+
+    return lambda task, hp: functools.partial(loss, task, hp)
 
 
 class Perturbation(NamedTuple):
@@ -96,7 +141,7 @@ def joint(
     gradient, _ = jax.grad(loss, argnums=1, has_aux=True)(state.params, state.extra, hp.loss_clamp)
     deltas = shape.move(hp, state.extra, gradient)
 
-    def at_new_deltas(params: PyTree) -> tuple[Array, tuple[PyTree, Metrics]]:
+    def at_new_deltas(params: PyTree) -> Loss:
         value, stats = loss(params, deltas)
         return value, (stats, {})
 

@@ -6,16 +6,15 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms import dat
 from datjax.algorithms.base import Task
-from datjax.algorithms.perturbed import AscentParams, Perturbation, move_in_ball
+from datjax.algorithms.perturbed import DATParams, Perturbation, move_in_ball, random_deltas
 from datjax.objectives import uat_loss
 from datjax.settings import hparam
 
 __all__: list[str] = []
 
 
-class UATParams(AscentParams):
+class UATParams(DATParams):
     order: Literal["joint", "simultaneous"] = hparam("joint", static=True)
 
 
@@ -24,7 +23,7 @@ def for_each_domain(task: Task, hp: UATParams, delta: Array) -> Array:
 
 
 UAT = Perturbation(
-    start=lambda task, hp, key: dat.start(task, hp, key)[0],
+    start=lambda task, hp, key: random_deltas(task, key, 1, hp.eps, hp.norm)[0],
     loss=lambda task, hp: uat_loss,
     move=functools.partial(move_in_ball, batch_dims=0),
 ).algorithm(UATParams, deltas=for_each_domain)

@@ -1,0 +1,128 @@
+"""Adversarial data augmentation (Volpi et al., 2018): grow the data by hard copies of it."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from datjax.algorithms import erm
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Metrics,
+    Output,
+    PyTree,
+    Refresh,
+    Task,
+    TrainState,
+    forward,
+    init_network,
+    require_numeric,
+    start_state,
+)
+from datjax.errors import UserError
+from datjax.objectives import iterate, risks
+from datjax.settings import Choice, LogUniform, Uniform, hparam
+
+__all__: list[str] = []
+
+
+class ADAParams(HParams):
+    ada_gamma: float = hparam(1.0, Uniform(0.5, 1.5))
+    ada_lr: float = hparam(1.0, LogUniform(-1, 0.5))
+    ada_steps: int = hparam(15, Choice(10), static=True, low=1, high=100)  # T_adv
+    ada_interval: int = hparam(100, LogUniform(0.5, 2.5), low=1)  # T_min
+    ada_rounds: int = hparam(3, LogUniform(0.5, 2), static=True, low=1, high=10_000)  # k
+    ada_pool_mib: float = hparam(1024.0, static=True)
+
+
+class Pool(NamedTuple):
+    """A ring of the newest copies, for each domain."""
+
+    x: Array  # [domain, slot, ...]
+    y: Array
+    written: Array  # copies ever made of each domain
+    rounds: Array  # each round copies the data once
+
+
+def batches_that_fit(task: Task, hp: ADAParams) -> int:
+    batch_bytes = 4 * task.num_domains * hp.batch_size * math.prod(task.input_shape)
+    return int(hp.ada_pool_mib * 2**20 / batch_bytes)
+
+
+def batches_per_round(task: Task, hp: ADAParams, examples: int) -> int:
+    """Enough to copy the data once, but no copies that the same round would overwrite."""
+    return min(math.ceil(examples / (task.num_domains * hp.batch_size)), batches_that_fit(task, hp))
+
+
+def init(task: Task, hp: ADAParams, key: Array) -> TrainState:
+    ever = hp.ada_rounds * batches_per_round(task, hp, task.num_domains * max(task.domain_size, 1))
+    slots = (task.num_domains, min(ever, batches_that_fit(task, hp)) * hp.batch_size)
+    counts = (jnp.zeros((), jnp.int32) for _ in range(2))
+    pool = Pool(jnp.zeros((*slots, *task.input_shape)), jnp.zeros(slots, jnp.int32), *counts)
+    return start_state(*init_network(task, key), pool)
+
+
+def mix_in(pool: Pool, batch: Batch) -> Batch:
+    """A sample of the grown data, of which r / (r + 1) are copies after r rounds."""
+    source_key, slot_key, key = jax.random.split(batch.key, 3)
+    copied = jax.random.randint(source_key, batch.y.shape, 0, pool.rounds + 1) > 0
+    filled = jnp.minimum(pool.written, pool.y.shape[1])
+    slots = jnp.arange(len(pool.y))[:, None], jax.random.randint(slot_key, copied.shape, 0, filled)
+    x = jnp.where(jnp.expand_dims(copied, range(2, batch.x.ndim)), pool.x[slots], batch.x)
+    return Batch(x, jnp.where(copied, pool.y[slots], batch.y), key)
+
+
+def step(
+    task: Task, hp: ADAParams, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    return erm.step(task, hp, state, mix_in(state.extra, batch))
+
+
+def harden(task: Task, hp: ADAParams, state: TrainState, batch: Batch) -> Array:
+    """Inputs with a higher loss and nearly the same features."""
+
+    def run(x: Array) -> Output:
+        return forward(task, state.params, state.stats, batch._replace(x=x))
+
+    anchor = run(batch.x).features
+
+    def objective(x: Array) -> Array:
+        logits, features, _ = run(x)
+        return risks(logits, batch.y).mean() - hp.ada_gamma * jnp.square(features - anchor).mean()
+
+    return iterate(lambda x: x + hp.ada_lr * jax.grad(objective)(x), batch.x, hp.ada_steps)
+
+
+def add_copies(
+    task: Task, hp: ADAParams, state: TrainState, batch: Batch, call: Array
+) -> TrainState:
+    pool = state.extra
+    rounds = jnp.where(call == 0, pool.rounds + 1, pool.rounds)
+    before_round = pool._replace(written=pool.written - call * hp.batch_size, rounds=rounds - 1)
+    batch = mix_in(before_round, batch)
+    x, y = (
+        jax.lax.dynamic_update_slice_in_dim(
+            ring, new.astype(ring.dtype), pool.written % ring.shape[1], axis=1
+        )
+        for ring, new in ((pool.x, harden(task, hp, state, batch)), (pool.y, batch.y))
+    )
+    return state.replace(extra=Pool(x, y, pool.written + hp.batch_size, rounds))
+
+
+def round_steps(hp: ADAParams) -> list[int]:
+    return [int(hp.ada_interval) * number for number in range(1, hp.ada_rounds + 1)]
+
+
+def check(task: Task, hp: ADAParams) -> None:
+    require_numeric(task, hp)
+    if not batches_that_fit(task, hp):
+        raise UserError("its pool of copies cannot hold one batch. Raise ada_pool_mib.")
+
+
+ADA = Algorithm(
+    ADAParams, step, init, refresh=Refresh(round_steps, batches_per_round, add_copies), check=check
+)

@@ -1,0 +1,10 @@
+"""Conditional DANN (Li et al., 2018): features that hide their domain within each class."""
+
+import functools
+
+from datjax.algorithms import dann
+
+__all__: list[str] = []
+
+
+CDANN = dann.DANN._replace(init=functools.partial(dann.init, conditional=True))

@@ -1,0 +1,73 @@
+"""One UAT model for each training domain, and a vote. The members are stacked in the state."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from datjax.algorithms import uat
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    predict_logits,
+)
+from datjax.algorithms.perturbed import check_order
+
+__all__: list[str] = []
+
+
+def member(tree: PyTree, index: int) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def stack(trees: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+def init(task: Task, hp: uat.UATParams, key: Array) -> TrainState:
+    members = jax.vmap(lambda key: uat.UAT.init(task, hp, key))(
+        jax.random.split(key, task.num_domains)
+    )
+    return members.replace(step=members.step[0])
+
+
+def step(
+    task: Task, hp: uat.UATParams, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    members = state.replace(step=jnp.full(task.num_domains, state.step))
+
+    def train(index: int) -> tuple[TrainState, Metrics]:
+        return uat.UAT.step(task, hp, member(members, index), batch.domain(index), ())
+
+    # Not `vmap`, whose grouped convolutions are several times slower on a CPU.
+    members, metrics = stack([train(index) for index in range(task.num_domains)])
+    return members.replace(step=state.step), jax.tree.map(jnp.mean, metrics)
+
+
+def predict(task: Task, hp: uat.UATParams, params: PyTree, stats: PyTree, x: Array) -> Array:
+    """log((votes + mean probability) / (members + 1)). The probability can only break a tie."""
+    count = task.num_domains
+    logits = stack([predict_logits(task, hp, *member((params, stats), i), x) for i in range(count)])
+    votes = jax.nn.one_hot(logits.argmax(axis=-1), task.num_classes).sum(axis=0)
+    log_mean = jax.nn.logsumexp(jax.nn.log_softmax(logits), axis=0) - math.log(count)
+    return jnp.logaddexp(jnp.log(votes), log_mean) - math.log(count + 1)
+
+
+def check(task: Task, hp: uat.UATParams) -> str | None:
+    check_order(task, hp)
+    if task.live_batch_norm:
+        return (
+            "each member shows live batch norm one domain, which cancels much of a δ that all its "
+            "examples share. Prefer batch_norm=frozen."
+        )
+    return None
+
+
+EnsembleUAT = Algorithm(
+    uat.UATParams, step, init, predict=predict, check=check, deltas=lambda task, hp, deltas: deltas
+)

@@ -1,0 +1,70 @@
+"""Quantile risk minimisation (Eastwood et al., 2022): lower a quantile of the domains' risks."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.stats import norm
+
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Loss,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    descend,
+    forward,
+    needs,
+    restart_adam,
+)
+from datjax.objectives import risks
+from datjax.perturbations import l2_norm
+from datjax.settings import LogUniform, Uniform, hparam
+
+__all__: list[str] = []
+
+
+BISECTIONS = 32
+
+
+class EQRMParams(HParams):
+    eqrm_quantile: float = hparam(0.75, Uniform(0.5, 0.99), low=1e-6, high=1 - 1e-6)
+    eqrm_burnin_iters: int = hparam(2500, LogUniform(2.5, 3.5))
+    eqrm_lr: float = hparam(1e-6, LogUniform(-7, -5))  # the rate after the burn-in
+
+
+def smoothed_quantile(values: Array, level: float) -> Array:
+    """A quantile of the Gaussian kernel density. Only its first bracket carries a gradient."""
+    count = len(values)
+    deviation = l2_norm(values - values.mean(), batch_dims=0) / math.sqrt(count - 1)
+    bandwidth = 1.06 * deviation * count**-0.2
+
+    def halve(_: int, bracket: Array) -> Array:
+        middle = bracket.mean()
+        below = norm.cdf((middle - values) / jnp.maximum(bandwidth, 1e-30)).mean() < level
+        return jnp.where(jnp.stack([below, ~below]), middle, bracket)
+
+    bracket = jnp.stack([values.min(), values.max()]) + bandwidth * norm.ppf(level)
+    return jax.lax.fori_loop(0, BISECTIONS, halve, bracket).mean()
+
+
+def step(
+    task: Task, hp: EQRMParams, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    burning_in = state.step < hp.eqrm_burnin_iters
+
+    def loss(params: PyTree) -> Loss:
+        output = forward(task, params, state.stats, batch, separately=True)
+        losses = risks(output.logits, batch.y)
+        value = jnp.where(burning_in, losses.mean(), smoothed_quantile(losses, hp.eqrm_quantile))
+        return value, (output.stats, {})
+
+    current = hp.replace(lr=jnp.where(burning_in, hp.lr, hp.eqrm_lr))
+    return descend(current, restart_adam(state, at=hp.eqrm_burnin_iters), loss)
+
+
+EQRM = Algorithm(EQRMParams, step, check=needs(domains=2, why="it fits a density to their risks"))

@@ -1,0 +1,39 @@
+"""Gradient matching (Shi et al., 2022): step through the domains, then go part of that way."""
+
+import jax
+
+from datjax.algorithms import erm
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    needs,
+)
+from datjax.settings import Choice, hparam
+
+__all__: list[str] = []
+
+
+class FishParams(HParams):
+    meta_lr: float = hparam(0.5, Choice(0.05, 0.1, 0.5), high=1)
+
+
+def step(
+    task: Task, hp: FishParams, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    inner = state
+    for index in range(task.num_domains):
+        inner, metrics = erm.step(task, hp, inner, batch.domain(index))
+    params, stats = jax.tree.map(
+        lambda old, new: old + hp.meta_lr * (new - old),
+        (state.params, state.stats),
+        (inner.params, inner.stats),
+    )
+    return inner.replace(params=params, stats=stats), metrics
+
+
+Fish = Algorithm(FishParams, step, check=needs(domains=2, why="it aligns their gradients"))

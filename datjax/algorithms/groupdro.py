@@ -1,0 +1,50 @@
+"""Group distributionally robust optimisation (Sagawa et al., 2020): hard domains weigh more."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Loss,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    descend,
+    forward,
+    init_network,
+    needs,
+    start_state,
+)
+from datjax.objectives import risks
+from datjax.settings import LogUniform, hparam
+
+__all__: list[str] = []
+
+
+class GroupDROParams(HParams):
+    groupdro_eta: float = hparam(0.01, LogUniform(-3, -1))
+
+
+def init(task: Task, hp: GroupDROParams, key: Array) -> TrainState:
+    # The weights are kept as logarithms: one that underflowed to 0 could never recover.
+    return start_state(*init_network(task, key), jax.nn.log_softmax(jnp.zeros(task.num_domains)))
+
+
+def step(
+    task: Task, hp: GroupDROParams, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    def loss(params: PyTree) -> Loss:
+        output = forward(task, params, state.stats, batch, separately=True)
+        losses = risks(output.logits, batch.y)
+        log_q = jax.nn.log_softmax(state.extra + hp.groupdro_eta * stop_gradient(losses))
+        return (jnp.exp(log_q) * losses).sum(), (output.stats, {}, log_q)
+
+    return descend(hp, state, loss)
+
+
+GroupDRO = Algorithm(GroupDROParams, step, init, check=needs(domains=2, why="it reweighs them"))

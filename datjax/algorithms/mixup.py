@@ -1,0 +1,60 @@
+"""Inter-domain mixup (Yan et al., 2020): train on blends of examples from two domains."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Loss,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    descend,
+    forward,
+    needs,
+)
+from datjax.objectives import risks
+from datjax.settings import LogUniform, hparam
+
+__all__: list[str] = []
+
+
+class MixupParams(HParams):
+    mixup_alpha: float = hparam(0.2, LogUniform(-1, 1), low=1e-3)
+
+
+def draw(task: Task, hp: MixupParams, key: Array) -> PyTree:
+    order_key, share_key = jax.random.split(key)
+    return {
+        "domain_order": jax.random.permutation(order_key, task.num_domains),
+        "lambdas": jax.random.beta(share_key, hp.mixup_alpha, hp.mixup_alpha, (task.num_domains,)),
+    }
+
+
+def step(
+    task: Task, hp: MixupParams, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    first = draws["domain_order"]
+    second = jnp.roll(first, -1)
+
+    def blend(a: Array, b: Array) -> Array:
+        share = jnp.expand_dims(draws["lambdas"], range(1, a.ndim))
+        return share * a + (1 - share) * b
+
+    blended = batch._replace(x=blend(batch.x[first], batch.x[second]))
+
+    def loss(params: PyTree) -> Loss:
+        logits, _, stats = forward(task, params, state.stats, blended, separately=True)
+        losses = blend(risks(logits, batch.y[first]), risks(logits, batch.y[second]))
+        return losses.mean(), (stats, {})
+
+    return descend(hp, state, loss)
+
+
+Mixup = Algorithm(
+    MixupParams, step, draw=draw, check=needs(domains=2, why="it blends pairs of them")
+)

@@ -1,0 +1,69 @@
+"""Meta-learning (Li et al., 2018): a step on one domain should help on another."""
+
+import jax
+import optax
+from jax import Array
+
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    adam_init,
+    adam_step,
+    apply_gradient,
+    bind_risk,
+    require,
+)
+from datjax.settings import LogUniform, hparam
+
+__all__: list[str] = []
+
+
+class MLDGParams(HParams):
+    mldg_beta: float = hparam(1.0, LogUniform(-1, 1))
+    n_meta_test: int | None = hparam(None, static=True, low=1)  # None: each domain, in a cycle
+
+
+def draw(task: Task, hp: MLDGParams, key: Array) -> PyTree:
+    return {"domain_order": jax.random.permutation(key, task.num_domains)}
+
+
+def pairs(domains: int, tests: int | None) -> list[tuple[int, int]]:
+    """Places in the drawn order: that of a meta-train domain, and that of its meta-test domain."""
+    if tests is None:
+        return [(place, (place + 1) % domains) for place in range(domains)]
+    return [(place, domains - tests + place % tests) for place in range(domains - tests)]
+
+
+def step(
+    task: Task, hp: MLDGParams, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    order, stats = draws["domain_order"], state.stats
+
+    def risk_and_gradient(params: PyTree, stats: PyTree, place: int) -> tuple[PyTree, PyTree]:
+        risk = bind_risk(task, stats, batch.domain(order[place]))
+        (value, stats), gradient = jax.value_and_grad(risk, has_aux=True)(params)
+        return (value, gradient), stats
+
+    terms = []
+    for train, test in pairs(task.num_domains, hp.n_meta_test):
+        here, stats = risk_and_gradient(state.params, stats, train)
+        ahead, _ = adam_step(state.params, here[1], adam_init(state.params), hp.lr, hp.weight_decay)
+        there, stats = risk_and_gradient(ahead, stats, test)
+        terms.append(optax.tree.add_scale(here, hp.mldg_beta, there))
+    loss, gradient = jax.tree.map(lambda *parts: sum(parts) / task.num_domains, *terms)
+    return apply_gradient(hp, state, gradient, stats), {"loss": loss}
+
+
+def check(task: Task, hp: MLDGParams) -> None:
+    tests = hp.n_meta_test or 1
+    require(
+        task, hp, domains=tests + 1, why=f"each step sets {tests} aside (n_meta_test) to test on"
+    )
+
+
+MLDG = Algorithm(MLDGParams, step, draw=draw, check=check)

@@ -1,0 +1,53 @@
+"""Representation self-challenging (Huang et al., 2020): mute the most telling features."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Loss,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    classify,
+    descend,
+    featurize,
+)
+from datjax.objectives import cross_entropy, risks
+from datjax.settings import Uniform, hparam
+
+__all__: list[str] = []
+
+
+class RSCParams(HParams):
+    rsc_f_drop_factor: float = hparam(1 / 3, Uniform(0, 0.5), high=1)  # share of the features
+    rsc_b_drop_factor: float = hparam(1 / 3, Uniform(0, 0.5), high=1)  # share of the examples
+
+
+def kept_features(hp: RSCParams, head: PyTree, features: Array, y: Array) -> Array:
+    def true_probability(features: Array) -> Array:
+        return jnp.exp(-cross_entropy(classify(head, features), y))
+
+    slopes = head["kernel"].T  # of each class's logit in the features, as the head is linear
+    weak = (slopes < jnp.quantile(slopes, 1 - hp.rsc_f_drop_factor, axis=1, keepdims=True))[y]
+    fall = true_probability(features) - true_probability(jnp.where(weak, features, 0))
+    spared = fall < jnp.quantile(fall, 1 - hp.rsc_b_drop_factor)
+    return weak | spared[..., None]
+
+
+def step(
+    task: Task, hp: RSCParams, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    def loss(params: PyTree) -> Loss:
+        head = params["classifier"]
+        features, stats = featurize(task, params, state.stats, batch)
+        muted = jnp.where(kept_features(hp, head, features, batch.y), features, 0)
+        return risks(classify(head, muted), batch.y).mean(), (stats, {})
+
+    return descend(hp, state, loss)
+
+
+RSC = Algorithm(RSCParams, step)

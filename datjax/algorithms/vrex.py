@@ -1,0 +1,29 @@
+"""Variance risk extrapolation (Krueger et al., 2021): equal risks in all domains."""
+
+from jax import Array
+
+from datjax.algorithms.base import HParams, Output, needs
+from datjax.algorithms.penalised import from_penalty
+from datjax.objectives import risks
+from datjax.settings import LogUniform, hparam
+
+__all__: list[str] = []
+
+
+class VRExParams(HParams):
+    vrex_lambda: float = hparam(10.0, LogUniform(-1, 5))
+    vrex_penalty_anneal_iters: int = hparam(500, LogUniform(0, 4))
+
+
+def penalty(hp: VRExParams, output: Output, y: Array) -> Array:
+    return risks(output.logits, y).var()
+
+
+VREx = from_penalty(
+    VRExParams,
+    penalty,
+    weight="vrex_lambda",
+    start="vrex_penalty_anneal_iters",
+    early_weight=1.0,
+    check=needs(domains=2, why="it compares their risks"),
+)

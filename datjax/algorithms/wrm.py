@@ -1,0 +1,42 @@
+"""Wasserstein robustness (Sinha et al., 2018): each example moves, at a price for the distance."""
+
+from jax import Array
+
+from datjax.algorithms import erm
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    network,
+    require_numeric,
+)
+from datjax.objectives import input_gradients, iterate
+from datjax.settings import LogUniform, hparam
+
+__all__: list[str] = []
+
+
+class WRMParams(HParams):
+    wrm_gamma: float = hparam(1.0, LogUniform(-0.5, 0.5))
+    wrm_lr: float = hparam(0.03, LogUniform(-2, -1))
+    wrm_steps: int = hparam(10, static=True, low=1, high=100)
+
+
+def step(
+    task: Task, hp: WRMParams, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    f = network(task, state.params, state.stats, batch.key)
+
+    def climb(x: Array) -> Array:
+        """A step up ℓ(x) − γ‖x − x₀‖², for each example."""
+        slope = input_gradients(lambda rows: f(rows)[0], x, batch.y)
+        return x + hp.wrm_lr * (slope - 2 * hp.wrm_gamma * (x - batch.x))
+
+    return erm.step(task, hp, state, batch._replace(x=iterate(climb, batch.x, hp.wrm_steps)))
+
+
+WRM = Algorithm(WRMParams, step, check=require_numeric)
