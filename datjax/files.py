@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Stored files: the version of their format, and writes that a crash cannot leave half done."""
 
 import os
 import uuid
@@ -6,7 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from datjax import __version__
+from datjax.errors import UserError
+
 __all__: list[str] = []
+
+FORMAT = 1  # of studies, with their checkpoints, and of saved models
+
+
+def check_format(found: object, what: object) -> None:
+    if isinstance(found, int) and found > FORMAT:
+        raise UserError(
+            f"{what} has format {found}, and datjax {__version__} reads up to format {FORMAT}. "
+            "Upgrade datjax."
+        )
 
 
 @contextmanager

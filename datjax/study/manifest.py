@@ -10,14 +10,12 @@ from typing import Any, Literal
 
 import pydantic
 
-from datjax import __version__
 from datjax.errors import UserError
-from datjax.files import write_text
+from datjax.files import FORMAT, check_format, write_text
 from datjax.settings import Range, Value, draw_values
 
 __all__: list[str] = []
 
-FORMAT = 1
 FILE_NAME = "study.json"
 
 Rule = Literal["training-domain", "leave-one-out", "oracle", "ood-validation", "last"]
@@ -108,14 +106,6 @@ def slug(name: str) -> str:
     safe = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-")
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
     return safe if safe == name else f"{safe}-{digest}".lstrip("-")
-
-
-def check_format(found: Any, what: object) -> None:
-    if isinstance(found, int) and found > FORMAT:
-        raise UserError(
-            f"{what} has format {found}, and datjax {__version__} reads up to format {FORMAT}. "
-            "Upgrade datjax."
-        )
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -1,0 +1,37 @@
+"""Which rows make up each step's batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """Draws with replacement. A batch depends only on the seed and its number."""
+
+    rows: Sequence[np.ndarray]  # of each training domain
+    cumulative: Sequence[np.ndarray]  # the probabilities of those rows, summed
+    batch_size: int
+    seed: int
+
+    def batches(self, numbers: Sequence[int], stream: int = 0) -> np.ndarray:
+        """Rows as `[batch, example, domain]`. Stream 0 is the training steps'."""
+        shape = (len(self.rows), self.batch_size)
+        uniform = [np.random.default_rng((self.seed, stream, n)).random(shape) for n in numbers]
+        picks = zip(self.rows, self.cumulative, np.stack(uniform, axis=1), strict=True)
+        return np.stack([rows[np.searchsorted(ends, u)] for rows, ends, u in picks], axis=-1)
+
+
+def make_sampler(
+    rows: Sequence[np.ndarray], y: np.ndarray, batch_size: int, seed: int, balanced: bool
+) -> Sampler:
+    """With `balanced`, each class that a domain has is equally likely in it."""
+
+    def cumulative(labels: np.ndarray) -> np.ndarray:
+        ends = np.cumsum(1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels)))
+        return ends / ends[-1]
+
+    return Sampler(rows, [cumulative(y[own]) for own in rows], batch_size, seed)

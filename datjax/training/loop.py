@@ -1,0 +1,272 @@
+"""One run from the host's side: calls of the compiled step, evaluations and checkpoints."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from datjax.algorithms.base import HParams, Metrics
+from datjax.data.sampling import Sampler
+from datjax.data.splits import Split
+from datjax.training import checkpoints, evaluation
+from datjax.training.arrays import Arrays, from_arrays, to_arrays
+from datjax.training.averaging import Segments, shares
+from datjax.training.feed import Feed
+from datjax.training.settings import RunSettings
+from datjax.training.signals import HeldSignals
+from datjax.training.step import Carry, Program, Steps, Weights, advance, refresh, start
+
+__all__: list[str] = []
+
+Record = dict[str, Any]
+STATISTICS_BATCHES = 500  # on which SWAD estimates batch-norm statistics anew
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """All that decides a run's results."""
+
+    program: Program
+    hp: HParams
+    settings: RunSettings
+    feed: Feed
+    sampler: Sampler
+    splits: Mapping[int, Split]  # what is scored, by domain
+    train_envs: Sequence[int]
+    metric: str = "accuracy"
+    pretrained: Mapping[str, Any] | None = None
+    steps_per_call: int | None = None
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """How a run reaches its surroundings."""
+
+    # The weights of the record with the highest rank are kept; ties go to the earliest.
+    rank: Callable[[Record], float | None] = lambda record: None
+    on_step: Callable[[int], object] = lambda done: None
+    on_records: Callable[[list[Record]], object] = lambda records: None
+    checkpoints: Path | None = None
+    checkpoint_every: float = math.inf  # seconds
+
+
+class Diverged(Exception):
+    def __init__(self, step: int, what: str):
+        super().__init__(f"{what} is not finite at step {step}")
+        self.step = step
+
+
+@dataclass
+class Progress:
+    """The part of a run's state that is not arrays."""
+
+    done: int = 0  # steps
+    evaluated: int = 0  # the value of `done` at the last evaluation
+    refreshed: int = 0  # and at the algorithm's last work between steps
+    totals: dict[str, float] = field(default_factory=dict)  # of metrics, since that evaluation
+    stepping_seconds: float = 0.0  # likewise
+    records: list[Record] = field(default_factory=list)
+    best_rank: float | None = None
+    best_step: int | None = None
+
+
+class Training:
+    """A run in progress. It takes up where its newest checkpoint left off."""
+
+    def __init__(self, job: Job, hooks: Hooks):
+        self.job, self.hooks, self.placement = job, hooks, job.program.placement
+        self.hp = self.placement.put(jax.tree.map(np.asarray, job.hp))
+        keys = jax.random.split(jax.random.key(job.sampler.seed), 3)
+        start_key, self.step_key, self.refresh_key = jax.jit(
+            tuple, out_shardings=self.placement.sharding()
+        )(keys)
+        self.table = job.feed.table(self.placement)
+        self.carry = start(job.program, self.hp, start_key, job.pretrained)
+        self.progress, self.segments = Progress(), Segments(job.settings.swad_tolerance)
+        self.best: Arrays = {}
+        self.length = job.steps_per_call or self.placement.steps_per_call(
+            job.settings.interval, self.carry.state.params
+        )
+        self._unread: list[tuple[range, Metrics]] = []
+        self._signals, self._saved_at = HeldSignals(), time.monotonic()
+        if hooks.checkpoints and (snapshot := checkpoints.restore(hooks.checkpoints)):
+            self._restore(snapshot)
+
+    def run(self) -> None:
+        settings, progress = self.job.settings, self.progress
+        between = self.job.program.algorithm.refresh
+        refreshes = set(between.after(self.job.hp)) if between else set()
+        with self._signals:
+            while progress.evaluated < settings.steps and not self.segments.valley.ended:
+                evaluation_due = settings.next_evaluation(progress.evaluated)
+                ahead = (done for done in refreshes if done > progress.refreshed)
+                stop = min([evaluation_due, *ahead])
+                self._step_until(stop)
+                if stop in refreshes:
+                    self._refresh()
+                if stop == evaluation_due:
+                    self._evaluate()
+            if settings.average == "swad" and not progress.records:
+                self._record(self._swad_weights(), settings.steps - 1)
+
+    # Steps
+
+    def _calls(self, steps: range, stream: int = 0) -> Iterator[tuple[range, Any]]:
+        """`steps` in parts of the compiled length, each with its batches."""
+        parts = [steps[first : first + self.length] for first in range(0, len(steps), self.length)]
+        batches = (self.job.sampler.batches(self._padded(part), stream) for part in parts)
+        return zip(parts, self.job.feed.send(batches, self.placement, axis=1), strict=True)
+
+    def _padded(self, part: range) -> np.ndarray:
+        return part.start + np.arange(self.length)
+
+    def _advance(
+        self, program: Program, carry: Carry, part: range, examples: Any, share: np.ndarray
+    ) -> tuple[Carry, Metrics]:
+        steps = Steps(examples, share.astype(np.float32), self._padded(part) < part.stop)
+        return advance(program, self.hp, self.step_key, self.table, carry, steps)
+
+    def _step_until(self, stop: int) -> None:
+        began = time.perf_counter()
+        for part, examples in self._calls(range(self.progress.done, stop)):
+            share = shares(self.job.settings, self._padded(part))
+            self.carry, metrics = self._advance(self.job.program, self.carry, part, examples, share)
+            # Reading the call before this one keeps the device busy while the host waits.
+            self._read_metrics()
+            self._unread.append((part, metrics))
+            self.progress.done = part.stop
+            self.hooks.on_step(part.stop)
+            self._pause()
+        self._read_metrics()
+        self.progress.stepping_seconds += time.perf_counter() - began
+
+    def _read_metrics(self) -> None:
+        totals = self.progress.totals
+        while self._unread:
+            part, metrics = jax.device_get(self._unread.pop())
+            finite = np.isfinite(metrics["loss"][: len(part)])
+            if not finite.all():
+                raise Diverged(part[finite.argmin()], "the loss")
+            for name, values in metrics.items():
+                for value in values[: len(part)].tolist():
+                    totals[name] = totals.get(name, 0.0) + value
+
+    def _refresh(self) -> None:
+        job, state = self.job, self.carry.state
+        assert job.program.algorithm.refresh
+        examples = sum(map(len, job.sampler.rows))
+        calls = range(job.program.algorithm.refresh.batches(job.program.task, job.hp, examples))
+        batches = (job.sampler.batches([call], stream=1 + self.progress.done)[0] for call in calls)
+        for call, sent in enumerate(job.feed.send(batches, self.placement, axis=0)):
+            given = self.hp, self.refresh_key, self.table, state, sent, np.int32(call)
+            state = jax.block_until_ready(refresh(job.program, *given))
+        self.carry, self.progress.refreshed = self.carry._replace(state=state), self.progress.done
+
+    # Evaluation
+
+    def _evaluate(self) -> None:
+        job, progress = self.job, self.progress
+        if job.settings.average == "swad":
+            logits_of, y = self._logits_of(self.carry.weights), job.feed.examples.y
+            held_out = (job.splits[env].out_rows for env in job.train_envs)
+            loss = np.mean([evaluation.mean_loss(logits_of(rows), y[rows]) for rows in held_out])
+            self.segments.add(to_arrays(self.carry.average), float(loss))
+        else:
+            self._record(self.carry.average or self.carry.weights, progress.done - 1)
+        progress.evaluated = progress.done
+
+    def _logits_of(self, weights: Weights) -> evaluation.LogitsOf:
+        job = self.job
+        size = evaluation.batch_size(
+            job.program.task.input_shape, self.placement, job.program.task.domain_size
+        )
+
+        def logits_of(rows: np.ndarray) -> np.ndarray:
+            parts = []
+            for part in evaluation.predict_rows(
+                job.program, self.hp, weights, job.feed, size, rows
+            ):
+                if not np.isfinite(part).all():
+                    raise Diverged(self.progress.done - 1, "a prediction")
+                parts.append(part)
+                self._pause()
+            return np.concatenate(parts)
+
+        return logits_of
+
+    def _record(self, weights: Weights, step: int) -> None:
+        job, progress = self.job, self.progress
+        scores = evaluation.score_splits(
+            self._logits_of(weights), job.feed.examples.y, job.splits, job.metric
+        )
+        count = progress.done - (progress.records[-1]["step"] + 1 if progress.records else 0)
+        record = scores | {
+            **{
+                name: t / count if math.isfinite(t) else None for name, t in progress.totals.items()
+            },
+            "step": step,
+            "epoch": step * job.hp.batch_size / min(map(len, job.sampler.rows)),
+            "step_time": progress.stepping_seconds / count,
+            "mem_gb": self.placement.peak_gigabytes(),
+        }
+        progress.records.append(record)
+        progress.totals, progress.stepping_seconds = {}, 0.0
+        rank = self.hooks.rank(record)
+        if rank is not None and (progress.best_rank is None or rank > progress.best_rank):
+            progress.best_rank, progress.best_step = rank, step
+            self.best = to_arrays({**weights._asdict(), "deltas": self._deltas()})
+        self.hooks.on_records(progress.records)
+
+    def _deltas(self) -> Any:
+        program = self.job.program
+        deltas = program.algorithm.deltas
+        return deltas(program.task, self.job.hp, self.carry.state.extra) if deltas else None
+
+    def _swad_weights(self) -> Weights:
+        """The valley's mean, with batch-norm statistics of its own: the mean's are not the mean."""
+        mean = from_arrays(self.segments.mean(), self.carry.weights)
+        if not self.job.program.task.live_batch_norm:
+            return self.placement.put(mean)
+        program = dataclasses.replace(self.job.program, learning=False)
+        state = jax.tree.map(np.array, self.carry.state).replace(**mean._asdict())
+        carry = self.placement.put(Carry(state, jax.tree.map(np.array, mean)))
+        batches = range(min(STATISTICS_BATCHES, self.job.settings.steps))
+        for part, examples in self._calls(batches, stream=1):
+            carry, _ = self._advance(program, carry, part, examples, 1 / (1 + self._padded(part)))
+            jax.block_until_ready(carry)
+            self._pause()
+        assert carry.average
+        return carry.average
+
+    # Checkpoints
+
+    def _pause(self) -> None:
+        """Called wherever the run could be taken up again."""
+        if self._signals.waiting or time.monotonic() - self._saved_at > self.hooks.checkpoint_every:
+            self.save()
+        if self._signals.waiting:
+            self._signals.deliver()
+
+    def save(self) -> None:
+        self._read_metrics()
+        if self.hooks.checkpoints:
+            segments = self.segments
+            arrays = {"carry": to_arrays(self.carry), "best": self.best}
+            arrays |= {"recent": segments.recent, "older": segments.older}  # type: ignore[dict-item]
+            facts = {"progress": dataclasses.asdict(self.progress), "losses": segments.losses}
+            checkpoints.save(self.hooks.checkpoints, checkpoints.Snapshot(arrays, facts))
+        self._saved_at = time.monotonic()
+
+    def _restore(self, snapshot: checkpoints.Snapshot) -> None:
+        arrays, facts = snapshot
+        self.carry = self.placement.put(from_arrays(arrays["carry"], self.carry))
+        self.progress, self.best = Progress(**facts["progress"]), arrays["best"]
+        self.segments = Segments(
+            self.segments.tolerance, facts["losses"], list(arrays["recent"]), arrays["older"]
+        )

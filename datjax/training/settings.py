@@ -1,0 +1,34 @@
+"""The settings that every run has, whatever its algorithm and model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from datjax.settings import hparam
+
+__all__: list[str] = []
+
+EVALUATIONS = 20  # in a run that does not set `eval_every`
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    model: str = hparam("mlp")
+    frozen: bool = hparam(False)  # train only an MLP, on the model's cached features
+    steps: int = hparam(5001, low=1)
+    eval_every: int | None = hparam(None, low=1)
+    eval_limit: int | None = hparam(None, low=1)  # examples scored in each split
+    holdout: float = hparam(0.2, high=0.99)
+    augment: Literal["none", "domainbed", "jigen"] = hparam("none")
+    balance: Literal["none", "classes"] = hparam("none")
+    average: Literal["none", "ema", "swad"] = hparam("none")
+    swad_tolerance: float = hparam(0.3)
+    precision: Literal["auto", "float32", "bfloat16"] = hparam("auto")
+    run_seed: int | None = hparam(None)  # in place of the one that DomainBed's rule gives
+
+    @property
+    def interval(self) -> int:
+        return self.eval_every or max(1, self.steps // EVALUATIONS)
+
+    def next_evaluation(self, done: int) -> int:
+        """Evaluations follow the updates 0, `interval`, 2·`interval`, … and the last one."""
+        return min(self.steps, -(-done // self.interval) * self.interval + 1)

@@ -1,0 +1,39 @@
+"""Holding back a request to stop until the run is saved."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+__all__: list[str] = []
+
+# Slurm's warning of pre-emption comes as SIGUSR2, which Windows lacks.
+STOPS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)
+]
+
+
+class HeldSignals:
+    """Inside the block a signal waits for `deliver`, and then does what it would have done."""
+
+    def __init__(self) -> None:
+        self.waiting: list[int] = []
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> "HeldSignals":
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._hold) for number in STOPS}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        while self.waiting:
+            signal.raise_signal(self.waiting.pop())
+
+    def deliver(self) -> None:
+        self.__exit__()
+        self.__enter__()
+
+    def _hold(self, number: int, frame: FrameType | None) -> None:
+        self.waiting = [number]

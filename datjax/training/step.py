@@ -1,0 +1,151 @@
+"""The compiled part of training. One step function serves every algorithm and every device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from jax import Array
+
+from datjax.algorithms.base import (
+    Algorithm,
+    Batch,
+    HParams,
+    Metrics,
+    PyTree,
+    Task,
+    TrainState,
+    take_step,
+)
+from datjax.data.augment import Augmentation, augment, normalise
+from datjax.data.domains import Pixels
+from datjax.training.feed import Examples, receive
+from datjax.training.placement import Placement
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Program:
+    """What shapes the compiled step. Runs with equal programs and static settings share one."""
+
+    algorithm: Algorithm
+    task: Task
+    placement: Placement
+    pixels: Pixels | None = None  # None where the data are already the network's inputs
+    augmentation: Augmentation | None = None
+    averaging: bool = False
+    learning: bool = True  # if not, a step changes only the batch-norm statistics
+
+
+class Weights(NamedTuple):
+    params: PyTree
+    stats: PyTree
+
+
+class Carry(NamedTuple):
+    state: TrainState
+    average: Weights | None
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.state.params, self.state.stats)
+
+
+class Steps(NamedTuple):
+    """What the host supplies for one call, with a leading axis of steps."""
+
+    examples: Any  # from `Feed.send`, as [step, example, domain]
+    share: Any  # of each step's weights in the running average
+    real: Any  # false for the steps that only pad the call to its compiled length
+
+
+@partial(jax.jit, static_argnums=0)
+def start(program: Program, hp: HParams, key: Array, pretrained: Mapping[str, Any] | None) -> Carry:
+    state = program.algorithm.init(program.task, hp, key)
+    if pretrained is not None:
+        state = state.replace(
+            params=_graft(state.params, pretrained["params"]),
+            stats=_graft(state.stats, pretrained.get("batch_stats", {})),
+        )
+    average = Weights(state.params, state.stats) if program.averaging else None
+    return program.placement.keep(Carry(state, average))
+
+
+def _graft(tree: PyTree, pretrained: PyTree) -> PyTree:
+    """`tree` with `pretrained` for each featurizer in it, repeated where several are stacked."""
+    if not isinstance(tree, dict):
+        return tree
+    return {
+        name: jax.tree.map(
+            lambda old, new: jax.numpy.broadcast_to(new, old.shape), part, pretrained
+        )
+        if name == "featurizer"
+        else _graft(part, pretrained)
+        for name, part in tree.items()
+    }
+
+
+def network_inputs(
+    examples: Examples,
+    pixels: Pixels | None,
+    augmentation: Augmentation | None = None,
+    key: Any = None,
+) -> Array:
+    if pixels is None:
+        return examples.x
+    return normalise(augment(key, examples.x, examples.aspect, augmentation), pixels)
+
+
+def make_batch(program: Program, examples: Examples, key: Array) -> Batch:
+    """From `[example, domain]`, an order in which flattening keeps each device's rows its own."""
+    augment_key, dropout_key = jax.random.split(key)
+    rows = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), examples)
+    x = network_inputs(rows, program.pixels, program.augmentation, augment_key)
+    x = x.reshape(*examples.y.shape, *x.shape[1:]).swapaxes(0, 1)
+    return Batch(*program.placement.keep((x, examples.y.T), axis=1), dropout_key)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnames="carry")
+def advance(
+    program: Program, hp: HParams, key: Array, table: Examples | None, carry: Carry, steps: Steps
+) -> tuple[Carry, Metrics]:
+    """Takes the steps, and returns each one's metrics. Keys come from the step's number."""
+    algorithm, task = program.algorithm, program.task
+
+    def one_step(carry: Carry, step: Steps) -> tuple[Carry, Metrics]:
+        batch_key, draw_key = jax.random.split(jax.random.fold_in(key, carry.state.step))
+        batch = make_batch(program, receive(table, step.examples), batch_key)
+        draws = algorithm.draw(task, hp, draw_key)
+        state, metrics = take_step(algorithm, task, hp, carry.state, batch, draws)
+        if not program.learning:
+            state = carry.state.replace(step=state.step, stats=state.stats)
+        moved = Carry(state, carry.average)
+        if carry.average is not None:
+            average = optax.incremental_update(moved.weights, carry.average, step.share)
+            moved = Carry(state, average)
+        return optax.tree.where(step.real, moved, carry), metrics
+
+    # A single step is unrolled, which keeps it out of a loop.
+    carry, metrics = jax.lax.scan(one_step, carry, steps, unroll=len(steps.real) == 1)
+    return program.placement.keep((carry, metrics))
+
+
+@partial(jax.jit, static_argnums=0, donate_argnames="state")
+def refresh(
+    program: Program,
+    hp: HParams,
+    key: Array,
+    table: Examples | None,
+    state: TrainState,
+    examples: Any,
+    call: Array,
+) -> TrainState:
+    """One call of the algorithm's work between steps."""
+    assert program.algorithm.refresh
+    key = jax.random.fold_in(jax.random.fold_in(key, state.step), call)
+    batch = make_batch(program, receive(table, examples), key)
+    state = program.algorithm.refresh.update(program.task, hp, state, batch, call)
+    return program.placement.keep(state)
