@@ -29,6 +29,7 @@ class DataOptions:
     path_column: str | None = None  # of a manifest
     categorical: tuple[str, ...] = ()  # columns whose numbers are codes
     negative: tuple[str, ...] = ()  # these labels become class 0, and all others class 1
+    missing_flags: bool = False  # an input for each numeric column that says whether it is missing
 
     # How a table was saved
     encoding: str | None = None  # UTF-8 by default

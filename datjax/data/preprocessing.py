@@ -1,8 +1,7 @@
 """From a raw row to the network's input: fitted on training rows, and stored with the model."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import jax.numpy as jnp
@@ -13,13 +12,14 @@ from jax.typing import ArrayLike
 
 from datjax.data import inputs
 from datjax.data.domains import Column, DomainData, Pixels
+from datjax.data.inputs import Paths, Warn
 from datjax.data.options import DEFAULTS, DataOptions
 
 __all__: list[str] = []
 
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]
-Paths = Sequence[str | Path]
-Warn = Callable[[str], object]
+
+TAIL = 0.01  # the share of a numeric column's training values that is clipped, at each end
 
 
 class _Stored(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -91,8 +91,93 @@ class ArrayPreprocessing(_Stored, frozen=True):
         return inputs.convert_arrays(x, self.raw_shape)
 
 
+class Numeric(_Stored, frozen=True):
+    """Clipped, then standardised. A missing value becomes the mean."""
+
+    name: str
+    low: float
+    high: float
+    mean: float
+    std: float
+    ever_missing: bool  # in training
+
+    categories: ClassVar[None] = None
+
+
+class Categorical(_Stored, frozen=True):
+    """One-hot. A missing value sets no input, and nor does one that training never saw."""
+
+    name: str
+    categories: tuple[str, ...]  # of all domains, so that every test domain has one input shape
+    seen: tuple[bool, ...]
+
+
+class TablePreprocessing(_Stored, frozen=True):
+    """The inputs are the numeric columns, then the categories, then any missing flags."""
+
+    kind: Literal["table"] = "table"
+    columns: tuple[Numeric | Categorical, ...]  # in the order of a raw row
+    missing_flags: bool = False
+
+    raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+    bounds: ClassVar[None] = None
+    pixels: ClassVar[None] = None
+
+    @property
+    def raw_shape(self) -> tuple[int, ...]:
+        return (len(self.columns),)
+
+    @property
+    def numeric(self) -> int:
+        return sum(isinstance(column, Numeric) for column in self.columns)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        categories = sum(len(column.categories or ()) for column in self.columns)
+        return (self.numeric * (2 if self.missing_flags else 1) + categories,)
+
+    def apply(self, raw: ArrayLike) -> Array:
+        raw = jnp.asarray(raw, jnp.float32)
+        numeric = {i: c for i, c in enumerate(self.columns) if isinstance(c, Numeric)}
+        low, high, mean, std, ever_missing = (
+            _along_last_axis([getattr(column, field) for column in numeric.values()], raw)
+            for field in ("low", "high", "mean", "std", "ever_missing")
+        )
+        numbers = raw[..., np.array(list(numeric), int)]
+        missing = jnp.isnan(numbers)
+        parts = [jnp.where(missing, 0, (numbers.clip(low, high) - mean) / std), self._one_hot(raw)]
+        if self.missing_flags:
+            parts.append(jnp.where(missing, ever_missing, 0))
+        return jnp.concatenate(parts, axis=-1)
+
+    def read(
+        self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
+    ) -> inputs.Inputs:
+        """Tables with the model's columns, in any order and among others."""
+        return inputs.read_tables(paths, self._schema, options, warn)
+
+    def convert(self, x: Any) -> np.ndarray:
+        """A data frame, by its columns' names, or an array with the columns in their order."""
+        return inputs.convert_table(x, self._schema, warnings.warn)
+
+    @property
+    def _schema(self) -> list[Column]:
+        return [Column(column.name, column.categories) for column in self.columns]
+
+    def _one_hot(self, raw: Array) -> Array:
+        slots = [
+            (i, code if seen else np.nan)  # NaN equals nothing
+            for i, column in enumerate(self.columns)
+            if isinstance(column, Categorical)
+            for code, seen in enumerate(column.seen)
+        ]
+        codes = raw[..., np.array([i for i, _ in slots], int)]
+        return (codes == _along_last_axis([code for _, code in slots], raw)).astype(jnp.float32)
+
+
 Preprocessing = Annotated[
-    ImagePreprocessing | ArrayPreprocessing, pydantic.Field(discriminator="kind")
+    ImagePreprocessing | TablePreprocessing | ArrayPreprocessing,
+    pydantic.Field(discriminator="kind"),
 ]
 
 
@@ -106,11 +191,38 @@ def fit_preprocessing(
             center_crop=options.center_crop and data.files is not None,
             value_range=data.value_range,
         )
-    x = np.ma.masked_invalid(data.x[training_rows].reshape(-1, data.x.shape[-1]))
-    mean, std = x.mean(0, np.float64).filled(0), x.std(0, np.float64).filled(0)
-    return ArrayPreprocessing(
-        raw_shape=data.x.shape[1:], mean=mean.tolist(), std=np.where(std > 0, std, 1).tolist()
+    x = data.x[np.sort(training_rows)]  # sums depend on their order
+    if data.columns is not None:
+        columns = tuple(map(_fit_column, data.columns, x.T))
+        return TablePreprocessing(columns=columns, missing_flags=options.missing_flags)
+    mean, std = zip(*(_moments(_present(part)) for part in np.moveaxis(x, -1, 0)), strict=True)
+    return ArrayPreprocessing(raw_shape=data.x.shape[1:], mean=mean, std=std)
+
+
+def _fit_column(column: Column, values: np.ndarray) -> Numeric | Categorical:
+    present = _present(values)
+    if column.categories is not None:
+        seen = np.isin(np.arange(len(column.categories)), present)
+        return Categorical(name=column.name, categories=column.categories, seen=seen.tolist())
+    shares = [0, TAIL, 1 - TAIL, 1]
+    least, low, high, most = np.quantile(present, shares) if len(present) else np.zeros(4)
+    if low == high:  # the tails are all that varies, as in a flag for something rare
+        low, high = least, most
+    mean, std = _moments(present.clip(low, high))
+    ever_missing = len(present) < len(values)
+    return Numeric(
+        name=column.name, low=low, high=high, mean=mean, std=std, ever_missing=ever_missing
     )
+
+
+def _present(values: np.ndarray) -> np.ndarray:
+    return values[~np.isnan(values)].astype(np.float64)
+
+
+def _moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean, and a standard deviation that float32 can divide by."""
+    mean, std = (values.mean(), values.std()) if len(values) else (0, 0)
+    return float(mean), float(std) if std > np.finfo(np.float32).tiny else 1.0
 
 
 def _standardise(x: Array, centre: Sequence[float], scale: Sequence[float]) -> Array:

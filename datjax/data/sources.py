@@ -1,6 +1,7 @@
-"""What can be named as data: a benchmark, or a user's folder of images."""
+"""What can be named as data: a benchmark, or a user's own folder, file or TFDS data set."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Literal
 
 from datjax.data import digits, mnist, nico, terra
 from datjax.data.domains import DomainData
-from datjax.data.folders import LAYOUT, list_folder, load_listing
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.published import FolderSet
 from datjax.errors import UserError, choose, plain
@@ -17,6 +17,7 @@ __all__: list[str] = []
 
 Shift = Literal["correlation", "diversity"]
 Kind = Literal["digits", "images", "table", "arrays"]
+OWN = "a folder of images, a table, a manifest or an .npz file"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Source:
     test_domains: tuple[str, ...] | None = None  # where the benchmark fixes them
     ceiling: float | None = None  # the accuracy that the stable feature allows
     shift: Shift | None = None
-    counts: tuple[int, ...] | None = None  # of examples in each domain, as published
+    counts: tuple[int, ...] | None = None  # of examples in each domain, as published or listed
     download: Callable[[Path], Path] | None = None  # from the data folder to the set's own
     kind: Kind = "images"
     by_trial: bool = False  # whether each trial generates other examples
@@ -229,32 +230,41 @@ def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
     for source in BENCHMARKS.values():
         if plain(name_or_path) in (plain(source.name), plain(source.record_name)):
             return source
+    if name_or_path.lower().startswith("tfds:"):
+        name = name_or_path[len("tfds:") :]
+        return _own_source(re.sub(r"[/:]", "-", name), f"tfds:{name}", options)
     path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111 (Path's raises on ~nobody)
     if name_or_path and path.is_dir():
-        return _folder_source(path)
-    if path.is_file():
-        raise UserError(f"{path} is a file, not a folder. {LAYOUT}")
-    if "/" in name_or_path or os.sep in name_or_path:
+        return _own_source(path.resolve().name, str(path.resolve()), options)
+    if path.is_file():  # a link keeps its own name, and a manifest's images lie beside the link
+        return _own_source(path.stem, str(path.parent.resolve() / path.name), options)
+    if "/" in name_or_path or os.sep in name_or_path or path.suffix:
         raise UserError(
-            f"There is no folder {path}. Name a folder of images, or one of: "
-            f"{', '.join(BENCHMARKS)}."
+            f"There is no folder or file {path}. Name {OWN}, or one of: {', '.join(BENCHMARKS)}."
         )
     try:
         return BENCHMARKS[choose(name_or_path, BENCHMARKS, "data set")]
     except UserError as error:
-        raise UserError(f"{error} Or give the path of a folder of images.") from None
+        raise UserError(f"{error} Or give the path of {OWN}.") from None
 
 
-def _folder_source(path: Path) -> Source:
-    root = path.resolve()
-    listing = list_folder(root)
+def _own_source(name: str, location: str, options: DataOptions) -> Source:
+    from datjax.data.own import open_data  # and with it pandas
+
+    opened = open_data(location, options)
+
+    def load(given: DataOptions, trial: int) -> DomainData:
+        return (opened if given == options else open_data(location, given)).load()
+
+    noun = "images" if opened.kind == "images" else "rows"
     return Source(
-        name=root.name,
-        record_name=root.name,
-        summary=f"{len(listing.examples):,} images in {root}",
-        domains=listing.domains,
-        num_classes=len(listing.classes),
-        load=lambda options, trial: load_listing(list_folder(root), options),
-        counts=tuple(sum(e.domain == name for e in listing.examples) for name in listing.domains),
-        origin=str(root),
+        name=name,
+        record_name=name,
+        summary=f"{sum(opened.counts):,} {noun} in {location}",
+        domains=opened.domains,
+        num_classes=len(opened.classes),
+        load=load,
+        counts=opened.counts,
+        kind=opened.kind,
+        origin=location,
     )

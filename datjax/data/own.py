@@ -1,0 +1,90 @@
+"""A user's own data, opened far enough to know its kind, domains and classes."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from datjax.data import arrays, manifests, sheets, tfds
+from datjax.data.cells import code
+from datjax.data.domains import DomainData
+from datjax.data.folders import LAYOUT, Listing, list_folder
+from datjax.data.labels import make_labels, read_labels
+from datjax.data.options import DataOptions
+from datjax.data.tables import load_table
+from datjax.errors import UserError
+
+__all__: list[str] = []
+
+
+class Opened(NamedTuple):
+    kind: Literal["images", "table", "arrays"]
+    domains: tuple[str, ...]
+    classes: tuple[str, ...]
+    counts: tuple[int, ...]
+    load: Callable[[], DomainData]  # images are decoded only then
+
+
+def open_data(location: str, options: DataOptions) -> Opened:
+    if location.startswith("tfds:"):
+        path, options = tfds.export(location.removeprefix("tfds:"), options)
+        return _open_table(path, options, origin=location)
+    path = Path(location)
+    if path.suffix.lower() in sheets.SUFFIXES and not path.is_dir():
+        return _open_table(path, options)
+    if path.is_dir():
+        _refuse_columns(options, f"{path} is a folder of images")
+        return _open_folder(path, options)
+    if path.suffix.lower() in arrays.SUFFIXES:
+        _refuse_columns(options, f"{path} holds arrays")
+        data = arrays.load_arrays(path, options)
+        return _in_memory("images" if arrays.is_rgb(data.x) else "arrays", data)
+    raise UserError(
+        f"{path} is not a folder, a table ({', '.join(sheets.SUFFIXES)}) or arrays (.npz). {LAYOUT}"
+    )
+
+
+def _refuse_columns(options: DataOptions, what: str) -> None:
+    """Ignoring --group in silence would give the very leak that it is meant to prevent."""
+    for name in ("label", "domain", "group", "ignore", "path_column", "categorical"):
+        if getattr(options, name):
+            flag = f"--{name.replace('_', '-')}"
+            raise UserError(f"{flag} names a column, but {what}. Leave it out, or use a table.")
+
+
+def _open_table(path: Path, options: DataOptions, origin: str | None = None) -> Opened:
+    wanted = [options.label, options.domain, options.group, options.path_column, *options.ignore]
+    sheet = sheets.read_sheet(path, options, list(filter(None, wanted)))
+    labels, sheet = read_labels(replace(sheet, origin=origin or sheet.origin), options)
+    column = manifests.path_column(sheet, options)
+    if column is None:
+        return _in_memory("table", load_table(sheet, labels, options))
+    return _listed(manifests.list_manifest(path, sheet, column, labels), labels.groups, options)
+
+
+def _open_folder(root: Path, options: DataOptions) -> Opened:
+    listing = list_folder(root)
+    _, domains, classes = zip(*listing.examples, strict=True)
+    label, domain, _ = make_labels(code(classes), code(domains), None, options, str(root))
+    examples = [
+        example._replace(label=label.names[y])
+        for example, y in zip(listing.examples, label.codes, strict=True)
+    ]
+    listing = replace(listing, domains=domain.names, classes=label.names, examples=examples)
+    return _listed(listing, None, options)
+
+
+def _listed(listing: Listing, groups: np.ndarray | None, options: DataOptions) -> Opened:
+    tally = Counter(example.domain for example in listing.examples)
+    counts = tuple(tally[domain] for domain in listing.domains)
+    load = partial(manifests.load_manifest, listing, groups, options)
+    return Opened("images", listing.domains, listing.classes, counts, load)
+
+
+def _in_memory(kind: Literal["images", "table", "arrays"], data: DomainData) -> Opened:
+    counts = tuple(np.bincount(data.domain).tolist())
+    return Opened(kind, data.domains, data.classes, counts, lambda: data)
