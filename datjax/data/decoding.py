@@ -69,7 +69,8 @@ def decode(
         entry.mkdir(parents=True, exist_ok=True)
         with FileLock(entry / "lock"):
             index = _read_index(index_file, stamp, pixel_file)
-            if index is None:
+            # A fault may have been the disk's and not the file's, so a refusal is never reused.
+            if index is None or _refused(index, options):
                 for stale in [index_file, pixel_file, *entry.glob(".*.partial")]:
                     stale.unlink(missing_ok=True)
                 _check_space(entry, len(paths), size)
@@ -78,7 +79,8 @@ def decode(
                 index["stamps"] = np.array([stamp, _stamp(pixel_file)])
                 with replacing(index_file) as temporary, temporary.open("wb") as file:
                     np.savez(file, allow_pickle=False, **index)
-            _refuse_corrupt(paths, index, options)
+            if _refused(index, options):
+                raise _refusal(paths, index)
             x = np.memmap(pixel_file, np.uint8, "r", shape=(len(index["kept"]), size, size, 3))
     except OSError as error:
         raise UserError(
@@ -184,15 +186,18 @@ def _corrupt(paths: Sequence[Path], index: Index) -> list[str]:
     return [f"{paths[i]} ({why})" for i, why in zip(index["corrupt"], index["faults"], strict=True)]
 
 
-def _refuse_corrupt(paths: Sequence[Path], index: Index, options: DataOptions) -> None:
-    corrupt, any_left = _corrupt(paths, index), len(index["kept"]) > 0
-    if not any_left or (corrupt and not options.skip_corrupt):
-        listed = some(corrupt, 20, "\n  ")
-        remedy = ", or pass --skip-corrupt to leave them out" if any_left else ""
-        raise UserError(
-            f"Cannot read {len(corrupt):,} of {counted(len(paths), 'image')}:\n  {listed}\n"
-            f"Replace or remove such files{remedy}."
-        )
+def _refused(index: Index, options: DataOptions) -> bool:
+    return not len(index["kept"]) or (len(index["corrupt"]) > 0 and not options.skip_corrupt)
+
+
+def _refusal(paths: Sequence[Path], index: Index) -> UserError:
+    corrupt = _corrupt(paths, index)
+    listed = some(corrupt, 20, "\n  ")
+    remedy = ", or pass --skip-corrupt to leave them out" if len(index["kept"]) else ""
+    return UserError(
+        f"Cannot read {len(corrupt):,} of {counted(len(paths), 'image')}:\n  {listed}\n"
+        f"Replace or remove such files{remedy}."
+    )
 
 
 def _notes(paths: Sequence[Path], index: Index) -> Iterator[str]:

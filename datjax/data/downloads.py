@@ -1,20 +1,26 @@
 """Fetching and unpacking, so that a data set's folder is either complete or absent."""
 
 import gzip
+import shutil
 import tarfile
-import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+
+from filelock import FileLock
 
 from datjax.errors import UserError
 
 __all__: list[str] = []
 
 TIMEOUT = 30  # seconds of silence from the server
+DAMAGED = (
+    *(zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError),
+    RuntimeError,  # a zip with a password, or with an unknown compression
+    KeyError,  # a hard link to a file that the tar lacks
+)
 
 
 class Remote(NamedTuple):
@@ -68,29 +74,32 @@ class BadDownload(Exception):
     """What went wrong with one file. The caller adds its address and the remedy."""
 
 
-@contextmanager
-def staging(target: Path) -> Iterator[Path]:
-    """A scratch folder beside `target`, so that one rename can put the result in place."""
+def install(target: Path, build: Callable[[Path], Path]) -> Path:
+    """`build` fills a scratch folder and returns it, or a folder in it, to become `target`."""
+    scratch = target.with_name(f".{target.name}.partial")
     try:
-        if target.exists() and any(target.iterdir()):
+        if _occupied(target):
             raise UserError(
                 f"{target} exists but does not hold the whole data set. Move it away and try again."
             )
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".download-", dir=target.parent) as scratch:
-            yield Path(scratch)
+        with FileLock(scratch.with_suffix(".lock")):
+            shutil.rmtree(scratch, ignore_errors=True)  # what a killed download left
+            if not _occupied(target):  # by the process that held the lock
+                scratch.mkdir()
+                try:
+                    build(scratch).rename(target)
+                finally:
+                    shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         raise UserError(
             f"Cannot write {target}: {error}. Choose another folder with --data-dir."
         ) from error
+    return target
 
 
-def publish(folder: Path, target: Path) -> None:
-    try:
-        folder.rename(target)
-    except OSError:
-        if not target.is_dir():  # otherwise another process has just finished the same download
-            raise
+def _occupied(folder: Path) -> bool:
+    return folder.exists() and any(folder.iterdir())
 
 
 def fetch(remote: Remote, path: Path) -> None:
@@ -118,10 +127,17 @@ def unpack(archive: Path, folder: Path) -> None:
                 zipped.extractall(folder)  # drops roots and `..` from names, and makes no links
         else:
             with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
-                tar.extractall(folder, filter="data")
+                tar.extractall(folder, filter=_without_symlinks)
                 while stream.read(2**20):  # gzip's checksum comes after the tar's end
                     pass
     except tarfile.FilterError as error:
         raise BadDownload(f"the archive is unsafe to unpack: {error}") from error
-    except (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+    except DAMAGED as error:
         raise BadDownload(f"the archive is incomplete or damaged ({error})") from error
+
+
+def _without_symlinks(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
+    """No data set has one, and a link that stays inside could leave once its folder is moved."""
+    if member.issym():
+        raise tarfile.FilterError(f"{member.name!r} is a symbolic link")
+    return tarfile.data_filter(member, folder)

@@ -54,10 +54,10 @@ def download(root: Path) -> Path:
     if found := _find(root):
         return found
     target = root / "MNIST" / "raw"
-    with downloads.staging(target) as scratch:
-        (scratch / "raw").mkdir()
+
+    def build(scratch: Path) -> Path:
         for remote in downloads.REMOTES["MNIST"]:
-            path = scratch / "raw" / remote.name
+            path = scratch / remote.name
             try:
                 downloads.fetch(remote, path)
                 if hashlib.sha256(_content(path)).hexdigest() != SHA256[path.stem]:
@@ -67,8 +67,9 @@ def download(root: Path) -> Path:
                     f"Cannot download {remote.url}: {error}. Nothing was kept. Try again, or put "
                     f"MNIST's four files ({', '.join(SHA256)}; gzipped or not) in {target}."
                 ) from error
-        downloads.publish(scratch / "raw", target)
-    return target
+        return scratch
+
+    return downloads.install(target, build)
 
 
 def _find(root: Path) -> Path | None:

@@ -47,7 +47,8 @@ class FolderSet:
         if found := self._find(root):
             return found
         target, remotes = root / self.folder, downloads.REMOTES[self.folder]
-        with downloads.staging(target) as scratch:
+
+        def build(scratch: Path) -> Path:
             unpacked = scratch / self.folder
             unpacked.mkdir()
             for remote in remotes:
@@ -64,8 +65,9 @@ class FolderSet:
                     f"What came from {some([remote.url for remote in remotes])} is not "
                     f"{self.name}. {cause} Nothing was kept. Put a copy in {target} by hand."
                 ) from error
-            downloads.publish(top, target)
-        return target
+            return top
+
+        return downloads.install(target, build)
 
     def _find(self, root: Path) -> Path | None:
         return next(filter(self._holds, [*named(root, self.folder, self.name), root]), None)

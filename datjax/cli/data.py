@@ -1,0 +1,142 @@
+"""`datjax data`: fetching a benchmark, and seeing what any data holds before training on it."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from datjax.cli.identities import Format
+from datjax.data.messages import counted, some
+from datjax.data.options import DEFAULTS, DataOptions
+from datjax.errors import choose
+
+if TYPE_CHECKING:
+    from datjax.data.check import Inventory
+
+__all__: list[str] = []
+
+SHOWN_DUPLICATES = 10
+
+app = typer.Typer(help="Download a benchmark, or check any data.", no_args_is_help=True)
+
+DataDir = Annotated[Path | None, typer.Option(help="The folder that holds the benchmarks.")]
+
+
+def _table_option(help: str, metavar: str = "COLUMN") -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Tables and manifests")
+
+
+@app.command()
+def download(
+    name: Annotated[str, typer.Argument(help="A benchmark, as in `datjax list`.")],
+    data_dir: DataDir = None,
+) -> None:
+    """Fetch, verify and unpack a benchmark, unless it is there already. Prints its folder."""
+    from datjax.data.sources import BENCHMARKS
+
+    source = BENCHMARKS[choose(name, BENCHMARKS, "benchmark")]
+    if source.download is None:
+        typer.echo(f"{source.name} needs no download.", err=True)
+    else:
+        typer.echo(source.download(DataOptions(data_dir=data_dir).data_root))
+
+
+@app.command()
+def check(
+    data: Annotated[str, typer.Argument(help="A benchmark, or a folder, manifest or table.")],
+    data_dir: DataDir = None,
+    cache_dir: Annotated[Path | None, typer.Option(help="Where decoded images are kept.")] = None,
+    image_size: Annotated[int, typer.Option(help="Side of decoded images.")] = DEFAULTS.image_size,
+    skip_corrupt: Annotated[
+        bool, typer.Option("--skip-corrupt", help="Leave out images that cannot be read.")
+    ] = False,
+    format: Annotated[
+        Format, typer.Option(case_sensitive=False, help="How to print the results.")
+    ] = Format.TABLE,
+    label: Annotated[str | None, _table_option("The class to predict.")] = None,
+    domain: Annotated[str | None, _table_option("The site, camera or other domain.")] = None,
+    ignore: Annotated[list[str] | None, _table_option("No input. May be repeated.")] = None,
+    group: Annotated[str | None, _table_option("Rows that belong together.")] = None,
+    path_column: Annotated[str | None, _table_option("A manifest's image files.")] = None,
+    categorical: Annotated[list[str] | None, _table_option("Numbers that are codes.")] = None,
+    negative: Annotated[
+        list[str] | None, _table_option("Class 0; the other labels become class 1.", "LABEL")
+    ] = None,
+    encoding: Annotated[str | None, _table_option("If it is not UTF-8.", "NAME")] = None,
+    separator: Annotated[str | None, _table_option("Between cells.", "CHARACTER")] = None,
+    decimal: Annotated[str | None, _table_option("The decimal mark.", "CHARACTER")] = None,
+    skip_rows: Annotated[int, _table_option("Rows above the header.", "N")] = 0,
+    sheet: Annotated[str | None, _table_option("Of a workbook.", "NAME|N")] = None,
+) -> None:
+    """Read all of the data, count it by domain and class, and find duplicates across domains."""
+    from datjax.data.check import take_inventory
+    from datjax.data.sources import find_source
+
+    options = DataOptions(
+        data_dir=data_dir,
+        cache_dir=cache_dir,
+        image_size=image_size,
+        skip_corrupt=skip_corrupt,
+        label=label,
+        domain=domain,
+        ignore=tuple(ignore or ()),
+        group=group,
+        path_column=path_column,
+        categorical=tuple(categorical or ()),
+        negative=tuple(negative or ()),
+        encoding=encoding,
+        separator=separator,
+        decimal=decimal,
+        skip_rows=skip_rows,
+        sheet=sheet,
+    )
+    inventory = take_inventory(find_source(data, options), options)
+    if format == Format.JSON:
+        typer.echo(json.dumps(dataclasses.asdict(inventory), indent=2))
+        return
+    Console(markup=False, emoji=False, highlight=False).print(_counts(inventory))
+    typer.echo("\n".join(_findings(inventory)))
+
+
+def _counts(inventory: "Inventory") -> Table:
+    """Domains by classes, turned so that the longer list runs down the page."""
+    published = ["Published"] if inventory.expected else []
+    grid = [["", *next(iter(inventory.counts.values())), "Total", *published]]
+    for domain, total in inventory.totals.items():
+        expected = [inventory.expected[domain]] if inventory.expected else []
+        numbers = [*inventory.counts[domain].values(), total, *expected]
+        grid.append([domain, *(f"{number:,}" for number in numbers)])
+    if len(grid[0]) > len(grid):
+        grid = [list(column) for column in zip(*grid, strict=True)]
+    (_, *headings), *rows = grid
+    columns = (Column(heading, justify="right", overflow="fold") for heading in headings)
+    table = Table(Column(overflow="fold"), *columns, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _findings(inventory: "Inventory") -> list[str]:
+    totals = inventory.totals
+    size = f"{counted(sum(totals.values()), 'example')} in {counted(len(totals), 'domain')}"
+    lines = [f"{inventory.name} has {size}."]
+    if inventory.expected:
+        verb = "equal" if totals == inventory.expected else "differ from"
+        lines.append(f"The counts {verb} the published ones.")
+    if inventory.duplicates:
+        groups = [
+            some([f"{copy.place} ({copy.domain}, {copy.label})" for copy in copies], 3, " = ")
+            for copies in inventory.duplicates
+        ]
+        lines.append(
+            f"Found {counted(len(groups), 'input')} in more than one domain, which can flatter "
+            "the score on a held-out domain:\n  " + some(groups, SHOWN_DUPLICATES, "\n  ")
+        )
+    else:
+        lines.append("No input occurs in more than one domain.")
+    return [*lines, *(f"Note: {note}" for note in inventory.notes)]

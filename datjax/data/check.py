@@ -1,0 +1,66 @@
+"""What a data set holds: its counts, and the examples that occur in more than one domain."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from datjax.data.domains import DomainData
+from datjax.data.options import DataOptions
+from datjax.data.sources import Source
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Copy:
+    domain: str
+    label: str
+    place: str  # its file, or its number among the examples
+
+
+@dataclass(frozen=True)
+class Inventory:
+    name: str
+    fingerprint: str
+    counts: dict[str, dict[str, int]]  # by domain, then by class
+    expected: dict[str, int] | None  # each domain's published total
+    duplicates: list[list[Copy]]  # each list is one input, found in several domains
+    notes: tuple[str, ...]
+
+    @property
+    def totals(self) -> dict[str, int]:
+        return {domain: sum(by_class.values()) for domain, by_class in self.counts.items()}
+
+
+def take_inventory(source: Source, options: DataOptions) -> Inventory:
+    """Reads all of the data, as the first trial of a study would."""
+    data = source.load(options, 0)
+    counts = np.zeros((len(data.domains), len(data.classes)), int)
+    np.add.at(counts, (data.domain, data.y), 1)
+    published = source.counts if source.benchmark else None
+    return Inventory(
+        name=source.name,
+        fingerprint=data.fingerprint,
+        counts={
+            domain: dict(zip(data.classes, row, strict=True))
+            for domain, row in zip(data.domains, counts.tolist(), strict=True)
+        },
+        expected=dict(zip(data.domains, published, strict=True)) if published else None,
+        duplicates=[[_copy(data, row) for row in rows] for rows in duplicate_rows(data)],
+        notes=data.notes,
+    )
+
+
+def duplicate_rows(data: DomainData) -> list[list[int]]:
+    """Rows with equal inputs, where they span domains. Images count as equal once decoded."""
+    rows_by_digest = defaultdict(list)
+    for row, values in enumerate(data.x):
+        rows_by_digest[hashlib.sha256(values.tobytes()).digest()].append(row)
+    return [rows for rows in rows_by_digest.values() if len(set(data.domain[rows])) > 1]
+
+
+def _copy(data: DomainData, row: int) -> Copy:
+    place = str(data.files[row]) if data.files else f"example {row + 1}"
+    return Copy(data.domains[data.domain[row]], data.classes[data.y[row]], place)

@@ -1,0 +1,80 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from datjax.cli.data import app
+from datjax.errors import UserError
+from tests.layouts import write_folder, write_tiny
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def rows(output):
+    return [line.split() for line in output.splitlines()]
+
+
+def test_a_benchmark_is_counted_against_the_published_counts(tmp_path):
+    (write_tiny("pacs", tmp_path) / "cartoon" / "horse" / "0.jpg").unlink()
+    output = run("check", "PACS", "--data-dir", tmp_path, "--image-size", 8)
+    assert ["art_painting", "cartoon", "photo", "sketch"] in rows(output)
+    assert ["horse", "3", "2", "3", "3"] in rows(output)
+    assert ["Total", "21", "20", "21", "21"] in rows(output)
+    assert ["Published", "2,048", "2,344", "1,670", "3,929"] in rows(output)
+    assert "The counts differ from the published ones." in output
+    assert "No input occurs in more than one domain." in output
+
+
+def test_a_complete_benchmark_is_said_to_be():
+    assert "The counts equal the published ones." in run("check", "tinted-digits")
+
+
+def test_a_saved_again_copy_in_another_domain_is_found(tmp_path):
+    write_folder(tmp_path)
+    original, copy = tmp_path / "a" / "cat" / "0.jpg", tmp_path / "b" / "dog" / "copy.png"
+    Image.open(original).save(copy)
+    shutil.copy(tmp_path / "a" / "dog" / "0.jpg", tmp_path / "a" / "dog" / "same domain.jpg")
+    found = json.loads(run("check", tmp_path, "--format", "json"))
+    assert found["counts"] == {"a": {"cat": 2, "dog": 3}, "b": {"cat": 2, "dog": 3}}
+    assert found["expected"] is None
+    assert found["duplicates"] == [
+        [
+            {"domain": "a", "label": "cat", "place": str(original)},
+            {"domain": "b", "label": "dog", "place": str(copy)},
+        ]
+    ]
+    assert f"{original} (a, cat) = {copy} (b, dog)" in run("check", tmp_path)
+
+
+def test_names_stay_text_and_many_domains_run_down_the_page(tmp_path):
+    write_folder(tmp_path, ["[red]a", ":smile:", "c", "d", "e"], ["[bold]x", "y"], per_class=1)
+    (tmp_path / "c" / "y" / "bad.jpg").touch()
+    with pytest.raises(UserError, match=r"bad\.jpg"):
+        run("check", tmp_path)
+    output = run("check", tmp_path, "--skip-corrupt")
+    assert ["[bold]x", "y", "Total"] in rows(output)
+    assert ["[red]a", "1", "1", "2"] in rows(output)
+    assert [":smile:", "1", "1", "2"] in rows(output)
+    assert "Note: Skipped 1 corrupt file" in output
+
+
+def test_download_prints_the_folder_of_a_copy_that_is_there(tmp_path, monkeypatch):
+    monkeypatch.setattr("datjax.data.downloads.REMOTES", {})
+    folder = write_tiny("office-home", tmp_path)
+    assert run("download", "OfficeHome", "--data-dir", tmp_path) == f"{folder}\n"
+    assert run("download", "tinted-digits") == ""
+    with pytest.raises(UserError, match="Did you mean 'pacs'"):
+        run("download", "packs")
+
+
+def test_the_commands_start_without_heavy_libraries():
+    code = "import sys, datjax.cli.data, datjax.cli.identities; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "datjax.cli.data" in loaded
+    assert not {"jax", "numpy", "pandas", "PIL"} & set(loaded)
