@@ -14,6 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from datjax.errors import plain
+
 __all__: list[str] = []
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
@@ -57,19 +59,21 @@ class Reading(NamedTuple):
 
 def text(cell: object) -> str:
     """A cell as it would be typed. Spreadsheets turn 1 into 1.0, which is 1 again here."""
-    if isinstance(cell, str):
-        plain = " ".join(unicodedata.normalize("NFC", cell).split())
-    elif isinstance(cell, bytes):
-        plain = cell.decode(errors="replace")
-    else:
-        plain = "" if pd.isna(cell) is True else str(cell)
-    whole = _WHOLE.fullmatch(plain)
-    return whole[1] if whole else plain
+    tidy = _tidy(cell)
+    whole = _WHOLE.fullmatch(tidy)
+    return whole[1] if whole else tidy
 
 
 def key(cell: object) -> str:
     """Equal for two spellings of one value."""
-    return text(cell).casefold()
+    return unicodedata.normalize("NFKC", text(cell)).casefold()
+
+
+def lookalikes(names: Iterable[str]) -> list[str]:
+    """Pairs that differ only in punctuation, which is more likely a slip than a distinction."""
+    first: dict[str, str] = {}
+    pairs = [(first.setdefault(plain(key(name)).rstrip(".,;:!"), name), name) for name in names]
+    return [f"{one!r} and {other!r}" for one, other in pairs if one != other]
 
 
 def ordered(names: Iterable[str]) -> tuple[str, ...]:
@@ -94,17 +98,20 @@ def categorise(cells: np.ndarray, missing: frozenset[str] = frozenset()) -> Code
     texts = [text(cell) for cell in distinct]
     spelling = dict.fromkeys(missing, "")
     for _, name in sorted(zip(-np.bincount(codes), texts, strict=True)):
-        spelling.setdefault(name.casefold(), name)
-    coded = code([spelling[name.casefold()] for name in texts])
+        spelling.setdefault(key(name), name)
+    coded = code([spelling[key(name)] for name in texts])
     return Coded(coded.names, coded.codes[codes])
 
 
 def read_numbers(cells: np.ndarray) -> Reading:
     if cells.dtype.kind in "iuf":
-        values = cells.astype(np.float64)
-        return Reading(np.arange(len(cells)), np.isnan(values), dict.fromkeys(".,", values), True)
+        typed = cells.astype(np.float64)
+        return Reading(np.arange(len(cells)), np.isnan(typed), dict.fromkeys(".,", typed), True)
     codes, distinct = _factorise(cells)
-    values = [float(cell) if _is_number(cell) else key(cell).replace("−", "-") for cell in distinct]
+    values = [
+        float(cell) if _is_number(cell) else _tidy(cell).casefold().replace("−", "-")
+        for cell in distinct
+    ]
     numbers = {mark: np.array([_number(value, mark) for value in values]) for mark in ".,"}
     missing = np.array([value in MISSING or value != value for value in values], bool)
     like_number = ~np.isnan(numbers["."]) | ~np.isnan(numbers[","])
@@ -115,6 +122,14 @@ def read_numbers(cells: np.ndarray) -> Reading:
         2 * like_number[chosen].sum() >= (~missing[chosen]).sum() for chosen in (codes, ...)
     )
     return Reading(codes, missing, numbers, numeric)
+
+
+def _tidy(cell: object) -> str:
+    if isinstance(cell, bytes):
+        cell = cell.decode(errors="replace")
+    if not isinstance(cell, str):
+        cell = "" if pd.isna(cell) is True else str(cell)
+    return " ".join(unicodedata.normalize("NFC", str(cell)).split())
 
 
 def _factorise(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

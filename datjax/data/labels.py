@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datjax.data.cells import MISSING, Coded, categorise, key
+from datjax.data.cells import MISSING, Coded, categorise, key, lookalikes
 from datjax.data.domains import DomainData, fingerprint
 from datjax.data.folders import MAX_CLASSES
 from datjax.data.messages import counted, some
@@ -81,6 +81,8 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     for role in ("label", "domain"):
         if odd := [repr(name) for name in coded[role].names if name.casefold() in MISSING]:
             notes.append(f"The {role} {some(odd)} is kept as text. Only an empty one is missing.")
+        if pairs := lookalikes(coded[role].names):
+            notes.append(f"These {role}s look alike, but are kept apart: {some(pairs)}.")
     if "group" in coded and (alone := sheet.rows[coded["group"].codes < 0].tolist()):
         notes.append(f"Without a group, each of {row_numbers(alone)} is a group of its own.")
     labels = make_labels(coded["label"], coded["domain"], coded.get("group"), options, sheet.origin)

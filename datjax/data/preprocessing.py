@@ -138,7 +138,7 @@ class TablePreprocessing(_Stored, frozen=True):
 
     def apply(self, raw: ArrayLike) -> Array:
         raw = jnp.asarray(raw, jnp.float32)
-        numeric = {i: c for i, c in enumerate(self.columns) if isinstance(c, Numeric)}
+        numeric = {i: c for i, c in self._by_name if isinstance(c, Numeric)}
         low, high, mean, std, ever_missing = (
             _along_last_axis([getattr(column, field) for column in numeric.values()], raw)
             for field in ("low", "high", "mean", "std", "ever_missing")
@@ -161,13 +161,18 @@ class TablePreprocessing(_Stored, frozen=True):
         return inputs.convert_table(x, self._schema, warnings.warn)
 
     @property
+    def _by_name(self) -> list[tuple[int, Numeric | Categorical]]:
+        """Columns and their places, so that a table gives one model whatever their order."""
+        return sorted(enumerate(self.columns), key=lambda item: item[1].name.casefold())
+
+    @property
     def _schema(self) -> list[Column]:
         return [Column(column.name, column.categories) for column in self.columns]
 
     def _one_hot(self, raw: Array) -> Array:
         slots = [
             (i, code if seen else np.nan)  # NaN equals nothing
-            for i, column in enumerate(self.columns)
+            for i, column in self._by_name
             if isinstance(column, Categorical)
             for code, seen in enumerate(column.seen)
         ]

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,7 +13,7 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 
-from datjax.data.cells import text
+from datjax.data.cells import key, text
 from datjax.data.messages import counted, some
 from datjax.data.options import DataOptions
 from datjax.errors import UserError, choose, plain
@@ -43,8 +44,12 @@ class Sheet:
         """The column that `name` spells, if it is the only one."""
         if name in self.columns:
             return name
-        matches = [column for column in self.columns if _key(column) == _key(name)]
-        return matches[0] if len(matches) == 1 else None
+        return self._by_key.get(_key(name))
+
+    @cached_property
+    def _by_key(self) -> dict[str, str]:
+        counts = Counter(map(_key, self.columns))
+        return {_key(name): name for name in self.columns if counts[_key(name)] == 1}
 
     def require(self, names: Sequence[str], purpose: str) -> list[str]:
         found = [self.find(name) for name in names]
@@ -103,7 +108,7 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet
             separator = max(headers, key=lambda separator: _fit(headers[separator][1], wanted))
             header = headers[separator]
             rows = _split(file, separator, header[0] - 1, strict=True)
-            advice = "If these are not its names, set --separator, --skip-rows or --encoding."
+            advice = "If the file was misread, set --separator, --skip-rows or --encoding."
             return _assemble(rows, str(path), wanted, advice)
     except UnicodeError:
         raise UserError(
@@ -175,7 +180,7 @@ def _read_parquet(path: Path) -> Sheet:
 
 
 def _key(name: object) -> str:
-    return plain(text(name))
+    return plain(key(name))
 
 
 def _fit(cells: Sequence[object], wanted: Sequence[str]) -> tuple[int, int]:
@@ -184,6 +189,7 @@ def _fit(cells: Sequence[object], wanted: Sequence[str]) -> tuple[int, int]:
 
 
 def _header(rows: Iterable[Row], wanted: Sequence[str]) -> Row:
+    """The first row with the most wanted names. Without any rows, one that is past the end."""
     best, most = (sys.maxsize, list[Any]()), -1
     for row in islice(rows, HEADER_LINES):
         if (found := _fit(row[1], wanted)[0]) > most:
@@ -217,7 +223,7 @@ def _assemble(rows: Iterator[Row], origin: str, wanted: Sequence[str], advice: s
     _check_names(names, origin)
     body = list(rows)
     if not body:
-        raise UserError(f"{origin} has no rows under its header. {advice}")
+        raise UserError(f"{origin} has no rows under its header.")
 
     # A separator may end every row. One longer row, even by an empty cell, has shifted.
     [(usual, _)] = Counter(len(cells) for _, cells in body).most_common(1)

@@ -1,10 +1,12 @@
 """Warnings about a table's columns: those that flatter a score, and those that differ by site."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import compress
 
 import numpy as np
 
+from datjax.data.cells import lookalikes
 from datjax.data.domains import Column, DomainData
 from datjax.data.messages import some
 
@@ -16,10 +18,10 @@ ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|mrn|index)$|^unnamed: )|[a-z]I[Dd]$
 
 
 def suspects(data: DomainData) -> Iterator[str]:
-    rows = [data.rows(domain) for domain in range(len(data.domains))]
+    columns = data.columns or ()
     ties = np.random.RandomState(0).permutation(len(data.x))  # files are often sorted by label
-    identifiers, labels, domains, constant, missing = [], [], [], [], []
-    for column, values in zip(data.columns or (), data.x.T, strict=True):
+    identifiers, labels, domains, slips = [], [], [], []
+    for column, values in zip(columns, data.x.T, strict=True):
         name = repr(column.name)
         order = ties[np.argsort(values[ties], kind="stable")]
         if _identifies(column, values):
@@ -28,18 +30,25 @@ def suspects(data: DomainData) -> Iterator[str]:
             labels.append(name)
         if _foretells(data.domain[order]) >= GIVES_AWAY:
             domains.append(name)
-        parts = {domain: values[own] for domain, own in zip(data.domains, rows, strict=True)}
-        if where := [domain for domain, part in parts.items() if _is_constant(part)]:
-            constant.append(f"{name} ({some(where, 3)})")
-        if where := [domain for domain, part in parts.items() if np.isnan(part).mean() > 0.5]:
-            missing.append(f"{name} ({some(where, 3)})")
+        if pairs := lookalikes(column.categories or ()):
+            slips.append(f"{name} ({some(pairs, 3)})")
 
+    def by_domain(test: Callable[[np.ndarray], np.ndarray]) -> list[str]:
+        found = np.array([test(data.x[data.rows(i)]) for i in range(len(data.domains))])
+        return [
+            f"{column.name!r} ({some(list(compress(data.domains, where)), 3)})"
+            for column, where in zip(columns, found.T, strict=True)
+            if where.any()
+        ]
+
+    constant, missing = by_domain(_is_constant), by_domain(lambda x: np.isnan(x).mean(0) > 0.5)
     for finding, names, remedy in [
         ("Looks like an identifier", identifiers, "Pass it to --ignore, or to --group."),
         ("Gives the label away", labels, "If it is known only afterwards, pass it to --ignore."),
         ("Gives the domain away", domains, "It may mean nothing in a new one; see --ignore."),
         ("Constant in a domain", constant, "If the value means 'not measured', empty the cells."),
         ("Mostly missing in a domain", missing, ""),
+        ("Categories look alike", slips, "If they are one, spell them the same."),
     ]:
         if names:
             yield f"{finding}: column {some(names, 8)}. {remedy}".strip()
@@ -68,6 +77,5 @@ def _foretells(target: np.ndarray) -> float:
     return 1 - needless / (chance * len(target))
 
 
-def _is_constant(values: np.ndarray) -> bool:
-    present = values[~np.isnan(values)]
-    return len(present) >= FEWEST_ROWS and present.min() == present.max()
+def _is_constant(x: np.ndarray) -> np.ndarray:
+    return ((~np.isnan(x)).sum(0) >= FEWEST_ROWS) & (np.fmin.reduce(x) == np.fmax.reduce(x))

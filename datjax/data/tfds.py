@@ -82,7 +82,7 @@ def _copy(builder: Any, features: Mapping[str, Any], folder: Path) -> pd.DataFra
                     row[name] = f"{len(rows) // 1000}/{len(rows)}-{i}.png"
                     _save_image(value, folder / row[name])
                 elif _is_class(feature):
-                    row[name] = feature.int2str(int(value)) if value >= 0 else ""
+                    row[name] = features[name].int2str(int(value)) if value >= 0 else ""
                 elif feature is not None and feature.shape == ():
                     row[name] = text(value) if isinstance(value, bytes | str) else value
                 elif feature is not None and len(feature.shape) == 1 and feature.shape[0]:

@@ -1,0 +1,204 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pandas as pd
+import pydantic
+import pytest
+from PIL import Image
+
+from datjax.data.domains import Column, DomainData
+from datjax.data.options import DataOptions
+from datjax.data.preprocessing import Preprocessing, fit_preprocessing
+from datjax.data.sources import find_source
+from datjax.errors import UserError
+from tests.layouts import write_folder, write_image
+from tests.tables import HEADER, ROWS, X, as_text, load, write, write_xlsx
+
+nan = np.nan
+COLUMNS = (Column("colour", ("blue", "green", "red")), Column("size"), Column("unused"))
+
+
+def rows_of(x, columns=None):
+    zeros = np.zeros(len(x), np.int32)
+    return DomainData(("a",), ("0", "1"), np.float32(x), zeros, zeros, columns=columns)
+
+
+def fit(data, rows=None, **options):
+    rows = np.arange(len(data.x)) if rows is None else np.array(rows)
+    return fit_preprocessing(data, DataOptions(**options), rows)
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    root = write_folder(tmp_path_factory.mktemp("photos"))
+    options = DataOptions(image_size=8, center_crop=True)
+    data = find_source(str(root)).load(options, 0)
+    return root, data, fit(data, center_crop=True)
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return fit(load(write(tmp_path_factory.mktemp("table") / "t.csv", as_text())))
+
+
+def test_a_table_is_fitted_on_the_training_rows_alone(strict):
+    training = [[0, 1, nan], [0, 1, nan], [2, 5, nan], [nan, 5, nan], [2, nan, nan]]
+    data = rows_of([*training, [1, 1e6, 4], [1, 4, 5]], COLUMNS)
+    fitted = fit(data, range(5))
+    assert fitted == fit(rows_of(training, COLUMNS), [4, 2, 0, 1, 3])
+    assert (fitted.raw_shape, fitted.input_shape, fitted.numeric) == ((3,), (5,), 2)
+    assert fit(data, [5, 6]).input_shape == (5,)
+    expected = [[1, 0, 0, 0, 0], [0, 0, 0, 0, 1], [1, 0, 0, 0, 0], [0.5, 0, 0, 0, 0]]
+    np.testing.assert_array_equal(fitted.apply(data.x[3:]), expected)
+    np.testing.assert_array_equal(fitted.apply(data.x[:1]), [[-1, 0, 1, 0, 0]])
+
+
+def test_missing_flags_are_set_only_where_training_had_gaps():
+    data = rows_of([[0, 1, 1], [0, nan, 2], [0, nan, nan]], COLUMNS)
+    flags = fit(data, [0, 1], missing_flags=True).apply(data.x)[:, 5:]
+    np.testing.assert_array_equal(flags, [[0, 0], [1, 0], [1, 0]])
+
+
+def test_an_outlier_does_not_squash_its_column_and_a_rare_flag_survives():
+    x = np.stack([np.linspace(0, 1, 500), np.zeros(500)], axis=1)
+    x[0] = 1e9, 1
+    data = rows_of(x, COLUMNS[1:])
+    inputs = np.asarray(fit(data).apply(data.x))
+    assert inputs[1:, 0].std() == pytest.approx(1, abs=0.01)
+    assert inputs[0, 1] == pytest.approx(499**0.5)
+
+
+def test_arrays_are_standardised_along_their_last_axis(strict):
+    x = np.random.default_rng(0).normal([5, -3], [2, 0], size=(20, 6, 2))
+    x[0, 0, 0] = nan
+    inputs = fit(rows_of(x), range(10)).apply(np.float32(x))
+    expected = (x[..., 0] - np.nanmean(x[:10, :, 0])) / np.nanstd(x[:10, :, 0])
+    np.testing.assert_allclose(inputs[..., 0], np.nan_to_num(expected), atol=1e-5)
+    np.testing.assert_array_equal(inputs[..., 1], 0)
+
+
+def test_images_take_imagenets_units(photos, strict):
+    _, data, fitted = photos
+    expected = (data.x / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    np.testing.assert_allclose(fitted.apply(data.x), expected, atol=1e-5)
+    ends = fitted.apply(np.uint8([[0] * 3, [255] * 3]))
+    np.testing.assert_allclose(ends, fitted.bounds, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["images", "table", "numbers", "categories", "arrays"])
+def test_each_kind_survives_json_and_export(kind, photos):
+    x = np.array([[0, 0.1, nan], [1, 0.7, 2], [2, nan, 3]])
+    data = {
+        "images": photos[1],
+        "table": rows_of(x, COLUMNS),
+        "numbers": rows_of(x[:, 1:], COLUMNS[1:]),
+        "categories": rows_of(x[:, :1], COLUMNS[:1]),
+        "arrays": rows_of(x),
+    }[kind]
+    fitted = fit(data, missing_flags=True)
+    again = pydantic.TypeAdapter(Preprocessing).validate_json(fitted.model_dump_json())
+    assert again == fitted
+    assert hash(again) == hash(fitted)
+    shape = (*jax.export.symbolic_shape("n"), *again.raw_shape)
+    exported = jax.export.export(jax.jit(again.apply))(jax.ShapeDtypeStruct(shape, again.raw_dtype))
+    inputs = exported.call(np.asarray(data.x))
+    assert (inputs.shape[1:], inputs.dtype) == (fitted.input_shape, np.float32)
+    np.testing.assert_allclose(inputs, fitted.apply(data.x), atol=1e-6, equal_nan=False)
+
+
+def test_prediction_takes_other_orders_extra_columns_and_no_labels(table, tmp_path):
+    rows = [["note", *row[4:0:-1]] for row in ([name.upper() for name in HEADER], *ROWS)]
+    text = "Title\n" + as_text(rows, ";").replace(".", ",").replace("Male", "MALE")
+    paths = [write(tmp_path / "a.csv", text), write_xlsx(tmp_path / "b.xlsx", a=rows[:2])]
+    names, raw = table.read(paths)
+    np.testing.assert_array_equal(raw, [*X, X[0]])
+    assert (names[0], names[-1]) == (f"{paths[0]}:3", f"{paths[1]}:2")
+
+
+def test_the_order_of_a_tables_columns_does_not_reach_the_model(table, tmp_path):
+    data = load(write(tmp_path / "t.csv", as_text(row[::-1] for row in (HEADER, *ROWS))))
+    np.testing.assert_array_equal(fit(data).apply(data.x), table.apply(X))
+
+
+def test_an_unseen_category_is_reported_and_sets_no_input(table, tmp_path):
+    path, notes = write(tmp_path / "a.csv", "age,sex,dose,smoker\n40,other,,\n"), []
+    raw = table.read([path], warn=notes.append).raw
+    assert notes == ["The model does not know 'other' in column 'sex' (1 row)."]
+    np.testing.assert_array_equal(table.apply(raw)[0, 1:], 0)
+
+
+def test_a_row_of_missing_values_is_still_predicted(table, tmp_path):
+    path = write(tmp_path / "a.csv", "age,sex,dose,smoker\nNA,NA,NA,NA\n")
+    np.testing.assert_array_equal(table.apply(table.read([path]).raw), np.zeros((1, 6)))
+
+
+def test_prediction_names_what_is_wrong(table, tmp_path):
+    with pytest.raises(UserError, match=r"no column 'dose', 'smoker' that the model needs"):
+        table.read([write(tmp_path / "a.csv", "sex,age\nMale,3\n")])
+    with pytest.raises(UserError, match=r"'age' .* 'old' in row 2"):
+        table.read([write(tmp_path / "a.csv", "age,sex,dose,smoker\nold,Male,1,True\n")])
+    with pytest.raises(UserError, match="is not a table"):
+        table.read([write_image(tmp_path / "a.png")])
+    with pytest.raises(UserError, match="There is no file"):
+        table.read([tmp_path / "b.csv"])
+    with pytest.raises(UserError, match=r"shape \(rows, 4\), not \(1, 3\)"):
+        table.convert([[1, 2, 3]])
+
+
+def test_a_table_in_memory(table):
+    np.testing.assert_array_equal(table.convert(pd.DataFrame(ROWS, columns=HEADER)), X)
+    np.testing.assert_array_equal(table.convert([row[1:5] for row in ROWS]), X)
+    assert table.convert(pd.DataFrame(columns=HEADER)).shape == (0, 4)
+
+
+def test_images_for_prediction_are_those_of_training(photos, tmp_path):
+    root, data, fitted = photos
+    manifest = write(tmp_path / "one column.csv", as_text([["path"], *zip(data.files)]))
+    for paths in [[root], data.files, [manifest]]:
+        names, raw = fitted.read(paths)
+        assert names == list(map(str, data.files))
+        assert isinstance(raw, np.memmap)
+        np.testing.assert_array_equal(raw, data.x)
+    opened = [Image.open(file) for file in data.files]
+    for x in [opened, np.array(opened), list(data.files), data.x]:
+        np.testing.assert_array_equal(fitted.convert(x), data.x)
+
+
+def test_images_in_memory_are_turned_and_flattened(photos, tmp_path):
+    fitted = photos[2]
+    image, exif = Image.new("L", (16, 16)), Image.Exif()
+    image.paste(255, (0, 0, 16, 8))
+    exif[274] = 3  # upside down
+    image.save(tmp_path / "a.png", exif=exif)
+    clear = Image.new("RGBA", (5, 5))
+    turned, white = fitted.convert([Image.open(tmp_path / "a.png"), clear])
+    assert (turned[0].max(), turned[-1].min(), white.min()) == (0, 255, 255)
+
+
+def test_deep_images_keep_the_range_of_training(photos, tmp_path):
+    fitted = fit(replace(photos[1], value_range=(0, 1000)))
+    image = Image.fromarray(np.full((8, 8), 200, np.uint16))
+    image.save(tmp_path / "a.png")
+    np.testing.assert_array_equal(fitted.convert(image), 51)
+    np.testing.assert_array_equal(fitted.read([tmp_path], warn=[].append).raw, 51)
+
+
+def test_wrong_images_are_named(photos, tmp_path):
+    root, data, fitted = photos
+    with pytest.raises(UserError, match="holds no images"):
+        fitted.read([tmp_path])
+    bad, notes = write(tmp_path / "bad.jpg", ""), []
+    for call in [fitted.read, fitted.convert]:
+        with pytest.raises(UserError, match=r"bad\.jpg"):
+            call([bad])
+    assert len(fitted.read([bad, root], DataOptions(skip_corrupt=True), notes.append).names) == 8
+    assert "Skipped 1 corrupt file" in notes[0]
+    with pytest.raises(UserError, match="under a name"):
+        fitted.read([write(tmp_path / "list.txt", as_text(zip(data.files)))])
+    with pytest.raises(UserError, match="takes uint8 images"):
+        fitted.convert(data.x / 255)
+    with pytest.raises(UserError, match="one image"):
+        fitted.convert(data.x[0])
+    with pytest.raises(UserError, match="takes arrays"):
+        fit(replace(data, x=data.x[..., :2])).read([root])
