@@ -1,9 +1,9 @@
 """Reasons not to take a score at its face value."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from datjax.analysis.scores import Board, Cell, trivial_name, trivial_score
-from datjax.data.messages import counted
+from datjax.analysis.scores import Board, Cell, knows_majority, trivial_score
 from datjax.metrics import record_key
 from datjax.study.selection import mean_score
 
@@ -13,11 +13,22 @@ __all__: list[str] = []
 MARGIN = 0.01
 
 
+class Finding(NamedTuple):
+    claim: str
+    evidence: str = ""
+
+    def after(self, text: str) -> str:
+        return f"{text} ({self.evidence})" if self.evidence else text
+
+    def __str__(self) -> str:
+        return f"{self.after(self.claim)}."
+
+
 def warnings(board: Board, cell: Cell) -> list[str]:
     """All that bear on `cell`. An average has those of its domains."""
     if not cell.parts:
-        return [*board_warnings(board), *cell_warnings(board, cell)]
-    inherited = [f"{p.domain}: {text}" for p in cell.parts for text in cell_warnings(board, p)]
+        return [*board_warnings(board), *map(str, findings(board, cell))]
+    inherited = [f"{part.domain}: {one}" for part in cell.parts for one in findings(board, part)]
     return [*board_warnings(board), *inherited]
 
 
@@ -34,12 +45,12 @@ def board_warnings(board: Board) -> list[str]:
     return [f"Here {board.rule} chooses on {seen[board.rule]}. Use --select ood-validation."]
 
 
-def cell_warnings(board: Board, cell: Cell) -> list[str]:
+def findings(board: Board, cell: Cell) -> list[Finding]:
     checks = (_learned_nothing, _beats_the_ceiling, _gaps)
-    return [text for check in checks for text in check(board, cell)]
+    return [finding for check in checks for finding in check(board, cell)]
 
 
-def _learned_nothing(board: Board, cell: Cell) -> Iterator[str]:
+def _learned_nothing(board: Board, cell: Cell) -> Iterator[Finding]:
     """Under a reversed cue a coin toss beats every trained model, and a rule can prefer it."""
     metric, found = board.dataset.metric, []
     for chosen in cell.chosen:
@@ -50,14 +61,14 @@ def _learned_nothing(board: Board, cell: Cell) -> Iterator[str]:
             found.append((score, trivial))
     if found:
         scores, trivials = zip(*found, strict=True)
-        rival = trivial_name(cell.chosen[0].result).replace("majority", "the majority")
-        yield (
-            f"The chosen model is no better than {rival} on its training domains "
-            f"({_span(scores)} against {_span(trivials)}{_share(len(found), cell)})."
+        rival = "the majority class" if knows_majority(cell.chosen[0].result) else "chance"
+        yield Finding(
+            f"The chosen model is no better than {rival} on its training domains",
+            f"{_span(scores)} against {_span(trivials)}{_share(len(found), cell)}",
         )
 
 
-def _beats_the_ceiling(board: Board, cell: Cell) -> Iterator[str]:
+def _beats_the_ceiling(board: Board, cell: Cell) -> Iterator[Finding]:
     ceiling = board.dataset.ceiling
     best = [
         max(chosen.record.get(record_key(env, "in")) or 0 for env in chosen.result.run.test_envs)
@@ -65,20 +76,21 @@ def _beats_the_ceiling(board: Board, cell: Cell) -> Iterator[str]:
         if chosen.result.run.test_envs
     ]
     if ceiling and (above := [score for score in best if score > ceiling + MARGIN]):
-        yield (
-            f"The chosen model beats what the stable feature allows ({_span(above)} against "
-            f"{100 * ceiling:.1f}{_share(len(above), cell)}), so it uses the spurious one."
+        yield Finding(
+            f"The chosen model beats the {ceiling:.0%} that the stable feature allows, so it uses "
+            "the spurious one",
+            f"{_span(above)}{_share(len(above), cell)}",
         )
 
 
-def _gaps(board: Board, cell: Cell) -> Iterator[str]:
+def _gaps(board: Board, cell: Cell) -> Iterator[Finding]:
     finished = [result for result in cell.results if result.status == "done"]
     if missing := len(cell.results) - len(finished):
-        yield f"Left out: {missing} of {counted(len(cell.results), 'run')}, which did not finish."
+        yield Finding("Unfinished runs are left out", f"{missing} of {len(cell.results)}")
     elif len(cell.chosen) < len({result.run.trial for result in finished}):
-        yield f"The records lack the scores by which {board.rule} chooses."
+        yield Finding(f"The runs lack the scores by which {board.rule} chooses")
     if len(cell.scores) < len(cell.chosen):
-        yield f"The {board.dataset.metric} is undefined here, and is left out of the average."
+        yield Finding(f"The {board.dataset.metric} is undefined, and is left out of the average")
 
 
 def _span(scores: Sequence[float]) -> str:

@@ -72,7 +72,9 @@ def troubles(study: Study) -> list[str]:
             waiting.append(_describe(study, result))
         elif result.status != "done":
             step, cause = _step(result), result.outcome.get("cause")
-            details = (f" at step {step:,}" if step is not None else "") + f": {cause}" * bool(cause)
+            details = (f" at step {step:,}" if step is not None else "") + f": {cause}" * bool(
+                cause
+            )
             lines.append(f"{_describe(study, result)}: {result.status}{details}")
     lines += [f"{folder.name}: no record yet" for folder in study.unread]
     if waiting:

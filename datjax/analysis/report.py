@@ -74,7 +74,7 @@ def overall(rows: Sequence[Row | None]) -> float | None:
 
 
 def is_flagged(board: Board, cell: Cell) -> bool:
-    return any(audits.cell_warnings(board, part) for part in cell.parts or [cell])
+    return any(audits.findings(board, part) for part in cell.parts or [cell])
 
 
 def searched(results: Sequence[Result]) -> dict[str, list[Any]]:

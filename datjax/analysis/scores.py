@@ -60,6 +60,11 @@ class Row:
         return self.average.parts
 
     @property
+    def shown(self) -> list[Cell]:
+        """The domains, and their average if there are several."""
+        return [*self.cells, self.average] if len(self.cells) > 1 else list(self.cells)
+
+    @property
     def worst(self) -> Cell | None:
         """The domain with the lowest mean, once the row is whole."""
         scored = [cell for cell in self.cells if cell.scores and self.average.scores]
@@ -105,13 +110,14 @@ def names(dataset: Dataset, envs: Iterable[int]) -> str:
 
 def trivial_score(result: Result, envs: Iterable[int], split: str, metric: str) -> float | None:
     """Of always predicting the commonest training class, or of chance where that is unknown."""
-    if "baseline" in result.outcome:
+    if knows_majority(result):
         return mean_score(result.outcome["baseline"], envs, split, metric)
     return result.outcome.get("chance")
 
 
-def trivial_name(result: Result) -> str:
-    return "majority class" if "baseline" in result.outcome else "chance"
+def knows_majority(result: Result) -> bool:
+    """DomainBed does not record it."""
+    return "baseline" in result.outcome
 
 
 def scored_on(run: Run, dataset: Dataset, rule: Rule) -> tuple[tuple[int, ...], str]:
@@ -221,7 +227,7 @@ def _trivial_row(rows: Sequence[Row], score: Callable[[Chosen], float | None]) -
     known = [one for row in rows for one in row.average.chosen if score(one) is not None]
     if not known:
         return None
-    label, cells = trivial_name(known[0].result), []
+    label, cells = "majority" if knows_majority(known[0].result) else "chance", []
     for column in zip(*(row.cells for row in rows), strict=True):
         chosen = [one for cell in column for one in cell.chosen]
         cells.append(Cell(label, column[0].domain, _by_trial(chosen, score), chosen=chosen))

@@ -10,11 +10,12 @@ from datjax.analysis.document import Entry, Line, Table
 from datjax.analysis.progress import troubles
 from datjax.analysis.report import Report, is_flagged, overall, rows_across, searched
 from datjax.analysis.scores import Board, Cell, Row, estimate, on_one_domain
-from datjax.data.messages import counted
+from datjax.data.messages import counted, some
 
 __all__: list[str] = []
 
 MISSING = Entry("–")
+PLACES = 12  # that one warning names; the table flags them all
 METRICS = {"auroc": "AUROC", "macro-f1": "macro F1"}
 
 
@@ -62,20 +63,20 @@ def number(value: object) -> str:
 def _scores(report: Report, board: Board) -> Table:
     several = len(board.columns) > 1
     header = ["algorithm", *board.columns, *(["average", "worst"] if several else [])]
-    rivals = list(zip(*(_shown(row) for row in board.rows), strict=True))
+    rivals = list(zip(*(row.shown for row in board.rows), strict=True))
     lines = []
     for row in board.rows:
         entries = [
             _entry(cell.scores, report.ddof)._replace(
                 best=_is_best(cell, column), flagged=is_flagged(board, cell)
             )
-            for cell, column in zip(_shown(row), rivals, strict=True)
+            for cell, column in zip(row.shown, rivals, strict=True)
         ]
         lines.append(Line(row.label, [*entries, *([_mean(row.worst)] if several else [])]))
         if report.against_paper:
             lines += _published_lines(board, row)
     if trivial := board.trivial:
-        cells = [*_shown(trivial), *([trivial.worst] if several else [])]
+        cells = [*trivial.shown, *([trivial.worst] if several else [])]
         lines.append(Line(trivial.label, list(map(_mean, cells)), aside=True))
 
     where = {"held-out": " by test domain", "single-source": " on the rest, by training domain"}
@@ -84,10 +85,6 @@ def _scores(report: Report, board: Board) -> Table:
     if report.against_paper:
         notes += _protocol_notes(board)
     return Table(title(board), caption, header, lines, warnings=_warnings(board), notes=notes)
-
-
-def _shown(row: Row) -> list[Cell]:
-    return [*row.cells, row.average] if len(row.cells) > 1 else list(row.cells)
 
 
 def _entry(scores: Mapping[int, float], ddof: int) -> Entry:
@@ -111,26 +108,20 @@ def _is_best(cell: Cell, rivals: Sequence[Cell]) -> bool:
 
 
 def _trials(boards: Sequence[Board]) -> str:
-    cells = (cell for board in boards for row in board.rows for cell in _shown(row))
+    cells = (cell for board in boards for row in board.rows for cell in row.shown)
     counts = sorted({len(cell.scores) for cell in cells} - {0}) or [0]
     return (f"{counts[0]} to " if len(counts) > 1 else "") + counted(counts[-1], "trial")
 
 
 def _warnings(board: Board) -> list[str]:
-    """Each once, after the places that it is about."""
-    places: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    """Each claim once, with the places where it holds."""
+    places = defaultdict(list)
     for row in board.rows:
         for cell in row.cells:
-            for text in audits.cell_warnings(board, cell):
-                places[text][row.label].append(cell.domain)
-
-    def place(label: str, domains: Sequence[str]) -> str:
-        return label if len(domains) == len(board.columns) else f"{label} on {', '.join(domains)}"
-
-    placed = [
-        f"{'; '.join(place(*item) for item in found.items())}: {text}"
-        for text, found in places.items()
-    ]
+            place = f"{row.label} on {cell.domain}" if len(row.cells) > 1 else row.label
+            for finding in audits.findings(board, cell):
+                places[finding.claim].append(finding.after(place))
+    placed = [f"{claim}: {some(found, PLACES, '; ')}." for claim, found in places.items()]
     return [*audits.board_warnings(board), *placed]
 
 
@@ -146,7 +137,7 @@ def _published_lines(board: Board, row: Row) -> Iterator[Line]:
         figures = published.comparable(board, one)
         entries = [
             _figure(*figures[cell.domain]) if cell.domain in figures else Entry()
-            for cell in _shown(row)
+            for cell in row.shown
         ]
         if any(entry.value for entry in entries):
             worst = [Entry()] if len(board.columns) > 1 else []
@@ -176,7 +167,7 @@ def _protocol_notes(board: Board) -> list[str]:
 
 def _differences(board: Board, baseline: Row) -> Table:
     rows = [row for row in board.rows if row is not baseline]
-    found = [list(map(difference, _shown(row), _shown(baseline))) for row in rows]
+    found = [list(map(difference, row.shown, baseline.shown)) for row in rows]
     lines = [Line(row.label, list(map(_gap, gaps))) for row, gaps in zip(rows, found, strict=True)]
     budgets = [budget_warning(row.average, baseline.average) for row in rows]
     if any(gap.low is not None for gaps in found for gap in gaps):
@@ -186,7 +177,7 @@ def _differences(board: Board, baseline: Row) -> Table:
     return Table(
         f"{title(board)}, against {baseline.label}",
         "paired difference ± its 95% interval",
-        ["algorithm", *(cell.domain for cell in _shown(baseline))],
+        ["algorithm", *(cell.domain for cell in baseline.shown)],
         lines,
         warnings=list(filter(None, budgets)),
         notes=[note],
@@ -227,10 +218,10 @@ def _across(report: Report, group: Sequence[Board]) -> Table:
         by_rule[board.rule].append(board.name)
     rules = "; ".join(f"{rule} on {', '.join(names)}" for rule, names in by_rule.items())
     flagged = any(entry.flagged for line in lines for entry in line.entries)
-    shifts = [f"{board.dataset.shift} shift" if board.dataset.shift else "" for board in group]
+    shifts = [board.dataset.shift or "" for board in group]
     return Table(
         "All data sets" + (", single source" if group[0].kind == "single-source" else ""),
-        f"{measure(group[0])} (%), averaged over domains · {_trials(group)}",
+        f"average {measure(group[0])} (%){' by kind of shift' * any(shifts)} · {_trials(group)}",
         ["algorithm", *(board.name for board in group), "average"],
         lines,
         groups=[*shifts, ""] if any(shifts) else (),

@@ -1,7 +1,8 @@
-"""Tables for a terminal. One that is too wide continues below: nothing is cut short."""
+"""Tables for a terminal. A wide one is set tighter, then continues below: nothing is cut short."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TextIO
 
 import rich.table
 from rich import box
@@ -16,28 +17,40 @@ RULED = box.Box("    \n    \n ── \n    \n    \n    \n    \n    \n")
 GAP = 2
 
 
+class Layout(NamedTuple):
+    plus_minus: str
+    break_headings: bool
+
+
+LAYOUTS = (Layout(" ± ", False), Layout("±", False), Layout("±", True))  # the roomiest first
+
+
 class Column(NamedTuple):
     heading: Text
     cells: list[Text]
     width: int
 
 
-def print_tables(tables: Iterable[Table], console: Console | None = None) -> None:
-    console = console or Console()
+def print_tables(tables: Iterable[Table], file: TextIO | None = None) -> None:
+    console = Console(file=file)
     for index, table in enumerate(tables):
         if index:
             console.print()
         for part in _parts(table, console.width):
-            console.print(part)
+            for segments in console.render_lines(part, pad=False):
+                line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+                line.rstrip()
+                console.print(line)
 
 
 def _parts(table: Table, width: int) -> Iterator[RenderableType]:
-    yield Text.assemble(_text(table.title, "bold"), "  ", _text(table.caption, "dim"))
+    title, caption = _text(table.title, "bold"), _text(table.caption, "dim")
+    yield Text("  " if title.cell_len + 2 + caption.cell_len <= width else "\n").join(
+        [title, caption]
+    )
     if table.lines:
-        labels, *columns = _columns(table, width)
-        for chunk in _chunks(columns, width - labels.width):
-            yield ""
-            yield _grid(labels, chunk, table.prose)
+        for columns in min((_pages(table, layout, width) for layout in LAYOUTS), key=len):
+            yield from ("", _grid(columns))
     if table.warnings or table.notes:
         remarks = rich.table.Table.grid(padding=(0, 1))
         remarks.add_column()
@@ -46,59 +59,61 @@ def _parts(table: Table, width: int) -> Iterator[RenderableType]:
             remarks.add_row(_text(FLAG, "bold yellow"), _text(warning))
         for note in table.notes:
             remarks.add_row(_text("·", "dim"), _text(note, "dim"))
-        yield from ("", remarks) if table.lines else (remarks,)
+        yield from ("", remarks)
 
 
-def _columns(table: Table, width: int) -> Iterator[Column]:
-    """Names and words fold onto further lines if they take more than their share of the width."""
-
-    def column(headings: Sequence[str], cells: list[Text], limit: int) -> Column:
-        lines = [_text(heading, "bold") for heading in headings]
-        longest = max(text.cell_len for text in (*lines, *cells))
-        return Column(Text("\n").join(lines), cells, min(longest, limit))
-
-    labels = [_text(line.label, "dim" if line.aside else "") for line in table.lines]
-    first = column(table.header[:1], labels, width * 2 // 5)
-    yield first
+def _pages(table: Table, layout: Layout, width: int) -> list[list[Column]]:
+    """The columns in groups that fit, each after the labels."""
+    names = [_text(line.label, "dim" if line.aside else "") for line in table.lines]
+    labels = _column(table.header[:1], names, width // 2, "left")
+    pages = [[labels]]
     for index, heading in enumerate(table.header[1:]):
-        cells = _aligned([line.entries[index] for line in table.lines])
+        cells = _aligned([line.entries[index] for line in table.lines], layout.plus_minus)
         for cell, line in zip(cells, table.lines, strict=True):
             cell.stylize("dim" if line.aside else "")
-        group = table.groups[index] if table.groups else ""
-        yield column([group, heading] if group else [heading], cells, width - first.width - GAP)
+        headings = [heading]
+        if layout.break_headings and len(heading) > cells[0].cell_len:
+            headings = re.split(r"(?<=[ _/-])(?=\w)", heading, maxsplit=1)
+        headings[:0] = filter(None, table.groups[index : index + 1])
+        column = _column(headings, cells, width - labels.width - GAP, "right")
+        if sum(one.width + GAP for one in pages[-1]) + column.width > width:
+            pages.append([labels])
+        pages[-1].append(column)
+    return pages
 
 
-def _aligned(entries: Sequence[Entry]) -> list[Text]:
-    """Padded, so that the decimal points, the ± signs and the flags stand under one another."""
-    spread = max(len(entry.spread) for entry in entries)
-    flags = any(entry.flagged for entry in entries)
-    blank = "\N{NO-BREAK SPACE}"  # Rich strips plain spaces from the end of a line
-    cells = []
-    for entry in entries:
-        cell = _text(entry.value, "bold" if entry.best else "")
-        if spread:
-            cell += f" ± {entry.spread:>{spread}}" if entry.spread else blank * (spread + 3)
-        if flags:
-            cell += Text(FLAG, "bold yellow") if entry.flagged else blank
-        cells.append(cell)
-    return cells
+def _column(
+    headings: Sequence[str], cells: list[Text], limit: int, side: Literal["left", "right"]
+) -> Column:
+    """What is longer than `limit` folds onto further lines."""
+    lines = [_text(heading, "bold") for heading in headings]
+    width = min(max(text.cell_len for text in (*lines, *cells)), limit)
+    for text in (*lines, *cells):
+        if text.cell_len < width:  # Rich's own justification would undo `_aligned`
+            text.align(side, width)
+    return Column(Text("\n").join(lines), cells, width)
 
 
-def _chunks(columns: Sequence[Column], room: int) -> list[list[Column]]:
-    chunks: list[list[Column]] = [[]]
-    for column in columns:
-        if chunks[-1] and sum(GAP + one.width for one in (*chunks[-1], column)) > room:
-            chunks.append([])
-        chunks[-1].append(column)
-    return chunks
+def _aligned(entries: Sequence[Entry], plus_minus: str) -> list[Text]:
+    """Padded, so that the decimal points stand under one another."""
+    tails = [
+        Text.assemble(
+            plus_minus + entry.spread if entry.spread else "", (FLAG * entry.flagged, "bold yellow")
+        )
+        for entry in entries
+    ]
+    longest = max(map(len, tails))
+    return [
+        _text(entry.value, "bold" if entry.best else "") + tail + " " * (longest - len(tail))
+        for entry, tail in zip(entries, tails, strict=True)
+    ]
 
 
-def _grid(labels: Column, columns: Sequence[Column], prose: bool) -> rich.table.Table:
+def _grid(columns: Sequence[Column]) -> rich.table.Table:
     grid = rich.table.Table(box=RULED, show_edge=False, padding=(0, 0, 0, GAP - 1), pad_edge=False)
-    for column in (labels, *columns):
-        side = "left" if prose or column is labels else "right"
-        grid.add_column(column.heading, width=column.width, overflow="fold", justify=side)
-    for cells in zip(*(column.cells for column in (labels, *columns)), strict=True):
+    for column in columns:
+        grid.add_column(column.heading, width=column.width, overflow="fold")
+    for cells in zip(*(column.cells for column in columns), strict=True):
         grid.add_row(*cells)
     return grid
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from datjax.cli import identities
+from datjax.cli import identities, report, status
 from datjax.errors import UserError
 
 __all__: list[str] = []
@@ -16,6 +16,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(report.report)
+app.command()(status.status)
 app.command()(identities.identities)
 
 

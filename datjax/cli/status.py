@@ -1,0 +1,29 @@
+"""`datjax status`: which of a study's runs are done, running, failed or diverged."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from datjax.cli.identities import Format
+from datjax.cli.report import Results
+
+__all__: list[str] = []
+
+
+def status(
+    folder: Results,
+    format: Annotated[
+        Format, typer.Option(case_sensitive=False, help="How to print the results.")
+    ] = Format.TABLE,
+) -> None:
+    """Show how far a study has come."""
+    from datjax.analysis.progress import status_data, status_table
+    from datjax.analysis.terminal import print_tables
+    from datjax.study.domainbed import read_results
+
+    study = read_results(folder)
+    if format == Format.JSON:
+        typer.echo(json.dumps(status_data(study), indent=2))
+    else:
+        print_tables([status_table(study)])
