@@ -4,7 +4,6 @@ import functools
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -12,6 +11,7 @@ from datjax.algorithms import ALGORITHMS, Batch, Task, record_name
 from datjax.algorithms.base import take_step
 from datjax.models.mlp import MLP
 from datjax.settings import declared, fill
+from tests.algorithms.toy import KEY, quick_jit
 from tests.references import REFERENCE, reference
 
 CASES = sorted(path.stem for path in (REFERENCE / "steps").glob("*.json"))
@@ -25,7 +25,8 @@ LOG_NAMES = {
 }
 
 assert_close = functools.partial(chex.assert_trees_all_close, atol=1e-6, rtol=0)
-compiled_step = jax.jit(take_step, static_argnums=(0, 1))
+compiled_step = quick_jit(take_step, static_argnums=(0, 1))
+compiled_init = quick_jit(lambda init, task, hp: init(task, hp, KEY), static_argnums=(0, 1))
 
 
 def arrays(tree):
@@ -54,7 +55,7 @@ def assert_state(state, stored):
             case "delta" | "embeddings":
                 assert_close(state.extra, expected)
             case "q":
-                assert_close(jnp.exp(state.extra), expected)
+                assert_close(np.exp(state.extra), expected)
             case "variance_ema":
                 assert_close(state.extra[:, :-1], expected["kernel"])
                 assert_close(state.extra[:, -1], expected["bias"])
@@ -83,7 +84,7 @@ def set_up(case):
 
     state = jax.tree.map(
         lambda leaf: np.asarray(leaf, float if leaf.dtype == np.float32 else leaf.dtype),
-        algorithm.init(task, hp, jax.random.key(0)),
+        compiled_init(algorithm.init, task, hp),
     )
     params = as_params(case["initial_params"])
     chex.assert_trees_all_equal_shapes(params, state.params)
@@ -95,9 +96,8 @@ def set_up(case):
 def test_trajectory(name, x64):
     case = reference(f"steps/{name}.json")
     algorithm, task, hp, state = set_up(case)
-    key = jax.random.key(0)
     for step in case["steps"]:
-        batch = Batch(np.array(step["x"]), np.array(step["y"]), key)
+        batch = Batch(np.array(step["x"]), np.array(step["y"]), KEY)
         draws = arrays(step["draws"]) if "draws" in step else ()
         state, metrics = compiled_step(algorithm, task, hp, state, batch, draws)
 
@@ -112,5 +112,6 @@ def test_trajectory(name, x64):
     assert_close(state.params, as_params(case["final_params"]))
     assert_state(state, case["final_state"])
     probe = arrays(case["probe"])
-    logits = algorithm.predict(task, hp, state.params, state.stats, probe["x"])
+    predict = quick_jit(algorithm.predict, static_argnums=0)
+    logits = predict(task, hp, state.params, state.stats, probe["x"])
     assert_close(logits, probe["logits"])

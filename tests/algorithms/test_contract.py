@@ -1,0 +1,186 @@
+"""What the engine and the user may expect of every algorithm in the registry."""
+
+import dataclasses
+import functools
+
+import chex
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from datjax.algorithms import ALGORITHMS, summary
+from datjax.errors import UserError
+from datjax.settings import Range, declared, draw_values
+from tests.algorithms import toy
+from tests.algorithms.toy import LIVE_TASK, TASK, examples, settings, train
+
+pytestmark = pytest.mark.parametrize("name", ALGORITHMS)
+
+COMPARE_DOMAINS = {"vrex", "groupdro", "dann", "cdann", "mmd", "coral", "mldg", "mixup"}
+COMPARE_DOMAINS |= {"fish", "fishr", "andmask", "eqrm"}
+COMPARE_EXAMPLES = {"irm", "coral", "fishr", "ib-erm", "ib-irm"}
+NEED_IMAGES = {"arm", "ldat", "colour-dat"}
+PERTURB_TABLES = {"at", "uat", "dat", "wrm", "ada", "mat", "ensemble-uat"}
+
+
+def traced_settings(name):
+    fields = dataclasses.fields(ALGORITHMS[name].hparams)
+    return [field.name.rstrip("_") for field in fields if field.metadata["pytree_node"]]
+
+
+def assert_finite(tree):
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def refused(name, task, hp):
+    try:
+        ALGORITHMS[name].check(task, hp)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def test_learns(name):
+    hp = settings(name)
+    assert ALGORITHMS[name].check(TASK, hp) is None
+    state, _ = train(name, TASK, hp, steps=120)
+    x, y = examples(TASK, 64)
+    logits = np.asarray(toy.predict(name, TASK, hp, state, x[0]))
+    assert (logits.argmax(axis=1) == y[0]).mean() > 0.9
+    assert summary(name).endswith(".")
+
+
+def test_state_keeps_its_structure_and_metrics_are_scalars(name):
+    first, _ = train(name, TASK, settings(name), steps=0)
+    last, history = train(name, TASK, settings(name), steps=5)
+    chex.assert_trees_all_equal_shapes_and_dtypes(first, last)
+    assert last.step == 5
+    assert all(leaf.size for leaf in jax.tree.leaves(last))
+    assert "loss" in history[0]
+    chex.assert_shape(jax.tree.leaves(history), ())
+
+
+def test_new_draws_anneals_and_turns_do_not_retrace(name):
+    train(name, TASK, settings(name), steps=2)
+    traces = toy.TRACES[name]
+    known = declared(ALGORITHMS[name].hparams)
+    space = {key: Range(known[key].default, known[key].search) for key in traced_settings(name)}
+    train(name, TASK, settings(name), steps=6)
+    for draw in range(3):
+        assert_finite(train(name, TASK, settings(name, **draw_values(space, draw, 0)), steps=2))
+    assert toy.TRACES[name] == traces
+
+
+def test_every_rate_weight_and_schedule_changes_the_update(name):
+    known = declared(ALGORITHMS[name].hparams)
+    followed = {setting.like for setting in known.values()}  # DANN's lr only sets lr_g and lr_d
+    usual, _ = train(name, TASK, settings(name), steps=6)
+    for key in set(traced_settings(name)) - followed:
+        value = toy.SETTINGS.get(key, known[key].default)
+        if value is not None:
+            other = settings(name, **{key: value + 1 if known[key].kind is int else value / 4})
+            changed, _ = train(name, TASK, other, steps=6)
+            same = jax.tree.map(np.array_equal, changed.params, usual.params)
+            assert not jax.tree.all(same), key
+
+
+@pytest.mark.parametrize("classes", [1, 2])
+def test_missing_classes(name, classes):
+    data = functools.partial(examples, classes=classes)
+    assert_finite(train(name, TASK, settings(name), 6, data))
+
+
+def test_identical_examples_and_domains(name):
+    """All variances and distances are 0, where a careless root or ratio gives NaN."""
+
+    def blank(task, count, seed):
+        return jax.tree.map(np.zeros_like, examples(task, count))
+
+    assert_finite(train(name, TASK, settings(name), 6, blank))
+
+
+@pytest.mark.slow
+def test_one_domain(name):
+    task = dataclasses.replace(TASK, num_domains=1)
+    if name in COMPARE_DOMAINS:
+        assert "2 training domains, because" in refused(name, task, settings(name))
+    else:
+        assert not refused(name, task, settings(name))
+        assert_finite(train(name, task, settings(name), steps=4))
+
+
+@pytest.mark.slow
+def test_batch_of_one(name):
+    hp = settings(name, batch_size=1)
+    if name in COMPARE_EXAMPLES:
+        assert "batch_size of at least 2, because" in refused(name, TASK, hp)
+    else:
+        assert not refused(name, TASK, hp)
+        assert_finite(train(name, TASK, hp, steps=4))
+
+
+@pytest.mark.slow
+def test_tables(name):
+    task, hp = dataclasses.replace(TASK, input_shape=(12,), bounds=None, numeric=5), settings(name)
+    if name in NEED_IMAGES:
+        assert "needs images, because" in refused(name, task, hp)
+        return
+    assert not refused(name, task, hp)
+    assert bool(refused(name, dataclasses.replace(task, numeric=0), hp)) == (name in PERTURB_TABLES)
+    state = toy.start.eval_shape(name, task, hp)
+    with jax.numpy_rank_promotion("raise"):
+        after, _ = toy.step.eval_shape(name, task, hp, state, *examples(task, 8))
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, after)
+
+
+@pytest.mark.slow
+def test_live_batch_norm_in_bfloat16(name):
+    task, hp = dataclasses.replace(LIVE_TASK, featurizer=toy.ConvNet(jnp.bfloat16)), settings(name)
+    state, history = train(name, task, hp, steps=4)
+    assert_finite((state, history))
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((state, history))} == {"float32", "int32"}
+    assert (state.stats["featurizer"]["norm"]["mean"] != 0).all()
+    _, in_float32 = train(name, LIVE_TASK, hp, steps=1)
+    np.testing.assert_allclose(history[0]["loss"], in_float32[0]["loss"], atol=0.03)
+
+
+@pytest.mark.slow
+def test_four_devices_equal_one(name):
+    hp, mesh = settings(name), Mesh(jax.devices()[:4], ("examples",))
+    shard = functools.partial(
+        jax.device_put, device=NamedSharding(mesh, PartitionSpec(None, "examples"))
+    )
+    first, _ = train(name, LIVE_TASK, hp, steps=0)
+    replicated = jax.device_put(first, NamedSharding(mesh, PartitionSpec()))
+    one = train(name, LIVE_TASK, hp, steps=3)
+    four = train(name, LIVE_TASK, hp, steps=3, place=shard, state=replicated)
+    chex.assert_trees_all_close(one, four, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_no_convolution_is_left_in_a_loop_or_branch(name):
+    def check(jaxpr, inside):
+        for equation in jaxpr.eqns:
+            kind, about = equation.primitive.name, equation.params
+            assert not (inside and kind == "conv_general_dilated")
+            rolled = kind == "scan" and about["unroll"] < max(about["length"], 2)
+            for inner in jax.extend.core.jaxprs_in_params(about):
+                check(inner, inside or rolled or kind in ("while", "cond"))
+
+    hp = settings(name)
+    state = toy.start.eval_shape(name, LIVE_TASK, hp)
+    check(toy.step.trace(name, LIVE_TASK, hp, state, *examples(LIVE_TASK, 8)).jaxpr.jaxpr, False)
+
+
+@pytest.mark.slow
+def test_prediction_exports_for_any_batch_size(name):
+    hp, algorithm = settings(name), ALGORITHMS[name]
+    state = toy.start.eval_shape(name, TASK, hp)
+    (size,) = [algorithm.eval_batch] if algorithm.eval_batch else jax.export.symbolic_shape("n")
+    x = jax.ShapeDtypeStruct((size, *TASK.input_shape), np.float32)
+    predict = jax.jit(functools.partial(algorithm.predict, TASK, hp))
+    (logits,) = jax.export.export(predict)(state.params, state.stats, x).out_avals
+    assert logits.shape == (size, TASK.num_classes)
