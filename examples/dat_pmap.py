@@ -54,6 +54,7 @@ def step(params, opt_state, deltas, x, y):
 for i in range(201):
     x, y = stack([sample([0, 1, 2]) for _ in range(devices)])
     params, opt_state, deltas, value = step(params, opt_state, deltas, x, y)
+    value.block_until_ready()  # virtual CPU devices can deadlock when many steps are queued
     if i % 50 == 0:
         print(f"step {i:3}  DAT loss {np.mean(value):.3f}")
 

@@ -3,6 +3,12 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
+from scipy.special import expit
+
+from tests.layouts import write_mnist
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -38,3 +44,22 @@ def test_pmap_learns_and_its_replicas_agree(capsys):
     variables = run("pmap", capsys)
     for replicas in map(np.asarray, (variables["deltas"], variables["params"]["out"])):
         np.testing.assert_array_equal(replicas, np.stack([replicas[0]] * 4))
+
+
+def test_the_irm_script_learns_the_colour_first_and_has_its_papers_loss(
+    capsys, monkeypatch, tmp_path
+):
+    write_mnist(tmp_path, train=1200)
+    monkeypatch.setattr("sys.argv", ["", f"--data-dir={tmp_path}", "--seeds=1", "--steps=10"])
+    variables = runpy.run_path(str(EXAMPLES / "irm_colored_mnist.py"), run_name="__main__")
+    scores = re.findall(r"(\w+) seed 0: train (\S+)%, test (\S+)%", capsys.readouterr().out)
+    assert [name for name, _, _ in scores] == ["ERM", "IRM"]
+    assert all(float(train) > 80 and float(test) < 30 for _, train, test in scores)
+
+    rng = np.random.default_rng(0)
+    x, y, w = rng.normal(size=(2, 5, 3)), rng.integers(2, size=(2, 5)), rng.normal(size=(3, 1))
+    margins = (2 * y - 1) * (x @ w)[..., 0]
+    penalty = np.mean((expit(-margins) * margins).mean(axis=1) ** 2)
+    expected = (np.logaddexp(0, -margins).mean() + 0.1 * (w**2).sum() + 7 * penalty) / 7
+    loss = variables["objective"]([(w, np.zeros(1))], x, y, l2=0.1, weight=7.0)
+    assert float(loss) == pytest.approx(expected, rel=1e-5)
