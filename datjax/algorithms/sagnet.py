@@ -77,15 +77,15 @@ def step(
         mixed = put_together(content, own * style + (1 - own) * style[:, draws["style_perm"]])
         return cross_entropy(classify(params["classifier"], mixed), y).mean()
 
-    def style_logits(params: PyTree, content: Array, style: Array, order: str) -> Array:
+    def style_logits(order: str, params: PyTree, content: Array, style: Array) -> Array:
         swapped = put_together(stop_gradient(content[draws[order]]), style)
         return classify(params["style_classifier"], swapped)
 
     def style_loss(*inputs: Any) -> Array:
-        return cross_entropy(style_logits(*inputs, order="content_perm_style"), y).mean()
+        return cross_entropy(style_logits("content_perm_style", *inputs), y).mean()
 
     def adversarial_loss(*inputs: Any) -> Array:
-        logits = style_logits(*inputs, order="content_perm_adversary")
+        logits = style_logits("content_perm_adversary", *inputs)
         return -hp.sag_w_adv * jax.nn.log_softmax(logits).mean()
 
     def update(

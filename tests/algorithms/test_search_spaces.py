@@ -1,5 +1,7 @@
 """Defaults and search spaces, as DomainBed and the papers give them."""
 
+from pathlib import Path
+
 import pytest
 
 from datjax.algorithms import ALGORITHMS, Choice, record_name
@@ -109,3 +111,10 @@ def test_defaults_and_search(name):
         assert type(about.parse(about.default)) is type(about.default)
         if about.search:
             about.parse_search(about.search)
+
+
+def test_the_manual_names_every_algorithm_and_setting():
+    manual = (Path(__file__).parents[2] / "docs" / "algorithms.md").read_text()
+    for name, algorithm in ALGORITHMS.items():
+        assert f"\n| `{name}` |" in manual
+        assert [key for key in declared(algorithm.hparams) if f"`{key}`" not in manual] == []

@@ -14,11 +14,11 @@ from datjax.models.layers import BatchNorm, Conv, cast, widen
 from datjax.models.mlp import MLP
 from datjax.settings import fill
 
-# These programs are tiny, so compiling is all their cost. Unoptimised, it takes a fifth as long.
-quick_jit = functools.partial(
-    jax.jit,
-    compiler_options={"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
-)
+# These programs are tiny, so compiling is all their cost. Unoptimised, it is several times quicker.
+UNOPTIMISED = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
+quick_jit = functools.partial(jax.jit, compiler_options=UNOPTIMISED)
 
 
 class ConvNet(nn.Module):
