@@ -74,9 +74,14 @@ def _module(file_name: str, source: str, digest: str) -> types.ModuleType:
     try:
         exec(compile(source, file_name, "exec", dont_inherit=True), vars(module))
     except Exception as error:
-        lines = [
-            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file_name
-        ]
-        where = f", line {lines[-1]}" if lines else ""
-        raise UserError(f"{file_name}{where} fails with {type(error).__name__}: {error}") from error
+        raise UserError(failure(file_name, error)) from error
     return module
+
+
+def failure(file_name: str, error: Exception) -> str:
+    """An error in a user's file, with its line."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == file_name]
+    where = f", line {lines[-1]}," if lines else ""
+    cause = str(error).strip().partition("\n")[0]
+    return f"{file_name}{where} fails with {type(error).__name__}: {cause}"

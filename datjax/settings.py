@@ -45,7 +45,7 @@ class Distribution:
     def covers(self, value: Value) -> bool:
         if self.kind == "choice":
             return value in self.values
-        return value is not None and self.at(0) <= value <= self.at(1)
+        return isinstance(value, int | float) and self.at(0) <= value <= self.at(1)
 
     def __str__(self) -> str:
         return f"{self.kind} {list(self.values)}"
@@ -120,6 +120,16 @@ class Setting:
             wanted = "true or false" if kinds[0] is bool else "text"
             raise UserError(f"{self.name} must be {wanted}, not {value!r}.") from None
 
+    def described(self) -> str:
+        if self.like:
+            return f"as {self.like}"
+        choices = typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+        return str(Range(self.default, self.search)) + f" ({', '.join(choices)})" * bool(choices)
+
+    def from_draw(self, value: Any) -> Any:
+        whole = value is not None and int in (self.kind, *typing.get_args(self.kind))
+        return self.parse(int(value) if whole else value)
+
     def parse_search(self, search: Distribution) -> Distribution:
         """`search`, checked to give only values that this setting can take."""
         if search.kind == "choice":
@@ -129,7 +139,7 @@ class Setting:
             if low > high:
                 raise UserError("its lower end comes first.")
             for end in (low, high):
-                self.parse(int(end) if self.kind is int else end)
+                self.from_draw(end)
         except (ValueError, TypeError, OverflowError) as error:
             reason = error if isinstance(error, UserError) else "it needs two moderate numbers."
             raise UserError(f"Cannot search {self.name} in {search}: {reason}") from None

@@ -1,11 +1,12 @@
 """The `datjax` command. Each module here imports what it needs on use, so that help is quick."""
 
+import logging
 import sys
 from collections.abc import Sequence
 
 import typer
 
-from datjax.cli import identities, report, status
+from datjax.cli import identities, names, report, run, status
 from datjax.errors import UserError
 
 __all__: list[str] = []
@@ -16,12 +17,25 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(run.run)
 app.command()(report.report)
 app.command()(status.status)
 app.command()(identities.identities)
+app.command("list")(names.list_names)
+
+
+class _ToStandardError(logging.Handler):
+    """Looks up `sys.stderr` for each line, which keeps lines above the progress bars."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(label + record.getMessage(), file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    log = logging.getLogger("datjax")
+    log.handlers, log.propagate = [_ToStandardError()], False
+    log.setLevel(logging.INFO)
     try:
         app(args=arguments, prog_name="datjax")
     except UserError as error:

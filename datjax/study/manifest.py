@@ -69,11 +69,12 @@ class Run(Frozen, frozen=True):
     draw: int
     trial: int
     val_envs: tuple[int, ...] = ()
+    idle: tuple[int, ...] = ()  # domains that a single-source run neither trains nor is tested on
     # A pair run holds out two domains, and only serves the leave-one-out rule.
     kind: Literal["held-out", "single-source", "pair"] = "held-out"
 
     def train_envs(self, dataset: Dataset) -> tuple[int, ...]:
-        others = self.test_envs + self.val_envs
+        others = self.test_envs + self.val_envs + self.idle
         return tuple(index for index in range(len(dataset.domains)) if index not in others)
 
     @property
@@ -81,6 +82,7 @@ class Run(Frozen, frozen=True):
         """Of its folder."""
         role = {"held-out": "test", "single-source": "single-source-test", "pair": "pair"}
         held_out = role[self.kind] + ("+".join(map(str, self.test_envs)) or "-none")
+        held_out += "-without" + "+".join(map(str, self.idle)) if self.idle else ""
         held_out = slug(held_out) if len(held_out) > 60 else held_out
         parts = slug(self.dataset), slug(self.method), held_out
         return "_".join([*parts, f"draw{self.draw}", f"trial{self.trial}"])
@@ -89,6 +91,7 @@ class Run(Frozen, frozen=True):
 class Manifest(Frozen, frozen=True):
     format: int = FORMAT
     versions: dict[str, str] = {}
+    seed: int = 0  # of the first trial
     data_dir: str | None = None  # as last given
     datasets: dict[str, Dataset]
     methods: dict[str, dict[str, Method]]  # by data set, then by label

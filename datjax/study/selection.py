@@ -12,6 +12,13 @@ from datjax.study.records import Record, Result, Study
 
 __all__: list[str] = []
 
+RULES = {
+    "training-domain": "The best score on held-out parts of the training domains",
+    "leave-one-out": "The best score on each training domain when it is held out too",
+    "oracle": "The draw whose last checkpoint scores best on the test domain",
+    "ood-validation": "The best score on a validation domain",
+    "last": "The last checkpoint of the default draw: nothing is chosen",
+}
 # The rules that look only at a run's last checkpoint.
 AT_THE_END = ("oracle", "last")
 

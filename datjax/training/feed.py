@@ -30,7 +30,7 @@ def receive(table: Examples | None, sent: Any) -> Examples:
 
 
 class Feed:
-    def __init__(self, examples: Examples, placement: Placement, stream: bool = False):
+    def __init__(self, examples: Examples, placement: Placement, stream: bool = False) -> None:
         self.examples = examples
         resident = not stream and placement.holds(examples.x)
         self._table = placement.put(examples) if resident else None

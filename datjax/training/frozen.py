@@ -1,4 +1,4 @@
-"""The features of a frozen model: computed once, and cached in parts so that a stop loses little."""
+"""The features of a frozen model: computed once, and cached in parts so a stop loses little."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

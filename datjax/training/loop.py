@@ -57,7 +57,7 @@ class Hooks:
 
 
 class Diverged(Exception):
-    def __init__(self, step: int, what: str):
+    def __init__(self, step: int, what: str) -> None:
         super().__init__(f"{what} is not finite at step {step}")
         self.step = step
 
@@ -79,7 +79,7 @@ class Progress:
 class Training:
     """A run in progress. It takes up where its newest checkpoint left off."""
 
-    def __init__(self, job: Job, hooks: Hooks):
+    def __init__(self, job: Job, hooks: Hooks) -> None:
         self.job, self.hooks, self.placement = job, hooks, job.program.placement
         self.hp = self.placement.put(jax.tree.map(np.asarray, job.hp))
         keys = jax.random.split(jax.random.key(job.sampler.seed), 3)

@@ -1,0 +1,40 @@
+"""`datjax run --dry-run`: the runs, their settings, and the disk that they will take."""
+
+from pathlib import Path
+
+import typer
+from rich.filesize import decimal
+
+from datjax.study.footprint import footprint
+from datjax.study.machine import Keep
+from datjax.study.planning import Plan
+from datjax.study.worker import title, unfinished
+
+__all__: list[str] = []
+
+
+def print_plan(plan: Plan, folder: Path, keep: Keep) -> None:
+    manifest = plan.manifest
+    missing = set(unfinished(folder, manifest.runs))
+    lines = [
+        f"{'to do' if run in missing else 'ended'}  {title(manifest, run)}" for run in manifest.runs
+    ]
+    for name, methods in manifest.methods.items():
+        settings = {
+            label: {
+                key: f"grid {list(m.grid[key])}" if key in m.grid else str(values)
+                for key, values in m.space.items()
+            }
+            for label, m in methods.items()
+        }
+        first, *rest = settings.values()
+        shared = {key: v for key, v in first.items() if all(own.get(key) == v for own in rest)}
+        lines += ["", f"{name}, selected by {manifest.datasets[name].rule}"]
+        lines += [f"  {key} = {value}" for key, value in shared.items()]
+        for label, own in settings.items():
+            lines += [f"  {label}.{key} = {v}" for key, v in own.items() if key not in shared]
+    stored, cached = footprint(plan, keep)
+    cache = f", and the decoded images {decimal(cached)} in the cache" if cached else ""
+    lines += ["", f"{len(manifest.runs):,} runs, {len(missing):,} to do."]
+    lines += [f"With --keep {keep}, {folder} will take about {decimal(stored)}{cache}."]
+    typer.echo("\n".join(lines))

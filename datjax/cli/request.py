@@ -1,0 +1,87 @@
+"""From the arguments of `datjax run` to the two configurations that a study is planned from."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from datjax.errors import UserError
+from datjax.study.config import SHORTCUTS, Config, parse, read_config
+from datjax.study.final import best_settings, final_config
+from datjax.study.manifest import slug
+from datjax.study.planning import DEFAULTS, Plan
+from datjax.study.records import read_study
+
+__all__: list[str] = []
+
+log = logging.getLogger(__name__)
+DEMO = DEFAULTS.with_name("demo.toml")
+WITH_COMMAS = ("data", "algorithm", "ignore", "categorical", "negative")
+
+
+class Request(NamedTuple):
+    file: Config
+    flags: Config
+    name: str | None = None  # of the study's folder, where that is not the data's
+
+    def default_folder(self, plan: Plan) -> Path:
+        names = "+".join(plan.manifest.datasets)
+        return Path("runs") / (self.name or (names if names.strip(".") else slug(names)))
+
+    def about(self) -> str | None:
+        """The file's remark, unless flags have changed the task that it speaks of."""
+        changed = self.flags.data or self.flags.keys()
+        return None if changed else self.file.about
+
+
+def read_request(
+    words: Sequence[str], assignments: Sequence[str], source: Path | None, flags: Mapping[str, Any]
+) -> Request:
+    """`words` are the study file, and the further assignments in `--set a=1 b=2`."""
+    files = [Path(w) for w in words if not (assignments and "=" in w) or w.endswith(".toml")]
+    assignments = [*assignments, *(word for word in words if Path(word) not in files)]
+    given = _from_flags(flags, assignments)
+    if len(files) + bool(source) > 1:
+        named = ", ".join(map(str, [*files, *filter(None, [source])]))
+        raise UserError(f"Give one study file or --from, not {named}. Lists take commas: erm,dat.")
+    if source:
+        return _final(source, given)
+    if files:
+        return Request(read_config(files[0].expanduser()), given, files[0].stem)
+    return Request(Config() if given.data else read_config(DEMO), given)
+
+
+def _from_flags(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
+    table = {
+        name: value
+        for name, value in flags.items()
+        if (name in Config.model_fields or name in SHORTCUTS) and value not in (None, (), [])
+    }
+    for name in table.keys() & WITH_COMMAS:
+        table[name] = [part for text in table[name] for part in _listed(text)]
+    table["set"] = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set takes KEY=VALUE, such as lr=1e-4, not {assignment!r}.")
+        table["set"][key.strip()] = value.strip()
+    return parse(Config, table, "the flags")
+
+
+def _listed(text: str) -> list[str]:
+    """A path may hold a comma."""
+    return [text] if os.path.exists(text) else [p.strip() for p in text.split(",") if p.strip()]  # noqa: PTH110
+
+
+def _final(source: Path, flags: Config) -> Request:
+    study = read_study(source)
+    result, score, candidates = best_settings(study, flags.algorithm)
+    run = result.run
+    log.info(
+        "%s, draw %d of trial %d, has the best mean held-out %s in %s: %.1f%%.%s",
+        *(run.method, run.draw, run.trial, study.dataset(result).metric, source, 100 * score),
+        f" As the best of {candidates}, that is an optimistic estimate." * (candidates > 1),
+    )
+    flags = flags.model_copy(update={"algorithm": None})
+    return Request(final_config(study, result), flags, f"{source.resolve().name}-final")

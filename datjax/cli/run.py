@@ -1,0 +1,148 @@
+"""`datjax run`: plan a study, train what is missing, and print its report."""
+
+import functools
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from datjax.errors import choose
+
+__all__: list[str] = []
+
+Text = str | None
+Texts = list[str] | None
+Count = int | None
+
+
+def _flag(panel: str, text: str, metavar: str | None = None, *names: str, **rest: Any) -> Any:
+    return typer.Option(
+        *names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False, **rest
+    )
+
+
+_study = functools.partial(_flag, "The study")
+_model = functools.partial(_flag, "Model and training")
+_data = functools.partial(_flag, "Your own data")
+_machine = functools.partial(_flag, "This machine")
+
+
+def run(
+    context: typer.Context,
+    words: Annotated[
+        Texts, typer.Argument(metavar="[STUDY.toml]", help="Flags override it.", show_default=False)
+    ] = None,
+    data: Annotated[
+        Texts, _study("Benchmarks, a folder, a table or tfds:NAME.", "NAME|PATH")
+    ] = None,
+    data_dir: Annotated[Text, _study("Where the benchmarks' files are.", "DIR")] = None,
+    algorithm: Annotated[
+        Texts, _study("Names, all, or FILE.py:NAME. Default: erm,dat.", "NAMES")
+    ] = None,
+    test_domain: Annotated[
+        Texts, _study("Held out in turn. Default: each.", "NAMES|each|none")
+    ] = None,
+    train_domain: Annotated[Texts, _study("Train on one domain at a time.", "NAMES|each")] = None,
+    draws: Annotated[
+        Count, _study("Draws of the settings; the first is the defaults.", "N")
+    ] = None,
+    trials: Annotated[Count, _study("Repeats with other splits and seeds.", "N")] = None,
+    seed: Annotated[Count, _study("Of the first trial.", "N")] = None,
+    select: Annotated[Text, _study("The rule that chooses draw and checkpoint.", "RULE")] = None,
+    metric: Annotated[Text, _study("Selects and is reported. Default: accuracy.", "NAME")] = None,
+    preset: Annotated[Text, _study("domainbed, oodbench or paper.", "NAME")] = None,
+    from_: Annotated[
+        Path | None, _study("Retrain what this study found best.", "DIR", "--from")
+    ] = None,
+    out: Annotated[Path | None, _study("The study's folder. Default: runs/NAME.", "DIR")] = None,
+    dry_run: Annotated[
+        bool, _study("Print the runs and their disk space.", None, "--dry-run")
+    ] = False,
+    model: Annotated[Text, _model("A name or FILE.py:NAME.", "NAME")] = None,
+    weights: Annotated[
+        Text, _model("A safetensors file, a hub repository or none.", "FILE")
+    ] = None,
+    frozen: Annotated[bool | None, _model("Train only a head, on cached features.")] = None,
+    steps: Annotated[Count, _model("Updates in a run.", "N")] = None,
+    image_size: Annotated[Count, _model("In pixels. Default: 224.", "N")] = None,
+    augment: Annotated[Text, _model("How images are varied.", "none|domainbed|jigen")] = None,
+    average: Annotated[Text, _model("Weight averaging.", "none|ema|swad")] = None,
+    balance: Annotated[Text, _model("Draw each class equally often.", "none|classes")] = None,
+    set_: Annotated[
+        Texts, _model("Any setting: lr=1e-4, or dat.eps=1 for one algorithm.", "KEY=VALUE", "--set")
+    ] = None,
+    label: Annotated[Text, _data("The column to predict.", "COLUMN")] = None,
+    domain: Annotated[Text, _data("The column that names the domain.", "COLUMN")] = None,
+    ignore: Annotated[Texts, _data("Columns to leave out.", "COLUMNS")] = None,
+    group: Annotated[
+        Text, _data("Rows that share it stay on one side of a split.", "COLUMN")
+    ] = None,
+    categorical: Annotated[Texts, _data("Columns whose numbers are codes.", "COLUMNS")] = None,
+    negative: Annotated[
+        Texts, _data("Make the label binary: these against the rest.", "LABELS")
+    ] = None,
+    path_column: Annotated[Text, _data("A manifest's column of image files.", "COLUMN")] = None,
+    encoding: Annotated[Text, _data("Default: UTF-8.", "NAME")] = None,
+    separator: Annotated[Text, _data("One character, or tab.", "CHAR")] = None,
+    decimal: Annotated[Text, _data("The decimal mark.", ".|,")] = None,
+    skip_rows: Annotated[Count, _data("Lines above the header.", "N")] = None,
+    sheet: Annotated[Text, _data("Of a workbook.", "NAME|N")] = None,
+    skip_corrupt: Annotated[
+        bool | None, _data("Leave out images that cannot be read.", None, "--skip-corrupt")
+    ] = None,
+    keep: Annotated[
+        str, _machine("Which models to keep. Default: best.", "best|all|none")
+    ] = "best",
+    cache_dir: Annotated[
+        Path | None, _machine("For decoded images, features and compiled steps.", "DIR")
+    ] = None,
+    devices: Annotated[
+        Count, _machine("That one run is split over. Default: all.", "N", envvar="DATJAX_DEVICES")
+    ] = None,
+    stream: Annotated[
+        bool, _machine("Keep the data off the device even if they fit.", None, "--stream")
+    ] = False,
+    steps_per_call: Annotated[
+        Count, _machine("Of the compiled function.", "N", min=1, max=1000)
+    ] = None,
+    checkpoint_every: Annotated[float, _machine("Default: 120.", "SECONDS", min=0)] = 120.0,
+    tensorboard: Annotated[
+        bool, _machine("Write curves for TensorBoard.", None, "--tensorboard")
+    ] = False,
+) -> None:
+    """Train and compare algorithms. Without data or a file, run the demo."""
+    from datjax.cli.plan import print_plan
+    from datjax.cli.report import report
+    from datjax.cli.request import read_request
+    from datjax.cli.stopping import resumable
+    from datjax.study.growth import grown
+    from datjax.study.machine import Machine
+    from datjax.study.planning import plan_study
+    from datjax.study.running import keep_compilations, run_study
+
+    machine = Machine(
+        cache_dir=cache_dir and cache_dir.expanduser(),
+        devices=devices,
+        keep=choose(keep, ("best", "all", "none"), "value of --keep"),  # type: ignore[arg-type]
+        stream=stream,
+        steps_per_call=steps_per_call,
+        checkpoint_every=checkpoint_every,
+        tensorboard=tensorboard,
+    )
+    request = read_request(words or [], set_ or [], from_, context.params)
+    plan = plan_study(request.file, request.flags, machine.cache_dir)
+    folder = (out or request.default_folder(plan)).expanduser()
+    if dry_run:
+        grown(folder, plan.manifest)
+        print_plan(plan, folder, machine.keep)
+        return
+
+    keep_compilations(machine)
+    with resumable():
+        failed = run_study(plan, folder, machine)
+    rules = {dataset.rule for dataset in plan.manifest.datasets.values()}
+    report(folder, select=rules.pop() if len(rules) == 1 else None)
+    if about := request.about():
+        typer.echo(f"\n{about}")
+    if failed:
+        raise typer.Exit(1)

@@ -1,0 +1,20 @@
+"""How a study is carried out. None of this is part of the study, so it can change on a rerun."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+__all__: list[str] = []
+
+Keep = Literal["best", "all", "none"]
+
+
+@dataclass(frozen=True)
+class Machine:
+    cache_dir: Path | None = None
+    devices: int | None = None  # that one run is split over; None is all
+    keep: Keep = "best"
+    stream: bool = False
+    steps_per_call: int | None = None
+    checkpoint_every: float = 120.0  # seconds
+    tensorboard: bool = False
