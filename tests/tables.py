@@ -45,6 +45,8 @@ def write_xlsx(path, **sheets):
     relations = f"{schemas}/officeDocument/2006/relationships"
 
     def cell(value, at):
+        if str(value).startswith("#"):
+            return f'<c r="{at}" s="0" t="e"><f>1/0</f><v>{value}</v></c>'
         if isinstance(value, str):
             return f'<c r="{at}" t="inlineStr"><is><t>{escape(value)}</t></is></c>' * bool(value)
         return f'<c r="{at}" t="{"b" if isinstance(value, bool) else "n"}"><v>{value + 0}</v></c>'

@@ -53,7 +53,7 @@ def read_archive(
             arrays = {name: stored[name] for name in (*names, *optional) if name in found}
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(
             f"Cannot read {path}: it is damaged, or holds Python objects, which are never "
             "unpickled. Save it with numpy.savez, and text as array.astype(str)."

@@ -129,7 +129,7 @@ def _tidy(cell: object) -> str:
         cell = cell.decode(errors="replace")
     if not isinstance(cell, str):
         cell = "" if pd.isna(cell) is True else str(cell)
-    return " ".join(unicodedata.normalize("NFC", str(cell)).split())
+    return " ".join(unicodedata.normalize("NFC", str(cell)).replace("\0", " ").split())
 
 
 def _factorise(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

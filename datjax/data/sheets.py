@@ -16,7 +16,8 @@ import pandas as pd
 from datjax.data.cells import key, text
 from datjax.data.messages import counted, some
 from datjax.data.options import DataOptions
-from datjax.errors import UserError, choose, plain
+from datjax.data.workbooks import read_grid
+from datjax.errors import UserError, plain
 
 __all__: list[str] = []
 
@@ -106,8 +107,10 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet
                 for separator in options.delimiter or SEPARATORS
             }
             separator = max(headers, key=lambda separator: _fit(headers[separator][1], wanted))
-            header = headers[separator]
-            rows = _split(file, separator, header[0] - 1, strict=True)
+            number, names = headers[separator]
+            if "\0" in "".join(names):  # UTF-16 without a byte-order mark passes for UTF-8
+                raise UnicodeError
+            rows = _split(file, separator, number - 1, strict=True)
             advice = "If the file was misread, set --separator, --skip-rows or --encoding."
             return _assemble(rows, str(path), wanted, advice)
     except UnicodeError:
@@ -140,28 +143,13 @@ def _split(file: TextIO, separator: str, skip: int, strict: bool = False) -> Ite
 
 
 def _read_excel(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet:
-    import python_calamine as calamine
-
-    try:
-        with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
-            names = book.sheet_names
-            name = _sheet_name(options.sheet, names)
-            grid = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-    except calamine.CalamineError as error:
-        raise UserError(
-            f"Cannot read {path} as a workbook: {error}. Save it again, as xlsx or CSV."
-        ) from error
+    name, names, grid = read_grid(path, options.sheet)
     rows = [row for row in enumerate(grid, 1) if any(map(text, row[1]))]
     start, _ = _header((row for row in rows if row[0] > options.skip_rows), wanted)
     advice = f"Its sheets are {some(list(map(repr, names)), 20)}; choose one with --sheet."
     origin = f"{path}, sheet {name!r}," if len(names) > 1 else str(path)
     below = (row for row in rows if row[0] >= max(start, options.skip_rows + 1))
     return _assemble(below, origin, wanted, advice)
-
-
-def _sheet_name(given: str | None, names: list[str]) -> str:
-    by_number = {str(number): name for number, name in enumerate(names, 1) if given not in names}
-    return by_number.get(str(given or 1)) or choose(str(given), names, "sheet")
 
 
 def _read_parquet(path: Path) -> Sheet:
@@ -173,7 +161,9 @@ def _read_parquet(path: Path) -> Sheet:
             stored = parquet.ParquetFile(file)
             _check_names(stored.schema_arrow.names, str(path))
             frame = stored.read().to_pandas(integer_object_nulls=True)
-    except pyarrow.ArrowException as error:
+    except UserError:
+        raise
+    except (pyarrow.ArrowException, ValueError, KeyError) as error:  # or pandas' part is damaged
         raise UserError(f"Cannot read {path} as Parquet: {error}") from error
     named = [name for name in frame.index.names if name is not None and name not in frame]
     return from_frame(frame.reset_index(named) if named else frame, str(path))
@@ -216,8 +206,6 @@ def _assemble(rows: Iterator[Row], origin: str, wanted: Sequence[str], advice: s
     names = [text(cell) for cell in header]
     if not names:
         raise UserError(f"{origin} is empty. It needs a row of names, then the data. {advice}")
-    if "\0" in "".join(names):  # UTF-16 without a byte-order mark passes for UTF-8
-        raise UnicodeError
     if wanted and not _fit(names, wanted)[0]:  # no header, so the caller will list these names
         return Sheet(origin, dict.fromkeys(names, np.empty(0)), np.empty(0), advice=advice)
     _check_names(names, origin)

@@ -234,9 +234,10 @@ def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
         name = name_or_path[len("tfds:") :]
         return _own_source(re.sub(r"[/:]", "-", name), f"tfds:{name}", options)
     path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111 (Path's raises on ~nobody)
-    if name_or_path and path.is_dir():
+    if name_or_path and os.path.isdir(path):  # noqa: PTH112 (Path's raises on a very long name)
         return _own_source(path.resolve().name, str(path.resolve()), options)
-    if path.is_file():  # a link keeps its own name, and a manifest's images lie beside the link
+    if os.path.isfile(path):  # noqa: PTH113
+        # A link keeps its own name, and a manifest's images lie beside the link.
         return _own_source(path.stem, str(path.parent.resolve() / path.name), options)
     if "/" in name_or_path or os.sep in name_or_path or path.suffix:
         raise UserError(

@@ -87,6 +87,7 @@ SAME = {
     "TRUE": PLAIN.replace("True", "TRUE").replace("False", "FALSE"),
     "mixed case": PLAIN.replace("Male", "male", 3).replace("Oslo", "OSLO", 1),
     "full-width letters": PLAIN.replace("Male", "Ｍａｌｅ", 1),
+    "NUL as padding": PLAIN.replace("Oslo", "Oslo\0", 1),
     "upper-case names": LINES[0].upper() + "".join(LINES[1:]),
     "decomposed accents": unicodedata.normalize("NFD", PLAIN),
     "decimal commas": DECIMAL_COMMAS,
@@ -121,6 +122,17 @@ def test_data_on_the_second_sheet_needs_the_setting(tmp_path, plain):
     assert_same(load(path, sheet="2"), plain)
     with pytest.raises(UserError, match=r"Unknown sheet '3'.*About, Data"):
         load(path, sheet="3")
+
+
+def test_excels_error_cells_stop_as_they_do_in_text(tmp_path):
+    book = {
+        name: [HEADER, *ROWS, [*ROWS[0][:3], cell, *ROWS[0][4:]]]
+        for name, cell in [("a", "#N/A"), ("b", "#DIV/0!")]
+    }
+    path = write_xlsx(tmp_path / "t.xlsx", **book)
+    assert np.isnan(load(path).x[-1, 2])
+    with pytest.raises(UserError, match=r"'dose' .* sheet 'b', holds '#DIV/0!' in row 26"):
+        load(path, sheet="b")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
