@@ -237,7 +237,7 @@ def linearized_dat_penalty(
     Averaged over examples, or with `reduce` false each example's. The paper calls it LDAT.
     """
     along_x = (input_gradients(f, x, y) * x).reshape(*y.shape, -1).sum(axis=-1)
-    return _reduced(eps * jnp.abs(along_x), reduce)
+    return _reduced(jnp.abs(along_x) * eps, reduce)
 
 
 # Shared with the algorithms and the identities

@@ -35,11 +35,11 @@ def init_deltas(
     """
     check_norm(norm)
     if norm == "linf":
-        return eps * jax.random.uniform(key, shape, minval=-1.0, maxval=1.0)
+        return jax.random.uniform(key, shape, minval=-1.0, maxval=1.0) * eps
     direction_key, radius_key = jax.random.split(key)
     direction = unit(jax.random.normal(direction_key, shape), batch_dims)
     volume = jax.random.uniform(radius_key, shape[:batch_dims])
-    return eps * _per_entry(volume ** (1 / math.prod(shape[batch_dims:])), direction) * direction
+    return _per_entry(volume ** (1 / math.prod(shape[batch_dims:])), direction) * eps * direction
 
 
 def project(deltas: Deltas, eps: ArrayLike, norm: Norm = "l2", *, batch_dims: int = 1) -> Deltas:

@@ -60,12 +60,14 @@ def check(
     ] = Format.TABLE,
     label: Annotated[str | None, _table_option("The class to predict.")] = None,
     domain: Annotated[str | None, _table_option("The site, camera or other domain.")] = None,
-    ignore: Annotated[list[str] | None, _table_option("No input. May be repeated.")] = None,
+    ignore: Annotated[list[str] | None, _table_option("Columns to leave out.", "COLUMNS")] = None,
     group: Annotated[str | None, _table_option("Rows that belong together.")] = None,
     path_column: Annotated[str | None, _table_option("A manifest's image files.")] = None,
-    categorical: Annotated[list[str] | None, _table_option("Numbers that are codes.")] = None,
+    categorical: Annotated[
+        list[str] | None, _table_option("Their numbers are codes.", "COLUMNS")
+    ] = None,
     negative: Annotated[
-        list[str] | None, _table_option("Class 0; the other labels become class 1.", "LABEL")
+        list[str] | None, _table_option("Make the label binary: these against the rest.", "LABELS")
     ] = None,
     encoding: Annotated[str | None, _table_option("If it is not UTF-8.", "NAME")] = None,
     separator: Annotated[str | None, _table_option("Between cells.", "CHARACTER")] = None,
@@ -84,11 +86,11 @@ def check(
         skip_corrupt=skip_corrupt,
         label=label,
         domain=domain,
-        ignore=tuple(ignore or ()),
+        ignore=_names(ignore),
         group=group,
         path_column=path_column,
-        categorical=tuple(categorical or ()),
-        negative=tuple(negative or ()),
+        categorical=_names(categorical),
+        negative=_names(negative),
         encoding=encoding,
         separator=separator,
         decimal=decimal,
@@ -101,6 +103,10 @@ def check(
         return
     Console(markup=False, emoji=False, highlight=False).print(_counts(inventory))
     typer.echo("\n".join(_findings(inventory)))
+
+
+def _names(lists: list[str] | None) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, ",".join(lists or []).split(","))))
 
 
 def _counts(inventory: "Inventory") -> Table:

@@ -64,6 +64,28 @@ def test_names_stay_text_and_many_domains_run_down_the_page(tmp_path):
     assert "Note: Skipped 1 corrupt file" in output
 
 
+def test_a_table_is_read_with_its_flags(tmp_path):
+    lines = ["id;note;dose;site;grade", "1;u;0,5;A;0", "2;v;1,5;A;2", "3;w;2,5;B;1", "4;x;0,5;B;0"]
+    (tmp_path / "trial.csv").write_text("\n".join(lines))
+    flags = ["--label=grade", "--domain=site", "--ignore=id,note", "--negative=0", "--format=json"]
+    found = json.loads(run("check", tmp_path / "trial.csv", *flags))
+    assert [list(counts.values()) for counts in found["counts"].values()] == [[1, 1], [1, 1]]
+    assert [[copy["place"] for copy in copies] for copies in found["duplicates"]] == [
+        ["example 1", "example 4"]
+    ]
+
+
+def test_a_manifest_is_checked_as_images(tmp_path):
+    write_folder(tmp_path, per_class=1)
+    lines = ["file,pet,home", "a/cat/0.jpg,cat,A", "a/dog/0.jpg,dog,A", "b/dog/0.jpg,dog,B"]
+    (tmp_path / "pets.csv").write_text("\n".join([*lines, "twin.jpg,cat,B"]))
+    shutil.copy(tmp_path / "a" / "cat" / "0.jpg", tmp_path / "twin.jpg")
+    output = run("check", tmp_path / "pets.csv", "--label=pet", "--domain=home")
+    assert ["Total", "2", "2"] in rows(output)
+    assert "0.jpg (A, cat) = " in output
+    assert "twin.jpg (B, cat)" in output
+
+
 def test_download_prints_the_folder_of_a_copy_that_is_there(tmp_path, monkeypatch):
     monkeypatch.setattr("datjax.data.downloads.REMOTES", {})
     folder = write_tiny("office-home", tmp_path)
