@@ -25,6 +25,7 @@ class Line(NamedTuple):
     label: str
     entries: Sequence[Entry]
     aside: bool = False  # for reference: a trivial baseline or a published figure
+    indented: bool = False  # it belongs to the line above
 
 
 @dataclass(frozen=True)

@@ -174,6 +174,7 @@ def _scale(panel: Axes, values: Sequence[Any]) -> Callable[[Any], float]:
     if not all(type(value) in (int, float) for value in values):
         labels = sorted(map(number, values))
         panel.set_xticks(range(len(labels)), [_label(label, 10) for label in labels])
+        panel.set_xlim(-0.5, len(labels) - 0.5)
         return lambda value: labels.index(number(value)) if value in values else math.nan
     positive = [value for value in values if value > 0]
     panel.xaxis.set_major_locator(MaxNLocator(4))

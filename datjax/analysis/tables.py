@@ -80,7 +80,8 @@ def _scores(report: Report, board: Board) -> Table:
         lines.append(Line(trivial.label, list(map(_mean, cells)), aside=True))
 
     where = {"held-out": " by test domain", "single-source": " on the rest, by training domain"}
-    caption = f"{measure(board)} (%){where.get(board.kind, '')} · {board.rule} · {_trials([board])}"
+    what = f"{measure(board)} (%){where.get(board.kind, '')}"
+    caption = f"{what} · rule {board.rule} · {_trials([board])}"
     notes = list(_notes(board))
     if report.against_paper:
         notes += _protocol_notes(board)
@@ -141,7 +142,7 @@ def _published_lines(board: Board, row: Row) -> Iterator[Line]:
         ]
         if any(entry.value for entry in entries):
             worst = [Entry()] if len(board.columns) > 1 else []
-            yield Line(f"  {one.source}", [*entries, *worst], aside=True)
+            yield Line(one.source, [*entries, *worst], aside=True, indented=True)
 
 
 def _protocol_notes(board: Board) -> list[str]:
@@ -159,10 +160,10 @@ def _protocol_notes(board: Board) -> list[str]:
     for label, found in by_label.items():
         if own := [text for text in found if text not in shared]:
             others["; ".join(own)].append(label)
-    notes = [f"The protocol differs from the paper's: {'; '.join(shared)}."] if shared else []
+    notes = [f"The protocol differs: {'; '.join(shared)}."] if shared else []
     notes += [f"The protocol differs for {', '.join(who)}: {text}." for text, who in others.items()]
-    notes = notes or ["The protocol is the paper's, as far as the records tell."]
-    return [*notes, *filter(None, [published.caveat(board)])]
+    notes = notes or ["The protocol is the same, as far as the records tell."]
+    return ["Indented rows are the paper's.", *notes, *filter(None, [published.caveat(board)])]
 
 
 def _differences(board: Board, baseline: Row) -> Table:
@@ -241,7 +242,7 @@ def _published_averages(group: Sequence[Board], rows: Sequence[Row | None]) -> I
     if known := [figure.mean for figure in figures if figure]:
         mean = _figure(statistics.fmean(known)) if all(figures) else Entry()
         entries = [_figure(*figure) if figure else Entry() for figure in figures]
-        yield Line("  paper", [*entries, mean], aside=True)
+        yield Line("paper", [*entries, mean], aside=True, indented=True)
 
 
 def _by_test_domain(report: Report, board: Board) -> Table:
@@ -267,11 +268,13 @@ def _chosen(board: Board) -> Table:
     lines = []
     for row in board.rows:
         names = searched(row.average.results)
-        for cell, chosen in ((cell, chosen) for cell in row.cells for chosen in cell.chosen):
+        for cell, chosen in ((each, one) for each in row.cells for one in each.chosen):
             run, hparams = chosen.result.run, chosen.result.hparams
             settings = ", ".join(f"{name} {number(hparams.get(name))}" for name in names)
             texts = [cell.domain, run.trial, run.draw, chosen.record["step"]]
             score = _figure(cell.scores.get(run.trial))
             lines.append(Line(row.label, [*(Entry(str(t)) for t in texts), score, Entry(settings)]))
     header = ["algorithm", "domain", "trial", "draw", "step", "score", "searched settings"]
-    return Table(f"{title(board)}: the chosen models", board.rule, header, lines, prose=True)
+    return Table(
+        f"{title(board)}: the chosen models", f"rule {board.rule}", header, lines, prose=True
+    )

@@ -64,13 +64,13 @@ def _parts(table: Table, width: int) -> Iterator[RenderableType]:
 
 def _pages(table: Table, layout: Layout, width: int) -> list[list[Column]]:
     """The columns in groups that fit, each after the labels."""
-    names = [_text(line.label, "dim" if line.aside else "") for line in table.lines]
+    names = [_text("  " * line.indented + line.label, "dim" * line.aside) for line in table.lines]
     labels = _column(table.header[:1], names, width // 2, "left")
     pages = [[labels]]
     for index, heading in enumerate(table.header[1:]):
         cells = _aligned([line.entries[index] for line in table.lines], layout.plus_minus)
         for cell, line in zip(cells, table.lines, strict=True):
-            cell.stylize("dim" if line.aside else "")
+            cell.stylize("dim" * line.aside)
         headings = [heading]
         if layout.break_headings and len(heading) > cells[0].cell_len:
             headings = re.split(r"(?<=[ _/-])(?=\w)", heading, maxsplit=1)

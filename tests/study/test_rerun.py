@@ -1,0 +1,49 @@
+import tomllib
+
+import pytest
+
+from datjax.study.manifest import Method
+from datjax.study.records import read_study
+from datjax.study.rerun import rerun_config
+from tests.analysis.studies import Builder, dataset
+
+
+def test_a_file_is_written_for_the_chosen_draw_alone(datjax, tmp_path):
+    options = {"label": 'the "label"', "ignore": ["id"], "group": None}
+    study = Builder(tmp_path / "study", toy=dataset(location="/data/x.csv", options=options))
+    plugin = Method(algorithm="plugins/0/mine.py:MINE")
+    for draw, validation in enumerate([70, 90, 80]):
+        hparams = {"lr": 0.1 / 3**draw, "loss_clamp": None}
+        scores = [validation, 10 * draw, validation]
+        study.add("../x", (1,), scores, draw=draw, trial=4, hparams=hparams, method=plugin)
+    datjax("report", study.write(data_dir="/data"), "--settings", tmp_path / "chosen")
+    (file,) = (tmp_path / "chosen").iterdir()
+    assert tomllib.loads(file.read_text()) == {
+        "data": "/data/x.csv",
+        "data_dir": "/data",
+        "label": 'the "label"',
+        "ignore": ["id"],
+        "algorithm": f"{tmp_path}/study/plugins/0/mine.py:MINE",
+        "test_domain": ["b"],
+        "select": "training-domain",
+        "metric": "accuracy",
+        "seed": 4,
+        "set": {"lr": 0.1 / 3, "loss_clamp": "none", "run_seed": 8},
+    }
+
+    datjax("report", study.folder, "--select", "oracle", "--settings", tmp_path / "oracle")
+    (file,) = (tmp_path / "oracle").iterdir()
+    config = tomllib.loads(file.read_text())
+    assert (config["select"], config["set"]["run_seed"]) == ("oracle", 9)
+
+
+@pytest.mark.parametrize(
+    ("test_envs", "kind", "expected"),
+    [((), "held-out", {"test_domain": "none"}), ((0, 2), "single-source", {"train_domain": ["b"]})],
+)
+def test_names_the_domains_as_the_run_took_them(tmp_path, test_envs, kind, expected):
+    builder = Builder(tmp_path)
+    builder.add("erm", test_envs, [1, 2, 3], kind=kind)
+    study = read_study(builder.write())
+    config = rerun_config(study, study.results[0])
+    assert {key: value for key, value in config.items() if key.endswith("_domain")} == expected
