@@ -1,5 +1,26 @@
 """Domain-wise Adversarial Training, and a benchmark for domains never seen in training."""
 
-__all__ = ["__version__"]
+import importlib
+from typing import TYPE_CHECKING
+
+from datjax.errors import UserError
+
+__all__ = ["Model", "UserError", "__version__", "fit", "load"]
 
 __version__ = "0.1.0"
+
+# Imported on use, so that `datjax.objectives` and `datjax --help` do not wait for Flax.
+_HOMES = {"Model": "datjax.trained", "load": "datjax.trained", "fit": "datjax.fitting"}
+
+if TYPE_CHECKING:
+    from datjax.fitting import fit
+    from datjax.trained import Model, load
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'datjax' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_HOMES]

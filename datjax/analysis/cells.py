@@ -3,12 +3,12 @@
 import csv
 import io
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from datjax.analysis import audits, published
 from datjax.analysis.differences import budget_warning, difference
+from datjax.analysis.document import inert
 from datjax.analysis.progress import run_data
 from datjax.analysis.report import Report, overall, rows_across
 from datjax.analysis.scores import Board, Cell, Row, estimate, names, on_one_domain
@@ -44,20 +44,13 @@ def as_csv(report: Report) -> str:
     )
     writer.writeheader()
     for cell in _cells(report):
-        gap, paper = cell.get("difference", {}), next(iter(cell.get("paper", [])), {})
+        gap, paper = cell.get("difference", {}), (cell.get("paper") or [{}])[0]
         flat = cell | {"baseline": gap.get("baseline"), "warnings": " ".join(cell["warnings"])}
         flat |= {f"difference_{key}": value for key, value in gap.items()}
         flat |= {f"paper_{key}": value for key, value in paper.items()}
         flat |= {"difference": gap.get("mean"), "paper": paper.get("mean")}
-        writer.writerow({key: _inert(value) for key, value in flat.items()})
+        writer.writerow({key: inert(value) for key, value in flat.items()})
     return text.getvalue()
-
-
-def _inert(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a quote in front. `-90%` is none."""
-    if not isinstance(value, str) or re.fullmatch(r"[+-][\d.]+%?", value):
-        return value
-    return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
 def _cells(report: Report) -> Iterator[dict[str, Any]]:

@@ -1,9 +1,10 @@
 """A report's tables as plain text, which each format lays out and escapes in its own way."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 __all__: list[str] = []
 
@@ -46,3 +47,10 @@ def printable(text: str) -> str:
         ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") else char
         for char in text
     )
+
+
+def inert(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets a quote in front. `-90%` is none."""
+    if not isinstance(value, str) or re.fullmatch(r"[+-][\d.]+%?", value):
+        return value
+    return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -49,12 +50,18 @@ class Picture(NamedTuple):
     png: bytes
 
 
-def pictures(report: Report) -> list[Picture]:
-    # The caller's own settings, such as text.usetex, must not reach these figures.
+@contextmanager
+def styled() -> Iterator[None]:
+    """The caller's own settings, such as text.usetex, must not reach these figures."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(STYLE)
         warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
+        yield
+
+
+def pictures(report: Report) -> list[Picture]:
+    with styled():
         return [picture for board in report.boards for picture in _of_board(report, board)]
 
 

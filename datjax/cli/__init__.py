@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from datjax.cli import identities, names, report, run, status
+from datjax.cli import explain, export, identities, names, predict, report, run, status
 from datjax.errors import UserError
 
 __all__: list[str] = []
@@ -20,6 +20,9 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(report.report)
 app.command()(status.status)
+app.command()(predict.predict)
+app.command()(export.export)
+app.command()(explain.explain)
 app.command()(identities.identities)
 app.command("list")(names.list_names)
 

@@ -132,6 +132,11 @@ class TablePreprocessing(_Stored, frozen=True):
         return sum(isinstance(column, Numeric) for column in self.columns)
 
     @property
+    def numeric_names(self) -> list[str]:
+        """Of the first inputs, in their order."""
+        return [column.name for _, column in self._by_name if isinstance(column, Numeric)]
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         categories = sum(len(column.categories or ()) for column in self.columns)
         return (self.numeric * (2 if self.missing_flags else 1) + categories,)

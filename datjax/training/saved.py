@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,12 +17,12 @@ from jax import Array
 
 from datjax import __version__
 from datjax.algorithms.base import Algorithm, predict_logits
+from datjax.data.messages import some
 from datjax.errors import UserError
 from datjax.files import FORMAT, check_format, replacing
 from datjax.plugins import Plugin
 from datjax.training.arrays import Arrays, from_arrays
 from datjax.training.card import Card, find_algorithm, find_featurizer, variable_shapes
-from datjax.training.frozen import frozen_features
 from datjax.training.step import Weights
 
 __all__: list[str] = []
@@ -32,6 +33,7 @@ class SavedModel:
     card: Card
     arrays: Arrays  # params/…, stats/…, a frozen model's backbone/…, and any deltas
     origin: dict[str, Any]  # data set, method, test domains, draw, trial, step and rule
+    labels: Sequence[bool | int | float | str] | None = None  # the classes as `fit` was given them
 
     @cached_property
     def algorithm(self) -> Algorithm:
@@ -48,21 +50,33 @@ class SavedModel:
         if card.feature_scaling:
             backbone = find_featurizer(card.model, card.settings)
             like["backbone"] = variable_shapes(backbone, card.preprocessing.input_shape)
-        return from_arrays(self.arrays, like)
+        return jax.device_put(from_arrays(self.arrays, like))
 
     def inputs(self, variables: dict[str, Any], raw: Any) -> Array:
         """What the trained part sees."""
-        card = self.card
+        card, x = self.card, self.card.preprocessing.apply(raw)
         if card.feature_scaling is None:
-            return card.preprocessing.apply(raw)
+            return x
         backbone = find_featurizer(card.model, card.settings)
-        features = frozen_features(backbone, card.preprocessing, variables["backbone"], raw)
+        features: Any = backbone.apply(variables["backbone"], x, train=False)
         return card.feature_scaling.apply(features)
 
     def logits(self, variables: dict[str, Any], raw: Any) -> Array:
         """From raw rows, in float32. A pure function, for `jit` and `export`."""
         task, hp, x = self.card.task(), self.card.hparams(), self.inputs(variables, raw)
         return self.algorithm.predict(task, hp, variables["params"], variables["stats"], x)
+
+    @cached_property
+    def compiled(self) -> Callable[[dict[str, Any], Any], Array]:
+        return jax.jit(self.logits)
+
+    def __str__(self) -> str:
+        origin, held_out = self.origin, " and ".join(self.origin["test_domains"])
+        domains = some(self.card.training_domains) + (f" without {held_out}" if held_out else "")
+        return (
+            f"{origin['method']}, trained on {domains} (draw {origin['draw']}, "
+            f"trial {origin['trial']}, step {origin['step']})"
+        )
 
 
 def without_needless_code(model: SavedModel) -> SavedModel:
@@ -74,7 +88,7 @@ def without_needless_code(model: SavedModel) -> SavedModel:
 
 def write_model(path: Path, model: SavedModel) -> None:
     header = {"format": FORMAT, "datjax": __version__, "origin": model.origin}
-    header["card"] = model.card.model_dump(mode="json")
+    header |= {"card": model.card.model_dump(mode="json"), "labels": model.labels}
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.numpy.save(model.arrays, {"datjax": json.dumps(header)}))
 
@@ -86,10 +100,9 @@ def read_model(path: Path, trust: bool = False) -> SavedModel:
             header = json.loads(file.metadata()["datjax"])
             check_format(header["format"], f"The model {path}")
             arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
-        model = SavedModel(Card.model_validate(header["card"]), arrays, header["origin"])
-        code = [
-            part for part in (model.card.algorithm, model.card.model) if isinstance(part, Plugin)
-        ]
+        card = Card.model_validate(header["card"])
+        model = SavedModel(card, arrays, header["origin"], header.get("labels"))
+        code = [part for part in (card.algorithm, card.model) if isinstance(part, Plugin)]
         if code and not trust:
             raise UserError(
                 f"{path} needs the Python code of {' and '.join(p.file_name for p in code)}, which "

@@ -1,0 +1,59 @@
+"""What `predict`, `export` and `explain` share: which model they use, and where they write."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from datjax.errors import UserError
+
+if TYPE_CHECKING:
+    from datjax.training.saved import SavedModel
+
+__all__: list[str] = []
+
+log = logging.getLogger(__name__)
+
+
+def _choice(text: str, metavar: str) -> Any:
+    return typer.Option(
+        help=text, metavar=metavar, rich_help_panel="Which of a study's models", show_default=False
+    )
+
+
+Location = Annotated[
+    Path, typer.Argument(metavar="DIR", help="A study, a run's folder or a model's file.")
+]
+Algorithm = Annotated[str | None, _choice("The algorithm or variant.", "NAME")]
+Algorithms = Annotated[str | None, _choice("Side by side. Default: all.", "NAMES")]
+TestDomain = Annotated[str | None, _choice("The domain that it left out.", "NAME|none")]
+TrainDomain = Annotated[str | None, _choice("The one domain that it trained on.", "NAME")]
+Trial = Annotated[int | None, _choice("The trial.", "N")]
+Data = Annotated[str | None, _choice("The data set.", "NAME")]
+Trust = Annotated[bool, typer.Option("--trust", help="Run any Python code that the model holds.")]
+
+
+def open_models(
+    context: typer.Context, location: Path, trust: bool, several: bool = False
+) -> list["SavedModel"]:
+    """Those that the command's flags choose. Says which they are."""
+    from datjax.analysis.document import printable
+    from datjax.study.finding import Wanted, find_models
+    from datjax.training.saved import read_model
+
+    wanted, models = Wanted(*(context.params[name] for name in Wanted._fields)), []
+    for file in find_models(location, wanted, several):
+        models.append(read_model(file, trust))
+        log.info("%s", printable(f"Using {models[-1]}: {file}"))
+    return models
+
+
+def write_file(path: Path, content: bytes) -> None:
+    from datjax.files import replacing
+
+    if path.is_dir():
+        raise UserError(f"--out needs a file's name, and {path} is a folder.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)

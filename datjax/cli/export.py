@@ -1,0 +1,48 @@
+"""`datjax export`: a trained model as a file that runs with JAX alone."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from datjax.cli import choosing
+from datjax.errors import UserError
+
+__all__: list[str] = []
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    context: typer.Context,
+    location: choosing.Location,
+    out: Annotated[
+        Path,
+        typer.Option(metavar="FILE", help="The artefact. FILE.json gets its classes and input."),
+    ],
+    trust: choosing.Trust = False,
+    algorithm: choosing.Algorithm = None,
+    test_domain: choosing.TestDomain = None,
+    train_domain: choosing.TrainDomain = None,
+    trial: choosing.Trial = None,
+    data: choosing.Data = None,
+) -> None:
+    """Write a model, with its preprocessing, as a jax.export artefact."""
+    from datjax.training.exporting import checked_difference, description, serialized
+
+    out = out.expanduser()
+    if out.suffix.lower() in (".onnx", ".safetensors", ".json", ".jsonl"):
+        raise UserError(f"The artefact is no {out.suffix} file. Name it like model.jaxexport.")
+    (model,) = choosing.open_models(context, location, trust)
+    artefact = serialized(model)
+    difference = checked_difference(model, artefact)
+    log.info("Read back, its probabilities differ from the model's by at most %.1e.", difference)
+    if size := model.algorithm.eval_batch:
+        log.warning("Its inputs affect each other, so it takes exactly %d, of one domain.", size)
+
+    about = json.dumps(description(model), indent=2) + "\n"
+    for path, content in ((out, artefact), (Path(f"{out}.json"), about.encode())):
+        choosing.write_file(path, content)
+        typer.echo(path)

@@ -1,0 +1,121 @@
+"""From a study, a run's folder or a file, to the saved model that a user means."""
+
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from datjax.errors import UserError, choose
+from datjax.study.manifest import FILE_NAME, Manifest, Run
+from datjax.study.records import MODEL, RECORDS, STOPPED, Study, read_status, read_study
+from datjax.study.selection import contest, select
+
+__all__: list[str] = []
+
+log = logging.getLogger(__name__)
+
+
+class Wanted(NamedTuple):
+    """Which of a study's selected models. None is "not said"."""
+
+    data: str | None = None
+    algorithm: str | None = None
+    test_domain: str | None = None
+    train_domain: str | None = None
+    trial: int | str | None = None
+
+
+def find_model(path: Path, wanted: Wanted) -> Path:
+    (file,) = find_models(path, wanted)
+    return file
+
+
+def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]:
+    """One file, or with `several` one for each algorithm that is named, or else for all."""
+    path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~nobody)
+    if not (path / FILE_NAME).exists():
+        file = _in_run(path) if path.is_dir() else path
+        if not file.exists():
+            raise UserError(f"There is no study, run or model {path}.")
+        if said := [_flag(name) for name, value in wanted._asdict().items() if value is not None]:
+            raise UserError(f"{path} is one model, not a study. Leave out {' and '.join(said)}.")
+        return [file]
+
+    study = read_study(path)
+    runs = (run for run in study.manifest.runs if run.kind != "pair")
+    places = {place: _marks(study.manifest, place) for place in dict.fromkeys(map(contest, runs))}
+    for name, value in wanted._asdict().items():
+        if value is not None:
+            choices = list(dict.fromkeys(marks[name] for marks in places.values()))
+            typed = [str(value)]
+            if several and name == "algorithm" and value not in choices:
+                typed = value.split(",")
+            chosen = [choose(one, choices, name.replace("_", " ")) for one in typed]
+            places = {
+                p: marks for one in chosen for p, marks in places.items() if marks[name] == one
+            }
+    _check_decided(path, list(places.values()), free=["algorithm"] * several)
+    return [_selected(study, place) for place in places]
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _marks(manifest: Manifest, run: Run) -> dict[str, str]:
+    """What each field of `Wanted` would have to say to mean `run`."""
+    dataset = manifest.datasets[run.dataset]
+    trained = dataset.domains[run.train_envs(dataset)[0]] if run.kind == "single-source" else "all"
+    tested = ",".join(dataset.domains[env] for env in run.test_envs) or "none"
+    marks = run.dataset, run.method, tested, trained, str(run.trial)
+    return dict(zip(Wanted._fields, marks, strict=True))
+
+
+def _check_decided(study: Path, places: Sequence[dict[str, str]], free: Sequence[str]) -> None:
+    lines = [
+        f"\n  {_flag(name)} {' | '.join(map(shlex.quote, choices))}"
+        for name in Wanted._fields
+        if name not in free and len(choices := dict.fromkeys(marks[name] for marks in places)) > 1
+    ]
+    if not lines:
+        return
+    if not free and all(marks["test_domain"] != "none" for marks in places):
+        final = f"datjax run --from {shlex.quote(str(study))} --test-domain none"
+        lines.append(f"\nEach left a domain out. For a model of all domains: {final}")
+    raise UserError(f"{study} holds {len(places)} such models. Choose with:{''.join(lines)}")
+
+
+def _selected(study: Study, place: Run) -> Path:
+    rivals = [result for result in study.results if contest(result.run) == place]
+    winners = [chosen.result for chosen in select(study) if chosen.result in rivals]
+    if not winners:
+        raise _absence(rivals[0].folder)
+    if pending := sum(rival.status not in ("done", "diverged") for rival in rivals):
+        log.warning("%d of this model's %d draws are not finished.", pending, len(rivals))
+    return _in_run(winners[0].folder)
+
+
+def _in_run(folder: Path) -> Path:
+    if (folder / MODEL).exists():
+        return folder / MODEL
+    if any((folder / name).exists() for name in (RECORDS, STOPPED)):
+        raise _absence(folder)
+    raise UserError(f"{folder} is no study and no run: it has neither {FILE_NAME} nor {MODEL}.")
+
+
+def _absence(folder: Path) -> UserError:
+    status, outcome = read_status(folder)
+    if "cause" in outcome:
+        return UserError(f"There is no model: the run {folder.name} {status}: {outcome['cause']}.")
+    if status != "done":
+        return UserError(f"There is no model yet: the run {folder.name} is {status}.")
+    reasons = {
+        "none": "It was trained with --keep none.",
+        "best": "--keep best, the default, deletes the model of a draw that another has beaten.",
+    }
+    return UserError(
+        f"The run {folder} has no {MODEL}. {reasons.get(outcome.get('keep', ''), 'It was lost.')} "
+        "To train it again, delete that folder and repeat `datjax run` with --keep all."
+    )
