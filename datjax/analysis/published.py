@@ -15,7 +15,7 @@ __all__: list[str] = []
 
 STEPS = 5000
 # What the paper never did, and the values that say so.
-PLAIN_TRAINING = {"average": "none", "frozen": False}
+PLAIN_TRAINING = {"average": "none", "frozen": False, "grey": False, "balance": "none"}
 
 
 class Figure(NamedTuple):
@@ -97,8 +97,6 @@ def departures(board: Board, row: Row, one: Published) -> list[str]:
         for name, exponents in one.search.items()
         if name in row.method.space and not _searches(row.method, {name: exponents})
     ]
-    if board.dataset.options.get("grey"):
-        found.append("grey digits (paper: coloured)")
     return found
 
 

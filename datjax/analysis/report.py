@@ -79,9 +79,9 @@ def is_flagged(board: Board, cell: Cell) -> bool:
 
 def searched(results: Sequence[Result]) -> dict[str, list[Any]]:
     """The settings that differ among these runs of one method, with their values."""
-    values = defaultdict(list)
+    values: dict[str, list[Any]] = defaultdict(list)
     for result in results:
         for name, value in result.hparams.items():
             if value not in values[name]:
                 values[name].append(value)
-    return {name: found for name, found in values.items() if len(found) > 1 and name != "run_seed"}
+    return {name: found for name, found in values.items() if len(found) > 1}

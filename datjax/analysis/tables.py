@@ -11,6 +11,7 @@ from datjax.analysis.progress import troubles
 from datjax.analysis.report import Report, is_flagged, overall, rows_across, searched
 from datjax.analysis.scores import Board, Cell, Row, estimate, on_one_domain
 from datjax.data.messages import counted, some
+from datjax.study.selection import Chosen
 
 __all__: list[str] = []
 
@@ -129,8 +130,19 @@ def _warnings(board: Board) -> list[str]:
 def _notes(board: Board) -> Iterator[str]:
     if board.kind == "final":
         yield "A final model trains on every domain, so it has no test score."
+    untrained = [
+        f"{row.label} ({count} of {len(row.average.chosen)})"
+        for row in board.rows
+        if (count := sum(map(_is_untrained, row.average.chosen)))
+    ]
+    if untrained:
+        yield f"Models chosen at step 0, before they could learn: {', '.join(untrained)}."
     if board.rule == "oracle":
         yield "The oracle chooses on the test domain, so its scores are optimistic."
+
+
+def _is_untrained(chosen: Chosen) -> bool:
+    return chosen.record["step"] == 0 and len(chosen.result.records) > 1
 
 
 def _published_lines(board: Board, row: Row) -> Iterator[Line]:
@@ -155,10 +167,10 @@ def _protocol_notes(board: Board) -> list[str]:
     if not by_label:
         return ["The paper has no figure to set beside these."] if board.kind != "final" else []
     first = next(iter(by_label.values()))
-    shared = [text for text in first if all(text in found for found in by_label.values())]
+    shared = [text for text in first if all(text in texts for texts in by_label.values())]
     others = defaultdict(list)
-    for label, found in by_label.items():
-        if own := [text for text in found if text not in shared]:
+    for label, texts in by_label.items():
+        if own := [text for text in texts if text not in shared]:
             others["; ".join(own)].append(label)
     notes = [f"The protocol differs: {'; '.join(shared)}."] if shared else []
     notes += [f"The protocol differs for {', '.join(who)}: {text}." for text, who in others.items()]

@@ -4,11 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pydantic
 
-from datjax.data.sources import BENCHMARKS, Source
 from datjax.errors import UserError, plain
 from datjax.metrics import record_key
 from datjax.study.manifest import FILE_NAME, Dataset, Manifest, Method, Run
@@ -23,6 +22,9 @@ from datjax.study.records import (
     json_lines,
     read_study,
 )
+
+if TYPE_CHECKING:
+    from datjax.data.sources import Source
 
 __all__: list[str] = []
 
@@ -105,12 +107,14 @@ def _runs_in(file: Path, done: bool) -> Iterator[Found]:
             yield Found(args, file.parent, done, ordered)
 
 
-def _benchmark(record_name: str) -> Source | None:
+def _benchmark(record_name: str) -> "Source | None":
+    from datjax.data.sources import BENCHMARKS  # loads the readers, which our own studies spare
+
     by_record_name = {plain(source.record_name): source for source in BENCHMARKS.values()}
     return by_record_name.get(plain(record_name))
 
 
-def _dataset(name: str, source: Source | None, runs: Sequence[Found]) -> Dataset:
+def _dataset(name: str, source: "Source | None", runs: Sequence[Found]) -> Dataset:
     keys = {key for run in runs for key in run.records[0]}
     envs = [int(match[1]) for key in keys if (match := re.fullmatch(r"env(\d{1,4})_\w+", key))]
     held_out = {env for run in runs for env in run.args.test_envs + (run.args.val_envs or ())}
@@ -164,7 +168,7 @@ def _run(args: Arguments, name: str, label: str, dataset: Dataset, has_single: b
     return run
 
 
-def _result(found: Found, run: Run, source: Source | None) -> Result:
+def _result(found: Found, run: Run, source: "Source | None") -> Result:
     # Beside a validation domain, OoD-Bench scores a whole test domain as its `out` split. Its
     # version of 2021, which spells the data set's name thus, scores it as `in`, as selection does.
     if run.val_envs and found.args.dataset != "NICOMixed":

@@ -45,6 +45,13 @@ def test_beside_a_validation_domain_other_rules_see_too_much(datjax, study, rule
     assert ["--select ood-validation" in text for text in cell["warnings"]] == [True] * warned
 
 
+def test_says_when_the_first_checkpoint_was_the_best(datjax, study):
+    study.add("erm", (2,), [57, 57, 54], [85, 85, 10], val_envs=(1,))
+    study.add("irm", (2,), [57, 55, 54], [85, 50, 10], val_envs=(1,))
+    printed = words(datjax("report", study.write(), "--select", "ood-validation").out)
+    assert "chosen at step 0, before they could learn: irm (1 of 1)." in printed
+
+
 def test_leave_one_out_says_which_runs_it_lacks(datjax, study):
     for test_env in (0, 2):
         study.add("erm", (test_env,), [70, 70, 70])

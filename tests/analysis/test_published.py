@@ -1,15 +1,22 @@
 import statistics
 import tomllib
 from importlib import resources
+from pathlib import Path
 
 import pytest
 
 from datjax.algorithms import ALGORITHMS
+from datjax.analysis.published import departures, published
+from datjax.analysis.scores import boards
 from datjax.data.sources import BENCHMARKS
 from datjax.settings import LogUniform, Range
+from datjax.study.config import Config, read_config
 from datjax.study.manifest import Method
-from tests.analysis.studies import Builder, dataset, read_cells, words
+from datjax.study.planning import plan_study
+from datjax.study.records import Result, Study
+from tests.analysis.studies import Builder, dataset, read_cells, record, words
 
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 PAPER = tomllib.loads((resources.files("datjax.analysis") / "published.toml").read_text("utf-8"))
 
 # The column "Avg" of Table 1, which the package does not store.
@@ -127,3 +134,24 @@ def test_single_sources_have_their_own_tables(datjax, tmp_path):
 def test_a_users_folder_named_like_a_benchmark_has_no_figures(datjax, tmp_path):
     Builder(tmp_path, pacs=dataset()).fill("erm", [[70] * 3]).write()
     assert "no figure" in datjax("report", tmp_path, "--against", "paper").out
+
+
+@pytest.mark.parametrize(
+    "name", ["table1", "table2-3", "table7-9", "table11-12", "table13", "imagenet9"]
+)
+def test_each_experiment_follows_the_protocol_of_its_figures(name):
+    """The experiment files and the published protocols were written apart, from the paper."""
+    manifest = plan_study(
+        read_config(EXPERIMENTS / f"{name}.toml"), Config(draws=1, trials=1)
+    ).manifest
+    results = [
+        Result(run, Path(), "done", [record(0, [70] * 4) | {"hparams": manifest.values(run)}])
+        for run in manifest.runs
+    ]
+    found = {
+        (board.name, row.label): departures(board, row, published(board, row)[0])
+        for board in boards(Study(Path(), manifest, results))
+        for row in board.rows
+    }
+    assert found
+    assert found == {key: ["draws 1 (paper: 20)", "trials 1 (paper: 3)"] for key in found}

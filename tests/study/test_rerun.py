@@ -1,6 +1,7 @@
 import tomllib
 
 import pytest
+import tomli_w
 
 from datjax.study.manifest import Method
 from datjax.study.records import read_study
@@ -47,3 +48,17 @@ def test_names_the_domains_as_the_run_took_them(tmp_path, test_envs, kind, expec
     study = read_study(builder.write())
     config = rerun_config(study, study.results[0])
     assert {key: value for key, value in config.items() if key.endswith("_domain")} == expected
+
+
+@pytest.mark.slow
+def test_the_file_trains_a_drawn_model_again(datjax, tmp_path):
+    flags = ["--data", "tinted-digits", "--algorithm", "dat", "--steps", 20, "--seed", 3]
+    datjax("run", *flags, "--draws", 2, "--set", "batch_size=16", "--out", tmp_path / "search")
+    search = read_study(tmp_path / "search")
+    (drawn,) = (result for result in search.results if result.run.draw == 1)
+    (tmp_path / "one.toml").write_text(tomli_w.dumps(rerun_config(search, drawn)))
+    datjax("run", tmp_path / "one.toml", "--out", tmp_path / "again")
+
+    (again,) = read_study(tmp_path / "again").results
+    for key in ("step", "loss", "env0_out_acc", "env3_in_acc"):
+        assert [one[key] for one in again.records] == [one[key] for one in drawn.records]
