@@ -97,17 +97,19 @@ def test_a_damaged_cache_is_rebuilt(paths, options, which):
         assert_loads(paths, options)
 
 
-def test_memory_does_not_grow_with_the_pixels(paths, options):
+def test_memory_does_not_grow_with_the_pixels(paths, options, monkeypatch):
+    monkeypatch.setattr("datjax.data.decoding.CHUNK", 4)  # one or two are held, as threads race
+
     def peak(count):
         tracemalloc.start()
         try:
-            decode(paths[:1] * count, replace(options, image_size=128), Path(str(count)))
+            decode(paths[:1] * count, replace(options, image_size=512), Path(str(count)))
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
-    few = peak(192)
-    assert peak(960) - few < 0.15 * (960 - 192) * 128 * 128 * 3
+    few = peak(20)
+    assert peak(200) - few < 0.1 * (200 - 20) * 512 * 512 * 3
 
 
 def test_too_little_space_is_refused_before_any_decoding(paths, options, reads, monkeypatch):
