@@ -1,0 +1,71 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from datjax import UserError, fit, load
+from datjax.training.exporting import checked_difference, serialized
+from datjax.training.saved import write_model
+from tests.shipping import patients, untrained
+
+
+def export(datjax, model, folder):
+    out = folder / "new" / "model.jaxexport"
+    assert datjax("export", model, "--out", out).out == f"{out}\n{out}.json\n"
+    about = json.loads(out.with_name("model.jaxexport.json").read_text())
+    return jax.export.deserialize(bytearray(out.read_bytes())), about
+
+
+def test_a_table_is_encoded_from_the_description_alone(datjax, tmp_path):
+    frame = patients(classes=(7, 3))
+    settings = {"steps": 20, "width": 8, "eval_every": 10, "devices": 1}
+    model = fit(frame[["weight", "pain", "age"]], frame.y, frame.site, "erm", **settings)
+    model.save(tmp_path / "model")
+    exported, about = export(datjax, tmp_path / "model", tmp_path)
+    assert exported.platforms == ("cpu", "cuda", "tpu")
+    assert about["classes"] == [3, 7]
+
+    frame.loc[1, "pain"] = None
+    raw = np.column_stack(
+        [
+            frame[column["name"]].map({name: i for i, name in enumerate(column["categories"])})
+            if column["categories"]
+            else frame[column["name"]]
+            for column in about["input"]["columns"]
+        ]
+    ).astype(about["input"]["dtype"])
+    for rows in (1, 150):
+        expected = model.predict_proba(frame[:rows])
+        np.testing.assert_allclose(exported.call(raw[:rows]), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("model", "algorithm", "batch"),
+    [
+        ("mlp", "mtl", 64),
+        pytest.param("mlp", "arm", 64, marks=pytest.mark.slow),
+        pytest.param("mlp", "ensemble-uat", None, marks=pytest.mark.slow),
+        pytest.param("mnist-cnn", "erm", None, marks=pytest.mark.slow),
+        pytest.param("resnet18", "erm", None, marks=pytest.mark.slow),
+        pytest.param("dinov2-small", "erm", None, marks=pytest.mark.slow),
+    ],
+)
+def test_image_models_are_exported(datjax, tmp_path, model, algorithm, batch):
+    saved = untrained(model, algorithm, context_width=2)
+    write_model(tmp_path / "model", saved)
+    exported, about = export(datjax, tmp_path / "model", tmp_path)
+    assert (about["input"]["shape"], about["input"]["dtype"]) == ([batch, 16, 16, 3], "uint8")
+    assert about["classes"] == list(load(tmp_path / "model").classes)
+    assert str(exported.in_avals[0].shape[0]) == str(batch or "batch")
+
+
+def test_an_artefact_that_differs_is_refused():
+    with pytest.raises(UserError, match="differ from the model's"):
+        checked_difference(untrained("mlp", width=4), serialized(untrained("mlp", width=5)))
+
+
+def test_out_cannot_replace_a_model_or_pose_as_onnx(datjax, tmp_path):
+    write_model(file := tmp_path / "model.safetensors", untrained("mlp", width=4))
+    for out in (file, tmp_path / "model.onnx"):
+        assert f"no {out.suffix} file" in datjax("export", file, "--out", out, status=2).err

@@ -1,0 +1,58 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from datjax.study.records import read_study, write_records
+from tests.shipping import COLUMNS, SMALL, patients, train
+
+NONE = ("--test-domain", "none")
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("final")
+    patients().to_csv(table := folder / "patients.csv", index=False)
+    flags = "--algorithm", "erm,mtl", "--test-domain", "b,c", "--draws", 2
+    train("--data", table, *COLUMNS, *SMALL, *flags, "--out", folder / "study")
+    return folder / "study"
+
+
+@pytest.fixture
+def study(trained, tmp_path):
+    """MTL's draw 0 has the best single score and ERM's draw 1 the best mean."""
+    scores = {("erm", 0): (0.5, 0.6), ("erm", 1): (0.7, 0.8), ("mtl", 0): (0.9, 0.5)}
+    folder = shutil.copytree(trained, tmp_path / "study")
+    for result in read_study(folder).results:
+        (env,) = result.run.test_envs
+        score = scores.get((result.run.method, result.run.draw), (0.6, 0.6))[env - 1]
+        records = [record | {f"env{env}_in_acc": score} for record in result.records]
+        write_records(result.folder / "results.jsonl", records)
+    return folder
+
+
+def test_the_best_mean_is_retrained_on_all_domains(datjax, study, tmp_path):
+    printed = datjax("run", "--from", study, *NONE, "--out", tmp_path / "final")
+    assert "erm, draw 1 of trial 0" in printed.err
+    assert "75.0%. As the best of 4, that is an optimistic estimate." in printed.err
+    (final,) = read_study(tmp_path / "final").results
+    draws = {r.run.draw: r.hparams for r in read_study(study).results if r.run.method == "erm"}
+    assert (final.run.method, final.run.test_envs, final.status) == ("erm", (), "done")
+    assert final.hparams == draws[1] != draws[0]
+    assert np.isfinite([final.records[-1][f"env{env}_out_acc"] for env in range(3)]).all()
+    again = datjax("run", "--from", tmp_path / "final", *NONE, status=2)
+    assert "holds no domain out" in again.err
+
+
+def test_algorithm_limits_the_choice(datjax, study, tmp_path):
+    flags = "--algorithm", "MTL", "--out", tmp_path / "final", "--dry-run"
+    assert "mtl, draw 0 of trial 0" in datjax("run", "--from", study, *NONE, *flags).err
+
+
+def test_only_what_is_finished_on_every_domain_competes(datjax, study, tmp_path):
+    arguments = "run", "--from", study, *NONE, "--out", tmp_path / "final", "--dry-run"
+    shutil.rmtree(study / "patients_erm_test1_draw1_trial0")
+    assert "mtl, draw 0 of trial 0" in datjax(*arguments).err
+    for folder in study.glob("*_test1_*"):
+        shutil.rmtree(folder)
+    assert "no method that is finished" in datjax(*arguments, status=2).err
