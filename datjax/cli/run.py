@@ -1,12 +1,13 @@
 """`datjax run`: plan a study, train what is missing, and print its report."""
 
+import contextlib
 import functools
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from datjax.errors import choose
+from datjax.errors import UserError, choose
 
 __all__: list[str] = []
 
@@ -25,6 +26,7 @@ _study = functools.partial(_flag, "The study")
 _model = functools.partial(_flag, "Model and training")
 _data = functools.partial(_flag, "Your own data")
 _machine = functools.partial(_flag, "This machine")
+_cluster = functools.partial(_flag, "Several machines")
 
 
 def run(
@@ -99,6 +101,22 @@ def run(
     devices: Annotated[
         Count, _machine("That one run is split over. Default: all.", "N", envvar="DATJAX_DEVICES")
     ] = None,
+    workers: Annotated[
+        Count, _machine("That share the runs. Default: one a GPU, or 8 in Slurm.", "N", min=1)
+    ] = None,
+    launcher: Annotated[
+        str, _cluster("Where workers start. Default: local.", "local|slurm")
+    ] = "local",
+    slurm: Annotated[
+        Texts, _cluster("An option of sbatch, such as gpus=1. Repeat it.", "KEY=VALUE")
+    ] = None,
+    distributed: Annotated[
+        bool,
+        _cluster("Split each run over hosts that all run this command.", None, "--distributed"),
+    ] = False,
+    coordinator: Annotated[Text, _cluster("Process 0, if no cluster tells.", "HOST:PORT")] = None,
+    processes: Annotated[Count, _cluster("Their number, if no cluster tells.", "N", min=1)] = None,
+    rank: Annotated[Count, _cluster("This one's, from 0, if no cluster tells.", "N", min=0)] = None,
     stream: Annotated[
         bool, _machine("Keep the data off the device even if they fit.", None, "--stream")
     ] = False,
@@ -116,13 +134,26 @@ def run(
     from datjax.cli.request import read_request
     from datjax.cli.stopping import resumable
     from datjax.study.growth import grown
+    from datjax.study.launch_hosts import connected
     from datjax.study.machine import Machine
     from datjax.study.planning import plan_study
     from datjax.study.running import keep_compilations, run_study
 
+    launcher = choose(launcher, ("local", "slurm"), "launcher")
+    distributed = distributed or (coordinator, processes, rank) != (None, None, None)
+    if slurm and launcher != "slurm":
+        raise UserError("--slurm needs --launcher slurm.")
+    if distributed and (launcher != "local" or workers or devices):
+        raise UserError(
+            "--distributed gives each run every device of every host. "
+            "Leave out --launcher, --workers and --devices."
+        )
     machine = Machine(
         cache_dir=cache_dir and cache_dir.expanduser(),
         devices=devices,
+        workers=1 if distributed else workers,
+        launcher=launcher,  # type: ignore[arg-type]
+        slurm=tuple(slurm or ()),
         keep=choose(keep, ("best", "all", "none"), "value of --keep"),  # type: ignore[arg-type]
         stream=stream,
         steps_per_call=steps_per_call,
@@ -138,8 +169,11 @@ def run(
         return
 
     keep_compilations(machine)
-    with resumable():
+    hosts = connected(coordinator, processes, rank) if distributed else contextlib.nullcontext(True)
+    with hosts as leading, resumable():
         failed = run_study(plan, folder, machine)
+    if not leading:
+        return
     rules = {dataset.rule for dataset in plan.manifest.datasets.values()}
     report(folder, select=rules.pop() if len(rules) == 1 else None)
     if about := request.about():

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from datjax.algorithms import record_name
+from datjax.algorithms.base import HParams
 from datjax.data.augment import AUGMENTATIONS
 from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
@@ -16,6 +17,7 @@ from datjax.data.preprocessing import ArrayPreprocessing, Preprocessing, fit_pre
 from datjax.data.sampling import make_sampler
 from datjax.data.sources import Source, find_source
 from datjax.data.splits import Split, split_domain
+from datjax.errors import UserError
 from datjax.plugins import Plugin
 from datjax.settings import declared, fill, seed_hash
 from datjax.study.machine import Machine
@@ -47,6 +49,7 @@ class Workshop:
     ) -> None:
         self.manifest, self.plugins, self.machine = manifest, plugins, machine
         self.placement = on_devices(machine.devices)
+        self.on_job: Callable[[Run, Job, Card], None] | None = None
         self._sources = dict(sources)
         self._latest: dict[str, tuple[Any, Any]] = {}
 
@@ -73,7 +76,13 @@ class Workshop:
             self._sources[run.dataset] = find_source(location, options)
         source = self._sources[run.dataset]
         key = run.dataset, options, run.trial if source.by_trial else 0
-        return self._remember("data", key, lambda: source.load(options, run.trial))
+        data = self._remember("data", key, lambda: source.load(options, run.trial))
+        if self.manifest.datasets[run.dataset].fingerprint not in ("", data.fingerprint):
+            raise UserError(
+                f"The data {run.dataset} that this process reads are not those that the study "
+                "began with. Restore them, or start a new study with --out."
+            )
+        return data
 
     def splits(self, run: Run) -> dict[int, Split]:
         """With a validation domain nothing is held back, and `out` is a sample of what is seen."""
@@ -119,23 +128,27 @@ class Workshop:
             domain_size=np.bincount(data.domain).max(),
         )
 
-    def job(self, run: Run) -> tuple[Job, Card]:
-        data, card, rows = self.data(run), self.card(run), self.training_rows(run)
-        settings = fill(RunSettings, card.settings)
-        if settings.frozen:
-            data = self._features(run, card)
-            scaling = fit_preprocessing(data, self.options(run), np.concatenate(rows))
-            assert isinstance(scaling, ArrayPreprocessing)
-            card = card.model_copy(update={"feature_scaling": scaling})
-        inputs, hp = card.feature_scaling or card.preprocessing, card.hparams()
+    def program(self, card: Card) -> tuple[Program, HParams, RunSettings]:
+        settings, hp = fill(RunSettings, card.settings), card.hparams()
         program = Program(
             algorithm=find_algorithm(card.algorithm),
             task=card.task(self.placement.dtype(settings.precision)),
             placement=self.placement.for_batch(hp.batch_size),
-            pixels=inputs.pixels,
+            pixels=(card.feature_scaling or card.preprocessing).pixels,
             augmentation=AUGMENTATIONS[settings.augment],
             averaging=settings.average != "none",
         )
+        return program, hp, settings
+
+    def job(self, run: Run) -> tuple[Job, Card]:
+        data, card, rows = self.data(run), self.card(run), self.training_rows(run)
+        if card.settings["frozen"]:
+            data = self._features(run, card)
+            scaling = fit_preprocessing(data, self.options(run), np.concatenate(rows))
+            assert isinstance(scaling, ArrayPreprocessing)
+            card = card.model_copy(update={"feature_scaling": scaling})
+        inputs = card.feature_scaling or card.preprocessing
+        program, hp, settings = self.program(card)
         job = Job(
             program=program,
             hp=hp,
@@ -153,6 +166,8 @@ class Workshop:
             pretrained=None if settings.frozen else pretrained(card),
             steps_per_call=self.machine.steps_per_call,
         )
+        if self.on_job:
+            self.on_job(run, job, card)
         return job, card
 
     def _feed(self, data: DomainData, inputs: Preprocessing) -> Feed:

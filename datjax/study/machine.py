@@ -12,7 +12,10 @@ Keep = Literal["best", "all", "none"]
 @dataclass(frozen=True)
 class Machine:
     cache_dir: Path | None = None
-    devices: int | None = None  # that one run is split over; None is all
+    devices: int | None = None  # that one run is split over; None is all that its process sees
+    workers: int | None = 1  # processes that share the runs; None is one for each GPU
+    launcher: Literal["local", "slurm"] = "local"
+    slurm: tuple[str, ...] = ()  # options of sbatch, as KEY=VALUE
     keep: Keep = "best"
     stream: bool = False
     steps_per_call: int | None = None

@@ -36,6 +36,10 @@ def _bars() -> Progress:
     )
 
 
+def hide_bars() -> None:
+    _bars().disable = True
+
+
 @contextmanager
 def counting(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes how many of `total` are done."""

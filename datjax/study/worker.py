@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import shutil
 import time
 import traceback
@@ -20,6 +21,7 @@ from datjax.study.jobs import Workshop, pretrained
 from datjax.study.manifest import Manifest, Run
 from datjax.study.progress import counting, duration
 from datjax.study.records import CHECKPOINTS, DONE, MODEL, RECORDS, STOPPED, Record
+from datjax.training import hosts
 from datjax.training.arrays import to_arrays
 from datjax.training.card import Card
 from datjax.training.evaluation import majority_logits, score_splits
@@ -45,20 +47,25 @@ def _has_ended(study: Path, run: Run) -> bool:
     return any(line.get("status") == "diverged" for line in records.json_lines(folder / STOPPED))
 
 
-def work(study: Path, workshop: Workshop, runs: Sequence[Run]) -> None:
-    """Returns when each of `runs` has ended, whether here or in another process."""
+def work(
+    study: Path, workshop: Workshop, runs: Sequence[Run], since: float = math.inf, wait: bool = True
+) -> None:
+    """With `wait`, returns when each of `runs` has ended, whether here or in another process.
+
+    A run that another process has failed at, after the time `since`, is not tried again.
+    """
     todo, taken = unfinished(study, runs), []
     with counting("Runs", len(runs), done=len(runs) - len(todo)) as on_runs:
         for number, run in enumerate(todo, start=len(runs) - len(todo) + 1):
-            if not _claim(study, workshop, run, timeout=GLANCE):
+            if not _claim(study, workshop, run, since, timeout=GLANCE):
                 taken.append(run)
             on_runs(number - len(taken))
-    for run in taken:
+    for run in taken if wait else ():
         log.info("Waiting for %s, which another process is training.", run.name)
-        _claim(study, workshop, run, timeout=-1)
+        _claim(study, workshop, run, since, timeout=-1)
 
 
-def _claim(study: Path, workshop: Workshop, run: Run, timeout: float) -> bool:
+def _claim(study: Path, workshop: Workshop, run: Run, since: float, timeout: float) -> bool:
     folder = study / run.name
     folder.mkdir(exist_ok=True)
     try:
@@ -66,7 +73,8 @@ def _claim(study: Path, workshop: Workshop, run: Run, timeout: float) -> bool:
     except filelock.Timeout:
         return False
     with lock:
-        if not _has_ended(study, run):
+        just_failed = (folder / STOPPED).exists() and (folder / STOPPED).stat().st_mtime > since
+        if not _has_ended(study, run) and not just_failed:
             _attempt(study, workshop, run)
     _prune(study, workshop.manifest, run)
     return True
@@ -86,6 +94,7 @@ def _attempt(study: Path, workshop: Workshop, run: Run) -> None:
     folder, name = study / run.name, title(workshop.manifest, run)
     for leftover in (folder / DONE, folder / STOPPED, *folder.glob(".*.partial")):
         leftover.unlink(missing_ok=True)
+    hosts.from_leader(run.model_dump_json())
     stopped: dict[str, Any]
     try:
         log.info("%s: done in %s", name, duration(_train(study, workshop, run)))
@@ -100,6 +109,8 @@ def _attempt(study: Path, workshop: Workshop, run: Run) -> None:
         write_text(folder / "err.txt", "".join(traceback.format_exception(error)))
     write_text(folder / STOPPED, json.dumps(stopped) + "\n")
     log.warning("%s %s: %s", name, stopped["status"], stopped["cause"])
+    if stopped["status"] == "failed" and hosts.several():
+        raise ChildProcessError("After a failed run, the hosts are no longer in step")
 
 
 def _cause(error: Exception) -> str:

@@ -37,7 +37,7 @@ def save(folder: Path, snapshot: Snapshot) -> None:
     )
     folder.mkdir(exist_ok=True)
     target = folder.resolve() / str(max(numbers, default=0) + 1)
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+    with _checkpointer() as checkpointer:
         try:
             checkpointer.save(target, items)
         except ValueError as error:  # TensorStore's form of a failed write
@@ -53,7 +53,7 @@ def restore(folder: Path) -> Snapshot | None:
 
         items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), facts=ocp.args.JsonRestore())
         try:
-            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+            with _checkpointer() as checkpointer:
                 found = checkpointer.restore(folder.resolve() / str(number), items)
             snapshot = Snapshot(found["arrays"], found["facts"]["facts"])
             if snapshot.checksum() == found["facts"]["checksum"]:
@@ -62,6 +62,15 @@ def restore(folder: Path) -> Snapshot | None:
             pass
         log.warning("%s is damaged, so the run repeats the steps before it.", folder / str(number))
     return None
+
+
+def _checkpointer() -> Any:
+    """For process 0 alone. Left to itself, Orbax would wait for the other hosts."""
+    import orbax.checkpoint as ocp
+
+    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(alone))
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _numbers(folder: Path) -> list[int]:

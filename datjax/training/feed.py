@@ -32,8 +32,8 @@ def receive(table: Examples | None, sent: Any) -> Examples:
 class Feed:
     def __init__(self, examples: Examples, placement: Placement, stream: bool = False) -> None:
         self.examples = examples
-        resident = not stream and placement.holds(examples.x)
-        self._table = placement.put(examples) if resident else None
+        self.resident = not stream and placement.holds(examples.x)
+        self._table = placement.put(examples) if self.resident else None
 
     def table(self, placement: Placement) -> Examples | None:
         """All the data if they are resident. Every mesh replicates them, so nothing is copied."""

@@ -14,13 +14,14 @@ import numpy as np
 from datjax.algorithms.base import HParams, Metrics
 from datjax.data.sampling import Sampler
 from datjax.data.splits import Split
-from datjax.training import checkpoints, evaluation
+from datjax.training import checkpoints, evaluation, hosts
 from datjax.training.arrays import Arrays, from_arrays, to_arrays
 from datjax.training.averaging import Segments, shares
+from datjax.training.compiled import Compiled, compile_run
 from datjax.training.feed import Feed
 from datjax.training.settings import RunSettings
 from datjax.training.signals import HeldSignals
-from datjax.training.step import Carry, Program, Steps, Weights, advance, refresh, start
+from datjax.training.step import Carry, Program, Steps, Weights, refresh
 
 __all__: list[str] = []
 
@@ -42,6 +43,10 @@ class Job:
     metric: str = "accuracy"
     pretrained: Mapping[str, Any] | None = None
     steps_per_call: int | None = None
+
+    def compiled(self) -> Compiled:
+        lengths = self.settings.interval, self.steps_per_call
+        return compile_run(self.program, self.hp, self.feed, self.pretrained, *lengths)
 
 
 @dataclass(frozen=True)
@@ -87,16 +92,15 @@ class Training:
             tuple, out_shardings=self.placement.sharding()
         )(keys)
         self.table = job.feed.table(self.placement)
-        self.carry = start(job.program, self.hp, start_key, job.pretrained)
+        start, self.advance, self.length = job.compiled()
+        self.carry: Carry = start(self.hp, start_key, job.pretrained)
         self.progress, self.segments = Progress(), Segments(job.settings.swad_tolerance)
         self.best: Arrays = {}
-        self.length = job.steps_per_call or self.placement.steps_per_call(
-            job.settings.interval, self.carry.state.params
-        )
         self._unread: list[tuple[range, Metrics]] = []
         self._signals, self._saved_at = HeldSignals(), time.monotonic()
-        if hooks.checkpoints and (snapshot := checkpoints.restore(hooks.checkpoints)):
-            self._restore(snapshot)
+        snapshot = hooks.checkpoints and checkpoints.restore(hooks.checkpoints)
+        if parts := hosts.from_leader(list(snapshot or ())):
+            self._restore(checkpoints.Snapshot(*parts))
 
     def run(self) -> None:
         settings, progress = self.job.settings, self.progress
@@ -127,16 +131,21 @@ class Training:
         return part.start + np.arange(self.length)
 
     def _advance(
-        self, program: Program, carry: Carry, part: range, examples: Any, share: np.ndarray
+        self,
+        advance: Callable[..., Any],
+        carry: Carry,
+        part: range,
+        examples: Any,
+        share: np.ndarray,
     ) -> tuple[Carry, Metrics]:
         steps = Steps(examples, share.astype(np.float32), self._padded(part) < part.stop)
-        return advance(program, self.hp, self.step_key, self.table, carry, steps)
+        return advance(self.hp, self.step_key, self.table, carry, steps)
 
     def _step_until(self, stop: int) -> None:
         began = time.perf_counter()
         for part, examples in self._calls(range(self.progress.done, stop)):
             share = shares(self.job.settings, self._padded(part))
-            self.carry, metrics = self._advance(self.job.program, self.carry, part, examples, share)
+            self.carry, metrics = self._advance(self.advance, self.carry, part, examples, share)
             # Reading the call before this one keeps the device busy while the host waits.
             self._read_metrics()
             self._unread.append((part, metrics))
@@ -234,11 +243,12 @@ class Training:
         if not self.job.program.task.live_batch_norm:
             return self.placement.put(mean)
         program = dataclasses.replace(self.job.program, learning=False)
+        advance = dataclasses.replace(self.job, program=program).compiled().advance
         state = jax.tree.map(np.array, self.carry.state).replace(**mean._asdict())
         carry = self.placement.put(Carry(state, jax.tree.map(np.array, mean)))
         batches = range(min(STATISTICS_BATCHES, self.job.settings.steps))
         for part, examples in self._calls(batches, stream=1):
-            carry, _ = self._advance(program, carry, part, examples, 1 / (1 + self._padded(part)))
+            carry, _ = self._advance(advance, carry, part, examples, 1 / (1 + self._padded(part)))
             jax.block_until_ready(carry)
             self._pause()
         assert carry.average
@@ -248,10 +258,13 @@ class Training:
 
     def _pause(self) -> None:
         """Called wherever the run could be taken up again."""
-        if self._signals.waiting or time.monotonic() - self._saved_at > self.hooks.checkpoint_every:
+        late = time.monotonic() - self._saved_at > self.hooks.checkpoint_every
+        stop, due = hosts.largest(max(self._signals.waiting, default=0), late)
+        if stop or due:
             self.save()
-        if self._signals.waiting:
-            self._signals.deliver()
+        if stop:
+            hosts.meet()
+            self._signals.deliver(stop)
 
     def save(self) -> None:
         self._read_metrics()

@@ -31,9 +31,12 @@ class HeldSignals:
         while self.waiting:
             signal.raise_signal(self.waiting.pop())
 
-    def deliver(self) -> None:
+    def deliver(self, number: int) -> None:
+        """`number` may have come to another of the run's processes."""
+        self._hold(number, None)
         self.__exit__()
         self.__enter__()
 
     def _hold(self, number: int, frame: FrameType | None) -> None:
-        self.waiting = [number]
+        if number not in self.waiting:
+            self.waiting.append(number)

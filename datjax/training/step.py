@@ -62,7 +62,6 @@ class Steps(NamedTuple):
     real: Any  # false for the steps that only pad the call to its compiled length
 
 
-@partial(jax.jit, static_argnums=0)
 def start(program: Program, hp: HParams, key: Array, pretrained: Mapping[str, Any] | None) -> Carry:
     state = program.algorithm.init(program.task, hp, key)
     if pretrained is not None:
@@ -108,7 +107,6 @@ def make_batch(program: Program, examples: Examples, key: Array) -> Batch:
     return Batch(*program.placement.keep((x, examples.y.T), axis=1), dropout_key)
 
 
-@partial(jax.jit, static_argnums=0, donate_argnames="carry")
 def advance(
     program: Program, hp: HParams, key: Array, table: Examples | None, carry: Carry, steps: Steps
 ) -> tuple[Carry, Metrics]:
