@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from datjax.cli import explain, export, identities, names, predict, report, run, status
+from datjax.cli import data, explain, export, identities, names, predict, report, run, status
 from datjax.errors import UserError
 
 __all__: list[str] = []
@@ -25,6 +25,7 @@ app.command()(export.export)
 app.command()(explain.explain)
 app.command()(identities.identities)
 app.command("list")(names.list_names)
+app.add_typer(data.app, name="data")
 
 
 class _ToStandardError(logging.Handler):

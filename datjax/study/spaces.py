@@ -25,6 +25,7 @@ class DataSettings:
     center_crop: bool = hparam(False)
     tint: float = hparam(0.05, high=0.8)
     grey: bool = hparam(False)
+    missing_flags: bool = hparam(False)
 
 
 class Layers(NamedTuple):
@@ -65,6 +66,7 @@ def data_settings(source: Source) -> dict[str, Setting]:
         "center_crop": source.kind == "images",
         "tint": source.benchmark and source.name == "tinted-digits",
         "grey": source.kind == "digits" and source.ceiling is not None,
+        "missing_flags": source.kind == "table",
     }
     return {name: setting for name, setting in declared(DataSettings).items() if applies[name]}
 
