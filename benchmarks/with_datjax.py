@@ -1,0 +1,168 @@
+"""Measurements of datjax on one device, through the code that `datjax run` uses."""
+
+import dataclasses
+import math
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import workloads
+from workloads import Size
+
+from datjax.data.domains import DomainData
+from datjax.study.ahead import by_compiled_step
+from datjax.study.config import Config, parse
+from datjax.study.jobs import Workshop
+from datjax.study.machine import Machine
+from datjax.study.planning import Plan, plan_study
+from datjax.study.records import Result, read_study
+from datjax.study.running import keep_compilations, run_study
+from datjax.training import evaluation
+from datjax.training.loop import Hooks, Job, Training
+from datjax.training.step import Steps
+
+
+def plan_for(folder: Path, size: Size, model: str, settings: dict[str, Any], **rest: Any) -> Plan:
+    """A study of ERM on the made-up data, unless `rest` says otherwise."""
+    own = size[model]
+    fixed = {"holdout": workloads.HOLDOUT, "eval_every": own["eval_every"], "steps": own["steps"]}
+    data = "cmnist"
+    if model == "resnet18":
+        data = str(folder / "photos")
+        fixed |= {"weights": "none", "batch_norm": "frozen", "image_size": own["image_size"]}
+    default = {"batch_size": own["batch"], "lr": workloads.RATES[model]}
+    study = {"data": data, "model": model, "algorithm": "erm", "set": fixed | settings}
+    config = parse(Config, study | {"default": default} | rest, "the benchmark")
+    plan = plan_study(Config(), config, folder / "cache")
+    if model == "resnet18":
+        return plan
+    source = plan.sources[data]
+    made_up = DomainData(source.domains, ("0", "1"), *workloads.digits(own["examples"]))
+    source = dataclasses.replace(source, load=lambda options, trial: made_up)
+    return dataclasses.replace(plan, sources={data: source})
+
+
+def cold_study(plan: Plan, folder: Path) -> tuple[float, list[Result]]:
+    """Its seconds and its results, with nothing decoded or compiled beforehand."""
+    scratch = Path(tempfile.mkdtemp(dir=folder))
+    machine = Machine(cache_dir=scratch / "cache", devices=1)
+    keep_compilations(machine)
+    began = time.perf_counter()
+    run_study(plan, scratch / "study", machine)
+    seconds, results = time.perf_counter() - began, read_study(scratch / "study").results
+    if stopped := [result for result in results if result.status != "done"]:
+        raise RuntimeError(f"{stopped[0].run.name} did not finish: {stopped[0].outcome}")
+    return seconds, results
+
+
+def workshop_for(plan: Plan, folder: Path) -> Workshop:
+    machine = Machine(cache_dir=folder / "cache", devices=1)
+    return Workshop(plan.manifest, plan.plugins, machine, plan.sources)
+
+
+def step(folder: Path, size: Size, model: str, algorithm: str) -> dict[str, Any]:
+    """The engine's own `step_time`, which includes sampling and ends when the device has."""
+    window = size["window"]
+    settings = {"eval_every": window, "steps": 1 + window * (1 + size["windows"])}
+    settings |= {"at": {"pgd_steps": size["pgd_steps"]}}.get(algorithm, {})
+    if algorithm == "simultaneous":
+        algorithm, settings = "dat", settings | {"order": "simultaneous"}
+    plan = plan_for(folder, size, model, settings, algorithm=algorithm)
+    job, _ = workshop_for(plan, folder).job(plan.manifest.runs[0])
+    began = time.perf_counter()
+    job.compiled()
+    compiling = time.perf_counter() - began
+    training = Training(dataclasses.replace(job, splits={}), Hooks())
+    training.run()
+    placement, timed = job.program.placement, training.progress.records[2:]
+    return {
+        "seconds": statistics.median(record["step_time"] for record in timed),
+        "compile_seconds": compiling,
+        "gigabytes": placement.peak_gigabytes() or workloads.host_gigabytes(),
+        "device": placement.devices[0].device_kind,
+        "version": f"JAX {jax.__version__}",
+    }
+
+
+def run(folder: Path, size: Size, model: str) -> dict[str, Any]:
+    """Two runs of a study. The first also decodes the data and compiles."""
+    plan = plan_for(folder, size, model, {})
+    manifest = plan.manifest.model_copy(update={"runs": plan.manifest.runs[1::-1]})
+    seconds, (_, second) = cold_study(dataclasses.replace(plan, manifest=manifest), folder)
+    warm = second.outcome["seconds"]
+    return {"seconds": warm, "cold_seconds": seconds - warm}
+
+
+def search(folder: Path, size: Size) -> dict[str, Any]:
+    """A cold search, and the time that its steps and evaluations take back to back."""
+    own = size["search"]
+    batches = {"batch_size": {"log2": [3, math.log2(own["largest_batch"])]}}
+    # Rates at which no run diverges, since one that did would end early.
+    ranges = batches | {"lr": {"log10": [-4.5, -3]}}
+    plan = plan_for(
+        folder, size, "mnist-cnn", {"steps": own["steps"]}, draws=own["draws"], search=ranges
+    )
+    seconds, results = cold_study(plan, folder)
+    workshop, busy = workshop_for(plan, folder), 0.0
+    groups = by_compiled_step(workshop, plan.manifest.runs)
+    for group in groups:
+        one_step, one_evaluation = device_seconds(workshop.job(group[0])[0], size["window"])
+        busy += len(group) * (own["steps"] * one_step + len(results[0].records) * one_evaluation)
+    counts = {"runs": len(results), "compiled_steps": len(groups)}
+    return {"seconds": seconds, "busy_seconds": busy} | counts
+
+
+def device_seconds(job: Job, window: int) -> tuple[float, float]:
+    """Of a step and of an evaluation, with the host's work done beforehand or left out."""
+    training, placement = Training(job, Hooks()), job.program.placement
+    length, calls = training.length, math.ceil(window / training.length)
+    (examples,) = job.feed.send([job.sampler.batches(range(length))], placement, axis=1)
+    steps = Steps(examples, *placement.put((np.ones(length, np.float32), np.ones(length, bool))))
+    rows = np.concatenate([part for split in job.splits.values() for part in split])
+    task = job.program.task
+    batch = evaluation.batch_size(task.input_shape, placement, task.domain_size)
+    carry = training.carry
+    for _ in ("warm", "timed"):
+        began = time.perf_counter()
+        for _ in range(calls):
+            carry, _ = training.advance(
+                training.hp, training.step_key, training.table, carry, steps
+            )
+        jax.block_until_ready(carry)
+        stepped = time.perf_counter()
+        list(
+            evaluation.predict_rows(job.program, training.hp, carry.weights, job.feed, batch, rows)
+        )
+    return (stepped - began) / (calls * length), time.perf_counter() - stepped
+
+
+def precision(folder: Path, size: Size) -> dict[str, Any]:
+    """For each precision, every seed's last accuracy on the test domain."""
+    own, names = size["precision"], ["float32", "bfloat16"]
+    study = {
+        "data": "tinted-digits",
+        "algorithm": "erm",
+        "model": own["model"],
+        "trials": own["seeds"],
+        "set": {
+            "grey": True,
+            "steps": own["steps"],
+            "eval_every": own["steps"],
+            "eval_limit": 4096,
+        },
+        "grid": {"precision": names},
+    }
+    _, results = cold_study(plan_study(Config(), parse(Config, study, "the benchmark")), folder)
+    found: dict[str, list[float]] = {name: [] for name in names}
+    for result in results:
+        accuracy = result.records[-1][f"env{result.run.test_envs[0]}_in_acc"]
+        found[result.hparams["precision"]].append(accuracy)
+    return found
+
+
+if __name__ == "__main__":
+    workloads.answer({"step": step, "run": run, "search": search, "precision": precision})
