@@ -30,6 +30,10 @@ def as_json(report: Report) -> str:
         "chosen": list(_chosen(report)),
         "unfinished": [run_data(report.study, result) for result in report.unfinished],
         "unread": [folder.name for folder in report.study.unread],
+        "datasets": {
+            name: dataset.model_dump(include={"domains", "counts", "classes", "notes"})
+            for name, dataset in report.study.manifest.datasets.items()
+        },
         "ddof": report.ddof,
     }
     return json.dumps(content, indent=2) + "\n"

@@ -1,5 +1,6 @@
 """A run's folder: its records in DomainBed's format, and how far it has come."""
 
+import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -83,7 +84,13 @@ def read_records(path: Path) -> list[Record]:
 def in_order(records: Iterable[Record]) -> list[Record]:
     """One record for each step. Of a repeated step's, the last wins."""
     by_step = {record["step"]: record for record in records if type(record.get("step")) is int}
-    return [by_step[step] for step in sorted(by_step)]
+    ordered = [by_step[step] for step in sorted(by_step)]
+    # Every line repeats these. Sharing one copy saves most of a large study's memory.
+    for earlier, later in itertools.pairwise(ordered):
+        for key in later.keys() & {"args", "hparams"}:
+            if later[key] == earlier.get(key):
+                later[key] = earlier.get(key)
+    return ordered
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:
