@@ -126,8 +126,8 @@ def advance(
             moved = Carry(state, average)
         return optax.tree.where(step.real, moved, carry), metrics
 
-    # A single step is unrolled, which keeps it out of a loop.
-    carry, metrics = jax.lax.scan(one_step, carry, steps, unroll=len(steps.real) == 1)
+    # A single step stays out of a loop. Unrolling by 1, or with True, would keep the loop.
+    carry, metrics = jax.lax.scan(one_step, carry, steps, unroll=2 if len(steps.real) == 1 else 1)
     return program.placement.keep((carry, metrics))
 
 
