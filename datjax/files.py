@@ -22,6 +22,16 @@ def check_format(found: object, what: object) -> None:
         )
 
 
+def user_path(text: str | Path) -> Path:
+    """A path as a user typed it, with `~` expanded. One that no file could have is refused."""
+    try:
+        path = Path(text).expanduser()
+        path.resolve().exists()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UserError(f"{str(text)[:200]!r} is no usable path: {str(error)[:60]}.") from None
+    return path
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary file name. What is written there becomes `path` if the block succeeds."""

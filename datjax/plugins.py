@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from datjax.errors import UserError, choose
+from datjax.errors import UserError
+from datjax.files import user_path
 
 __all__: list[str] = []
 
@@ -39,8 +40,10 @@ class Plugin:
     def load(self) -> Any:
         """Runs the file, once in a process, and returns its `name`."""
         defined = vars(_module(self.file_name, self.source, self.digest))
-        public = [name for name in defined if not name.startswith("_")]
-        return defined[choose(self.name, public, f"name in {self.file_name}")]
+        if self.name not in defined:
+            public = ", ".join(name for name in defined if not name.startswith("_"))
+            raise UserError(f"{self.file_name} defines no {self.name}. Choose from: {public}.")
+        return defined[self.name]
 
 
 def is_plugin(spec: str) -> bool:
@@ -52,7 +55,7 @@ def read_plugin(spec: str, relative_to: Path = Path()) -> Plugin:
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py") or not name:
         raise UserError(f"Say what to take from {spec}, as in FILE.py:NAME.")
-    path = relative_to / Path(file).expanduser()
+    path = relative_to / user_path(file)
     try:
         return Plugin(path.name, name, path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError) as error:

@@ -12,6 +12,7 @@ from datjax.data.domains import DomainData
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.published import FolderSet
 from datjax.errors import UserError, choose, plain
+from datjax.files import user_path
 
 __all__: list[str] = []
 
@@ -233,7 +234,7 @@ def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
     if name_or_path.lower().startswith("tfds:"):
         name = name_or_path[len("tfds:") :]
         return _own_source(re.sub(r"[/:]", "-", name), f"tfds:{name}", options)
-    path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111 (Path's raises on ~nobody)
+    path = user_path(name_or_path)
     if name_or_path and os.path.isdir(path):  # noqa: PTH112 (Path's raises on a very long name)
         return _own_source(path.resolve().name, str(path.resolve()), options)
     if os.path.isfile(path):  # noqa: PTH113

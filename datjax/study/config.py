@@ -9,6 +9,7 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from datjax.errors import UserError, choose
+from datjax.files import user_path
 from datjax.metrics import Metric
 from datjax.plugins import is_plugin
 from datjax.settings import Distribution
@@ -162,7 +163,7 @@ def _anchored(layer: L, folder: Path) -> L:
             return name
         file = name.rpartition(":")[0] if is_plugin(name) else name
         # A bare word is a name, such as a benchmark's, even where a folder has it too.
-        is_path = not file.replace("-", "_").isidentifier() and (folder / file).exists()
+        is_path = not file.replace("-", "_").isidentifier() and user_path(folder / file).exists()
         return str(folder / name) if is_path else name
 
     changed: dict[str, Any] = {
@@ -175,7 +176,7 @@ def _anchored(layer: L, folder: Path) -> L:
         changed |= {
             "algorithm": layer.algorithm and tuple(map(place, layer.algorithm)),
             "data": layer.data and tuple(_data_beside(name, folder) for name in layer.data),
-            "data_dir": layer.data_dir and str(folder / Path(layer.data_dir).expanduser()),
+            "data_dir": layer.data_dir and str(folder / user_path(layer.data_dir)),
             "variant": {label: _anchored(inner, folder) for label, inner in layer.variant.items()},
         }
     return layer.model_copy(update=changed)
@@ -185,7 +186,9 @@ def _data_beside(name: str, folder: Path) -> str:
     from datjax.data.sources import BENCHMARKS
 
     return (
-        str(folder / name) if name and name not in BENCHMARKS and (folder / name).exists() else name
+        str(folder / name)
+        if name and name not in BENCHMARKS and user_path(folder / name).exists()
+        else name
     )
 
 

@@ -108,7 +108,7 @@ def slug(name: str) -> str:
     """`name` as part of a file name. A hash keeps apart the names that had to be changed."""
     safe = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-")
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
-    return safe if safe == name else f"{safe}-{digest}".lstrip("-")
+    return safe if safe and safe == name else f"{safe}-{digest}".lstrip("-")
 
 
 def read_manifest(folder: Path) -> Manifest:

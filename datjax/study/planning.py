@@ -11,6 +11,7 @@ from datjax.algorithms import ALGORITHMS
 from datjax.data.options import DataOptions
 from datjax.data.sources import BENCHMARKS, Source, find_source
 from datjax.errors import UserError, choose, plain
+from datjax.files import user_path
 from datjax.models import MODELS
 from datjax.plugins import Plugin, is_plugin, read_plugin
 from datjax.settings import Range, declared
@@ -41,7 +42,7 @@ def plan_study(file: Config, flags: Config, cache_dir: Path | None = None) -> Pl
     config = overlaid([*presets, file, flags])
     algorithms, optional = _algorithms(config)
     plugins = {found.stored: found for found in algorithms.values() if isinstance(found, Plugin)}
-    data_dir = config.data_dir and str(Path(config.data_dir).expanduser().resolve())
+    data_dir = config.data_dir and str(user_path(config.data_dir).resolve())
     reading = {
         field.name: getattr(config, field.name)
         for field in dataclasses.fields(DataOptions)
@@ -131,7 +132,7 @@ def _method(
         plugins[plugin.stored], ranges["model"] = plugin, Range(plugin.stored)
     elif source.kind == "table" and model != "mlp":
         raise UserError(f"The model {model} needs images. For a table, use mlp or your own.")
-    if isinstance(weights, str) and (path := Path(weights).expanduser()).exists():
+    if isinstance(weights, str) and (path := user_path(weights)).exists():
         ranges["weights"] = dataclasses.replace(ranges["weights"], default=str(path.resolve()))
     name = algorithm if isinstance(algorithm, str) else algorithm.stored
     return Method(algorithm=name, space=ranges, grid=grid)

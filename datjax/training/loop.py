@@ -63,7 +63,7 @@ class Hooks:
 
 class Diverged(Exception):
     def __init__(self, step: int, what: str) -> None:
-        super().__init__(f"{what} is not finite at step {step}")
+        super().__init__(f"{what} is not finite")
         self.step = step
 
 

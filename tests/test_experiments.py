@@ -1,0 +1,107 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from datjax.algorithms import ALGORITHMS
+from datjax.study.config import Config, read_config
+from datjax.study.planning import plan_study
+from datjax.study.records import read_study
+from tests.layouts import write_tiny
+from tests.studies import cells, start
+
+FOLDER = Path(__file__).parents[1] / "experiments"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.toml"))
+
+
+def planned(name):
+    return plan_study(read_config(FOLDER / f"{name}.toml"), Config()).manifest
+
+
+@pytest.mark.parametrize(
+    ("name", "cells_of_60_runs"),
+    [
+        ("table1", 18 * (3 + 1 + 4 + 4)),
+        ("table2-3", 9 + 3),
+        ("table7-9", 3 * (3 + 4 + 4)),
+        ("table11-12", 2 * (3 + 2 + 4 + 4)),
+        ("table13", 2 * (3 + 1)),
+        ("imagenet9", 2),
+    ],
+)
+def test_the_papers_experiments_are_planned_in_full(name, cells_of_60_runs):
+    assert len(planned(name).runs) == 60 * cells_of_60_runs
+
+
+def exponents(method):
+    return [list(method.space[name].search.values) for name in ("eps", "alpha")]
+
+
+def test_the_ranges_steps_and_rules_are_the_papers():
+    ranges = {
+        "cmnist": {"dat": [[-1, 2], [-2, 1]], "at": [[-1, 1], [-2, 0]]},
+        "nico": {"dat": [[-2, -1], [-4, -3]], "at": [[-1, 0], [-2, -1]]},
+        "pacs": {"dat": [[-1, 2], [-2, 1]], "at": [[-2, -1], [-3, -2]]},
+        "terra": {"dat": [[-0.5, 0.7], [-2, -1]], "at": [[-1, 0], [-2, -1]]},
+    }
+    table1, single = planned("table1"), planned("table11-12")
+    for data, steps in {"cmnist": 10_000, "nico": 8000, "pacs": 10_000, "terra": 5000}.items():
+        uat = [[0, 0.5], [-2, -1]] if data == "terra" else ranges[data]["dat"]
+        for name, expected in (ranges[data] | {"uat": uat}).items():
+            assert exponents(table1.methods[data][name]) == expected
+            assert table1.methods[data][name].values(1, 0)["steps"] == steps
+        alone = [[-2, -1], [-3, -2]] if data == "pacs" else ranges[data]["dat"]
+        assert exponents(single.methods[data]["dat"]) == alone
+        assert all(m.values(0, 0)["average"] == "none" for m in table1.methods[data].values())
+    rules = [dataset.rule for dataset in table1.datasets.values()]
+    assert rules == ["oracle", "ood-validation", "training-domain", "training-domain"]
+
+
+def test_the_script_lists_the_experiments(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["run.py", "table7"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(FOLDER / "run.py"), run_name="__main__")
+    assert "Did you mean 'table7-9'" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_each_experiment_runs_on_tiny_data(datjax, tmp_path, name):
+    manifest, flags = planned(name), []
+    for data in manifest.datasets.keys() - {"tinted-digits"}:
+        write_tiny(data, tmp_path / "data")
+    if any("image_size" in m.space for ms in manifest.methods.values() for m in ms.values()):
+        flags = ["--image-size", 8, "--augment", "none"]
+    # Compiling is the cost here, so a first data set has every method and the others have one.
+    for number, (data, methods) in enumerate(manifest.methods.items()):
+        datjax(
+            *("run", FOLDER / f"{name}.toml", "--data", data, "--data-dir", tmp_path / "data"),
+            *("--draws", 1, "--trials", 1, "--steps", 2, "--model", "mlp", "--no-frozen"),
+            *("--set", "width=4", "depth=1", "batch_size=4", "eval_every=1", "eval_limit=16"),
+            *(flags if "image_size" in next(iter(methods.values())).space else []),
+            *(["--algorithm", list(methods)[-1]] if number else []),
+            *("--keep", "none", "--out", tmp_path / "study"),
+        )
+    assert {result.status for result in read_study(tmp_path / "study").results} == {"done"}
+    assert {cell["dataset"] for cell in cells(datjax, tmp_path / "study")} >= set(manifest.datasets)
+
+
+@pytest.mark.slow
+def test_the_demo_shows_dat_far_above_erm_without_a_warning(datjax, tmp_path):
+    demo = start("run", "--out", tmp_path)
+    out, err = demo.communicate()
+    assert demo.returncode == 0
+    assert "Try next" in out and "warning" not in err.lower()
+    means = {
+        c["algorithm"]: c["mean"] for c in cells(datjax, tmp_path) if c["test_domain"] == "-90%"
+    }
+    assert list(means) == ["erm", "irm", "at", "uat", "dat"]
+    assert means["dat"] > max(60, means["erm"] + 20)
+
+
+@pytest.mark.slow
+def test_all_the_algorithms_run_on_the_demos_data(datjax, tmp_path):
+    small = "width=4", "depth=1", "batch_size=4", "eval_every=1", "eval_limit=16"
+    datjax("run", "--algorithm", "all", "--steps", 2, "--out", tmp_path, "--set", *small)
+    assert {cell["algorithm"] for cell in cells(datjax, tmp_path)} == set(ALGORITHMS)

@@ -1,0 +1,148 @@
+import signal
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from datjax.algorithms import ALGORITHMS
+from datjax.training.arrays import to_arrays
+from datjax.training.loop import Diverged
+from datjax.training.placement import on_devices
+from datjax.training.settings import RunSettings
+from tests.training.jobs import SPLITS, X, Y, job, train, untimed
+
+
+def stop_at(number):
+    return lambda done: done == number and signal.raise_signal(signal.SIGINT)
+
+
+def assert_resumes_exactly(made, folder, stop):
+    unbroken = train(made)
+    with pytest.raises(KeyboardInterrupt):
+        train(made, on_step=stop_at(stop), checkpoints=folder)
+    seen = []
+    resumed = train(made, on_step=seen.append, checkpoints=folder)
+    assert min(seen) > stop
+    assert untimed(resumed) == untimed(unbroken)
+    chex.assert_trees_all_equal(to_arrays(resumed.carry), to_arrays(unbroken.carry))
+    chex.assert_trees_all_equal(resumed.best, unbroken.best)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (RunSettings(steps=601, eval_every=300), [0, 300, 600]),
+        (RunSettings(steps=500, eval_every=300), [0, 300, 499]),
+        (RunSettings(steps=3, eval_every=1), [0, 1, 2]),
+        (RunSettings(steps=1), [0]),
+    ],
+)
+def test_evaluations_follow_the_protocol(settings, expected):
+    done, steps = 0, []
+    while done < settings.steps:
+        done = settings.next_evaluation(done)
+        steps.append(done - 1)
+    assert steps == expected
+
+
+def test_records_hold_the_accuracy_of_each_split():
+    training = train(job("erm"))
+    params = jax.device_get(training.carry.state.params)
+    layer, head = params["featurizer"]["layer0"], params["classifier"]
+    hidden = np.maximum(X.reshape(len(X), -1) / 255 @ layer["kernel"] + layer["bias"], 0)
+    right = (hidden @ head["kernel"] + head["bias"]).argmax(-1) == Y
+    last = training.progress.records[-1]
+    for env, split in SPLITS.items():
+        assert last[f"env{env}_in_acc"] == right[split.in_rows].mean()
+        assert last[f"env{env}_out_acc"] == right[split.out_rows].mean()
+    assert [record["step"] for record in training.progress.records] == [0, 4, 8]
+    assert last["epoch"] == 8 * 4 / 22
+
+
+def test_a_record_averages_the_steps_since_the_one_before():
+    each = [r["loss"] for r in train(job("erm", eval_every=1, steps_per_call=4)).progress.records]
+    grouped = [record["loss"] for record in train(job("erm")).progress.records]
+    assert grouped == pytest.approx([each[0], np.mean(each[1:5]), np.mean(each[5:])])
+
+
+def test_the_best_ranked_weights_are_kept_and_ties_go_to_the_earliest():
+    best = train(job(), rank=lambda record: min(record["step"], 4))
+    assert best.progress.best_step == 4
+    chex.assert_trees_all_equal(best.best, train(job(steps=5)).best)
+    assert best.best["deltas"].shape == (2, 4, 4, 3)
+
+
+def test_the_accelerator_path_equals_the_cpu_path():
+    settings = {"normed": True, "augment": "domainbed", "average": "ema"}
+    single, scanned = train(job(**settings)), train(job(steps_per_call=3, **settings))
+    assert (single.length, scanned.length) == (1, 3)
+    chex.assert_trees_all_close(to_arrays(scanned.carry), to_arrays(single.carry), atol=2e-6)
+
+
+@pytest.mark.parametrize("batch_size", [4, 6])
+def test_four_devices_equal_one(batch_size):
+    one, four = (train(job("irm", n, normed=True, batch_size=batch_size)) for n in (1, 4))
+    assert four.placement.shards == {4: 4, 6: 2}[batch_size]
+    chex.assert_trees_all_close(to_arrays(four.carry), to_arrays(one.carry), atol=2e-5)
+    for ours, theirs in zip(untimed(four), untimed(one), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_a_checkpoint_of_four_devices_resumes_on_one(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(job("irm", 4, normed=True), on_step=stop_at(3), checkpoints=tmp_path)
+    resumed = train(job("irm", normed=True), checkpoints=tmp_path)
+    chex.assert_trees_all_close(resumed.best, train(job("irm", normed=True)).best, atol=2e-5)
+
+
+@pytest.mark.parametrize("stop", [1, 5])
+def test_resuming_is_exact(tmp_path, stop):
+    assert_resumes_exactly(job(), tmp_path, stop)
+
+
+def test_swad_resumes_exactly(tmp_path):
+    made = job(normed=True, average="swad", steps=12, eval_every=1, swad_tolerance=9.0, lr=0.1)
+    assert_resumes_exactly(made, tmp_path, stop=10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_every_algorithm_resumes_exactly(tmp_path, name):
+    assert_resumes_exactly(job(name, steps_per_call=1, steps=6), tmp_path, stop=3)
+
+
+@pytest.mark.parametrize("damage", ["emptied", "flipped"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
+    made = job(steps_per_call=4)
+    for stop in (1, 5):
+        with pytest.raises(KeyboardInterrupt):
+            train(made, on_step=stop_at(stop), checkpoints=tmp_path)
+    for path in (path for path in (tmp_path / "2" / "arrays").rglob("d/*") if path.is_file()):
+        content = np.frombuffer(path.read_bytes(), np.uint8)
+        path.write_bytes(b"" if damage == "emptied" else (content ^ 1).tobytes())
+    seen = []
+    resumed = train(made, on_step=seen.append, checkpoints=tmp_path)
+    assert seen == [5, 9]
+    assert untimed(resumed) == untimed(train(made))
+
+
+def test_a_new_draw_of_rates_compiles_nothing():
+    other = job(lr=0.02, eps=3.0, alpha=0.7, weight_decay=0.1)
+    assert train(other).advance is train(job()).advance
+
+
+def test_divergence_names_its_step():
+    with pytest.raises(Diverged, match="not finite") as raised:
+        train(job(lr=1e30))
+    assert raised.value.step <= 1
+
+
+def test_convolutions_take_one_step_a_call_on_a_cpu():
+    cpu = on_devices(1)
+    assert cpu.steps_per_call(100, {"kernel": np.zeros((3, 3, 2, 8))}) == 1
+    assert [cpu.steps_per_call(n, {"kernel": np.zeros((2, 8))}) for n in (100, 53, 7)] == [
+        25,
+        18,
+        7,
+    ]
