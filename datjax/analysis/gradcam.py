@@ -27,8 +27,13 @@ class Explanation(NamedTuple):
 
 
 def grad_cam(maps: Array, gradient: Array) -> Array:
-    """ReLU(Σ_k α_k A_k) of maps `[height, width, k]`, where α_k is the mean of A_k's gradient."""
-    return jax.nn.relu(maps @ gradient.mean(axis=(0, 1)))
+    """ReLU(Σ_k α_k A_k) of maps A, as `[height, width, k]`, where α is the logit's gradient.
+
+    Grad-CAM averages α over positions. Before a global mean it is the same at all of them. Before
+    attention it is not, and its average would light up patches that the model ignores, so each
+    keeps its own (HiResCAM; Draelos and Carin, 2020).
+    """
+    return jax.nn.relu((maps * gradient).sum(axis=-1))
 
 
 def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanation]:

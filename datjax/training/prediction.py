@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import softmax
 
 from datjax.errors import UserError
 from datjax.training.evaluation import batch_size
@@ -42,7 +41,7 @@ def probabilities(
             f"The model overflows on input {wild[0] + 1:,} of {len(raw):,}, whose values lie far "
             "outside those that it trained on. Check their units."
         )
-    return softmax(logits, axis=-1)
+    return np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
 
 
 def batch_caveat(model: SavedModel) -> str | None:

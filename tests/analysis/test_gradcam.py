@@ -25,12 +25,14 @@ def photo(size):
 
 def test_the_formula_on_two_small_maps():
     maps = np.stack([[[1.0, 2], [3, 4]], [[4.0, 1], [0, 9]]], axis=-1)
-    gradient = np.stack([[[8.0, 0], [0, 0]], [[-1.0, -3], [0, 0]]], axis=-1)  # α = 2, −1
+    gradient = np.broadcast_to([2.0, -1], maps.shape)
     np.testing.assert_array_equal(grad_cam(maps, gradient), [[0, 3], [6, 0]])
+    top_row_only = gradient * [[[1]], [[0]]]
+    np.testing.assert_array_equal(grad_cam(maps, top_row_only), [[0, 3], [0, 0]])
 
 
 def test_a_model_whose_gradient_is_known():
-    """The maps are the pixels and logit c is Σ_k W_kc mean(A_k)², so α_k = 2 W_kc mean(A_k) / 16."""
+    """With the pixels as maps, logit c is Σ_k W_kc mean(A_k)², so α_k = 2 W_kc mean(A_k) / 16."""
     model, (raw, maps) = untrained(Plugin("net.py", "Net", SQUARED_MEANS), size=4), photo(4)
     kernel, bias = (model.arrays[f"params/classifier/{name}"] for name in ("kernel", "bias"))
     means, explain = maps.mean(axis=(0, 1)), explainer(model)
