@@ -31,6 +31,9 @@ class Resumable(submitit.helpers.Checkpointable):
     """On SIGUSR2 the engine saves, and then submitit's handler requeues the job."""
 
     def __call__(self, assignment: str) -> None:
+        theirs = logging.getLogger("submitit")  # its notes quote a time limit that is not ours
+        theirs.setLevel(logging.WARNING)
+        theirs.propagate = False
         carry_out(assignment)
 
 
