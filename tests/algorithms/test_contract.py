@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import chex
 import jax
@@ -24,6 +25,10 @@ COMPARE_DOMAINS |= {"fish", "fishr", "andmask", "eqrm"}
 COMPARE_EXAMPLES = {"irm", "coral", "fishr", "ib-erm", "ib-irm"}
 NEED_IMAGES = {"arm", "ldat", "colour-dat"}
 PERTURB_TABLES = {"at", "uat", "dat", "wrm", "ada", "mat", "ensemble-uat"}
+
+# The forward passes of one step on 2 domains that reach the statistics, where there is not just one
+PASSES = dict.fromkeys(["groupdro", "mixup", "mmd", "coral", "mtl", "andmask", "eqrm"], 2)
+PASSES |= {"sagnet": 3, "mldg": 4, "fish": 2 * 0.5}  # Fish goes half of the way
 
 
 def traced_settings(name):
@@ -64,14 +69,13 @@ def test_state_keeps_its_structure_and_metrics_are_scalars(name):
 
 
 def test_new_draws_anneals_and_turns_do_not_retrace(name):
-    train(name, TASK, settings(name), steps=2)
-    traces = toy.TRACES[name]
     known = declared(ALGORITHMS[name].hparams)
     space = {key: Range(known[key].default, known[key].search) for key in traced_settings(name)}
     train(name, TASK, settings(name), steps=6)
     for draw in range(3):
         assert_finite(train(name, TASK, settings(name, **draw_values(space, draw, 0)), steps=2))
-    assert toy.TRACES[name] == traces
+    programs = 2 if ALGORITHMS[name].refresh else 1
+    assert toy.TRACES[name, TASK, jax.tree.structure(settings(name))] == programs
 
 
 def test_every_rate_weight_and_schedule_changes_the_update(name):
@@ -143,6 +147,7 @@ def test_live_batch_norm_in_bfloat16(name):
     assert_finite((state, history))
     assert {leaf.dtype.name for leaf in jax.tree.leaves((state, history))} == {"float32", "int32"}
     assert (state.stats["featurizer"]["norm"]["mean"] != 0).all()
+    np.testing.assert_array_equal(state.stats["featurizer"]["passes"], 4 * PASSES.get(name, 1))
     _, in_float32 = train(name, LIVE_TASK, hp, steps=1)
     np.testing.assert_allclose(history[0]["loss"], in_float32[0]["loss"], atol=0.03)
 
@@ -158,6 +163,12 @@ def test_four_devices_equal_one(name):
     one = train(name, LIVE_TASK, hp, steps=3)
     four = train(name, LIVE_TASK, hp, steps=3, place=shard, state=replicated)
     chex.assert_trees_all_close(one, four, atol=1e-4, rtol=1e-4)
+
+    # Devices may exchange features and labels. If they gather images, each computes every row.
+    batch = shard(examples(LIVE_TASK, hp.batch_size))
+    program = toy.step.lower(name, LIVE_TASK, toy.as_arrays(hp), replicated, *batch).compile()
+    gathered = re.findall(r"\[([\d,]*)\]\S* all-(?:gather|to-all)", program.as_text())
+    assert all(len(shape.split(",")) <= 3 for shape in gathered)
 
 
 @pytest.mark.slow

@@ -26,6 +26,7 @@ class ConvNet(nn.Module):
 
     @nn.compact
     def __call__(self, x, train):
+        self.variable("batch_stats", "passes", jax.numpy.zeros, ()).value += float(train)
         x = Conv(4, 3, use_bias=False)(cast(x, self.dtype))
         x = nn.tanh(BatchNorm(name="norm")(x, train))
         return widen(nn.Dropout(0.1, deterministic=not train)(x)).reshape(x.shape[0], -1)
@@ -57,6 +58,10 @@ def settings(name, **changes):
     return fill(ALGORITHMS[name].hparams, SETTINGS | changes)
 
 
+def as_arrays(hp):
+    return jax.tree.map(lambda value: (np.int32 if type(value) is int else np.float32)(value), hp)
+
+
 def examples(task, count, seed=0, classes=None):
     """Class c lights up row c. Each domain has a brightness of its own."""
     random = np.random.default_rng(seed)
@@ -71,7 +76,9 @@ def start(name, task, hp):
     return ALGORITHMS[name].init(task, hp, KEY)
 
 
-def whole_step(name, task, hp, state, x, y):
+@functools.partial(quick_jit, static_argnums=(0, 1))
+def step(name, task, hp, state, x, y):
+    TRACES[name, task, jax.tree.structure(hp)] += 1
     algorithm = ALGORITHMS[name]
     batch_key, draw_key = jax.random.split(jax.random.fold_in(KEY, state.step))
     draws = algorithm.draw(task, hp, draw_key)
@@ -79,14 +86,8 @@ def whole_step(name, task, hp, state, x, y):
 
 
 @functools.partial(quick_jit, static_argnums=(0, 1))
-def step(name, task, hp, state, x, y):
-    TRACES[name] += 1
-    return whole_step(name, task, hp, state, x, y)
-
-
-@functools.partial(quick_jit, static_argnums=(0, 1))
 def refresh(name, task, hp, state, x, y, call):
-    TRACES[name] += 1
+    TRACES[name, task, jax.tree.structure(hp)] += 1
     batch = Batch(x, y, jax.random.fold_in(KEY, call))
     return ALGORITHMS[name].refresh.update(task, hp, state, batch, call)
 
@@ -99,7 +100,7 @@ def predict(name, task, hp, state, x):
 def train(name, task, hp, steps, data=examples, place=lambda arrays: arrays, state=None):
     """The last state, and the metrics of every step."""
     between = ALGORITHMS[name].refresh
-    traced = jax.tree.map(lambda value: (np.int32 if type(value) is int else np.float32)(value), hp)
+    traced = as_arrays(hp)
     state, history = state or start(name, task, traced), []
     for done in range(1, steps + 1):
         batch = place(data(task, hp.batch_size, seed=done))
