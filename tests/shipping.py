@@ -13,12 +13,26 @@ from datjax.cli import main
 from datjax.data.domains import IMAGENET
 from datjax.data.preprocessing import ImagePreprocessing
 from datjax.models.weights import LEAF_NAMES
+from datjax.plugins import Plugin
 from datjax.training.arrays import to_arrays
 from datjax.training.card import Card, find_algorithm
 from datjax.training.saved import SavedModel
 
 SMALL = ("--model", "mlp", "--steps", 20, "--set", "width=8", "eval_every=10", "lr=0.02")
 COLUMNS = ("--label", "y", "--domain", "site")
+SQUARED_MEANS = Plugin(
+    "net.py",
+    "Net",
+    """
+import flax.linen as nn
+from datjax.models.layers import GlobalPool
+
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return GlobalPool()(x) ** 2
+""",
+)
 
 
 def train(*arguments):
@@ -83,7 +97,13 @@ def untrained(model, algorithm="erm", size=16, **settings):
         return random.standard_normal(leaf.shape, np.float32) * np.float32(spread)
 
     weights = jax.tree.map_with_path(draw, {"params": state.params, "stats": state.stats})
-    origin = {"method": algorithm, "test_domains": [], "draw": 0, "trial": 0, "step": 0}
+    origin = {
+        "method": getattr(algorithm, "name", algorithm),
+        "test_domains": [],
+        "draw": 0,
+        "trial": 0,
+        "step": 0,
+    }
     return SavedModel(card, to_arrays(weights), origin)
 
 

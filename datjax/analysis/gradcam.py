@@ -1,6 +1,7 @@
 """Grad-CAM (Selvaraju et al., 2017): where in an image a model finds evidence for a class."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -71,9 +72,8 @@ def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanati
 
     @jax.jit
     def compute(variables: Any, image: Array, label: Array) -> tuple[Array, Array, Array]:
-        logits, backward, (maps,) = jax.vjp(
-            lambda offset: tapped(variables, image, offset), jnp.zeros_like(shapes[0]), has_aux=True
-        )
+        of_offset: Callable[..., tuple[Array, list[Array]]] = partial(tapped, variables, image)
+        logits, backward, (maps,) = jax.vjp(of_offset, jnp.zeros_like(shapes[0]), has_aux=True)
         label = jnp.where(label < 0, logits.argmax(), label)
         (gradient,) = backward(jax.nn.one_hot(label, len(logits), dtype=logits.dtype))
         return grad_cam(on_grid(maps), on_grid(gradient)), label, jax.nn.softmax(logits)

@@ -78,8 +78,8 @@ def final_config(study: Study, result: Result) -> Config:
     rule = study.dataset(result).rule
     # These two rules need a test domain. The oracle's checkpoint is the last.
     rule = {"oracle": "last", "leave-one-out": "training-domain"}.get(rule, rule)  # type: ignore[assignment]
-    table = rerun_config(study, result, rule) | {"test_domain": "none"}
-    table["set"]["run_seed"] = "none"
+    table = rerun_config(study, result, rule)
+    table["test_domain"] = table["set"]["run_seed"] = "none"
     if is_plugin(model := table["set"]["model"]):
         table["set"]["model"] = str(study.folder.resolve() / model)
     return parse(Config, table, study.folder)

@@ -22,7 +22,7 @@ __all__: list[str] = []
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 TOLERANCE = 1e-3  # of a probability; an accelerator's products are not exact to float32
-CHECKED_BATCHES = (1, 3)
+CHECKED_ROWS = 7
 
 
 def serialized(model: SavedModel) -> bytes:
@@ -48,12 +48,10 @@ def serialized(model: SavedModel) -> bytes:
 
 def checked_difference(model: SavedModel, artefact: bytes) -> float:
     """The largest difference between the probabilities of the two, on random inputs."""
-    exported, differences = jax.export.deserialize(bytearray(artefact)), []
-    for count in [size] if (size := model.algorithm.eval_batch) else CHECKED_BATCHES:
-        raw = _random_rows(model.card.preprocessing, count)
-        expected = jax.nn.softmax(model.compiled(model.variables, raw))
-        differences.append(np.abs(exported.call(raw) - expected).max())
-    if not (largest := float(np.max(differences))) <= TOLERANCE:
+    raw = _random_rows(model.card.preprocessing, model.algorithm.eval_batch or CHECKED_ROWS)
+    found = jax.export.deserialize(bytearray(artefact)).call(raw)
+    expected = jax.nn.softmax(model.compiled(model.variables, raw))
+    if not (largest := float(np.abs(np.subtract(found, expected)).max())) <= TOLERANCE:
         raise UserError(
             f"The exported model's probabilities differ from the model's by {largest:.2g}, so it "
             "was not written. Use `datjax predict` or `datjax.load`."

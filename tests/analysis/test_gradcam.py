@@ -1,21 +1,13 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 from datjax.analysis.gradcam import explainer, grad_cam
 from datjax.data.domains import IMAGENET
+from datjax.data.preprocessing import ArrayPreprocessing
 from datjax.errors import UserError
-from datjax.plugins import Plugin
-from tests.shipping import untrained
-
-SQUARED_MEANS = """
-import flax.linen as nn
-from datjax.models.layers import GlobalPool
-
-class Net(nn.Module):
-    @nn.compact
-    def __call__(self, x, train):
-        return GlobalPool()(x) ** 2
-"""
+from tests.shipping import SQUARED_MEANS, untrained
 
 
 def photo(size):
@@ -33,7 +25,7 @@ def test_the_formula_on_two_small_maps():
 
 def test_a_model_whose_gradient_is_known():
     """With the pixels as maps, logit c is Σ_k W_kc mean(A_k)², so α_k = 2 W_kc mean(A_k) / 16."""
-    model, (raw, maps) = untrained(Plugin("net.py", "Net", SQUARED_MEANS), size=4), photo(4)
+    model, (raw, maps) = untrained(SQUARED_MEANS, size=4), photo(4)
     kernel, bias = (model.arrays[f"params/classifier/{name}"] for name in ("kernel", "bias"))
     means, explain = maps.mean(axis=(0, 1)), explainer(model)
     for label in range(3):
@@ -41,6 +33,19 @@ def test_a_model_whose_gradient_is_known():
         assert expected.max() > 1e-3
         np.testing.assert_allclose(explain(raw, label).heat, expected, atol=1e-6)
     assert explain(raw, None).label == np.argmax(means**2 @ kernel + bias)
+
+
+def test_a_frozen_models_gradient_passes_its_scaling_and_head():
+    """With a linear head on features (mean(A_k)² − m_k) / s_k, α_k gains the factor 1 / s_k."""
+    scaling = ArrayPreprocessing(raw_shape=(3,), mean=(0.1, 0.2, 0.3), std=(0.5, 2, 4))
+    model, (raw, maps) = untrained(SQUARED_MEANS, size=4, depth=0), photo(4)
+    model = dataclasses.replace(
+        model, card=model.card.model_copy(update={"feature_scaling": scaling})
+    )
+    weights = model.arrays["params/classifier/kernel"][:, 1] / scaling.std
+    expected = np.maximum(maps @ (2 * weights * maps.mean(axis=(0, 1)) / 16), 0)
+    assert expected.max() > 1e-3
+    np.testing.assert_allclose(explainer(model)(raw, 1).heat, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

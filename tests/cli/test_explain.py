@@ -5,11 +5,11 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from datjax.analysis.explanations import delta_part
+from datjax.analysis.explanations import delta_part, gradcam_part
 from datjax.data.domains import IMAGENET
 from datjax.data.preprocessing import Categorical, Numeric, TablePreprocessing
 from datjax.training.saved import read_model, write_model
-from tests.shipping import untrained, write_photos
+from tests.shipping import SQUARED_MEANS, untrained, write_photos
 
 
 def panel_of(model, domain):
@@ -46,10 +46,13 @@ def test_a_tables_delta_is_drawn_beside_its_columns():
 
 
 def test_a_figure_is_written_and_mistakes_are_named(datjax, tmp_path):
-    write_model(model := tmp_path / "model", untrained("mnist-cnn", size=8))
+    write_model(model := tmp_path / "model", untrained(SQUARED_MEANS, size=8))
     photos, out = write_photos(tmp_path / "photos", each=6), tmp_path / "maps.svg"
     image = photos / "a/red/00.png"
-    assert datjax("explain", model, image, "--class", "$dog$", "--out", out).out == f"{out}\n"
+    assert (
+        datjax("explain", model, image, "--trust", "--class", "$dog$", "--out", out).out
+        == f"{out}\n"
+    )
     assert "Grad-CAM for $dog$" in out.read_text()
     for arguments, message in [
         ([], "nothing to draw"),
@@ -58,13 +61,24 @@ def test_a_figure_is_written_and_mistakes_are_named(datjax, tmp_path):
         ([image, "--out", "maps.txt"], ".png, .pdf, .svg"),
         ([photos], "1 to 32 images, not 36"),
     ]:
-        assert message in datjax("explain", model, *arguments, status=2).err
+        assert message in datjax("explain", model, "--trust", *arguments, status=2).err
+
+
+def test_models_stand_side_by_side_each_at_its_own_size(tmp_path):
+    Image.new("RGB", (30, 20), "red").save(tmp_path / "new.png")
+    models = [untrained(SQUARED_MEANS, name, size) for name, size in [("erm", 8), ("dat", 12)]]
+    part, panels = gradcam_part(models, [tmp_path / "new.png"], "owl"), Figure().subplots(1, 3)
+    assert (part.rows, part.columns) == (1, 3)
+    for column, panel in enumerate(panels):
+        part.draw(panel, 0, column)
+    assert [panel.get_title()[:8] for panel in panels[1:]] == ["erm\nowl,", "dat\nowl,"]
+    assert [len(panel.images[-1].get_array()) for panel in panels] == [8, 8, 12]
 
 
 @pytest.mark.slow
-def test_a_studys_algorithms_stand_side_by_side(datjax, tmp_path):
+def test_a_study_gives_the_named_algorithms_and_their_deltas(datjax, tmp_path):
     photos, study, out = write_photos(tmp_path / "photos"), tmp_path / "study", tmp_path / "x.png"
-    flags = "--model", "mnist-cnn", "--image-size", 8, "--augment", "none", "--steps", 1
+    flags = "--model", "mlp", "--image-size", 8, "--augment", "none", "--steps", 1
     settings = "--test-domain", "c", "--set", "batch_size=2", "dat.eps=0.5"
     datjax("run", "--data", photos, *flags, *settings, "--out", study)
     (saved,) = study.glob("*_dat_*/model.safetensors")
@@ -72,7 +86,7 @@ def test_a_studys_algorithms_stand_side_by_side(datjax, tmp_path):
     assert deltas.shape == (2, 8, 8, 3)
     assert 0 < np.linalg.norm(deltas.reshape(2, -1), axis=1).max() <= 0.5 + 1e-6
 
-    given = photos / "c/red/00.png", "--deltas", "--algorithm", "dat,erm", "--out", out
+    given = "--deltas", "--algorithm", "dat,erm", "--out", out
     used = datjax("explain", study, *given).err
     assert used.index("Using dat") < used.index("Using erm")
     with Image.open(out) as figure:

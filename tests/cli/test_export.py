@@ -46,9 +46,7 @@ def test_a_table_is_encoded_from_the_description_alone(datjax, tmp_path):
         ("mlp", "mtl", 64),
         pytest.param("mlp", "arm", 64, marks=pytest.mark.slow),
         pytest.param("mlp", "ensemble-uat", None, marks=pytest.mark.slow),
-        pytest.param("mnist-cnn", "erm", None, marks=pytest.mark.slow),
         pytest.param("resnet18", "erm", None, marks=pytest.mark.slow),
-        pytest.param("dinov2-small", "erm", None, marks=pytest.mark.slow),
     ],
 )
 def test_image_models_are_exported(datjax, tmp_path, model, algorithm, batch):

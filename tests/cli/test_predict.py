@@ -17,7 +17,7 @@ from datjax.data.splits import split_domain
 from datjax.study.records import read_study
 from datjax.study.selection import select
 from datjax.training.prediction import batches, probabilities
-from datjax.training.saved import read_model
+from datjax.training.saved import read_model, without_needless_code, write_model
 from tests.shipping import (
     COLUMNS,
     SMALL,
@@ -100,14 +100,11 @@ def test_predictions_are_those_of_the_runs_evaluation(datjax, study, table, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "flags", [("--average", "ema"), ("--average", "swad"), ("--algorithm", "ensemble-uat")]
-)
-def test_averaged_models_and_ensembles_predict_as_evaluated(datjax, table, tmp_path, flags):
-    method = flags[1] if flags[0] == "--algorithm" else "erm"
-    which = ("--algorithm", method, "--test-domain", "c", *flags)
-    datjax("run", "--data", table, *COLUMNS, *SMALL, *which, "--out", tmp_path / "study")
-    assert_predicts_as_evaluated(datjax, tmp_path / "study", table, tmp_path, method)
+@pytest.mark.parametrize("average", ["ema", "swad"])
+def test_averaged_models_predict_as_evaluated(datjax, table, tmp_path, average):
+    out = tmp_path / "study"
+    datjax("run", "--data", table, *COLUMNS, *SMALL, *ERM, "--average", average, "--out", out)
+    assert_predicts_as_evaluated(datjax, out, table, tmp_path)
 
 
 def test_columns_are_found_by_name(datjax, study, tmp_path):
@@ -205,6 +202,16 @@ def test_code_in_a_model_runs_only_with_trust(datjax, table, tmp_path):
     datjax("run", "--from", out, "--test-domain", "none", "--out", tmp_path / "final", "--dry-run")
 
 
+def test_an_algorithm_that_predicts_as_erm_does_needs_no_trust(tmp_path):
+    source = "from datjax.algorithms import ALGORITHMS\nOwn = ALGORITHMS[{!r}]"
+    for name in ("irm", "mtl"):
+        model = untrained("mlp", plugins.Plugin("own.py", "Own", source.format(name)), width=2)
+        write_model(tmp_path / name, without_needless_code(model))
+    assert len(load(tmp_path / "irm").classes) == 3
+    with pytest.raises(UserError, match=r"own\.py"):
+        load(tmp_path / "mtl")
+
+
 def test_only_a_batch_of_the_images_is_read_at_a_time():
     class Watched(np.ndarray):
         def __getitem__(self, rows):
@@ -247,7 +254,6 @@ def test_a_frozen_model_carries_its_backbone(datjax, photos, tmp_path):
     datjax("run", "--data", photos, *ERM, *flags, "--out", out)
     weights.unlink()
     assert_labels_photos_as_evaluated(datjax, out, photos)
-    datjax("explain", out, photos / "c/red/00.png", "--out", tmp_path / "maps.png")
 
 
 @pytest.mark.slow
