@@ -90,8 +90,13 @@ def main() -> None:
     arguments, size = read_arguments()
     shown = ["PYTHON" if word == arguments.torch else word for word in sys.argv[1:]]
     measured: dict[str, Any] = {}
-    results = {"command": shlex.join(["python", "benchmarks/run.py", *shown]), "size": size}
-    results |= {"measured": measured, "failed": []}
+    command = shlex.join(["python", "benchmarks/run.py", *shown])
+    results: summary.Results = {
+        "command": command,
+        "size": size,
+        "measured": measured,
+        "failed": [],
+    }
     arguments.out.touch()  # a path that cannot be written fails now, and not after the work
 
     with tempfile.TemporaryDirectory() as folder:
@@ -99,12 +104,12 @@ def main() -> None:
             workloads.write_photos(Path(folder) / "photos", size["resnet18"]["examples"])
         for name, request in requests(size, arguments.only):
             ours, began = name.startswith("datjax/"), time.monotonic()
-            program = (
+            python, script = (
                 (sys.executable, "with_datjax.py") if ours else (arguments.torch, "with_torch.py")
             )
-            if not program[0]:
+            if not python:
                 continue
-            if found := measure(*program, request | {"folder": folder, "size": size}):
+            if found := measure(python, script, request | {"folder": folder, "size": size}):
                 measured[name] = found
             else:
                 results["failed"].append(name)

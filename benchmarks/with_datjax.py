@@ -145,7 +145,6 @@ def precision(folder: Path, size: Size) -> dict[str, Any]:
     own, names = size["precision"], ["float32", "bfloat16"]
     study = {
         "data": "tinted-digits",
-        "algorithm": "erm",
         "model": own["model"],
         "trials": own["seeds"],
         "set": {
@@ -154,7 +153,7 @@ def precision(folder: Path, size: Size) -> dict[str, Any]:
             "eval_every": own["steps"],
             "eval_limit": 4096,
         },
-        "grid": {"precision": names},
+        "variant": {name: {"algorithm": "erm", "set": {"precision": name}} for name in names},
     }
     _, results = cold_study(plan_study(Config(), parse(Config, study, "the benchmark")), folder)
     found: dict[str, list[float]] = {name: [] for name in names}

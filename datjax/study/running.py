@@ -31,7 +31,7 @@ Launch = Callable[[Assignment], None]
 
 def keep_compilations(machine: Machine) -> None:
     """Turns on JAX's persistent cache for this process, unless the user has placed it already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = (machine.cache_dir or default_cache_dir()) / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -49,7 +49,7 @@ def run_study(plan: Plan, folder: Path, machine: Machine) -> list[Run]:
         return []
 
     workshop, runs = _opened(plan, folder, own)
-    missing = unfinished(folder, runs)
+    missing = tuple(unfinished(folder, runs))
     where = where or f"on {workshop.placement}"
     log.info("%d of %d runs to train %s, in %s", len(missing), len(runs), where, folder)
     if not launch:

@@ -16,7 +16,7 @@ from datjax.training.step import Program, Steps
 
 __all__: list[str] = []
 
-KEPT = 12  # compiled steps; a long search has hundreds, and a ResNet's takes over 100 MB
+KEPT = 12  # compiled steps; a long search has hundreds, which JAX would all keep
 
 
 class Compiled(NamedTuple):
@@ -46,7 +46,8 @@ def compile_run(
         slot = _slot(*signature, structure, *map(shape_of, leaves))
     with slot.lock:
         if slot.compiled is None:
-            slot.compiled = _compile(*signature, *structure.unflatten(map(shape_of, leaves)))
+            shapes = jax.tree.map(shape_of, (hp, pretrained, feed.examples))
+            slot.compiled = _compile(*signature, *shapes)
         return slot.compiled
 
 

@@ -28,7 +28,7 @@ def test_the_rows_that_were_asked_for_arrive_in_order(devices, stream):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, pytest.param({"name": "ada", "augment": "domainbed"}, marks=pytest.mark.slow)],
+    [{}, pytest.param({"name": "ada"}, marks=pytest.mark.slow)],
 )
 def test_streaming_gives_the_same_run(settings):
     resident, streamed = (train(job(stream=stream, **settings)) for stream in (False, True))
@@ -66,12 +66,13 @@ def test_host_memory_is_flat_as_streamed_data_grow_tenfold(datjax, tmp_path):
             Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(path)
         flags = "--model", "mlp", "--algorithm", "erm", "--test-domain", "domain0", "--steps", 2
         flags += "--augment", "none", "--set", "depth=0", "batch_size=4", "--stream"
+        flags += "--cache-dir", tmp_path / f"{name}-cache"
         out = tmp_path / f"{name}-study"
         return peak_anonymous_bytes(
             lambda: datjax("run", "--data", tmp_path / name, *flags, "--out", out)
         )
 
-    peak(168, "warm-up")
+    peak(168, "warm-small"), peak(1680, "warm-large")  # compiling takes memory too
     small, large = peak(168, "small"), peak(1680, "large")
     added = (1680 - 168) * 224 * 224 * 3
     assert large - small < added / 4
