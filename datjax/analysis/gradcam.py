@@ -1,7 +1,6 @@
 """Grad-CAM (Selvaraju et al., 2017): where in an image a model finds evidence for a class."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -72,11 +71,13 @@ def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanati
 
     @jax.jit
     def compute(variables: Any, image: Array, label: Array) -> tuple[Array, Array, Array]:
-        of_offset: Callable[..., tuple[Array, list[Array]]] = partial(tapped, variables, image)
-        logits, backward, (maps,) = jax.vjp(of_offset, jnp.zeros_like(shapes[0]), has_aux=True)
-        label = jnp.where(label < 0, logits.argmax(), label)
-        (gradient,) = backward(jax.nn.one_hot(label, len(logits), dtype=logits.dtype))
-        return grad_cam(on_grid(maps), on_grid(gradient)), label, jax.nn.softmax(logits)
+        def logit(offset: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+            logits, (maps,) = tapped(variables, image, offset)
+            chosen = jnp.where(label < 0, logits.argmax(), label)
+            return logits[chosen], (maps, chosen, jax.nn.softmax(logits))
+
+        gradient, (maps, chosen, shares) = jax.grad(logit, has_aux=True)(jnp.zeros_like(shapes[0]))
+        return grad_cam(on_grid(maps), on_grid(gradient)), chosen, shares
 
     def explain(image: np.ndarray, label: int | None) -> Explanation:
         heat, found, shares = compute(model.variables, image, -1 if label is None else label)
