@@ -10,6 +10,11 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ["DATJAX_DEVICES"] = "1"  # commands use one device unless a test asks for more
 
+# The tests' programs are tiny, so compiling is most of their cost. Unoptimised, it is far quicker.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_dir(tmp_path_factory):

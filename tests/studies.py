@@ -49,12 +49,12 @@ def write_blobs(path, shuffle_domain=None, size=60):
     return path
 
 
-def start(*arguments, **environment):
-    """`datjax` as a process of its own."""
+def start(*arguments, within=(), **environment):
+    """`datjax` as a process of its own, compiled as a user's is. `within` is a command to run it."""
     return subprocess.Popen(
-        [sys.executable, "-m", "datjax", *map(str, arguments)],
+        [*within, sys.executable, "-m", "datjax", *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment,
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""} | environment,
     )

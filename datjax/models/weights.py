@@ -114,14 +114,16 @@ def _torch_key(place: tuple[str, ...]) -> str:
 
 
 def _as_kernel(weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """PyTorch's `[out, in, *window]` as `[*window, in, out]`.
-
-    A convolution of RGB images serves any channel count: channel i copies channel i mod 3.
-    """
+    """PyTorch's `[out, in, *window]` as `[*window, in, out]`."""
     if weight.ndim != 4:
         return weight.T
     kernel = weight.transpose(2, 3, 1, 0)
-    return kernel[:, :, np.arange(shape[-2]) % 3] if kernel.shape[2] == 3 else kernel
+    return with_channels(kernel, shape[-2]) if kernel.shape[2] == 3 else kernel
+
+
+def with_channels(kernel: Any, count: int) -> Any:
+    """A convolution of RGB images serves any channel count: channel i copies channel i mod 3."""
+    return kernel[:, :, np.arange(count) % kernel.shape[2]]
 
 
 def _some(keys: set[str]) -> str:

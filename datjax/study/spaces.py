@@ -40,7 +40,9 @@ class Space(NamedTuple):
 
 def data_tags(source: Source) -> list[str]:
     """The names by which an `on` table can reach this data set."""
-    return [source.kind, *(["benchmark", source.name] if source.benchmark else ["own"])]
+    if source.benchmark:
+        return [source.kind, "benchmark", source.name]
+    return [source.kind, "own", *(["npz"] if source.location.lower().endswith(".npz") else [])]
 
 
 def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:
@@ -75,12 +77,7 @@ def resolve(source: Source, hparams: type[HParams], names: Sequence[str], layers
     """A key can single out this method by any of `names`: its algorithm's, or its label."""
     # The model decides which other settings there are, and which `on` tables apply.
     general, tags = declared(RunSettings), data_tags(source)
-    first = _apply({name: general[name] for name in ("model", "frozen")}, (), names, layers, tags)
-    if first.grid or any(values.search for values in first.ranges.values()):
-        raise UserError("model and frozen cannot be searched. Make a variant for each value.")
-    model, frozen = str(first.ranges["model"].default), bool(first.ranges["frozen"].default)
-    model = model if is_plugin(model) else choose(model, MODELS, "model")
-
+    model, frozen = _network(source, names, layers)
     common, own = declared(HParams), declared(hparams)
     others = general | model_settings(model, frozen) | data_settings(source)
     if taken := own.keys() & others.keys():
@@ -90,6 +87,27 @@ def resolve(source: Source, hparams: type[HParams], names: Sequence[str], layers
     space = _apply(own | others, kept, names, layers, tags)
     space.ranges.update(model=Range(model), frozen=Range(frozen))
     return space
+
+
+def _network(source: Source, names: Sequence[str], layers: Layers) -> tuple[str, bool]:
+    """The model, and whether it is frozen."""
+    tags, settings = data_tags(source), declared(RunSettings)
+    asked = {
+        plain(key) for layer in applying(layers.users, tags) for _, (_, key), _ in _entries(layer)
+    }
+    # The recommended frozen model gives way to any sign that the user wants to train a network.
+    for extra in ([] if asked & {"model", "weights", "augment"} else ["recommended"], []):
+        ranges, grid = _apply(
+            {n: settings[n] for n in ("model", "frozen")}, (), names, layers, tags + extra
+        )
+        if ranges["frozen"].default:
+            break
+    if grid or any(values.search for values in ranges.values()):
+        raise UserError("model and frozen cannot be searched. Make a variant for each value.")
+    model = str(ranges["model"].default)
+    return model if is_plugin(model) else choose(model, MODELS, "model"), bool(
+        ranges["frozen"].default
+    )
 
 
 def _apply(

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -21,6 +22,7 @@ from datjax.algorithms.base import (
 )
 from datjax.data.augment import Augmentation, augment, normalise
 from datjax.data.domains import Pixels
+from datjax.models.weights import with_channels
 from datjax.training.feed import Examples, receive
 from datjax.training.placement import Placement
 
@@ -74,17 +76,20 @@ def start(program: Program, hp: HParams, key: Array, pretrained: Mapping[str, An
 
 
 def _graft(tree: PyTree, pretrained: PyTree) -> PyTree:
-    """`tree` with `pretrained` for each featurizer in it, repeated where several are stacked."""
+    """`tree` with `pretrained` for each featurizer in it."""
+
+    def fitted(fresh: Array, trained: Array) -> Array:
+        """An algorithm may add channels to the images, or stack several networks."""
+        if trained.ndim == 4 and trained.shape[-2] != fresh.shape[-2]:
+            trained = with_channels(trained, fresh.shape[-2])
+        return jnp.broadcast_to(trained, fresh.shape)
+
     if not isinstance(tree, dict):
         return tree
-    return {
-        name: jax.tree.map(
-            lambda old, new: jax.numpy.broadcast_to(new, old.shape), part, pretrained
-        )
-        if name == "featurizer"
-        else _graft(part, pretrained)
-        for name, part in tree.items()
-    }
+    grafted = {name: _graft(part, pretrained) for name, part in tree.items()}
+    if "featurizer" in tree:
+        grafted["featurizer"] = jax.tree.map(fitted, tree["featurizer"], pretrained)
+    return grafted
 
 
 def network_inputs(

@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import pytest
 from tests.layouts import write_folder
 from tests.studies import records, start, statuses
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
 
 STUDY = ("--model", "mlp", "--image-size", 8, "--augment", "none", "--algorithm", "dat")
 STUDY += ("--steps", 100, "--trials", 2, "--set", "eval_every=25", "width=8", "batch_size=4")
@@ -101,14 +100,10 @@ def test_a_write_that_fails_is_named_and_earlier_results_stay(command, unbroken,
     finish(*again, "--trials", 1)
     earlier = records(tmp_path)
     # A limit on a file's size fails a write midway as a full disk does, and needs no privileges.
-    full = subprocess.run(
-        [sys.executable, "-m", "datjax", *map(str, (*again, *flags))],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000)),
-        capture_output=True,
-        text=True,
-    )
+    full = start(*again, *flags, within=["prlimit", "--fsize=5000"])
+    err = full.communicate()[1]
     assert full.returncode == 1
-    assert "File too large" in full.stderr.splitlines()[-1] and "Traceback" not in full.stderr
+    assert "File too large" in err.splitlines()[-1] and "Traceback" not in err
     assert records(tmp_path).items() >= earlier.items()
     assert (finish(*again)[0], records(tmp_path)) == unbroken
 
@@ -120,17 +115,14 @@ def test_a_read_only_study_can_be_reported_and_not_extended(command, tmp_path):
     table = finish(*command, "--trials", 1, "--out", out)[0]
     subprocess.run(["chmod", "-R", "a-w", out], check=True)
     report, extend = (
-        subprocess.run(
-            [*limited, sys.executable, "-m", "datjax", *map(str, arguments)],
-            capture_output=True,
-            text=True,
-        )
-        for arguments in (("report", out), (*command, "--out", out))
+        start("report", out, within=limited),
+        start(*command, "--out", out, within=limited),
     )
+    reported, err = report.communicate()[0], extend.communicate()[1]
     subprocess.run(["chmod", "-R", "u+w", out], check=True)
-    assert report.stdout == table
+    assert reported == table
     assert extend.returncode == 1
-    assert "Permission denied" in extend.stderr and "Traceback" not in extend.stderr
+    assert "Permission denied" in err and "Traceback" not in err
 
 
 def test_damaged_caches_are_made_again(command, unbroken, tmp_path):

@@ -6,6 +6,7 @@ from datjax.errors import UserError
 from datjax.settings import Range, seed_hash
 from datjax.study.config import read_config
 from datjax.study.manifest import Manifest, slug
+from tests.layouts import write_folder
 from tests.studies import plan
 
 
@@ -88,6 +89,24 @@ def test_an_algorithms_own_settings_outlast_the_data_sets():
     assert {values(manifest, "arm", draw)["batch_size"] for draw in range(5)} == {8}
     space = manifest.methods["pacs"]["dann"].space
     assert space["lr_g"] == space["lr_d"] == space["lr"] != Range(1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, ("dinov2-small", True)),
+        ({"frozen": True, "image_size": 112}, ("dinov2-small", True)),
+        ({"frozen": False}, ("resnet18", False)),
+        ({"augment": "jigen"}, ("resnet18", False)),
+        ({"model": "dinov2-small"}, ("dinov2-small", False)),
+        ({"model": "resnet50", "frozen": True}, ("resnet50", True)),
+        ({"preset": "domainbed"}, ("resnet50", False)),
+    ],
+)
+def test_own_images_get_a_frozen_model_unless_the_user_asks_to_train_one(tmp_path, flags, expected):
+    write_folder(tmp_path)
+    found = values(plan(data=str(tmp_path), **flags), "erm")
+    assert (found["model"], found["frozen"]) == expected
 
 
 def test_a_grid_is_crossed_with_the_random_draws():

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from datjax.algorithms import ALGORITHMS
+from datjax.training import step
 from datjax.training.arrays import to_arrays
+from datjax.training.card import variable_shapes
 from datjax.training.loop import Diverged
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings
-from tests.training.jobs import SPLITS, X, Y, job, train, untimed
+from tests.training.jobs import RANDOM, SPLITS, X, Y, job, train, untimed
 
 
 def stop_at(number):
@@ -130,6 +132,21 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
 def test_a_new_draw_of_rates_compiles_nothing():
     other = job(lr=0.02, eps=3.0, alpha=0.7, weight_decay=0.1)
     assert train(other).advance is train(job()).advance
+
+
+@pytest.mark.parametrize("name", ["erm", "arm", "ensemble-uat"])
+def test_pretrained_weights_reach_each_featurizer(name):
+    made = job(name, normed=True)
+    shapes = variable_shapes(made.program.task.featurizer, X.shape[1:])
+    pretrained = jax.tree.map(lambda leaf: RANDOM.random(leaf.shape, np.float32), shapes)
+    state = jax.jit(step.start, static_argnums=0)(
+        made.program, made.hp, jax.random.key(0), pretrained
+    ).state
+    kernel = pretrained["params"]["Conv_0"]["kernel"]
+    expected = {"erm": kernel, "arm": kernel[:, :, [0, 1, 2, 0]], "ensemble-uat": [kernel] * 2}
+    np.testing.assert_array_equal(state.params["featurizer"]["Conv_0"]["kernel"], expected[name])
+    variance = pretrained["batch_stats"]["BatchNorm_0"]["var"]
+    assert (state.stats["featurizer"]["BatchNorm_0"]["var"] == variance).all()
 
 
 def test_divergence_names_its_step():
