@@ -3,13 +3,14 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from datjax.cli import flags
 from datjax.cli.identities import Format
 from datjax.data.messages import counted, some
 from datjax.data.options import DEFAULTS, DataOptions
@@ -25,10 +26,6 @@ SHOWN_DUPLICATES = 10
 app = typer.Typer(help="Download a benchmark, or check any data.", no_args_is_help=True)
 
 DataDir = Annotated[Path | None, typer.Option(help="The folder that holds the benchmarks.")]
-
-
-def _table_option(help: str, metavar: str = "COLUMN") -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="Tables and manifests")
 
 
 @app.command()
@@ -48,65 +45,39 @@ def download(
 
 @app.command()
 def check(
+    context: typer.Context,
     data: Annotated[str, typer.Argument(help="A benchmark, or a folder, manifest or table.")],
     data_dir: DataDir = None,
-    cache_dir: Annotated[Path | None, typer.Option(help="Where decoded images are kept.")] = None,
     image_size: Annotated[int, typer.Option(help="Side of decoded images.")] = DEFAULTS.image_size,
-    skip_corrupt: Annotated[
-        bool, typer.Option("--skip-corrupt", help="Leave out images that cannot be read.")
-    ] = False,
     format: Annotated[
         Format, typer.Option(case_sensitive=False, help="How to print the results.")
     ] = Format.TABLE,
-    label: Annotated[str | None, _table_option("The class to predict.")] = None,
-    domain: Annotated[str | None, _table_option("The site, camera or other domain.")] = None,
-    ignore: Annotated[list[str] | None, _table_option("Columns to leave out.", "COLUMNS")] = None,
-    group: Annotated[str | None, _table_option("Rows that belong together.")] = None,
-    path_column: Annotated[str | None, _table_option("A manifest's image files.")] = None,
-    categorical: Annotated[
-        list[str] | None, _table_option("Their numbers are codes.", "COLUMNS")
-    ] = None,
-    negative: Annotated[
-        list[str] | None, _table_option("Make the label binary: these against the rest.", "LABELS")
-    ] = None,
-    encoding: Annotated[str | None, _table_option("If it is not UTF-8.", "NAME")] = None,
-    separator: Annotated[str | None, _table_option("Between cells.", "CHARACTER")] = None,
-    decimal: Annotated[str | None, _table_option("The decimal mark.", "CHARACTER")] = None,
-    skip_rows: Annotated[int, _table_option("Rows above the header.", "N")] = 0,
-    sheet: Annotated[str | None, _table_option("Of a workbook.", "NAME|N")] = None,
+    label: flags.Label = None,
+    domain: flags.Domain = None,
+    ignore: flags.Ignore = None,
+    group: flags.Group = None,
+    categorical: flags.Categorical = None,
+    negative: flags.Negative = None,
+    path_column: flags.PathColumn = None,
+    encoding: flags.Encoding = None,
+    separator: flags.Separator = None,
+    decimal: flags.DecimalMark = None,
+    skip_rows: flags.SkipRows = None,
+    sheet: flags.Sheet = None,
+    skip_corrupt: flags.SkipCorrupt = None,
+    cache_dir: flags.CacheDir = None,
 ) -> None:
     """Read all of the data, count it by domain and class, and find duplicates across domains."""
     from datjax.data.check import take_inventory
     from datjax.data.sources import find_source
 
-    options = DataOptions(
-        data_dir=data_dir,
-        cache_dir=cache_dir,
-        image_size=image_size,
-        skip_corrupt=skip_corrupt,
-        label=label,
-        domain=domain,
-        ignore=_names(ignore),
-        group=group,
-        path_column=path_column,
-        categorical=_names(categorical),
-        negative=_names(negative),
-        encoding=encoding,
-        separator=separator,
-        decimal=decimal,
-        skip_rows=skip_rows,
-        sheet=sheet,
-    )
+    options = flags.data_options(context.params)
     inventory = take_inventory(find_source(data, options), options)
     if format == Format.JSON:
         typer.echo(json.dumps(dataclasses.asdict(inventory), indent=2))
         return
     Console(markup=False, emoji=False, highlight=False).print(_counts(inventory))
     typer.echo("\n".join(_findings(inventory)))
-
-
-def _names(lists: list[str] | None) -> tuple[str, ...]:
-    return tuple(filter(None, map(str.strip, ",".join(lists or []).split(","))))
 
 
 def _counts(inventory: "Inventory") -> Table:

@@ -3,12 +3,11 @@
 import enum
 import logging
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from datjax.cli import choosing
+from datjax.cli import choosing, flags
 
 __all__: list[str] = []
 
@@ -19,12 +18,6 @@ class Format(enum.StrEnum):
     TABLE = "table"
     CSV = "csv"
     JSON = "json"
-
-
-def _reading(text: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(
-        *names, help=text, metavar=metavar, rich_help_panel="The inputs", show_default=False
-    )
 
 
 def predict(
@@ -43,33 +36,21 @@ def predict(
     train_domain: choosing.TrainDomain = None,
     trial: choosing.Trial = None,
     data: choosing.Data = None,
-    path_column: Annotated[str | None, _reading("A manifest's image files.", "COLUMN")] = None,
-    encoding: Annotated[str | None, _reading("Default: UTF-8.", "NAME")] = None,
-    separator: Annotated[str | None, _reading("One character, or tab.", "CHAR")] = None,
-    decimal: Annotated[str | None, _reading("The decimal mark.", ".|,")] = None,
-    skip_rows: Annotated[int, _reading("Lines above the header.", "N")] = 0,
-    sheet: Annotated[str | None, _reading("Of a workbook.", "NAME|N")] = None,
-    skip_corrupt: Annotated[
-        bool, _reading("Leave out images that cannot be read.", None, "--skip-corrupt")
-    ] = False,
-    cache_dir: Annotated[Path | None, _reading("For decoded images.", "DIR")] = None,
+    path_column: flags.PathColumn = None,
+    encoding: flags.Encoding = None,
+    separator: flags.Separator = None,
+    decimal: flags.DecimalMark = None,
+    skip_rows: flags.SkipRows = None,
+    sheet: flags.Sheet = None,
+    skip_corrupt: flags.SkipCorrupt = None,
+    cache_dir: flags.CacheDir = None,
 ) -> None:
     """Label new data with a trained model."""
     from datjax.analysis.predictions import Predictions, as_csv, as_json, as_table
-    from datjax.data.options import DataOptions
     from datjax.study.progress import counting
     from datjax.training.prediction import batch_caveat, probabilities
 
-    options = DataOptions(
-        cache_dir=cache_dir,
-        skip_corrupt=skip_corrupt,
-        path_column=path_column,
-        encoding=encoding,
-        separator=separator,
-        decimal=decimal,
-        skip_rows=skip_rows,
-        sheet=sheet,
-    )
+    options = flags.data_options(context.params)
     (model,) = choosing.open_models(context, location, trust)
     names, raw = model.card.preprocessing.read(inputs, options, log.warning)
     if caveat := batch_caveat(model):

@@ -108,11 +108,6 @@ def report(
         typer.echo(_render(made, format, pictures).encode(), nl=False)
 
 
-def print_report(folder: Path) -> None:
-    """What `datjax report FOLDER` prints."""
-    report(folder)
-
-
 def _print(made: "Report", file: typing.TextIO | None = None) -> None:
     from datjax.analysis.tables import summary_tables
     from datjax.analysis.terminal import print_tables

@@ -1,12 +1,13 @@
 """From the arguments of `datjax run` to the two configurations that a study is planned from."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from datjax.cli.flags import given, listed
 from datjax.errors import UserError
+from datjax.files import user_path
 from datjax.study.config import SHORTCUTS, Config, parse, read_config
 from datjax.study.final import best_settings, final_config
 from datjax.study.manifest import slug
@@ -17,7 +18,6 @@ __all__: list[str] = []
 
 log = logging.getLogger(__name__)
 DEMO = DEFAULTS.with_name("demo.toml")
-WITH_COMMAS = ("data", "algorithm", "ignore", "categorical", "negative")
 
 
 class Request(NamedTuple):
@@ -41,25 +41,20 @@ def read_request(
     """`words` are the study file, and the further assignments in `--set a=1 b=2`."""
     files = [Path(w) for w in words if not (assignments and "=" in w) or w.endswith(".toml")]
     assignments = [*assignments, *(word for word in words if Path(word) not in files)]
-    given = _from_flags(flags, assignments)
+    said = _from_flags(flags, assignments)
     if len(files) + bool(source) > 1:
         named = ", ".join(map(str, [*files, *filter(None, [source])]))
         raise UserError(f"Give one study file or --from, not {named}. Lists take commas: erm,dat.")
     if source:
-        return _final(source, given)
+        return _final(source, said)
     if files:
-        return Request(read_config(files[0].expanduser()), given, files[0].stem)
-    return Request(Config() if given.data else read_config(DEMO), given)
+        return Request(read_config(user_path(files[0])), said, files[0].stem)
+    return Request(Config() if said.data else read_config(DEMO), said)
 
 
 def _from_flags(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
-    table = {
-        name: value
-        for name, value in flags.items()
-        if (name in Config.model_fields or name in SHORTCUTS) and value not in (None, (), [])
-    }
-    for name in table.keys() & WITH_COMMAS:
-        table[name] = [part for text in table[name] for part in _listed(text)]
+    table = given(flags, [*Config.model_fields, *SHORTCUTS])
+    table |= {name: listed(table[name]) for name in ("data", "algorithm") if name in table}
     table["set"] = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
@@ -67,11 +62,6 @@ def _from_flags(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
             raise UserError(f"--set takes KEY=VALUE, such as lr=1e-4, not {assignment!r}.")
         table["set"][key.strip()] = value.strip()
     return parse(Config, table, "the flags")
-
-
-def _listed(text: str) -> list[str]:
-    """A path may hold a comma."""
-    return [text] if os.path.exists(text) else [p.strip() for p in text.split(",") if p.strip()]  # noqa: PTH110
 
 
 def _final(source: Path, flags: Config) -> Request:

@@ -3,30 +3,21 @@
 import contextlib
 import functools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from datjax.cli import flags
+from datjax.cli.flags import Count, Text, Texts
 from datjax.errors import UserError, choose
+from datjax.files import user_path
 
 __all__: list[str] = []
 
-Text = str | None
-Texts = list[str] | None
-Count = int | None
-
-
-def _flag(panel: str, text: str, metavar: str | None = None, *names: str, **rest: Any) -> Any:
-    return typer.Option(
-        *names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False, **rest
-    )
-
-
-_study = functools.partial(_flag, "The study")
-_model = functools.partial(_flag, "Model and training")
-_data = functools.partial(_flag, "Your own data")
-_machine = functools.partial(_flag, "This machine")
-_cluster = functools.partial(_flag, "Several machines")
+_study = functools.partial(flags.flag, "The study")
+_model = functools.partial(flags.flag, "Model and training")
+_machine = functools.partial(flags.flag, "This machine")
+_cluster = functools.partial(flags.flag, "Several machines")
 
 
 def run(
@@ -73,31 +64,23 @@ def run(
     set_: Annotated[
         Texts, _model("Any setting: lr=1e-4, or dat.eps=1 for one algorithm.", "KEY=VALUE", "--set")
     ] = None,
-    label: Annotated[Text, _data("The column to predict.", "COLUMN")] = None,
-    domain: Annotated[Text, _data("The column that names the domain.", "COLUMN")] = None,
-    ignore: Annotated[Texts, _data("Columns to leave out.", "COLUMNS")] = None,
-    group: Annotated[
-        Text, _data("Rows that share it stay on one side of a split.", "COLUMN")
-    ] = None,
-    categorical: Annotated[Texts, _data("Columns whose numbers are codes.", "COLUMNS")] = None,
-    negative: Annotated[
-        Texts, _data("Make the label binary: these against the rest.", "LABELS")
-    ] = None,
-    path_column: Annotated[Text, _data("A manifest's column of image files.", "COLUMN")] = None,
-    encoding: Annotated[Text, _data("Default: UTF-8.", "NAME")] = None,
-    separator: Annotated[Text, _data("One character, or tab.", "CHAR")] = None,
-    decimal: Annotated[Text, _data("The decimal mark.", ".|,")] = None,
-    skip_rows: Annotated[Count, _data("Lines above the header.", "N")] = None,
-    sheet: Annotated[Text, _data("Of a workbook.", "NAME|N")] = None,
-    skip_corrupt: Annotated[
-        bool | None, _data("Leave out images that cannot be read.", None, "--skip-corrupt")
-    ] = None,
+    label: flags.Label = None,
+    domain: flags.Domain = None,
+    ignore: flags.Ignore = None,
+    group: flags.Group = None,
+    categorical: flags.Categorical = None,
+    negative: flags.Negative = None,
+    path_column: flags.PathColumn = None,
+    encoding: flags.Encoding = None,
+    separator: flags.Separator = None,
+    decimal: flags.DecimalMark = None,
+    skip_rows: flags.SkipRows = None,
+    sheet: flags.Sheet = None,
+    skip_corrupt: flags.SkipCorrupt = None,
+    cache_dir: flags.CacheDir = None,
     keep: Annotated[
         str, _machine("Which models to keep. Default: best.", "best|all|none")
     ] = "best",
-    cache_dir: Annotated[
-        Path | None, _machine("For decoded images, features and compiled steps.", "DIR")
-    ] = None,
     devices: Annotated[
         Count, _machine("That one run is split over. Default: all.", "N", envvar="DATJAX_DEVICES")
     ] = None,
@@ -149,7 +132,7 @@ def run(
             "Leave out --launcher, --workers and --devices."
         )
     machine = Machine(
-        cache_dir=cache_dir and cache_dir.expanduser(),
+        cache_dir=cache_dir and user_path(cache_dir),
         devices=devices,
         workers=1 if distributed else workers,
         launcher=launcher,  # type: ignore[arg-type]
@@ -162,7 +145,7 @@ def run(
     )
     request = read_request(words or [], set_ or [], from_, context.params)
     plan = plan_study(request.file, request.flags, machine.cache_dir)
-    folder = (out or request.default_folder(plan)).expanduser()
+    folder = user_path(out or request.default_folder(plan))
     if dry_run:
         grown(folder, plan.manifest)
         print_plan(plan, folder, machine.keep)

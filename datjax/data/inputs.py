@@ -17,6 +17,7 @@ from datjax.data.domains import Column
 from datjax.data.folders import is_image, walk
 from datjax.data.options import MIN_IMAGE_SIZE, DataOptions
 from datjax.errors import UserError
+from datjax.files import user_path
 
 __all__: list[str] = []
 
@@ -117,7 +118,7 @@ def _check_shape(x: np.ndarray, shape: tuple[int, ...]) -> None:
 def _existing(paths: Paths) -> list[Path]:
     if not paths:
         raise UserError("There is nothing to predict. Name at least one file.")
-    given = [Path(os.path.expanduser(path)) for path in paths]  # noqa: PTH111 (~nobody)
+    given = [user_path(path) for path in paths]
     for path in given:
         if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
             raise UserError(f"There is no file or folder {path}.")

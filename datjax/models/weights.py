@@ -3,7 +3,6 @@
 The networks' modules carry PyTorch's names, so a variable's path spells its key in the file.
 """
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from datjax.errors import UserError
+from datjax.files import user_path
 
 __all__: list[str] = []
 
@@ -27,7 +27,7 @@ NOT_FOR_FEATURES = re.compile(r"(fc|classifier)\..*|.*\.(num_batches_tracked|mas
 
 def find_weights(source: str) -> Path:
     """The file that `source` names: itself, a folder's model.safetensors, or a hub repository's."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on ~nobody)
+    path = user_path(source)
     if path.is_dir():
         path /= FILE_NAME
     elif path.suffix.lower() in PICKLE_SUFFIXES:

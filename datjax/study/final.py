@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from datjax.errors import UserError, choose, plain
-from datjax.plugins import is_plugin
 from datjax.study.config import Config, parse
 from datjax.study.records import Result, Study
 from datjax.study.rerun import rerun_config
@@ -80,6 +79,4 @@ def final_config(study: Study, result: Result) -> Config:
     rule = {"oracle": "last", "leave-one-out": "training-domain"}.get(rule, rule)  # type: ignore[assignment]
     table = rerun_config(study, result, rule)
     table["test_domain"] = table["set"]["run_seed"] = "none"
-    if is_plugin(model := table["set"]["model"]):
-        table["set"]["model"] = str(study.folder.resolve() / model)
     return parse(Config, table, study.folder)

@@ -1,13 +1,13 @@
 """From a study, a run's folder or a file, to the saved model that a user means."""
 
 import logging
-import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from datjax.errors import UserError, choose
+from datjax.files import user_path
 from datjax.study.manifest import FILE_NAME, Manifest, Run
 from datjax.study.records import MODEL, RECORDS, STOPPED, Study, read_status, read_study
 from datjax.study.selection import contest, select
@@ -34,7 +34,7 @@ def find_model(path: Path, wanted: Wanted) -> Path:
 
 def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]:
     """One file, or with `several` one for each algorithm that is named, or else for all."""
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~nobody)
+    path = user_path(path)
     if not (path / FILE_NAME).exists():
         file = _in_run(path) if path.is_dir() else path
         if not file.exists():

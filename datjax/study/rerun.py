@@ -12,7 +12,10 @@ __all__: list[str] = []
 def rerun_config(study: Study, result: Result, rule: Rule | None = None) -> dict[str, Any]:
     """The content of a study file for `datjax run`. `rule` is by default the data set's own."""
     run, dataset, record = result.run, study.dataset(result), result.records[-1]
-    algorithm = study.manifest.method(run).algorithm
+
+    def located(name: str) -> str:
+        return str(study.folder.resolve() / name) if is_plugin(name) else name
+
     if run.kind == "single-source":
         domains = {"train_domain": [dataset.domains[env] for env in run.train_envs(dataset)]}
     else:
@@ -21,7 +24,7 @@ def rerun_config(study: Study, result: Result, rule: Rule | None = None) -> dict
         "data": dataset.location,
         "data_dir": study.manifest.data_dir,
         **dataset.options,
-        "algorithm": str(study.folder.resolve() / algorithm) if is_plugin(algorithm) else algorithm,
+        "algorithm": located(study.manifest.method(run).algorithm),
         **{key: names or "none" for key, names in domains.items()},
         "select": rule or dataset.rule,
         "metric": dataset.metric,
@@ -29,5 +32,7 @@ def rerun_config(study: Study, result: Result, rule: Rule | None = None) -> dict
     }
     # TOML has no null: an option that is not set is left out, and a setting is spelt "none".
     settings = {name: "none" if value is None else value for name, value in result.hparams.items()}
+    if "model" in settings:
+        settings["model"] = located(settings["model"])
     given = {key: value for key, value in config.items() if value is not None}
     return given | {"set": settings | {"run_seed": record["args"]["seed"]}}

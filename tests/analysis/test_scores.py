@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from datjax.cli.report import print_report
+from datjax.cli.report import report
 from tests.analysis.studies import Builder, dataset, read_cells, read_json, words
 
 REFERENCE = Path(__file__).parents[1] / "reference" / "selection"
@@ -45,7 +45,7 @@ def test_one_trial_has_no_error(datjax, tmp_path, capsys):
     assert "rule training-domain · 1 trial" in printed
     assert "±" not in printed
     assert "erm 60.0 30.0 90.0 60.0 30.0 majority 40.0" in words(printed)
-    print_report(tmp_path)
+    report(tmp_path)
     assert capsys.readouterr().out == printed
 
 

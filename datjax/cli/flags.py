@@ -1,0 +1,64 @@
+"""Flags that several commands share: how a user's own files are read."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from datjax.data.options import DataOptions
+
+__all__: list[str] = []
+
+Text = str | None
+Texts = list[str] | None
+Count = int | None
+
+LISTS = ("ignore", "categorical", "negative")
+
+
+def flag(panel: str, text: str, metavar: str | None = None, *names: str, **rest: Any) -> Any:
+    return typer.Option(
+        *names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False, **rest
+    )
+
+
+_own = functools.partial(flag, "Your own data")
+
+Label = Annotated[Text, _own("The column to predict.", "COLUMN")]
+Domain = Annotated[Text, _own("The column that names the domain.", "COLUMN")]
+Ignore = Annotated[Texts, _own("Columns to leave out.", "COLUMNS")]
+Group = Annotated[Text, _own("Rows that share it stay on one side of a split.", "COLUMN")]
+Categorical = Annotated[Texts, _own("Columns whose numbers are codes.", "COLUMNS")]
+Negative = Annotated[Texts, _own("Make the label binary: these against the rest.", "LABELS")]
+PathColumn = Annotated[Text, _own("A manifest's column of image files.", "COLUMN")]
+Encoding = Annotated[Text, _own("Default: UTF-8.", "NAME")]
+Separator = Annotated[Text, _own("One character, or tab.", "CHAR")]
+DecimalMark = Annotated[Text, _own("The decimal mark.", ".|,")]
+SkipRows = Annotated[Count, _own("Lines above the header.", "N")]
+Sheet = Annotated[Text, _own("Of a workbook.", "NAME|N")]
+SkipCorrupt = Annotated[
+    bool | None, _own("Leave out images that cannot be read.", None, "--skip-corrupt")
+]
+CacheDir = Annotated[
+    Path | None, flag("This machine", "For decoded images, features and compiled steps.", "DIR")
+]
+
+
+def listed(texts: Iterable[str]) -> tuple[str, ...]:
+    """The items of a repeated flag, split at commas, except in a path that exists."""
+    parts = ([text] if os.path.exists(text) else text.split(",") for text in texts)  # noqa: PTH110
+    return tuple(item.strip() for part in parts for item in part if item.strip())
+
+
+def given(flags: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Those of `names` that the user gave."""
+    found = {name: flags[name] for name in names if flags.get(name) not in (None, (), [])}
+    return {name: listed(value) if name in LISTS else value for name, value in found.items()}
+
+
+def data_options(flags: Mapping[str, Any]) -> DataOptions:
+    return DataOptions(**given(flags, (field.name for field in dataclasses.fields(DataOptions))))
