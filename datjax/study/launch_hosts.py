@@ -26,6 +26,9 @@ def connected(coordinator: str | None, processes: int | None, rank: int | None) 
     if coordinator is not None and not coordinator.rpartition(":")[2].isdecimal():
         raise UserError(f"--coordinator takes HOST:PORT, not {coordinator!r}.")
     jax.config.update("jax_enable_preemption_service", False)  # the engine attends to SIGTERM
+    # Process 0 reaches each program through other callers than the rest do. With those written
+    # into it the programs differ, and in JAX 0.12 their collectives then never meet.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         jax.distributed.initialize(
             coordinator,
