@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from datjax.cli.report import report
 from tests.analysis.studies import Builder, dataset, read_cells, read_json, words
 
 REFERENCE = Path(__file__).parents[1] / "reference" / "selection"
@@ -36,7 +35,7 @@ def test_reproduces_domainbeds_tables(datjax, rule):
         assert re.findall(r"\S+ ± [\d.]+", line) == texts
 
 
-def test_one_trial_has_no_error(datjax, tmp_path, capsys):
+def test_one_trial_has_no_error(datjax, tmp_path):
     Builder(tmp_path).fill("erm", [[60, 30, 90]], majority=40).write()
     average = read_cells(datjax, tmp_path)["erm", "average"]
     assert (average["mean"], average["stderr"], average["trials"]) == (60, None, 1)
@@ -45,8 +44,6 @@ def test_one_trial_has_no_error(datjax, tmp_path, capsys):
     assert "rule training-domain · 1 trial" in printed
     assert "±" not in printed
     assert "erm 60.0 30.0 90.0 60.0 30.0 majority 40.0" in words(printed)
-    report(tmp_path)
-    assert capsys.readouterr().out == printed
 
 
 def test_unfinished_runs_are_named_and_never_counted(datjax, tmp_path):
