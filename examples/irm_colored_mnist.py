@@ -85,7 +85,7 @@ def accuracy(params, x, y):
 
 def main(data_dir, seeds, steps):
     scores = {name: [] for name in RECIPES}
-    for seed in range(seeds):
+    for seed in seeds:
         seen, unseen = load(data_dir, seed)
         for name, recipe in RECIPES.items():
             params = train(recipe, *seen, seed, steps)
@@ -93,13 +93,13 @@ def main(data_dir, seeds, steps):
             scores[name].append(score)
             print(f"{name} seed {seed}: train {fit:.1f}%, test {score:.1f}%")
     for name, tests in scores.items():
-        print(f"{name} mean of {seeds}: test {np.mean(tests):.1f}%")
+        print(f"{name} mean of {len(seeds)}: test {np.mean(tests):.1f}%")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=501)
     try:
         main(**vars(parser.parse_args()))

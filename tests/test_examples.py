@@ -50,7 +50,7 @@ def test_the_irm_script_learns_the_colour_first_and_has_its_papers_loss(
     capsys, monkeypatch, tmp_path
 ):
     write_mnist(tmp_path, train=1200)
-    monkeypatch.setattr("sys.argv", ["", f"--data-dir={tmp_path}", "--seeds=1", "--steps=10"])
+    monkeypatch.setattr("sys.argv", ["", f"--data-dir={tmp_path}", "--seeds=0", "--steps=10"])
     variables = runpy.run_path(str(EXAMPLES / "irm_colored_mnist.py"), run_name="__main__")
     scores = re.findall(r"(\w+) seed 0: train (\S+)%, test (\S+)%", capsys.readouterr().out)
     assert [name for name, _, _ in scores] == ["ERM", "IRM"]
