@@ -104,7 +104,7 @@ def _algorithms(config: Config) -> tuple[dict[str, str | Plugin], frozenset[str]
 
 
 def _sized(source: Source) -> Layer:
-    """For a user's own data, a number of steps that suits its size."""
+    """For a user's own data, a number of steps and a weight decay that suit its size."""
     if source.benchmark or not source.counts:
         return Layer()
     batches = sum(source.counts) / len(source.counts) / 32
@@ -113,7 +113,9 @@ def _sized(source: Source) -> Layer:
         return {"steps": min(5000, max(least, 100 * math.ceil(epochs * batches / 100)))}
 
     quick = steps(epochs=40, least=400)
-    on = {"images": steps(epochs=30, least=100), "frozen": quick}
+    # The decay is a prior on the weights, so it counts for less as the rows grow.
+    prior = {"default": {"weight_decay": float(f"{min(0.02, 10 / sum(source.counts)):.1g}")}}
+    on = {"images": steps(epochs=30, least=100), "frozen": quick, "table": prior, "arrays": prior}
     return parse(Layer, {**quick, "on": on}, "the defaults")
 
 

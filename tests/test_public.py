@@ -1,0 +1,84 @@
+"""What users' programs rely on. Entries may be added to `public.json`; none may change or go."""
+
+import importlib
+import inspect
+import json
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+import datjax
+from datjax.algorithms import ALGORITHMS
+from datjax.cli import app
+from datjax.data.sources import BENCHMARKS
+from datjax.models import MODELS
+from datjax.settings import declared
+from datjax.study.config import Config, preset_summaries
+from datjax.study.spaces import DataSettings
+from datjax.training.settings import RunSettings
+
+PINNED = Path(__file__).with_name("public.json")
+
+
+def parameters(function):
+    if not callable(function) or function is datjax.UserError:
+        return ""
+    signature = inspect.signature(function)
+    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    plain = [
+        p.replace(default=...) if callable(p.default) and p.default is not p.empty else p
+        for p in plain
+    ]
+    return str(inspect.Signature(plain))
+
+
+def python_names():
+    names = ["datjax", *(found.name for found in pkgutil.walk_packages(datjax.__path__, "datjax."))]
+    for module in map(importlib.import_module, names):
+        for name in getattr(module, "__all__", ()):
+            yield f"{module.__name__}.{name}", parameters(getattr(module, name))
+    for name, member in vars(datjax.Model).items():
+        if not name.startswith("_"):
+            yield f"datjax.Model.{name}", parameters(member)
+
+
+def flags(command, prefix="datjax"):
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from flags(inner, f"{prefix} {name}")
+    names = (name for option in command.params for name in option.opts + option.secondary_opts)
+    yield prefix, " ".join(sorted(name for name in names if name.startswith("--")))
+
+
+def surface():
+    holders = {name: algorithm.hparams for name, algorithm in ALGORITHMS.items()}
+    holders |= MODELS | {"run": RunSettings, "data": DataSettings}
+    return {
+        **dict(python_names()),
+        **dict(flags(typer.main.get_command(app))),
+        **{f"settings of {name}": " ".join(sorted(declared(h))) for name, h in holders.items()},
+        "data sets": " ".join(BENCHMARKS),
+        "presets": " ".join(preset_summaries()),
+        "keys of a study file": " ".join(sorted(Config.model_fields)),
+    }
+
+
+def test_the_public_surface_is_pinned():
+    assert surface() == json.loads(PINNED.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        ("datjax.objectives", {"flax", "orbax", "tensorflow_datasets", "matplotlib"}),
+        ("datjax.cli", {"jax", "pandas", "scipy", "sklearn", "matplotlib"}),
+    ],
+)
+def test_an_import_loads_only_what_it_needs(module, unwanted):
+    code = f"import sys, {module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert module in loaded
+    assert not unwanted & set(loaded)
