@@ -28,7 +28,9 @@ def user_path(text: str | Path) -> Path:
         path = Path(text).expanduser()
         path.resolve().exists()
     except (OSError, RuntimeError, ValueError) as error:
-        raise UserError(f"{str(text)[:200]!r} is no usable path: {str(error)[:60]}.") from None
+        raise UserError(
+            f"{str(text)[:200]!r} is no usable path: {str(error)[:60].rstrip('.')}."
+        ) from None
     return path
 
 

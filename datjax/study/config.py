@@ -21,6 +21,7 @@ PRESETS = Path(__file__).parent / "presets"
 # Settings that have a flag, and so may also stand at the top of a file.
 SHORTCUTS = ("model", "weights", "frozen", "steps", "image_size", "augment", "average", "balance")
 DISTRIBUTIONS = ("uniform", "log10", "log2", "choice")
+PASTED = set("“”‘’\N{NO-BREAK SPACE}")  # from a word processor or a web page
 
 Key = tuple[str | None, str]  # the algorithm or variant that is meant, if only one; the setting
 L = TypeVar("L", bound="Layer")
@@ -147,13 +148,15 @@ def _spelt(part: int | str) -> str:
 def read_config(path: Path) -> Config:
     """Paths in the file are relative to it."""
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        table = tomllib.loads(text)
     except (FileNotFoundError, IsADirectoryError):
         raise UserError(f"There is no study file {path}.") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}.") from None
+        pasted = " Replace its curly quotes and non-breaking spaces." * bool(set(text) & PASTED)
+        raise UserError(f"{path} is not valid TOML: {error}.{pasted}") from None
     return _anchored(parse(Config, table, path), path.resolve().parent)
 
 

@@ -90,7 +90,7 @@ def test_a_cut_file_is_named(tmp_path, length):
         ("models/resnet18.safetensors", "no weights file"),
         (".", "no weights file model.safetensors"),
         ("resnet18", "no weights file.*such as timm/"),
-        ("~no-such-user/weights", "no weights file"),
+        ("~no-such-user/weights", "no usable path"),
     ],
 )
 def test_a_source_that_is_no_safetensors_file_is_refused(source, message, tmp_path, monkeypatch):

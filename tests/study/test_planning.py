@@ -160,6 +160,7 @@ def test_mistakes_are_named_with_the_choices(flags, message):
     [
         (b"algoritm = 'erm'", "Did you mean 'algorithm'"),
         (b"[search]\nlr = [1, 2]", r"search\.lr: must be like"),
+        ("data = “pacs”".encode(), "curly quotes"),
         (b"draws = ", "not valid TOML"),
         ("about = 'é'".encode("cp1252"), "UTF-8"),
     ],

@@ -86,7 +86,8 @@ def test_swad_estimates_batch_norm_statistics_for_the_averaged_weights():
         training.best["params/featurizer/Conv_0/kernel"],
         "stats/featurizer/BatchNorm_0/var",
     )
-    images = X[np.concatenate(made.sampler.rows)] / np.float32(255)
-    variance = convolve(images, kernel, 1, (1, 1)).var((0, 1, 2))
-    np.testing.assert_allclose(training.best[name], variance, rtol=0.04)
-    assert not np.allclose(training.segments.mean()[name], variance, rtol=0.04)
+    activations = np.asarray(convolve(X / np.float32(255), kernel, 1, (1, 1)))
+    batches = activations[made.sampler.batches(range(2000), stream=9)]
+    variance = batches.reshape(2000, -1, 4).var(axis=1, ddof=1).mean(axis=0)
+    np.testing.assert_allclose(training.best[name], variance, rtol=0.02)
+    assert not np.allclose(training.segments.mean()[name], variance, rtol=0.02)
