@@ -1,6 +1,5 @@
 """The `datjax` command. Each module here imports what it needs on use, so that help is quick."""
 
-import logging
 import sys
 from collections.abc import Sequence
 
@@ -8,6 +7,7 @@ import typer
 
 from datjax.cli import data, explain, export, identities, names, predict, report, run, status
 from datjax.errors import UserError
+from datjax.logs import log_to_standard_error
 
 __all__: list[str] = []
 
@@ -28,18 +28,8 @@ app.command("list")(names.list_names)
 app.add_typer(data.app, name="data")
 
 
-class _ToStandardError(logging.Handler):
-    """Looks up `sys.stderr` for each line, which keeps lines above the progress bars."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        label = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(label + record.getMessage(), file=sys.stderr)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
-    log = logging.getLogger("datjax")
-    log.handlers, log.propagate = [_ToStandardError()], False
-    log.setLevel(logging.INFO)
+    log_to_standard_error()
     try:
         app(args=arguments, prog_name="datjax")
     except UserError as error:

@@ -1,6 +1,6 @@
 """Which rows make up each step's batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ class Sampler:
     batch_size: int
     seed: int
 
-    def batches(self, numbers: Sequence[int], stream: int = 0) -> np.ndarray:
+    def batches(self, numbers: Iterable[int], stream: int = 0) -> np.ndarray:
         """Rows as `[batch, example, domain]`. Stream 0 is the training steps'."""
         shape = (len(self.rows), self.batch_size)
         uniform = [np.random.default_rng((self.seed, stream, n)).random(shape) for n in numbers]

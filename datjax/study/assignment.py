@@ -1,6 +1,5 @@
 """A worker in a process of its own. All it needs besides its assignment is the study's folder."""
 
-import logging
 import os
 import signal
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 import pydantic
 
 from datjax.errors import UserError
+from datjax.logs import log_to_standard_error
 from datjax.plugins import Plugin, is_plugin, read_stored
 from datjax.study.machine import Machine
 from datjax.study.manifest import Manifest, Run, read_manifest
@@ -31,9 +31,7 @@ def carry_out(text: str) -> None:
     from datjax.study.jobs import Workshop
     from datjax.study.running import keep_compilations, train
 
-    log = logging.getLogger("datjax")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.setLevel(logging.INFO)
+    log_to_standard_error()
     assignment = Assignment.model_validate_json(text)
     study, machine = assignment.study, assignment.machine
     try:
@@ -42,7 +40,7 @@ def carry_out(text: str) -> None:
         workshop = Workshop(manifest, _plugins(study, manifest, assignment.runs), machine)
         train(study, workshop, assignment.runs, assignment.since, wait=False)
     except (UserError, OSError) as error:
-        log.error("Error: %s", error)
+        print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
 
 

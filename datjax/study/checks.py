@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +31,8 @@ ANY_FEATURES = ArrayPreprocessing(raw_shape=(1,), mean=(0,), std=(1,))
 
 def checked(plan: Plan, workshop: Workshop) -> Manifest:
     """The plan's manifest with the facts of its data, less optional methods that cannot work."""
-    manifest, datasets, warnings = plan.manifest, {}, []
+    manifest, datasets = plan.manifest, {}
+    warnings: list[str] = []
     methods = {name: dict(by_label) for name, by_label in manifest.methods.items()}
     groups: dict[tuple[str, str], list[Run]] = {}
     for run in manifest.runs:
@@ -114,7 +116,6 @@ def _trace(algorithm: Algorithm, task: Task, hp: HParams) -> None:
         after, metrics = take_step(algorithm, task, hp, state, batch, draws)
         if "loss" not in metrics or any(jnp.ndim(value) for value in metrics.values()):
             raise ValueError("a step's metrics must be scalars, and include the loss")
-        if jax.tree.structure(after) != jax.tree.structure(state):
-            raise ValueError("a step must keep the structure of the state")
+        chex.assert_trees_all_equal_shapes_and_dtypes(state, after)
 
     jax.eval_shape(first_step, hp, jax.random.key(0))

@@ -92,7 +92,7 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
 
 
 def _changes(where: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
-    for key in before | after:
+    for key in {**before, **after}:
         was, now = before.get(key, "not set"), after.get(key, "not set")
         if was != now and key == "fingerprint":
             yield f"{where}the content has changed (fingerprint {was[:8]}, now {now[:8]})"

@@ -124,7 +124,7 @@ class Workshop:
             settings=values,
             preprocessing=fit_preprocessing(data, self.options(run), rows),
             classes=data.classes,
-            training_domains=[data.domains[env] for env in train_envs],
+            training_domains=tuple(data.domains[env] for env in train_envs),
             domain_size=np.bincount(data.domain).max(),
         )
 

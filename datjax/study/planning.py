@@ -50,7 +50,8 @@ def plan_study(file: Config, flags: Config, cache_dir: Path | None = None) -> Pl
     }
     options = DataOptions(Path(data_dir) if data_dir else None, cache_dir, **reading)
 
-    sources, datasets, methods, runs = _sources(config, options), {}, {}, []
+    sources, datasets, runs = _sources(config, options), {}, []
+    methods: dict[str, dict[str, Method]] = {}
     for name, source in sources.items():
         shipped = [read_config(DEFAULTS), _sized(source), *presets]
         methods[name] = {}
@@ -65,7 +66,11 @@ def plan_study(file: Config, flags: Config, cache_dir: Path | None = None) -> Pl
 
     _check_keys(file, flags, config, algorithms, methods)
     manifest = Manifest(
-        seed=config.seed or 0, data_dir=data_dir, datasets=datasets, methods=methods, runs=runs
+        seed=config.seed or 0,
+        data_dir=data_dir,
+        datasets=datasets,
+        methods=methods,
+        runs=tuple(runs),
     )
     return Plan(manifest, sources, plugins, optional)
 

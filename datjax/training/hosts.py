@@ -40,7 +40,8 @@ def from_leader(message: Any = None) -> Any:
     if not several():
         return message
     packed = serialization.msgpack_serialize(message) if leading() else b""
-    megabytes, rest = multihost_utils.broadcast_one_to_all(np.int32(divmod(len(packed), 2**20)))
+    announced = np.array(divmod(len(packed), 2**20), np.int32)
+    megabytes, rest = multihost_utils.broadcast_one_to_all(announced)
     size = int(megabytes) * 2**20 + int(rest)
     length = min(LONGEST_PIECE, max(2**12, 2 ** size.bit_length()))
     pieces = np.frombuffer(packed.ljust(-(-size // length) * length), np.uint8).reshape(-1, length)

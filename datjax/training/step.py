@@ -109,7 +109,8 @@ def make_batch(program: Program, examples: Examples, key: Array) -> Batch:
     rows = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), examples)
     x = network_inputs(rows, program.pixels, program.augmentation, augment_key)
     x = x.reshape(*examples.y.shape, *x.shape[1:]).swapaxes(0, 1)
-    return Batch(*program.placement.keep((x, examples.y.T), axis=1), dropout_key)
+    x, y = program.placement.keep((x, examples.y.T), axis=1)
+    return Batch(x, y, dropout_key)
 
 
 def advance(
