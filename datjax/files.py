@@ -22,11 +22,12 @@ def check_format(found: object, what: object) -> None:
         )
 
 
-def user_path(text: str | Path) -> Path:
+def user_path(text: str | os.PathLike[str]) -> Path:
     """A path as a user typed it, with `~` expanded. One that no file could have is refused."""
     try:
         path = Path(text).expanduser()
-        path.resolve().exists()
+        path.resolve()  # fails on a loop of links, and the next on too long a name
+        path.exists()
     except (OSError, RuntimeError, ValueError) as error:
         raise UserError(
             f"{str(text)[:200]!r} is no usable path: {str(error)[:60].rstrip('.')}."

@@ -8,6 +8,7 @@ from typing import Any
 
 from datjax.data.arrays import original_labels, save_arrays
 from datjax.errors import UserError
+from datjax.files import user_path
 from datjax.study.config import Config, parse
 from datjax.study.final import check_final
 from datjax.study.finding import Wanted, find_model
@@ -58,7 +59,7 @@ def fit(
             raise UserError("fit trains one algorithm. To compare several, use `datjax run`.")
         check_final(dataset.domains)
 
-        folder = Path(scratch) / "study" if out is None else Path(out).expanduser()
+        folder = Path(scratch) / "study" if out is None else user_path(out)
         run_study(plan, folder, Machine(devices=devices))
         path = find_model(folder, Wanted(name, methods[0], "none", "all", seed))
         saved = read_model(path, trust=True)  # any code in it is the caller's own

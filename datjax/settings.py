@@ -190,5 +190,6 @@ def draw_values(space: Mapping[str, Range], draw: int, trial: int) -> dict[str, 
         if draw and values_of.search:
             random = np.random.RandomState(seed_hash(seed_hash(draw, trial), name))
             value = values_of.search.sample(random)
-            values[name] = int(value) if type(values_of.default) is int else value
+            whole = type(values_of.default) is int and value is not None
+            values[name] = int(value) if whole else value
     return values

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datjax.errors import UserError
+from datjax.files import user_path
 from datjax.study.finding import Wanted, find_model
 from datjax.training.prediction import batch_caveat, probabilities
 from datjax.training.saved import SavedModel, read_model, write_model
@@ -45,7 +46,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file, for `datjax.load` and the commands."""
-        file = Path(path).expanduser()
+        file = user_path(path)
         if file.is_dir():
             raise UserError(f"{file} is a folder. Name a file, such as model.safetensors.")
         file.parent.mkdir(parents=True, exist_ok=True)

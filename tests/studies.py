@@ -50,7 +50,7 @@ def write_blobs(path, shuffle_domain=None, size=60):
 
 
 def start(*arguments, within=(), **environment):
-    """`datjax` as a process of its own, compiled as a user's is. `within` is a command to run it."""
+    """`datjax` as a process of its own, compiled as a user's is. `within` starts it."""
     return subprocess.Popen(
         [*within, sys.executable, "-m", "datjax", *map(str, arguments)],
         stdout=subprocess.PIPE,

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure, SubFigure
 from datjax.analysis.document import printable
 from datjax.analysis.figures import BLUE, ORANGE, styled
 from datjax.analysis.gradcam import explainer
+from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.preprocessing import TablePreprocessing
 from datjax.errors import UserError, choose
 from datjax.training.prediction import batch_caveat
@@ -55,12 +56,17 @@ def _fill(area: SubFigure, part: Part) -> None:
         part.draw(panel, row, column)
 
 
-def gradcam_part(models: Sequence[SavedModel], paths: Sequence[str], label: str | None) -> Part:
+def gradcam_part(
+    models: Sequence[SavedModel],
+    paths: Sequence[str],
+    label: str | None,
+    options: DataOptions = DEFAULTS,
+) -> Part:
     """A row for each image: the image, and then each model's map."""
     explainers, classes = list(map(explainer, models)), models[0].card.classes
     target = None if label is None else classes.index(choose(label, classes, "class"))
     inputs = {
-        form: form.read(paths, warn=log.warning)
+        form: form.read(paths, options, log.warning)
         for form in dict.fromkeys(model.card.preprocessing for model in models)
     }
     names, originals = next(iter(inputs.values()))

@@ -1,12 +1,10 @@
-"""What `predict`, `export` and `explain` share: which model they use, and where they write."""
+"""What `predict`, `export` and `explain` share: which model they use."""
 
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-
-from datjax.errors import UserError
 
 if TYPE_CHECKING:
     from datjax.training.saved import SavedModel
@@ -47,13 +45,3 @@ def open_models(
         models.append(read_model(file, trust))
         log.info("%s", printable(f"Using {models[-1]}: {file}"))
     return models
-
-
-def write_file(path: Path, content: bytes) -> None:
-    from datjax.files import replacing
-
-    if path.is_dir():
-        raise UserError(f"--out needs a file's name, and {path} is a folder.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
-        temporary.write_bytes(content)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from datjax.cli import flags
-from datjax.cli.identities import Format
+from datjax.cli.flags import Format
 from datjax.data.messages import counted, some
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.errors import choose

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from datjax.cli import choosing
+from datjax.cli import choosing, flags
+from datjax.cli.outputs import output_file, write_file
 from datjax.errors import UserError, choose
 
 __all__: list[str] = []
@@ -34,17 +35,20 @@ def explain(
     train_domain: choosing.TrainDomain = None,
     trial: choosing.Trial = None,
     data: choosing.Data = None,
+    path_column: flags.PathColumn = None,
+    skip_corrupt: flags.SkipCorrupt = None,
+    cache_dir: flags.CacheDir = None,
 ) -> None:
     """Draw Grad-CAM maps of several algorithms side by side, or their perturbations."""
     from datjax.analysis.explanations import delta_part, drawn, gradcam_part
 
     if not (images or deltas):
         raise UserError("There is nothing to draw. Name an image, or pass --deltas.")
-    out = out.expanduser()
+    out = output_file(out)
     suffix = choose(out.suffix, (".png", ".pdf", ".svg"), "suffix of --out")
     models = choosing.open_models(context, location, trust, several=True)
     parts = [delta_part(models)] if deltas else []
     if images:
-        parts.insert(0, gradcam_part(models, images, label))
-    choosing.write_file(out, drawn(parts, suffix[1:]))
+        parts.insert(0, gradcam_part(models, images, label, flags.data_options(context.params)))
+    write_file(out, drawn(parts, suffix[1:]))
     typer.echo(out)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from datjax.cli import choosing
+from datjax.cli.outputs import output_file, write_file
 from datjax.errors import UserError
 
 __all__: list[str] = []
@@ -32,9 +33,9 @@ def export(
     """Write a model, with its preprocessing, as a jax.export artefact."""
     from datjax.training.exporting import checked_difference, description, serialized
 
-    out = out.expanduser()
     if out.suffix.lower() in (".onnx", ".safetensors", ".json", ".jsonl"):
         raise UserError(f"The artefact is no {out.suffix} file. Name it like model.jaxexport.")
+    out, sidecar = output_file(out), output_file(Path(f"{out}.json"))
     (model,) = choosing.open_models(context, location, trust)
     artefact = serialized(model)
     difference = checked_difference(model, artefact)
@@ -43,6 +44,6 @@ def export(
         log.warning("Its inputs affect each other, so it takes exactly %d, of one domain.", size)
 
     about = json.dumps(description(model), indent=2) + "\n"
-    for path, content in ((out, artefact), (Path(f"{out}.json"), about.encode())):
-        choosing.write_file(path, content)
+    for path, content in ((out, artefact), (sidecar, about.encode())):
+        write_file(path, content)
         typer.echo(path)

@@ -1,6 +1,7 @@
 """Flags that several commands share: how a user's own files are read."""
 
 import dataclasses
+import enum
 import functools
 import os
 from collections.abc import Iterable, Mapping
@@ -18,6 +19,11 @@ Texts = list[str] | None
 Count = int | None
 
 LISTS = ("ignore", "categorical", "negative")
+
+
+class Format(enum.StrEnum):
+    TABLE = "table"
+    JSON = "json"
 
 
 def flag(panel: str, text: str, metavar: str | None = None, *names: str, **rest: Any) -> Any:

@@ -1,7 +1,6 @@
 """`datjax identities`: the paper's identities, checked on small random networks."""
 
 import dataclasses
-import enum
 import json
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +8,8 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from datjax.cli.flags import Format
 
 if TYPE_CHECKING:
     from datjax.identities import Check, Linearization
@@ -33,11 +34,6 @@ LINEARIZED = """\
   Error of risk + ε·penalty against the inner maximum. Slope 2: it falls as ε²."""
 
 HEADINGS = ("Network", "Logits", "Prop 1 IRM", "Prop 1 DAT", "Remark 1")
-
-
-class Format(enum.StrEnum):
-    TABLE = "table"
-    JSON = "json"
 
 
 def identities(

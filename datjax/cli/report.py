@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from datjax.cli.outputs import output_file, write_file
 from datjax.errors import UserError, choose
-from datjax.files import replacing, write_text
+from datjax.files import user_path
 
 if TYPE_CHECKING:
     from datjax.analysis.figures import Picture
@@ -32,6 +33,7 @@ class Against(enum.StrEnum):
 
 
 SUFFIXES = {
+    ".txt": Format.TABLE,
     ".json": Format.JSON,
     ".csv": Format.CSV,
     ".md": Format.MARKDOWN,
@@ -84,10 +86,12 @@ def report(
     from datjax.study.manifest import Rule
 
     rule = select and choose(select, typing.get_args(Rule), "rule")
-    study = read_results(folder)
+    out, figures, settings = (path and user_path(path) for path in (out, figures, settings))
+    study = read_results(user_path(folder))
     made = make_report(study, typing.cast(Rule | None, rule), ddof, baseline, bool(against))
-    format = format or SUFFIXES.get(out.suffix.lower() if out else "", Format.TABLE)
     _check_targets(made, out, figures, settings)
+    suffix = out.suffix if out and out.suffix else ".txt"
+    format = format or SUFFIXES[choose(suffix, SUFFIXES, "suffix of --out")]
 
     pictures = []
     if figures or format == Format.HTML:
@@ -99,8 +103,7 @@ def report(
     if figures:
         _write_figures(pictures, figures)
     if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_text(out, _render(made, format, pictures))
+        write_file(out, _render(made, format, pictures).encode())
         typer.echo(f"Wrote {out}.", err=True)
     elif format == Format.TABLE:
         _print(made)
@@ -138,12 +141,9 @@ def _check_targets(
     made: "Report", out: Path | None, figures: Path | None, settings: Path | None
 ) -> None:
     from datjax.study.manifest import FILE_NAME
-    from datjax.study.records import RECORDS
 
     source = made.study.folder
-    if out and out.is_dir():
-        raise UserError(f"--out needs a file's name, and {out} is a folder.")
-    if out and (out.name in (FILE_NAME, RECORDS) or out.resolve() == source.resolve()):
+    if out and output_file(out).resolve() == source.resolve():
         raise UserError(f"A report in {out} would take the place of results. Use another --out.")
     for flag, target in {"--figures": figures, "--settings": settings}.items():
         if target and target.is_file():
@@ -156,10 +156,8 @@ def _check_targets(
 
 
 def _write_figures(pictures: list["Picture"], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     for picture in pictures:
-        with replacing(folder / picture.name) as temporary:
-            temporary.write_bytes(picture.png)
+        write_file(folder / picture.name, picture.png)
     typer.echo(f"Wrote the figures to {folder}: {len(pictures)} in all.", err=True)
 
 
@@ -172,5 +170,5 @@ def _write_settings(made: "Report", folder: Path) -> None:
     chosen = list(made.chosen())
     for board, _, one in chosen:
         config = rerun_config(made.study, one.result, board.rule)
-        write_text(folder / f"{one.result.run.name}.toml", tomli_w.dumps(config))
+        write_file(folder / f"{one.result.run.name}.toml", tomli_w.dumps(config).encode())
     typer.echo(f"Wrote the chosen settings to {folder}: {len(chosen)} in all.", err=True)

@@ -9,7 +9,7 @@ from datjax.cli.flags import given, listed
 from datjax.errors import UserError
 from datjax.files import user_path
 from datjax.study.config import SHORTCUTS, Config, parse, read_config
-from datjax.study.final import best_settings, final_config
+from datjax.study.final import best_settings, check_code, final_config
 from datjax.study.manifest import slug
 from datjax.study.planning import DEFAULTS, Plan
 from datjax.study.records import read_study
@@ -24,6 +24,7 @@ class Request(NamedTuple):
     file: Config
     flags: Config
     name: str | None = None  # of the study's folder, where that is not the data's
+    studied: str | None = None  # with --from, the fingerprint of the data that were scored
 
     def default_folder(self, plan: Plan) -> Path:
         names = "+".join(plan.manifest.datasets)
@@ -46,7 +47,7 @@ def read_request(
         named = ", ".join(map(str, [*files, *filter(None, [source])]))
         raise UserError(f"Give one study file or --from, not {named}. Lists take commas: erm,dat.")
     if source:
-        return _final(source, said)
+        return _final(user_path(source), said, flags["trust"])
     if files:
         return Request(read_config(user_path(files[0])), said, files[0].stem)
     return Request(Config() if said.data else read_config(DEMO), said)
@@ -64,9 +65,10 @@ def _from_flags(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
     return parse(Config, table, "the flags")
 
 
-def _final(source: Path, flags: Config) -> Request:
+def _final(source: Path, flags: Config, trust: bool) -> Request:
     study = read_study(source)
     result, score, candidates = best_settings(study, flags.algorithm)
+    check_code(study, result, trust)
     run = result.run
     log.info(
         "%s, draw %d of trial %d, has the best mean held-out %s in %s: %.1f%%.%s",
@@ -74,4 +76,5 @@ def _final(source: Path, flags: Config) -> Request:
         f" As the best of {candidates}, that is an optimistic estimate." * (candidates > 1),
     )
     flags = flags.model_copy(update={"algorithm": None})
-    return Request(final_config(study, result), flags, f"{source.resolve().name}-final")
+    name = f"{source.resolve().name}-final"
+    return Request(final_config(study, result), flags, name, study.dataset(result).fingerprint)

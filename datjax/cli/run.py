@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import logging
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,8 +13,13 @@ from datjax.cli.flags import Count, Text, Texts
 from datjax.errors import UserError, choose
 from datjax.files import user_path
 
+if TYPE_CHECKING:
+    from datjax.cli.request import Request
+    from datjax.study.planning import Plan
+
 __all__: list[str] = []
 
+log = logging.getLogger(__name__)
 _study = functools.partial(flags.flag, "The study")
 _model = functools.partial(flags.flag, "Model and training")
 _machine = functools.partial(flags.flag, "This machine")
@@ -47,6 +53,9 @@ def run(
     from_: Annotated[
         Path | None, _study("Retrain what this study found best.", "DIR", "--from")
     ] = None,
+    trust: Annotated[
+        bool, _study("With --from, run the code that the study holds.", None, "--trust")
+    ] = False,
     out: Annotated[Path | None, _study("The study's folder. Default: runs/NAME.", "DIR")] = None,
     dry_run: Annotated[
         bool, _study("Print the runs and their disk space.", None, "--dry-run")
@@ -113,7 +122,6 @@ def run(
 ) -> None:
     """Train and compare algorithms. Without data or a file, run the demo."""
     from datjax.cli.plan import print_plan
-    from datjax.cli.report import report
     from datjax.cli.request import read_request
     from datjax.cli.stopping import resumable
     from datjax.study.growth import grown
@@ -157,9 +165,24 @@ def run(
         failed = run_study(plan, folder, machine)
     if not leading:
         return
-    rules = {dataset.rule for dataset in plan.manifest.datasets.values()}
-    report(folder, select=rules.pop() if len(rules) == 1 else None)
-    if about := request.about():
-        typer.echo(f"\n{about}")
+    _conclude(request, plan, folder)
     if failed:
         raise typer.Exit(1)
+
+
+def _conclude(request: "Request", plan: "Plan", folder: Path) -> None:
+    from datjax.cli.report import report
+    from datjax.study.manifest import read_manifest
+
+    stored, other_rules = read_manifest(folder).datasets, set()
+    for name, asked in plan.manifest.datasets.items():
+        if asked.rule != stored[name].rule:
+            other_rules.add(asked.rule)
+            log.warning(
+                "The saved models of %s stay those of the rule %s.", name, stored[name].rule
+            )
+        if request.studied not in (None, stored[name].fingerprint):
+            log.warning("The data %s are not those on which the settings were scored.", name)
+    report(folder, select=other_rules.pop() if len(other_rules) == 1 else None)
+    if about := request.about():
+        typer.echo(f"\n{about}")

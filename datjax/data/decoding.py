@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from filelock import FileLock
@@ -34,6 +34,7 @@ THREADS = min(8, os.cpu_count() or 1)
 
 T = TypeVar("T")
 Index = dict[str, np.ndarray]
+Scaling = images.Range | Literal["all", "each"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +53,13 @@ def decode(
     origin: Path,
     *,
     accept_truncated: bool = False,
-    value_range: images.Range | None = None,
+    value_range: Scaling = "all",
 ) -> Decoded:
     """The images at `paths`, in order, resized for evaluation.
 
     `origin` is the folder or file that lists them. Each origin has one entry for each choice of
-    settings, so an edit replaces the old entry. `value_range` defaults to that of these files;
-    pass the training data's to prepare images for a trained model.
+    settings, so an edit replaces the old entry. `value_range` is black and white of deep images:
+    a trained model's, that of all these files, or that of each.
     """
     size = options.image_size
     settings = (VERSION, origin.resolve(), size, options.center_crop, accept_truncated, value_range)
@@ -126,12 +127,13 @@ def _check_space(folder: Path, count: int, size: int) -> None:
 
 
 def _build(
-    pixel_file: Path, paths: Sequence[Path], options: DataOptions, value_range: images.Range | None
+    pixel_file: Path, paths: Sequence[Path], options: DataOptions, scaling: Scaling
 ) -> Index:
     faults: dict[int, str] = {}
     surveys = dict(_each(images.survey, paths, range(len(paths)), faults, "Reading"))
     ranges = [survey.value_range for survey in surveys.values() if survey.value_range]
-    if ranges and value_range is None:
+    value_range = None if isinstance(scaling, str) else scaling
+    if ranges and scaling == "all":
         value_range = min(low for low, _ in ranges), max(high for _, high in ranges)
 
     read = partial(
@@ -152,6 +154,7 @@ def _build(
         "digests": np.frombuffer(digests, np.uint8).reshape(-1, 32),
         "animated": np.array([i for i in aspects if surveys[i].animated], np.int64),
         "value_range": np.array(value_range or (), np.float64),
+        "scaled alone": np.array(0 if value_range else len(ranges)),
         "corrupt": np.array(sorted(faults), np.int64),
         "faults": np.array([faults[i] for i in sorted(faults)], np.str_),
     }
@@ -206,6 +209,11 @@ def _notes(paths: Sequence[Path], index: Index) -> Iterator[str]:
     if animated := [paths[i] for i in index["animated"]]:
         count = counted(len(animated), "animated or multi-page file")
         yield f"Only the first frame is used of {count}: {some(animated)}."
+    if alone := int(index["scaled alone"]):
+        yield (
+            f"The model trained on 8-bit images, so each of {counted(alone, 'deeper image')} is "
+            "scaled from its own darkest pixel to its brightest."
+        )
     if len(index["value_range"]):
         low, high = index["value_range"]
         yield f"16-bit and float images are scaled so that {low:g} is black and {high:g} is white."

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,7 @@ class Column:
 
     name: str
     categories: tuple[str, ...] | None = None
+    decimal_comma: bool = field(default=False, compare=False)  # as the file wrote its numbers
 
 
 @dataclass(frozen=True, eq=False)

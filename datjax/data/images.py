@@ -41,13 +41,7 @@ def survey(path: Path) -> Survey:
     with Image.open(path, formats=FORMATS) as image:
         # A camera's MPO is a JPEG with a preview or a depth map attached.
         animated = image.format != "MPO" and getattr(image, "is_animated", False)
-        if not _is_deep(image):
-            return Survey(digest, animated, None)
-        values = np.asarray(image)
-        values = values[np.isfinite(values)]
-        if not values.size:
-            raise ValueError("no pixel has a finite value")
-        return Survey(digest, animated, (float(values.min()), float(values.max())))
+        return Survey(digest, animated, _own_range(image) if _is_deep(image) else None)
 
 
 def read(path: Path, size: int, center_crop: bool, value_range: Range | None) -> Picture:
@@ -86,10 +80,17 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
+def _own_range(image: Image.Image) -> Range:
+    values = np.asarray(image)
+    values = values[np.isfinite(values)]
+    if not values.size:
+        raise ValueError("no pixel has a finite value")
+    return float(values.min()), float(values.max())
+
+
 def _to_rgb(image: Image.Image, value_range: Range | None) -> Image.Image:
     if _is_deep(image):  # `convert` would clip, not scale
-        assert value_range is not None
-        low, high = value_range
+        low, high = value_range or _own_range(image)
         levels = (np.asarray(image, np.float64) - low) * 255 / ((high - low) or 1)
         image = Image.fromarray(np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8))
     elif image.has_transparency_data:

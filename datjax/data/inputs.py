@@ -1,6 +1,5 @@
 """What a trained model is asked about, from files or from memory, as raw rows."""
 
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -50,7 +49,7 @@ def read_images(paths: Paths, form: ImageForm, options: DataOptions, warn: Warn)
     files = [file for path in given for file in _image_files(path, options)]
     options = replace(options, image_size=form.shape[0], center_crop=form.center_crop)
     # One origin for all predictions, so that each replaces the last in the cache.
-    decoded = decode(files, options, options.cache_root, value_range=form.value_range)
+    decoded = decode(files, options, options.cache_root, value_range=form.value_range or "each")
     for note in decoded.notes:
         warn(note)
     return Inputs([str(files[i]) for i in decoded.kept], decoded.x)
@@ -118,9 +117,9 @@ def _check_shape(x: np.ndarray, shape: tuple[int, ...]) -> None:
 def _existing(paths: Paths) -> list[Path]:
     if not paths:
         raise UserError("There is nothing to predict. Name at least one file.")
-    given = [user_path(path) for path in paths]
+    given = list(map(user_path, paths))
     for path in given:
-        if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
+        if not path.exists():
             raise UserError(f"There is no file or folder {path}.")
     return given
 
@@ -144,9 +143,9 @@ def _image_files(path: Path, options: DataOptions) -> list[Path]:
 
 def _convert_image(item: Any, form: ImageForm) -> np.ndarray:
     if isinstance(item, str | Path) and form.takes_files:
-        return _read_image(Path(item), form)
+        return _read_image(user_path(item), form)
     if not (isinstance(item, Image.Image) and form.takes_files):
-        pixels = np.atleast_3d(item)
+        pixels = np.atleast_3d(arrays.as_array(item, "an image"))
         if pixels.dtype == np.uint8 and pixels.shape == form.shape:
             return pixels
         if pixels.dtype != np.uint8 or not form.takes_files or pixels.shape[2:] not in _CHANNELS:
@@ -165,7 +164,6 @@ def _convert_image(item: Any, form: ImageForm) -> np.ndarray:
 def _read_image(path: Path, form: ImageForm) -> np.ndarray:
     try:
         with images.reading(accept_truncated=False):
-            value_range = form.value_range or images.survey(path).value_range
-            return images.read(path, form.shape[0], form.center_crop, value_range).pixels
+            return images.read(path, form.shape[0], form.center_crop, form.value_range).pixels
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read the image {path}: {images.fault(error)}.") from error

@@ -77,17 +77,25 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
         notes.append(f"Dropped {dropped} without a label or a domain.")
         sheet = sheet.select(keep)
 
-    coded = {role: categorise(sheet.columns[name]) for role, name in taken.items()}
+    coded = {
+        role: categorise(sheet.columns[name], MISSING if role == "group" else frozenset())
+        for role, name in taken.items()
+    }
     for role in ("label", "domain"):
         if odd := [repr(name) for name in coded[role].names if name.casefold() in MISSING]:
             notes.append(f"The {role} {some(odd)} is kept as text. Only an empty one is missing.")
-        if pairs := lookalikes(coded[role].names):
-            notes.append(f"These {role}s look alike, but are kept apart: {some(pairs)}.")
+    notes += lookalike_notes(label=coded["label"], domain=coded["domain"])
     if "group" in coded and (alone := sheet.rows[coded["group"].codes < 0].tolist()):
         notes.append(f"Without a group, each of {row_numbers(alone)} is a group of its own.")
     labels = make_labels(coded["label"], coded["domain"], coded.get("group"), options, sheet.origin)
     columns = {name: cells for name, cells in sheet.columns.items() if name not in unused}
     return labels, replace(sheet, columns=columns, notes=tuple(notes))
+
+
+def lookalike_notes(**by_role: Coded) -> Iterator[str]:
+    for role, coded in by_role.items():
+        if pairs := lookalikes(coded.names):
+            yield f"These {role}s look alike, but are kept apart: {some(pairs)}."
 
 
 def labelled(x: np.ndarray, labels: Labels, *content: tuple[str, ...]) -> DomainData:

@@ -1,14 +1,17 @@
 """What a user can set about loading data."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from datjax.data.cache import default_cache_dir, default_data_dir
 from datjax.errors import UserError
+from datjax.files import user_path
 
 __all__: list[str] = []
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
+COLUMNS = ("label", "domain", "group", "ignore", "path_column", "categorical")
 
 
 @dataclass(frozen=True)
@@ -56,17 +59,24 @@ class DataOptions:
         if self.skip_rows < 0:
             raise UserError(f"The number of rows to skip cannot be {self.skip_rows}.")
 
+    def refuse(self, names: Iterable[str], because: str) -> None:
+        """Ignoring --group in silence would give the very leak that it is meant to prevent."""
+        for name in names:
+            if getattr(self, name):
+                flag = f"--{name.replace('_', '-')}"
+                raise UserError(f"{flag} does not apply: {because}. Leave it out, or use a table.")
+
     @property
     def delimiter(self) -> str | None:
         return "\t" if self.separator in ("tab", r"\t") else self.separator
 
     @property
     def data_root(self) -> Path:
-        return Path(self.data_dir or default_data_dir()).expanduser()
+        return user_path(self.data_dir or default_data_dir())
 
     @property
     def cache_root(self) -> Path:
-        return Path(self.cache_dir or default_cache_dir()).expanduser()
+        return user_path(self.cache_dir or default_cache_dir())
 
 
 DEFAULTS = DataOptions()

@@ -13,8 +13,8 @@ from datjax.data import arrays, manifests, sheets, tfds
 from datjax.data.cells import code
 from datjax.data.domains import DomainData
 from datjax.data.folders import LAYOUT, Listing, list_folder
-from datjax.data.labels import make_labels, read_labels
-from datjax.data.options import DataOptions
+from datjax.data.labels import lookalike_notes, make_labels, read_labels
+from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.tables import load_table
 from datjax.errors import UserError
 
@@ -37,23 +37,15 @@ def open_data(location: str, options: DataOptions) -> Opened:
     if path.suffix.lower() in sheets.SUFFIXES and not path.is_dir():
         return _open_table(path, options)
     if path.is_dir():
-        _refuse_columns(options, f"{path} is a folder of images")
+        options.refuse(COLUMNS, f"{path} is a folder of images")
         return _open_folder(path, options)
     if path.suffix.lower() in arrays.SUFFIXES:
-        _refuse_columns(options, f"{path} holds arrays")
+        options.refuse(COLUMNS, f"{path} holds arrays")
         data = arrays.load_arrays(path, options)
         return _in_memory("images" if arrays.is_rgb(data.x) else "arrays", data)
     raise UserError(
         f"{path} is not a folder, a table ({', '.join(sheets.SUFFIXES)}) or arrays (.npz). {LAYOUT}"
     )
-
-
-def _refuse_columns(options: DataOptions, what: str) -> None:
-    """Ignoring --group in silence would give the very leak that it is meant to prevent."""
-    for name in ("label", "domain", "group", "ignore", "path_column", "categorical"):
-        if getattr(options, name):
-            flag = f"--{name.replace('_', '-')}"
-            raise UserError(f"{flag} names a column, but {what}. Leave it out, or use a table.")
 
 
 def _open_table(path: Path, options: DataOptions, origin: str | None = None) -> Opened:
@@ -74,7 +66,8 @@ def _open_folder(root: Path, options: DataOptions) -> Opened:
         example._replace(label=label.names[y])
         for example, y in zip(listing.examples, label.codes, strict=True)
     ]
-    listing = replace(listing, domains=domain.names, classes=label.names, examples=examples)
+    notes = (*listing.notes, *lookalike_notes(label=code(classes), domain=domain))
+    listing = Listing(root, domain.names, label.names, examples, notes)
     return _listed(listing, None, options)
 
 

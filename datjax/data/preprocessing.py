@@ -102,6 +102,7 @@ class Numeric(_Stored, frozen=True):
     ever_missing: bool  # in training
 
     categories: ClassVar[None] = None
+    known: ClassVar[None] = None
 
 
 class Categorical(_Stored, frozen=True):
@@ -111,6 +112,11 @@ class Categorical(_Stored, frozen=True):
     categories: tuple[str, ...]  # of all domains, so that every test domain has one input shape
     seen: tuple[bool, ...]
 
+    @property
+    def known(self) -> tuple[str, ...]:
+        """`categories`, with a blank for each that training never saw."""
+        return tuple(name * seen for name, seen in zip(self.categories, self.seen, strict=True))
+
 
 class TablePreprocessing(_Stored, frozen=True):
     """The inputs are the numeric columns, then the categories, then any missing flags."""
@@ -118,6 +124,7 @@ class TablePreprocessing(_Stored, frozen=True):
     kind: Literal["table"] = "table"
     columns: tuple[Numeric | Categorical, ...]  # in the order of a raw row
     missing_flags: bool = False
+    decimal_comma: bool = False  # in the training file, so a lone 1.234 may be a thousand
 
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
     bounds: ClassVar[None] = None
@@ -172,7 +179,7 @@ class TablePreprocessing(_Stored, frozen=True):
 
     @property
     def _schema(self) -> list[Column]:
-        return [Column(column.name, column.categories) for column in self.columns]
+        return [Column(column.name, column.known, self.decimal_comma) for column in self.columns]
 
     def _one_hot(self, raw: Array) -> Array:
         slots = [
@@ -203,8 +210,11 @@ def fit_preprocessing(
         )
     x = data.x[np.sort(training_rows)]  # sums depend on their order
     if data.columns is not None:
-        columns = tuple(map(_fit_column, data.columns, x.T))
-        return TablePreprocessing(columns=columns, missing_flags=options.missing_flags)
+        return TablePreprocessing(
+            columns=tuple(map(_fit_column, data.columns, x.T)),
+            missing_flags=options.missing_flags,
+            decimal_comma=any(column.decimal_comma for column in data.columns),
+        )
     mean, std = zip(*(_moments(_present(part)) for part in np.moveaxis(x, -1, 0)), strict=True)
     return ArrayPreprocessing(raw_shape=data.x.shape[1:], mean=mean, std=std)
 

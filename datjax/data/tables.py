@@ -36,12 +36,13 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
     }
     remedy = "Mend or empty the cell, or pass the column to --categorical or --ignore."
     values, columns = _numbers(sheet, readings, options.decimal, remedy), []
+    comma = "," in ({options.decimal} if options.decimal else _shown(readings))
     for name, cells in sheet.columns.items():
         categories = None
         if name not in readings:
             categories, codes = categorise(cells, MISSING)
             values[name] = np.where(codes < 0, np.nan, codes)
-        columns.append(Column(name, categories))
+        columns.append(Column(name, categories, comma))
     _check_width(columns, sheet.origin)
 
     x = _stack([values[name] for name in sheet.columns])
@@ -60,7 +61,8 @@ def encode(
         for name, column in zip(names, columns, strict=True)
         if column.categories is None
     }
-    values = _numbers(sheet, readings, options.decimal, "Mend or empty the cell.")
+    comma = any(column.decimal_comma for column in columns)
+    values = _numbers(sheet, readings, options.decimal, "Mend or empty the cell.", comma)
     for name, column in zip(names, columns, strict=True):
         if column.categories is not None:
             known = {key(category): i for i, category in enumerate(column.categories)}
@@ -77,20 +79,33 @@ def _stack(values: Sequence[np.ndarray]) -> np.ndarray:
     return np.where(np.isnan(x), np.float32(np.nan), x + 0)  # one NaN and one zero, bit for bit
 
 
+def _shown(readings: Mapping[str, Reading]) -> set[str]:
+    return set().union(*(reading.marks for reading in readings.values()))
+
+
 def _numbers(
-    sheet: Sheet, readings: Mapping[str, Reading], decimal: str | None, remedy: str
+    sheet: Sheet,
+    readings: Mapping[str, Reading],
+    decimal: str | None,
+    remedy: str,
+    comma_expected: bool = False,
 ) -> dict[str, np.ndarray]:
-    """1,234 is read by the decimal mark that its column, or else the table, shows elsewhere."""
-    shown = set().union(*(reading.marks for reading in readings.values()))
-    values = {}
+    """1,234 is read by the decimal mark that its column, or else the table, shows elsewhere.
+
+    So is 1.234, which without any sign is a fraction, unless a decimal comma is expected.
+    """
+    shown, values = _shown(readings), {}
     for name, reading in readings.items():
         marks = {decimal} if decimal else reading.marks or shown
         point, comma = reading.numbers["."], reading.numbers[","]
-        if len(marks) != 1 and (doubtful := np.abs(point) > np.abs(comma)).any():
-            raise UserError(
-                f"{_cell(sheet, name, doubtful[reading.codes])}, whose comma may mark decimals or "
-                "thousands. Give the decimal mark: --decimal , or --decimal ."
-            )
+        doubts = {"comma": np.abs(point) > np.abs(comma)}
+        doubts["point"] = (np.abs(comma) > np.abs(point)) & comma_expected
+        for sign, doubtful in doubts.items():
+            if len(marks) != 1 and doubtful.any():
+                raise UserError(
+                    f"{_cell(sheet, name, doubtful[reading.codes])}, whose {sign} may mark "
+                    "decimals or thousands. Give the decimal mark: --decimal , or --decimal ."
+                )
         numbers = comma if marks == {","} else point
         if (wrong := ~reading.missing & ~(np.abs(numbers) <= LARGEST)).any():
             mark = f" with the decimal mark {min(marks, key='.,'.index)!r}" if reading.marks else ""

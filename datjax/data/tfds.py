@@ -14,7 +14,7 @@ from datjax.data.cells import text
 from datjax.data.domains import fingerprint
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
-from datjax.files import replacing
+from datjax.files import replacing, user_path
 
 __all__: list[str] = []
 
@@ -55,7 +55,7 @@ def _builder(name: str, options: DataOptions) -> Any:
     """From the files alone: `tfds.builder` would ask the network about the name."""
     from tensorflow_datasets.core import constants, read_only_builder, registered
 
-    data_dir = Path(options.data_dir or constants.DATA_DIR).expanduser()
+    data_dir = user_path(options.data_dir or constants.DATA_DIR)
     try:
         builder = read_only_builder.builder_from_files(name, data_dir=data_dir)
     except (registered.DatasetNotFoundError, ValueError):

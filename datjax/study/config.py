@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar, get_args
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from datjax.errors import UserError, choose
+from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
 from datjax.metrics import Metric
 from datjax.plugins import is_plugin
@@ -216,6 +216,6 @@ def overlaid(configs: list[Config]) -> Config:
         if value is not None and name not in Layer.model_fields
     }
     said["variant"] = {label: v for config in configs for label, v in config.variant.items()}
-    if configs[-1].test_domain and not configs[-1].train_domain:
+    if list(map(plain, configs[-1].test_domain or ())) == ["none"] and not configs[-1].train_domain:
         said.pop("train_domain", None)
     return Config.model_construct(**said)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from datjax.errors import UserError, choose, plain
+from datjax.plugins import is_plugin, read_stored
 from datjax.study.config import Config, parse
 from datjax.study.records import Result, Study
 from datjax.study.rerun import rerun_config
@@ -69,6 +70,17 @@ def check_final(domains: Sequence[str]) -> None:
     """A domain's own name wins over the word `none`, so this one would be held out."""
     if clash := [name for name in domains if plain(name) == "none"]:
         raise UserError(f"To train on all domains, none can be called {clash[0]!r}. Rename it.")
+
+
+def check_code(study: Study, result: Result, trust: bool) -> None:
+    """A study may come from anyone, so the code that it holds runs only with `trust`."""
+    parts = study.manifest.method(result.run).algorithm, result.hparams.get("model", "")
+    for plugin in (read_stored(part, study.folder) for part in parts if is_plugin(part)):
+        if not trust:
+            raise UserError(
+                f"This would run {study.folder / plugin.stored_file}. If you trust its author, "
+                "pass --trust."
+            )
 
 
 def final_config(study: Study, result: Result) -> Config:

@@ -11,7 +11,7 @@ from datjax import __version__
 from datjax.errors import UserError
 from datjax.files import write_text
 from datjax.plugins import Plugin
-from datjax.study.manifest import FILE_NAME, Manifest, read_manifest, write_manifest
+from datjax.study.manifest import FILE_NAME, Manifest, Method, read_manifest, write_manifest
 
 __all__: list[str] = []
 
@@ -82,13 +82,15 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
         yield from _changes(f"the data {name}: ", before.options, after.options)
         for label, method in new.methods[name].items():
             was = old.methods[name].get(label, method)
-            settings = (
-                {"algorithm": m.algorithm, **m.space, **{k: list(v) for k, v in m.grid.items()}}
-                for m in (was, method)
-            )
-            yield from _changes(f"{label} on {name}: ", *settings)
+            yield from _changes(f"{label} on {name}: ", _settings(was), _settings(method))
             if was.grid == method.grid and list(was.grid) != list(method.grid):
                 yield f"{label} on {name}: the grid's order was {', '.join(was.grid)}"
+
+
+def _settings(method: Method) -> dict[str, Any]:
+    grid = {name: list(values) for name, values in method.grid.items()}
+    follows = {name: f"as {leader}" for name, leader in method.follows.items()}
+    return {"algorithm": method.algorithm, **method.space, **grid, **follows}
 
 
 def _changes(where: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:

@@ -161,7 +161,7 @@ class Workshop:
                 env: Split(*(part[: settings.eval_limit] for part in split))
                 for env, split in self.splits(run).items()
             },
-            train_envs=run.train_envs(self.manifest.datasets[run.dataset]),
+            swad_envs=run.val_envs or run.train_envs(self.manifest.datasets[run.dataset]),
             metric=self.manifest.datasets[run.dataset].metric,
             pretrained=None if settings.frozen else pretrained(card),
             steps_per_call=self.machine.steps_per_call,

@@ -47,6 +47,7 @@ class Method(Frozen, frozen=True):
     algorithm: str  # a name, or FILE.py:NAME with the file in the study's folder
     space: dict[str, Range] = {}
     grid: dict[str, tuple[Value, ...]] = {}
+    follows: dict[str, str] = {}  # settings that take the value of one on the grid
 
     @property
     def grid_size(self) -> int:
@@ -57,7 +58,8 @@ class Method(Frozen, frozen=True):
         random_draw, point = divmod(draw, self.grid_size)
         on_grid = next(itertools.islice(itertools.product(*self.grid.values()), point, None))
         drawn = draw_values(self.space, random_draw, trial)
-        return drawn | dict(zip(self.grid, on_grid, strict=True))
+        drawn |= dict(zip(self.grid, on_grid, strict=True))
+        return drawn | {name: drawn[leader] for name, leader in self.follows.items()}
 
 
 class Run(Frozen, frozen=True):

@@ -1,6 +1,7 @@
 """From a request to the runs that it needs. Nothing here reads a benchmark's files or compiles."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from datjax.algorithms import ALGORITHMS
-from datjax.data.options import DataOptions
+from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.sources import BENCHMARKS, Source, find_source
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
@@ -25,6 +26,7 @@ from datjax.training.settings import RunSettings
 
 __all__: list[str] = []
 
+log = logging.getLogger(__name__)
 DEFAULTS = Path(__file__).with_name("defaults.toml")
 MOST_RUNS = 200_000
 
@@ -82,6 +84,8 @@ def _sources(config: Config, options: DataOptions) -> dict[str, Source]:
     for source in (find_source(name, options) for name in config.data):
         if sources.setdefault(source.name, source).location != source.location:
             raise UserError(f"Two data sets are both called {source.name!r}. Rename one.")
+    if all(source.benchmark for source in sources.values()):
+        options.refuse((*COLUMNS, "negative"), f"{config.data[0]} is a benchmark")
     return sources
 
 
@@ -132,7 +136,7 @@ def _method(
     plugins: dict[str, Plugin],
 ) -> Method:
     names = [algorithm if isinstance(algorithm, str) else algorithm.name, label]
-    ranges, grid = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers)
+    ranges, grid, follows = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers)
     model, weights = str(ranges["model"].default), ranges.get("weights", Range(None)).default
     if is_plugin(model):
         plugin = read_plugin(model)
@@ -142,7 +146,7 @@ def _method(
     if isinstance(weights, str) and (path := user_path(weights)).exists():
         ranges["weights"] = dataclasses.replace(ranges["weights"], default=str(path.resolve()))
     name = algorithm if isinstance(algorithm, str) else algorithm.stored
-    return Method(algorithm=name, space=ranges, grid=grid)
+    return Method(algorithm=name, space=ranges, grid=grid, follows=follows)
 
 
 def _dataset(source: Source, config: Config, reading: dict[str, Any], rule: Rule | None) -> Dataset:
@@ -164,7 +168,10 @@ def _runs(
 ) -> list[Run]:
     """Early trials and draws come first, so that a study in progress already has a whole table."""
     parts = roles(source, dataset.rule, config.test_domain, config.train_domain)
-    draws = 1 if dataset.rule == "last" else config.draws or 1
+    draws = config.draws or 1
+    if dataset.rule == "last" and draws > 1:
+        log.warning("The rule last chooses nothing, so only the first of %d draws runs.", draws)
+        draws = 1
     trials = range(config.seed or 0, (config.seed or 0) + (config.trials or 1))
     count = len(trials) * draws * len(parts) * sum(method.grid_size for method in methods.values())
     if count > MOST_RUNS:
@@ -209,8 +216,9 @@ def _check_keys(
     _known([file], reached | possible)
     for label, variant in config.variant.items():
         _known([variant], {label: possible[label]})
-    for layer in (file, *config.variant.values()):
-        _known_tags(layer)
+    _check_tags(file, may_select=True)
+    for variant in config.variant.values():
+        _check_tags(variant, may_select=False)
 
 
 def _known(layers: Sequence[Layer], settings: Mapping[str, Mapping[str, Any]]) -> None:
@@ -220,8 +228,10 @@ def _known(layers: Sequence[Layer], settings: Mapping[str, Mapping[str, Any]]) -
         choose(name, choices, f"setting of {target}:" if target else "setting")
 
 
-def _known_tags(layer: Layer) -> None:
-    kinds = ["digits", "images", "table", "arrays", "benchmark", "own", "frozen"]
+def _check_tags(layer: Layer, may_select: bool) -> None:
+    if layer.select and not may_select:
+        raise UserError("One rule serves a whole data set: a variant or a model cannot set select.")
+    of_data = [*BENCHMARKS, "digits", "images", "table", "arrays", "benchmark", "own"]
     for tag, inner in layer.on.items():
-        choose(tag, [*BENCHMARKS, *MODELS, *kinds], "name after on:")
-        _known_tags(inner)
+        tag = choose(tag, [*of_data, *MODELS, "frozen"], "name after on:")
+        _check_tags(inner, may_select and tag in of_data)

@@ -16,10 +16,9 @@ def rerun_config(study: Study, result: Result, rule: Rule | None = None) -> dict
     def located(name: str) -> str:
         return str(study.folder.resolve() / name) if is_plugin(name) else name
 
+    domains = {"test_domain": [dataset.domains[env] for env in run.test_envs]}
     if run.kind == "single-source":
-        domains = {"train_domain": [dataset.domains[env] for env in run.train_envs(dataset)]}
-    else:
-        domains = {"test_domain": [dataset.domains[env] for env in run.test_envs]}
+        domains["train_domain"] = [dataset.domains[env] for env in run.train_envs(dataset)]
     config = {
         "data": dataset.location,
         "data_dir": study.manifest.data_dir,

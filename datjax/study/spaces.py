@@ -36,6 +36,7 @@ class Layers(NamedTuple):
 class Space(NamedTuple):
     ranges: dict[str, Range]
     grid: dict[str, tuple[Value, ...]]
+    follows: dict[str, str]
 
 
 def data_tags(source: Source) -> list[str]:
@@ -97,7 +98,7 @@ def _network(source: Source, names: Sequence[str], layers: Layers) -> tuple[str,
     }
     # The recommended frozen model gives way to any sign that the user wants to train a network.
     for extra in ([] if asked & {"model", "weights", "augment"} else ["recommended"], []):
-        ranges, grid = _apply(
+        ranges, grid, _ = _apply(
             {n: settings[n] for n in ("model", "frozen")}, (), names, layers, tags + extra
         )
         if ranges["frozen"].default:
@@ -117,7 +118,7 @@ def _apply(
     layers: Layers,
     tags: Sequence[str],
 ) -> Space:
-    space = Space({}, {})
+    space = Space({}, {}, {})
     spelling, meant = {plain(name): name for name in settings}, set(map(plain, names))
 
     def current(name: str) -> Range:
@@ -138,7 +139,9 @@ def _apply(
                     space.grid.pop(name, None)
                     if how == "grid":
                         space.grid[name] = tuple(dict.fromkeys(map(settings[name].parse, value)))
-    return Space({name: current(name) for name in settings}, space.grid)
+    untouched = (setting for name, setting in settings.items() if name not in space.ranges)
+    follows = {s.name: s.like for s in untouched if s.like and s.like in space.grid}
+    return Space({name: current(name) for name in settings}, space.grid, follows)
 
 
 def _entries(layer: Layer) -> list[tuple[str, Key, Any]]:

@@ -166,6 +166,9 @@ def _ranking(study: Path, manifest: Manifest, run: Run) -> Callable[[Record], fl
         return lambda record: record["step"]
     pairs = selection.pair_runs(dataset, run).values() if dataset.rule == "leave-one-out" else ()
     results = [records.read_result(study, pair) for pair in pairs]
+    for pair in results:
+        if pair.status not in ("done", "diverged"):
+            raise RuntimeError(f"its checkpoint is chosen by {pair.run.name}, which has not ended")
     return selection.validator(dataset.rule, dataset, run, results)
 
 

@@ -22,7 +22,7 @@ class Snapshot(NamedTuple):
     def checksum(self) -> int:
         total = zlib.crc32(json.dumps(self.facts, sort_keys=True).encode())
         for leaf in jax.tree.leaves(self.arrays):
-            total = zlib.crc32(np.ascontiguousarray(leaf).data, total)
+            total = zlib.crc32(np.ravel(leaf).view(np.uint8).data, total)
         return total
 
 

@@ -39,7 +39,7 @@ class Job:
     feed: Feed
     sampler: Sampler
     splits: Mapping[int, Split]  # what is scored, by domain
-    train_envs: Sequence[int]
+    swad_envs: Sequence[int]  # the domains whose held-back loss SWAD follows
     metric: str = "accuracy"
     pretrained: Mapping[str, Any] | None = None
     steps_per_call: int | None = None
@@ -112,7 +112,7 @@ class Training:
                 ahead = (done for done in refreshes if done > progress.refreshed)
                 stop = min([evaluation_due, *ahead])
                 self._step_until(stop)
-                if stop in refreshes:
+                if stop in refreshes and stop > progress.refreshed:
                     self._refresh()
                 if stop == evaluation_due:
                     self._evaluate()
@@ -183,7 +183,7 @@ class Training:
         job, progress = self.job, self.progress
         if job.settings.average == "swad":
             logits_of, y = self._logits_of(self.carry.weights), job.feed.examples.y
-            held_out = (job.splits[env].out_rows for env in job.train_envs)
+            held_out = (job.splits[env].out_rows for env in job.swad_envs)
             loss = np.mean([evaluation.mean_loss(logits_of(rows), y[rows]) for rows in held_out])
             self.segments.add(to_arrays(self.carry.average), float(loss))
         else:

@@ -119,6 +119,8 @@ def test_data_sets_are_grouped_by_their_kind_of_shift(datjax, tmp_path):
         (["--baseline", "irm"], "Choose from: erm"),
         (["--out", "."], "is a folder"),
         (["--out", "study.json"], "the place of results"),
+        (["--out", "run/done"], "the place of results"),
+        (["--out", "report.pdf"], "Choose from: .txt, .json"),
         (["--figures", "study.json"], "needs a folder"),
     ],
 )

@@ -67,3 +67,4 @@ def test_out_cannot_replace_a_model_or_pose_as_onnx(datjax, tmp_path):
     write_model(file := tmp_path / "model.safetensors", untrained("mlp", width=4))
     for out in (file, tmp_path / "model.onnx"):
         assert f"no {out.suffix} file" in datjax("export", file, "--out", out, status=2).err
+    assert "place of results" in datjax("export", file, "--out", tmp_path / "study", status=2).err

@@ -199,7 +199,8 @@ def test_code_in_a_model_runs_only_with_trust(datjax, table, tmp_path):
     assert not mark.exists()
     assert_predicts_as_evaluated(datjax, out, table, tmp_path, "erm", "--trust")
     assert mark.exists()
-    datjax("run", "--from", out, "--test-domain", "none", "--out", tmp_path / "final", "--dry-run")
+    final = "--test-domain", "none", "--out", tmp_path / "final", "--dry-run"
+    datjax("run", "--from", out, *final, "--trust")
 
 
 def test_an_algorithm_that_predicts_as_erm_does_needs_no_trust(tmp_path):

@@ -7,6 +7,7 @@ from PIL import Image
 
 from datjax.data.folders import list_folder, load_listing
 from datjax.data.options import DataOptions
+from datjax.data.sources import find_source
 from datjax.errors import UserError
 from tests.layouts import write_folder, write_image
 
@@ -104,3 +105,9 @@ def test_the_limits_on_classes_refuse_before_an_image_is_opened(tmp_path, classe
 def test_the_limits_on_the_image_size(size):
     with pytest.raises(UserError, match="from 8 to 1024 pixels"):
         DataOptions(image_size=size)
+
+
+def test_classes_that_differ_only_in_case_are_pointed_out(root):
+    (root / "b" / "dog").rename(root / "b" / "Dog")
+    notes = find_source(str(root)).load(DataOptions(image_size=16), 0).notes
+    assert "These labels look alike, but are kept apart: 'Dog' and 'dog'." in notes

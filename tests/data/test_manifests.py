@@ -67,5 +67,5 @@ def test_a_folder_takes_the_same_labels_but_no_columns(tmp_path):
     assert source.load(DataOptions(image_size=8), 0).classes == ("0", "2", "10")
     data = source.load(DataOptions(image_size=8, negative=("0",)), 0)
     np.testing.assert_array_equal(data.y, [file.parent.name != "0" for file in data.files])
-    with pytest.raises(UserError, match="--group names a column"):
+    with pytest.raises(UserError, match="--group does not apply"):
         find_source(root, DataOptions(group="patient"))

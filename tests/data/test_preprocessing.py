@@ -184,6 +184,31 @@ def test_deep_images_keep_the_range_of_training(photos, tmp_path):
     np.testing.assert_array_equal(fitted.read([tmp_path], warn=[].append).raw, 51)
 
 
+def test_a_model_of_8_bit_images_scales_each_deep_one_alone(photos, tmp_path):
+    files, notes = [tmp_path / "dim.png", tmp_path / "bright.png"], []
+    for file, white in zip(files, (100, 4000), strict=True):
+        Image.fromarray(np.uint16(white * np.tri(8))).save(file)
+    raw = photos[2].read(files, warn=notes.append).raw
+    assert raw.max(axis=(1, 2, 3)).tolist() == [255, 255] and "its own darkest" in notes[0]
+    np.testing.assert_array_equal(photos[2].convert(files), raw)
+
+
+def test_a_lone_point_is_in_doubt_for_a_model_of_decimal_commas(table, tmp_path):
+    german = as_text(separator=";", cell=lambda value: str(value).replace(".", ","))
+    fitted = fit(load(write(tmp_path / "german.csv", german)))
+    new = [write(tmp_path / "new.csv", "age;sex;dose;smoker\n40;Male;1.234;True\n")]
+    assert table.read(new).raw[0, 2] == np.float32(1.234)
+    assert fitted.read(new, DataOptions(decimal=",")).raw[0, 2] == 1234
+    with pytest.raises(UserError, match="whose point may mark decimals or thousands"):
+        fitted.read(new)
+
+
+def test_a_category_of_the_held_out_domain_alone_gives_a_warning():
+    fitted = fit(rows_of([[0, 1, 2], [2, 3, 4], [1, 5, 6]], COLUMNS), [0, 1])
+    with pytest.warns(UserWarning, match="does not know 'green'"):
+        fitted.convert([["green", 1, 1]])
+
+
 def test_wrong_images_are_named(photos, tmp_path):
     root, data, fitted = photos
     with pytest.raises(UserError, match="holds no images"):

@@ -282,6 +282,7 @@ def test_groups_are_numbered_and_a_shared_one_is_noted(read):
     text = "site,patient,v,outcome\na,p,1,0\na,P,2,1\nb,q,3,0\nb,,4,1\nb,,5,1\n"
     data = read(text, group="patient")
     assert data.groups.tolist() == [0, 0, 1, 2, 3]
+    assert read(text.replace(",,", ",NA,"), group="patient").groups.tolist() == [0, 0, 1, 2, 3]
     assert data.columns == (Column("v"),)
     assert not any("several domains" in note for note in data.notes)
     shared = read(text.replace("q", "p"), group="patient")

@@ -120,6 +120,23 @@ def test_a_grid_is_crossed_with_the_random_draws():
     assert len({v["lr"] for v in drawn}) == 2
 
 
+def test_a_grid_reaches_the_settings_that_follow_it():
+    file = {"data": "cmnist-irm", "algorithm": "dann", "grid": {"lr": [0.1, 0.2]}}
+    manifest = plan(file, set={"lr_d": 0.5})
+    drawn = [values(manifest, "dann", draw) for draw in range(2)]
+    assert [(v["lr_g"], v["lr_d"]) for v in drawn] == [(0.1, 0.5), (0.2, 0.5)]
+
+
+def test_a_choice_may_include_none():
+    manifest = plan({"data": "cmnist-irm", "search": {"eval_limit": {"choice": [5, "none"]}}})
+    assert {values(manifest, "erm", draw)["eval_limit"] for draw in range(20)} == {5, None}
+
+
+def test_a_test_domain_narrows_a_single_source_study():
+    runs = plan({"data": "pacs", "train_domain": "each"}, test_domain="sketch").runs
+    assert {(run.kind, run.test_envs) for run in runs} == {("single-source", (3,))}
+
+
 def test_draw_0_lies_in_a_range_that_is_asked_for():
     manifest = plan({"data": "cmnist", "search": {"dat": {"eps": {"log10": [-4, -2]}}}})
     assert values(manifest, "dat")["eps"] == pytest.approx(1e-3)
@@ -147,6 +164,8 @@ def test_draw_0_lies_in_a_range_that_is_asked_for():
         ({"frozen": True}, "needs a pretrained model"),
         ({"draws": 10_000, "trials": 1000}, "at most"),
         ({"on": {"pcas": {}}}, "pacs"),
+        ({"on": {"mlp": {"select": "last"}}}, "cannot set select"),
+        ({"group": "patient"}, "cmnist is a benchmark"),
     ],
 )
 def test_mistakes_are_named_with_the_choices(flags, message):

@@ -40,7 +40,10 @@ def test_a_file_is_written_for_the_chosen_draw_alone(datjax, tmp_path):
 
 @pytest.mark.parametrize(
     ("test_envs", "kind", "expected"),
-    [((), "held-out", {"test_domain": "none"}), ((0, 2), "single-source", {"train_domain": ["b"]})],
+    [
+        ((), "held-out", {"test_domain": "none"}),
+        ((0, 2), "single-source", {"train_domain": ["b"], "test_domain": ["a", "c"]}),
+    ],
 )
 def test_names_the_domains_as_the_run_took_them(tmp_path, test_envs, kind, expected):
     builder = Builder(tmp_path)

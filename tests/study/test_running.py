@@ -147,7 +147,7 @@ def test_a_diverged_run_is_recorded_and_never_selected(datjax, run, tmp_path):
 
 def test_a_run_out_of_memory_fails_alone_and_is_tried_again(run, tmp_path, monkeypatch):
     def greedy(job, hooks, real=worker.Training):
-        return np.ones(2**60, np.uint8) if 0 not in job.train_envs else real(job, hooks)
+        return np.ones(2**60, np.uint8) if 0 not in job.swad_envs else real(job, hooks)
 
     with monkeypatch.context() as patch:
         patch.setattr(worker, "Training", greedy)
@@ -155,6 +155,24 @@ def test_a_run_out_of_memory_fails_alone_and_is_tried_again(run, tmp_path, monke
     assert list(statuses(tmp_path / "study").values()) == ["failed", "done", "done"]
     assert "1 of 3 runs" in run().err
     assert set(statuses(tmp_path / "study").values()) == {"done"}
+
+
+def test_leave_one_out_keeps_a_model_once_a_failed_pair_has_run(run, tmp_path, monkeypatch):
+    def failing_alone(job, hooks, real=worker.Training):
+        return 1 / 0 if job.swad_envs == (0,) else real(job, hooks)
+
+    flags = "--select", "leave-one-out", "--test-domain", "c"
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "Training", failing_alone)
+        assert "which has not ended" in run(*flags, status=1).err
+    assert "2 of 3 runs" in run(*flags).err
+    assert models(tmp_path / "study") == ["blobs_erm_test2_draw0_trial0"]
+
+
+def test_another_rule_changes_the_report_and_says_that_the_models_stay(run):
+    run("--test-domain", "c")
+    printed = run("--test-domain", "c", "--select", "oracle")
+    assert "oracle" in printed.out and "stay those of the rule training-domain" in printed.err
 
 
 def test_a_half_written_record_is_trained_again(run, tmp_path):
@@ -222,7 +240,11 @@ def test_a_users_algorithm_and_model_get_the_whole_study(datjax, run, tmp_path):
 
     file.write_text(file.read_text() + "\n# edited\n")
     assert "algorithm was plugins/" in datjax(*common, *flags, status=2).err
+    final = "run", "--from", out, "--test-domain", "none", "--dry-run"
+    assert "pass --trust" in datjax(*final, status=2).err
+    assert "Spread" in datjax(*final, "--trust").out
     copy.write_text("raise SystemExit(3)")
+    assert "has changed" in datjax(*final, "--trust", status=2).err
     assert "Spread" in datjax("report", out).out
 
 

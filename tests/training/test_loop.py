@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from datjax.algorithms import ALGORITHMS
-from datjax.training import step
-from datjax.training.arrays import to_arrays
+from datjax.training import checkpoints, step
+from datjax.training.arrays import from_arrays, to_arrays
 from datjax.training.card import variable_shapes
-from datjax.training.loop import Diverged
+from datjax.training.loop import Diverged, Training
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings
 from tests.training.jobs import RANDOM, SPLITS, X, Y, job, train, untimed
@@ -101,6 +101,26 @@ def test_a_checkpoint_of_four_devices_resumes_on_one(tmp_path):
 @pytest.mark.parametrize("stop", [1, 5])
 def test_resuming_is_exact(tmp_path, stop):
     assert_resumes_exactly(job(), tmp_path, stop)
+
+
+def test_a_stop_between_a_refresh_and_its_evaluation_does_not_repeat_it(tmp_path, monkeypatch):
+    made = job("ada", ada_interval=5, ada_rounds=1)
+
+    def stopped(self, evaluate=Training._evaluate):
+        stop_at(5)(self.progress.done)
+        evaluate(self)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Training, "_evaluate", stopped)
+        train(made, checkpoints=tmp_path)
+    assert train(made, checkpoints=tmp_path).carry.state.extra.rounds == 1
+
+
+def test_a_checkpoint_holds_keys_and_bfloat16(tmp_path):
+    extra = {"keys": jax.random.split(jax.random.key(3)), "mean": jax.numpy.ones(2, "bfloat16")}
+    checkpoints.save(tmp_path, checkpoints.Snapshot(to_arrays(extra), {}))
+    found = from_arrays(checkpoints.restore(tmp_path).arrays, extra)
+    assert all((found[name] == extra[name]).all() for name in extra)
 
 
 def test_swad_resumes_exactly(tmp_path):

@@ -1,0 +1,27 @@
+"""The single files that commands write with --out."""
+
+from pathlib import Path
+
+from datjax.errors import UserError
+from datjax.files import replacing, user_path
+
+__all__: list[str] = []
+
+
+def output_file(out: Path) -> Path:
+    """`out`, unless a file written there would take the place of a study's own."""
+    from datjax.study.manifest import FILE_NAME
+    from datjax.study.records import DONE, MODEL, RECORDS, STOPPED
+
+    out = user_path(out)
+    if out.is_dir():
+        raise UserError(f"--out needs a file's name, and {out} is a folder.")
+    if out.name in (FILE_NAME, RECORDS, MODEL, DONE, STOPPED):
+        raise UserError(f"Writing {out} could take the place of results. Use another --out.")
+    return out
+
+
+def write_file(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
