@@ -7,7 +7,6 @@ import sys
 import jax
 import pytest
 
-from datjax.cli import main
 from datjax.errors import UserError
 from datjax.study import launch_local, launch_slurm, worker
 from datjax.study.assignment import Assignment, carry_out
@@ -26,9 +25,9 @@ def study(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def serial(study, tmp_path_factory):
+    """In a process, like the studies that must equal it: this one compiles with other flags."""
     folder = tmp_path_factory.mktemp("serial")
-    with pytest.raises(SystemExit, match="0"):
-        main([*map(str, study.command), "--out", str(folder)])
+    ended(start(*study.command, "--out", folder))
     return folder
 
 
@@ -161,7 +160,7 @@ def test_workers_that_die_are_noticed(datjax, study, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_two_workers_stop_with_their_parent_and_give_the_serial_table(
-    datjax, study, serial, brake, begin, tmp_path
+    datjax, serial, brake, begin, tmp_path
 ):
     parent = begin("--workers", 2)
     wait_for(lambda: under_way(tmp_path) == 2)
@@ -173,7 +172,7 @@ def test_two_workers_stop_with_their_parent_and_give_the_serial_table(
     assert "Traceback" not in ended(parent, 128 + signal.SIGTERM)[1]
 
     brake.unlink()
-    datjax(*study.command, "--out", tmp_path, "--workers", 2)
+    ended(begin("--workers", 2))
     assert records(tmp_path) == records(serial)
     assert cells(datjax, tmp_path) == cells(datjax, serial)
 
