@@ -18,8 +18,24 @@ def log_to_standard_error() -> None:
     log = logging.getLogger("datjax")
     log.handlers, log.propagate = [_ToStandardError()], False
     log.setLevel(logging.INFO)
-    # Orbax logs a traceback for each error that it then raises, and that is reported in words.
-    logging.getLogger("absl").addFilter(_without_traceback)
+    _quieten_orbax()
+
+
+def _quieten_orbax() -> None:
+    """A failed read or write of a checkpoint is reported once, in words.
+
+    Orbax also logs its traceback, and closes the event loop under the other arrays' transfers.
+    Each of those then complains from another thread, at any later moment.
+    """
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(_without_traceback)
+    if sys.unraisablehook is sys.__unraisablehook__:
+        sys.unraisablehook = _unless_loop_closed
+
+
+def _unless_loop_closed(unraisable: "sys.UnraisableHookArgs") -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:

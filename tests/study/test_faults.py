@@ -132,3 +132,35 @@ def test_damaged_caches_are_made_again(command, unbroken, tmp_path):
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     out, _ = finish(*command, "--out", tmp_path / "second", **cache)
     assert (out, records(tmp_path / "second")) == unbroken
+
+
+FAILING_SAVES = """
+import gc, sys, time
+from pathlib import Path
+import numpy as np
+from datjax.logs import log_to_standard_error
+from datjax.training.checkpoints import Snapshot, save
+
+class Unrelated:
+    def __del__(self):
+        raise RuntimeError("unrelated")
+
+log_to_standard_error()
+arrays = dict(zip("abcdefghijklmnop", np.random.default_rng(0).normal(size=(16, 2000))))
+for attempt in range(10):
+    try:
+        save(Path(sys.argv[1], str(attempt)), Snapshot(arrays, {}))
+    except OSError:
+        print("refused")
+    time.sleep(0.1)  # lets the abandoned writes end
+    gc.collect()
+Unrelated()
+"""
+
+
+def test_writes_abandoned_by_a_failed_save_are_quiet_and_other_faults_are_not(tmp_path):
+    script = ["prlimit", "--fsize=5000", sys.executable, "-c", FAILING_SAVES, tmp_path]
+    ended = subprocess.run(script, capture_output=True, text=True, check=True)
+    assert ended.stdout.split() == ["refused"] * 10
+    assert ended.stderr.count("Traceback") == 1
+    assert ended.stderr.endswith("RuntimeError: unrelated\n")
