@@ -14,13 +14,13 @@ import workloads
 from workloads import Size
 
 from datjax.data.domains import DomainData
-from datjax.study.ahead import by_compiled_step
-from datjax.study.config import Config, parse
-from datjax.study.jobs import Workshop
-from datjax.study.machine import Machine
-from datjax.study.planning import Plan, plan_study
+from datjax.study.execution.ahead import by_compiled_step
+from datjax.study.execution.jobs import Workshop
+from datjax.study.execution.machine import Machine
+from datjax.study.execution.running import keep_compilations, run_study
+from datjax.study.planning.config import Config, parse
+from datjax.study.planning.plan import Plan, plan_study
 from datjax.study.records import Result, read_study
-from datjax.study.running import keep_compilations, run_study
 from datjax.training import evaluation
 from datjax.training.loop import Hooks, Job, Training
 from datjax.training.step import Steps

@@ -10,11 +10,11 @@ __all__ = ["Model", "UserError", "__version__", "fit", "load"]
 __version__ = "0.1.0"
 
 # Imported on use, so that `datjax.objectives` and `datjax --help` do not wait for Flax.
-_HOMES = {"Model": "datjax.trained", "load": "datjax.trained", "fit": "datjax.fitting"}
+_HOMES = {"Model": "datjax.api.model", "load": "datjax.api.model", "fit": "datjax.api.fitting"}
 
 if TYPE_CHECKING:
-    from datjax.fitting import fit
-    from datjax.trained import Model, load
+    from datjax.api.fitting import fit
+    from datjax.api.model import Model, load
 else:
 
     def __getattr__(name: str) -> object:

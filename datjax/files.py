@@ -9,8 +9,6 @@ from pathlib import Path
 from datjax import __version__
 from datjax.errors import UserError
 
-__all__: list[str] = []
-
 FORMAT = 1  # of studies, with their checkpoints, and of saved models
 
 

@@ -3,8 +3,6 @@
 import logging
 import sys
 
-__all__: list[str] = []
-
 
 class _ToStandardError(logging.Handler):
     """Looks up `sys.stderr` for each line, which keeps lines above the progress bars."""

@@ -4,8 +4,6 @@ from typing import Literal
 
 import numpy as np
 
-__all__: list[str] = []
-
 Metric = Literal["accuracy", "balanced-accuracy", "macro-f1", "auroc", "average-precision"]
 
 

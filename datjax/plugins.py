@@ -13,8 +13,6 @@ from typing import Any
 from datjax.errors import UserError
 from datjax.files import user_path
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Plugin:

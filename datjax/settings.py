@@ -14,8 +14,6 @@ import pydantic
 
 from datjax.errors import UserError, choose
 
-__all__: list[str] = []
-
 Value = bool | int | float | str | None
 T = TypeVar("T")
 

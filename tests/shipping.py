@@ -12,11 +12,11 @@ from PIL import Image
 from datjax.cli import main
 from datjax.data.domains import IMAGENET
 from datjax.data.preprocessing import ImagePreprocessing
+from datjax.inference.saved import SavedModel
 from datjax.models.weights import LEAF_NAMES
 from datjax.plugins import Plugin
-from datjax.training.arrays import to_arrays
-from datjax.training.card import Card, find_algorithm
-from datjax.training.saved import SavedModel
+from datjax.training.flatten import to_arrays
+from datjax.training.model_spec import Card, find_algorithm
 
 SMALL = ("--model", "mlp", "--steps", 20, "--set", "width=8", "eval_every=10", "lr=0.02")
 COLUMNS = ("--label", "y", "--domain", "site")

@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 
-from datjax.study.config import Config, parse
-from datjax.study.planning import plan_study
+from datjax.study.planning.config import Config, parse
+from datjax.study.planning.plan import plan_study
 from datjax.study.records import read_study
 
 TIMINGS = ("step_time", "mem_gb")

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from datjax.algorithms import ALGORITHMS
-from datjax.study.config import Config, read_config
-from datjax.study.planning import plan_study
+from datjax.study.planning.config import Config, read_config
+from datjax.study.planning.plan import plan_study
 from datjax.study.records import read_study
 from tests.layouts import write_tiny
 from tests.studies import cells, start

@@ -17,8 +17,8 @@ from datjax.cli import app
 from datjax.data.sources import BENCHMARKS
 from datjax.models import MODELS
 from datjax.settings import declared
-from datjax.study.config import Config, preset_summaries
-from datjax.study.spaces import DataSettings
+from datjax.study.planning.config import Config, preset_summaries
+from datjax.study.planning.spaces import DataSettings
 from datjax.training.settings import RunSettings
 
 PINNED = Path(__file__).with_name("public.json")

@@ -27,8 +27,6 @@ from datjax.errors import UserError
 from datjax.objectives import iterate, risks
 from datjax.settings import Choice, LogUniform, Uniform, hparam
 
-__all__: list[str] = []
-
 
 class ADAParams(HParams):
     ada_gamma: float = hparam(1.0, Uniform(0.5, 1.5))

@@ -18,8 +18,6 @@ from datjax.algorithms.base import (
 )
 from datjax.settings import Uniform, hparam
 
-__all__: list[str] = []
-
 
 class ANDMaskParams(HParams):
     tau: float = hparam(1.0, Uniform(0.5, 1), high=1)

@@ -30,8 +30,6 @@ from datjax.models.layers import BatchNorm, Conv, cast, widen
 from datjax.objectives import over_domains
 from datjax.settings import hparam
 
-__all__: list[str] = []
-
 
 class ARMParams(HParams):
     batch_size: int = hparam(8, static=True, low=1)  # also the examples that share a context

@@ -16,8 +16,6 @@ from datjax.algorithms.perturbed import BallParams
 from datjax.objectives import at_loss
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class ATParams(BallParams):
     eps: float = hparam(0.3, LogUniform(-1, 1))

@@ -19,8 +19,6 @@ from datjax.models.layers import Dense, per_channel
 from datjax.objectives import erm_loss, over_domains
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 PyTree = Any
 Metrics = dict[str, Array]
 # The value, and beside it (stats, metrics), or (stats, metrics, extra) where `extra` changes too

@@ -4,7 +4,4 @@ import functools
 
 from datjax.algorithms import dann
 
-__all__: list[str] = []
-
-
 CDANN = dann.DANN._replace(init=functools.partial(dann.init, conditional=True))

@@ -14,8 +14,6 @@ from datjax.algorithms.perturbed import (
 from datjax.errors import UserError
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class ColourParams(DATParams):
     """ε and α measure the matrix, which acts on pixels between 0 and 1."""

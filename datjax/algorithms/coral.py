@@ -7,8 +7,6 @@ from datjax.algorithms import mmd
 from datjax.algorithms.base import Output, needs
 from datjax.algorithms.penalised import from_penalty
 
-__all__: list[str] = []
-
 
 def penalty(hp: mmd.MMDParams, output: Output, y: Array) -> Array:
     means = output.features.mean(axis=1)

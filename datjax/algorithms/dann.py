@@ -28,9 +28,6 @@ from datjax.models.mlp import MLP
 from datjax.objectives import cross_entropy, input_gradients, over_domains, risks
 from datjax.settings import Choice, LogUniform, hparam
 
-__all__: list[str] = []
-
-
 GENERATOR = ("featurizer", "classifier")  # all other parameters are the discriminator's
 BETA2 = 0.9
 

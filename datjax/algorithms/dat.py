@@ -3,9 +3,6 @@
 from datjax.algorithms.perturbed import DATParams, Perturbation, random_deltas
 from datjax.objectives import dat_loss
 
-__all__: list[str] = []
-
-
 DAT = Perturbation(
     start=lambda task, hp, key: random_deltas(task, key, task.num_domains, hp.eps, hp.norm),
     loss=lambda task, hp: dat_loss,

@@ -18,8 +18,6 @@ from datjax.algorithms.base import (
 )
 from datjax.algorithms.perturbed import check_order
 
-__all__: list[str] = []
-
 
 def member(tree: PyTree, index: int) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -25,9 +25,6 @@ from datjax.objectives import risks
 from datjax.perturbations import l2_norm
 from datjax.settings import LogUniform, Uniform, hparam
 
-__all__: list[str] = []
-
-
 BISECTIONS = 32
 
 

@@ -13,8 +13,6 @@ from datjax.algorithms.base import (
     descend,
 )
 
-__all__: list[str] = []
-
 
 def step(
     task: Task, hp: HParams, state: TrainState, batch: Batch, draws: PyTree = ()

@@ -15,8 +15,6 @@ from datjax.algorithms.base import (
 )
 from datjax.settings import Choice, hparam
 
-__all__: list[str] = []
-
 
 class FishParams(HParams):
     meta_lr: float = hparam(0.5, Choice(0.05, 0.1, 0.5), high=1)

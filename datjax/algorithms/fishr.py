@@ -25,8 +25,6 @@ from datjax.algorithms.base import (
 from datjax.objectives import risks
 from datjax.settings import LogUniform, Uniform, hparam
 
-__all__: list[str] = []
-
 
 class FishrParams(HParams):
     lambda_: float = hparam(1000.0, LogUniform(1, 4))

@@ -23,8 +23,6 @@ from datjax.algorithms.base import (
 from datjax.objectives import risks
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class GroupDROParams(HParams):
     groupdro_eta: float = hparam(0.01, LogUniform(-3, -1))

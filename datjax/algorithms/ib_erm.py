@@ -6,8 +6,6 @@ from datjax.algorithms.base import HParams, Output, needs
 from datjax.algorithms.penalised import Penalty, from_penalties
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class IBParams(HParams):
     ib_lambda: float = hparam(100.0, LogUniform(-1, 5))

@@ -3,8 +3,6 @@
 from datjax.algorithms import ib_erm, irm
 from datjax.algorithms.penalised import from_penalties
 
-__all__: list[str] = []
-
 
 class IBIRMParams(irm.IRMParams, ib_erm.IBParams):
     pass

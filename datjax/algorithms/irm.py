@@ -7,8 +7,6 @@ from datjax.algorithms.penalised import Penalty, from_penalties
 from datjax.objectives import Estimator, irm_penalty
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class IRMParams(HParams):
     irm_lambda: float = hparam(100.0, LogUniform(-1, 5))

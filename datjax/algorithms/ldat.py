@@ -21,8 +21,6 @@ from datjax.algorithms.perturbed import (
 from datjax.perturbations import ascent_step, project
 from datjax.settings import LogUniform, Uniform, hparam
 
-__all__: list[str] = []
-
 
 class LDATParams(PixelParams):
     at_cb_rank: int = hparam(8, Uniform(4, 8), static=True, low=1)

@@ -20,8 +20,6 @@ from datjax.algorithms.base import (
 from datjax.objectives import risks
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class MixupParams(HParams):
     mixup_alpha: float = hparam(0.2, LogUniform(-1, 1), low=1e-3)

@@ -20,8 +20,6 @@ from datjax.algorithms.base import (
 )
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class MLDGParams(HParams):
     mldg_beta: float = hparam(1.0, LogUniform(-1, 1))

@@ -7,9 +7,6 @@ from datjax.algorithms.base import HParams, Output, needs
 from datjax.algorithms.penalised import from_penalty
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
-
 PRECISIONS = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3)  # the kernel is a sum of Gaussians
 
 

@@ -25,8 +25,6 @@ from datjax.algorithms.base import (
 from datjax.objectives import risks
 from datjax.settings import Choice, hparam
 
-__all__: list[str] = []
-
 
 class MTLParams(HParams):
     mtl_ema: float = hparam(0.99, Choice(0.5, 0.9, 0.99, 1.0), high=1)  # the new batch's weight

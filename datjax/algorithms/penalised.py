@@ -23,8 +23,6 @@ from datjax.algorithms.base import (
 )
 from datjax.objectives import risks
 
-__all__: list[str] = []
-
 
 class Penalty(NamedTuple):
     """One term of the loss. `weight` and `start` are names of settings."""

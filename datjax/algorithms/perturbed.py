@@ -29,8 +29,6 @@ from datjax.objectives import Bounds, Model, dat_loss
 from datjax.perturbations import Norm, ascent_step, init_deltas
 from datjax.settings import Choice, LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class ClipParams(HParams):
     clip: bool = hparam(True, static=True)  # keep the perturbed input in its legal range

@@ -19,8 +19,6 @@ from datjax.algorithms.base import (
 from datjax.objectives import cross_entropy, risks
 from datjax.settings import Uniform, hparam
 
-__all__: list[str] = []
-
 
 class RSCParams(HParams):
     rsc_f_drop_factor: float = hparam(1 / 3, Uniform(0, 0.5), high=1)  # share of the features

@@ -29,9 +29,6 @@ from datjax.errors import UserError
 from datjax.objectives import cross_entropy
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
-
 EPS = 1e-5
 PERMUTATIONS = ("style_perm", "content_perm_style", "content_perm_adversary")
 

@@ -7,8 +7,6 @@ from datjax.algorithms.base import HParams, Output
 from datjax.algorithms.penalised import from_penalty
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class SDParams(HParams):
     sd_reg: float = hparam(0.1, LogUniform(-5, -1))

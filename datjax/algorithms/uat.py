@@ -11,8 +11,6 @@ from datjax.algorithms.perturbed import DATParams, Perturbation, move_in_ball, r
 from datjax.objectives import uat_loss
 from datjax.settings import hparam
 
-__all__: list[str] = []
-
 
 class UATParams(DATParams):
     order: Literal["joint", "simultaneous"] = hparam("joint", static=True)

@@ -7,8 +7,6 @@ from datjax.algorithms.penalised import from_penalty
 from datjax.objectives import risks
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class VRExParams(HParams):
     vrex_lambda: float = hparam(10.0, LogUniform(-1, 5))

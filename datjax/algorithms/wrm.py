@@ -17,8 +17,6 @@ from datjax.algorithms.base import (
 from datjax.objectives import input_gradients, iterate
 from datjax.settings import LogUniform, hparam
 
-__all__: list[str] = []
-
 
 class WRMParams(HParams):
     wrm_gamma: float = hparam(1.0, LogUniform(-0.5, 0.5))

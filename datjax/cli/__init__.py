@@ -9,8 +9,6 @@ from datjax.cli import data, explain, export, identities, names, predict, report
 from datjax.errors import UserError
 from datjax.logs import log_to_standard_error
 
-__all__: list[str] = []
-
 app = typer.Typer(
     help="Train models that hold up in domains they never saw.",
     no_args_is_help=True,

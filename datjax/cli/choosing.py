@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from datjax.training.saved import SavedModel
-
-__all__: list[str] = []
+    from datjax.inference.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +34,9 @@ def open_models(
     context: typer.Context, location: Path, trust: bool, several: bool = False
 ) -> list["SavedModel"]:
     """Those that the command's flags choose. Says which they are."""
-    from datjax.analysis.document import printable
+    from datjax.inference.saved import read_model
+    from datjax.reporting.document import printable
     from datjax.study.finding import Wanted, find_models
-    from datjax.training.saved import read_model
 
     wanted, models = Wanted(*(context.params[name] for name in Wanted._fields)), []
     for file in find_models(location, wanted, several):

@@ -12,14 +12,12 @@ from rich.table import Column, Table
 
 from datjax.cli import flags
 from datjax.cli.flags import Format
-from datjax.data.messages import counted, some
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.errors import choose
+from datjax.phrases import counted, some
 
 if TYPE_CHECKING:
     from datjax.data.check import Inventory
-
-__all__: list[str] = []
 
 SHOWN_DUPLICATES = 10
 

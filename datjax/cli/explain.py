@@ -9,8 +9,6 @@ from datjax.cli import choosing, flags
 from datjax.cli.outputs import output_file, write_file
 from datjax.errors import UserError, choose
 
-__all__: list[str] = []
-
 
 def explain(
     context: typer.Context,
@@ -40,7 +38,7 @@ def explain(
     cache_dir: flags.CacheDir = None,
 ) -> None:
     """Draw Grad-CAM maps of several algorithms side by side, or their perturbations."""
-    from datjax.analysis.explanations import delta_part, drawn, gradcam_part
+    from datjax.reporting.explanations import delta_part, drawn, gradcam_part
 
     if not (images or deltas):
         raise UserError("There is nothing to draw. Name an image, or pass --deltas.")

@@ -11,8 +11,6 @@ from datjax.cli import choosing
 from datjax.cli.outputs import output_file, write_file
 from datjax.errors import UserError
 
-__all__: list[str] = []
-
 log = logging.getLogger(__name__)
 
 
@@ -31,7 +29,7 @@ def export(
     data: choosing.Data = None,
 ) -> None:
     """Write a model, with its preprocessing, as a jax.export artefact."""
-    from datjax.training.exporting import checked_difference, description, serialized
+    from datjax.inference.exporting import checked_difference, description, serialized
 
     if out.suffix.lower() in (".onnx", ".safetensors", ".json", ".jsonl"):
         raise UserError(f"The artefact is no {out.suffix} file. Name it like model.jaxexport.")

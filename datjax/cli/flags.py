@@ -12,8 +12,6 @@ import typer
 
 from datjax.data.options import DataOptions
 
-__all__: list[str] = []
-
 Text = str | None
 Texts = list[str] | None
 Count = int | None

@@ -14,8 +14,6 @@ from datjax.cli.flags import Format
 if TYPE_CHECKING:
     from datjax.identities import Check, Linearization
 
-__all__: list[str] = []
-
 PRINTED = """\
 Relative residuals in float64, on random 6-8-8-k networks (seed {seed}).
 Below 1e-10 is rounding. J is ∂f/∂x, and e(z) is -∂ℓ/∂z.

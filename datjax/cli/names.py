@@ -9,8 +9,6 @@ from rich.table import Table
 
 from datjax.errors import choose
 
-__all__: list[str] = []
-
 
 def list_names(
     name: Annotated[
@@ -26,7 +24,7 @@ def list_names(
     from datjax.metrics import Metric
     from datjax.models import MODELS
     from datjax.settings import declared
-    from datjax.study.config import preset_summaries
+    from datjax.study.planning.config import preset_summaries
     from datjax.study.selection import RULES
     from datjax.training.settings import RunSettings
 

@@ -5,13 +5,11 @@ from pathlib import Path
 from datjax.errors import UserError
 from datjax.files import replacing, user_path
 
-__all__: list[str] = []
-
 
 def output_file(out: Path) -> Path:
     """`out`, unless a file written there would take the place of a study's own."""
-    from datjax.study.manifest import FILE_NAME
     from datjax.study.records import DONE, MODEL, RECORDS, STOPPED
+    from datjax.study.spec import FILE_NAME
 
     out = user_path(out)
     if out.is_dir():

@@ -5,12 +5,10 @@ from pathlib import Path
 import typer
 from rich.filesize import decimal
 
-from datjax.study.footprint import footprint
-from datjax.study.machine import Keep
-from datjax.study.planning import Plan
-from datjax.study.worker import title, unfinished
-
-__all__: list[str] = []
+from datjax.study.execution.worker import title, unfinished
+from datjax.study.planning.footprint import footprint
+from datjax.study.planning.plan import Plan
+from datjax.study.records import Keep
 
 
 def print_plan(plan: Plan, folder: Path, keep: Keep) -> None:

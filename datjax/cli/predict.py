@@ -9,8 +9,6 @@ import typer
 
 from datjax.cli import choosing, flags
 
-__all__: list[str] = []
-
 log = logging.getLogger(__name__)
 
 
@@ -46,9 +44,9 @@ def predict(
     cache_dir: flags.CacheDir = None,
 ) -> None:
     """Label new data with a trained model."""
-    from datjax.analysis.predictions import Predictions, as_csv, as_json, as_table
-    from datjax.study.progress import counting
-    from datjax.training.prediction import batch_caveat, probabilities
+    from datjax.inference.prediction import batch_caveat, probabilities
+    from datjax.progress import counting
+    from datjax.reporting.predictions import Predictions, as_csv, as_json, as_table
 
     options = flags.data_options(context.params)
     (model,) = choosing.open_models(context, location, trust)

@@ -13,10 +13,8 @@ from datjax.errors import UserError, choose
 from datjax.files import user_path
 
 if TYPE_CHECKING:
-    from datjax.analysis.figures import Picture
-    from datjax.analysis.report import Report
-
-__all__: list[str] = []
+    from datjax.reporting.figures import Picture
+    from datjax.reporting.report import Report
 
 
 class Format(enum.StrEnum):
@@ -81,9 +79,9 @@ def report(
     ] = None,
 ) -> None:
     """Show each algorithm's score on each held-out domain."""
-    from datjax.analysis.report import make_report
+    from datjax.reporting.report import make_report
     from datjax.study.domainbed import read_results
-    from datjax.study.manifest import Rule
+    from datjax.study.spec import Rule
 
     rule = select and choose(select, typing.get_args(Rule), "rule")
     out, figures, settings = (path and user_path(path) for path in (out, figures, settings))
@@ -95,7 +93,7 @@ def report(
 
     pictures = []
     if figures or format == Format.HTML:
-        from datjax.analysis import figures as drawing
+        from datjax.reporting import figures as drawing
 
         pictures = drawing.pictures(made)
     if settings:
@@ -112,8 +110,8 @@ def report(
 
 
 def _print(made: "Report", file: typing.TextIO | None = None) -> None:
-    from datjax.analysis.tables import summary_tables
-    from datjax.analysis.terminal import print_tables
+    from datjax.reporting.tables import summary_tables
+    from datjax.reporting.terminal import print_tables
 
     print_tables(summary_tables(made), file)
 
@@ -123,12 +121,12 @@ def _render(made: "Report", format: Format, pictures: list["Picture"]) -> str:
         _print(made, text := io.StringIO())
         return text.getvalue()
     if format in (Format.JSON, Format.CSV):
-        from datjax.analysis.cells import as_csv, as_json
+        from datjax.reporting.serialise import as_csv, as_json
 
         return as_json(made) if format == Format.JSON else as_csv(made)
 
-    from datjax.analysis.markup import as_html, as_latex, as_markdown
-    from datjax.analysis.tables import detail_tables, summary_tables
+    from datjax.reporting.markup import as_html, as_latex, as_markdown
+    from datjax.reporting.tables import detail_tables, summary_tables
 
     tables = summary_tables(made)
     if format == Format.HTML:
@@ -140,7 +138,7 @@ def _render(made: "Report", format: Format, pictures: list["Picture"]) -> str:
 def _check_targets(
     made: "Report", out: Path | None, figures: Path | None, settings: Path | None
 ) -> None:
-    from datjax.study.manifest import FILE_NAME
+    from datjax.study.spec import FILE_NAME
 
     source = made.study.folder
     if out and output_file(out).resolve() == source.resolve():
@@ -164,7 +162,7 @@ def _write_figures(pictures: list["Picture"], folder: Path) -> None:
 def _write_settings(made: "Report", folder: Path) -> None:
     import tomli_w
 
-    from datjax.study.rerun import rerun_config
+    from datjax.study.planning.rerun import rerun_config
 
     folder.mkdir(parents=True, exist_ok=True)
     chosen = list(made.chosen())

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 from datjax.cli.flags import given, listed
 from datjax.errors import UserError
 from datjax.files import user_path
-from datjax.study.config import SHORTCUTS, Config, parse, read_config
-from datjax.study.final import best_settings, check_code, final_config
-from datjax.study.manifest import slug
-from datjax.study.planning import DEFAULTS, Plan
+from datjax.study.planning.config import SHORTCUTS, Config, parse, read_config
+from datjax.study.planning.final import best_settings, check_code, final_config
+from datjax.study.planning.plan import DEFAULTS, Plan
 from datjax.study.records import read_study
-
-__all__: list[str] = []
+from datjax.study.spec import slug
 
 log = logging.getLogger(__name__)
 DEMO = DEFAULTS.with_name("demo.toml")

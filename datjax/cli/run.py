@@ -15,9 +15,7 @@ from datjax.files import user_path
 
 if TYPE_CHECKING:
     from datjax.cli.request import Request
-    from datjax.study.planning import Plan
-
-__all__: list[str] = []
+    from datjax.study.planning.plan import Plan
 
 log = logging.getLogger(__name__)
 _study = functools.partial(flags.flag, "The study")
@@ -124,11 +122,11 @@ def run(
     from datjax.cli.plan import print_plan
     from datjax.cli.request import read_request
     from datjax.cli.stopping import resumable
-    from datjax.study.growth import grown
-    from datjax.study.launch_hosts import connected
-    from datjax.study.machine import Machine
-    from datjax.study.planning import plan_study
-    from datjax.study.running import keep_compilations, run_study
+    from datjax.study.execution.launch_hosts import connected
+    from datjax.study.execution.machine import Machine
+    from datjax.study.execution.running import keep_compilations, run_study
+    from datjax.study.planning.merging import grown
+    from datjax.study.planning.plan import plan_study
 
     launcher = choose(launcher, ("local", "slurm"), "launcher")
     distributed = distributed or (coordinator, processes, rank) != (None, None, None)
@@ -172,7 +170,7 @@ def run(
 
 def _conclude(request: "Request", plan: "Plan", folder: Path) -> None:
     from datjax.cli.report import report
-    from datjax.study.manifest import read_manifest
+    from datjax.study.spec import read_manifest
 
     stored, other_rules = read_manifest(folder).datasets, set()
     for name, asked in plan.manifest.datasets.items():

@@ -8,8 +8,6 @@ import typer
 from datjax.cli.identities import Format
 from datjax.cli.report import Results
 
-__all__: list[str] = []
-
 
 def status(
     folder: Results,
@@ -18,8 +16,8 @@ def status(
     ] = Format.TABLE,
 ) -> None:
     """Show how far a study has come."""
-    from datjax.analysis.progress import status_data, status_table
-    from datjax.analysis.terminal import print_tables
+    from datjax.reporting.status import status_data, status_table
+    from datjax.reporting.terminal import print_tables
     from datjax.study.domainbed import read_results
 
     study = read_results(folder)

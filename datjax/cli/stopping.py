@@ -10,8 +10,6 @@ from types import FrameType
 
 import typer
 
-__all__: list[str] = []
-
 
 class Terminated(KeyboardInterrupt):
     pass

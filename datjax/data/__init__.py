@@ -1,3 +1,1 @@
 """Sources of labelled domains, their splits, and augmentation."""
-
-__all__: list[str] = []

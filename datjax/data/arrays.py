@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from datjax.data.cells import Coded, code, key, text
 from datjax.data.domains import IMAGENET, DomainData
-from datjax.data.labels import labelled, make_labels
-from datjax.data.messages import some
 from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
-from datjax.data.sheets import from_frame
-from datjax.data.tables import LARGEST
+from datjax.data.tabular.cells import Coded, code, key, text
+from datjax.data.tabular.encoding import LARGEST
+from datjax.data.tabular.labels import labelled, make_labels
+from datjax.data.tabular.sheets import from_frame
 from datjax.errors import UserError
 from datjax.files import replacing
-
-__all__: list[str] = []
+from datjax.phrases import some
 
 SUFFIXES = (".npz", ".npy")
 

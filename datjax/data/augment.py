@@ -17,8 +17,6 @@ from jax import Array
 
 from datjax.data.domains import Pixels
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Augmentation:

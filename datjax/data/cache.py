@@ -5,8 +5,6 @@ from pathlib import Path
 
 import platformdirs
 
-__all__: list[str] = []
-
 
 def default_cache_dir() -> Path:
     named = os.environ.get("DATJAX_CACHE_DIR")

@@ -10,8 +10,6 @@ from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
 from datjax.data.sources import Source
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Copy:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-__all__: list[str] = []
+MAX_CLASSES = 1000
 
 
 @dataclass(frozen=True)

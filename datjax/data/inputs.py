@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageOps
 
-from datjax.data import arrays, images, manifests, sheets, tables
-from datjax.data.decoding import decode
+from datjax.data import arrays
 from datjax.data.domains import Column
-from datjax.data.folders import is_image, walk
+from datjax.data.images import formats, manifests
+from datjax.data.images.decoding import decode
+from datjax.data.images.folders import is_image, walk
 from datjax.data.options import MIN_IMAGE_SIZE, DataOptions
+from datjax.data.tabular import encoding, sheets
 from datjax.errors import UserError
 from datjax.files import user_path
-
-__all__: list[str] = []
 
 Paths = Sequence[str | Path]
 Warn = Callable[[str], object]
@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
 class ImageForm(NamedTuple):
     shape: tuple[int, int, int]
     center_crop: bool
-    value_range: images.Range | None
+    value_range: formats.Range | None
 
     @property
     def takes_files(self) -> bool:
@@ -61,7 +61,7 @@ def read_tables(
     names, parts = list[str](), []
     for path in _existing(paths):
         sheet = sheets.read_sheet(path, options, [column.name for column in columns])
-        parts.append(tables.encode(sheet, columns, options, warn))
+        parts.append(encoding.encode(sheet, columns, options, warn))
         names += [f"{path}:{row}" for row in sheet.rows]
         for note in sheet.notes:
             warn(note)
@@ -98,7 +98,7 @@ def convert_table(x: Any, columns: Sequence[Column], warn: Warn) -> np.ndarray:
         x = arrays.as_array(x)
         _check_shape(x, (len(columns),))
         x = pd.DataFrame(x, columns=[column.name for column in columns])
-    return tables.encode(sheets.from_frame(x, "The data frame"), columns, DataOptions(), warn)
+    return encoding.encode(sheets.from_frame(x, "The data frame"), columns, DataOptions(), warn)
 
 
 def convert_arrays(x: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -163,7 +163,7 @@ def _convert_image(item: Any, form: ImageForm) -> np.ndarray:
 
 def _read_image(path: Path, form: ImageForm) -> np.ndarray:
     try:
-        with images.reading(accept_truncated=False):
-            return images.read(path, form.shape[0], form.center_crop, form.value_range).pixels
+        with formats.reading(accept_truncated=False):
+            return formats.read(path, form.shape[0], form.center_crop, form.value_range).pixels
     except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {images.fault(error)}.") from error
+        raise UserError(f"Cannot read the image {path}: {formats.fault(error)}.") from error

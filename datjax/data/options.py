@@ -8,8 +8,6 @@ from datjax.data.cache import default_cache_dir, default_data_dir
 from datjax.errors import UserError
 from datjax.files import user_path
 
-__all__: list[str] = []
-
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
 COLUMNS = ("label", "domain", "group", "ignore", "path_column", "categorical")
 

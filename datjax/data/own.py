@@ -9,16 +9,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from datjax.data import arrays, manifests, sheets, tfds
-from datjax.data.cells import code
+from datjax.data import arrays, tfds
 from datjax.data.domains import DomainData
-from datjax.data.folders import LAYOUT, Listing, list_folder
-from datjax.data.labels import lookalike_notes, make_labels, read_labels
+from datjax.data.images import manifests
+from datjax.data.images.folders import LAYOUT, Listing, list_folder
 from datjax.data.options import COLUMNS, DataOptions
-from datjax.data.tables import load_table
+from datjax.data.tabular import sheets
+from datjax.data.tabular.cells import code
+from datjax.data.tabular.encoding import load_table
+from datjax.data.tabular.labels import lookalike_notes, make_labels, read_labels
 from datjax.errors import UserError
-
-__all__: list[str] = []
 
 
 class Opened(NamedTuple):

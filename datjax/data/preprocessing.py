@@ -15,8 +15,6 @@ from datjax.data.domains import Column, DomainData, Pixels
 from datjax.data.inputs import Paths, Warn
 from datjax.data.options import DEFAULTS, DataOptions
 
-__all__: list[str] = []
-
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 
 TAIL = 0.01  # the share of a numeric column's training values that is clipped, at each end

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from datjax.data import digits, mnist, nico, terra
+from datjax.data.benchmarks import digits, mnist, nico, terra
+from datjax.data.benchmarks.folder_sets import FolderSet
 from datjax.data.domains import DomainData
 from datjax.data.options import DEFAULTS, DataOptions
-from datjax.data.published import FolderSet
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
-
-__all__: list[str] = []
 
 Shift = Literal["correlation", "diversity"]
 Kind = Literal["digits", "images", "table", "arrays"]

@@ -5,11 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from datjax.data.domains import DomainData
-from datjax.data.messages import counted
 from datjax.errors import UserError
+from datjax.phrases import counted
 from datjax.settings import seed_hash
-
-__all__: list[str] = []
 
 
 class Split(NamedTuple):

@@ -10,13 +10,11 @@ import pandas as pd
 from filelock import FileLock
 from PIL import Image
 
-from datjax.data.cells import text
 from datjax.data.domains import fingerprint
 from datjax.data.options import DataOptions
+from datjax.data.tabular.cells import text
 from datjax.errors import UserError
 from datjax.files import replacing, user_path
-
-__all__: list[str] = []
 
 VERSION = "1"  # of the copy's layout
 SPLIT = "split"  # the column that names each example's split

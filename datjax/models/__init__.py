@@ -15,8 +15,6 @@ from datjax.models.resnet import ResNet
 from datjax.plugins import Plugin
 from datjax.settings import hparam
 
-__all__: list[str] = []
-
 
 class Architecture(Protocol):
     """A dataclass of settings."""

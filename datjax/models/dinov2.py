@@ -12,8 +12,6 @@ from jax.typing import DTypeLike
 from datjax.errors import UserError
 from datjax.models.layers import Dense, cast, parameter, per_channel, widen
 
-__all__: list[str] = []
-
 WIDTH = 384
 HEADS = 6
 BLOCKS = 12

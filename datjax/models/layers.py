@@ -14,8 +14,6 @@ from jax import Array, lax
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-__all__: list[str] = []
-
 NORM_EPS = 1e-5
 MOMENTUM = 0.1  # the weight of the new batch in the running statistics
 

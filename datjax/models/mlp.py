@@ -8,8 +8,6 @@ from jax.typing import DTypeLike
 
 from datjax.models.layers import Dense, cast, default_kernel_init, widen
 
-__all__: list[str] = []
-
 glorot_relu_init = nn.initializers.variance_scaling(2.0, "fan_avg", "uniform")  # gain √2
 
 

@@ -6,8 +6,6 @@ from jax.typing import DTypeLike
 
 from datjax.models.layers import Conv, GlobalPool, GroupNorm, cast
 
-__all__: list[str] = []
-
 WIDTHS_AND_STRIDES = ((64, 1), (128, 2), (128, 1), (128, 1))
 
 

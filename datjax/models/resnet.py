@@ -11,8 +11,6 @@ from jax.typing import DTypeLike
 from datjax.models.layers import BatchNorm, Conv, GlobalPool, cast, per_channel
 from datjax.models.stem import StemConv, max_pool
 
-__all__: list[str] = []
-
 he_init = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 ResNetConv = partial(Conv, use_bias=False, kernel_init=he_init)
 

@@ -11,8 +11,6 @@ from jax import Array, lax
 
 from datjax.models.layers import Conv, convolve
 
-__all__: list[str] = []
-
 CHANNEL_MULTIPLE = 8  # tensor cores take channels in eights
 
 # Along one axis, pixel 2k is the middle of pooling window k. Pixel 2k + 1 ends that window and

@@ -16,8 +16,6 @@ from safetensors.numpy import load_file
 from datjax.errors import UserError
 from datjax.files import user_path
 
-__all__: list[str] = []
-
 FILE_NAME = "model.safetensors"
 REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")

@@ -1,3 +1,1 @@
 """Many runs: their plan, their folder, their records and the choice among them."""
-
-__all__: list[str] = []

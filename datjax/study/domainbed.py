@@ -10,7 +10,6 @@ import pydantic
 
 from datjax.errors import UserError, plain
 from datjax.metrics import record_key
-from datjax.study.manifest import FILE_NAME, Dataset, Manifest, Method, Run
 from datjax.study.records import (
     DONE,
     RECORDS,
@@ -22,11 +21,10 @@ from datjax.study.records import (
     json_lines,
     read_study,
 )
+from datjax.study.spec import FILE_NAME, Dataset, Manifest, Method, Run
 
 if TYPE_CHECKING:
     from datjax.data.sources import Source
-
-__all__: list[str] = []
 
 # Runs of one algorithm that differ in one of these are variants, and do not compete.
 VARIANT_ARGUMENTS = ("hparams", "steps", "holdout_fraction")

@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from datjax.errors import UserError, choose
 from datjax.files import user_path
-from datjax.study.manifest import FILE_NAME, Manifest, Run
 from datjax.study.records import MODEL, RECORDS, STOPPED, Study, read_status, read_study
 from datjax.study.selection import contest, select
-
-__all__: list[str] = []
+from datjax.study.spec import FILE_NAME, Manifest, Run
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,7 @@ from typing import Any, Literal
 import filelock
 
 from datjax.files import write_text
-from datjax.study.manifest import Dataset, Manifest, Run, read_manifest
-
-__all__: list[str] = []
+from datjax.study.spec import Dataset, Manifest, Run, read_manifest
 
 RECORDS = "results.jsonl"
 MODEL = "model.safetensors"
@@ -20,6 +18,7 @@ CHECKPOINTS = "checkpoints"
 DONE = "done"  # JSON: seconds, devices, and the majority baseline under the records' keys
 STOPPED = "stopped.json"  # status, cause and step of a run that diverged or failed
 
+Keep = Literal["best", "all", "none"]  # which models stay
 Record = dict[str, Any]
 Status = Literal["done", "running", "interrupted", "waiting", "diverged", "failed"]
 

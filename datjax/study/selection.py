@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from datjax.metrics import record_key
-from datjax.study.manifest import Dataset, Rule, Run
 from datjax.study.records import Record, Result, Study
-
-__all__: list[str] = []
+from datjax.study.spec import Dataset, Rule, Run
 
 RULES = {
     "training-domain": "The best score on held-out parts of the training domains",

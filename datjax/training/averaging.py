@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datjax.training.arrays import Arrays
+from datjax.training.flatten import Arrays
 from datjax.training.settings import RunSettings
-
-__all__: list[str] = []
 
 EMA_SHARE = 0.001
 START_PATIENCE, END_PATIENCE = 3, 6  # SWAD's N_s and N_e

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-__all__: list[str] = []
-
 log = logging.getLogger(__name__)
 
 

@@ -11,10 +11,8 @@ import numpy as np
 
 from datjax.algorithms.base import HParams
 from datjax.training import step
-from datjax.training.feed import Examples, Feed
+from datjax.training.loader import Examples, Feed
 from datjax.training.step import Program, Steps
-
-__all__: list[str] = []
 
 KEPT = 12  # compiled steps; a long search has hundreds, which JAX would all keep
 

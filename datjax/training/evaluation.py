@@ -13,11 +13,9 @@ from datjax.algorithms.base import HParams, Task, predict_logits
 from datjax.data.domains import Pixels
 from datjax.data.splits import Split
 from datjax.metrics import record_key, score
-from datjax.training.feed import Examples, Feed, receive
+from datjax.training.loader import Examples, Feed, receive
 from datjax.training.placement import Placement
 from datjax.training.step import Program, Weights, network_inputs
-
-__all__: list[str] = []
 
 Scores = dict[str, float | None]
 LogitsOf = Callable[[np.ndarray], np.ndarray]  # of row numbers

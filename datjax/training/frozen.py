@@ -17,8 +17,6 @@ from datjax.files import replacing
 from datjax.training.evaluation import batch_size
 from datjax.training.placement import on_devices
 
-__all__: list[str] = []
-
 PART = 512  # rows
 
 

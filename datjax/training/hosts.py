@@ -10,8 +10,6 @@ import numpy as np
 from flax import serialization
 from jax.experimental import multihost_utils
 
-__all__: list[str] = []
-
 LONGEST_PIECE = 2**24  # bytes; each length of a message costs a compilation
 
 

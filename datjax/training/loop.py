@@ -15,15 +15,13 @@ from datjax.algorithms.base import HParams, Metrics
 from datjax.data.sampling import Sampler
 from datjax.data.splits import Split
 from datjax.training import checkpoints, evaluation, hosts
-from datjax.training.arrays import Arrays, from_arrays, to_arrays
 from datjax.training.averaging import Segments, shares
 from datjax.training.compiled import Compiled, compile_run
-from datjax.training.feed import Feed
+from datjax.training.flatten import Arrays, from_arrays, to_arrays
+from datjax.training.loader import Feed
 from datjax.training.settings import RunSettings
 from datjax.training.signals import HeldSignals
 from datjax.training.step import Carry, Program, Steps, Weights, refresh
-
-__all__: list[str] = []
 
 Record = dict[str, Any]
 STATISTICS_BATCHES = 500  # on which SWAD estimates batch-norm statistics anew

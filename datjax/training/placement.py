@@ -12,8 +12,6 @@ from jax.typing import DTypeLike
 
 from datjax.errors import UserError
 
-__all__: list[str] = []
-
 EXAMPLES, SPARE = "examples", "spare"
 MOST_STEPS_PER_CALL = 25  # enough to hide the host's work, and few enough to stop soon
 RESIDENT_SHARE = 0.4  # of a device's memory

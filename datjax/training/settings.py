@@ -5,8 +5,6 @@ from typing import Literal
 
 from datjax.settings import hparam
 
-__all__: list[str] = []
-
 EVALUATIONS = 20  # in a run that does not set `eval_every`
 
 

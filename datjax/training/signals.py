@@ -5,8 +5,6 @@ import threading
 from types import FrameType
 from typing import Any
 
-__all__: list[str] = []
-
 # Slurm's warning of pre-emption comes as SIGUSR2, which Windows lacks.
 STOPS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)

@@ -23,10 +23,8 @@ from datjax.algorithms.base import (
 from datjax.data.augment import Augmentation, augment, normalise
 from datjax.data.domains import Pixels
 from datjax.models.weights import with_channels
-from datjax.training.feed import Examples, receive
+from datjax.training.loader import Examples, receive
 from datjax.training.placement import Placement
-
-__all__: list[str] = []
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ def test_a_manifest_is_checked_as_images(tmp_path):
 
 
 def test_download_prints_the_folder_of_a_copy_that_is_there(tmp_path, monkeypatch):
-    monkeypatch.setattr("datjax.data.downloads.REMOTES", {})
+    monkeypatch.setattr("datjax.data.benchmarks.downloads.REMOTES", {})
     folder = write_tiny("office-home", tmp_path)
     assert run("download", "OfficeHome", "--data-dir", tmp_path) == f"{folder}\n"
     assert run("download", "tinted-digits") == ""

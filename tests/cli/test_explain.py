@@ -5,10 +5,10 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from datjax.analysis.explanations import delta_part, gradcam_part
 from datjax.data.domains import IMAGENET
 from datjax.data.preprocessing import Categorical, Numeric, TablePreprocessing
-from datjax.training.saved import read_model, write_model
+from datjax.inference.saved import read_model, write_model
+from datjax.reporting.explanations import delta_part, gradcam_part
 from tests.shipping import SQUARED_MEANS, untrained, write_photos
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from datjax import UserError, fit, load
-from datjax.training.exporting import checked_difference, serialized
-from datjax.training.saved import write_model
+from datjax.inference.exporting import checked_difference, serialized
+from datjax.inference.saved import write_model
 from tests.shipping import patients, untrained
 
 

@@ -14,10 +14,10 @@ from datjax import UserError, load, plugins
 from datjax.data.options import DataOptions
 from datjax.data.sources import find_source
 from datjax.data.splits import split_domain
+from datjax.inference.prediction import batches, probabilities
+from datjax.inference.saved import read_model, without_needless_code, write_model
 from datjax.study.records import read_study
 from datjax.study.selection import select
-from datjax.training.prediction import batches, probabilities
-from datjax.training.saved import read_model, without_needless_code, write_model
 from tests.shipping import (
     COLUMNS,
     SMALL,

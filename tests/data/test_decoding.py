@@ -15,8 +15,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from datjax.data import images
-from datjax.data.decoding import decode
+from datjax.data.images import formats
+from datjax.data.images.decoding import decode
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from tests.layouts import write_image
@@ -37,8 +37,8 @@ def options(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The files that were decoded."""
-    seen, read = [], images.read
-    monkeypatch.setattr(images, "read", lambda path, **kw: seen.append(path) or read(path, **kw))
+    seen, read = [], formats.read
+    monkeypatch.setattr(formats, "read", lambda path, **kw: seen.append(path) or read(path, **kw))
     return seen
 
 
@@ -77,7 +77,7 @@ def test_a_passing_fault_of_the_disk_is_not_remembered(paths, options, monkeypat
         raise OSError(5, "Input/output error")
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="Input/output error"):
-        patch.setattr(images, "survey", fail)
+        patch.setattr(formats, "survey", fail)
         assert_loads(paths, options)
     assert_loads(paths, options)
 
@@ -98,7 +98,9 @@ def test_a_damaged_cache_is_rebuilt(paths, options, which):
 
 
 def test_memory_does_not_grow_with_the_pixels(paths, options, monkeypatch):
-    monkeypatch.setattr("datjax.data.decoding.CHUNK", 4)  # one or two are held, as threads race
+    monkeypatch.setattr(
+        "datjax.data.images.decoding.CHUNK", 4
+    )  # threads hold one or two
 
     def peak(count):
         tracemalloc.start()
@@ -124,8 +126,8 @@ def test_too_little_space_is_refused_before_any_decoding(paths, options, reads, 
 SCRIPT = """
 import os, resource, signal, sys
 from pathlib import Path
-from datjax.data import images
-from datjax.data.decoding import decode
+from datjax.data.images import formats
+from datjax.data.images.decoding import decode
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
 

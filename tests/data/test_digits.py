@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from datjax.data import digits, mnist
+from datjax.data.benchmarks import digits, mnist
 from datjax.data.options import DataOptions
 from datjax.data.sources import BENCHMARKS
 from datjax.errors import UserError

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from datjax.data import downloads, mnist
+from datjax.data.benchmarks import downloads, mnist
 from datjax.data.options import DataOptions
 from datjax.data.sources import BENCHMARKS
 from datjax.errors import UserError

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from datjax.data import nico
+from datjax.data.benchmarks import nico
 from datjax.data.options import DataOptions
 from datjax.data.sources import BENCHMARKS
 from datjax.errors import UserError

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from datjax.data import cells, sheets, tables
 from datjax.data.domains import Column
 from datjax.data.options import DataOptions
 from datjax.data.sources import find_source
+from datjax.data.tabular import cells, encoding, sheets
 from datjax.errors import UserError
 from tests.tables import HEADER, ROWS, SITES, X, as_text, load, write, write_xlsx
 
@@ -334,7 +334,7 @@ def test_limits(read, monkeypatch):
         read(many, negative=("0",))
     with pytest.raises(UserError, match=r"'v' .* 1,001 different texts.*--ignore"):
         read("site,v,outcome\n" + "".join(f"s,t{i},{i % 2}\n" for i in range(1001)))
-    monkeypatch.setattr(tables, "MAX_INPUTS", 5)
+    monkeypatch.setattr(encoding, "MAX_INPUTS", 5)
     with pytest.raises(UserError, match="6 numeric columns and categories"):
         read(PLAIN)
 

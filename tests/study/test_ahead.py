@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from datjax.study import ahead, worker
-from datjax.study.jobs import Workshop
-from datjax.study.machine import Machine
+from datjax.study.execution import ahead, worker
+from datjax.study.execution.jobs import Workshop
+from datjax.study.execution.machine import Machine
 from datjax.training import compiled
 from tests.studies import plan, records, write_blobs
 

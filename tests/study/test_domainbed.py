@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.analysis.studies import read_cells, read_json, record, words
+from tests.reporting.studies import read_cells, read_json, record, words
 
 
 def write_run(folder, *checkpoints, done=True, **args):

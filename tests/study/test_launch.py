@@ -8,11 +8,11 @@ import jax
 import pytest
 
 from datjax.errors import UserError
-from datjax.study import launch_local, launch_slurm, worker
-from datjax.study.assignment import Assignment, carry_out
-from datjax.study.launch_local import Accelerators, environments
-from datjax.study.machine import Machine
-from datjax.study.manifest import read_manifest
+from datjax.study.execution import launch_local, launch_slurm, worker
+from datjax.study.execution.assignment import Assignment, carry_out
+from datjax.study.execution.launch_local import Accelerators, environments
+from datjax.study.execution.machine import Machine
+from datjax.study.spec import read_manifest
 from tests.studies import cells, records, start, statuses, write_blobs
 from tests.study.launching import Study, saved, under_way, wait_for
 from tests.study.slurm import ask, free_port, running_slurm
@@ -106,7 +106,8 @@ def test_counting_devices_leaves_this_process_without_any():
     program = """
 import importlib.util
 from jax._src.xla_bridge import backends_are_initialized
-from datjax.study import launch_local, running
+from datjax.study.execution import launch_local
+from datjax.study.execution import running
 from tests.studies import plan
 plan(data="tinted-digits", algorithm="all")
 importlib.util.find_spec = lambda name: True

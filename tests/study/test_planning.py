@@ -4,8 +4,8 @@ import pytest
 
 from datjax.errors import UserError
 from datjax.settings import Range, seed_hash
-from datjax.study.config import read_config
-from datjax.study.manifest import Manifest, slug
+from datjax.study.planning.config import read_config
+from datjax.study.spec import Manifest, slug
 from tests.layouts import write_folder
 from tests.studies import plan
 

@@ -1,7 +1,7 @@
 import pytest
 
 from datjax.study.records import RECORDS, read_records, read_study, run_lock
-from tests.analysis.studies import Builder
+from tests.reporting.studies import Builder
 
 
 def test_skips_broken_lines_and_keeps_the_last_of_a_repeated_step(tmp_path):

@@ -3,10 +3,10 @@ import tomllib
 import pytest
 import tomli_w
 
-from datjax.study.manifest import Method
+from datjax.study.planning.rerun import rerun_config
 from datjax.study.records import read_study
-from datjax.study.rerun import rerun_config
-from tests.analysis.studies import Builder, dataset
+from datjax.study.spec import Method
+from tests.reporting.studies import Builder, dataset
 
 
 def test_a_file_is_written_for_the_chosen_draw_alone(datjax, tmp_path):

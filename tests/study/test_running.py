@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from datjax.study import worker
-from datjax.study.jobs import Workshop
-from datjax.study.machine import Machine
+from datjax.inference.saved import read_model
+from datjax.study.execution import worker
+from datjax.study.execution.jobs import Workshop
+from datjax.study.execution.machine import Machine
 from datjax.study.records import read_study
 from datjax.study.selection import select
-from datjax.training.saved import read_model
 from tests.studies import TINY, cells, plan, records, statuses, write_blobs
 
 

@@ -7,7 +7,7 @@ import pytest
 from datjax.study.domainbed import read_results
 from datjax.study.records import read_study
 from datjax.study.selection import select
-from tests.analysis.studies import Builder, dataset
+from tests.reporting.studies import Builder, dataset
 
 REFERENCE = Path(__file__).parents[1] / "reference" / "selection"
 EXPECTED = json.loads((REFERENCE / "expected.json").read_text())

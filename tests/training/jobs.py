@@ -12,7 +12,7 @@ from datjax.data.splits import Split
 from datjax.models.layers import BatchNorm, Conv
 from datjax.models.mlp import MLP
 from datjax.settings import declared, fill
-from datjax.training.feed import Examples, Feed
+from datjax.training.loader import Examples, Feed
 from datjax.training.loop import Hooks, Job, Training
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings

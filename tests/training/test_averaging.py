@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from datjax.models.layers import convolve
-from datjax.training.arrays import to_arrays
 from datjax.training.averaging import Segments, find_valley, shares
+from datjax.training.flatten import to_arrays
 from datjax.training.loop import Hooks, Training
 from datjax.training.settings import RunSettings
 from tests.training.jobs import X, job, train

@@ -13,7 +13,7 @@ from jax.extend.backend import get_backend
 from datjax.algorithms import ALGORITHMS
 from datjax.models import MODELS
 from datjax.training import compiled, step
-from datjax.training.feed import Feed
+from datjax.training.loader import Feed
 from tests.training.jobs import X, job
 
 KEY = jax.random.key(0)

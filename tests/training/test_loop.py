@@ -7,9 +7,9 @@ import pytest
 
 from datjax.algorithms import ALGORITHMS
 from datjax.training import checkpoints, step
-from datjax.training.arrays import from_arrays, to_arrays
-from datjax.training.card import variable_shapes
+from datjax.training.flatten import from_arrays, to_arrays
 from datjax.training.loop import Diverged, Training
+from datjax.training.model_spec import variable_shapes
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings
 from tests.training.jobs import RANDOM, SPLITS, X, Y, job, train, untimed

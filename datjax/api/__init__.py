@@ -1,0 +1,1 @@
+"""What Python callers use. The commands are thin callers of it too."""

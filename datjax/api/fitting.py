@@ -1,0 +1,68 @@
+"""Training from Python, by the path that `datjax run --test-domain none` takes."""
+
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from datjax.api.model import Model
+from datjax.data.arrays import original_labels, save_arrays
+from datjax.errors import UserError
+from datjax.files import user_path
+from datjax.inference.saved import read_model, write_model
+from datjax.study.execution.machine import Machine
+from datjax.study.execution.running import run_study
+from datjax.study.finding import Wanted, find_model
+from datjax.study.planning.config import Config, parse
+from datjax.study.planning.final import check_final
+from datjax.study.planning.plan import plan_study
+
+
+def fit(
+    x: Any,
+    y: Any,
+    domains: Any,
+    algorithm: str = "dat",
+    *,
+    groups: Any = None,
+    draws: int = 1,
+    seed: int = 0,
+    metric: str = "accuracy",
+    select: str = "training-domain",
+    devices: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Model:
+    """Trains on all domains, and returns the model that does best on held-out parts of them.
+
+    Args:
+        x: A data frame, uint8 images `[n, height, width, channel]`, or numbers `[n, ...]`.
+        y: Each row's class, as a number, a boolean or text.
+        domains: Each row's site, device or source.
+        algorithm: One name from `datjax list`, or FILE.py:NAME.
+        groups: Rows that share a value, such as a patient's, stay on one side of each split.
+        draws, seed, metric, select, devices: As the flags of `datjax run`.
+        out: A folder in which to keep the study, without the data. The same call resumes it.
+        **settings: As with `--set`: `steps=500`, `eps=0.5`, `model="mlp"`, `frozen=True`, ...
+    """
+    with tempfile.TemporaryDirectory(prefix="datjax-") as scratch:
+        file, reading = save_arrays(Path(scratch), x, y, domains, groups)
+        asked = {"data": str(file), "algorithm": algorithm, "test_domain": "none", **reading}
+        asked |= {"draws": draws, "seed": seed, "metric": metric, "select": select, "set": settings}
+        plan = plan_study(Config(), parse(Config, asked, "the arguments of fit"))
+        ((name, dataset),) = plan.manifest.datasets.items()
+        methods = list(plan.manifest.methods[name])
+        if len(methods) != 1:
+            raise UserError("fit trains one algorithm. To compare several, use `datjax run`.")
+        check_final(dataset.domains)
+
+        folder = Path(scratch) / "study" if out is None else user_path(out)
+        run_study(plan, folder, Machine(devices=devices))
+        path = find_model(folder, Wanted(name, methods[0], "none", "all", seed))
+        saved = read_model(path, trust=True)  # any code in it is the caller's own
+        labels = original_labels(saved.card.classes, y).tolist()
+        if all(isinstance(label, bool | int | float | str) for label in labels):  # JSON's types
+            saved = dataclasses.replace(saved, labels=labels)
+            write_model(path, saved)
+    return Model(saved)

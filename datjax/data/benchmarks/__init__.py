@@ -1,0 +1,1 @@
+"""The published data sets: where each comes from, and how it becomes domains."""

@@ -1,0 +1,141 @@
+"""Fetching and unpacking, so that a data set's folder is either complete or absent."""
+
+import gzip
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from datjax.errors import UserError
+
+TIMEOUT = 30  # seconds of silence from the server
+DAMAGED = (
+    *(zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError),
+    RuntimeError,  # a zip with a password, or with an unknown compression
+    KeyError,  # a hard link to a file that the tar lacks
+)
+
+
+class Remote(NamedTuple):
+    name: str
+    url: str
+    drive: bool = False  # Google Drive puts a confirmation page before a large file
+
+
+def _under(prefix: str, *paths: str) -> tuple[Remote, ...]:
+    return tuple(Remote(path.rpartition("/")[2], prefix + path) for path in paths)
+
+
+def _drive(name: str, identifier: str) -> tuple[Remote, ...]:
+    return (Remote(name, f"https://drive.google.com/uc?id={identifier}", drive=True),)
+
+
+# By the name of the data set's folder.
+REMOTES: dict[str, tuple[Remote, ...]] = {
+    "MNIST": _under(
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        "train-images-idx3-ubyte.gz",
+        "train-labels-idx1-ubyte.gz",
+        "t10k-images-idx3-ubyte.gz",
+        "t10k-labels-idx1-ubyte.gz",
+    ),
+    "PACS": _drive("PACS.zip", "1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd"),
+    "VLCS": _drive("VLCS.tar.gz", "1skwblH1_okBwxWxmRsp9_qi15hyPpxg8"),
+    "office_home": _drive("office_home.zip", "1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC"),
+    "domain_net": _under(
+        "http://csr.bu.edu/ftp/visda/2019/multi-source/",
+        "groundtruth/clipart.zip",
+        "infograph.zip",
+        "groundtruth/painting.zip",
+        "quickdraw.zip",
+        "real.zip",
+        "sketch.zip",
+    ),
+    "terra_incognita": _under(
+        "https://storage.googleapis.com/public-datasets-lila/caltechcameratraps/",
+        "eccv_18_annotations.tar.gz",
+        "eccv_18_all_images_sm.tar.gz",
+    ),
+    "bg_challenge": _under(
+        "https://github.com/MadryLab/backgrounds_challenge/releases/download/data/",
+        "backgrounds_challenge_data.tar.gz",
+    ),
+}
+
+
+class BadDownload(Exception):
+    """What went wrong with one file. The caller adds its address and the remedy."""
+
+
+def install(target: Path, build: Callable[[Path], Path]) -> Path:
+    """`build` fills a scratch folder and returns it, or a folder in it, to become `target`."""
+    scratch = target.with_name(f".{target.name}.partial")
+    try:
+        if _occupied(target):
+            raise UserError(
+                f"{target} exists but does not hold the whole data set. Move it away and try again."
+            )
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(scratch.with_suffix(".lock")):
+            shutil.rmtree(scratch, ignore_errors=True)  # what a killed download left
+            if not _occupied(target):  # by the process that held the lock
+                scratch.mkdir()
+                try:
+                    build(scratch).rename(target)
+                finally:
+                    shutil.rmtree(scratch, ignore_errors=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {target}: {error}. Choose another folder with --data-dir."
+        ) from error
+    return target
+
+
+def _occupied(folder: Path) -> bool:
+    return folder.exists() and any(folder.iterdir())
+
+
+def fetch(remote: Remote, path: Path) -> None:
+    import gdown
+    import pooch
+
+    try:
+        if remote.drive:
+            gdown.download(remote.url, str(path), use_cookies=False, timeout=TIMEOUT)
+        else:
+            downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=TIMEOUT)
+            downloader(remote.url, path, None)
+    except (OSError, gdown.exceptions.DownloadError) as error:  # requests' errors are OSErrors
+        raise BadDownload(" ".join(str(error).split())) from error
+    with path.open("rb") as file:
+        if file.read(256).lstrip().startswith(b"<"):
+            raise BadDownload("the server sent a web page in place of the file")
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Checks the archive's own checksums, and writes nothing outside `folder`."""
+    try:
+        if archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                zipped.extractall(folder)  # drops roots and `..` from names, and makes no links
+        else:
+            with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+                tar.extractall(folder, filter=_without_symlinks)
+                while stream.read(2**20):  # gzip's checksum comes after the tar's end
+                    pass
+    except tarfile.FilterError as error:
+        raise BadDownload(f"the archive is unsafe to unpack: {error}") from error
+    except DAMAGED as error:
+        raise BadDownload(f"the archive is incomplete or damaged ({error})") from error
+
+
+def _without_symlinks(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
+    """No data set has one, and a link that stays inside could leave once its folder is moved."""
+    if member.issym():
+        raise tarfile.FilterError(f"{member.name!r} is a symbolic link")
+    return tarfile.data_filter(member, folder)

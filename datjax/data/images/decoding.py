@@ -1,0 +1,217 @@
+"""A list of image files, decoded once into a memory-mapped cache.
+
+An entry is a file of raw pixels and an index. The index records the size and times of every image
+and of the pixel file, and is written last. If any of that no longer holds, the entry is rebuilt.
+"""
+
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import numpy as np
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import track
+
+from datjax.data.domains import fingerprint
+from datjax.data.images import formats
+from datjax.data.options import DataOptions
+from datjax.errors import UserError
+from datjax.files import replacing
+from datjax.phrases import counted, some
+
+VERSION = 1  # of the entry's layout, and of how a file becomes pixels
+CHUNK = 64  # images in memory at once
+THREADS = min(8, os.cpu_count() or 1)
+
+T = TypeVar("T")
+Index = dict[str, np.ndarray]
+Scaling = formats.Range | Literal["all", "each"]
+
+
+@dataclass(frozen=True, eq=False)
+class Decoded:
+    x: np.ndarray  # uint8 [row, size, size, 3], memory-mapped and read-only
+    kept: np.ndarray  # [row], an index into the paths; corrupt files have no row
+    aspect: np.ndarray  # float32 [row]
+    digests: np.ndarray  # uint8 [row, 32]: SHA-256 of the file
+    value_range: formats.Range | None  # black and white of the 16-bit and float images
+    notes: tuple[str, ...]
+
+
+def decode(
+    paths: Sequence[Path],
+    options: DataOptions,
+    origin: Path,
+    *,
+    accept_truncated: bool = False,
+    value_range: Scaling = "all",
+) -> Decoded:
+    """The images at `paths`, in order, resized for evaluation.
+
+    `origin` is the folder or file that lists them. Each origin has one entry for each choice of
+    settings, so an edit replaces the old entry. `value_range` is black and white of deep images:
+    a trained model's, that of all these files, or that of each.
+    """
+    size = options.image_size
+    settings = (VERSION, origin.resolve(), size, options.center_crop, accept_truncated, value_range)
+    entry = options.cache_root / "images" / fingerprint(tuple(map(str, settings)))[:24]
+    pixel_file, index_file = entry / "pixels", entry / "index.npz"
+    stamp = fingerprint(tuple(f"{path.absolute()} {_stamp(path)}" for path in paths))
+    try:
+        entry.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry / "lock"):
+            index = _read_index(index_file, stamp, pixel_file)
+            # A fault may have been the disk's and not the file's, so a refusal is never reused.
+            if index is None or _refused(index, options):
+                for stale in [index_file, pixel_file, *entry.glob(".*.partial")]:
+                    stale.unlink(missing_ok=True)
+                _check_space(entry, len(paths), size)
+                with formats.reading(accept_truncated), replacing(pixel_file) as temporary:
+                    index = _build(temporary, paths, options, value_range)
+                index["stamps"] = np.array([stamp, _stamp(pixel_file)])
+                with replacing(index_file) as temporary, temporary.open("wb") as file:
+                    np.savez(file, allow_pickle=False, **index)
+            if _refused(index, options):
+                raise _refusal(paths, index)
+            x = np.memmap(pixel_file, np.uint8, "r", shape=(len(index["kept"]), size, size, 3))
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the image cache in {options.cache_root}: {error}. "
+            "Choose another folder with --cache-dir."
+        ) from error
+    return Decoded(
+        x=x,
+        kept=index["kept"],
+        aspect=index["aspect"],
+        digests=index["digests"],
+        value_range=tuple(index["value_range"].tolist()) or None,
+        notes=tuple(_notes(paths, index)),
+    )
+
+
+def _stamp(path: Path) -> str:
+    """Changes whenever the file does. Tools that restore a file's mtime cannot restore ctime."""
+    try:
+        status = path.stat()
+    except OSError:
+        return "missing"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _read_index(path: Path, stamp: str, pixel_file: Path) -> Index | None:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            index = dict(archive)
+        return index if index["stamps"].tolist() == [stamp, _stamp(pixel_file)] else None
+    except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
+        return None
+
+
+def _check_space(folder: Path, count: int, size: int) -> None:
+    needed, free = count * size * size * 3, shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"Decoding {counted(count, 'image')} at {size}×{size} needs {needed / 1e6:,.0f} MB in "
+            f"{folder.parent}, which has {free / 1e6:,.0f} MB free. Choose another folder with "
+            "--cache-dir, or a smaller --image-size."
+        )
+
+
+def _build(
+    pixel_file: Path, paths: Sequence[Path], options: DataOptions, scaling: Scaling
+) -> Index:
+    faults: dict[int, str] = {}
+    surveys = dict(_each(formats.survey, paths, range(len(paths)), faults, "Reading"))
+    ranges = [survey.value_range for survey in surveys.values() if survey.value_range]
+    value_range = None if isinstance(scaling, str) else scaling
+    if ranges and scaling == "all":
+        value_range = min(low for low, _ in ranges), max(high for _, high in ranges)
+
+    read = partial(
+        formats.read,
+        size=options.image_size,
+        center_crop=options.center_crop,
+        value_range=value_range,
+    )
+    aspects = {}
+    with pixel_file.open("wb") as file:
+        for i, picture in _each(read, paths, list(surveys), faults, "Decoding"):
+            file.write(picture.pixels.tobytes())
+            aspects[i] = picture.aspect
+    digests = b"".join(surveys[i].digest for i in aspects)
+    return {
+        "kept": np.array(list(aspects), np.int64),
+        "aspect": np.array(list(aspects.values()), np.float32),
+        "digests": np.frombuffer(digests, np.uint8).reshape(-1, 32),
+        "animated": np.array([i for i in aspects if surveys[i].animated], np.int64),
+        "value_range": np.array(value_range or (), np.float64),
+        "scaled alone": np.array(0 if value_range else len(ranges)),
+        "corrupt": np.array(sorted(faults), np.int64),
+        "faults": np.array([faults[i] for i in sorted(faults)], np.str_),
+    }
+
+
+def _each(
+    function: Callable[[Path], T],
+    paths: Sequence[Path],
+    chosen: Sequence[int],
+    faults: dict[int, str],
+    verb: str,
+) -> Iterable[tuple[int, T]]:
+    """`function` of the chosen paths, in order. Those that fail are entered in `faults`."""
+    console = Console(stderr=True)
+    starts = range(0, len(chosen), CHUNK)
+    label = f"{verb} {counted(len(chosen), 'image')}"
+    with ThreadPoolExecutor(THREADS) as pool:
+        for start in track(starts, label, console=console, disable=len(starts) < 5):
+            jobs = {i: pool.submit(function, paths[i]) for i in chosen[start : start + CHUNK]}
+            for i, job in jobs.items():
+                try:
+                    result = job.result()
+                except MemoryError:
+                    raise
+                except Exception as error:  # Pillow's readers fail in many ways on damaged files
+                    faults[i] = formats.fault(error)
+                else:
+                    yield i, result
+
+
+def _corrupt(paths: Sequence[Path], index: Index) -> list[str]:
+    return [f"{paths[i]} ({why})" for i, why in zip(index["corrupt"], index["faults"], strict=True)]
+
+
+def _refused(index: Index, options: DataOptions) -> bool:
+    return not len(index["kept"]) or (len(index["corrupt"]) > 0 and not options.skip_corrupt)
+
+
+def _refusal(paths: Sequence[Path], index: Index) -> UserError:
+    corrupt = _corrupt(paths, index)
+    listed = some(corrupt, 20, "\n  ")
+    remedy = ", or pass --skip-corrupt to leave them out" if len(index["kept"]) else ""
+    return UserError(
+        f"Cannot read {len(corrupt):,} of {counted(len(paths), 'image')}:\n  {listed}\n"
+        f"Replace or remove such files{remedy}."
+    )
+
+
+def _notes(paths: Sequence[Path], index: Index) -> Iterator[str]:
+    if corrupt := _corrupt(paths, index):
+        yield f"Skipped {counted(len(corrupt), 'corrupt file')}: {some(corrupt, 20)}."
+    if animated := [paths[i] for i in index["animated"]]:
+        count = counted(len(animated), "animated or multi-page file")
+        yield f"Only the first frame is used of {count}: {some(animated)}."
+    if alone := int(index["scaled alone"]):
+        yield (
+            f"The model trained on 8-bit images, so each of {counted(alone, 'deeper image')} is "
+            "scaled from its own darkest pixel to its brightest."
+        )
+    if len(index["value_range"]):
+        low, high = index["value_range"]
+        yield f"16-bit and float images are scaled so that {low:g} is black and {high:g} is white."

@@ -1,0 +1,174 @@
+"""Images filed as domain/class/file."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from datjax.data.domains import IMAGENET, MAX_CLASSES, DomainData, fingerprint
+from datjax.data.options import DataOptions
+from datjax.errors import UserError, plain
+from datjax.phrases import counted, some
+
+EXTENSIONS = frozenset(
+    {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
+STRAYS = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})  # and all hidden names
+LAYOUT = "Images must be filed as FOLDER/domain/class/image, as in FOLDER/sketch/dog/1.png."
+
+
+class Example(NamedTuple):
+    path: Path
+    domain: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Labelled image files, not yet opened."""
+
+    origin: Path  # the folder or file that lists them
+    domains: tuple[str, ...]
+    classes: tuple[str, ...]
+    examples: Sequence[Example]
+    notes: tuple[str, ...] = ()
+
+
+def load_listing(
+    listing: Listing, options: DataOptions, *, accept_truncated: bool = False
+) -> DomainData:
+    from datjax.data.images.decoding import decode
+
+    domains, classes = listing.domains, listing.classes
+    check_classes(listing)
+    paths = [example.path for example in listing.examples]
+    decoded = decode(paths, options, listing.origin, accept_truncated=accept_truncated)
+    examples = [listing.examples[i] for i in decoded.kept]
+    y = _numbered([example.label for example in examples], classes)
+    domain = _numbered([example.domain for example in examples], domains)
+
+    notes = [*listing.notes, *decoded.notes]
+    for i, name in enumerate(domains):
+        present = np.bincount(y[domain == i], minlength=len(classes))
+        if not present.any():
+            raise UserError(f"Domain {name!r} of {listing.origin} has no image that can be read.")
+        if missing := [repr(classes[c]) for c in np.flatnonzero(present == 0)]:
+            notes.append(f"Domain {name!r} has no image of class {some(missing)}.")
+    return DomainData(
+        domains=domains,
+        classes=classes,
+        x=decoded.x,
+        y=y,
+        domain=domain,
+        pixels=IMAGENET,
+        aspect=decoded.aspect,
+        fingerprint=fingerprint(domains, classes, decoded.digests, y, domain),
+        notes=tuple(notes),
+        files=tuple(example.path for example in examples),
+        value_range=decoded.value_range,
+    )
+
+
+def check_classes(listing: Listing) -> None:
+    classes = listing.classes
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise UserError(
+            f"There must be from 2 to {MAX_CLASSES:,} classes, and {listing.origin} has "
+            f"{len(classes):,}: {some(classes)}. {LAYOUT}"
+        )
+
+
+def list_folder(root: Path) -> Listing:
+    """A user's folder, in which every subfolder with images is a domain."""
+    folders, files = children(root)
+    listing = list_domains(root, {folder.name: folder for folder in folders}, ignored=files)
+    # Without this, train/domain/class/file would load with its domains as the classes.
+    if not any(example.path.parents[2] == root for example in listing.examples):
+        raise UserError(f"{_wrong_level(root)} {LAYOUT}")
+    check_classes(listing)
+    return listing
+
+
+def list_domains(root: Path, folders: Mapping[str, Path], ignored: Sequence[Path] = ()) -> Listing:
+    """The images under each domain's class folders, with one list of classes for all."""
+    examples, ignored, notes = [], list(ignored), []
+    for domain, folder in folders.items():
+        class_folders, loose = children(folder)
+        ignored += loose
+        for class_folder in class_folders:
+            for path in walk(class_folder):
+                if is_image(path):
+                    examples.append(Example(path, domain, class_folder.name))
+                else:
+                    ignored.append(path)
+    domains = tuple(dict.fromkeys(example.domain for example in examples))
+    classes = tuple(sorted({example.label for example in examples}))
+    if empty := [repr(name) for name in folders if name not in domains]:
+        notes.append(f"Ignored {counted(len(empty), 'folder')} without class/image: {some(empty)}.")
+    if ignored:
+        names = [path.relative_to(root) for path in ignored]
+        notes.append(
+            f"Ignored {counted(len(names), 'file')} outside a class folder or without an image's "
+            f"extension: {some(names)}."
+        )
+    return Listing(root, domains, classes, examples, tuple(notes))
+
+
+def children(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Subfolders and files, sorted as strings, without what operating systems leave behind."""
+    folders: list[Path] = []
+    files: list[Path] = []
+    try:
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if not entry.name.startswith(".") and entry.name.casefold() not in STRAYS:
+                (folders if entry.is_dir() else files).append(folder / entry.name)
+    except OSError as error:
+        raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+    return folders, files
+
+
+def named(folder: Path, *names: str) -> list[Path]:
+    """The subfolders that spell one of `names`, whatever their case, spaces, `-` and `_`."""
+    wanted = {plain(name) for name in names}
+    subfolders = children(folder)[0] if folder.is_dir() else []
+    return [subfolder for subfolder in subfolders if plain(subfolder.name) in wanted]
+
+
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Every file under `folder`. Links are followed, unless they lead back up."""
+    real = folder.resolve()
+    if any(visited.is_relative_to(real) for visited in above):
+        return
+    folders, files = children(folder)
+    yield from files
+    for subfolder in folders:
+        yield from walk(subfolder, (*above, real))
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in EXTENSIONS
+
+
+def _numbered(names: Sequence[str], choices: Sequence[str]) -> np.ndarray:
+    number = {name: i for i, name in enumerate(choices)}
+    return np.array([number[name] for name in names], np.int32)
+
+
+def _wrong_level(root: Path) -> str:
+    images = filter(is_image, walk(root))
+    image = max(images, key=lambda path: len(path.parts), default=None)
+    if image is None:
+        return f"{root} holds no images ({', '.join(sorted(EXTENSIONS))})."
+    example = image.relative_to(root)
+    if len(example.parts) > 3:
+        return (
+            f"The images in {root} lie too deep, as in {example}. "
+            f"Did you mean the folder {image.parents[2]}?"
+        )
+    return (
+        f"The images in {root} do not lie deep enough, as in {example}. If this is one domain or "
+        "class, name the folder that holds all the domains."
+    )

@@ -1,0 +1,1 @@
+"""Tables, from a file or a frame, as labels and rows of numbers."""

@@ -1,0 +1,144 @@
+"""What the cells of a table mean: numbers, categories or nothing.
+
+A cell is text, or a value that Excel, Parquet or pandas has typed already. Each distinct cell of a
+column is looked at once.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from datjax.errors import plain
+
+MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
+
+
+def _grammar(mark: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{grouping} '’]\d{{3}})+"
+    return re.compile(rf"[+-]?(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[+-]?\d+)?")
+
+
+_GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
+_DIGITS = {
+    ".": str.maketrans("", "", ", '’"),
+    ",": str.maketrans(",", ".", ". '’"),
+}
+_WHOLE = re.compile(r"(-?\d+)[.,]00?")  # not 1,000
+_AMOUNT = re.compile(r"[-+(]?[$€£¥]? ?[-+]?\d[\d., ]*[%$€£¥]?\)?")
+
+
+class Coded(NamedTuple):
+    """Texts as indices into their distinct values. An empty cell is -1."""
+
+    names: tuple[str, ...]
+    codes: np.ndarray  # int32 [row]
+
+
+class Reading(NamedTuple):
+    """A column's distinct cells, as numbers under each decimal mark: NaN where they are none."""
+
+    codes: np.ndarray  # [row], an index into the other fields
+    missing: np.ndarray
+    numbers: dict[str, np.ndarray]
+    numeric: bool  # whether the column is meant to hold numbers
+
+    @property
+    def marks(self) -> set[str]:
+        """The decimal marks that some cell needs, as 2,5 needs the comma."""
+        point, comma = np.isnan(self.numbers["."]), np.isnan(self.numbers[","])
+        return {mark for mark, proof in [(".", comma > point), (",", point > comma)] if proof.any()}
+
+
+def text(cell: object) -> str:
+    """A cell as it would be typed. Spreadsheets turn 1 into 1.0, which is 1 again here."""
+    tidy = _tidy(cell)
+    whole = _WHOLE.fullmatch(tidy)
+    return whole[1] if whole else tidy
+
+
+def key(cell: object) -> str:
+    """Equal for two spellings of one value."""
+    return unicodedata.normalize("NFKC", text(cell)).casefold()
+
+
+def lookalikes(names: Iterable[str]) -> list[str]:
+    """Pairs that differ only in punctuation, which is more likely a slip than a distinction."""
+    first: dict[str, str] = {}
+    pairs = [(first.setdefault(plain(key(name)).rstrip(".,;:!"), name), name) for name in names]
+    return [f"{one!r} and {other!r}" for one, other in pairs if one != other]
+
+
+def ordered(names: Iterable[str]) -> tuple[str, ...]:
+    """Distinct names, by value if all are numbers, and otherwise alphabetically."""
+    names = sorted(set(names), key=lambda name: (name.casefold(), name))
+    values = {name: _number(name, ".") for name in names}
+    if any(map(math.isnan, values.values())):
+        return tuple(names)
+    return tuple(sorted(names, key=values.__getitem__))
+
+
+def code(names: Sequence[str]) -> Coded:
+    """`names`, exactly as they are spelled."""
+    choices = ordered(name for name in set(names) if name)
+    number = {name: i for i, name in enumerate(choices)}
+    return Coded(choices, np.array([number.get(name, -1) for name in names], np.int32))
+
+
+def categorise(cells: np.ndarray, missing: frozenset[str] = frozenset()) -> Coded:
+    """Cells that differ only in case or spacing are one value, under its commonest spelling."""
+    codes, distinct = _factorise(cells)
+    texts = [text(cell) for cell in distinct]
+    spelling = dict.fromkeys(missing, "")
+    for _, name in sorted(zip(-np.bincount(codes), texts, strict=True)):
+        spelling.setdefault(key(name), name)
+    coded = code([spelling[key(name)] for name in texts])
+    return Coded(coded.names, coded.codes[codes])
+
+
+def read_numbers(cells: np.ndarray) -> Reading:
+    if cells.dtype.kind in "iuf":
+        typed = cells.astype(np.float64)
+        return Reading(np.arange(len(cells)), np.isnan(typed), dict.fromkeys(".,", typed), True)
+    codes, distinct = _factorise(cells)
+    values = [
+        float(cell) if _is_number(cell) else _tidy(cell).casefold().replace("−", "-")
+        for cell in distinct
+    ]
+    numbers = {mark: np.array([_number(value, mark) for value in values]) for mark in ".,"}
+    missing = np.array([value in MISSING or value != value for value in values], bool)
+    like_number = ~np.isnan(numbers["."]) | ~np.isnan(numbers[","])
+    for i in np.flatnonzero(~like_number & ~missing):
+        like_number[i] = bool(_AMOUNT.fullmatch(str(values[i])))
+    # By rows, and by distinct cells: a few numbers among many dashes are numbers still.
+    numeric = any(
+        2 * like_number[chosen].sum() >= (~missing[chosen]).sum() for chosen in (codes, ...)
+    )
+    return Reading(codes, missing, numbers, numeric)
+
+
+def _tidy(cell: object) -> str:
+    if isinstance(cell, bytes):
+        cell = cell.decode(errors="replace")
+    if not isinstance(cell, str):
+        cell = "" if pd.isna(cell) is True else str(cell)
+    return " ".join(unicodedata.normalize("NFC", str(cell)).replace("\0", " ").split())
+
+
+def _factorise(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return pd.factorize(cells, use_na_sentinel=False)
+
+
+def _is_number(cell: object) -> bool:
+    return isinstance(cell, int | float | Decimal | np.number) and not isinstance(cell, bool)
+
+
+def _number(value: str | float, mark: str) -> float:
+    if not isinstance(value, str):
+        return value
+    return float(value.translate(_DIGITS[mark])) if _GRAMMARS[mark].fullmatch(value) else math.nan

@@ -1,0 +1,238 @@
+"""A CSV, TSV, Excel or Parquet file, or a data frame, as named columns of cells."""
+
+import csv
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pandas as pd
+
+from datjax.data.options import DataOptions
+from datjax.data.tabular.cells import key, text
+from datjax.data.tabular.workbooks import read_grid
+from datjax.errors import UserError, plain
+from datjax.phrases import counted, some
+
+TEXT = (".csv", ".tsv", ".tab", ".txt")
+EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+PARQUET = (".parquet", ".pq")
+SUFFIXES = TEXT + EXCEL + PARQUET
+SEPARATORS = ",;\t|"
+MAX_COLUMNS = 10_000
+HEADER_LINES = 100  # how far down the header may be
+
+Row = tuple[int, list[Any]]  # the row's number as an editor shows it, and its cells
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    origin: str  # for messages
+    columns: dict[str, np.ndarray]
+    rows: np.ndarray  # the number of each row
+    categorical: frozenset[str] = frozenset()  # the columns that the format itself declares so
+    notes: tuple[str, ...] = ()
+    advice: str = ""  # the settings that help when a column is not found
+
+    def find(self, name: str) -> str | None:
+        """The column that `name` spells, if it is the only one."""
+        if name in self.columns:
+            return name
+        return self._by_key.get(_key(name))
+
+    @cached_property
+    def _by_key(self) -> dict[str, str]:
+        counts = Counter(map(_key, self.columns))
+        return {_key(name): name for name in self.columns if counts[_key(name)] == 1}
+
+    def require(self, names: Sequence[str], purpose: str) -> list[str]:
+        found = [self.find(name) for name in names]
+        if absent := [repr(name) for name, to in zip(names, found, strict=True) if to is None]:
+            raise UserError(
+                f"{self.origin} has no column {some(absent, 10)} {purpose}. {self.contents}"
+            )
+        return [name for name in found if name is not None]
+
+    @property
+    def contents(self) -> str:
+        names = some([repr(name[:60]) for name in self.columns], 30) or "none"
+        return f"The columns read are: {names}. {self.advice}".strip()
+
+    def select(self, keep: np.ndarray) -> "Sheet":
+        columns = {name: cells[keep] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, rows=self.rows[keep])
+
+
+def read_sheet(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet:
+    """The table under the first line that names the `wanted` columns, or the most of them."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise UserError(f"{path} is not a table: its name must end in {', '.join(SUFFIXES)}.")
+    try:
+        if suffix in PARQUET:
+            return _read_parquet(path)
+        return (_read_excel if suffix in EXCEL else _read_text)(path, options, wanted)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def from_frame(frame: pd.DataFrame, origin: str) -> Sheet:
+    names = [text(name) for name in frame.columns]
+    _check_names(names, origin)
+    columns, categorical = {}, set()
+    for name, (_, series) in zip(names, frame.items(), strict=True):
+        numbers = isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf"
+        columns[name] = series.to_numpy(None if numbers else object)
+        if isinstance(series.dtype, pd.CategoricalDtype):
+            categorical.add(name)
+        if series.dtype == object and not all(map(pd.api.types.is_scalar, columns[name])):
+            columns[name] = series.astype(str).to_numpy(object)  # lists cannot be compared
+    columns.pop("", None)
+    return Sheet(origin, columns, np.arange(1, len(frame) + 1), frozenset(categorical))
+
+
+def _read_text(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet:
+    encoding = options.encoding or "UTF-8"
+    try:
+        with path.open(encoding=encoding, newline="") as file:
+            headers = {
+                separator: _header(_split(file, separator, options.skip_rows), wanted)
+                for separator in options.delimiter or SEPARATORS
+            }
+            separator = max(headers, key=lambda separator: _fit(headers[separator][1], wanted))
+            number, names = headers[separator]
+            if "\0" in "".join(names):  # UTF-16 without a byte-order mark passes for UTF-8
+                raise UnicodeError
+            rows = _split(file, separator, number - 1, strict=True)
+            advice = "If the file was misread, set --separator, --skip-rows or --encoding."
+            return _assemble(rows, str(path), wanted, advice)
+    except UnicodeError:
+        raise UserError(
+            f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
+            "--encoding cp1252 or --encoding utf-16."
+        ) from None
+    except LookupError:
+        raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
+
+
+def _split(file: TextIO, separator: str, skip: int, strict: bool = False) -> Iterator[Row]:
+    """The rows that are not blank. Without `strict`, they end where they cannot be split."""
+    file.seek(0)
+    lines = (line.removeprefix("\ufeff") for line in islice(file, skip, None))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    number = skip + 1
+    try:
+        for cells in reader:
+            cells = list(map(sys.intern, map(str.strip, cells)))  # most cells repeat
+            if any(cells):
+                yield number, cells
+            number = skip + reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            raise UserError(
+                f"Cannot split row {number:,} of {file.name} into cells: {error}. Look there for "
+                "a stray quotation mark."
+            ) from None
+
+
+def _read_excel(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet:
+    name, names, grid = read_grid(path, options.sheet)
+    rows = [row for row in enumerate(grid, 1) if any(map(text, row[1]))]
+    start, _ = _header((row for row in rows if row[0] > options.skip_rows), wanted)
+    advice = f"Its sheets are {some(list(map(repr, names)), 20)}; choose one with --sheet."
+    origin = f"{path}, sheet {name!r}," if len(names) > 1 else str(path)
+    below = (row for row in rows if row[0] >= max(start, options.skip_rows + 1))
+    return _assemble(below, origin, wanted, advice)
+
+
+def _read_parquet(path: Path) -> Sheet:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with path.open("rb") as file:
+            stored = parquet.ParquetFile(file)
+            _check_names(stored.schema_arrow.names, str(path))
+            frame = stored.read().to_pandas(integer_object_nulls=True)
+    except UserError:
+        raise
+    except (pyarrow.ArrowException, ValueError, KeyError) as error:  # or pandas' part is damaged
+        raise UserError(f"Cannot read {path} as Parquet: {error}") from error
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    return from_frame(frame.reset_index(named) if named else frame, str(path))
+
+
+def _key(name: object) -> str:
+    return plain(key(name))
+
+
+def _fit(cells: Sequence[object], wanted: Sequence[str]) -> tuple[int, int]:
+    """How many of the wanted names a row has, and then how many cells."""
+    return len(set(map(_key, wanted)) & set(map(_key, cells))), len(cells)
+
+
+def _header(rows: Iterable[Row], wanted: Sequence[str]) -> Row:
+    """The first row with the most wanted names. Without any rows, one that is past the end."""
+    best, most = (sys.maxsize, list[Any]()), -1
+    for row in islice(rows, HEADER_LINES):
+        if (found := _fit(row[1], wanted)[0]) > most:
+            best, most = row, found
+        if most == len(wanted):
+            break
+    return best
+
+
+def _check_names(names: Sequence[str], origin: str) -> None:
+    counts = Counter(filter(None, names))
+    if counts.total() > MAX_COLUMNS:
+        raise UserError(
+            f"{origin} has {counts.total():,} columns, and the limit is {MAX_COLUMNS:,}. Keep "
+            "fewer, or save the numbers as arrays in an .npz file."
+        )
+    if repeated := [repr(name) for name, count in counts.items() if count > 1]:
+        raise UserError(f"{origin} has more than one column {some(repeated)}. Rename all but one.")
+
+
+def _assemble(rows: Iterator[Row], origin: str, wanted: Sequence[str], advice: str) -> Sheet:
+    """The first of `rows` is the header."""
+    _, header = next(rows, (0, []))
+    names = [text(cell) for cell in header]
+    if not names:
+        raise UserError(f"{origin} is empty. It needs a row of names, then the data. {advice}")
+    if wanted and not _fit(names, wanted)[0]:  # no header, so the caller will list these names
+        return Sheet(origin, dict.fromkeys(names, np.empty(0)), np.empty(0), advice=advice)
+    _check_names(names, origin)
+    body = list(rows)
+    if not body:
+        raise UserError(f"{origin} has no rows under its header.")
+
+    # A separator may end every row. One longer row, even by an empty cell, has shifted.
+    [(usual, _)] = Counter(len(cells) for _, cells in body).most_common(1)
+    grid = np.full((len(body), len(names)), "", object)
+    for i, (number, cells) in enumerate(body):
+        if len(cells) > max(usual, len(names)) or any(cells[len(names) :]):
+            raise UserError(
+                f"Row {number:,} of {origin} has {len(cells):,} cells, but the header has "
+                f"{len(names):,}. Put quotation marks around a cell that contains the separator, "
+                "or set --separator or --skip-rows."
+            )
+        grid[i, : len(cells)] = cells[: len(names)]
+
+    notes = []
+    named = [i for i, name in enumerate(names) if name]
+    if short := [number for number, cells in body if len(cells) <= named[-1]]:
+        notes.append(f"The last cells of {row_numbers(short)} are absent, and count as missing.")
+    if unnamed := [i + 1 for i, name in enumerate(names) if not name and any(grid[:, i])]:
+        notes.append(f"Ignored {counted(len(unnamed), 'column')} without a name ({some(unnamed)}).")
+    columns = {names[i]: grid[:, i] for i in named}
+    numbers = np.array([number for number, _ in body])
+    return Sheet(origin, columns, numbers, notes=tuple(notes), advice=advice)
+
+
+def row_numbers(numbers: Sequence[int]) -> str:
+    return f"{counted(len(numbers), 'row')} ({some(numbers)})"

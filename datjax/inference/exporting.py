@@ -1,0 +1,92 @@
+"""A saved model as a `jax.export` artefact, which runs with JAX alone."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from datjax import __version__
+from datjax.data.preprocessing import (
+    ArrayPreprocessing,
+    Categorical,
+    ImagePreprocessing,
+    Numeric,
+    Preprocessing,
+    TablePreprocessing,
+)
+from datjax.errors import UserError
+from datjax.inference.saved import SavedModel
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+TOLERANCE = 1e-3  # of a probability; an accelerator's products are not exact to float32
+CHECKED_ROWS = 7
+
+
+def serialized(model: SavedModel) -> bytes:
+    """Raw rows -> probabilities. Where examples affect each other, the batch size is fixed."""
+
+    def probabilities(raw: Array) -> Array:
+        return jax.nn.softmax(model.logits(model.variables, raw))
+
+    form = model.card.preprocessing
+    batch = model.algorithm.eval_batch or jax.export.symbolic_shape("batch")[0]
+    raw = jax.ShapeDtypeStruct((batch, *form.raw_shape), form.raw_dtype)
+    try:
+        return bytes(
+            jax.export.export(jax.jit(probabilities), platforms=PLATFORMS)(raw).serialize()
+        )
+    except Exception as error:  # a user's own code can fail in any way
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"The model cannot be exported for any batch size ({cause}). In your own code, write "
+            "x.shape[0] for len(x), and do not branch on it."
+        ) from error
+
+
+def checked_difference(model: SavedModel, artefact: bytes) -> float:
+    """The largest difference between the probabilities of the two, on random inputs."""
+    raw = _random_rows(model.card.preprocessing, model.algorithm.eval_batch or CHECKED_ROWS)
+    found = jax.export.deserialize(bytearray(artefact)).call(raw)
+    expected = jax.nn.softmax(model.compiled(model.variables, raw))
+    if not (largest := float(np.abs(np.subtract(found, expected)).max())) <= TOLERANCE:
+        raise UserError(
+            f"The exported model's probabilities differ from the model's by {largest:.2g}, so it "
+            "was not written. Use `datjax predict` or `datjax.load`."
+        )
+    return largest
+
+
+def description(model: SavedModel) -> dict[str, Any]:
+    """What a caller must know, and the artefact cannot say."""
+    form = model.card.preprocessing
+    shape = [model.algorithm.eval_batch, *form.raw_shape]
+    given: dict[str, Any] = {"kind": form.kind, "dtype": form.raw_dtype.name, "shape": shape}
+    if isinstance(form, ImagePreprocessing):
+        given |= {"center_crop": form.center_crop, "value_range": form.value_range}
+    if isinstance(form, TablePreprocessing):
+        given["columns"] = [{"name": c.name, "categories": c.categories} for c in form.columns]
+    return {
+        "input": given,
+        "classes": model.labels or model.card.classes,
+        "platforms": PLATFORMS,
+        "model": model.origin,
+        "versions": {"datjax": __version__, "jax": jax.__version__},
+    }
+
+
+def _random_rows(form: Preprocessing, count: int) -> np.ndarray:
+    random, shape = np.random.default_rng(count), (count, *form.raw_shape)
+
+    def cells(column: Numeric | Categorical) -> np.ndarray:
+        if isinstance(column, Numeric):
+            return random.normal(column.mean, column.std, count)
+        return random.integers(-1, len(column.categories), count)
+
+    if isinstance(form, ImagePreprocessing):
+        return random.integers(256, size=shape, dtype=np.uint8)
+    if isinstance(form, ArrayPreprocessing):
+        values = random.normal(form.mean, form.std, shape)
+    else:
+        values = np.stack([cells(column) for column in form.columns], axis=1)
+    return np.where(random.random(shape) < 0.1, np.nan, values).astype(np.float32)

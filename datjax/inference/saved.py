@@ -1,0 +1,115 @@
+"""A trained model as one safetensors file, with its card in the file's header."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+from jax import Array
+
+from datjax import __version__
+from datjax.algorithms.base import Algorithm, predict_logits
+from datjax.errors import UserError
+from datjax.files import FORMAT, check_format, replacing
+from datjax.phrases import some
+from datjax.plugins import Plugin
+from datjax.training.flatten import Arrays, from_arrays
+from datjax.training.model_spec import Card, find_algorithm, find_featurizer, variable_shapes
+from datjax.training.step import Weights
+
+
+@dataclass(frozen=True, eq=False)
+class SavedModel:
+    card: Card
+    arrays: Arrays  # params/…, stats/…, a frozen model's backbone/…, and any deltas
+    origin: dict[str, Any]  # data set, method, test domains, draw, trial, step and rule
+    labels: Sequence[bool | int | float | str] | None = None  # the classes as `fit` was given them
+
+    @cached_property
+    def algorithm(self) -> Algorithm:
+        return find_algorithm(self.card.algorithm)
+
+    @cached_property
+    def variables(self) -> dict[str, Any]:
+        """The argument of `logits`."""
+        card = self.card
+        state = jax.eval_shape(
+            lambda: self.algorithm.init(card.task(), card.hparams(), jax.random.key(0))
+        )
+        like = Weights(state.params, state.stats)._asdict()
+        if card.feature_scaling:
+            backbone = find_featurizer(card.model, card.settings)
+            like["backbone"] = variable_shapes(backbone, card.preprocessing.input_shape)
+        return jax.device_put(from_arrays(self.arrays, like))
+
+    def inputs(self, variables: dict[str, Any], raw: Any) -> Array:
+        """What the trained part sees."""
+        card, x = self.card, self.card.preprocessing.apply(raw)
+        if card.feature_scaling is None:
+            return x
+        backbone = find_featurizer(card.model, card.settings)
+        features: Any = backbone.apply(variables["backbone"], x, train=False)
+        return card.feature_scaling.apply(features)
+
+    def logits(self, variables: dict[str, Any], raw: Any) -> Array:
+        """From raw rows, in float32. A pure function, for `jit` and `export`."""
+        task, hp, x = self.card.task(), self.card.hparams(), self.inputs(variables, raw)
+        return self.algorithm.predict(task, hp, variables["params"], variables["stats"], x)
+
+    @cached_property
+    def compiled(self) -> Callable[[dict[str, Any], Any], Array]:
+        return jax.jit(self.logits)
+
+    def __str__(self) -> str:
+        origin, held_out = self.origin, " and ".join(self.origin["test_domains"])
+        domains = some(self.card.training_domains) + (f" without {held_out}" if held_out else "")
+        return (
+            f"{origin['method']}, trained on {domains} (draw {origin['draw']}, "
+            f"trial {origin['trial']}, step {origin['step']})"
+        )
+
+
+def without_needless_code(model: SavedModel) -> SavedModel:
+    """A user's algorithm that predicts as ERM does is not needed to use its model."""
+    if isinstance(model.card.algorithm, Plugin) and model.algorithm.predict is predict_logits:
+        return dataclasses.replace(model, card=model.card.model_copy(update={"algorithm": "erm"}))
+    return model
+
+
+def write_model(path: Path, model: SavedModel) -> None:
+    header = {"format": FORMAT, "datjax": __version__, "origin": model.origin}
+    header |= {"card": model.card.model_dump(mode="json"), "labels": model.labels}
+    with replacing(path) as temporary:
+        temporary.write_bytes(safetensors.numpy.save(model.arrays, {"datjax": json.dumps(header)}))
+
+
+def read_model(path: Path, trust: bool = False) -> SavedModel:
+    """Code that the file holds is run only with `trust`."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            header = json.loads(file.metadata()["datjax"])
+            check_format(header["format"], f"The model {path}")
+            arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+        card = Card.model_validate(header["card"])
+        model = SavedModel(card, arrays, header["origin"], header.get("labels"))
+        code = [part for part in (card.algorithm, card.model) if isinstance(part, Plugin)]
+        if code and not trust:
+            raise UserError(
+                f"{path} needs the Python code of {' and '.join(p.file_name for p in code)}, which "
+                "it holds. If you trust its author, pass --trust, or trust=True in Python."
+            )
+        model.variables  # noqa: B018 (finds missing arrays now)
+    except UserError:
+        raise
+    except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{path} is damaged, or is no model of datjax ({cause}).") from None
+    return model

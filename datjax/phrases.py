@@ -1,0 +1,13 @@
+"""Phrases that notes and errors share."""
+
+from collections.abc import Sequence
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
+    """The first few of `items`, and how many more there are."""
+    rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
+    return separator.join([*map(str, items[:limit]), *rest])

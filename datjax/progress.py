@@ -1,0 +1,67 @@
+"""Progress on standard error: bars in a terminal, and an occasional line in a log file."""
+
+import datetime
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+log = logging.getLogger(__name__)
+SECONDS_BETWEEN_LINES = 30
+
+
+@functools.cache
+def _bars() -> Progress:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    return Progress(
+        *columns,
+        TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        speed_estimate_period=3600,  # long enough to take in evaluations and whole runs
+    )
+
+
+def hide_bars() -> None:
+    _bars().disable = True
+
+
+@contextmanager
+def counting(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes how many of `total` are done."""
+    bars, said_at = _bars(), time.monotonic()
+    task, shown = bars.add_task(title, total=total, completed=done), bars.console.is_terminal
+
+    def update(done: int) -> None:
+        nonlocal said_at
+        bars.update(task, completed=done)
+        if not shown and time.monotonic() - said_at > SECONDS_BETWEEN_LINES and done < total:
+            left = next(bar.time_remaining for bar in bars.tasks if bar.id == task)
+            estimate = f", about {duration(left)} left" if left else ""
+            log.info("%s: %d of %d%s", title, done, total, estimate)
+            said_at = time.monotonic()
+
+    if shown:
+        bars.start()
+    try:
+        yield update
+    finally:
+        bars.remove_task(task)
+        if shown and not bars.tasks:
+            bars.stop()
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else str(datetime.timedelta(seconds=round(seconds)))

@@ -1,0 +1,99 @@
+"""Reasons not to take a score at its face value."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from datjax.metrics import record_key
+from datjax.reporting.scores import Board, Cell, knows_majority, trivial_score
+from datjax.study.selection import mean_score
+
+# Scores closer than this are not told apart: about two standard errors on 10,000 examples.
+MARGIN = 0.01
+
+
+class Finding(NamedTuple):
+    claim: str
+    evidence: str = ""
+
+    def after(self, text: str) -> str:
+        return f"{text} ({self.evidence})" if self.evidence else text
+
+    def __str__(self) -> str:
+        return f"{self.after(self.claim)}."
+
+
+def warnings(board: Board, cell: Cell) -> list[str]:
+    """All that bear on `cell`. An average has those of its domains."""
+    if not cell.parts:
+        return [*board_warnings(board), *map(str, findings(board, cell))]
+    inherited = [f"{part.domain}: {one}" for part in cell.parts for one in findings(board, part)]
+    return [*board_warnings(board), *inherited]
+
+
+def board_warnings(board: Board) -> list[str]:
+    """With a validation domain, the other domains are not split."""
+    if not any(run.val_envs for run in board.columns.values()):
+        return []
+    seen = {
+        "training-domain": "examples that the model was trained on",
+        "oracle": "the very examples that it reports",
+    }
+    if board.rule not in seen:
+        return []
+    return [f"Here {board.rule} chooses on {seen[board.rule]}. Use --select ood-validation."]
+
+
+def findings(board: Board, cell: Cell) -> list[Finding]:
+    checks = (_learned_nothing, _beats_the_ceiling, _gaps)
+    return [finding for check in checks for finding in check(board, cell)]
+
+
+def _learned_nothing(board: Board, cell: Cell) -> Iterator[Finding]:
+    """Under a reversed cue a coin toss beats every trained model, and a rule can prefer it."""
+    metric, found = board.dataset.metric, []
+    for chosen in cell.chosen:
+        envs = chosen.result.run.train_envs(board.dataset)
+        score = mean_score(chosen.record, envs, "out", metric)
+        trivial = trivial_score(chosen.result, envs, "out", metric)
+        if score is not None and trivial is not None and score <= trivial + MARGIN:
+            found.append((score, trivial))
+    if found:
+        scores, trivials = zip(*found, strict=True)
+        rival = "the majority class" if knows_majority(cell.chosen[0].result) else "chance"
+        yield Finding(
+            f"The chosen model is no better than {rival} on its training domains",
+            f"{_span(scores)} against {_span(trivials)}{_share(len(found), cell)}",
+        )
+
+
+def _beats_the_ceiling(board: Board, cell: Cell) -> Iterator[Finding]:
+    ceiling = board.dataset.ceiling
+    best = [
+        max(chosen.record.get(record_key(env, "in")) or 0 for env in chosen.result.run.test_envs)
+        for chosen in cell.chosen
+        if chosen.result.run.test_envs
+    ]
+    if ceiling and (above := [score for score in best if score > ceiling + MARGIN]):
+        yield Finding(
+            f"The chosen model beats the {ceiling:.0%} that the stable feature allows, so it uses "
+            "the spurious one",
+            f"{_span(above)}{_share(len(above), cell)}",
+        )
+
+
+def _gaps(board: Board, cell: Cell) -> Iterator[Finding]:
+    finished = [result for result in cell.results if result.status == "done"]
+    if missing := len(cell.results) - len(finished):
+        yield Finding("Unfinished runs are left out", f"{missing} of {len(cell.results)}")
+    elif len(cell.chosen) < len({result.run.trial for result in finished}):
+        yield Finding(f"The runs lack the scores by which {board.rule} chooses")
+    if len(cell.scores) < len(cell.chosen):
+        yield Finding(f"The {board.dataset.metric} is undefined, and is left out of the average")
+
+
+def _span(scores: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{100 * score:.1f}" for score in (min(scores), max(scores))))
+
+
+def _share(count: int, cell: Cell) -> str:
+    return f", in {count} of {len(cell.chosen)} trials" if len(cell.chosen) > 1 else ""

@@ -1,0 +1,51 @@
+"""Whether a method differs from a baseline, trial by trial."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from datjax.phrases import counted
+from datjax.reporting.scores import Cell, estimate
+
+
+class Difference(NamedTuple):
+    """In points. One trial gives no interval."""
+
+    mean: float | None
+    low: float | None
+    high: float | None
+    trials: int
+
+
+def difference(cell: Cell, baseline: Cell) -> Difference:
+    """Student's 95% interval on the trials that both have: a trial's methods share its splits."""
+    shared = sorted(cell.scores.keys() & baseline.scores.keys())
+    gaps = {trial: cell.scores[trial] - baseline.scores[trial] for trial in shared}
+    mean, stderr, trials = estimate(gaps, ddof=1)
+    if mean is None or stderr is None:
+        return Difference(mean, None, None, trials)
+
+    from scipy.special import stdtrit
+
+    reach = float(stdtrit(trials - 1, 0.975)) * stderr
+    return Difference(mean, mean - reach, mean + reach, trials)
+
+
+def budget_warning(cell: Cell, baseline: Cell) -> str | None:
+    """More draws or steps to choose from flatter a method."""
+    ours, theirs = _budget(cell), _budget(baseline)
+    if not (ours and theirs) or ours == theirs:
+        return None
+    return f"Search budgets differ: {cell.method} had {ours}, and {baseline.method} {theirs}."
+
+
+def _budget(cell: Cell) -> str | None:
+    """Of one choice. A draw that diverged was spent; one that has yet to run was not."""
+    spent = [r for r in cell.results if r.status in ("done", "diverged") and r.run.kind != "pair"]
+    draws = sorted(Counter((result.run.test_envs, result.run.trial) for result in spent).values())
+    steps = [result.records[-1]["step"] + 1 for result in spent if result.status == "done"]
+    if not steps:
+        return None
+    # Weight averaging can stop a run early, so the steps that it was allowed come first.
+    allowed = max(result.hparams.get("steps") or 0 for result in spent) or max(steps)
+    fewest = f"{draws[0]} to " if draws[0] != draws[-1] else ""
+    return f"{fewest}{counted(draws[-1], 'draw')} of {counted(allowed, 'step')}"

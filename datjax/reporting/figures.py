@@ -1,0 +1,232 @@
+"""Scores by domain, learning curves, and scores against each searched setting."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from datjax.reporting.document import printable
+from datjax.reporting.report import Report, searched
+from datjax.reporting.scores import Board, Row, estimate, scored_on
+from datjax.reporting.tables import measure, number, title
+from datjax.study.records import Study
+from datjax.study.selection import Chosen, best_checkpoints, mean_score
+from datjax.study.spec import slug
+
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a name may hold a $
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8eaed",
+    "legend.frameon": False,
+    "savefig.dpi": 160,
+}
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#6b7280"
+PALETTE = (BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+ROLES = {"training domains": GREY, "validation domain": GREEN, "test": BLUE}
+PANELS_ACROSS = 4
+
+
+class Picture(NamedTuple):
+    name: str  # of a file
+    about: str
+    png: bytes
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """The caller's own settings, such as text.usetex, must not reach these figures."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(STYLE)
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
+        yield
+
+
+def pictures(report: Report) -> list[Picture]:
+    with styled():
+        return [picture for board in report.boards for picture in _of_board(report, board)]
+
+
+def _of_board(report: Report, board: Board) -> Iterator[Picture]:
+    def picture(figure: Figure, about: str, *name: str) -> Picture:
+        png = io.BytesIO()
+        figure.savefig(png, format="png")
+        parts = [board.name, *([] if board.kind == "held-out" else [board.kind]), *name]
+        return Picture("_".join(map(slug, parts)) + ".png", about, png.getvalue())
+
+    rows = [row for row in board.rows if any(cell.scores for cell in row.cells)]
+    if rows and board.kind != "final":
+        about = f"{title(board)}: the mean and its standard error, with a tick for each trial."
+        yield picture(by_domain(board, rows, report.ddof), about, "domains")
+    if rows:
+        about = f"{title(board)}: the chosen runs, a line for each trial; a dot is the chosen step."
+        yield picture(curves(board, rows), about, "curves")
+    for row in rows:
+        if figure := against_settings(report.study, board, row):
+            about = f"{title(board)}, {row.label}: a dot for each run; the chosen ones are ringed."
+            yield picture(figure, about, "settings", row.label)
+
+
+def by_domain(board: Board, rows: Sequence[Row], ddof: int) -> Figure:
+    columns = rows[0].shown
+    figure, panels = _panels(len(columns), 5, (1.75, 0.7 + 0.24 * len(rows)), sharex=True)
+    marks = {}
+    for index, (panel, column) in enumerate(zip(panels, columns, strict=True)):
+        for height, row in enumerate(rows):
+            scores = row.shown[index].scores
+            mean, stderr, trials = estimate(scores, ddof)
+            if mean is not None:
+                panel.errorbar(mean, height, xerr=stderr, fmt="o", color=BLUE, markersize=5)
+            if trials > 1:
+                panel.plot(list(scores.values()), [height] * trials, "|", color=BLUE, alpha=0.5)
+        if board.trivial and (low := estimate(board.trivial.shown[index].scores).mean):
+            marks[board.trivial.label] = panel.axvline(low, color=GREY, linestyle=":")
+        if board.dataset.ceiling and board.dataset.metric == "accuracy":
+            line = panel.axvline(100 * board.dataset.ceiling, color=ORANGE, linestyle="--", lw=1)
+            marks["what the stable feature allows"] = line
+        panel.set_yticks(range(len(rows)), [_label(row.label, 30) for row in rows])
+        panel.set(title=_label(column.domain), ylim=(len(rows) - 0.4, -0.6))
+        panel.margins(x=0.1)
+    role = "training" if board.kind == "single-source" else "test"
+    figure.supxlabel(f"test {measure(board)} (%), by {role} domain", fontsize=9)
+    return _finish(figure, title(board), marks)
+
+
+def curves(board: Board, rows: Sequence[Row]) -> Figure:
+    """With one domain the methods fill the grid; with more, each method has a line of it."""
+    cells = [cell for row in rows for cell in row.cells]
+    across = min(len(board.columns), 6) if len(board.columns) > 1 else 5
+    figure, panels = _panels(len(cells), across, (1.9, 1.6))
+    marks = {}
+    for panel, cell in zip(panels, cells, strict=True):
+        for chosen in cell.chosen:
+            run, records = chosen.result.run, chosen.result.records
+            splits = (run.train_envs(board.dataset), "out"), (run.val_envs, "out")
+            for role, (envs, split) in zip(ROLES, (*splits, (run.test_envs, "in")), strict=True):
+                if not envs:
+                    continue
+                (marks[role],) = panel.plot(
+                    [record["step"] for record in records],
+                    [_percent(mean_score(r, envs, split, board.dataset.metric)) for r in records],
+                    "-o",
+                    markevery=[records.index(chosen.record)],
+                    markersize=4,
+                    linewidth=1,
+                    color=ROLES[role],
+                )
+        panel.set_title(_label(f"{cell.method}, {cell.domain}"))
+        panel.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
+    figure.supxlabel("step", fontsize=9)
+    figure.supylabel(f"{measure(board)} (%)", fontsize=9)
+    return _finish(figure, title(board), marks)
+
+
+def against_settings(study: Study, board: Board, row: Row) -> Figure | None:
+    """Each run at the checkpoint that the rule picks. None if nothing was searched."""
+    best = {
+        cell: best_checkpoints(Study(study.folder, study.manifest, list(cell.results)), board.rule)
+        for cell in row.cells
+    }
+    settings = searched([chosen.result for runs in best.values() for chosen in runs])
+    if not settings:
+        return None
+
+    def score(chosen: Chosen) -> float:
+        where = scored_on(chosen.result.run, board.dataset, board.rule)
+        return _percent(mean_score(chosen.record, *where, board.dataset.metric))
+
+    figure, panels = _panels(len(settings), PANELS_ACROSS, (2.2, 1.9))
+    marks = {}
+    for panel, (name, values) in zip(panels, settings.items(), strict=True):
+        place, points = _scale(panel, values), defaultdict(list)
+        for index, (cell, runs) in enumerate(best.items()):
+            winners = [chosen.result for chosen in cell.chosen]
+            xs = [place(chosen.result.hparams.get(name)) for chosen in runs]
+            colour = PALETTE[index % len(PALETTE)]
+            (marks[cell.domain],) = panel.plot(
+                xs, list(map(score, runs)), "o", markersize=3.5, alpha=0.8, color=colour
+            )
+            for x, chosen in zip(xs, runs, strict=True):
+                points[chosen.result in winners].append((x, score(chosen)))
+        (marks["chosen"],) = panel.plot(
+            *zip(*points[True], strict=True), "o", color="black", fillstyle="none", mew=0.7, ms=7
+        )
+        panel.set_xlabel(_label(name))
+        panel.margins(0.08)
+    role = "validation" if board.kind == "final" else "test"
+    figure.supylabel(f"{role} {measure(board)} (%)", fontsize=9)
+    return _finish(figure, f"{title(board)}, {row.label}", marks)
+
+
+def _scale(panel: Axes, values: Sequence[Any]) -> Callable[[Any], float]:
+    """Sets up the x axis for a setting's values, and returns where each goes."""
+    if not all(type(value) in (int, float) for value in values):
+        labels = sorted(map(number, values))
+        panel.set_xticks(range(len(labels)), [_label(label, 10) for label in labels])
+        panel.set_xlim(-0.5, len(labels) - 0.5)
+        return lambda value: labels.index(number(value)) if value in values else math.nan
+    positive = [value for value in values if value > 0]
+    panel.xaxis.set_major_locator(MaxNLocator(4))
+    if positive and min(values) >= 0 and max(positive) > 10 * min(positive):
+        if len(positive) == len(values):
+            panel.set_xscale("log")
+        else:  # a default of 0 beside draws on a log scale
+            panel.set_xscale("symlog", linthresh=10 ** math.floor(math.log10(min(positive))))
+        panel.xaxis.get_major_locator().set_params(numticks=4)  # type: ignore[call-arg]
+        panel.xaxis.set_minor_formatter(NullFormatter())
+    panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
+    return lambda value: math.nan if value is None else value
+
+
+def _panels(
+    count: int, across: int, size: tuple[float, float], sharex: bool = False
+) -> tuple[Figure, list[Axes]]:
+    down = math.ceil(count / across)
+    across = math.ceil(count / down)
+    inches = max(5, 1 + across * size[0]), 1 + down * size[1]
+    figure = Figure(inches, layout="constrained")
+    panels = list(figure.subplots(down, across, sharex=sharex, sharey=True, squeeze=False).flat)
+    for panel in panels:
+        panel.tick_params(labelbottom=True)
+    for spare in panels[count:]:
+        spare.remove()
+    return figure, panels[:count]
+
+
+def _finish(figure: Figure, heading: str, marks: dict[str, Line2D]) -> Figure:
+    # Set afterwards, as a legend drops the labels that start with an underscore.
+    legend = figure.legend(
+        list(marks.values()),
+        [" "] * len(marks),
+        loc="outside upper center",
+        ncols=max(1, min(len(marks), int(figure.get_figwidth() / 1.5))),
+        title=_label(heading, 60),
+        title_fontproperties={"weight": "bold", "size": 10},
+    )
+    for text, label in zip(legend.get_texts(), marks, strict=True):
+        text.set_text(_label(label, 32))
+    return figure
+
+
+def _label(text: str, width: int = 24) -> str:
+    return textwrap.fill(printable(text), width)
+
+
+def _percent(score: float | None) -> float:
+    return math.nan if score is None else 100 * score

@@ -1,0 +1,84 @@
+"""Grad-CAM (Selvaraju et al., 2017): where in an image a model finds evidence for a class."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from jax import Array
+
+from datjax.errors import UserError
+from datjax.inference.saved import SavedModel
+from datjax.models import dinov2
+from datjax.models.layers import GlobalPool
+
+# Only the class token leaves DINOv2's last block, so patches last matter in that block's attention.
+LAST_ATTENTION = (f"encoder.layer.{dinov2.BLOCKS - 1}", "attention")
+
+
+class Explanation(NamedTuple):
+    heat: np.ndarray  # [height, width], on the grid of the feature maps
+    label: int  # the class that it is about
+    probabilities: np.ndarray
+
+
+def grad_cam(maps: Array, gradient: Array) -> Array:
+    """ReLU(Σ_k α_k A_k) of maps A, as `[height, width, k]`, where α is the logit's gradient.
+
+    Grad-CAM averages α over positions. Before a global mean it is the same at all of them. Before
+    attention it is not, and its average would light up patches that the model ignores, so each
+    keeps its own (HiResCAM; Draelos and Carin, 2020).
+    """
+    return jax.nn.relu((maps * gradient).sum(axis=-1))
+
+
+def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanation]:
+    """(one raw image, a class or else the predicted one) -> its explanation."""
+    form = model.card.preprocessing
+
+    def tapped(variables: Any, image: Any, offset: Any = 0.0) -> tuple[Array, list[Array]]:
+        """The logits with `offset` added to the last feature maps, and those maps."""
+        found = []
+
+        def tap(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            module = context.module
+            last = isinstance(module, GlobalPool) or module.path == LAST_ATTENTION
+            if last and context.method_name == "__call__" and not module.is_initializing():
+                found.append(args[0])
+                return call(args[0] + offset)
+            return call(*args, **kwargs)
+
+        with nn.intercept_methods(tap):
+            return model.logits(variables, image[None])[0], found
+
+    def on_grid(maps: Array) -> Array:
+        if maps.ndim == 4:
+            return maps[0]
+        return maps[0, 1:].reshape(*(side // dinov2.PATCH for side in form.raw_shape[:2]), -1)
+
+    image = jax.ShapeDtypeStruct(form.raw_shape, form.raw_dtype)
+    _, shapes = jax.eval_shape(tapped, model.variables, image)
+    if form.kind != "images" or len(shapes) != 1:
+        raise UserError(
+            "Grad-CAM needs one network with feature maps of an image (resnet18, resnet50, "
+            f"mnist-cnn or dinov2-small), and the model of {model.origin['method']} has "
+            f"{len(shapes) or 'none'}. Choose another with --algorithm, or pass --deltas alone."
+        )
+
+    @jax.jit
+    def compute(variables: Any, image: Array, label: Array) -> tuple[Array, Array, Array]:
+        def logit(offset: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+            logits, (maps,) = tapped(variables, image, offset)
+            chosen = jnp.where(label < 0, logits.argmax(), label)
+            return logits[chosen], (maps, chosen, jax.nn.softmax(logits))
+
+        gradient, (maps, chosen, shares) = jax.grad(logit, has_aux=True)(jnp.zeros_like(shapes[0]))
+        return grad_cam(on_grid(maps), on_grid(gradient)), chosen, shares
+
+    def explain(image: np.ndarray, label: int | None) -> Explanation:
+        heat, found, shares = compute(model.variables, image, -1 if label is None else label)
+        return Explanation(np.asarray(heat), int(found), np.asarray(shares))
+
+    return explain

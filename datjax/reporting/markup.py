@@ -1,0 +1,89 @@
+"""Tables as Markdown, LaTeX and HTML, in each of which a user's names stay text."""
+
+import base64
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from datjax import __version__
+from datjax.reporting.document import FLAG, Entry, Table, printable
+
+# Each is right in LaTeX's default font encoding as well as in T1.
+LATEX = {
+    **{char: rf"\{char}" for char in "#$%&_{}"},
+    **{char: f"{{{char}}}" for char in "[]*"},  # after \\, these would be its arguments
+    **{char: f"${math}$" for char, math in zip("<>|", "<>|", strict=True)},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "'": r"\textquotesingle{}",
+    "`": r"\textasciigrave{}",
+    '"': r"\texttt{\char34}",
+    "±": r"$\pm$",
+    "·": r"$\cdot$",
+    "∞": r"$\infty$",
+    "ℓ": r"$\ell$",
+    "−": "$-$",
+    "α": r"$\alpha$",
+    "β": r"$\beta$",
+    "γ": r"$\gamma$",
+    "δ": r"$\delta$",
+    "ε": r"$\varepsilon$",
+    "λ": r"$\lambda$",
+}
+
+
+def as_markdown(tables: Sequence[Table]) -> str:
+    return _render("report.md.jinja", _markdown, tables=tables)
+
+
+def as_latex(tables: Sequence[Table]) -> str:
+    return _render("report.tex.jinja", _latex, tables=tables)
+
+
+def as_html(
+    title: str, tables: Sequence[Table], pictures: Mapping[str, bytes], details: Iterable[Table]
+) -> str:
+    """One page that needs no other file. `pictures` are PNGs by their description."""
+    encoded = {about: base64.b64encode(png).decode() for about, png in pictures.items()}
+    content = {"title": title, "tables": tables, "pictures": encoded, "details": list(details)}
+    return _render("report.html.jinja", lambda text: text, **content)
+
+
+def _markdown(text: str) -> str:
+    """An underscore between letters emphasises nothing, and is left alone."""
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
+def _latex(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(LATEX)))  # -- would be a dash
+
+
+def _render(template: str, escape: Callable[[str], str], **content: Any) -> str:
+    """Whatever a template prints passes through `escape`."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("datjax.reporting"),
+        autoescape=".html" in template,
+        finalize=lambda value: escape(printable(value)) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    helpers = {"flag": FLAG, "spans": _spans, "widest": _widest, "version": __version__}
+    return environment.get_template(template).render(helpers | content)
+
+
+def _spans(table: Table) -> list[tuple[str, int, int]]:
+    """Each group's heading, with its first and last column, counting the labels' as 1."""
+    numbered = itertools.groupby(enumerate(table.groups, start=2), key=lambda item: item[1])
+    columns = [(group, [column for column, _ in items]) for group, items in numbered]
+    return [(group, numbers[0], numbers[-1]) for group, numbers in columns]
+
+
+def _widest(table: Table, column: int) -> Entry:
+    """The entry with the longest spread, to which a column's others are padded."""
+    return max((line.entries[column] for line in table.lines), key=lambda entry: len(entry.spread))

@@ -1,0 +1,85 @@
+"""What a report is made from: a study's boards, and what they are to be compared with."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from datjax.errors import choose
+from datjax.reporting import audits
+from datjax.reporting.scores import Board, Cell, Row, boards, check_rule
+from datjax.study.records import Result, Study
+from datjax.study.selection import Chosen
+from datjax.study.spec import Rule
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    study: Study
+    boards: list[Board]
+    ddof: int = 0
+    baseline: str | None = None  # a method's label
+    against_paper: bool = False
+
+    @property
+    def unfinished(self) -> list[Result]:
+        return [result for result in self.study.results if result.status != "done"]
+
+    def baseline_row(self, board: Board) -> Row | None:
+        rows = board.rows if board.kind != "final" else []
+        return next((row for row in rows if row.label == self.baseline), None)
+
+    def chosen(self) -> Iterator[tuple[Board, Cell, Chosen]]:
+        for board in self.boards:
+            for cell in (cell for row in board.rows for cell in row.cells):
+                yield from ((board, cell, chosen) for chosen in cell.chosen)
+
+    def comparable_boards(self) -> list[list[Board]]:
+        """Each group of several data sets that were run in one way, by their kind of shift."""
+        by_kind = defaultdict(list)
+        for board in sorted(self.boards, key=lambda board: board.dataset.shift or "~"):
+            if board.kind != "final":
+                by_kind[board.kind, board.dataset.metric].append(board)
+        return [group for _, group in sorted(by_kind.items()) if len(group) > 1]
+
+
+def make_report(
+    study: Study,
+    rule: Rule | None = None,
+    ddof: int = 0,
+    baseline: str | None = None,
+    against_paper: bool = False,
+) -> Report:
+    if rule:
+        check_rule(study, rule)
+    if baseline is not None:
+        labels = dict.fromkeys(run.method for run in study.manifest.runs)
+        baseline = choose(baseline, labels, "baseline")
+    return Report(study, boards(study, rule), ddof, baseline, against_paper)
+
+
+def rows_across(group: Sequence[Board]) -> dict[str, list[Row | None]]:
+    """For each method, its row on each of the boards."""
+    by_label = [{row.label: row for row in board.rows} for board in group]
+    return {label: [rows.get(label) for rows in by_label] for found in by_label for label in found}
+
+
+def overall(rows: Sequence[Row | None]) -> float | None:
+    """The mean of the data sets' averages, if none is missing."""
+    scores = [row.average.scores.values() for row in rows if row and row.average.scores]
+    return statistics.fmean(map(statistics.fmean, scores)) if len(scores) == len(rows) else None
+
+
+def is_flagged(board: Board, cell: Cell) -> bool:
+    return any(audits.findings(board, part) for part in cell.parts or [cell])
+
+
+def searched(results: Sequence[Result]) -> dict[str, list[Any]]:
+    """The settings that differ among these runs of one method, with their values."""
+    values: dict[str, list[Any]] = defaultdict(list)
+    for result in results:
+        for name, value in result.hparams.items():
+            if value not in values[name]:
+                values[name].append(value)
+    return {name: found for name, found in values.items() if len(found) > 1}

@@ -1,0 +1,232 @@
+"""The chosen models' scores by algorithm, domain and trial, in per cent."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from datjax.errors import UserError
+from datjax.metrics import record_key
+from datjax.study.records import Result, Study
+from datjax.study.selection import Chosen, contest, mean_score, pair_runs, select
+from datjax.study.spec import Dataset, Method, Rule, Run
+
+AVERAGE = "average"
+
+# A final model trains on every domain, so it has only a validation score.
+Kind = Literal["held-out", "single-source", "final"]
+KINDS: tuple[Kind, ...] = ("held-out", "single-source", "final")
+
+
+class Estimate(NamedTuple):
+    mean: float | None
+    stderr: float | None
+    trials: int
+
+
+def estimate(scores: Mapping[int, float], ddof: int = 0) -> Estimate:
+    """The mean and its standard error, whose σ has the divisor n − ddof. One trial has no error."""
+    values = list(scores.values())
+    if len(values) < 2:
+        return Estimate(values[0] if values else None, None, len(values))
+    deviation = statistics.stdev(values) if ddof else statistics.pstdev(values)
+    return Estimate(statistics.fmean(values), deviation / math.sqrt(len(values)), len(values))
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """One method on one domain, or its average over the domains, which are then its `parts`."""
+
+    method: str
+    domain: str  # the test domain, or a single source's training domain
+    scores: dict[int, float]  # by trial
+    results: Sequence[Result] = ()  # all that the choice should have drawn on
+    chosen: Sequence[Chosen] = ()
+    parts: Sequence["Cell"] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    label: str
+    average: Cell
+    method: Method | None = None  # a trivial baseline has none
+
+    @property
+    def cells(self) -> Sequence[Cell]:
+        return self.average.parts
+
+    @property
+    def shown(self) -> list[Cell]:
+        """The domains, and their average if there are several."""
+        return [*self.cells, self.average] if len(self.cells) > 1 else list(self.cells)
+
+    @property
+    def worst(self) -> Cell | None:
+        """The domain with the lowest mean, once the row is whole."""
+        scored = [cell for cell in self.cells if cell.scores and self.average.scores]
+        return min(scored, key=lambda cell: statistics.fmean(cell.scores.values()), default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Board:
+    """The methods that ran on one data set in one way, side by side."""
+
+    name: str
+    dataset: Dataset
+    kind: Kind
+    rule: Rule
+    columns: dict[str, Run]  # for each domain, a run that shows the roles of all the domains
+    rows: list[Row]
+    trivial: Row | None  # the majority class, or else chance
+
+
+def boards(study: Study, rule: Rule | None = None) -> list[Board]:
+    """Under `rule`, or else each data set's own."""
+    by_board = defaultdict(list)
+    for result in study.results:
+        if result.run.kind != "pair":
+            by_board[result.run.dataset, kind_of(result.run)].append(result)
+    return [
+        _board(study, name, kind, rule, by_board[name, kind])
+        for kind in KINDS
+        for name in study.manifest.datasets
+        if (name, kind) in by_board
+    ]
+
+
+def kind_of(run: Run) -> Kind:
+    if not run.test_envs:
+        return "final"
+    return "single-source" if run.kind == "single-source" else "held-out"
+
+
+def names(dataset: Dataset, envs: Iterable[int]) -> str:
+    return " + ".join(dataset.domains[env] for env in envs)
+
+
+def trivial_score(result: Result, envs: Iterable[int], split: str, metric: str) -> float | None:
+    """Of always predicting the commonest training class, or of chance where that is unknown."""
+    if knows_majority(result):
+        return mean_score(result.outcome["baseline"], envs, split, metric)
+    return result.outcome.get("chance")
+
+
+def knows_majority(result: Result) -> bool:
+    """DomainBed does not record it."""
+    return "baseline" in result.outcome
+
+
+def scored_on(run: Run, dataset: Dataset, rule: Rule) -> tuple[tuple[int, ...], str]:
+    """The domains and the split of a run's reported score."""
+    if run.test_envs:
+        return run.test_envs, "in"
+    return run.val_envs if rule == "ood-validation" else run.train_envs(dataset), "out"
+
+
+def unusable(rule: Rule, runs: Sequence[Run]) -> str | None:
+    """Why `rule` cannot choose among these runs of one data set, if it cannot."""
+    if rule == "ood-validation" and not any(run.val_envs for run in runs):
+        return "it has no validation domain"
+    if rule == "leave-one-out" and not any(run.kind == "pair" for run in runs):
+        return "no run holds out two domains (`datjax run --select leave-one-out` adds them)"
+    return None
+
+
+def check_rule(study: Study, rule: Rule) -> None:
+    """Refuses a rule that suits none of the data sets."""
+    reasons = {
+        name: unusable(rule, [run for run in study.manifest.runs if run.dataset == name])
+        for name in study.manifest.datasets
+    }
+    if reasons and all(reasons.values()):
+        name, reason = next(iter(reasons.items()))
+        raise UserError(
+            f"The rule {rule} cannot choose a model on {name}: {reason}. "
+            f"The study's own rule is {study.manifest.datasets[name].rule}."
+        )
+
+
+def _board(
+    study: Study, name: str, kind: Kind, asked: Rule | None, results: Sequence[Result]
+) -> Board:
+    dataset = study.manifest.datasets[name]
+    rule = asked or dataset.rule
+    if kind == "final" and rule in ("oracle", "leave-one-out"):  # both need a test domain
+        rule = "ood-validation" if results[0].run.val_envs else "training-domain"
+    pairs = {result.run: result for result in study.results if result.run.kind == "pair"}
+    only_these = Study(study.folder, study.manifest, [*results, *pairs.values()])
+    winners = {contest(chosen.result.run): chosen for chosen in select(only_these, rule)}
+
+    def envs(run: Run) -> tuple[int, ...]:
+        return run.train_envs(dataset) if kind == "single-source" else run.test_envs
+
+    places = dict(sorted({envs(result.run): result.run for result in results}.items()))
+    titles = {place: names(dataset, place) or "validation" for place in places}
+    rivals = defaultdict(list)
+    for result in sorted(results, key=lambda result: (result.run.trial, result.run.draw)):
+        if rule != "last" or result.run.draw == 0:
+            rivals[result.run.method, envs(result.run)].append(result)
+
+    def cell(label: str, place: tuple[int, ...]) -> Cell:
+        own = rivals[label, place]
+        contests = dict.fromkeys(contest(result.run) for result in own)
+        chosen = [winners[run] for run in contests if run in winners]
+        helpers = [
+            pairs[run]
+            for result in (own if rule == "leave-one-out" else ())
+            for run in pair_runs(dataset, result.run).values()
+            if run in pairs
+        ]
+        scores = _by_trial(chosen, lambda one: mean_score(one.record, *where(one), dataset.metric))
+        return Cell(label, titles[place], scores, [*own, *helpers], chosen)
+
+    def where(chosen: Chosen) -> tuple[tuple[int, ...], str]:
+        return scored_on(chosen.result.run, dataset, rule)
+
+    present = {result.run.method for result in results}
+    rows = [
+        Row(label, _average([cell(label, place) for place in places]), method)
+        for label, method in study.manifest.methods[name].items()
+        if label in present
+    ]
+    trivial = _trivial_row(rows, lambda one: trivial_score(one.result, *where(one), dataset.metric))
+    columns = {titles[place]: run for place, run in places.items()}
+    return Board(name, dataset, kind, rule, columns, rows, trivial)
+
+
+def on_one_domain(cell: Cell, env: int, metric: str) -> dict[int, float]:
+    """A single source's scores on one of its test domains."""
+    return _by_trial(cell.chosen, lambda one: one.record.get(record_key(env, "in", metric)))
+
+
+def _by_trial(
+    chosen: Iterable[Chosen], score: Callable[[Chosen], float | None]
+) -> dict[int, float]:
+    scores = {one.result.run.trial: score(one) for one in chosen}
+    return {trial: 100 * value for trial, value in scores.items() if value is not None}
+
+
+def _average(cells: Sequence[Cell]) -> Cell:
+    """Within each trial that has a model for every domain, over the domains with a score."""
+    whole = set.intersection(*({one.result.run.trial for one in cell.chosen} for cell in cells))
+    scores = {
+        trial: statistics.fmean(found)
+        for trial in sorted(whole)
+        if (found := [cell.scores[trial] for cell in cells if trial in cell.scores])
+    }
+    results = dict.fromkeys(result for cell in cells for result in cell.results)
+    chosen = [one for cell in cells for one in cell.chosen]
+    return Cell(cells[0].method, AVERAGE, scores, list(results), chosen, cells)
+
+
+def _trivial_row(rows: Sequence[Row], score: Callable[[Chosen], float | None]) -> Row | None:
+    known = [one for row in rows for one in row.average.chosen if score(one) is not None]
+    if not known:
+        return None
+    label, cells = "majority" if knows_majority(known[0].result) else "chance", []
+    for column in zip(*(row.cells for row in rows), strict=True):
+        chosen = [one for cell in column for one in cell.chosen]
+        cells.append(Cell(label, column[0].domain, _by_trial(chosen, score), chosen=chosen))
+    return Row(label, _average(cells))

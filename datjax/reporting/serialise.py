@@ -1,0 +1,146 @@
+"""A report for programs: JSON, and CSV with one line for each cell."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from datjax.reporting import audits, published
+from datjax.reporting.differences import budget_warning, difference
+from datjax.reporting.document import inert
+from datjax.reporting.report import Report, overall, rows_across
+from datjax.reporting.scores import Board, Cell, Row, estimate, names, on_one_domain
+from datjax.reporting.status import run_data
+
+CSV_COLUMNS = (
+    *("dataset", "algorithm", "test_domain", "train_domain", "rule", "metric"),
+    *("mean", "stderr", "trials", "majority"),
+)
+
+
+def as_json(report: Report) -> str:
+    final = [board for board in report.boards if board.kind == "final"]
+    content = {
+        "cells": list(_cells(report)),
+        "overall": list(_overall(report)),
+        "final_models": [_final(report, board, row) for board in final for row in board.rows],
+        "chosen": list(_chosen(report)),
+        "unfinished": [run_data(report.study, result) for result in report.unfinished],
+        "unread": [folder.name for folder in report.study.unread],
+        "datasets": {
+            name: dataset.model_dump(include={"domains", "counts", "classes", "notes"})
+            for name, dataset in report.study.manifest.datasets.items()
+        },
+        "ddof": report.ddof,
+    }
+    return json.dumps(content, indent=2) + "\n"
+
+
+def as_csv(report: Report) -> str:
+    extra = ["baseline", "difference", "difference_low", "difference_high"] * bool(report.baseline)
+    extra += ["paper", "paper_stderr", "paper_source"] * report.against_paper
+    text = io.StringIO()
+    writer = csv.DictWriter(
+        text, [*CSV_COLUMNS, *extra, "warnings"], extrasaction="ignore", lineterminator="\n"
+    )
+    writer.writeheader()
+    for cell in _cells(report):
+        gap, paper = cell.get("difference", {}), (cell.get("paper") or [{}])[0]
+        flat = cell | {"baseline": gap.get("baseline"), "warnings": " ".join(cell["warnings"])}
+        flat |= {f"difference_{key}": value for key, value in gap.items()}
+        flat |= {f"paper_{key}": value for key, value in paper.items()}
+        flat |= {"difference": gap.get("mean"), "paper": paper.get("mean")}
+        writer.writerow({key: inert(value) for key, value in flat.items()})
+    return text.getvalue()
+
+
+def _cells(report: Report) -> Iterator[dict[str, Any]]:
+    for board in report.boards:
+        for row in board.rows if board.kind != "final" else ():
+            for column in range(len(board.columns) + 1):
+                yield _cell(report, board, row, column)
+
+
+def _at(row: Row, column: int) -> Cell:
+    return [*row.cells, row.average][column]
+
+
+def _cell(report: Report, board: Board, row: Row, column: int) -> dict[str, Any]:
+    cell, dataset = _at(row, column), board.dataset
+    content: dict[str, Any] = {
+        "dataset": board.name,
+        "algorithm": row.label,
+        "test_domain": cell.domain,
+        "rule": board.rule,
+        "metric": dataset.metric,
+        **estimate(cell.scores, report.ddof)._asdict(),
+        "by_trial": cell.scores,
+        "majority": estimate(_at(board.trivial, column).scores).mean if board.trivial else None,
+        "warnings": audits.warnings(board, cell),
+    }
+    if cell.parts:
+        worst = row.worst
+        content["worst"] = worst and {"domain": worst.domain, "mean": estimate(worst.scores).mean}
+    if board.kind == "single-source":
+        content["train_domain"] = cell.domain
+        if not cell.parts:
+            envs = board.columns[cell.domain].test_envs
+            content["test_domain"] = names(dataset, envs)
+            content["by_test_domain"] = {
+                dataset.domains[env]: estimate(on_one_domain(cell, env, dataset.metric)).mean
+                for env in envs
+            }
+    if (baseline := report.baseline_row(board)) and baseline is not row:
+        rival = _at(baseline, column)
+        content["difference"] = {"baseline": baseline.label, **difference(cell, rival)._asdict()}
+        content["warnings"] += filter(None, [budget_warning(cell, rival)])
+    if report.against_paper:
+        content["paper"] = [
+            {
+                "source": one.source,
+                "rule": one.rule,
+                **figure._asdict(),
+                "protocol_differences": published.departures(board, row, one),
+            }
+            for one in published.published(board, row)
+            if (figure := published.comparable(board, one).get(cell.domain))
+        ]
+    return content
+
+
+def _overall(report: Report) -> Iterator[dict[str, Any]]:
+    for group in report.comparable_boards():
+        for label, rows in rows_across(group).items():
+            yield {
+                "algorithm": label,
+                "kind": group[0].kind,
+                "shifts": {board.name: board.dataset.shift for board in group},
+                "mean": overall(rows),
+            }
+
+
+def _final(report: Report, board: Board, row: Row) -> dict[str, Any]:
+    (cell,) = row.cells
+    validation, stderr, trials = estimate(cell.scores, report.ddof)
+    return {
+        "dataset": board.name,
+        "algorithm": row.label,
+        "rule": board.rule,
+        "metric": board.dataset.metric,
+        "validation": validation,
+        "stderr": stderr,
+        "trials": trials,
+        "warnings": audits.warnings(board, cell),
+    }
+
+
+def _chosen(report: Report) -> Iterator[dict[str, Any]]:
+    for board, _, chosen in report.chosen():
+        about = run_data(report.study, chosen.result)
+        yield {key: about[key] for key in about if key not in ("status", "cause")} | {
+            "step": chosen.record["step"],
+            "validation": None if board.rule == "last" else 100 * chosen.validation,
+            "test": None if chosen.score is None else 100 * chosen.score,
+            "settings": chosen.result.hparams,
+        }

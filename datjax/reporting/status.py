@@ -1,0 +1,100 @@
+"""How far a study's runs have come."""
+
+import typing
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from datjax.phrases import counted, some
+from datjax.reporting.document import Entry, Line, Table
+from datjax.reporting.scores import names
+from datjax.study.records import Result, Status, Study
+
+STATUSES: tuple[Status, ...] = typing.get_args(Status)
+
+
+def status_table(study: Study) -> Table:
+    """Has a column only for the statuses that occur."""
+    by_method = defaultdict(list)
+    for result in study.results:
+        by_method[result.run.dataset, result.run.method].append(result)
+    total = counts(study.results)
+    shown = [status for status in STATUSES if total[status] or status == "done"]
+    lines = []
+    for (dataset, method), results in by_method.items():
+        entries = [Entry(f"{count:,}") for count in map(counts(results).__getitem__, shown)]
+        seconds = [result.outcome["seconds"] for result in results if "seconds" in result.outcome]
+        time = Entry(_duration(sum(seconds)) if seconds else "–")
+        label = f"{method} on {dataset}" if len(study.manifest.datasets) > 1 else method
+        lines.append(Line(label, [*entries, time]))
+    caption = f"{total['done']:,} of {counted(len(study.results), 'run')} done"
+    header = ["algorithm", *shown, "trained for"]
+    return Table(str(study.folder), caption, header, lines, notes=troubles(study))
+
+
+def status_data(study: Study) -> dict[str, Any]:
+    return {
+        "counts": counts(study.results),
+        "runs": [run_data(study, result) for result in study.results],
+        "unread": [folder.name for folder in study.unread],
+    }
+
+
+def counts(results: Iterable[Result]) -> dict[Status, int]:
+    found = Counter(result.status for result in results)
+    return {status: found[status] for status in STATUSES}
+
+
+def run_data(study: Study, result: Result) -> dict[str, Any]:
+    run, dataset = result.run, study.dataset(result)
+    return {
+        "dataset": run.dataset,
+        "algorithm": run.method,
+        "test_domains": [dataset.domains[env] for env in run.test_envs],
+        "train_domains": [dataset.domains[env] for env in run.train_envs(dataset)],
+        "draw": run.draw,
+        "trial": run.trial,
+        "folder": result.folder.name,
+        "status": result.status,
+        "step": _step(result),
+        "cause": result.outcome.get("cause"),
+        "seconds": result.outcome.get("seconds"),
+    }
+
+
+def troubles(study: Study) -> list[str]:
+    """A line for each run that started and is not done, and one for those that wait."""
+    lines, waiting = [], []
+    for result in study.results:
+        if result.status == "waiting":
+            waiting.append(_describe(study, result))
+        elif result.status != "done":
+            step, cause = _step(result), result.outcome.get("cause")
+            details = (f" at step {step:,}" if step is not None else "") + f": {cause}" * bool(
+                cause
+            )
+            lines.append(f"{_describe(study, result)}: {result.status}{details}")
+    lines += [f"{folder.name}: no record yet" for folder in study.unread]
+    if waiting:
+        lines.append(f"{counted(len(waiting), 'run')} waiting: {some(waiting, 3, '; ')}")
+    return lines
+
+
+def _describe(study: Study, result: Result) -> str:
+    run, dataset = result.run, study.dataset(result)
+    if run.kind == "single-source":
+        roles = f"trained on {names(dataset, run.train_envs(dataset))}"
+    else:
+        roles = f"test {names(dataset, run.test_envs)}" if run.test_envs else "final model"
+    where = f" on {run.dataset}" if len(study.manifest.datasets) > 1 else ""
+    return f"{run.method}{where}, {roles}, draw {run.draw}, trial {run.trial}"
+
+
+def _step(result: Result) -> int | None:
+    return result.outcome.get("step", result.records[-1]["step"] if result.records else None)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

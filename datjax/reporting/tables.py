@@ -1,0 +1,290 @@
+"""A report's tables."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from datjax.phrases import counted, some
+from datjax.reporting import audits, published
+from datjax.reporting.differences import Difference, budget_warning, difference
+from datjax.reporting.document import Entry, Line, Table
+from datjax.reporting.report import Report, is_flagged, overall, rows_across, searched
+from datjax.reporting.scores import Board, Cell, Row, estimate, on_one_domain
+from datjax.reporting.status import troubles
+from datjax.study.selection import Chosen
+
+MISSING = Entry("–")
+PLACES = 12  # that one warning names; the table flags them all
+METRICS = {"auroc": "AUROC", "macro-f1": "macro F1"}
+
+
+def summary_tables(report: Report) -> list[Table]:
+    tables = []
+    for board in report.boards:
+        tables.append(_scores(report, board))
+        if (baseline := report.baseline_row(board)) and len(board.rows) > 1:
+            tables.append(_differences(board, baseline))
+    tables += [_across(report, group) for group in report.comparable_boards()]
+    if gaps := troubles(report.study):
+        tables.append(Table("Unfinished runs", "counted nowhere above", notes=gaps))
+    return tables
+
+
+def detail_tables(report: Report) -> Iterator[Table]:
+    """For a page, where there is room."""
+    for board in report.boards:
+        if board.kind == "single-source":
+            yield _by_test_domain(report, board)
+        yield _chosen(board)
+    for name, dataset in report.study.manifest.datasets.items():
+        counts = zip(dataset.domains, dataset.counts, strict=False)
+        lines = [Line(domain, [Entry(f"{count:,}")]) for domain, count in counts]
+        notes = [f"Classes: {', '.join(dataset.classes)}."] if dataset.classes else []
+        if lines or notes:
+            notes += dataset.notes
+            yield Table(f"{name}: the data", "", ["domain", "examples"], lines, notes=notes)
+
+
+def measure(board: Board) -> str:
+    """The metric, as prose."""
+    return METRICS.get(board.dataset.metric, board.dataset.metric.replace("-", " "))
+
+
+def title(board: Board) -> str:
+    kinds = {"held-out": "", "single-source": ", single source", "final": ", final model"}
+    return board.name + kinds[board.kind]
+
+
+def number(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _scores(report: Report, board: Board) -> Table:
+    several = len(board.columns) > 1
+    header = ["algorithm", *board.columns, *(["average", "worst"] if several else [])]
+    rivals = list(zip(*(row.shown for row in board.rows), strict=True))
+    lines = []
+    for row in board.rows:
+        entries = [
+            _entry(cell.scores, report.ddof)._replace(
+                best=_is_best(cell, column), flagged=is_flagged(board, cell)
+            )
+            for cell, column in zip(row.shown, rivals, strict=True)
+        ]
+        lines.append(Line(row.label, [*entries, *([_mean(row.worst)] if several else [])]))
+        if report.against_paper:
+            lines += _published_lines(board, row)
+    if trivial := board.trivial:
+        cells = [*trivial.shown, *([trivial.worst] if several else [])]
+        lines.append(Line(trivial.label, list(map(_mean, cells)), aside=True))
+
+    where = {"held-out": " by test domain", "single-source": " on the rest, by training domain"}
+    what = f"{measure(board)} (%){where.get(board.kind, '')}"
+    caption = f"{what} · rule {board.rule} · {_trials([board])}"
+    notes = list(_notes(board))
+    if report.against_paper:
+        notes += _protocol_notes(board)
+    return Table(title(board), caption, header, lines, warnings=_warnings(board), notes=notes)
+
+
+def _entry(scores: Mapping[int, float], ddof: int) -> Entry:
+    mean, stderr, _ = estimate(scores, ddof)
+    return _figure(mean, stderr)
+
+
+def _figure(mean: float | None, stderr: float | None = None) -> Entry:
+    if mean is None:
+        return MISSING
+    return Entry(f"{mean:.1f}", "" if stderr is None else f"{stderr:.1f}")
+
+
+def _mean(cell: Cell | None) -> Entry:
+    return _figure(estimate(cell.scores).mean) if cell else MISSING
+
+
+def _is_best(cell: Cell, rivals: Sequence[Cell]) -> bool:
+    means = [float(_mean(rival).value) for rival in rivals if rival.scores]
+    return bool(cell.scores) and len(set(means)) > 1 and float(_mean(cell).value) == max(means)
+
+
+def _trials(boards: Sequence[Board]) -> str:
+    cells = (cell for board in boards for row in board.rows for cell in row.shown)
+    counts = sorted({len(cell.scores) for cell in cells} - {0}) or [0]
+    return (f"{counts[0]} to " if len(counts) > 1 else "") + counted(counts[-1], "trial")
+
+
+def _warnings(board: Board) -> list[str]:
+    """Each claim once, with the places where it holds."""
+    places = defaultdict(list)
+    for row in board.rows:
+        for cell in row.cells:
+            place = f"{row.label} on {cell.domain}" if len(row.cells) > 1 else row.label
+            for finding in audits.findings(board, cell):
+                places[finding.claim].append(finding.after(place))
+    placed = [f"{claim}: {some(found, PLACES, '; ')}." for claim, found in places.items()]
+    return [*audits.board_warnings(board), *placed]
+
+
+def _notes(board: Board) -> Iterator[str]:
+    if board.kind == "final":
+        yield "A final model trains on every domain, so it has no test score."
+    untrained = [
+        f"{row.label} ({count} of {len(row.average.chosen)})"
+        for row in board.rows
+        if (count := sum(map(_is_untrained, row.average.chosen)))
+    ]
+    if untrained:
+        yield f"Models chosen at step 0, before they could learn: {', '.join(untrained)}."
+    if board.rule == "oracle":
+        yield "The oracle chooses on the test domain, so its scores are optimistic."
+
+
+def _is_untrained(chosen: Chosen) -> bool:
+    return chosen.record["step"] == 0 and len(chosen.result.records) > 1
+
+
+def _published_lines(board: Board, row: Row) -> Iterator[Line]:
+    for one in published.published(board, row):
+        figures = published.comparable(board, one)
+        entries = [
+            _figure(*figures[cell.domain]) if cell.domain in figures else Entry()
+            for cell in row.shown
+        ]
+        if any(entry.value for entry in entries):
+            worst = [Entry()] if len(board.columns) > 1 else []
+            yield Line(one.source, [*entries, *worst], aside=True, indented=True)
+
+
+def _protocol_notes(board: Board) -> list[str]:
+    """Departures that all the methods share come first, and once."""
+    by_label = {
+        row.label: published.departures(board, row, found[0])
+        for row in board.rows
+        if row.average.chosen and (found := published.published(board, row))
+    }
+    if not by_label:
+        return ["The paper has no figure to set beside these."] if board.kind != "final" else []
+    first = next(iter(by_label.values()))
+    shared = [text for text in first if all(text in texts for texts in by_label.values())]
+    others = defaultdict(list)
+    for label, texts in by_label.items():
+        if own := [text for text in texts if text not in shared]:
+            others["; ".join(own)].append(label)
+    notes = [f"The protocol differs: {'; '.join(shared)}."] if shared else []
+    notes += [f"The protocol differs for {', '.join(who)}: {text}." for text, who in others.items()]
+    notes = notes or ["The protocol is the same, as far as the records tell."]
+    return ["Indented rows are the paper's.", *notes, *filter(None, [published.caveat(board)])]
+
+
+def _differences(board: Board, baseline: Row) -> Table:
+    rows = [row for row in board.rows if row is not baseline]
+    found = [list(map(difference, row.shown, baseline.shown)) for row in rows]
+    lines = [Line(row.label, list(map(_gap, gaps))) for row, gaps in zip(rows, found, strict=True)]
+    budgets = [budget_warning(row.average, baseline.average) for row in rows]
+    if any(gap.low is not None for gaps in found for gap in gaps):
+        note = "* marks an interval that excludes 0. Among many, 1 in 20 does so by chance."
+    else:
+        note = "One trial gives no interval: run more with --trials."
+    return Table(
+        f"{title(board)}, against {baseline.label}",
+        "paired difference ± its 95% interval",
+        ["algorithm", *(cell.domain for cell in baseline.shown)],
+        lines,
+        warnings=list(filter(None, budgets)),
+        notes=[note],
+    )
+
+
+def _gap(gap: Difference) -> Entry:
+    if gap.mean is None:
+        return MISSING
+    if gap.low is None or gap.high is None:
+        return Entry(f"{gap.mean:+z.1f}")
+    clear = gap.low > 0 or gap.high < 0
+    return Entry(f"{'*' * clear}{gap.mean:+z.1f}", f"{gap.high - gap.mean:.1f}", best=clear)
+
+
+def _across(report: Report, group: Sequence[Board]) -> Table:
+    """Like the paper's Table 1."""
+    by_label = rows_across(group)
+    best = max(overall(rows) or 0 for rows in by_label.values())
+    lines = []
+    for label, rows in by_label.items():
+        entries = [
+            _entry(row.average.scores, report.ddof)._replace(
+                best=_is_best(row.average, [rival.average for rival in board.rows]),
+                flagged=is_flagged(board, row.average),
+            )
+            if row
+            else MISSING
+            for board, row in zip(group, rows, strict=True)
+        ]
+        mean = _figure(overall(rows))._replace(best=len(by_label) > 1 and overall(rows) == best)
+        lines.append(Line(label, [*entries, mean]))
+        if report.against_paper:
+            lines += _published_averages(group, rows)
+
+    by_rule = defaultdict(list)
+    for board in group:
+        by_rule[board.rule].append(board.name)
+    rules = "; ".join(f"{rule} on {', '.join(names)}" for rule, names in by_rule.items())
+    flagged = any(entry.flagged for line in lines for entry in line.entries)
+    shifts = [board.dataset.shift or "" for board in group]
+    return Table(
+        "All data sets" + (", single source" if group[0].kind == "single-source" else ""),
+        f"average {measure(group[0])} (%){' by kind of shift' * any(shifts)} · {_trials(group)}",
+        ["algorithm", *(board.name for board in group), "average"],
+        lines,
+        groups=[*shifts, ""] if any(shifts) else (),
+        warnings=["See the warnings under that data set's table."] if flagged else [],
+        notes=[f"Rules: {rules}."],
+    )
+
+
+def _published_averages(group: Sequence[Board], rows: Sequence[Row | None]) -> Iterator[Line]:
+    """Where the paper has two figures for one cell, the last is that of its main table."""
+    figures = [
+        published.comparable(board, found[-1]).get(row.average.domain)
+        if row and (found := published.published(board, row))
+        else None
+        for board, row in zip(group, rows, strict=True)
+    ]
+    if known := [figure.mean for figure in figures if figure]:
+        mean = _figure(statistics.fmean(known)) if all(figures) else Entry()
+        entries = [_figure(*figure) if figure else Entry() for figure in figures]
+        yield Line("paper", [*entries, mean], aside=True, indented=True)
+
+
+def _by_test_domain(report: Report, board: Board) -> Table:
+    envs = sorted({env for run in board.columns.values() for env in run.test_envs})
+    lines = [
+        Line(
+            f"{row.label} from {cell.domain}",
+            [
+                _entry(on_one_domain(cell, env, board.dataset.metric), report.ddof)
+                if env in board.columns[cell.domain].test_envs
+                else Entry()
+                for env in envs
+            ],
+        )
+        for row in board.rows
+        for cell in row.cells
+    ]
+    header = ["algorithm", *(board.dataset.domains[env] for env in envs)]
+    return Table(title(board), f"{measure(board)} (%) by test domain", header, lines)
+
+
+def _chosen(board: Board) -> Table:
+    lines = []
+    for row in board.rows:
+        names = searched(row.average.results)
+        for cell, chosen in ((each, one) for each in row.cells for one in each.chosen):
+            run, hparams = chosen.result.run, chosen.result.hparams
+            settings = ", ".join(f"{name} {number(hparams.get(name))}" for name in names)
+            texts = [cell.domain, run.trial, run.draw, chosen.record["step"]]
+            score = _figure(cell.scores.get(run.trial))
+            lines.append(Line(row.label, [*(Entry(str(t)) for t in texts), score, Entry(settings)]))
+    header = ["algorithm", "domain", "trial", "draw", "step", "score", "searched settings"]
+    return Table(
+        f"{title(board)}: the chosen models", f"rule {board.rule}", header, lines, prose=True
+    )

@@ -1,0 +1,1 @@
+"""Carrying out a study's runs: in this process, by workers, or on a cluster."""

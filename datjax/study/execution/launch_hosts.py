@@ -1,0 +1,64 @@
+"""Each run split over several hosts. Process 0 works through the study, and the rest follow it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+import jax
+
+from datjax.errors import UserError
+from datjax.progress import hide_bars
+from datjax.study.execution.jobs import Workshop
+from datjax.study.execution.machine import Machine
+from datjax.study.planning.plan import Plan
+from datjax.study.spec import Manifest, Run
+from datjax.training import hosts
+from datjax.training.loop import Diverged, Hooks, Training
+
+PATIENCE = 30  # seconds for which a process that has failed waits for the others
+
+
+@contextlib.contextmanager
+def connected(coordinator: str | None, processes: int | None, rank: int | None) -> Iterator[bool]:
+    """Yields whether this is process 0. JAX asks the cluster for whatever is not given."""
+    if coordinator is not None and not coordinator.rpartition(":")[2].isdecimal():
+        raise UserError(f"--coordinator takes HOST:PORT, not {coordinator!r}.")
+    jax.config.update("jax_enable_preemption_service", False)  # the engine attends to SIGTERM
+    # Process 0 reaches each program through other callers than the rest do. With those written
+    # into it the programs differ, and in JAX 0.12 their collectives then never meet.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            rank,
+            cluster_detection_method=None
+            if None in (coordinator, processes, rank)
+            else "deactivate",
+            shutdown_timeout_seconds=PATIENCE,
+        )
+    except ValueError as error:
+        raise UserError(
+            f"Cannot join the other processes: {error} Outside Slurm, Open MPI and Cloud TPU, "
+            "give --coordinator, --processes and --rank."
+        ) from None
+    hosts.meet()
+    if not hosts.leading():
+        logging.getLogger("datjax").setLevel(logging.ERROR)
+        hide_bars()
+    yield hosts.leading()
+    hosts.meet()
+    jax.distributed.shutdown()
+
+
+def follow(plan: Plan, machine: Machine) -> None:
+    """Computes this host's part of each run that process 0 names, until it names none."""
+    if (study := hosts.from_leader()) is None:
+        raise UserError("Process 0 could not start the study, and says why.")
+    manifest = Manifest.model_validate_json(study)
+    located = manifest.model_copy(update={"data_dir": plan.manifest.data_dir or manifest.data_dir})
+    workshop = Workshop(located, plan.plugins, machine, plan.sources)
+    while run := hosts.from_leader():
+        job, _ = workshop.job(Run.model_validate_json(run))
+        with contextlib.suppress(Diverged):
+            Training(job, Hooks()).run()

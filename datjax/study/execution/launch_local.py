@@ -1,0 +1,86 @@
+"""Several workers on this machine, each with GPUs of its own."""
+
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from datjax.errors import UserError
+from datjax.study.execution.assignment import Assignment
+from datjax.study.execution.machine import Machine
+
+GPU_MEMORY_SHARE = 0.75  # what JAX takes unless told otherwise
+
+
+class Accelerators(NamedTuple):
+    platform: str = "cpu"
+    number: int = 0
+
+
+def find_accelerators() -> Accelerators:
+    """Asks JAX in another process, because a process keeps the devices that it has looked at."""
+    if not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
+        return Accelerators()
+    question = "import jax; print(jax.default_backend(), jax.local_device_count())"
+    answer = subprocess.run([sys.executable, "-P", "-c", question], capture_output=True, text=True)
+    if answer.returncode:
+        raise UserError(f"JAX cannot start:\n{answer.stderr.strip()}")
+    platform, number = answer.stdout.split()[-2:]
+    return Accelerators(platform, int(number))
+
+
+def environments(machine: Machine, runs: int) -> list[dict[str, str]]:
+    """What each worker adds to its environment. With no workers, this process trains."""
+    if runs < 2 or machine.workers == 1:
+        return []
+    platform, number = find_accelerators()
+    gpus, each = number if platform == "gpu" else 0, machine.devices or 1
+    if platform == "tpu" and machine.workers:
+        raise UserError("One process holds all of a host's TPU chips. Leave out --workers.")
+    if gpus and each > gpus:
+        raise UserError(f"Cannot use {each} devices: JAX finds {gpus}.")
+    places = gpus // each
+    # With fewer runs than places, splitting each run keeps all the GPUs at work.
+    workers = min(runs, machine.workers or (places if runs >= places or machine.devices else 1))
+    if workers < 2:
+        return []
+    if not gpus:
+        return [{}] * workers
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else list(map(str, range(gpus)))
+    memory = {}
+    if (sharing := -(-workers // places)) > 1:
+        memory["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{GPU_MEMORY_SHARE / sharing:.3f}"
+    firsts = (worker % places * each for worker in range(workers))
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(names[i : i + each])} | memory for i in firsts]
+
+
+def launch(assignment: Assignment, added: list[dict[str, str]]) -> None:
+    """Returns when the workers have ended. If it is interrupted, they save and stop first."""
+    workers: list[subprocess.Popen[bytes]] = []
+    message = assignment.model_dump_json().encode() + b"\n"
+    try:
+        workers.extend(map(_start, added))
+        for worker in workers:
+            assert worker.stdin
+            with contextlib.suppress(BrokenPipeError):  # its exit status tells
+                worker.stdin.write(message)
+                worker.stdin.flush()
+        statuses = [worker.wait() for worker in workers]
+    finally:
+        for worker in workers:
+            worker.terminate()
+        for worker in workers:
+            worker.communicate()
+    if 2 in statuses:
+        raise UserError("A worker stopped for the reason above.")
+
+
+def _start(added: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    # Workers share the terminal, so they print lines in place of bars.
+    environment = {**os.environ, **added, "TTY_COMPATIBLE": "0"}
+    command = [sys.executable, "-P", "-m", "datjax.study.execution.assignment"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)

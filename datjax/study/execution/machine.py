@@ -1,0 +1,21 @@
+"""How a study is carried out. None of this is part of the study, so it can change on a rerun."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from datjax.study.records import Keep
+
+
+@dataclass(frozen=True)
+class Machine:
+    cache_dir: Path | None = None
+    devices: int | None = None  # that one run is split over; None is all that its process sees
+    workers: int | None = 1  # processes that share the runs; None is one for each GPU
+    launcher: Literal["local", "slurm"] = "local"
+    slurm: tuple[str, ...] = ()  # options of sbatch, as KEY=VALUE
+    keep: Keep = "best"
+    stream: bool = False
+    steps_per_call: int | None = None
+    checkpoint_every: float = 120.0  # seconds
+    tensorboard: bool = False

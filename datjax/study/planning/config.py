@@ -1,0 +1,219 @@
+"""What a user asks for, in a TOML file or in flags: read and checked for form, not yet resolved."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from datjax.errors import UserError, choose, plain
+from datjax.files import user_path
+from datjax.metrics import Metric
+from datjax.plugins import is_plugin
+from datjax.settings import Distribution
+from datjax.study.spec import Rule
+
+PRESETS = Path(__file__).parent / "presets"
+# Settings that have a flag, and so may also stand at the top of a file.
+SHORTCUTS = ("model", "weights", "frozen", "steps", "image_size", "augment", "average", "balance")
+DISTRIBUTIONS = ("uniform", "log10", "log2", "choice")
+PASTED = set("“”‘’\N{NO-BREAK SPACE}")  # from a word processor or a web page
+
+Key = tuple[str | None, str]  # the algorithm or variant that is meant, if only one; the setting
+L = TypeVar("L", bound="Layer")
+
+
+def _names(value: Any) -> Any:
+    listed = value if isinstance(value, list | tuple) else [value]
+    return [str(item) if isinstance(item, int | float) else item for item in listed]
+
+
+def _keyed(table: Any) -> dict[Key, Any]:
+    """`eps = 1`, `dat.eps = 1` and `"dat.eps" = 1`, as (target, setting) -> value."""
+    if not isinstance(table, Mapping):
+        raise ValueError("must be a table of settings")
+    keyed: dict[Key, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping) and not set(value) <= set(DISTRIBUTIONS):
+            keyed |= {(key, name): inner for name, inner in value.items()}
+        else:
+            target, _, name = key.rpartition(".")
+            keyed[target or None, name] = value
+    return keyed
+
+
+def _distribution(value: Any) -> Distribution:
+    match list(value.items()) if isinstance(value, Mapping) else None:
+        case [(kind, [*values])] if kind in DISTRIBUTIONS and values:
+            return Distribution(kind, tuple(values))
+    raise ValueError("must be like { log10 = [-4, -2] }, with uniform, log10, log2 or choice")
+
+
+def _one_of(choices: Any, kind: str) -> BeforeValidator:
+    return BeforeValidator(lambda name: choose(str(name), get_args(choices), kind))
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+Keyed = BeforeValidator(_keyed)
+
+
+class Layer(pydantic.BaseModel, frozen=True):
+    """Settings. A later layer overrides an earlier one."""
+
+    set: Annotated[dict[Key, Any], Keyed] = {}  # fixed, in every draw
+    default: Annotated[dict[Key, Any], Keyed] = {}  # of draw 0
+    search: Annotated[dict[Key, Annotated[Any, BeforeValidator(_distribution)]], Keyed] = {}
+    grid: Annotated[dict[Key, Annotated[tuple[Any, ...], Field(min_length=1)]], Keyed] = {}
+    select: Annotated[Rule, _one_of(Rule, "rule")] | None = None
+    on: dict[str, "Layer"] = {}  # by data set, kind of data or model
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _spell_keys(cls, table: Any) -> Any:
+        if not isinstance(table, Mapping):
+            return table
+        spelt = {}
+        for key, value in table.items():
+            key = "algorithm" if key == "algorithms" else key
+            name = choose(key, [*cls.model_fields, *SHORTCUTS], "key")
+            if name in spelt:
+                raise ValueError(f"{name} is given twice")
+            spelt[name] = value
+        short = {name: spelt.pop(name) for name in SHORTCUTS if name in spelt}
+        fixed = spelt.get("set", {})
+        return spelt | {"set": short | dict(fixed) if isinstance(fixed, Mapping) else fixed}
+
+    def keys(self) -> list[Key]:
+        """Here and in the layers within."""
+        within = (key for layer in self.on.values() for key in layer.keys())  # noqa: SIM118
+        return [*self.set, *self.default, *self.search, *self.grid, *within]
+
+
+class Variant(Layer, frozen=True):
+    algorithm: str
+
+
+class Config(Layer, frozen=True):
+    """None is "not said here"."""
+
+    about: str | None = None  # printed below the report
+    preset: str | None = None
+    data: Names | None = None
+    data_dir: str | None = None
+    algorithm: Names | None = None
+    variant: dict[str, Variant] = {}
+    test_domain: Names | None = None
+    train_domain: Names | None = None
+    metric: Annotated[Metric, _one_of(Metric, "metric")] | None = None
+    draws: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    trials: Annotated[int, Field(ge=1, le=1000)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+
+    # How a user's own files are read, under the names of `DataOptions`
+    label: Text | None = None
+    domain: Text | None = None
+    ignore: Names | None = None
+    group: Text | None = None
+    path_column: Text | None = None
+    categorical: Names | None = None
+    negative: Names | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    skip_rows: int | None = None
+    sheet: Text | None = None
+    skip_corrupt: bool | None = None
+
+
+def parse(kind: type[L], table: Mapping[str, Any], where: object) -> L:
+    try:
+        return kind.model_validate(table)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(_spelt, first["loc"]))
+        reason = first["msg"].removeprefix("Value error, ").rstrip(".")
+        raise UserError(f"In {where}: {place + ': ' if place else ''}{reason}.") from None
+
+
+def _spelt(part: int | str) -> str:
+    """Pydantic names a `Key` by its repr."""
+    return str(part).replace("(None, ", "").replace("', '", ".").strip("()'")
+
+
+def read_config(path: Path) -> Config:
+    """Paths in the file are relative to it."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        table = tomllib.loads(text)
+    except (FileNotFoundError, IsADirectoryError):
+        raise UserError(f"There is no study file {path}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        pasted = " Replace its curly quotes and non-breaking spaces." * bool(set(text) & PASTED)
+        raise UserError(f"{path} is not valid TOML: {error}.{pasted}") from None
+    return _anchored(parse(Config, table, path), path.resolve().parent)
+
+
+def _anchored(layer: L, folder: Path) -> L:
+    def place(name: Any) -> Any:
+        if not isinstance(name, str) or not name or name.startswith("~"):
+            return name
+        file = name.rpartition(":")[0] if is_plugin(name) else name
+        # A bare word is a name, such as a benchmark's, even where a folder has it too.
+        is_path = not file.replace("-", "_").isidentifier() and user_path(folder / file).exists()
+        return str(folder / name) if is_path else name
+
+    changed: dict[str, Any] = {
+        "set": {k: place(v) if k[1] in ("model", "weights") else v for k, v in layer.set.items()},
+        "on": {tag: _anchored(inner, folder) for tag, inner in layer.on.items()},
+    }
+    if isinstance(layer, Variant):
+        changed["algorithm"] = place(layer.algorithm)
+    if isinstance(layer, Config):
+        changed |= {
+            "algorithm": layer.algorithm and tuple(map(place, layer.algorithm)),
+            "data": layer.data and tuple(_data_beside(name, folder) for name in layer.data),
+            "data_dir": layer.data_dir and str(folder / user_path(layer.data_dir)),
+            "variant": {label: _anchored(inner, folder) for label, inner in layer.variant.items()},
+        }
+    return layer.model_copy(update=changed)
+
+
+def _data_beside(name: str, folder: Path) -> str:
+    from datjax.data.sources import BENCHMARKS
+
+    return (
+        str(folder / name)
+        if name and name not in BENCHMARKS and user_path(folder / name).exists()
+        else name
+    )
+
+
+def read_presets(name: str | None) -> list[Config]:
+    """The preset, after the one that it builds on."""
+    if name is None:
+        return []
+    preset = read_config(PRESETS / f"{choose(name, preset_summaries(), 'preset')}.toml")
+    return [*read_presets(preset.preset), preset]
+
+
+def preset_summaries() -> dict[str, str]:
+    return {path.stem: read_config(path).about or "" for path in sorted(PRESETS.glob("*.toml"))}
+
+
+def overlaid(configs: list[Config]) -> Config:
+    """What the last of `configs` to speak says of each plain key. Layers are applied one by one."""
+    said = {
+        name: value
+        for config in configs
+        for name, value in config
+        if value is not None and name not in Layer.model_fields
+    }
+    said["variant"] = {label: v for config in configs for label, v in config.variant.items()}
+    if list(map(plain, configs[-1].test_domain or ())) == ["none"] and not configs[-1].train_domain:
+        said.pop("train_domain", None)
+    return Config.model_construct(**said)

@@ -1,0 +1,92 @@
+"""The choice that a finished study makes for a final model."""
+
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from datjax.errors import UserError, choose, plain
+from datjax.plugins import is_plugin, read_stored
+from datjax.study.planning.config import Config, parse
+from datjax.study.planning.rerun import rerun_config
+from datjax.study.records import Result, Study
+from datjax.study.selection import Chosen, best_checkpoints
+
+
+class Winner(NamedTuple):
+    result: Result
+    score: float  # its mean over the held-out domains
+    candidates: int
+
+
+def best_settings(study: Study, labels: Sequence[str] | None = None) -> Winner:
+    """The method and values with the best mean score, of those tried on every held-out domain."""
+    runs = [run for run in study.manifest.runs if run.kind == "held-out" and run.test_envs]
+    if not runs:
+        raise UserError(
+            f"{study.folder} holds no domain out, so it has no score to choose by. --from needs a "
+            "study made with --test-domain each."
+        )
+    if labels:
+        methods = dict.fromkeys(run.method for run in runs)
+        wanted = [choose(label, methods, "algorithm of this study") for label in labels]
+        runs = [run for run in runs if run.method in wanted]
+    if len({run.dataset for run in runs}) > 1:
+        raise UserError(f"{study.folder} covers several data sets. --from needs a study of one.")
+
+    # Draw 0 is the same in every trial, so its trials are pooled. Other draws differ by trial.
+    candidates: dict[str, list[Chosen]] = defaultdict(list)
+    eligible, domains = set(runs), {run.test_envs for run in runs}
+    for chosen in (chosen for chosen in best_checkpoints(study) if chosen.result.run in eligible):
+        candidates[json.dumps([chosen.result.run.method, chosen.result.hparams])].append(chosen)
+    whole = [
+        (statistics.fmean(scores), found[0].result)
+        for found in candidates.values()
+        if {chosen.result.run.test_envs for chosen in found} == domains
+        and (scores := _domain_means(found))
+    ]
+    if not whole:
+        raise UserError(
+            f"{study.folder} has no method that is finished and scored on all its held-out "
+            "domains. `datjax status` shows what is missing."
+        )
+    score, result = max(whole, key=lambda scored: scored[0])
+    return Winner(result, score, len(whole))
+
+
+def _domain_means(runs: Sequence[Chosen]) -> list[float]:
+    """Over trials, for each domain on which the metric is defined."""
+    scores = defaultdict(list)
+    for chosen in runs:
+        if chosen.score is not None:
+            scores[chosen.result.run.test_envs].append(chosen.score)
+    return [statistics.fmean(found) for found in scores.values()]
+
+
+def check_final(domains: Sequence[str]) -> None:
+    """A domain's own name wins over the word `none`, so this one would be held out."""
+    if clash := [name for name in domains if plain(name) == "none"]:
+        raise UserError(f"To train on all domains, none can be called {clash[0]!r}. Rename it.")
+
+
+def check_code(study: Study, result: Result, trust: bool) -> None:
+    """A study may come from anyone, so the code that it holds runs only with `trust`."""
+    parts = study.manifest.method(result.run).algorithm, result.hparams.get("model", "")
+    for plugin in (read_stored(part, study.folder) for part in parts if is_plugin(part)):
+        if not trust:
+            raise UserError(
+                f"This would run {study.folder / plugin.stored_file}. If you trust its author, "
+                "pass --trust."
+            )
+
+
+def final_config(study: Study, result: Result) -> Config:
+    """Trains `result`'s method and values on all domains."""
+    check_final(study.dataset(result).domains)
+    rule = study.dataset(result).rule
+    # These two rules need a test domain. The oracle's checkpoint is the last.
+    rule = {"oracle": "last", "leave-one-out": "training-domain"}.get(rule, rule)  # type: ignore[assignment]
+    table = rerun_config(study, result, rule)
+    table["test_domain"] = table["set"]["run_seed"] = "none"
+    return parse(Config, table, study.folder)

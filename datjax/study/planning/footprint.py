@@ -1,0 +1,51 @@
+"""An estimate of a study's disk space, made without reading its data."""
+
+import functools
+
+import jax
+
+from datjax.study.planning.plan import Plan
+from datjax.study.records import Keep
+from datjax.study.selection import contest
+from datjax.training.model_spec import find_featurizer, variable_shapes
+from datjax.training.settings import EVALUATIONS
+
+RECORD_BYTES = 1600
+CHECKPOINT_MODELS = 4  # the weights, Adam's two moments, and the best weights so far
+SMALL_INPUT = (28, 28, 2)  # stands in for digits and tables, whose models are small anyway
+
+
+def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
+    """Bytes in the study's folder, and in the cache."""
+    manifest = plan.manifest
+
+    @functools.cache
+    def sizes(dataset: str, label: str) -> tuple[int, int, int]:
+        """Of one run's records, its model, and its decoded images."""
+        values = manifest.methods[dataset][label].values(0, 0)
+        side, model = values.get("image_size", 0), values["model"]
+        records = (
+            values["steps"] // values["eval_every"] + 1 if values["eval_every"] else EVALUATIONS
+        )
+        images = 3 * side**2 * sum(plan.sources[dataset].counts or ())
+        if model in plan.plugins:
+            return records * RECORD_BYTES, 0, images
+        shapes = variable_shapes(
+            find_featurizer(model, values), (side, side, 3) if side else SMALL_INPUT
+        )
+        return (
+            records * RECORD_BYTES,
+            sum(4 * leaf.size for leaf in jax.tree.leaves(shapes)),
+            images,
+        )
+
+    with_model = {
+        "all": manifest.runs,
+        "best": {contest(run) for run in manifest.runs if run.kind != "pair"},
+        "none": (),
+    }[keep]
+    models = sum(sizes(run.dataset, run.method)[1] for run in with_model)
+    records = sum(sizes(run.dataset, run.method)[0] for run in manifest.runs)
+    images = {(run.dataset, sizes(run.dataset, run.method)[2]) for run in manifest.runs}
+    stored = records + models * (1 + CHECKPOINT_MODELS * (keep == "all"))
+    return stored, sum(size for _, size in images)

@@ -1,0 +1,100 @@
+"""Starting a study's folder, or adding to the study that is there."""
+
+import importlib.metadata
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from datjax import __version__
+from datjax.errors import UserError
+from datjax.files import write_text
+from datjax.plugins import Plugin
+from datjax.study.spec import FILE_NAME, Manifest, Method, read_manifest, write_manifest
+
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+def existing(folder: Path) -> Manifest | None:
+    """The study in `folder`. A folder that holds anything else is refused."""
+    if any(path.is_file() for path in (folder, *folder.parents)):
+        raise UserError(f"{folder} is a file, or lies below one. Choose a folder for --out.")
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    if FILE_NAME in names:
+        return read_manifest(folder)
+    if others := [name for name in names if name != ".lock" and not name.endswith(".partial")]:
+        raise UserError(
+            f"{folder} holds other files ({min(others)}, for one), and no study. "
+            "Choose a new or empty folder for --out."
+        )
+    return None
+
+
+def grown(folder: Path, asked: Manifest) -> Manifest:
+    """The study in `folder` with what is `asked` added. Nothing is written."""
+    old = existing(folder)
+    if old is None:
+        versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
+        return asked.model_copy(update={"versions": {"datjax": __version__, **versions}})
+    if differences := list(dict.fromkeys(_differences(old, asked))):
+        shown = differences[:12] + ["…"] * (len(differences) > 12)
+        raise UserError(
+            f"{folder} holds a study that differs from this one:\n  " + "\n  ".join(shown) + "\n"
+            "Choose another folder with --out, or ask for what it was made with."
+        )
+    # The saved models were chosen by the first rule, so that one stays.
+    datasets = old.datasets | {
+        name: dataset.model_copy(update={"rule": old.datasets.get(name, dataset).rule})
+        for name, dataset in asked.datasets.items()
+    }
+    changed = {
+        "data_dir": asked.data_dir or old.data_dir,
+        "datasets": datasets,
+        "methods": {d: old.methods.get(d, {}) | asked.methods.get(d, {}) for d in datasets},
+        "runs": tuple(dict.fromkeys(old.runs + asked.runs)),
+    }
+    return old.model_copy(update=changed)
+
+
+def open_study(folder: Path, asked: Manifest, plugins: Mapping[str, Plugin]) -> Manifest:
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / ".lock"):
+        manifest = grown(folder, asked)
+        write_manifest(folder, manifest)
+        for plugin in plugins.values():
+            (folder / plugin.stored_file).parent.mkdir(parents=True, exist_ok=True)
+            write_text(folder / plugin.stored_file, plugin.source)
+    return manifest
+
+
+def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
+    yield from _changes("", {"seed": old.seed}, {"seed": new.seed})
+    for name in (name for name in new.datasets if name in old.datasets):
+        before, after = old.datasets[name], new.datasets[name]
+        facts = {"domains", "metric"}
+        if after.fingerprint:  # the data have been read
+            facts |= {"classes", "counts", "fingerprint"}
+        found = before.model_dump(include=facts), after.model_dump(include=facts)
+        yield from _changes(f"the data {name}: ", *found)
+        yield from _changes(f"the data {name}: ", before.options, after.options)
+        for label, method in new.methods[name].items():
+            was = old.methods[name].get(label, method)
+            yield from _changes(f"{label} on {name}: ", _settings(was), _settings(method))
+            if was.grid == method.grid and list(was.grid) != list(method.grid):
+                yield f"{label} on {name}: the grid's order was {', '.join(was.grid)}"
+
+
+def _settings(method: Method) -> dict[str, Any]:
+    grid = {name: list(values) for name, values in method.grid.items()}
+    follows = {name: f"as {leader}" for name, leader in method.follows.items()}
+    return {"algorithm": method.algorithm, **method.space, **grid, **follows}
+
+
+def _changes(where: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    for key in {**before, **after}:
+        was, now = before.get(key, "not set"), after.get(key, "not set")
+        if was != now and key == "fingerprint":
+            yield f"{where}the content has changed (fingerprint {was[:8]}, now {now[:8]})"
+        elif was != now:
+            yield f"{where}{key} was {was}, and is now {now}"

@@ -1,0 +1,235 @@
+"""From a request to the runs that it needs. Nothing here reads a benchmark's files or compiles."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datjax.algorithms import ALGORITHMS
+from datjax.data.options import COLUMNS, DataOptions
+from datjax.data.sources import BENCHMARKS, Source, find_source
+from datjax.errors import UserError, choose, plain
+from datjax.files import user_path
+from datjax.models import MODELS
+from datjax.plugins import Plugin, is_plugin, read_plugin
+from datjax.settings import Range, declared
+from datjax.study.planning import spaces
+from datjax.study.planning.config import Config, Layer, overlaid, parse, read_config, read_presets
+from datjax.study.planning.roles import roles
+from datjax.study.selection import pair_runs
+from datjax.study.spec import Dataset, Manifest, Method, Rule, Run
+from datjax.training.model_spec import find_algorithm
+from datjax.training.settings import RunSettings
+
+log = logging.getLogger(__name__)
+DEFAULTS = Path(__file__).with_name("defaults.toml")
+MOST_RUNS = 200_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    manifest: Manifest
+    sources: Mapping[str, Source]
+    plugins: Mapping[str, Plugin]  # by the name under which the study stores them
+    optional: frozenset[str] = frozenset()  # came with "all": left out where they cannot work
+
+
+def plan_study(file: Config, flags: Config, cache_dir: Path | None = None) -> Plan:
+    presets = read_presets(flags.preset or file.preset)
+    config = overlaid([*presets, file, flags])
+    algorithms, optional = _algorithms(config)
+    plugins = {found.stored: found for found in algorithms.values() if isinstance(found, Plugin)}
+    data_dir = config.data_dir and str(user_path(config.data_dir).resolve())
+    reading = {
+        field.name: getattr(config, field.name)
+        for field in dataclasses.fields(DataOptions)
+        if field.name != "data_dir" and getattr(config, field.name, None) is not None
+    }
+    options = DataOptions(Path(data_dir) if data_dir else None, cache_dir, **reading)
+
+    sources, datasets, runs = _sources(config, options), {}, []
+    methods: dict[str, dict[str, Method]] = {}
+    for name, source in sources.items():
+        shipped = [read_config(DEFAULTS), _sized(source), *presets]
+        methods[name] = {}
+        for label, algorithm in algorithms.items():
+            variant = [config.variant[label]] if label in config.variant else []
+            layers = spaces.Layers(shipped, [file, *variant, flags])
+            methods[name][label] = _method(source, label, algorithm, layers, plugins)
+        said = spaces.applying([*shipped, file, flags], spaces.data_tags(source))
+        rules = [layer.select for layer in said if layer.select]
+        datasets[name] = _dataset(source, config, reading, rules[-1] if rules else None)
+        runs += _runs(config, source, datasets[name], methods[name])
+
+    _check_keys(file, flags, config, algorithms, methods)
+    manifest = Manifest(
+        seed=config.seed or 0,
+        data_dir=data_dir,
+        datasets=datasets,
+        methods=methods,
+        runs=tuple(runs),
+    )
+    return Plan(manifest, sources, plugins, optional)
+
+
+def _sources(config: Config, options: DataOptions) -> dict[str, Source]:
+    if not config.data:
+        raise UserError(f"Name the data: a path, or one of {', '.join(BENCHMARKS)}.")
+    sources: dict[str, Source] = {}
+    for source in (find_source(name, options) for name in config.data):
+        if sources.setdefault(source.name, source).location != source.location:
+            raise UserError(f"Two data sets are both called {source.name!r}. Rename one.")
+    if all(source.benchmark for source in sources.values()):
+        options.refuse((*COLUMNS, "negative"), f"{config.data[0]} is a benchmark")
+    return sources
+
+
+def _algorithms(config: Config) -> tuple[dict[str, str | Plugin], frozenset[str]]:
+    """By label; and the labels that only "all" brought in."""
+
+    def find(name: str) -> str | Plugin:
+        return read_plugin(name) if is_plugin(name) else choose(name, ALGORITHMS, "algorithm")
+
+    variants = {label: find(variant.algorithm) for label, variant in config.variant.items()}
+    found: dict[str, str | Plugin] = {}
+    named = config.algorithm or tuple(variants) or ("erm", "dat")
+    for name in named:
+        if plain(name) == "all":
+            continue
+        if not is_plugin(name):
+            name = choose(name, {**ALGORITHMS, **variants}, "algorithm")
+        algorithm = variants.get(name) or find(name)
+        label = algorithm.name if isinstance(algorithm, Plugin) and name not in variants else name
+        clash = is_plugin(name) and plain(label) in map(plain, ALGORITHMS)
+        if clash or found.setdefault(label, algorithm) != algorithm:
+            raise UserError(f"Two algorithms are both called {label!r}. Rename yours.")
+    rest = {name: name for name in ALGORITHMS} if "all" in map(plain, named) else {}
+    return rest | found, frozenset(rest.keys() - found.keys())
+
+
+def _sized(source: Source) -> Layer:
+    """For a user's own data, a number of steps and a weight decay that suit its size."""
+    if source.benchmark or not source.counts:
+        return Layer()
+    batches = sum(source.counts) / len(source.counts) / 32
+
+    def steps(epochs: int, least: int) -> dict[str, int]:
+        return {"steps": min(5000, max(least, 100 * math.ceil(epochs * batches / 100)))}
+
+    quick = steps(epochs=40, least=400)
+    # The decay is a prior on the weights, so it counts for less as the rows grow.
+    prior = {"default": {"weight_decay": float(f"{min(0.02, 10 / sum(source.counts)):.1g}")}}
+    on = {"images": steps(epochs=30, least=100), "frozen": quick, "table": prior, "arrays": prior}
+    return parse(Layer, {**quick, "on": on}, "the defaults")
+
+
+def _method(
+    source: Source,
+    label: str,
+    algorithm: str | Plugin,
+    layers: spaces.Layers,
+    plugins: dict[str, Plugin],
+) -> Method:
+    names = [algorithm if isinstance(algorithm, str) else algorithm.name, label]
+    ranges, grid, follows = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers)
+    model, weights = str(ranges["model"].default), ranges.get("weights", Range(None)).default
+    if is_plugin(model):
+        plugin = read_plugin(model)
+        plugins[plugin.stored], ranges["model"] = plugin, Range(plugin.stored)
+    elif source.kind == "table" and model != "mlp":
+        raise UserError(f"The model {model} needs images. For a table, use mlp or your own.")
+    if isinstance(weights, str) and (path := user_path(weights)).exists():
+        ranges["weights"] = dataclasses.replace(ranges["weights"], default=str(path.resolve()))
+    name = algorithm if isinstance(algorithm, str) else algorithm.stored
+    return Method(algorithm=name, space=ranges, grid=grid, follows=follows)
+
+
+def _dataset(source: Source, config: Config, reading: dict[str, Any], rule: Rule | None) -> Dataset:
+    return Dataset(
+        record_name=source.record_name,
+        location=source.location,
+        domains=source.domains,
+        rule=rule or ("ood-validation" if source.validation_domain else "training-domain"),
+        metric=config.metric or "accuracy",
+        options={key: list(v) if isinstance(v, tuple) else v for key, v in reading.items()},
+        benchmark=source.benchmark,
+        ceiling=source.ceiling,
+        shift=source.shift,
+    )
+
+
+def _runs(
+    config: Config, source: Source, dataset: Dataset, methods: Mapping[str, Method]
+) -> list[Run]:
+    """Early trials and draws come first, so that a study in progress already has a whole table."""
+    parts = roles(source, dataset.rule, config.test_domain, config.train_domain)
+    draws = config.draws or 1
+    if dataset.rule == "last" and draws > 1:
+        log.warning("The rule last chooses nothing, so only the first of %d draws runs.", draws)
+        draws = 1
+    trials = range(config.seed or 0, (config.seed or 0) + (config.trials or 1))
+    count = len(trials) * draws * len(parts) * sum(method.grid_size for method in methods.values())
+    if count > MOST_RUNS:
+        raise UserError(f"That is {count:,} runs, and a study holds at most {MOST_RUNS:,}.")
+
+    def each() -> Iterator[Run]:
+        for trial in trials:
+            for draw in range(draws * max(method.grid_size for method in methods.values())):
+                for label in (name for name, m in methods.items() if draw < draws * m.grid_size):
+                    for part in parts:
+                        run = Run(dataset=source.name, method=label, draw=draw, trial=trial, **part)
+                        if dataset.rule == "leave-one-out":
+                            yield from pair_runs(dataset, run).values()
+                        yield run
+
+    return list(dict.fromkeys(each()))
+
+
+def _check_keys(
+    file: Config,
+    flags: Config,
+    config: Config,
+    algorithms: Mapping[str, str | Plugin],
+    methods: Mapping[str, Mapping[str, Method]],
+) -> None:
+    """A flag must reach a run. A file may also speak of what the flags have left out."""
+    reached: dict[str, dict[str, Any]] = {}
+    for label, algorithm in algorithms.items():
+        for name in (label, algorithm if isinstance(algorithm, str) else algorithm.name):
+            for by_label in methods.values():
+                reached.setdefault(name, {}).update(by_label[label].space)
+    _known([flags], reached)
+
+    anywhere = declared(RunSettings) | declared(spaces.DataSettings)
+    anywhere |= {name: s for kind in MODELS.values() for name, s in declared(kind).items()}
+    named = [read_plugin(name) for name in file.algorithm or () if is_plugin(name)]
+    every = {**ALGORITHMS, **{plugin.name: find_algorithm(plugin) for plugin in named}}
+    for label, variant in config.variant.items():
+        own = read_plugin(variant.algorithm) if is_plugin(variant.algorithm) else None
+        every[label] = find_algorithm(own or choose(variant.algorithm, ALGORITHMS, "algorithm"))
+    possible = {name: declared(found.hparams) | anywhere for name, found in every.items()}
+    _known([file], reached | possible)
+    for label, variant in config.variant.items():
+        _known([variant], {label: possible[label]})
+    _check_tags(file, may_select=True)
+    for variant in config.variant.values():
+        _check_tags(variant, may_select=False)
+
+
+def _known(layers: Sequence[Layer], settings: Mapping[str, Mapping[str, Any]]) -> None:
+    for target, name in (key for layer in layers for key in layer.keys()):  # noqa: SIM118
+        owners = [choose(target, settings, "algorithm")] if target else settings
+        choices = sorted({choice for owner in owners for choice in settings[owner]})
+        choose(name, choices, f"setting of {target}:" if target else "setting")
+
+
+def _check_tags(layer: Layer, may_select: bool) -> None:
+    if layer.select and not may_select:
+        raise UserError("One rule serves a whole data set: a variant or a model cannot set select.")
+    of_data = [*BENCHMARKS, "digits", "images", "table", "arrays", "benchmark", "own"]
+    for tag, inner in layer.on.items():
+        tag = choose(tag, [*of_data, *MODELS, "frozen"], "name after on:")
+        _check_tags(inner, may_select and tag in of_data)

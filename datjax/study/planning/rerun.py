@@ -1,0 +1,35 @@
+"""The configuration that trains one model of a study again, alone."""
+
+from typing import Any
+
+from datjax.plugins import is_plugin
+from datjax.study.records import Result, Study
+from datjax.study.spec import Rule
+
+
+def rerun_config(study: Study, result: Result, rule: Rule | None = None) -> dict[str, Any]:
+    """The content of a study file for `datjax run`. `rule` is by default the data set's own."""
+    run, dataset, record = result.run, study.dataset(result), result.records[-1]
+
+    def located(name: str) -> str:
+        return str(study.folder.resolve() / name) if is_plugin(name) else name
+
+    domains = {"test_domain": [dataset.domains[env] for env in run.test_envs]}
+    if run.kind == "single-source":
+        domains["train_domain"] = [dataset.domains[env] for env in run.train_envs(dataset)]
+    config = {
+        "data": dataset.location,
+        "data_dir": study.manifest.data_dir,
+        **dataset.options,
+        "algorithm": located(study.manifest.method(run).algorithm),
+        **{key: names or "none" for key, names in domains.items()},
+        "select": rule or dataset.rule,
+        "metric": dataset.metric,
+        "seed": run.trial,
+    }
+    # TOML has no null: an option that is not set is left out, and a setting is spelt "none".
+    settings = {name: "none" if value is None else value for name, value in result.hparams.items()}
+    if "model" in settings:
+        settings["model"] = located(settings["model"])
+    given = {key: value for key, value in config.items() if value is not None}
+    return given | {"set": settings | {"run_seed": record["args"]["seed"]}}

@@ -1,0 +1,161 @@
+"""From layers of settings to the values that one method takes on one data set."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from datjax.algorithms.base import HParams
+from datjax.data.sources import Source
+from datjax.errors import UserError, choose, plain
+from datjax.models import MODELS, Perceptron
+from datjax.plugins import is_plugin
+from datjax.settings import Range, Setting, Value, declared, hparam
+from datjax.study.planning.config import Key, Layer
+from datjax.training.settings import RunSettings
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """The fields of `DataOptions` that can differ between the runs of a study."""
+
+    image_size: int = hparam(224, low=8, high=1024)
+    center_crop: bool = hparam(False)
+    tint: float = hparam(0.05, high=0.8)
+    grey: bool = hparam(False)
+    missing_flags: bool = hparam(False)
+
+
+class Layers(NamedTuple):
+    shipped: Sequence[Layer]  # these leave alone what an algorithm declares for itself
+    users: Sequence[Layer]
+
+
+class Space(NamedTuple):
+    ranges: dict[str, Range]
+    grid: dict[str, tuple[Value, ...]]
+    follows: dict[str, str]
+
+
+def data_tags(source: Source) -> list[str]:
+    """The names by which an `on` table can reach this data set."""
+    if source.benchmark:
+        return [source.kind, "benchmark", source.name]
+    return [source.kind, "own", *(["npz"] if source.location.lower().endswith(".npz") else [])]
+
+
+def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:
+    wanted = set(map(plain, tags))
+    for layer in layers:
+        yield layer
+        yield from applying((part for tag, part in layer.on.items() if plain(tag) in wanted), tags)
+
+
+def model_settings(model: str, frozen: bool) -> dict[str, Setting]:
+    own = declared(MODELS[model]) if model in MODELS else {}
+    if not frozen:
+        return own
+    if "weights" not in own:
+        pretrained = [name for name, kind in MODELS.items() if "weights" in declared(kind)]
+        raise UserError(f"--frozen needs a pretrained model: {', '.join(pretrained)}.")
+    return {"weights": own["weights"], **declared(Perceptron)}
+
+
+def data_settings(source: Source) -> dict[str, Setting]:
+    applies = {
+        "image_size": source.kind == "images",
+        "center_crop": source.kind == "images",
+        "tint": source.benchmark and source.name == "tinted-digits",
+        "grey": source.kind == "digits" and source.ceiling is not None,
+        "missing_flags": source.kind == "table",
+    }
+    return {name: setting for name, setting in declared(DataSettings).items() if applies[name]}
+
+
+def resolve(source: Source, hparams: type[HParams], names: Sequence[str], layers: Layers) -> Space:
+    """A key can single out this method by any of `names`: its algorithm's, or its label."""
+    # The model decides which other settings there are, and which `on` tables apply.
+    general, tags = declared(RunSettings), data_tags(source)
+    model, frozen = _network(source, names, layers)
+    common, own = declared(HParams), declared(hparams)
+    others = general | model_settings(model, frozen) | data_settings(source)
+    if taken := own.keys() & others.keys():
+        raise UserError(f"{names[0]} cannot name a setting {min(taken)}: every run has that one.")
+    kept = [name for name, setting in own.items() if setting != common.get(name)]
+    tags += [model, "frozen"] if frozen else [model]
+    space = _apply(own | others, kept, names, layers, tags)
+    space.ranges.update(model=Range(model), frozen=Range(frozen))
+    return space
+
+
+def _network(source: Source, names: Sequence[str], layers: Layers) -> tuple[str, bool]:
+    """The model, and whether it is frozen."""
+    tags, settings = data_tags(source), declared(RunSettings)
+    asked = {
+        plain(key) for layer in applying(layers.users, tags) for _, (_, key), _ in _entries(layer)
+    }
+    # The recommended frozen model gives way to any sign that the user wants to train a network.
+    for extra in ([] if asked & {"model", "weights", "augment"} else ["recommended"], []):
+        ranges, grid, _ = _apply(
+            {n: settings[n] for n in ("model", "frozen")}, (), names, layers, tags + extra
+        )
+        if ranges["frozen"].default:
+            break
+    if grid or any(values.search for values in ranges.values()):
+        raise UserError("model and frozen cannot be searched. Make a variant for each value.")
+    model = str(ranges["model"].default)
+    return model if is_plugin(model) else choose(model, MODELS, "model"), bool(
+        ranges["frozen"].default
+    )
+
+
+def _apply(
+    settings: Mapping[str, Setting],
+    kept: Sequence[str],
+    names: Sequence[str],
+    layers: Layers,
+    tags: Sequence[str],
+) -> Space:
+    space = Space({}, {}, {})
+    spelling, meant = {plain(name): name for name in settings}, set(map(plain, names))
+
+    def current(name: str) -> Range:
+        setting = settings[name]
+        if name in space.ranges:
+            return space.ranges[name]
+        if setting.like:
+            return current(setting.like)
+        return Range(setting.parse(setting.default), setting.search)
+
+    for shipped, group in ((True, layers.shipped), (False, layers.users)):
+        for layer in applying(group, tags):
+            for how, (target, key), value in _entries(layer):
+                name = spelling.get(plain(key))
+                reaches = plain(target) in meant if target else not (shipped and name in kept)
+                if name and reaches:
+                    space.ranges[name] = _changed(settings[name], current(name), how, value)
+                    space.grid.pop(name, None)
+                    if how == "grid":
+                        space.grid[name] = tuple(dict.fromkeys(map(settings[name].parse, value)))
+    untouched = (setting for name, setting in settings.items() if name not in space.ranges)
+    follows = {s.name: s.like for s in untouched if s.like and s.like in space.grid}
+    return Space({name: current(name) for name in settings}, space.grid, follows)
+
+
+def _entries(layer: Layer) -> list[tuple[str, Key, Any]]:
+    """A key for one algorithm comes after, and so overrides, the same key for all."""
+    kinds = ("search", "default", "grid", "set")
+    entries = [(how, key, value) for how in kinds for key, value in getattr(layer, how).items()]
+    return sorted(entries, key=lambda entry: entry[1][0] is not None)
+
+
+def _changed(setting: Setting, before: Range, how: str, value: Any) -> Range:
+    if how == "default":
+        return dataclasses.replace(before, default=setting.parse(value))
+    if how != "search":
+        return Range(setting.parse(value[0] if how == "grid" else value))
+    search = setting.parse_search(value)
+    if search.covers(before.default):
+        return Range(before.default, search)
+    # Draw 0 competes with the others, so it should not lie outside what was asked for.
+    return Range(setting.from_draw(search.at(0.5)), search)

@@ -1,0 +1,130 @@
+"""`study.json`: what a study consists of. With the data, it is enough to repeat any of its runs."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from datjax.errors import UserError
+from datjax.files import FORMAT, check_format, write_text
+from datjax.settings import Range, Value, draw_values
+
+FILE_NAME = "study.json"
+
+Rule = Literal["training-domain", "leave-one-out", "oracle", "ood-validation", "last"]
+
+
+class Frozen(pydantic.BaseModel, frozen=True, extra="forbid"):
+    pass
+
+
+class Dataset(Frozen, frozen=True):
+    record_name: str
+    location: str  # a benchmark's name, tfds:NAME or a path
+    domains: tuple[str, ...]
+    rule: Rule = "training-domain"  # chooses the saved models, and is the report's default
+    metric: str = "accuracy"
+    options: dict[str, Any] = {}  # how a user's files are read: label, domain, ...
+    classes: tuple[str, ...] = ()
+    counts: tuple[int, ...] = ()  # of the examples found in each domain
+    fingerprint: str = ""
+    benchmark: bool = False
+    ceiling: float | None = None
+    shift: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+class Method(Frozen, frozen=True):
+    """An algorithm, or a labelled variant of one, with the values that it takes on one data set."""
+
+    algorithm: str  # a name, or FILE.py:NAME with the file in the study's folder
+    space: dict[str, Range] = {}
+    grid: dict[str, tuple[Value, ...]] = {}
+    follows: dict[str, str] = {}  # settings that take the value of one on the grid
+
+    @property
+    def grid_size(self) -> int:
+        return math.prod(map(len, self.grid.values()))
+
+    def values(self, draw: int, trial: int) -> dict[str, Any]:
+        """Draws run through the grid first, and then through it again for each random draw."""
+        random_draw, point = divmod(draw, self.grid_size)
+        on_grid = next(itertools.islice(itertools.product(*self.grid.values()), point, None))
+        drawn = draw_values(self.space, random_draw, trial)
+        drawn |= dict(zip(self.grid, on_grid, strict=True))
+        return drawn | {name: drawn[leader] for name, leader in self.follows.items()}
+
+
+class Run(Frozen, frozen=True):
+    """One model to train. Domains are indices, and those in no other role are trained on."""
+
+    dataset: str
+    method: str
+    test_envs: tuple[int, ...]
+    draw: int
+    trial: int
+    val_envs: tuple[int, ...] = ()
+    idle: tuple[int, ...] = ()  # domains that a single-source run neither trains nor is tested on
+    # A pair run holds out two domains, and only serves the leave-one-out rule.
+    kind: Literal["held-out", "single-source", "pair"] = "held-out"
+
+    def train_envs(self, dataset: Dataset) -> tuple[int, ...]:
+        others = self.test_envs + self.val_envs + self.idle
+        return tuple(index for index in range(len(dataset.domains)) if index not in others)
+
+    @property
+    def name(self) -> str:
+        """Of its folder."""
+        role = {"held-out": "test", "single-source": "single-source-test", "pair": "pair"}
+        held_out = role[self.kind] + ("+".join(map(str, self.test_envs)) or "-none")
+        held_out += "-without" + "+".join(map(str, self.idle)) if self.idle else ""
+        held_out = slug(held_out) if len(held_out) > 60 else held_out
+        parts = slug(self.dataset), slug(self.method), held_out
+        return "_".join([*parts, f"draw{self.draw}", f"trial{self.trial}"])
+
+
+class Manifest(Frozen, frozen=True):
+    format: int = FORMAT
+    versions: dict[str, str] = {}
+    seed: int = 0  # of the first trial
+    data_dir: str | None = None  # as last given
+    datasets: dict[str, Dataset]
+    methods: dict[str, dict[str, Method]]  # by data set, then by label
+    runs: tuple[Run, ...]
+
+    def method(self, run: Run) -> Method:
+        return self.methods[run.dataset][run.method]
+
+    def values(self, run: Run) -> dict[str, Any]:
+        return self.method(run).values(run.draw, run.trial)
+
+
+def slug(name: str) -> str:
+    """`name` as part of a file name. A hash keeps apart the names that had to be changed."""
+    safe = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-")
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+    return safe if safe and safe == name else f"{safe}-{digest}".lstrip("-")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / FILE_NAME
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        check_format(dict(content).get("format"), f"The study {folder}")
+        return Manifest.model_validate(content)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"{folder} is not a study: there is no {path}.") from None
+    except UserError:
+        raise
+    except (ValueError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{path} is damaged ({cause}). Restore it from a copy.") from None
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_text(folder / FILE_NAME, manifest.model_dump_json() + "\n")

@@ -1,0 +1,57 @@
+"""Getting rows of data to the devices: by index where all of it fits there, or else streamed."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from datjax.training.placement import Placement
+
+PREFETCH = 2  # requests gathered ahead of the one in use
+
+
+class Examples(NamedTuple):
+    x: Any  # uint8 images, or the network's float32 inputs
+    y: Any
+    aspect: Any
+
+    def take(self, rows: Any) -> "Examples":
+        return Examples(self.x[rows], self.y[rows], self.aspect[rows])
+
+
+def receive(table: Examples | None, sent: Any) -> Examples:
+    """Inside a compiled function: the examples that `Feed.send` stands for."""
+    return sent if table is None else table.take(sent)
+
+
+class Feed:
+    def __init__(self, examples: Examples, placement: Placement, stream: bool = False) -> None:
+        self.examples = examples
+        self.resident = not stream and placement.holds(examples.x)
+        self._table = placement.put(examples) if self.resident else None
+
+    def table(self, placement: Placement) -> Examples | None:
+        """All the data if they are resident. Every mesh replicates them, so nothing is copied."""
+        return jax.device_put(self._table, placement.sharding())
+
+    def send(
+        self, requests: Iterable[np.ndarray], placement: Placement, axis: int
+    ) -> Iterator[Any]:
+        """For each array of row numbers, what `receive` needs, split along `axis`."""
+        if self._table is not None:
+            yield from (placement.put(rows.astype(np.int32), axis) for rows in requests)
+            return
+
+        def gather(rows: np.ndarray) -> Examples:
+            return placement.put(self.examples.take(rows), axis)
+
+        with ThreadPoolExecutor(PREFETCH) as pool:
+            ahead: deque[Future[Examples]] = deque()
+            for rows in requests:
+                ahead.append(pool.submit(gather, rows))
+                if len(ahead) > PREFETCH:
+                    yield ahead.popleft().result()
+            yield from (future.result() for future in ahead)

@@ -1,0 +1,101 @@
+"""What a model is, apart from its weights. Training builds from a card, and saving stores it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import pydantic
+from flax import linen as nn
+from jax.typing import DTypeLike
+
+from datjax.algorithms import ALGORITHMS
+from datjax.algorithms.base import Algorithm, HParams, Task
+from datjax.data.preprocessing import ArrayPreprocessing, Preprocessing
+from datjax.errors import UserError
+from datjax.models import MODELS, Perceptron, own_featurizer
+from datjax.models.weights import find_weights, load_pretrained
+from datjax.plugins import Plugin
+from datjax.settings import fill
+
+
+class Card(pydantic.BaseModel, frozen=True, extra="forbid"):
+    algorithm: str | Plugin
+    model: str | Plugin
+    settings: dict[str, Any]
+    preprocessing: Preprocessing
+    feature_scaling: ArrayPreprocessing | None = None  # between a frozen model and the MLP on it
+    classes: tuple[str, ...]
+    training_domains: tuple[str, ...]
+    domain_size: int
+
+    def hparams(self) -> HParams:
+        return fill(find_algorithm(self.algorithm).hparams, self.settings)
+
+    def task(self, dtype: DTypeLike | None = None) -> Task:
+        """Of the part that is trained."""
+        inputs = self.feature_scaling or self.preprocessing
+        if self.feature_scaling:
+            featurizer = fill(Perceptron, self.settings).build(dtype)
+        else:
+            featurizer = find_featurizer(self.model, self.settings, dtype)
+        has_statistics = "batch_stats" in variable_shapes(featurizer, inputs.input_shape)
+        return Task(
+            featurizer=featurizer,
+            input_shape=inputs.input_shape,
+            num_classes=len(self.classes),
+            num_domains=len(self.training_domains),
+            domain_size=self.domain_size,
+            bounds=inputs.bounds,
+            live_batch_norm=has_statistics and self.settings.get("batch_norm") != "frozen",
+            numeric=inputs.numeric,
+        )
+
+
+def find_algorithm(algorithm: str | Plugin) -> Algorithm:
+    if isinstance(algorithm, str):
+        return ALGORITHMS[algorithm]
+    found = algorithm.load()
+    if not isinstance(found, Algorithm):
+        raise UserError(
+            f"{algorithm.name} in {algorithm.file_name} must be a datjax.algorithms.Algorithm, "
+            "such as from_penalty returns."
+        )
+    return found
+
+
+def find_featurizer(
+    model: str | Plugin, settings: dict[str, Any], dtype: DTypeLike | None = None
+) -> nn.Module:
+    if isinstance(model, Plugin):
+        return own_featurizer(model, dtype)
+    return fill(MODELS[model], settings).build(dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def variable_shapes(featurizer: nn.Module, input_shape: tuple[int, ...]) -> dict[str, Any]:
+    """Also checks, without computing anything, that the featurizer takes such inputs."""
+    name = type(featurizer).__name__
+    try:
+        features, variables = jax.eval_shape(
+            lambda: featurizer.init_with_output(
+                jax.random.key(0), jnp.zeros((2, *input_shape)), train=False
+            )
+        )
+    except Exception as error:  # a user's own module can fail in any way
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"The model {name} cannot take inputs of shape {input_shape}: {cause}"
+        ) from error
+    if len(getattr(features, "shape", ())) != 2:
+        raise UserError(f"The model {name} must return one array, as [example, feature].")
+    return dict(variables)
+
+
+@functools.lru_cache(maxsize=1)
+def pretrained_variables(
+    featurizer: nn.Module, input_shape: tuple[int, ...], weights: str | None
+) -> dict[str, Any] | None:
+    if weights is None:
+        return None
+    return load_pretrained(variable_shapes(featurizer, input_shape), find_weights(weights))

@@ -1,0 +1,157 @@
+import statistics
+import tomllib
+from importlib import resources
+from pathlib import Path
+
+import pytest
+
+from datjax.algorithms import ALGORITHMS
+from datjax.data.sources import BENCHMARKS
+from datjax.reporting.published import departures, published
+from datjax.reporting.scores import boards
+from datjax.settings import LogUniform, Range
+from datjax.study.planning.config import Config, read_config
+from datjax.study.planning.plan import plan_study
+from datjax.study.records import Result, Study
+from datjax.study.spec import Method
+from tests.reporting.studies import Builder, dataset, read_cells, record, words
+
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+PAPER = tomllib.loads((resources.files("datjax.reporting") / "published.toml").read_text("utf-8"))
+
+# The column "Avg" of Table 1, which the package does not store.
+AVERAGES = (
+    "63.5 62.5 62.6 65.2 61.9 63.7 61.9 62.9 62.0 52.6 62.9 61.5 61.2 63.3 62.6 58.2 61.8 66.4"
+)
+
+
+def means(row):
+    return [float(text.partition("±")[0]) for text in row.split()]
+
+
+def benchmarks(folder, **rules):
+    datasets = {
+        name: dataset(BENCHMARKS[name].domains, benchmark=True, rule=rule.replace("_", "-"))
+        for name, rule in rules.items()
+    }
+    return Builder(folder, **datasets)
+
+
+def dat(eps, alpha, norm="l2"):
+    space = {"eps": Range(1.0, LogUniform(*eps)), "alpha": Range(0.1, LogUniform(*alpha))}
+    return Method(algorithm="dat", space=space | {"norm": Range(norm)})
+
+
+def figures(cell):
+    return [(one["source"], one["mean"], one["stderr"]) for one in cell["paper"]]
+
+
+def test_the_figures_add_up_to_the_averages_that_the_paper_prints():
+    for table in PAPER["tables"]:
+        rows = [means(row) for row in table["rows"].values() if "?" not in row]
+        if table["name"] == "Table 1":
+            assert [*map(statistics.fmean, rows)] == pytest.approx(means(AVERAGES), abs=0.051)
+        for *domains, average in rows if "dataset" in table else ():
+            assert statistics.fmean(domains) == pytest.approx(average, abs=0.101)
+
+
+def test_the_names_are_those_of_the_command_line():
+    for name, protocol in PAPER["protocols"].items():
+        source = BENCHMARKS[name]
+        assert tuple(protocol["domains"]) == (source.test_domains or source.domains)
+    assert {name for table in PAPER["tables"] for name in table["rows"]} <= set(ALGORITHMS)
+
+
+def test_the_rule_picks_the_table(datjax, tmp_path):
+    study = benchmarks(tmp_path, cmnist="oracle")
+    study.fill("erm", [[70] * 3]).fill("irm", [[70] * 3]).fill("fish", [[70] * 3]).write()
+    oracle = read_cells(datjax, tmp_path, "--against", "paper")
+    assert figures(oracle["erm", "-90%"]) == [("Table 7b", 30.0, 0.3)]
+    assert figures(oracle["erm", "average"]) == [("Table 7b", 58.5, 0.3)]
+    assert figures(oracle["fish", "average"]) == figures(oracle["irm", "-90%"]) == []
+
+    other = read_cells(datjax, tmp_path, "--against", "paper", "--select", "training-domain")
+    assert figures(other["erm", "-90%"]) == [("Table 7a", 10.0, 0.0)]
+    (irm,) = other["irm", "average"]["paper"]
+    assert irm["mean"] == 70.2
+    assert "rule training-domain (paper: oracle)" in irm["protocol_differences"]
+
+
+def test_shows_both_of_the_papers_figures_for_erm(datjax, tmp_path):
+    benchmarks(tmp_path, pacs="training_domain").fill("erm", [[70] * 4]).write()
+    printed = words(datjax("report", tmp_path, "--against", "paper").out)
+    assert "Table 8a 80.5 ± 0.8 74.2 ± 0.5 94.7 ± 0.5 72.9 ± 2.1 80.6 ± 0.6" in printed
+    assert "Table 1 81.5 ± 0.0" in printed
+
+
+def test_an_average_over_some_domains_has_no_published_twin(datjax, tmp_path):
+    study = benchmarks(tmp_path, pacs="training_domain")
+    study.add("dat", (3,), [70] * 4, hparams={"model": "resnet50"}, method=dat((0, 1), (-2, 1)))
+    cells = read_cells(datjax, study.write(), "--against", "paper")
+    assert cells["dat", "average"]["paper"] == []
+    assert cells["dat", "sketch"]["paper"][0]["protocol_differences"] == [
+        "domains sketch (paper: art_painting, cartoon, photo, sketch)",
+        "draws 1 (paper: 20)",
+        "trials 1 (paper: 3)",
+        "model resnet50 (paper: resnet18)",
+        "steps 1 (paper: 10000)",
+        "eps log10 [0, 1] (paper: log10 [-1, 2])",
+    ]
+
+
+def test_the_papers_own_protocol_does_not_differ(datjax, tmp_path):
+    study = benchmarks(tmp_path, nico="ood_validation")
+    settings = {"model": "resnet18", "weights": None, "steps": 8001, "norm": "l2"}
+    about = {"val_envs": (2,), "hparams": settings, "method": dat((-2, -1), (-4, -3))}
+    for index in range(60):
+        study.add("dat", (3,), [70] * 4, draw=index // 3, trial=index % 3, **about)
+    printed = words(datjax("report", study.write(), "--against", "paper").out)
+    assert "72.6 ± 1.7" in printed
+    assert "The protocol is the same" in printed
+
+
+def test_a_variant_is_matched_by_its_ranges(datjax, tmp_path):
+    study = benchmarks(tmp_path, nico="ood_validation")
+    for label, norm in {"round": "l2", "square": "linf"}.items():
+        study.add(label, (3,), [70] * 4, val_envs=(2,), method=dat((-1, 0), (-3, -2), norm))
+    cells = read_cells(datjax, study.write(), "--against", "paper")
+    assert figures(cells["round", "test"]) == [("Table 2", 71.2, 0.4)]
+    assert figures(cells["square", "test"]) == [("Table 3", 72.5, 1.6)]
+
+
+def test_single_sources_have_their_own_tables(datjax, tmp_path):
+    study = benchmarks(tmp_path, cmnist="oracle", terra="training_domain")
+    for name, count in {"cmnist": 3, "terra": 4}.items():
+        for source in range(count):
+            others = tuple(env for env in range(count) if env != source)
+            study.add("dat", others, [70] * count, dataset=name, kind="single-source")
+    printed = words(datjax("report", study.write(), "--against", "paper").out)
+    assert "Table 12 54.0 61.2 22.7 46.0" in printed
+    assert "Table 12 21.4 26.1 28.1" in printed
+    assert "paper 46.0 28.1" in printed
+
+
+def test_a_users_folder_named_like_a_benchmark_has_no_figures(datjax, tmp_path):
+    Builder(tmp_path, pacs=dataset()).fill("erm", [[70] * 3]).write()
+    assert "no figure" in datjax("report", tmp_path, "--against", "paper").out
+
+
+@pytest.mark.parametrize(
+    "name", ["table1", "table2-3", "table7-9", "table11-12", "table13", "imagenet9"]
+)
+def test_each_experiment_follows_the_protocol_of_its_figures(name):
+    """The experiment files and the published protocols were written apart, from the paper."""
+    manifest = plan_study(
+        read_config(EXPERIMENTS / f"{name}.toml"), Config(draws=1, trials=1)
+    ).manifest
+    results = [
+        Result(run, Path(), "done", [record(0, [70] * 4) | {"hparams": manifest.values(run)}])
+        for run in manifest.runs
+    ]
+    found = {
+        (board.name, row.label): departures(board, row, published(board, row)[0])
+        for board in boards(Study(Path(), manifest, results))
+        for row in board.rows
+    }
+    assert found
+    assert found == {key: ["draws 1 (paper: 20)", "trials 1 (paper: 3)"] for key in found}
