@@ -15,7 +15,7 @@ from workloads import Size
 
 from datjax.data.domains import DomainData
 from datjax.study.execution.ahead import by_compiled_step
-from datjax.study.execution.jobs import Workshop
+from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
 from datjax.study.execution.running import keep_compilations, run_study
 from datjax.study.planning.config import Config, parse
@@ -59,9 +59,9 @@ def cold_study(plan: Plan, folder: Path) -> tuple[float, list[Result]]:
     return seconds, results
 
 
-def workshop_for(plan: Plan, folder: Path) -> Workshop:
+def builder_for(plan: Plan, folder: Path) -> JobBuilder:
     machine = Machine(cache_dir=folder / "cache", devices=1)
-    return Workshop(plan.manifest, plan.plugins, machine, plan.sources)
+    return JobBuilder(plan.spec, plan.plugins, machine, plan.sources)
 
 
 def step(folder: Path, size: Size, model: str, algorithm: str) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def step(folder: Path, size: Size, model: str, algorithm: str) -> dict[str, Any]
     if algorithm == "simultaneous":
         algorithm, settings = "dat", settings | {"order": "simultaneous"}
     plan = plan_for(folder, size, model, settings, algorithm=algorithm)
-    job, _ = workshop_for(plan, folder).job(plan.manifest.runs[0])
+    job, _ = builder_for(plan, folder).job(plan.spec.runs[0])
     began = time.perf_counter()
     job.compiled()
     compiling = time.perf_counter() - began
@@ -91,8 +91,8 @@ def step(folder: Path, size: Size, model: str, algorithm: str) -> dict[str, Any]
 def run(folder: Path, size: Size, model: str) -> dict[str, Any]:
     """Two runs of a study. The first also decodes the data and compiles."""
     plan = plan_for(folder, size, model, {})
-    manifest = plan.manifest.model_copy(update={"runs": plan.manifest.runs[1::-1]})
-    seconds, (_, second) = cold_study(dataclasses.replace(plan, manifest=manifest), folder)
+    spec = plan.spec.model_copy(update={"runs": plan.spec.runs[1::-1]})
+    seconds, (_, second) = cold_study(dataclasses.replace(plan, spec=spec), folder)
     warm = second.outcome["seconds"]
     return {"seconds": warm, "cold_seconds": seconds - warm}
 
@@ -107,10 +107,10 @@ def search(folder: Path, size: Size) -> dict[str, Any]:
         folder, size, "mnist-cnn", {"steps": own["steps"]}, draws=own["draws"], search=ranges
     )
     seconds, results = cold_study(plan, folder)
-    workshop, busy = workshop_for(plan, folder), 0.0
-    groups = by_compiled_step(workshop, plan.manifest.runs)
+    builder, busy = builder_for(plan, folder), 0.0
+    groups = by_compiled_step(builder, plan.spec.runs)
     for group in groups:
-        one_step, one_evaluation = device_seconds(workshop.job(group[0])[0], size["window"])
+        one_step, one_evaluation = device_seconds(builder.job(group[0])[0], size["window"])
         busy += len(group) * (own["steps"] * one_step + len(results[0].records) * one_evaluation)
     counts = {"runs": len(results), "compiled_steps": len(groups)}
     return {"seconds": seconds, "busy_seconds": busy} | counts
@@ -120,7 +120,7 @@ def device_seconds(job: Job, window: int) -> tuple[float, float]:
     """Of a step and of an evaluation, with the host's work done beforehand or left out."""
     training, placement = Training(job, Hooks()), job.program.placement
     length, calls = training.length, math.ceil(window / training.length)
-    (examples,) = job.feed.send([job.sampler.batches(range(length))], placement, axis=1)
+    (examples,) = job.loader.send([job.sampler.batches(range(length))], placement, axis=1)
     steps = Steps(examples, *placement.put((np.ones(length, np.float32), np.ones(length, bool))))
     rows = np.concatenate([part for split in job.splits.values() for part in split])
     task = job.program.task
@@ -135,7 +135,9 @@ def device_seconds(job: Job, window: int) -> tuple[float, float]:
         jax.block_until_ready(carry)
         stepped = time.perf_counter()
         list(
-            evaluation.predict_rows(job.program, training.hp, carry.weights, job.feed, batch, rows)
+            evaluation.predict_rows(
+                job.program, training.hp, carry.weights, job.loader, batch, rows
+            )
         )
     return (stepped - began) / (calls * length), time.perf_counter() - stepped
 

@@ -16,7 +16,7 @@ from datjax.inference.saved import SavedModel
 from datjax.models.weights import LEAF_NAMES
 from datjax.plugins import Plugin
 from datjax.training.flatten import to_arrays
-from datjax.training.model_spec import Card, find_algorithm
+from datjax.training.model_spec import ModelSpec, find_algorithm
 
 SMALL = ("--model", "mlp", "--steps", 20, "--set", "width=8", "eval_every=10", "lr=0.02")
 COLUMNS = ("--label", "y", "--domain", "site")
@@ -78,7 +78,7 @@ def read_csv(text):
 
 def untrained(model, algorithm="erm", size=16, **settings):
     """Random weights, drawn without compiling anything."""
-    card = Card(
+    model_spec = ModelSpec(
         algorithm=algorithm,
         model=model,
         settings=settings,
@@ -88,7 +88,7 @@ def untrained(model, algorithm="erm", size=16, **settings):
         domain_size=1,
     )
     init, random = find_algorithm(algorithm).init, np.random.default_rng(0)
-    state = jax.eval_shape(lambda: init(card.task(), card.hparams(), jax.random.key(0)))
+    state = jax.eval_shape(lambda: init(model_spec.task(), model_spec.hparams(), jax.random.key(0)))
 
     def draw(path, leaf):
         if path[-1].key in ("scale", "var"):
@@ -104,7 +104,7 @@ def untrained(model, algorithm="erm", size=16, **settings):
         "trial": 0,
         "step": 0,
     }
-    return SavedModel(card, to_arrays(weights), origin)
+    return SavedModel(model_spec, to_arrays(weights), origin)
 
 
 def write_resnet_weights(path):

@@ -17,7 +17,7 @@ TINY = ("--steps", 21, "--set", "eval_every=10", "eval_limit=64", "width=16", "b
 
 
 def plan(file=None, **flags):
-    return plan_study(parse(Config, file or {}, "file"), parse(Config, flags, "flags")).manifest
+    return plan_study(parse(Config, file or {}, "file"), parse(Config, flags, "flags")).spec
 
 
 def records(folder):

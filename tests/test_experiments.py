@@ -16,7 +16,7 @@ NAMES = sorted(path.stem for path in FOLDER.glob("*.toml"))
 
 
 def planned(name):
-    return plan_study(read_config(FOLDER / f"{name}.toml"), Config()).manifest
+    return plan_study(read_config(FOLDER / f"{name}.toml"), Config()).spec
 
 
 @pytest.mark.parametrize(
@@ -68,13 +68,13 @@ def test_the_script_lists_the_experiments(monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_experiment_runs_on_tiny_data(datjax, tmp_path, name):
-    manifest, flags = planned(name), []
-    for data in manifest.datasets.keys() - {"tinted-digits"}:
+    spec, flags = planned(name), []
+    for data in spec.datasets.keys() - {"tinted-digits"}:
         write_tiny(data, tmp_path / "data")
-    if any("image_size" in m.space for ms in manifest.methods.values() for m in ms.values()):
+    if any("image_size" in m.space for ms in spec.methods.values() for m in ms.values()):
         flags = ["--image-size", 8, "--augment", "none"]
     # Compiling is the cost here, so a first data set has every method and the others have one.
-    for number, (data, methods) in enumerate(manifest.methods.items()):
+    for number, (data, methods) in enumerate(spec.methods.items()):
         datjax(
             *("run", FOLDER / f"{name}.toml", "--data", data, "--data-dir", tmp_path / "data"),
             *("--draws", 1, "--trials", 1, "--steps", 2, "--model", "mlp", "--no-frozen"),
@@ -84,7 +84,7 @@ def test_each_experiment_runs_on_tiny_data(datjax, tmp_path, name):
             *("--keep", "none", "--out", tmp_path / "study"),
         )
     assert {result.status for result in read_study(tmp_path / "study").results} == {"done"}
-    assert {cell["dataset"] for cell in cells(datjax, tmp_path / "study")} >= set(manifest.datasets)
+    assert {cell["dataset"] for cell in cells(datjax, tmp_path / "study")} >= set(spec.datasets)
 
 
 @pytest.mark.slow

@@ -34,17 +34,11 @@ from datjax.algorithms import (
     vrex,
     wrm,
 )
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Output,
-    Task,
-    TrainState,
-    descend,
-    forward,
-)
+from datjax.algorithms.base import Batch, HParams, Output, Task, TrainState
+from datjax.algorithms.network import forward
+from datjax.algorithms.optimiser import descend
 from datjax.algorithms.penalised import from_penalty
+from datjax.algorithms.record import Algorithm
 from datjax.settings import Choice, LogUniform, Uniform, hparam
 
 __all__ = [

@@ -8,21 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms import erm
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Metrics,
-    Output,
-    PyTree,
-    Refresh,
-    Task,
-    TrainState,
-    forward,
-    init_network,
-    require_numeric,
-    start_state,
-)
+from datjax.algorithms.base import Batch, HParams, Metrics, Output, PyTree, Task, TrainState
+from datjax.algorithms.network import forward, init_network
+from datjax.algorithms.record import Algorithm, Refresh, start_state
+from datjax.algorithms.requirements import require_numeric
 from datjax.errors import UserError
 from datjax.objectives import iterate, risks
 from datjax.settings import Choice, LogUniform, Uniform, hparam

@@ -4,18 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    apply_gradient,
-    bind_risk,
-    needs,
-)
+from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import bind_risk
+from datjax.algorithms.optimiser import apply_gradient
+from datjax.algorithms.record import Algorithm
+from datjax.algorithms.requirements import needs
 from datjax.settings import Uniform, hparam
 
 

@@ -9,23 +9,11 @@ from flax import linen as nn
 from jax import Array
 from jax.typing import DTypeLike
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    bind_risk,
-    descend,
-    init_network,
-    predict_logits,
-    require_images,
-    run_module,
-    start_state,
-)
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import bind_risk, init_network, run_module
+from datjax.algorithms.optimiser import descend
+from datjax.algorithms.record import Algorithm, predict_logits, start_state
+from datjax.algorithms.requirements import require_images
 from datjax.models.layers import BatchNorm, Conv, cast, widen
 from datjax.objectives import over_domains
 from datjax.settings import hparam

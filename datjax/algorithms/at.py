@@ -1,18 +1,11 @@
 """Adversarial training (Madry et al., 2018): a new perturbation for each example, by PGD."""
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    Loss,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    descend,
-    network,
-    require_numeric,
-)
+from datjax.algorithms.base import Batch, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import network
+from datjax.algorithms.optimiser import descend
 from datjax.algorithms.perturbed import BallParams
+from datjax.algorithms.record import Algorithm
+from datjax.algorithms.requirements import require_numeric
 from datjax.objectives import at_loss
 from datjax.settings import LogUniform, hparam
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import Task, require_images
+from datjax.algorithms.base import Task
 from datjax.algorithms.perturbed import (
     DATParams,
     Perturbation,
@@ -11,6 +11,7 @@ from datjax.algorithms.perturbed import (
     pixel_units,
     shifted_loss,
 )
+from datjax.algorithms.requirements import require_images
 from datjax.errors import UserError
 from datjax.settings import LogUniform, hparam
 

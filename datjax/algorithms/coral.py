@@ -4,8 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms import mmd
-from datjax.algorithms.base import Output, needs
+from datjax.algorithms.base import Output
 from datjax.algorithms.penalised import from_penalty
+from datjax.algorithms.requirements import needs
 
 
 def penalty(hp: mmd.MMDParams, output: Output, y: Array) -> Array:

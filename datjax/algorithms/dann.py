@@ -7,23 +7,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    adam_init,
-    adam_step,
-    feature_count,
-    forward,
-    init_network,
-    needs,
-    start_state,
-)
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import feature_count, forward, init_network
+from datjax.algorithms.optimiser import adam_init, adam_step
+from datjax.algorithms.record import Algorithm, start_state
+from datjax.algorithms.requirements import needs
 from datjax.models.mlp import MLP
 from datjax.objectives import cross_entropy, input_gradients, over_domains, risks
 from datjax.settings import Choice, LogUniform, hparam

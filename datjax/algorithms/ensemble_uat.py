@@ -7,16 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms import uat
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    predict_logits,
-)
+from datjax.algorithms.base import Batch, Metrics, PyTree, Task, TrainState
 from datjax.algorithms.perturbed import check_order
+from datjax.algorithms.record import Algorithm, predict_logits
 
 
 def member(tree: PyTree, index: int) -> PyTree:

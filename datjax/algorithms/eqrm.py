@@ -7,20 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.stats import norm
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    descend,
-    forward,
-    needs,
-    restart_adam,
-)
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import forward
+from datjax.algorithms.optimiser import descend, restart_adam
+from datjax.algorithms.record import Algorithm
+from datjax.algorithms.requirements import needs
 from datjax.objectives import risks
 from datjax.perturbations import l2_norm
 from datjax.settings import LogUniform, Uniform, hparam

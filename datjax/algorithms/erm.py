@@ -1,17 +1,9 @@
 """Empirical risk minimisation: the mean risk over the training domains."""
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    bind_risk,
-    descend,
-)
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import bind_risk
+from datjax.algorithms.optimiser import descend
+from datjax.algorithms.record import Algorithm
 
 
 def step(

@@ -3,16 +3,9 @@
 import jax
 
 from datjax.algorithms import erm
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    needs,
-)
+from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.record import Algorithm
+from datjax.algorithms.requirements import needs
 from datjax.settings import Choice, hparam
 
 

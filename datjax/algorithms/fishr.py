@@ -4,24 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    Output,
-    PyTree,
-    Task,
-    TrainState,
-    descend,
-    feature_count,
-    forward,
-    init_network,
-    needs,
-    restart_adam,
-    start_state,
-)
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, Output, PyTree, Task, TrainState
+from datjax.algorithms.network import feature_count, forward, init_network
+from datjax.algorithms.optimiser import descend, restart_adam
+from datjax.algorithms.record import Algorithm, start_state
+from datjax.algorithms.requirements import needs
 from datjax.objectives import risks
 from datjax.settings import LogUniform, Uniform, hparam
 

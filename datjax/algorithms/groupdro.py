@@ -5,21 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    descend,
-    forward,
-    init_network,
-    needs,
-    start_state,
-)
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import forward, init_network
+from datjax.algorithms.optimiser import descend
+from datjax.algorithms.record import Algorithm, start_state
+from datjax.algorithms.requirements import needs
 from datjax.objectives import risks
 from datjax.settings import LogUniform, hparam
 

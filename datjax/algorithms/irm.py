@@ -2,8 +2,9 @@
 
 from jax import Array
 
-from datjax.algorithms.base import HParams, Output, Task, require
+from datjax.algorithms.base import HParams, Output, Task
 from datjax.algorithms.penalised import Penalty, from_penalties
+from datjax.algorithms.requirements import require
 from datjax.objectives import Estimator, irm_penalty
 from datjax.settings import LogUniform, hparam
 

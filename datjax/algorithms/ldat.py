@@ -7,10 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import (
-    Task,
-    require_images,
-)
+from datjax.algorithms.base import Task
 from datjax.algorithms.perturbed import (
     Perturbation,
     PixelParams,
@@ -18,6 +15,7 @@ from datjax.algorithms.perturbed import (
     pixel_units,
     shifted_loss,
 )
+from datjax.algorithms.requirements import require_images
 from datjax.perturbations import ascent_step, project
 from datjax.settings import LogUniform, Uniform, hparam
 

@@ -4,19 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    descend,
-    forward,
-    needs,
-)
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import forward
+from datjax.algorithms.optimiser import descend
+from datjax.algorithms.record import Algorithm
+from datjax.algorithms.requirements import needs
 from datjax.objectives import risks
 from datjax.settings import LogUniform, hparam
 

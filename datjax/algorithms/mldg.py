@@ -4,20 +4,11 @@ import jax
 import optax
 from jax import Array
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    adam_init,
-    adam_step,
-    apply_gradient,
-    bind_risk,
-    require,
-)
+from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import bind_risk
+from datjax.algorithms.optimiser import adam_init, adam_step, apply_gradient
+from datjax.algorithms.record import Algorithm
+from datjax.algorithms.requirements import require
 from datjax.settings import LogUniform, hparam
 
 

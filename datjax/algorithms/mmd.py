@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import HParams, Output, needs
+from datjax.algorithms.base import HParams, Output
 from datjax.algorithms.penalised import from_penalty
+from datjax.algorithms.requirements import needs
 from datjax.settings import LogUniform, hparam
 
 PRECISIONS = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3)  # the kernel is a sum of Gaussians

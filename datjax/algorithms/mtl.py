@@ -4,24 +4,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import (
     classify,
-    descend,
     encode,
     feature_count,
     featurize,
     init_head,
     init_network,
-    start_state,
 )
+from datjax.algorithms.optimiser import descend
+from datjax.algorithms.record import Algorithm, start_state
 from datjax.objectives import risks
 from datjax.settings import Choice, hparam
 

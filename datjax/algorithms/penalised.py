@@ -7,20 +7,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    Output,
-    PyTree,
-    Task,
-    TrainState,
-    descend,
-    forward,
-    restart_adam,
-)
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, Output, PyTree, Task, TrainState
+from datjax.algorithms.network import forward
+from datjax.algorithms.optimiser import descend, restart_adam
+from datjax.algorithms.record import Algorithm
 from datjax.objectives import risks
 
 

@@ -8,21 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    apply_gradient,
-    descend,
-    init_state,
-    network,
-    require_numeric,
-)
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import network
+from datjax.algorithms.optimiser import apply_gradient, descend
+from datjax.algorithms.record import Algorithm, init_state
+from datjax.algorithms.requirements import require_numeric
 from datjax.errors import UserError
 from datjax.models.layers import per_channel
 from datjax.objectives import Bounds, Model, dat_loss

@@ -3,19 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Loss,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    classify,
-    descend,
-    featurize,
-)
+from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import classify, featurize
+from datjax.algorithms.optimiser import descend
+from datjax.algorithms.record import Algorithm
 from datjax.objectives import cross_entropy, risks
 from datjax.settings import Uniform, hparam
 

@@ -8,23 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    adam_init,
-    adam_step,
-    classify,
-    feature_count,
-    featurize,
-    init_head,
-    init_network,
-    start_state,
-)
+from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import classify, feature_count, featurize, init_head, init_network
+from datjax.algorithms.optimiser import adam_init, adam_step
+from datjax.algorithms.record import Algorithm, start_state
 from datjax.errors import UserError
 from datjax.objectives import cross_entropy
 from datjax.settings import LogUniform, hparam

@@ -2,8 +2,9 @@
 
 from jax import Array
 
-from datjax.algorithms.base import HParams, Output, needs
+from datjax.algorithms.base import HParams, Output
 from datjax.algorithms.penalised import from_penalty
+from datjax.algorithms.requirements import needs
 from datjax.objectives import risks
 from datjax.settings import LogUniform, hparam
 

@@ -3,17 +3,10 @@
 from jax import Array
 
 from datjax.algorithms import erm
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    network,
-    require_numeric,
-)
+from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import network
+from datjax.algorithms.record import Algorithm
+from datjax.algorithms.requirements import require_numeric
 from datjax.objectives import input_gradients, iterate
 from datjax.settings import LogUniform, hparam
 

@@ -51,8 +51,8 @@ def fit(
         asked = {"data": str(file), "algorithm": algorithm, "test_domain": "none", **reading}
         asked |= {"draws": draws, "seed": seed, "metric": metric, "select": select, "set": settings}
         plan = plan_study(Config(), parse(Config, asked, "the arguments of fit"))
-        ((name, dataset),) = plan.manifest.datasets.items()
-        methods = list(plan.manifest.methods[name])
+        ((name, dataset),) = plan.spec.datasets.items()
+        methods = list(plan.spec.methods[name])
         if len(methods) != 1:
             raise UserError("fit trains one algorithm. To compare several, use `datjax run`.")
         check_final(dataset.domains)
@@ -61,7 +61,7 @@ def fit(
         run_study(plan, folder, Machine(devices=devices))
         path = find_model(folder, Wanted(name, methods[0], "none", "all", seed))
         saved = read_model(path, trust=True)  # any code in it is the caller's own
-        labels = original_labels(saved.card.classes, y).tolist()
+        labels = original_labels(saved.spec.classes, y).tolist()
         if all(isinstance(label, bool | int | float | str) for label in labels):  # JSON's types
             saved = dataclasses.replace(saved, labels=labels)
             write_model(path, saved)

@@ -28,7 +28,7 @@ class Model:
     @property
     def classes(self) -> np.ndarray:
         """The labels, in the order of `predict_proba`'s columns."""
-        labels = self._saved.labels or self._saved.card.classes
+        labels = self._saved.labels or self._saved.spec.classes
         return np.array(labels, None if len(set(map(type, labels))) == 1 else object)
 
     def predict(self, x: Any) -> np.ndarray:
@@ -37,7 +37,7 @@ class Model:
 
     def predict_proba(self, x: Any) -> np.ndarray:
         """Probabilities, as `[example, class]`."""
-        raw = self._saved.card.preprocessing.convert(x)
+        raw = self._saved.spec.preprocessing.convert(x)
         if caveat := batch_caveat(self._saved):
             warnings.warn(caveat, stacklevel=2)
         return probabilities(self._saved, raw)

@@ -12,12 +12,10 @@ from datjax.study.records import Keep
 
 
 def print_plan(plan: Plan, folder: Path, keep: Keep) -> None:
-    manifest = plan.manifest
-    missing = set(unfinished(folder, manifest.runs))
-    lines = [
-        f"{'to do' if run in missing else 'ended'}  {title(manifest, run)}" for run in manifest.runs
-    ]
-    for name, methods in manifest.methods.items():
+    spec = plan.spec
+    missing = set(unfinished(folder, spec.runs))
+    lines = [f"{'to do' if run in missing else 'ended'}  {title(spec, run)}" for run in spec.runs]
+    for name, methods in spec.methods.items():
         settings = {
             label: {
                 key: f"grid {list(m.grid[key])}" if key in m.grid else str(values)
@@ -27,12 +25,12 @@ def print_plan(plan: Plan, folder: Path, keep: Keep) -> None:
         }
         first, *rest = settings.values()
         shared = {key: v for key, v in first.items() if all(own.get(key) == v for own in rest)}
-        lines += ["", f"{name}, selected by {manifest.datasets[name].rule}"]
+        lines += ["", f"{name}, selected by {spec.datasets[name].rule}"]
         lines += [f"  {key} = {value}" for key, value in shared.items()]
         for label, own in settings.items():
             lines += [f"  {label}.{key} = {v}" for key, v in own.items() if key not in shared]
     stored, cached = footprint(plan, keep)
     cache = f", and the decoded images {decimal(cached)} in the cache" if cached else ""
-    lines += ["", f"{len(manifest.runs):,} runs, {len(missing):,} to do."]
+    lines += ["", f"{len(spec.runs):,} runs, {len(missing):,} to do."]
     lines += [f"With --keep {keep}, {folder} will take about {decimal(stored)}{cache}."]
     typer.echo("\n".join(lines))

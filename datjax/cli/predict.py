@@ -50,14 +50,14 @@ def predict(
 
     options = flags.data_options(context.params)
     (model,) = choosing.open_models(context, location, trust)
-    names, raw = model.card.preprocessing.read(inputs, options, log.warning)
+    names, raw = model.spec.preprocessing.read(inputs, options, log.warning)
     if caveat := batch_caveat(model):
         log.warning(caveat)
     with counting("Predicting", len(raw)) as on_rows:
         shares = probabilities(model, raw, on_rows)
 
     render = {Format.TABLE: as_table, Format.CSV: as_csv, Format.JSON: as_json}[format]
-    lines = render(Predictions(model.origin, model.card.classes, names, shares))
+    lines = render(Predictions(model.origin, model.spec.classes, names, shares))
     # UTF-8 whatever the locale; a file's name keeps its bytes even where they are no text.
     sys.stdout.buffer.writelines(line.encode(errors="surrogateescape") for line in lines)
     sys.stdout.buffer.flush()

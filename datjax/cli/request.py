@@ -25,7 +25,7 @@ class Request(NamedTuple):
     studied: str | None = None  # with --from, the fingerprint of the data that were scored
 
     def default_folder(self, plan: Plan) -> Path:
-        names = "+".join(plan.manifest.datasets)
+        names = "+".join(plan.spec.datasets)
         return Path("runs") / (self.name or (names if names.strip(".") else slug(names)))
 
     def about(self) -> str | None:

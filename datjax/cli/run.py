@@ -125,7 +125,7 @@ def run(
     from datjax.study.execution.launch_hosts import connected
     from datjax.study.execution.machine import Machine
     from datjax.study.execution.running import keep_compilations, run_study
-    from datjax.study.planning.merging import grown
+    from datjax.study.planning.merging import merged
     from datjax.study.planning.plan import plan_study
 
     launcher = choose(launcher, ("local", "slurm"), "launcher")
@@ -153,7 +153,7 @@ def run(
     plan = plan_study(request.file, request.flags, machine.cache_dir)
     folder = user_path(out or request.default_folder(plan))
     if dry_run:
-        grown(folder, plan.manifest)
+        merged(folder, plan.spec)
         print_plan(plan, folder, machine.keep)
         return
 
@@ -170,10 +170,10 @@ def run(
 
 def _conclude(request: "Request", plan: "Plan", folder: Path) -> None:
     from datjax.cli.report import report
-    from datjax.study.spec import read_manifest
+    from datjax.study.spec import read_spec
 
-    stored, other_rules = read_manifest(folder).datasets, set()
-    for name, asked in plan.manifest.datasets.items():
+    stored, other_rules = read_spec(folder).datasets, set()
+    for name, asked in plan.spec.datasets.items():
         if asked.rule != stored[name].rule:
             other_rules.add(asked.rule)
             log.warning(

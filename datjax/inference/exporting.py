@@ -29,7 +29,7 @@ def serialized(model: SavedModel) -> bytes:
     def probabilities(raw: Array) -> Array:
         return jax.nn.softmax(model.logits(model.variables, raw))
 
-    form = model.card.preprocessing
+    form = model.spec.preprocessing
     batch = model.algorithm.eval_batch or jax.export.symbolic_shape("batch")[0]
     raw = jax.ShapeDtypeStruct((batch, *form.raw_shape), form.raw_dtype)
     try:
@@ -46,7 +46,7 @@ def serialized(model: SavedModel) -> bytes:
 
 def checked_difference(model: SavedModel, artefact: bytes) -> float:
     """The largest difference between the probabilities of the two, on random inputs."""
-    raw = _random_rows(model.card.preprocessing, model.algorithm.eval_batch or CHECKED_ROWS)
+    raw = _random_rows(model.spec.preprocessing, model.algorithm.eval_batch or CHECKED_ROWS)
     found = jax.export.deserialize(bytearray(artefact)).call(raw)
     expected = jax.nn.softmax(model.compiled(model.variables, raw))
     if not (largest := float(np.abs(np.subtract(found, expected)).max())) <= TOLERANCE:
@@ -59,7 +59,7 @@ def checked_difference(model: SavedModel, artefact: bytes) -> float:
 
 def description(model: SavedModel) -> dict[str, Any]:
     """What a caller must know, and the artefact cannot say."""
-    form = model.card.preprocessing
+    form = model.spec.preprocessing
     shape = [model.algorithm.eval_batch, *form.raw_shape]
     given: dict[str, Any] = {"kind": form.kind, "dtype": form.raw_dtype.name, "shape": shape}
     if isinstance(form, ImagePreprocessing):
@@ -68,7 +68,7 @@ def description(model: SavedModel) -> dict[str, Any]:
         given["columns"] = [{"name": c.name, "categories": c.categories} for c in form.columns]
     return {
         "input": given,
-        "classes": model.labels or model.card.classes,
+        "classes": model.labels or model.spec.classes,
         "platforms": PLATFORMS,
         "model": model.origin,
         "versions": {"datjax": __version__, "jax": jax.__version__},

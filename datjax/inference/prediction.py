@@ -18,7 +18,7 @@ def batches(model: SavedModel, count: int) -> list[np.ndarray]:
     if size := model.algorithm.eval_batch:
         rows = np.random.RandomState(0).permutation(count)
     else:
-        size = batch_size(model.card.preprocessing.input_shape, on_devices(1), count)
+        size = batch_size(model.spec.preprocessing.input_shape, on_devices(1), count)
         rows = np.arange(count)
     return [rows[first : first + size] for first in range(0, count, size)]
 
@@ -27,7 +27,7 @@ def probabilities(
     model: SavedModel, raw: np.ndarray, on_rows: Callable[[int], object] = lambda done: None
 ) -> np.ndarray:
     """`[row, class]`. Only one batch of `raw`, which may be memory-mapped, is read at a time."""
-    logits, done = np.empty((len(raw), len(model.card.classes))), 0
+    logits, done = np.empty((len(raw), len(model.spec.classes))), 0
     for rows in (parts := batches(model, len(raw))):
         # A power of two, so that few shapes are ever compiled.
         padded = np.resize(rows, 1 << (len(parts[0]) - 1).bit_length())

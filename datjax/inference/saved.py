@@ -1,4 +1,4 @@
-"""A trained model as one safetensors file, with its card in the file's header."""
+"""A trained model as one safetensors file, with its spec in the file's header."""
 
 import dataclasses
 import json
@@ -16,52 +16,52 @@ import safetensors.numpy
 from jax import Array
 
 from datjax import __version__
-from datjax.algorithms.base import Algorithm, predict_logits
+from datjax.algorithms.record import Algorithm, predict_logits
 from datjax.errors import UserError
 from datjax.files import FORMAT, check_format, replacing
 from datjax.phrases import some
 from datjax.plugins import Plugin
 from datjax.training.flatten import Arrays, from_arrays
-from datjax.training.model_spec import Card, find_algorithm, find_featurizer, variable_shapes
+from datjax.training.model_spec import ModelSpec, find_algorithm, find_featurizer, variable_shapes
 from datjax.training.step import Weights
 
 
 @dataclass(frozen=True, eq=False)
 class SavedModel:
-    card: Card
+    spec: ModelSpec
     arrays: Arrays  # params/…, stats/…, a frozen model's backbone/…, and any deltas
     origin: dict[str, Any]  # data set, method, test domains, draw, trial, step and rule
     labels: Sequence[bool | int | float | str] | None = None  # the classes as `fit` was given them
 
     @cached_property
     def algorithm(self) -> Algorithm:
-        return find_algorithm(self.card.algorithm)
+        return find_algorithm(self.spec.algorithm)
 
     @cached_property
     def variables(self) -> dict[str, Any]:
         """The argument of `logits`."""
-        card = self.card
+        spec = self.spec
         state = jax.eval_shape(
-            lambda: self.algorithm.init(card.task(), card.hparams(), jax.random.key(0))
+            lambda: self.algorithm.init(spec.task(), spec.hparams(), jax.random.key(0))
         )
         like = Weights(state.params, state.stats)._asdict()
-        if card.feature_scaling:
-            backbone = find_featurizer(card.model, card.settings)
-            like["backbone"] = variable_shapes(backbone, card.preprocessing.input_shape)
+        if spec.feature_scaling:
+            backbone = find_featurizer(spec.model, spec.settings)
+            like["backbone"] = variable_shapes(backbone, spec.preprocessing.input_shape)
         return jax.device_put(from_arrays(self.arrays, like))
 
     def inputs(self, variables: dict[str, Any], raw: Any) -> Array:
         """What the trained part sees."""
-        card, x = self.card, self.card.preprocessing.apply(raw)
-        if card.feature_scaling is None:
+        spec, x = self.spec, self.spec.preprocessing.apply(raw)
+        if spec.feature_scaling is None:
             return x
-        backbone = find_featurizer(card.model, card.settings)
+        backbone = find_featurizer(spec.model, spec.settings)
         features: Any = backbone.apply(variables["backbone"], x, train=False)
-        return card.feature_scaling.apply(features)
+        return spec.feature_scaling.apply(features)
 
     def logits(self, variables: dict[str, Any], raw: Any) -> Array:
         """From raw rows, in float32. A pure function, for `jit` and `export`."""
-        task, hp, x = self.card.task(), self.card.hparams(), self.inputs(variables, raw)
+        task, hp, x = self.spec.task(), self.spec.hparams(), self.inputs(variables, raw)
         return self.algorithm.predict(task, hp, variables["params"], variables["stats"], x)
 
     @cached_property
@@ -70,7 +70,7 @@ class SavedModel:
 
     def __str__(self) -> str:
         origin, held_out = self.origin, " and ".join(self.origin["test_domains"])
-        domains = some(self.card.training_domains) + (f" without {held_out}" if held_out else "")
+        domains = some(self.spec.training_domains) + (f" without {held_out}" if held_out else "")
         return (
             f"{origin['method']}, trained on {domains} (draw {origin['draw']}, "
             f"trial {origin['trial']}, step {origin['step']})"
@@ -79,14 +79,14 @@ class SavedModel:
 
 def without_needless_code(model: SavedModel) -> SavedModel:
     """A user's algorithm that predicts as ERM does is not needed to use its model."""
-    if isinstance(model.card.algorithm, Plugin) and model.algorithm.predict is predict_logits:
-        return dataclasses.replace(model, card=model.card.model_copy(update={"algorithm": "erm"}))
+    if isinstance(model.spec.algorithm, Plugin) and model.algorithm.predict is predict_logits:
+        return dataclasses.replace(model, spec=model.spec.model_copy(update={"algorithm": "erm"}))
     return model
 
 
 def write_model(path: Path, model: SavedModel) -> None:
     header = {"format": FORMAT, "datjax": __version__, "origin": model.origin}
-    header |= {"card": model.card.model_dump(mode="json"), "labels": model.labels}
+    header |= {"card": model.spec.model_dump(mode="json"), "labels": model.labels}
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.numpy.save(model.arrays, {"datjax": json.dumps(header)}))
 
@@ -98,9 +98,9 @@ def read_model(path: Path, trust: bool = False) -> SavedModel:
             header = json.loads(file.metadata()["datjax"])
             check_format(header["format"], f"The model {path}")
             arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
-        card = Card.model_validate(header["card"])
-        model = SavedModel(card, arrays, header["origin"], header.get("labels"))
-        code = [part for part in (card.algorithm, card.model) if isinstance(part, Plugin)]
+        spec = ModelSpec.model_validate(header["card"])
+        model = SavedModel(spec, arrays, header["origin"], header.get("labels"))
+        code = [part for part in (spec.algorithm, spec.model) if isinstance(part, Plugin)]
         if code and not trust:
             raise UserError(
                 f"{path} needs the Python code of {' and '.join(p.file_name for p in code)}, which "

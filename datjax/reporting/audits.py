@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from datjax.metrics import record_key
-from datjax.reporting.scores import Board, Cell, knows_majority, trivial_score
+from datjax.reporting.scores import Cell, Leaderboard, knows_majority, trivial_score
 from datjax.study.selection import mean_score
 
 # Scores closer than this are not told apart: about two standard errors on 10,000 examples.
@@ -22,7 +22,7 @@ class Finding(NamedTuple):
         return f"{self.after(self.claim)}."
 
 
-def warnings(board: Board, cell: Cell) -> list[str]:
+def warnings(board: Leaderboard, cell: Cell) -> list[str]:
     """All that bear on `cell`. An average has those of its domains."""
     if not cell.parts:
         return [*board_warnings(board), *map(str, findings(board, cell))]
@@ -30,7 +30,7 @@ def warnings(board: Board, cell: Cell) -> list[str]:
     return [*board_warnings(board), *inherited]
 
 
-def board_warnings(board: Board) -> list[str]:
+def board_warnings(board: Leaderboard) -> list[str]:
     """With a validation domain, the other domains are not split."""
     if not any(run.val_envs for run in board.columns.values()):
         return []
@@ -43,12 +43,12 @@ def board_warnings(board: Board) -> list[str]:
     return [f"Here {board.rule} chooses on {seen[board.rule]}. Use --select ood-validation."]
 
 
-def findings(board: Board, cell: Cell) -> list[Finding]:
+def findings(board: Leaderboard, cell: Cell) -> list[Finding]:
     checks = (_learned_nothing, _beats_the_ceiling, _gaps)
     return [finding for check in checks for finding in check(board, cell)]
 
 
-def _learned_nothing(board: Board, cell: Cell) -> Iterator[Finding]:
+def _learned_nothing(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
     """Under a reversed cue a coin toss beats every trained model, and a rule can prefer it."""
     metric, found = board.dataset.metric, []
     for chosen in cell.chosen:
@@ -59,14 +59,14 @@ def _learned_nothing(board: Board, cell: Cell) -> Iterator[Finding]:
             found.append((score, trivial))
     if found:
         scores, trivials = zip(*found, strict=True)
-        rival = "the majority class" if knows_majority(cell.chosen[0].result) else "chance"
+        candidate = "the majority class" if knows_majority(cell.chosen[0].result) else "chance"
         yield Finding(
-            f"The chosen model is no better than {rival} on its training domains",
+            f"The chosen model is no better than {candidate} on its training domains",
             f"{_span(scores)} against {_span(trivials)}{_share(len(found), cell)}",
         )
 
 
-def _beats_the_ceiling(board: Board, cell: Cell) -> Iterator[Finding]:
+def _beats_the_ceiling(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
     ceiling = board.dataset.ceiling
     best = [
         max(chosen.record.get(record_key(env, "in")) or 0 for env in chosen.result.run.test_envs)
@@ -81,7 +81,7 @@ def _beats_the_ceiling(board: Board, cell: Cell) -> Iterator[Finding]:
         )
 
 
-def _gaps(board: Board, cell: Cell) -> Iterator[Finding]:
+def _gaps(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
     finished = [result for result in cell.results if result.status == "done"]
     if missing := len(cell.results) - len(finished):
         yield Finding("Unfinished runs are left out", f"{missing} of {len(cell.results)}")

@@ -61,11 +61,11 @@ def gradcam_part(
     options: DataOptions = DEFAULTS,
 ) -> Part:
     """A row for each image: the image, and then each model's map."""
-    explainers, classes = list(map(explainer, models)), models[0].card.classes
+    explainers, classes = list(map(explainer, models)), models[0].spec.classes
     target = None if label is None else classes.index(choose(label, classes, "class"))
     inputs = {
         form: form.read(paths, options, log.warning)
-        for form in dict.fromkeys(model.card.preprocessing for model in models)
+        for form in dict.fromkeys(model.spec.preprocessing for model in models)
     }
     names, originals = next(iter(inputs.values()))
     if not 1 <= len(names) <= MOST_IMAGES:
@@ -79,7 +79,7 @@ def gradcam_part(
             panel.set_title(_label("/".join(PurePath(names[row]).parts[-2:])))
             return
         model = models[column - 1]
-        image = inputs[model.card.preprocessing].raw[row]
+        image = inputs[model.spec.preprocessing].raw[row]
         heat, found, shares = explainers[column - 1](image, target)
         _show(panel, image.mean(axis=-1, keepdims=True) / 255)
         panel.imshow(
@@ -104,7 +104,7 @@ def delta_part(models: Sequence[SavedModel]) -> Part:
     if not having:
         methods = ", ".join(model.origin["method"] for model in models)
         raise UserError(f"--deltas needs a model of dat, uat, ensemble-uat or ldat, not {methods}.")
-    domains = having[0].card.training_domains
+    domains = having[0].spec.training_domains
     if len(domains) > MOST_DOMAINS:
         log.warning("Only the first %d of %d domains are drawn.", MOST_DOMAINS, len(domains))
 
@@ -119,13 +119,13 @@ def delta_part(models: Sequence[SavedModel]) -> Part:
 
 
 def _perturbs_pixels(model: SavedModel) -> bool:
-    return model.card.preprocessing.kind == "images" and not model.card.feature_scaling
+    return model.spec.preprocessing.kind == "images" and not model.spec.feature_scaling
 
 
 def _picture(panel: Axes, model: SavedModel, domain: int) -> str:
     """Grey is no change. A model's domains share one scale, which is returned."""
-    assert model.card.preprocessing.pixels
-    deltas = model.arrays["deltas"] * model.card.preprocessing.pixels.std
+    assert model.spec.preprocessing.pixels
+    deltas = model.arrays["deltas"] * model.spec.preprocessing.pixels.std
     largest = np.abs(deltas).max() or 1
     _show(panel, 0.5 + deltas[domain] / (2 * largest), blank=0.5)
     return f"grey ± {255 * largest:.3g} of 255"
@@ -133,7 +133,7 @@ def _picture(panel: Axes, model: SavedModel, domain: int) -> str:
 
 def _bars(panel: Axes, model: SavedModel, domain: int) -> str:
     """The inputs that δ moves most, over all domains."""
-    form, deltas = model.card.preprocessing, model.arrays["deltas"]
+    form, deltas = model.spec.preprocessing, model.arrays["deltas"]
     deltas = deltas.reshape(len(deltas), -1)
     names = [f"{'feature' if form.pixels else 'input'} {i}" for i in range(deltas.shape[1])]
     if isinstance(form, TablePreprocessing):

@@ -17,9 +17,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from datjax.reporting.document import printable
 from datjax.reporting.report import Report, searched
-from datjax.reporting.scores import Board, Row, estimate, scored_on
+from datjax.reporting.scores import Leaderboard, Row, estimate, scored_on
 from datjax.reporting.tables import measure, number, title
-from datjax.study.records import Study
+from datjax.study.records import StoredStudy
 from datjax.study.selection import Chosen, best_checkpoints, mean_score
 from datjax.study.spec import slug
 
@@ -63,7 +63,7 @@ def pictures(report: Report) -> list[Picture]:
         return [picture for board in report.boards for picture in _of_board(report, board)]
 
 
-def _of_board(report: Report, board: Board) -> Iterator[Picture]:
+def _of_board(report: Report, board: Leaderboard) -> Iterator[Picture]:
     def picture(figure: Figure, about: str, *name: str) -> Picture:
         png = io.BytesIO()
         figure.savefig(png, format="png")
@@ -83,7 +83,7 @@ def _of_board(report: Report, board: Board) -> Iterator[Picture]:
             yield picture(figure, about, "settings", row.label)
 
 
-def by_domain(board: Board, rows: Sequence[Row], ddof: int) -> Figure:
+def by_domain(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
     columns = rows[0].shown
     figure, panels = _panels(len(columns), 5, (1.75, 0.7 + 0.24 * len(rows)), sharex=True)
     marks = {}
@@ -108,7 +108,7 @@ def by_domain(board: Board, rows: Sequence[Row], ddof: int) -> Figure:
     return _finish(figure, title(board), marks)
 
 
-def curves(board: Board, rows: Sequence[Row]) -> Figure:
+def curves(board: Leaderboard, rows: Sequence[Row]) -> Figure:
     """With one domain the methods fill the grid; with more, each method has a line of it."""
     cells = [cell for row in rows for cell in row.cells]
     across = min(len(board.columns), 6) if len(board.columns) > 1 else 5
@@ -137,10 +137,12 @@ def curves(board: Board, rows: Sequence[Row]) -> Figure:
     return _finish(figure, title(board), marks)
 
 
-def against_settings(study: Study, board: Board, row: Row) -> Figure | None:
+def against_settings(study: StoredStudy, board: Leaderboard, row: Row) -> Figure | None:
     """Each run at the checkpoint that the rule picks. None if nothing was searched."""
     best = {
-        cell: best_checkpoints(Study(study.folder, study.manifest, list(cell.results)), board.rule)
+        cell: best_checkpoints(
+            StoredStudy(study.folder, study.spec, list(cell.results)), board.rule
+        )
         for cell in row.cells
     }
     settings = searched([chosen.result for runs in best.values() for chosen in runs])

@@ -36,7 +36,7 @@ def grad_cam(maps: Array, gradient: Array) -> Array:
 
 def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanation]:
     """(one raw image, a class or else the predicted one) -> its explanation."""
-    form = model.card.preprocessing
+    form = model.spec.preprocessing
 
     def tapped(variables: Any, image: Any, offset: Any = 0.0) -> tuple[Array, list[Array]]:
         """The logits with `offset` added to the last feature maps, and those maps."""

@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from datjax.errors import plain
-from datjax.reporting.scores import AVERAGE, Board, Row, estimate
+from datjax.reporting.scores import AVERAGE, Leaderboard, Row, estimate
 from datjax.settings import LogUniform
 from datjax.study.spec import Method
 
@@ -37,7 +37,7 @@ def _paper() -> dict[str, Any]:
     return tomllib.loads(file.read_text(encoding="utf-8"))
 
 
-def published(board: Board, row: Row) -> list[Published]:
+def published(board: Leaderboard, row: Row) -> list[Published]:
     """The paper's rows for `row`: those under the same rule if there are any, each figure once."""
     if not (row.method and board.dataset.benchmark and board.name in _paper()["protocols"]):
         return []
@@ -49,7 +49,7 @@ def published(board: Board, row: Row) -> list[Published]:
     return [one for index, one in enumerate(rows) if averages.index(averages[index]) == index]
 
 
-def comparable(board: Board, one: Published) -> dict[str, Figure]:
+def comparable(board: Leaderboard, one: Published) -> dict[str, Figure]:
     """`one`'s figures by the board's columns. An average over other domains is not among them."""
     figures = dict(one.figures)
     if len(board.columns) == 1 and _domains(board) == list(board.columns):
@@ -59,7 +59,7 @@ def comparable(board: Board, one: Published) -> dict[str, Figure]:
     return figures
 
 
-def departures(board: Board, row: Row, one: Published) -> list[str]:
+def departures(board: Leaderboard, row: Row, one: Published) -> list[str]:
     """How `row` was run otherwise than `one`, as far as its records tell."""
     finished = [result for result in row.average.results if result.status == "done"]
     if not (finished and row.method):
@@ -98,11 +98,11 @@ def departures(board: Board, row: Row, one: Published) -> list[str]:
     return found
 
 
-def caveat(board: Board) -> str | None:
+def caveat(board: Leaderboard) -> str | None:
     return _paper()["protocols"].get(board.name, {}).get("caveat")
 
 
-def _domains(board: Board) -> list[str]:
+def _domains(board: Leaderboard) -> list[str]:
     """Those that the paper averages over."""
     protocol = _paper()["protocols"][board.name]
     if board.kind == "single-source":
@@ -110,7 +110,7 @@ def _domains(board: Board) -> list[str]:
     return protocol["domains"]
 
 
-def _tables(board: Board, method: Method) -> Iterator[Published]:
+def _tables(board: Leaderboard, method: Method) -> Iterator[Published]:
     for table in _paper()["tables"]:
         rows = {plain(name): text.split() for name, text in table["rows"].items()}
         if table.get("kind", "held-out") != board.kind or plain(method.algorithm) not in rows:
@@ -125,7 +125,7 @@ def _tables(board: Board, method: Method) -> Iterator[Published]:
         yield _row(board, method, table, by_column)
 
 
-def _ablations(board: Board, method: Method) -> Iterator[Published]:
+def _ablations(board: Leaderboard, method: Method) -> Iterator[Published]:
     if (board.name, board.kind, method.algorithm) != ("nico", "held-out", "dat"):
         return
     norm = method.space["norm"].default if "norm" in method.space else "l2"
@@ -138,7 +138,7 @@ def _ablations(board: Board, method: Method) -> Iterator[Published]:
 
 
 def _row(
-    board: Board, method: Method, table: Mapping[str, Any], texts: Mapping[str, str]
+    board: Leaderboard, method: Method, table: Mapping[str, Any], texts: Mapping[str, str]
 ) -> Published:
     protocol = _paper()["protocols"][board.name]
     steps, search = protocol.get("steps", {}), protocol["search"]

@@ -8,16 +8,16 @@ from typing import Any
 
 from datjax.errors import choose
 from datjax.reporting import audits
-from datjax.reporting.scores import Board, Cell, Row, boards, check_rule
-from datjax.study.records import Result, Study
+from datjax.reporting.scores import Cell, Leaderboard, Row, boards, check_rule
+from datjax.study.records import Result, StoredStudy
 from datjax.study.selection import Chosen
 from datjax.study.spec import Rule
 
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    study: Study
-    boards: list[Board]
+    study: StoredStudy
+    boards: list[Leaderboard]
     ddof: int = 0
     baseline: str | None = None  # a method's label
     against_paper: bool = False
@@ -26,16 +26,16 @@ class Report:
     def unfinished(self) -> list[Result]:
         return [result for result in self.study.results if result.status != "done"]
 
-    def baseline_row(self, board: Board) -> Row | None:
+    def baseline_row(self, board: Leaderboard) -> Row | None:
         rows = board.rows if board.kind != "final" else []
         return next((row for row in rows if row.label == self.baseline), None)
 
-    def chosen(self) -> Iterator[tuple[Board, Cell, Chosen]]:
+    def chosen(self) -> Iterator[tuple[Leaderboard, Cell, Chosen]]:
         for board in self.boards:
             for cell in (cell for row in board.rows for cell in row.cells):
                 yield from ((board, cell, chosen) for chosen in cell.chosen)
 
-    def comparable_boards(self) -> list[list[Board]]:
+    def comparable_boards(self) -> list[list[Leaderboard]]:
         """Each group of several data sets that were run in one way, by their kind of shift."""
         by_kind = defaultdict(list)
         for board in sorted(self.boards, key=lambda board: board.dataset.shift or "~"):
@@ -45,7 +45,7 @@ class Report:
 
 
 def make_report(
-    study: Study,
+    study: StoredStudy,
     rule: Rule | None = None,
     ddof: int = 0,
     baseline: str | None = None,
@@ -54,12 +54,12 @@ def make_report(
     if rule:
         check_rule(study, rule)
     if baseline is not None:
-        labels = dict.fromkeys(run.method for run in study.manifest.runs)
+        labels = dict.fromkeys(run.method for run in study.spec.runs)
         baseline = choose(baseline, labels, "baseline")
     return Report(study, boards(study, rule), ddof, baseline, against_paper)
 
 
-def rows_across(group: Sequence[Board]) -> dict[str, list[Row | None]]:
+def rows_across(group: Sequence[Leaderboard]) -> dict[str, list[Row | None]]:
     """For each method, its row on each of the boards."""
     by_label = [{row.label: row for row in board.rows} for board in group]
     return {label: [rows.get(label) for rows in by_label] for found in by_label for label in found}
@@ -71,7 +71,7 @@ def overall(rows: Sequence[Row | None]) -> float | None:
     return statistics.fmean(map(statistics.fmean, scores)) if len(scores) == len(rows) else None
 
 
-def is_flagged(board: Board, cell: Cell) -> bool:
+def is_flagged(board: Leaderboard, cell: Cell) -> bool:
     return any(audits.findings(board, part) for part in cell.parts or [cell])
 
 

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from datjax.errors import UserError
 from datjax.metrics import record_key
-from datjax.study.records import Result, Study
-from datjax.study.selection import Chosen, contest, mean_score, pair_runs, select
+from datjax.study.records import Result, StoredStudy
+from datjax.study.selection import Chosen, mean_score, pair_runs, search_of, select
 from datjax.study.spec import Dataset, Method, Rule, Run
 
 AVERAGE = "average"
@@ -70,7 +70,7 @@ class Row:
 
 
 @dataclass(frozen=True, eq=False)
-class Board:
+class Leaderboard:
     """The methods that ran on one data set in one way, side by side."""
 
     name: str
@@ -82,7 +82,7 @@ class Board:
     trivial: Row | None  # the majority class, or else chance
 
 
-def boards(study: Study, rule: Rule | None = None) -> list[Board]:
+def boards(study: StoredStudy, rule: Rule | None = None) -> list[Leaderboard]:
     """Under `rule`, or else each data set's own."""
     by_board = defaultdict(list)
     for result in study.results:
@@ -91,7 +91,7 @@ def boards(study: Study, rule: Rule | None = None) -> list[Board]:
     return [
         _board(study, name, kind, rule, by_board[name, kind])
         for kind in KINDS
-        for name in study.manifest.datasets
+        for name in study.spec.datasets
         if (name, kind) in by_board
     ]
 
@@ -134,45 +134,45 @@ def unusable(rule: Rule, runs: Sequence[Run]) -> str | None:
     return None
 
 
-def check_rule(study: Study, rule: Rule) -> None:
+def check_rule(study: StoredStudy, rule: Rule) -> None:
     """Refuses a rule that suits none of the data sets."""
     reasons = {
-        name: unusable(rule, [run for run in study.manifest.runs if run.dataset == name])
-        for name in study.manifest.datasets
+        name: unusable(rule, [run for run in study.spec.runs if run.dataset == name])
+        for name in study.spec.datasets
     }
     if reasons and all(reasons.values()):
         name, reason = next(iter(reasons.items()))
         raise UserError(
             f"The rule {rule} cannot choose a model on {name}: {reason}. "
-            f"The study's own rule is {study.manifest.datasets[name].rule}."
+            f"The study's own rule is {study.spec.datasets[name].rule}."
         )
 
 
 def _board(
-    study: Study, name: str, kind: Kind, asked: Rule | None, results: Sequence[Result]
-) -> Board:
-    dataset = study.manifest.datasets[name]
+    study: StoredStudy, name: str, kind: Kind, asked: Rule | None, results: Sequence[Result]
+) -> Leaderboard:
+    dataset = study.spec.datasets[name]
     rule = asked or dataset.rule
     if kind == "final" and rule in ("oracle", "leave-one-out"):  # both need a test domain
         rule = "ood-validation" if results[0].run.val_envs else "training-domain"
     pairs = {result.run: result for result in study.results if result.run.kind == "pair"}
-    only_these = Study(study.folder, study.manifest, [*results, *pairs.values()])
-    winners = {contest(chosen.result.run): chosen for chosen in select(only_these, rule)}
+    only_these = StoredStudy(study.folder, study.spec, [*results, *pairs.values()])
+    winners = {search_of(chosen.result.run): chosen for chosen in select(only_these, rule)}
 
     def envs(run: Run) -> tuple[int, ...]:
         return run.train_envs(dataset) if kind == "single-source" else run.test_envs
 
     places = dict(sorted({envs(result.run): result.run for result in results}.items()))
     titles = {place: names(dataset, place) or "validation" for place in places}
-    rivals = defaultdict(list)
+    candidates = defaultdict(list)
     for result in sorted(results, key=lambda result: (result.run.trial, result.run.draw)):
         if rule != "last" or result.run.draw == 0:
-            rivals[result.run.method, envs(result.run)].append(result)
+            candidates[result.run.method, envs(result.run)].append(result)
 
     def cell(label: str, place: tuple[int, ...]) -> Cell:
-        own = rivals[label, place]
-        contests = dict.fromkeys(contest(result.run) for result in own)
-        chosen = [winners[run] for run in contests if run in winners]
+        own = candidates[label, place]
+        searches = dict.fromkeys(search_of(result.run) for result in own)
+        chosen = [winners[run] for run in searches if run in winners]
         helpers = [
             pairs[run]
             for result in (own if rule == "leave-one-out" else ())
@@ -188,12 +188,12 @@ def _board(
     present = {result.run.method for result in results}
     rows = [
         Row(label, _average([cell(label, place) for place in places]), method)
-        for label, method in study.manifest.methods[name].items()
+        for label, method in study.spec.methods[name].items()
         if label in present
     ]
     trivial = _trivial_row(rows, lambda one: trivial_score(one.result, *where(one), dataset.metric))
     columns = {titles[place]: run for place, run in places.items()}
-    return Board(name, dataset, kind, rule, columns, rows, trivial)
+    return Leaderboard(name, dataset, kind, rule, columns, rows, trivial)
 
 
 def on_one_domain(cell: Cell, env: int, metric: str) -> dict[int, float]:

@@ -10,7 +10,7 @@ from datjax.reporting import audits, published
 from datjax.reporting.differences import budget_warning, difference
 from datjax.reporting.document import inert
 from datjax.reporting.report import Report, overall, rows_across
-from datjax.reporting.scores import Board, Cell, Row, estimate, names, on_one_domain
+from datjax.reporting.scores import Cell, Leaderboard, Row, estimate, names, on_one_domain
 from datjax.reporting.status import run_data
 
 CSV_COLUMNS = (
@@ -30,7 +30,7 @@ def as_json(report: Report) -> str:
         "unread": [folder.name for folder in report.study.unread],
         "datasets": {
             name: dataset.model_dump(include={"domains", "counts", "classes", "notes"})
-            for name, dataset in report.study.manifest.datasets.items()
+            for name, dataset in report.study.spec.datasets.items()
         },
         "ddof": report.ddof,
     }
@@ -66,7 +66,7 @@ def _at(row: Row, column: int) -> Cell:
     return [*row.cells, row.average][column]
 
 
-def _cell(report: Report, board: Board, row: Row, column: int) -> dict[str, Any]:
+def _cell(report: Report, board: Leaderboard, row: Row, column: int) -> dict[str, Any]:
     cell, dataset = _at(row, column), board.dataset
     content: dict[str, Any] = {
         "dataset": board.name,
@@ -92,9 +92,12 @@ def _cell(report: Report, board: Board, row: Row, column: int) -> dict[str, Any]
                 for env in envs
             }
     if (baseline := report.baseline_row(board)) and baseline is not row:
-        rival = _at(baseline, column)
-        content["difference"] = {"baseline": baseline.label, **difference(cell, rival)._asdict()}
-        content["warnings"] += filter(None, [budget_warning(cell, rival)])
+        candidate = _at(baseline, column)
+        content["difference"] = {
+            "baseline": baseline.label,
+            **difference(cell, candidate)._asdict(),
+        }
+        content["warnings"] += filter(None, [budget_warning(cell, candidate)])
     if report.against_paper:
         content["paper"] = [
             {
@@ -120,7 +123,7 @@ def _overall(report: Report) -> Iterator[dict[str, Any]]:
             }
 
 
-def _final(report: Report, board: Board, row: Row) -> dict[str, Any]:
+def _final(report: Report, board: Leaderboard, row: Row) -> dict[str, Any]:
     (cell,) = row.cells
     validation, stderr, trials = estimate(cell.scores, report.ddof)
     return {

@@ -8,12 +8,12 @@ from typing import Any
 from datjax.phrases import counted, some
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.scores import names
-from datjax.study.records import Result, Status, Study
+from datjax.study.records import Result, Status, StoredStudy
 
 STATUSES: tuple[Status, ...] = typing.get_args(Status)
 
 
-def status_table(study: Study) -> Table:
+def status_table(study: StoredStudy) -> Table:
     """Has a column only for the statuses that occur."""
     by_method = defaultdict(list)
     for result in study.results:
@@ -25,14 +25,14 @@ def status_table(study: Study) -> Table:
         entries = [Entry(f"{count:,}") for count in map(counts(results).__getitem__, shown)]
         seconds = [result.outcome["seconds"] for result in results if "seconds" in result.outcome]
         time = Entry(_duration(sum(seconds)) if seconds else "–")
-        label = f"{method} on {dataset}" if len(study.manifest.datasets) > 1 else method
+        label = f"{method} on {dataset}" if len(study.spec.datasets) > 1 else method
         lines.append(Line(label, [*entries, time]))
     caption = f"{total['done']:,} of {counted(len(study.results), 'run')} done"
     header = ["algorithm", *shown, "trained for"]
     return Table(str(study.folder), caption, header, lines, notes=troubles(study))
 
 
-def status_data(study: Study) -> dict[str, Any]:
+def status_data(study: StoredStudy) -> dict[str, Any]:
     return {
         "counts": counts(study.results),
         "runs": [run_data(study, result) for result in study.results],
@@ -45,7 +45,7 @@ def counts(results: Iterable[Result]) -> dict[Status, int]:
     return {status: found[status] for status in STATUSES}
 
 
-def run_data(study: Study, result: Result) -> dict[str, Any]:
+def run_data(study: StoredStudy, result: Result) -> dict[str, Any]:
     run, dataset = result.run, study.dataset(result)
     return {
         "dataset": run.dataset,
@@ -62,7 +62,7 @@ def run_data(study: Study, result: Result) -> dict[str, Any]:
     }
 
 
-def troubles(study: Study) -> list[str]:
+def troubles(study: StoredStudy) -> list[str]:
     """A line for each run that started and is not done, and one for those that wait."""
     lines, waiting = [], []
     for result in study.results:
@@ -80,13 +80,13 @@ def troubles(study: Study) -> list[str]:
     return lines
 
 
-def _describe(study: Study, result: Result) -> str:
+def _describe(study: StoredStudy, result: Result) -> str:
     run, dataset = result.run, study.dataset(result)
     if run.kind == "single-source":
         roles = f"trained on {names(dataset, run.train_envs(dataset))}"
     else:
         roles = f"test {names(dataset, run.test_envs)}" if run.test_envs else "final model"
-    where = f" on {run.dataset}" if len(study.manifest.datasets) > 1 else ""
+    where = f" on {run.dataset}" if len(study.spec.datasets) > 1 else ""
     return f"{run.method}{where}, {roles}, draw {run.draw}, trial {run.trial}"
 
 

@@ -9,7 +9,7 @@ from datjax.reporting import audits, published
 from datjax.reporting.differences import Difference, budget_warning, difference
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.report import Report, is_flagged, overall, rows_across, searched
-from datjax.reporting.scores import Board, Cell, Row, estimate, on_one_domain
+from datjax.reporting.scores import Cell, Leaderboard, Row, estimate, on_one_domain
 from datjax.reporting.status import troubles
 from datjax.study.selection import Chosen
 
@@ -36,7 +36,7 @@ def detail_tables(report: Report) -> Iterator[Table]:
         if board.kind == "single-source":
             yield _by_test_domain(report, board)
         yield _chosen(board)
-    for name, dataset in report.study.manifest.datasets.items():
+    for name, dataset in report.study.spec.datasets.items():
         counts = zip(dataset.domains, dataset.counts, strict=False)
         lines = [Line(domain, [Entry(f"{count:,}")]) for domain, count in counts]
         notes = [f"Classes: {', '.join(dataset.classes)}."] if dataset.classes else []
@@ -45,12 +45,12 @@ def detail_tables(report: Report) -> Iterator[Table]:
             yield Table(f"{name}: the data", "", ["domain", "examples"], lines, notes=notes)
 
 
-def measure(board: Board) -> str:
+def measure(board: Leaderboard) -> str:
     """The metric, as prose."""
     return METRICS.get(board.dataset.metric, board.dataset.metric.replace("-", " "))
 
 
-def title(board: Board) -> str:
+def title(board: Leaderboard) -> str:
     kinds = {"held-out": "", "single-source": ", single source", "final": ", final model"}
     return board.name + kinds[board.kind]
 
@@ -59,7 +59,7 @@ def number(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def _scores(report: Report, board: Board) -> Table:
+def _scores(report: Report, board: Leaderboard) -> Table:
     several = len(board.columns) > 1
     header = ["algorithm", *board.columns, *(["average", "worst"] if several else [])]
     rivals = list(zip(*(row.shown for row in board.rows), strict=True))
@@ -107,13 +107,13 @@ def _is_best(cell: Cell, rivals: Sequence[Cell]) -> bool:
     return bool(cell.scores) and len(set(means)) > 1 and float(_mean(cell).value) == max(means)
 
 
-def _trials(boards: Sequence[Board]) -> str:
+def _trials(boards: Sequence[Leaderboard]) -> str:
     cells = (cell for board in boards for row in board.rows for cell in row.shown)
     counts = sorted({len(cell.scores) for cell in cells} - {0}) or [0]
     return (f"{counts[0]} to " if len(counts) > 1 else "") + counted(counts[-1], "trial")
 
 
-def _warnings(board: Board) -> list[str]:
+def _warnings(board: Leaderboard) -> list[str]:
     """Each claim once, with the places where it holds."""
     places = defaultdict(list)
     for row in board.rows:
@@ -125,7 +125,7 @@ def _warnings(board: Board) -> list[str]:
     return [*audits.board_warnings(board), *placed]
 
 
-def _notes(board: Board) -> Iterator[str]:
+def _notes(board: Leaderboard) -> Iterator[str]:
     if board.kind == "final":
         yield "A final model trains on every domain, so it has no test score."
     untrained = [
@@ -143,7 +143,7 @@ def _is_untrained(chosen: Chosen) -> bool:
     return chosen.record["step"] == 0 and len(chosen.result.records) > 1
 
 
-def _published_lines(board: Board, row: Row) -> Iterator[Line]:
+def _published_lines(board: Leaderboard, row: Row) -> Iterator[Line]:
     for one in published.published(board, row):
         figures = published.comparable(board, one)
         entries = [
@@ -155,7 +155,7 @@ def _published_lines(board: Board, row: Row) -> Iterator[Line]:
             yield Line(one.source, [*entries, *worst], aside=True, indented=True)
 
 
-def _protocol_notes(board: Board) -> list[str]:
+def _protocol_notes(board: Leaderboard) -> list[str]:
     """Departures that all the methods share come first, and once."""
     by_label = {
         row.label: published.departures(board, row, found[0])
@@ -176,7 +176,7 @@ def _protocol_notes(board: Board) -> list[str]:
     return ["Indented rows are the paper's.", *notes, *filter(None, [published.caveat(board)])]
 
 
-def _differences(board: Board, baseline: Row) -> Table:
+def _differences(board: Leaderboard, baseline: Row) -> Table:
     rows = [row for row in board.rows if row is not baseline]
     found = [list(map(difference, row.shown, baseline.shown)) for row in rows]
     lines = [Line(row.label, list(map(_gap, gaps))) for row, gaps in zip(rows, found, strict=True)]
@@ -204,7 +204,7 @@ def _gap(gap: Difference) -> Entry:
     return Entry(f"{'*' * clear}{gap.mean:+z.1f}", f"{gap.high - gap.mean:.1f}", best=clear)
 
 
-def _across(report: Report, group: Sequence[Board]) -> Table:
+def _across(report: Report, group: Sequence[Leaderboard]) -> Table:
     """Like the paper's Table 1."""
     by_label = rows_across(group)
     best = max(overall(rows) or 0 for rows in by_label.values())
@@ -241,7 +241,7 @@ def _across(report: Report, group: Sequence[Board]) -> Table:
     )
 
 
-def _published_averages(group: Sequence[Board], rows: Sequence[Row | None]) -> Iterator[Line]:
+def _published_averages(group: Sequence[Leaderboard], rows: Sequence[Row | None]) -> Iterator[Line]:
     """Where the paper has two figures for one cell, the last is that of its main table."""
     figures = [
         published.comparable(board, found[-1]).get(row.average.domain)
@@ -255,7 +255,7 @@ def _published_averages(group: Sequence[Board], rows: Sequence[Row | None]) -> I
         yield Line("paper", [*entries, mean], aside=True, indented=True)
 
 
-def _by_test_domain(report: Report, board: Board) -> Table:
+def _by_test_domain(report: Report, board: Leaderboard) -> Table:
     envs = sorted({env for run in board.columns.values() for env in run.test_envs})
     lines = [
         Line(
@@ -274,7 +274,7 @@ def _by_test_domain(report: Report, board: Board) -> Table:
     return Table(title(board), f"{measure(board)} (%) by test domain", header, lines)
 
 
-def _chosen(board: Board) -> Table:
+def _chosen(board: Leaderboard) -> Table:
     lines = []
     for row in board.rows:
         names = searched(row.average.results)

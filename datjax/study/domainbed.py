@@ -16,12 +16,12 @@ from datjax.study.records import (
     Record,
     Result,
     Status,
-    Study,
+    StoredStudy,
     in_order,
     json_lines,
     read_study,
 )
-from datjax.study.spec import FILE_NAME, Dataset, Manifest, Method, Run
+from datjax.study.spec import FILE_NAME, Dataset, Method, Run, StudySpec
 
 if TYPE_CHECKING:
     from datjax.data.sources import Source
@@ -51,7 +51,7 @@ class Found(NamedTuple):
     records: list[Record]
 
 
-def read_results(path: Path) -> Study:
+def read_results(path: Path) -> StoredStudy:
     """A study of ours, or else DomainBed's sweep folder, run folder or file of records."""
     if path.name == FILE_NAME:
         return read_study(path.parent)
@@ -59,7 +59,7 @@ def read_results(path: Path) -> Study:
     return read_sweep(path) if foreign and not (path / FILE_NAME).exists() else read_study(path)
 
 
-def read_sweep(path: Path) -> Study:
+def read_sweep(path: Path) -> StoredStudy:
     """A file that is named directly is taken as finished. A folder's runs need their `done`."""
     folders = [] if path.is_file() else [path, *sorted(filter(Path.is_dir, path.iterdir()))]
     found = list(_runs_in(path, done=True)) if path.is_file() else []
@@ -87,10 +87,10 @@ def read_sweep(path: Path) -> Study:
             for run in runs
         ]
     results.sort(key=lambda result: result.run.name)
-    manifest = Manifest(datasets=datasets, methods=methods, runs=tuple(r.run for r in results))
+    spec = StudySpec(datasets=datasets, methods=methods, runs=tuple(r.run for r in results))
     unread = set(folders[1:]) - {run.folder for run in found}
     started = [folder for folder in sorted(unread) if any(folder.glob("*.txt"))]
-    return Study(path, manifest, results, tuple(started))
+    return StoredStudy(path, spec, results, tuple(started))
 
 
 def _runs_in(file: Path, done: bool) -> Iterator[Found]:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from datjax.errors import UserError, choose
 from datjax.files import user_path
-from datjax.study.records import MODEL, RECORDS, STOPPED, Study, read_status, read_study
-from datjax.study.selection import contest, select
-from datjax.study.spec import FILE_NAME, Manifest, Run
+from datjax.study.records import MODEL, RECORDS, STOPPED, StoredStudy, read_status, read_study
+from datjax.study.selection import search_of, select
+from datjax.study.spec import FILE_NAME, Run, StudySpec
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
         return [file]
 
     study = read_study(path)
-    runs = (run for run in study.manifest.runs if run.kind != "pair")
-    places = {place: _marks(study.manifest, place) for place in dict.fromkeys(map(contest, runs))}
+    runs = (run for run in study.spec.runs if run.kind != "pair")
+    places = {place: _marks(study.spec, place) for place in dict.fromkeys(map(search_of, runs))}
     for name, value in wanted._asdict().items():
         if value is not None:
             choices = list(dict.fromkeys(marks[name] for marks in places.values()))
@@ -62,9 +62,9 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _marks(manifest: Manifest, run: Run) -> dict[str, str]:
+def _marks(spec: StudySpec, run: Run) -> dict[str, str]:
     """What each field of `Wanted` would have to say to mean `run`."""
-    dataset = manifest.datasets[run.dataset]
+    dataset = spec.datasets[run.dataset]
     trained = dataset.domains[run.train_envs(dataset)[0]] if run.kind == "single-source" else "all"
     tested = ",".join(dataset.domains[env] for env in run.test_envs) or "none"
     marks = run.dataset, run.method, tested, trained, str(run.trial)
@@ -85,13 +85,13 @@ def _check_decided(study: Path, places: Sequence[dict[str, str]], free: Sequence
     raise UserError(f"{study} holds {len(places)} such models. Choose with:{''.join(lines)}")
 
 
-def _selected(study: Study, place: Run) -> Path:
-    rivals = [result for result in study.results if contest(result.run) == place]
-    winners = [chosen.result for chosen in select(study) if chosen.result in rivals]
+def _selected(study: StoredStudy, place: Run) -> Path:
+    candidates = [result for result in study.results if search_of(result.run) == place]
+    winners = [chosen.result for chosen in select(study) if chosen.result in candidates]
     if not winners:
-        raise _absence(rivals[0].folder)
-    if pending := sum(rival.status not in ("done", "diverged") for rival in rivals):
-        log.warning("%d of this model's %d draws are not finished.", pending, len(rivals))
+        raise _absence(candidates[0].folder)
+    if pending := sum(candidate.status not in ("done", "diverged") for candidate in candidates):
+        log.warning("%d of this model's %d draws are not finished.", pending, len(candidates))
     return _in_run(winners[0].folder)
 
 

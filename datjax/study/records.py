@@ -10,7 +10,7 @@ from typing import Any, Literal
 import filelock
 
 from datjax.files import write_text
-from datjax.study.spec import Dataset, Manifest, Run, read_manifest
+from datjax.study.spec import Dataset, Run, StudySpec, read_spec
 
 RECORDS = "results.jsonl"
 MODEL = "model.safetensors"
@@ -40,19 +40,19 @@ class Result:
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
+class StoredStudy:
     folder: Path
-    manifest: Manifest
+    spec: StudySpec
     results: list[Result]
     unread: tuple[Path, ...] = ()  # folders of a DomainBed sweep without a record to tell their run
 
     def dataset(self, result: Result) -> Dataset:
-        return self.manifest.datasets[result.run.dataset]
+        return self.spec.datasets[result.run.dataset]
 
 
-def read_study(folder: Path) -> Study:
-    manifest = read_manifest(folder)
-    return Study(folder, manifest, [read_result(folder, run) for run in manifest.runs])
+def read_study(folder: Path) -> StoredStudy:
+    spec = read_spec(folder)
+    return StoredStudy(folder, spec, [read_result(folder, run) for run in spec.runs])
 
 
 def read_result(study: Path, run: Run) -> Result:

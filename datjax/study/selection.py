@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from datjax.metrics import record_key
-from datjax.study.records import Record, Result, Study
+from datjax.study.records import Record, Result, StoredStudy
 from datjax.study.spec import Dataset, Rule, Run
 
 RULES = {
@@ -90,7 +90,7 @@ def best_checkpoint(
     return best
 
 
-def best_checkpoints(study: Study, rule: Rule | None = None) -> list[Chosen]:
+def best_checkpoints(study: StoredStudy, rule: Rule | None = None) -> list[Chosen]:
     """Of each finished run, under `rule` or else each data set's own."""
     pairs = defaultdict(list)
     for result in study.results:
@@ -105,17 +105,17 @@ def best_checkpoints(study: Study, rule: Rule | None = None) -> list[Chosen]:
     return [chosen for chosen in found if chosen]
 
 
-def select(study: Study, rule: Rule | None = None) -> list[Chosen]:
+def select(study: StoredStudy, rule: Rule | None = None) -> list[Chosen]:
     """One model for each data set, method, test domain and trial. Ties go to the highest draw."""
-    rivals = defaultdict(list)
+    candidates = defaultdict(list)
     for chosen in best_checkpoints(study, rule):
         run = chosen.result.run
         if run.draw == 0 or (rule or study.dataset(chosen.result).rule) != "last":
-            rivals[contest(run)].append(chosen)
-    return [_winner(candidates) for candidates in rivals.values()]
+            candidates[search_of(run)].append(chosen)
+    return list(map(_winner, candidates.values()))
 
 
-def contest(run: Run) -> Run:
+def search_of(run: Run) -> Run:
     """The same for all the draws that compete for one place."""
     return run.model_copy(update={"draw": 0})
 

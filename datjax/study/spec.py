@@ -88,7 +88,7 @@ class Run(Frozen, frozen=True):
         return "_".join([*parts, f"draw{self.draw}", f"trial{self.trial}"])
 
 
-class Manifest(Frozen, frozen=True):
+class StudySpec(Frozen, frozen=True):
     format: int = FORMAT
     versions: dict[str, str] = {}
     seed: int = 0  # of the first trial
@@ -111,12 +111,12 @@ def slug(name: str) -> str:
     return safe if safe and safe == name else f"{safe}-{digest}".lstrip("-")
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_spec(folder: Path) -> StudySpec:
     path = folder / FILE_NAME
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         check_format(dict(content).get("format"), f"The study {folder}")
-        return Manifest.model_validate(content)
+        return StudySpec.model_validate(content)
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{folder} is not a study: there is no {path}.") from None
     except UserError:
@@ -126,5 +126,5 @@ def read_manifest(folder: Path) -> Manifest:
         raise UserError(f"{path} is damaged ({cause}). Restore it from a copy.") from None
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_text(folder / FILE_NAME, manifest.model_dump_json() + "\n")
+def write_spec(folder: Path, spec: StudySpec) -> None:
+    write_text(folder / FILE_NAME, spec.model_dump_json() + "\n")

@@ -11,7 +11,7 @@ import numpy as np
 
 from datjax.algorithms.base import HParams
 from datjax.training import step
-from datjax.training.loader import Examples, Feed
+from datjax.training.loader import Examples, Loader
 from datjax.training.step import Program, Steps
 
 KEPT = 12  # compiled steps; a long search has hundreds, which JAX would all keep
@@ -28,7 +28,7 @@ class Compiled(NamedTuple):
 def compile_run(
     program: Program,
     hp: HParams,
-    feed: Feed,
+    loader: Loader,
     pretrained: Mapping[str, Any] | None,
     interval: int,
     steps_per_call: int | None,
@@ -38,13 +38,13 @@ def compile_run(
     def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
         return _shaped(np.shape(leaf), np.asarray(leaf).dtype, program.placement.sharding())
 
-    leaves, structure = jax.tree.flatten((hp, pretrained, feed.examples))
-    signature = program, feed.resident, interval, steps_per_call
+    leaves, structure = jax.tree.flatten((hp, pretrained, loader.examples))
+    signature = program, loader.resident, interval, steps_per_call
     with _looking_up:
         slot = _slot(*signature, structure, *map(shape_of, leaves))
     with slot.lock:
         if slot.compiled is None:
-            shapes = jax.tree.map(shape_of, (hp, pretrained, feed.examples))
+            shapes = jax.tree.map(shape_of, (hp, pretrained, loader.examples))
             slot.compiled = _compile(*signature, *shapes)
         return slot.compiled
 

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from datjax.algorithms.base import HParams, Task, predict_logits
+from datjax.algorithms.base import HParams, Task
+from datjax.algorithms.record import predict_logits
 from datjax.data.domains import Pixels
 from datjax.data.splits import Split
 from datjax.metrics import record_key, score
-from datjax.training.loader import Examples, Feed, receive
+from datjax.training.loader import Examples, Loader, receive
 from datjax.training.placement import Placement
 from datjax.training.step import Program, Weights, network_inputs
 
@@ -39,11 +40,13 @@ def _predict(
     table: Examples | None,
     sent: Any,
 ) -> Array:
-    return placement.keep(predict(task, hp, *weights, network_inputs(receive(table, sent), pixels)))
+    return placement.constrain(
+        predict(task, hp, *weights, network_inputs(receive(table, sent), pixels))
+    )
 
 
 def predict_rows(
-    program: Program, hp: HParams, weights: Weights, feed: Feed, size: int, rows: np.ndarray
+    program: Program, hp: HParams, weights: Weights, loader: Loader, size: int, rows: np.ndarray
 ) -> Iterator[np.ndarray]:
     """Logits, a batch at a time. The last is padded, unless examples affect each other."""
     algorithm = program.algorithm
@@ -54,8 +57,8 @@ def predict_rows(
     own_hp = None if algorithm.predict is predict_logits else hp
     compiled = partial(_predict, algorithm.predict, program.task, program.pixels, placement)
     given = jax.device_put((own_hp, weights), placement.sharding())
-    table, running = feed.table(placement), None
-    for sent in feed.send(np.split(padded, range(size, len(padded), size)), placement, axis=0):
+    table, running = loader.table(placement), None
+    for sent in loader.send(np.split(padded, range(size, len(padded), size)), placement, axis=0):
         running, finished = compiled(*given, table, sent), running
         if finished is not None:
             yield np.asarray(finished)

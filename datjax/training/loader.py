@@ -23,11 +23,11 @@ class Examples(NamedTuple):
 
 
 def receive(table: Examples | None, sent: Any) -> Examples:
-    """Inside a compiled function: the examples that `Feed.send` stands for."""
+    """Inside a compiled function: the examples that `Loader.send` stands for."""
     return sent if table is None else table.take(sent)
 
 
-class Feed:
+class Loader:
     def __init__(self, examples: Examples, placement: Placement, stream: bool = False) -> None:
         self.examples = examples
         self.resident = not stream and placement.holds(examples.x)

@@ -18,7 +18,7 @@ from datjax.training import checkpoints, evaluation, hosts
 from datjax.training.averaging import Segments, shares
 from datjax.training.compiled import Compiled, compile_run
 from datjax.training.flatten import Arrays, from_arrays, to_arrays
-from datjax.training.loader import Feed
+from datjax.training.loader import Loader
 from datjax.training.settings import RunSettings
 from datjax.training.signals import HeldSignals
 from datjax.training.step import Carry, Program, Steps, Weights, refresh
@@ -34,7 +34,7 @@ class Job:
     program: Program
     hp: HParams
     settings: RunSettings
-    feed: Feed
+    loader: Loader
     sampler: Sampler
     splits: Mapping[int, Split]  # what is scored, by domain
     swad_envs: Sequence[int]  # the domains whose held-back loss SWAD follows
@@ -44,7 +44,7 @@ class Job:
 
     def compiled(self) -> Compiled:
         lengths = self.settings.interval, self.steps_per_call
-        return compile_run(self.program, self.hp, self.feed, self.pretrained, *lengths)
+        return compile_run(self.program, self.hp, self.loader, self.pretrained, *lengths)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Training:
         start_key, self.step_key, self.refresh_key = jax.jit(
             tuple, out_shardings=self.placement.sharding()
         )(keys)
-        self.table = job.feed.table(self.placement)
+        self.table = job.loader.table(self.placement)
         start, self.advance, self.length = job.compiled()
         self.carry: Carry = start(self.hp, start_key, job.pretrained)
         self.progress, self.segments = Progress(), Segments(job.settings.swad_tolerance)
@@ -123,7 +123,7 @@ class Training:
         """`steps` in parts of the compiled length, each with its batches."""
         parts = [steps[first : first + self.length] for first in range(0, len(steps), self.length)]
         batches = (self.job.sampler.batches(self._padded(part), stream) for part in parts)
-        return zip(parts, self.job.feed.send(batches, self.placement, axis=1), strict=True)
+        return zip(parts, self.job.loader.send(batches, self.placement, axis=1), strict=True)
 
     def _padded(self, part: range) -> np.ndarray:
         return part.start + np.arange(self.length)
@@ -170,7 +170,7 @@ class Training:
         examples = sum(map(len, job.sampler.rows))
         calls = range(job.program.algorithm.refresh.batches(job.program.task, job.hp, examples))
         batches = (job.sampler.batches([call], stream=1 + self.progress.done)[0] for call in calls)
-        for call, sent in enumerate(job.feed.send(batches, self.placement, axis=0)):
+        for call, sent in enumerate(job.loader.send(batches, self.placement, axis=0)):
             given = self.hp, self.refresh_key, self.table, state, sent, np.int32(call)
             state = jax.block_until_ready(refresh(job.program, *given))
         self.carry, self.progress.refreshed = self.carry._replace(state=state), self.progress.done
@@ -180,7 +180,7 @@ class Training:
     def _evaluate(self) -> None:
         job, progress = self.job, self.progress
         if job.settings.average == "swad":
-            logits_of, y = self._logits_of(self.carry.weights), job.feed.examples.y
+            logits_of, y = self._logits_of(self.carry.weights), job.loader.examples.y
             held_out = (job.splits[env].out_rows for env in job.swad_envs)
             loss = np.mean([evaluation.mean_loss(logits_of(rows), y[rows]) for rows in held_out])
             self.segments.add(to_arrays(self.carry.average), float(loss))
@@ -197,7 +197,7 @@ class Training:
         def logits_of(rows: np.ndarray) -> np.ndarray:
             parts = []
             for part in evaluation.predict_rows(
-                job.program, self.hp, weights, job.feed, size, rows
+                job.program, self.hp, weights, job.loader, size, rows
             ):
                 if not np.isfinite(part).all():
                     raise Diverged(self.progress.done - 1, "a prediction")
@@ -210,7 +210,7 @@ class Training:
     def _record(self, weights: Weights, step: int) -> None:
         job, progress = self.job, self.progress
         scores = evaluation.score_splits(
-            self._logits_of(weights), job.feed.examples.y, job.splits, job.metric
+            self._logits_of(weights), job.loader.examples.y, job.splits, job.metric
         )
         count = progress.done - (progress.records[-1]["step"] + 1 if progress.records else 0)
         record = scores | {

@@ -1,4 +1,4 @@
-"""What a model is, apart from its weights. Training builds from a card, and saving stores it."""
+"""What a model is, apart from its weights. Training builds from this, and saving stores it."""
 
 import functools
 from typing import Any
@@ -10,7 +10,8 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 
 from datjax.algorithms import ALGORITHMS
-from datjax.algorithms.base import Algorithm, HParams, Task
+from datjax.algorithms.base import HParams, Task
+from datjax.algorithms.record import Algorithm
 from datjax.data.preprocessing import ArrayPreprocessing, Preprocessing
 from datjax.errors import UserError
 from datjax.models import MODELS, Perceptron, own_featurizer
@@ -19,7 +20,7 @@ from datjax.plugins import Plugin
 from datjax.settings import fill
 
 
-class Card(pydantic.BaseModel, frozen=True, extra="forbid"):
+class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     algorithm: str | Plugin
     model: str | Plugin
     settings: dict[str, Any]

@@ -58,7 +58,7 @@ class Placement:
             lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), tree
         )
 
-    def keep(self, tree: Any, axis: int | None = None) -> Any:
+    def constrain(self, tree: Any, axis: int | None = None) -> Any:
         """`put`, inside a compiled function."""
         return jax.lax.with_sharding_constraint(tree, self.sharding(axis))
 

@@ -10,16 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from datjax.algorithms.base import (
-    Algorithm,
-    Batch,
-    HParams,
-    Metrics,
-    PyTree,
-    Task,
-    TrainState,
-    take_step,
-)
+from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.record import Algorithm, take_step
 from datjax.data.augment import Augmentation, augment, normalise
 from datjax.data.domains import Pixels
 from datjax.models.weights import with_channels
@@ -57,7 +49,7 @@ class Carry(NamedTuple):
 class Steps(NamedTuple):
     """What the host supplies for one call, with a leading axis of steps."""
 
-    examples: Any  # from `Feed.send`, as [step, example, domain]
+    examples: Any  # from `Loader.send`, as [step, example, domain]
     share: Any  # of each step's weights in the running average
     real: Any  # false for the steps that only pad the call to its compiled length
 
@@ -70,7 +62,7 @@ def start(program: Program, hp: HParams, key: Array, pretrained: Mapping[str, An
             stats=_graft(state.stats, pretrained.get("batch_stats", {})),
         )
     average = Weights(state.params, state.stats) if program.averaging else None
-    return program.placement.keep(Carry(state, average))
+    return program.placement.constrain(Carry(state, average))
 
 
 def _graft(tree: PyTree, pretrained: PyTree) -> PyTree:
@@ -107,7 +99,7 @@ def make_batch(program: Program, examples: Examples, key: Array) -> Batch:
     rows = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), examples)
     x = network_inputs(rows, program.pixels, program.augmentation, augment_key)
     x = x.reshape(*examples.y.shape, *x.shape[1:]).swapaxes(0, 1)
-    x, y = program.placement.keep((x, examples.y.T), axis=1)
+    x, y = program.placement.constrain((x, examples.y.T), axis=1)
     return Batch(x, y, dropout_key)
 
 
@@ -132,7 +124,7 @@ def advance(
 
     # A single step stays out of a loop. Unrolling by 1, or with True, would keep the loop.
     carry, metrics = jax.lax.scan(one_step, carry, steps, unroll=2 if len(steps.real) == 1 else 1)
-    return program.placement.keep((carry, metrics))
+    return program.placement.constrain((carry, metrics))
 
 
 @partial(jax.jit, static_argnums=0, donate_argnames="state")
@@ -150,4 +142,4 @@ def refresh(
     key = jax.random.fold_in(jax.random.fold_in(key, state.step), call)
     batch = make_batch(program, receive(table, examples), key)
     state = program.algorithm.refresh.update(program.task, hp, state, batch, call)
-    return program.placement.keep(state)
+    return program.placement.constrain(state)

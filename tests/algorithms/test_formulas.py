@@ -9,7 +9,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from datjax.algorithms import ALGORITHMS, Batch, Task, ada, mldg
-from datjax.algorithms.base import take_step
+from datjax.algorithms.record import take_step
 from datjax.errors import UserError
 from datjax.settings import fill
 from tests.algorithms.toy import KEY, quick_jit

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from datjax.algorithms import ALGORITHMS, Batch, Task, record_name
-from datjax.algorithms.base import take_step
+from datjax.algorithms.record import take_step
 from datjax.models.mlp import MLP
 from datjax.settings import declared, fill
 from tests.algorithms.toy import KEY, quick_jit

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from datjax.algorithms import ALGORITHMS, Batch, Task
-from datjax.algorithms.base import take_step
+from datjax.algorithms.record import take_step
 from datjax.models.layers import BatchNorm, Conv, cast, widen
 from datjax.models.mlp import MLP
 from datjax.settings import fill

@@ -17,9 +17,11 @@ def panel_of(model, domain):
     return panel
 
 
-def with_deltas(model, deltas, **card):
+def with_deltas(model, deltas, **model_spec):
     return dataclasses.replace(
-        model, card=model.card.model_copy(update=card), arrays=model.arrays | {"deltas": deltas}
+        model,
+        spec=model.spec.model_copy(update=model_spec),
+        arrays=model.arrays | {"deltas": deltas},
     )
 
 

@@ -98,9 +98,7 @@ def test_a_damaged_cache_is_rebuilt(paths, options, which):
 
 
 def test_memory_does_not_grow_with_the_pixels(paths, options, monkeypatch):
-    monkeypatch.setattr(
-        "datjax.data.images.decoding.CHUNK", 4
-    )  # threads hold one or two
+    monkeypatch.setattr("datjax.data.images.decoding.CHUNK", 4)  # threads hold one or two
 
     def peak(count):
         tracemalloc.start()

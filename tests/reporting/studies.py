@@ -3,7 +3,7 @@
 import json
 
 from datjax.study.records import DONE, RECORDS, STOPPED, write_records
-from datjax.study.spec import Dataset, Manifest, Method, Run, write_manifest
+from datjax.study.spec import Dataset, Method, Run, StudySpec, write_spec
 
 
 def dataset(domains=("a", "b", "c"), **others):
@@ -69,7 +69,7 @@ class Builder:
     def write(self, **others):
         self.folder.mkdir(exist_ok=True)
         content = {"datasets": self.datasets, "methods": self.methods, "runs": self.runs}
-        write_manifest(self.folder, Manifest(**content, **others))
+        write_spec(self.folder, StudySpec(**content, **others))
         return self.folder
 
 

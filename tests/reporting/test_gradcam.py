@@ -40,7 +40,7 @@ def test_a_frozen_models_gradient_passes_its_scaling_and_head():
     scaling = ArrayPreprocessing(raw_shape=(3,), mean=(0.1, 0.2, 0.3), std=(0.5, 2, 4))
     model, (raw, maps) = untrained(SQUARED_MEANS, size=4, depth=0), photo(4)
     model = dataclasses.replace(
-        model, card=model.card.model_copy(update={"feature_scaling": scaling})
+        model, spec=model.spec.model_copy(update={"feature_scaling": scaling})
     )
     weights = model.arrays["params/classifier/kernel"][:, 1] / scaling.std
     expected = np.maximum(maps @ (2 * weights * maps.mean(axis=(0, 1)) / 16), 0)
@@ -55,7 +55,7 @@ def test_a_frozen_models_gradient_passes_its_scaling_and_head():
 def test_behind_a_linear_head_it_is_the_class_activation_map(name, size, last):
     model, (raw, x) = untrained(name, size=size), photo(size)
     params, stats = (model.variables[part].get("featurizer", {}) for part in ("params", "stats"))
-    _, seen = model.card.task().featurizer.apply(
+    _, seen = model.spec.task().featurizer.apply(
         {"params": params, "batch_stats": stats}, x[None], False, capture_intermediates=True
     )
     maps = np.asarray(seen["intermediates"][last]["__call__"][0][0])

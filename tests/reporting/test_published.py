@@ -12,7 +12,7 @@ from datjax.reporting.scores import boards
 from datjax.settings import LogUniform, Range
 from datjax.study.planning.config import Config, read_config
 from datjax.study.planning.plan import plan_study
-from datjax.study.records import Result, Study
+from datjax.study.records import Result, StoredStudy
 from datjax.study.spec import Method
 from tests.reporting.studies import Builder, dataset, read_cells, record, words
 
@@ -141,16 +141,14 @@ def test_a_users_folder_named_like_a_benchmark_has_no_figures(datjax, tmp_path):
 )
 def test_each_experiment_follows_the_protocol_of_its_figures(name):
     """The experiment files and the published protocols were written apart, from the paper."""
-    manifest = plan_study(
-        read_config(EXPERIMENTS / f"{name}.toml"), Config(draws=1, trials=1)
-    ).manifest
+    spec = plan_study(read_config(EXPERIMENTS / f"{name}.toml"), Config(draws=1, trials=1)).spec
     results = [
-        Result(run, Path(), "done", [record(0, [70] * 4) | {"hparams": manifest.values(run)}])
-        for run in manifest.runs
+        Result(run, Path(), "done", [record(0, [70] * 4) | {"hparams": spec.values(run)}])
+        for run in spec.runs
     ]
     found = {
         (board.name, row.label): departures(board, row, published(board, row)[0])
-        for board in boards(Study(Path(), manifest, results))
+        for board in boards(StoredStudy(Path(), spec, results))
         for row in board.rows
     }
     assert found

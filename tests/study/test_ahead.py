@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from datjax.study.execution import ahead, worker
-from datjax.study.execution.jobs import Workshop
+from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
 from datjax.training import compiled
 from tests.studies import plan, records, write_blobs
@@ -12,16 +12,16 @@ from tests.studies import plan, records, write_blobs
 
 def test_runs_that_share_a_step_follow_each_other():
     search = {"search": {"batch_size": {"choice": [8, 16]}}, "default": {"batch_size": 8}}
-    manifest = plan(search, data="cmnist", algorithm=["erm", "dat"], draws=8, trials=2)
-    groups = ahead.by_compiled_step(Workshop(manifest, {}, Machine(devices=1)), manifest.runs)
+    spec = plan(search, data="cmnist", algorithm=["erm", "dat"], draws=8, trials=2)
+    groups = ahead.by_compiled_step(JobBuilder(spec, {}, Machine(devices=1)), spec.runs)
     kinds = [
-        {(run.trial, run.method, manifest.values(run)["batch_size"]) for run in group}
+        {(run.trial, run.method, spec.values(run)["batch_size"]) for run in group}
         for group in groups
     ]
     expected = [(t, name, size) for t in (0, 1) for size in (8, 16) for name in ("erm", "dat")]
     assert kinds == [{kind} for kind in expected]
     assert sorted(run.name for group in groups for run in group) == sorted(
-        run.name for run in manifest.runs
+        run.name for run in spec.runs
     )
 
 
@@ -40,10 +40,10 @@ def search(datjax, tmp_path, monkeypatch):
             began.set()
         return real_compile(program, resident, interval, steps_per_call, hp, *rest)
 
-    def lasting(study, workshop, run):
+    def lasting(study, builder, run):
         """A run as short as these could end before the thread has had its turn."""
-        seconds = real_train(study, workshop, run)
-        assert not workshop.machine.steps_per_call or began.wait(60)
+        seconds = real_train(study, builder, run)
+        assert not builder.machine.steps_per_call or began.wait(60)
         return seconds
 
     monkeypatch.setattr(compiled, "_compile", noting)

@@ -12,15 +12,15 @@ from datjax.study.execution import launch_local, launch_slurm, worker
 from datjax.study.execution.assignment import Assignment, carry_out
 from datjax.study.execution.launch_local import Accelerators, environments
 from datjax.study.execution.machine import Machine
-from datjax.study.spec import read_manifest
+from datjax.study.spec import read_spec
 from tests.studies import cells, records, start, statuses, write_blobs
-from tests.study.launching import Study, saved, under_way, wait_for
+from tests.study.launching import StoredStudy, saved, under_way, wait_for
 from tests.study.slurm import ask, free_port, running_slurm
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
-    return Study(tmp_path_factory.mktemp("inputs"))
+    return StoredStudy(tmp_path_factory.mktemp("inputs"))
 
 
 @pytest.fixture(scope="module")
@@ -123,8 +123,8 @@ def assigned(datjax, tmp_path, monkeypatch):
     """A study whose runs have all failed, and a list that notes each later attempt."""
     attempts = []
 
-    def fail(study, workshop, run):
-        workshop.data(run)
+    def fail(study, builder, run):
+        builder.data(run)
         attempts.append(run)
         raise RuntimeError("on purpose")
 
@@ -134,7 +134,7 @@ def assigned(datjax, tmp_path, monkeypatch):
         datjax("run", "--data", write_blobs(tmp_path / "blobs.npz"), "--out", folder, status=1)
     assert set(statuses(folder).values()) == {"failed"}
     attempts.clear()
-    runs, machine = read_manifest(folder).runs, Machine(checkpoint_every=float("inf"))
+    runs, machine = read_spec(folder).runs, Machine(checkpoint_every=float("inf"))
     return Assignment(study=folder, machine=machine, runs=runs, since=2**40), attempts
 
 

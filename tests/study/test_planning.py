@@ -5,13 +5,13 @@ import pytest
 from datjax.errors import UserError
 from datjax.settings import Range, seed_hash
 from datjax.study.planning.config import read_config
-from datjax.study.spec import Manifest, slug
+from datjax.study.spec import StudySpec, slug
 from tests.layouts import write_folder
 from tests.studies import plan
 
 
-def values(manifest, label, draw=0, trial=0):
-    (methods,) = manifest.methods.values()
+def values(spec, label, draw=0, trial=0):
+    (methods,) = spec.methods.values()
     return methods[label].values(draw, trial)
 
 
@@ -59,19 +59,19 @@ def test_the_protocol_is_240_runs_on_pacs_and_leave_one_out_adds_only_its_pairs(
     ],
 )
 def test_roles_of_the_domains(data, flags, expected):
-    manifest = plan(data=data, algorithm="erm", **flags)
-    dataset = manifest.datasets[data]
-    assert [(run.train_envs(dataset), run.test_envs) for run in manifest.runs] == expected
+    spec = plan(data=data, algorithm="erm", **flags)
+    dataset = spec.datasets[data]
+    assert [(run.train_envs(dataset), run.test_envs) for run in spec.runs] == expected
 
 
 def test_a_setting_reaches_one_algorithm_or_all_that_have_it():
-    manifest = plan(
+    spec = plan(
         data="cmnist",
         algorithm=["erm", "uat", "dat"],
         set={"dat.eps": "3", "eps": "2", "LR": "0.5"},
     )
-    assert [values(manifest, name, 1)["eps"] for name in ("uat", "dat")] == [2, 3]
-    assert values(manifest, "erm", 1)["lr"] == 0.5
+    assert [values(spec, name, 1)["eps"] for name in ("uat", "dat")] == [2, 3]
+    assert values(spec, "erm", 1)["lr"] == 0.5
 
 
 def test_flags_override_variants_and_variants_the_file():
@@ -85,9 +85,9 @@ def test_flags_override_variants_and_variants_the_file():
 
 
 def test_an_algorithms_own_settings_outlast_the_data_sets():
-    manifest = plan(data="pacs", preset="domainbed", algorithm=["arm", "dann"])
-    assert {values(manifest, "arm", draw)["batch_size"] for draw in range(5)} == {8}
-    space = manifest.methods["pacs"]["dann"].space
+    spec = plan(data="pacs", preset="domainbed", algorithm=["arm", "dann"])
+    assert {values(spec, "arm", draw)["batch_size"] for draw in range(5)} == {8}
+    space = spec.methods["pacs"]["dann"].space
     assert space["lr_g"] == space["lr_d"] == space["lr"] != Range(1e-3)
 
 
@@ -111,9 +111,9 @@ def test_own_images_get_a_frozen_model_unless_the_user_asks_to_train_one(tmp_pat
 
 def test_a_grid_is_crossed_with_the_random_draws():
     file = {"data": "cmnist-irm", "grid": {"dat.eps": [1, 2], "dat.norm": ["l2", "linf"]}}
-    manifest = plan(file, draws=2)
-    assert [sum(run.method == name for run in manifest.runs) for name in ("erm", "dat")] == [2, 8]
-    drawn = [values(manifest, "dat", draw) for draw in range(8)]
+    spec = plan(file, draws=2)
+    assert [sum(run.method == name for run in spec.runs) for name in ("erm", "dat")] == [2, 8]
+    drawn = [values(spec, "dat", draw) for draw in range(8)]
     assert [(v["eps"], v["norm"]) for v in drawn] == [
         (e, n) for e in (1, 2) for n in ("l2", "linf")
     ] * 2
@@ -122,14 +122,14 @@ def test_a_grid_is_crossed_with_the_random_draws():
 
 def test_a_grid_reaches_the_settings_that_follow_it():
     file = {"data": "cmnist-irm", "algorithm": "dann", "grid": {"lr": [0.1, 0.2]}}
-    manifest = plan(file, set={"lr_d": 0.5})
-    drawn = [values(manifest, "dann", draw) for draw in range(2)]
+    spec = plan(file, set={"lr_d": 0.5})
+    drawn = [values(spec, "dann", draw) for draw in range(2)]
     assert [(v["lr_g"], v["lr_d"]) for v in drawn] == [(0.1, 0.5), (0.2, 0.5)]
 
 
 def test_a_choice_may_include_none():
-    manifest = plan({"data": "cmnist-irm", "search": {"eval_limit": {"choice": [5, "none"]}}})
-    assert {values(manifest, "erm", draw)["eval_limit"] for draw in range(20)} == {5, None}
+    spec = plan({"data": "cmnist-irm", "search": {"eval_limit": {"choice": [5, "none"]}}})
+    assert {values(spec, "erm", draw)["eval_limit"] for draw in range(20)} == {5, None}
 
 
 def test_a_test_domain_narrows_a_single_source_study():
@@ -138,9 +138,9 @@ def test_a_test_domain_narrows_a_single_source_study():
 
 
 def test_draw_0_lies_in_a_range_that_is_asked_for():
-    manifest = plan({"data": "cmnist", "search": {"dat": {"eps": {"log10": [-4, -2]}}}})
-    assert values(manifest, "dat")["eps"] == pytest.approx(1e-3)
-    assert all(1e-4 <= values(manifest, "dat", draw)["eps"] <= 1e-2 for draw in range(20))
+    spec = plan({"data": "cmnist", "search": {"dat": {"eps": {"log10": [-4, -2]}}}})
+    assert values(spec, "dat")["eps"] == pytest.approx(1e-3)
+    assert all(1e-4 <= values(spec, "dat", draw)["eps"] <= 1e-2 for draw in range(20))
 
 
 @pytest.mark.parametrize(
@@ -239,12 +239,12 @@ def test_any_value_gives_a_valid_study_or_a_message(seed):
         key, value = chooser.choice(NAMES if table else KEYS), chooser.choice(ODD)
         file = {"data": "pacs", "draws": 2} | ({table: {key: value}} if table else {key: value})
         try:
-            manifest = plan(file)
+            spec = plan(file)
         except UserError:
             continue
         valid += 1
-        stored = Manifest.model_validate_json(manifest.model_dump_json())
-        assert all(stored.values(run) == manifest.values(run) for run in manifest.runs), file
+        stored = StudySpec.model_validate_json(spec.model_dump_json())
+        assert all(stored.values(run) == spec.values(run) for run in spec.runs), file
     assert valid
 
 

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from datjax.inference.saved import read_model
 from datjax.study.execution import worker
-from datjax.study.execution.jobs import Workshop
+from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
 from datjax.study.records import read_study
 from datjax.study.selection import select
@@ -44,8 +44,8 @@ def test_a_study_ends_with_its_report_and_domainbeds_records(run, tmp_path):
 
 
 def test_the_run_seed_is_domainbeds():
-    manifest = plan(data="vlcs", algorithm="erm", test_domain="VOC2007", draws=2, trials=2)
-    assert Workshop(manifest, {}, Machine()).seed(manifest.runs[-1]) == 1726329315
+    spec = plan(data="vlcs", algorithm="erm", test_domain="VOC2007", draws=2, trials=2)
+    assert JobBuilder(spec, {}, Machine()).seed(spec.runs[-1]) == 1726329315
 
 
 def test_a_study_grows_by_only_what_is_missing(run, tmp_path):

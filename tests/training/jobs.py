@@ -12,7 +12,7 @@ from datjax.data.splits import Split
 from datjax.models.layers import BatchNorm, Conv
 from datjax.models.mlp import MLP
 from datjax.settings import declared, fill
-from datjax.training.loader import Examples, Feed
+from datjax.training.loader import Examples, Loader
 from datjax.training.loop import Hooks, Job, Training
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings
@@ -50,10 +50,12 @@ def job(name="dat", devices=1, normed=False, steps_per_call=None, stream=False, 
         AUGMENTATIONS[settings.augment],
         averaging=settings.average != "none",
     )
-    feed = Feed(Examples(X, Y, np.ones(len(X), np.float32)), placement, stream)
+    loader = Loader(Examples(X, Y, np.ones(len(X), np.float32)), placement, stream)
     rows = [SPLITS[env].in_rows for env in (0, 1)]
     sampler = make_sampler(rows, Y, hp.batch_size, seed=7, balanced=False)
-    return Job(program, hp, settings, feed, sampler, SPLITS, (0, 1), steps_per_call=steps_per_call)
+    return Job(
+        program, hp, settings, loader, sampler, SPLITS, (0, 1), steps_per_call=steps_per_call
+    )
 
 
 def train(job, **hooks):

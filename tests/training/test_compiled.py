@@ -13,7 +13,7 @@ from jax.extend.backend import get_backend
 from datjax.algorithms import ALGORITHMS
 from datjax.models import MODELS
 from datjax.training import compiled, step
-from datjax.training.loader import Feed
+from datjax.training.loader import Loader
 from tests.training.jobs import X, job
 
 KEY = jax.random.key(0)
@@ -41,7 +41,7 @@ def convolutions_inside(lowered):
 
 def lower(made):
     """The step as the engine would compile it, and the algorithm's work between steps."""
-    program, table = made.program, made.feed.examples
+    program, table = made.program, made.loader.examples
     carry = jax.eval_shape(functools.partial(step.start, program), made.hp, KEY, None)
     length = made.steps_per_call or program.placement.steps_per_call(100, carry.state.params)
     rows = made.sampler.batches(range(length))
@@ -99,11 +99,11 @@ def test_the_state_is_updated_in_place_and_the_data_are_not_copied():
 def test_each_of_four_devices_computes_a_quarter_of_the_rows(name, stream):
     """2 domains of 28 examples are 56 rows, and no other size here is 28 or 56."""
     made = job(name, devices=4, normed=True, stream=stream, batch_size=28, augment="domainbed")
-    examples = made.feed.examples._replace(x=np.zeros((len(X), 5, 5, 3), np.uint8))
+    examples = made.loader.examples._replace(x=np.zeros((len(X), 5, 5, 3), np.uint8))
     task = dataclasses.replace(made.program.task, input_shape=(5, 5, 3))
     program = dataclasses.replace(made.program, task=task)
     made = dataclasses.replace(
-        made, program=program, feed=Feed(examples, program.placement, stream)
+        made, program=program, loader=Loader(examples, program.placement, stream)
     )
     text = made.compiled().advance.as_text()
     shapes = {tuple(dims.split(",")) for dims in re.findall(r"\b[fsu]\d+\[([\d,]+)\]", text)}

@@ -19,9 +19,9 @@ from tests.training.jobs import X, Y, job, train, untimed
 def test_the_rows_that_were_asked_for_arrive_in_order(devices, stream):
     made = job(devices=devices, stream=stream)
     placement, requests = made.program.placement, [made.sampler.batches([n]) for n in range(7)]
-    table = made.feed.table(placement)
+    table = made.loader.table(placement)
     assert (table is None) == stream
-    for rows, sent in zip(requests, made.feed.send(requests, placement, axis=1), strict=True):
+    for rows, sent in zip(requests, made.loader.send(requests, placement, axis=1), strict=True):
         examples = jax.jit(receive)(table, sent)
         chex.assert_trees_all_equal((examples.x, examples.y), (X[rows], Y[rows]))
 

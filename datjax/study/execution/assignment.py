@@ -12,7 +12,7 @@ from datjax.errors import UserError
 from datjax.logs import log_to_standard_error
 from datjax.plugins import Plugin, is_plugin, read_stored
 from datjax.study.execution.machine import Machine
-from datjax.study.spec import Manifest, Run, read_manifest
+from datjax.study.spec import Run, StudySpec, read_spec
 
 
 class Assignment(pydantic.BaseModel, frozen=True, ser_json_inf_nan="constants"):
@@ -26,7 +26,7 @@ class Assignment(pydantic.BaseModel, frozen=True, ser_json_inf_nan="constants"):
 
 def carry_out(text: str) -> None:
     """Of an `Assignment` as JSON. Exits as the command line does."""
-    from datjax.study.execution.jobs import Workshop
+    from datjax.study.execution.jobs import JobBuilder
     from datjax.study.execution.running import keep_compilations, train
 
     log_to_standard_error()
@@ -34,16 +34,16 @@ def carry_out(text: str) -> None:
     study, machine = assignment.study, assignment.machine
     try:
         keep_compilations(machine)
-        manifest = read_manifest(study)
-        workshop = Workshop(manifest, _plugins(study, manifest, assignment.runs), machine)
-        train(study, workshop, assignment.runs, assignment.since, wait=False)
+        spec = read_spec(study)
+        builder = JobBuilder(spec, _plugins(study, spec, assignment.runs), machine)
+        train(study, builder, assignment.runs, assignment.since, wait=False)
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
 
 
-def _plugins(study: Path, manifest: Manifest, runs: tuple[Run, ...]) -> dict[str, Plugin]:
-    methods = map(manifest.method, runs)
+def _plugins(study: Path, spec: StudySpec, runs: tuple[Run, ...]) -> dict[str, Plugin]:
+    methods = map(spec.method, runs)
     names = {name for m in methods for name in (m.algorithm, str(m.space["model"].default))}
     return {name: read_stored(name, study) for name in names if is_plugin(name)}
 

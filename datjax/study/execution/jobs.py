@@ -23,11 +23,16 @@ from datjax.progress import counting
 from datjax.settings import declared, fill, seed_hash
 from datjax.study.execution.machine import Machine
 from datjax.study.planning.spaces import DataSettings
-from datjax.study.spec import Manifest, Run
+from datjax.study.spec import Run, StudySpec
 from datjax.training.frozen import cached_features
-from datjax.training.loader import Examples, Feed
+from datjax.training.loader import Examples, Loader
 from datjax.training.loop import Job
-from datjax.training.model_spec import Card, find_algorithm, find_featurizer, pretrained_variables
+from datjax.training.model_spec import (
+    ModelSpec,
+    find_algorithm,
+    find_featurizer,
+    pretrained_variables,
+)
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings
 from datjax.training.step import Program
@@ -35,19 +40,19 @@ from datjax.training.step import Program
 DATA_SETTINGS = frozenset(declared(DataSettings))
 
 
-class Workshop:
+class JobBuilder:
     """Builds jobs. The latest data stay loaded, and on the devices, for the runs that follow."""
 
     def __init__(
         self,
-        manifest: Manifest,
+        spec: StudySpec,
         plugins: Mapping[str, Plugin],
         machine: Machine,
         sources: Mapping[str, Source] = {},
     ) -> None:
-        self.manifest, self.plugins, self.machine = manifest, plugins, machine
+        self.spec, self.plugins, self.machine = spec, plugins, machine
         self.placement = on_devices(machine.devices)
-        self.on_job: Callable[[Run, Job, Card], None] | None = None
+        self.on_job: Callable[[Run, Job, ModelSpec], None] | None = None
         self._sources = dict(sources)
         self._latest: dict[str, tuple[Any, Any]] = {}
 
@@ -58,24 +63,22 @@ class Workshop:
         return self._latest[what][1]
 
     def options(self, run: Run) -> DataOptions:
-        given = self.manifest.datasets[run.dataset].options | {
-            name: value
-            for name, value in self.manifest.values(run).items()
-            if name in DATA_SETTINGS
+        given = self.spec.datasets[run.dataset].options | {
+            name: value for name, value in self.spec.values(run).items() if name in DATA_SETTINGS
         }
         hashable = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
-        data_dir = Path(self.manifest.data_dir) if self.manifest.data_dir else None
+        data_dir = Path(self.spec.data_dir) if self.spec.data_dir else None
         return DataOptions(data_dir, self.machine.cache_dir, **hashable)  # type: ignore[arg-type]
 
     def data(self, run: Run) -> DomainData:
         options = self.options(run)
         if run.dataset not in self._sources:
-            location = self.manifest.datasets[run.dataset].location
+            location = self.spec.datasets[run.dataset].location
             self._sources[run.dataset] = find_source(location, options)
         source = self._sources[run.dataset]
         key = run.dataset, options, run.trial if source.by_trial else 0
         data = self._remember("data", key, lambda: source.load(options, run.trial))
-        if self.manifest.datasets[run.dataset].fingerprint not in ("", data.fingerprint):
+        if self.spec.datasets[run.dataset].fingerprint not in ("", data.fingerprint):
             raise UserError(
                 f"The data {run.dataset} that this process reads are not those that the study "
                 "began with. Restore them, or start a new study with --out."
@@ -84,7 +87,7 @@ class Workshop:
 
     def splits(self, run: Run) -> dict[int, Split]:
         """With a validation domain nothing is held back, and `out` is a sample of what is seen."""
-        data, holdout = self.data(run), self.manifest.values(run)["holdout"]
+        data, holdout = self.data(run), self.spec.values(run)["holdout"]
         splits = {}
         for env in range(len(data.domains)):
             split = split_domain(data, env, holdout, run.trial)
@@ -97,26 +100,26 @@ class Workshop:
 
     def training_rows(self, run: Run) -> list[np.ndarray]:
         splits = self.splits(run)
-        return [splits[env].in_rows for env in run.train_envs(self.manifest.datasets[run.dataset])]
+        return [splits[env].in_rows for env in run.train_envs(self.spec.datasets[run.dataset])]
 
     def seed(self, run: Run) -> int:
         """DomainBed's. Variants of one algorithm share it, and so see the same batches."""
-        if (given := self.manifest.values(run)["run_seed"]) is not None:
+        if (given := self.spec.values(run)["run_seed"]) is not None:
             return given
         dataset, algorithm = (
-            self.manifest.datasets[run.dataset],
-            self.manifest.method(run).algorithm,
+            self.spec.datasets[run.dataset],
+            self.spec.method(run).algorithm,
         )
         name = self.plugins[algorithm].name if algorithm in self.plugins else record_name(algorithm)
         return seed_hash(dataset.record_name, name, list(run.test_envs), run.draw, run.trial)
 
-    def card(self, run: Run) -> Card:
+    def model_spec(self, run: Run) -> ModelSpec:
         """A frozen model's has no `feature_scaling` yet: that needs the features."""
-        data, values = self.data(run), self.manifest.values(run)
-        algorithm = self.manifest.method(run).algorithm
-        train_envs = run.train_envs(self.manifest.datasets[run.dataset])
+        data, values = self.data(run), self.spec.values(run)
+        algorithm = self.spec.method(run).algorithm
+        train_envs = run.train_envs(self.spec.datasets[run.dataset])
         rows = np.concatenate(self.training_rows(run))
-        return Card(
+        return ModelSpec(
             algorithm=self.plugins.get(algorithm, algorithm),
             model=self.plugins.get(values["model"], values["model"]),
             settings=values,
@@ -126,32 +129,32 @@ class Workshop:
             domain_size=np.bincount(data.domain).max(),
         )
 
-    def program(self, card: Card) -> tuple[Program, HParams, RunSettings]:
-        settings, hp = fill(RunSettings, card.settings), card.hparams()
+    def program(self, model_spec: ModelSpec) -> tuple[Program, HParams, RunSettings]:
+        settings, hp = fill(RunSettings, model_spec.settings), model_spec.hparams()
         program = Program(
-            algorithm=find_algorithm(card.algorithm),
-            task=card.task(self.placement.dtype(settings.precision)),
+            algorithm=find_algorithm(model_spec.algorithm),
+            task=model_spec.task(self.placement.dtype(settings.precision)),
             placement=self.placement.for_batch(hp.batch_size),
-            pixels=(card.feature_scaling or card.preprocessing).pixels,
+            pixels=(model_spec.feature_scaling or model_spec.preprocessing).pixels,
             augmentation=AUGMENTATIONS[settings.augment],
             averaging=settings.average != "none",
         )
         return program, hp, settings
 
-    def job(self, run: Run) -> tuple[Job, Card]:
-        data, card, rows = self.data(run), self.card(run), self.training_rows(run)
-        if card.settings["frozen"]:
-            data = self._features(run, card)
+    def job(self, run: Run) -> tuple[Job, ModelSpec]:
+        data, model_spec, rows = self.data(run), self.model_spec(run), self.training_rows(run)
+        if model_spec.settings["frozen"]:
+            data = self._features(run, model_spec)
             scaling = fit_preprocessing(data, self.options(run), np.concatenate(rows))
             assert isinstance(scaling, ArrayPreprocessing)
-            card = card.model_copy(update={"feature_scaling": scaling})
-        inputs = card.feature_scaling or card.preprocessing
-        program, hp, settings = self.program(card)
+            model_spec = model_spec.model_copy(update={"feature_scaling": scaling})
+        inputs = model_spec.feature_scaling or model_spec.preprocessing
+        program, hp, settings = self.program(model_spec)
         job = Job(
             program=program,
             hp=hp,
             settings=settings,
-            feed=self._remember("feed", (data, inputs), lambda: self._feed(data, inputs)),
+            loader=self._remember("loader", (data, inputs), lambda: self._loader(data, inputs)),
             sampler=make_sampler(
                 rows, data.y, hp.batch_size, self.seed(run), settings.balance == "classes"
             ),
@@ -159,38 +162,47 @@ class Workshop:
                 env: Split(*(part[: settings.eval_limit] for part in split))
                 for env, split in self.splits(run).items()
             },
-            swad_envs=run.val_envs or run.train_envs(self.manifest.datasets[run.dataset]),
-            metric=self.manifest.datasets[run.dataset].metric,
-            pretrained=None if settings.frozen else pretrained(card),
+            swad_envs=run.val_envs or run.train_envs(self.spec.datasets[run.dataset]),
+            metric=self.spec.datasets[run.dataset].metric,
+            pretrained=None if settings.frozen else pretrained(model_spec),
             steps_per_call=self.machine.steps_per_call,
         )
         if self.on_job:
-            self.on_job(run, job, card)
-        return job, card
+            self.on_job(run, job, model_spec)
+        return job, model_spec
 
-    def _feed(self, data: DomainData, inputs: Preprocessing) -> Feed:
+    def _loader(self, data: DomainData, inputs: Preprocessing) -> Loader:
         """What was fitted is applied here, so that it is no part of the compiled step."""
         x = data.x if inputs.pixels else np.asarray(jax.jit(inputs.apply)(data.x))
         aspect = np.ones(len(x), np.float32) if data.aspect is None else data.aspect
-        return Feed(Examples(x, data.y, aspect), self.placement, self.machine.stream)
+        return Loader(Examples(x, data.y, aspect), self.placement, self.machine.stream)
 
-    def _features(self, run: Run, card: Card) -> DomainData:
+    def _features(self, run: Run, model_spec: ModelSpec) -> DomainData:
         data, options = self.data(run), self.options(run)
         trial = run.trial if self._sources[run.dataset].by_trial else 0
         identity = str((data.fingerprint, run.dataset, trial, options.tint, options.grey))
 
         def compute() -> DomainData:
-            backbone = find_featurizer(card.model, card.settings)
-            variables = pretrained(card) or {}
-            given = backbone, card.preprocessing, variables, data.x, identity, options.cache_root
+            backbone = find_featurizer(model_spec.model, model_spec.settings)
+            variables = pretrained(model_spec) or {}
+            given = (
+                backbone,
+                model_spec.preprocessing,
+                variables,
+                data.x,
+                identity,
+                options.cache_root,
+            )
             with counting(f"Features of {run.dataset}", len(data.x)) as on_rows:
                 return dataclasses.replace(data, x=cached_features(*given, on_rows))
 
-        return self._remember("features", (data, card.model, card.settings["weights"]), compute)
+        return self._remember(
+            "features", (data, model_spec.model, model_spec.settings["weights"]), compute
+        )
 
 
-def pretrained(card: Card) -> dict[str, Any] | None:
-    """The variables of the card's model, if it starts from any."""
-    featurizer = find_featurizer(card.model, card.settings)
-    shape = card.preprocessing.input_shape
-    return pretrained_variables(featurizer, shape, card.settings.get("weights"))
+def pretrained(model_spec: ModelSpec) -> dict[str, Any] | None:
+    """The variables of the model, if it starts from any."""
+    featurizer = find_featurizer(model_spec.model, model_spec.settings)
+    shape = model_spec.preprocessing.input_shape
+    return pretrained_variables(featurizer, shape, model_spec.settings.get("weights"))

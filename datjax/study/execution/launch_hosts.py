@@ -8,10 +8,10 @@ import jax
 
 from datjax.errors import UserError
 from datjax.progress import hide_bars
-from datjax.study.execution.jobs import Workshop
+from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
 from datjax.study.planning.plan import Plan
-from datjax.study.spec import Manifest, Run
+from datjax.study.spec import Run, StudySpec
 from datjax.training import hosts
 from datjax.training.loop import Diverged, Hooks, Training
 
@@ -55,10 +55,10 @@ def follow(plan: Plan, machine: Machine) -> None:
     """Computes this host's part of each run that process 0 names, until it names none."""
     if (study := hosts.from_leader()) is None:
         raise UserError("Process 0 could not start the study, and says why.")
-    manifest = Manifest.model_validate_json(study)
-    located = manifest.model_copy(update={"data_dir": plan.manifest.data_dir or manifest.data_dir})
-    workshop = Workshop(located, plan.plugins, machine, plan.sources)
+    spec = StudySpec.model_validate_json(study)
+    located = spec.model_copy(update={"data_dir": plan.spec.data_dir or spec.data_dir})
+    builder = JobBuilder(located, plan.plugins, machine, plan.sources)
     while run := hosts.from_leader():
-        job, _ = workshop.job(Run.model_validate_json(run))
+        job, _ = builder.job(Run.model_validate_json(run))
         with contextlib.suppress(Diverged):
             Training(job, Hooks()).run()

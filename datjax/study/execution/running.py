@@ -15,7 +15,7 @@ from datjax.study.execution import launch_hosts, launch_local
 from datjax.study.execution.ahead import by_compiled_step, compiling_ahead
 from datjax.study.execution.assignment import Assignment
 from datjax.study.execution.checks import checked
-from datjax.study.execution.jobs import Workshop
+from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
 from datjax.study.execution.worker import unfinished, work
 from datjax.study.planning import merging
@@ -39,7 +39,7 @@ def keep_compilations(machine: Machine) -> None:
 def run_study(plan: Plan, folder: Path, machine: Machine) -> list[Run]:
     """Trains what is missing in `folder`, and returns the runs that failed."""
     since, own = time.time(), machine
-    launch, where = _launcher(folder, plan.manifest.runs, machine)
+    launch, where = _launcher(folder, plan.spec.runs, machine)
     if launch:  # this process only reads the data, and must leave the accelerators to the workers
         jax.config.update("jax_platforms", "cpu")
         own = dataclasses.replace(machine, devices=1)
@@ -47,31 +47,31 @@ def run_study(plan: Plan, folder: Path, machine: Machine) -> list[Run]:
         launch_hosts.follow(plan, machine)
         return []
 
-    workshop, runs = _opened(plan, folder, own)
+    builder, runs = _opened(plan, folder, own)
     missing = tuple(unfinished(folder, runs))
-    where = where or f"on {workshop.placement}"
+    where = where or f"on {builder.placement}"
     log.info("%d of %d runs to train %s, in %s", len(missing), len(runs), where, folder)
     if not launch:
-        train(folder, workshop, runs, since)
+        train(folder, builder, runs, since)
         hosts.from_leader(None)
     elif missing:
-        del workshop
+        del builder
         launch(Assignment(study=folder.absolute(), machine=machine, runs=missing, since=since))
         _check_ended(folder, missing)
     return [run for run in runs if read_status(folder / run.name)[0] == "failed"]
 
 
 def train(
-    folder: Path, workshop: Workshop, runs: Sequence[Run], since: float, wait: bool = True
+    folder: Path, builder: JobBuilder, runs: Sequence[Run], since: float, wait: bool = True
 ) -> None:
     """In this process. Without `wait`, it may return while others still train some of `runs`."""
     # A run's best checkpoint can depend on its pair runs, so those go first.
     for pairs in (True, False):
         if part := [run for run in runs if (run.kind == "pair") == pairs]:
-            groups = by_compiled_step(workshop, unfinished(folder, part))
+            groups = by_compiled_step(builder, unfinished(folder, part))
             ordered = dict.fromkeys([*(run for group in groups for run in group), *part])
-            with compiling_ahead(workshop, groups):
-                work(folder, workshop, list(ordered), since, wait or pairs)
+            with compiling_ahead(builder, groups):
+                work(folder, builder, list(ordered), since, wait or pairs)
 
 
 def _launcher(folder: Path, runs: Sequence[Run], machine: Machine) -> tuple[Launch | None, str]:
@@ -88,19 +88,19 @@ def _launcher(folder: Path, runs: Sequence[Run], machine: Machine) -> tuple[Laun
     return None, ""
 
 
-def _opened(plan: Plan, folder: Path, machine: Machine) -> tuple[Workshop, Sequence[Run]]:
+def _opened(plan: Plan, folder: Path, machine: Machine) -> tuple[JobBuilder, Sequence[Run]]:
     """Checks the plan against the folder and the data, and then adds it to the folder."""
     try:
-        known = merging.grown(folder, plan.manifest)  # refuses a change before data are read
-        located = plan.manifest.model_copy(update={"data_dir": known.data_dir})
-        workshop = Workshop(located, plan.plugins, machine, plan.sources)
-        asked = checked(plan, workshop)
-        workshop.manifest = merging.open_study(folder, asked, plan.plugins)
+        known = merging.merged(folder, plan.spec)  # refuses a change before data are read
+        located = plan.spec.model_copy(update={"data_dir": known.data_dir})
+        builder = JobBuilder(located, plan.plugins, machine, plan.sources)
+        asked = checked(plan, builder)
+        builder.spec = merging.open_study(folder, asked, plan.plugins)
     except (UserError, OSError):
         hosts.from_leader(None)
         raise
-    hosts.from_leader(workshop.manifest.model_dump_json())
-    return workshop, asked.runs
+    hosts.from_leader(builder.spec.model_dump_json())
+    return builder, asked.runs
 
 
 def _check_ended(folder: Path, runs: Sequence[Run]) -> None:

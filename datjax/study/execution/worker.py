@@ -19,14 +19,14 @@ from datjax.files import write_text
 from datjax.inference.saved import SavedModel, without_needless_code, write_model
 from datjax.progress import counting, duration
 from datjax.study import records, selection
-from datjax.study.execution.jobs import Workshop, pretrained
+from datjax.study.execution.jobs import JobBuilder, pretrained
 from datjax.study.records import CHECKPOINTS, DONE, MODEL, RECORDS, STOPPED, Record
-from datjax.study.spec import Manifest, Run
+from datjax.study.spec import Run, StudySpec
 from datjax.training import hosts
 from datjax.training.evaluation import majority_logits, score_splits
 from datjax.training.flatten import to_arrays
 from datjax.training.loop import Diverged, Hooks, Job, Training
-from datjax.training.model_spec import Card
+from datjax.training.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
 GLANCE = 0.2  # seconds; whoever only asks for a run's status holds its lock for less
@@ -46,7 +46,11 @@ def _has_ended(study: Path, run: Run) -> bool:
 
 
 def work(
-    study: Path, workshop: Workshop, runs: Sequence[Run], since: float = math.inf, wait: bool = True
+    study: Path,
+    builder: JobBuilder,
+    runs: Sequence[Run],
+    since: float = math.inf,
+    wait: bool = True,
 ) -> None:
     """With `wait`, returns when each of `runs` has ended, whether here or in another process.
 
@@ -55,15 +59,15 @@ def work(
     todo, taken = unfinished(study, runs), []
     with counting("Runs", len(runs), done=len(runs) - len(todo)) as on_runs:
         for number, run in enumerate(todo, start=len(runs) - len(todo) + 1):
-            if not _claim(study, workshop, run, since, timeout=GLANCE):
+            if not _claim(study, builder, run, since, timeout=GLANCE):
                 taken.append(run)
             on_runs(number - len(taken))
     for run in taken if wait else ():
         log.info("Waiting for %s, which another process is training.", run.name)
-        _claim(study, workshop, run, since, timeout=-1)
+        _claim(study, builder, run, since, timeout=-1)
 
 
-def _claim(study: Path, workshop: Workshop, run: Run, since: float, timeout: float) -> bool:
+def _claim(study: Path, builder: JobBuilder, run: Run, since: float, timeout: float) -> bool:
     folder = study / run.name
     folder.mkdir(exist_ok=True)
     try:
@@ -73,13 +77,13 @@ def _claim(study: Path, workshop: Workshop, run: Run, since: float, timeout: flo
     with lock:
         just_failed = (folder / STOPPED).exists() and (folder / STOPPED).stat().st_mtime > since
         if not _has_ended(study, run) and not just_failed:
-            _attempt(study, workshop, run)
-    _prune(study, workshop.manifest, run)
+            _attempt(study, builder, run)
+    _prune(study, builder.spec, run)
     return True
 
 
-def title(manifest: Manifest, run: Run) -> str:
-    dataset = manifest.datasets[run.dataset]
+def title(spec: StudySpec, run: Run) -> str:
+    dataset = spec.datasets[run.dataset]
     envs = run.train_envs(dataset) if run.kind == "single-source" else run.test_envs
     names = " and ".join(dataset.domains[env] for env in envs)
     role = f"from {names}" if run.kind == "single-source" else f"without {names}" if names else ""
@@ -87,15 +91,15 @@ def title(manifest: Manifest, run: Run) -> str:
     return ", ".join([f"{run.method} on {run.dataset} {role}".strip(), *numbers])
 
 
-def _attempt(study: Path, workshop: Workshop, run: Run) -> None:
+def _attempt(study: Path, builder: JobBuilder, run: Run) -> None:
     """A run's own failure is recorded. One that would stop every run is raised."""
-    folder, name = study / run.name, title(workshop.manifest, run)
+    folder, name = study / run.name, title(builder.spec, run)
     for leftover in (folder / DONE, folder / STOPPED, *folder.glob(".*.partial")):
         leftover.unlink(missing_ok=True)
     hosts.from_leader(run.model_dump_json())
     stopped: dict[str, Any]
     try:
-        log.info("%s: done in %s", name, duration(_train(study, workshop, run)))
+        log.info("%s: done in %s", name, duration(_train(study, builder, run)))
         return
     except Diverged as error:
         stopped = {"status": "diverged", "cause": str(error), "step": error.step}
@@ -118,18 +122,18 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line}"
 
 
-def _train(study: Path, workshop: Workshop, run: Run) -> float:
-    began, folder, machine = time.monotonic(), study / run.name, workshop.machine
-    job, card = workshop.job(run)
-    constant = {"hparams": card.settings, "args": _arguments(workshop, run, job)}
+def _train(study: Path, builder: JobBuilder, run: Run) -> float:
+    began, folder, machine = time.monotonic(), study / run.name, builder.machine
+    job, model_spec = builder.job(run)
+    constant = {"hparams": model_spec.settings, "args": _arguments(builder, run, job)}
 
     def on_records(found: list[Record]) -> None:
         records.write_records(folder / RECORDS, (record | constant for record in found))
         if machine.tensorboard:
             write_curves(folder, found[-1])
 
-    with counting(title(workshop.manifest, run), job.settings.steps) as on_step:
-        rank = _ranking(study, workshop.manifest, run)
+    with counting(title(builder.spec, run), job.settings.steps) as on_step:
+        rank = _ranking(study, builder.spec, run)
         hooks = Hooks(rank, on_step, on_records, folder / CHECKPOINTS, machine.checkpoint_every)
         training = Training(job, hooks)
         training.run()
@@ -137,15 +141,15 @@ def _train(study: Path, workshop: Workshop, run: Run) -> float:
     found = training.progress.records
     records.write_records(folder / RECORDS, (record | constant for record in found))
     if machine.keep != "none" and training.best:
-        write_model(folder / MODEL, _model(workshop.manifest, run, card, training))
+        write_model(folder / MODEL, _model(builder.spec, run, model_spec, training))
     if machine.keep == "all":
         training.save()
-    y = job.feed.examples.y
-    majority = majority_logits(y[np.concatenate(job.sampler.rows)], len(card.classes))
+    y = job.loader.examples.y
+    majority = majority_logits(y[np.concatenate(job.sampler.rows)], len(model_spec.classes))
     outcome = {
         "records": len(found),
         "seconds": round(time.monotonic() - began, 2),
-        "devices": str(workshop.placement),
+        "devices": str(builder.placement),
         "keep": machine.keep,
         "baseline": score_splits(majority, y, job.splits, job.metric),
     }
@@ -155,9 +159,9 @@ def _train(study: Path, workshop: Workshop, run: Run) -> float:
     return time.monotonic() - began
 
 
-def _ranking(study: Path, manifest: Manifest, run: Run) -> Callable[[Record], float | None]:
+def _ranking(study: Path, spec: StudySpec, run: Run) -> Callable[[Record], float | None]:
     """Makes the engine keep the checkpoint that the data set's rule will choose."""
-    dataset = manifest.datasets[run.dataset]
+    dataset = spec.datasets[run.dataset]
     if run.kind == "pair":
         return lambda record: None
     if dataset.rule in selection.AT_THE_END:
@@ -170,20 +174,20 @@ def _ranking(study: Path, manifest: Manifest, run: Run) -> Callable[[Record], fl
     return selection.validator(dataset.rule, dataset, run, results)
 
 
-def _arguments(workshop: Workshop, run: Run, job: Job) -> dict[str, Any]:
+def _arguments(builder: JobBuilder, run: Run, job: Job) -> dict[str, Any]:
     """As DomainBed's scripts expect them."""
     return {
         "algorithm": record_name(run.method),
         "checkpoint_freq": job.settings.interval,
         "data_dir": None,
-        "dataset": workshop.manifest.datasets[run.dataset].record_name,
+        "dataset": builder.spec.datasets[run.dataset].record_name,
         "holdout_fraction": job.settings.holdout,
         "hparams": None,
         "hparams_seed": run.draw,
         "output_dir": run.name,
         "save_model_every_checkpoint": False,
         "seed": job.sampler.seed,
-        "skip_model_save": workshop.machine.keep == "none",
+        "skip_model_save": builder.machine.keep == "none",
         "steps": job.settings.steps,
         "task": "domain_generalization",
         "test_envs": list(run.test_envs),
@@ -193,8 +197,8 @@ def _arguments(workshop: Workshop, run: Run, job: Job) -> dict[str, Any]:
     }
 
 
-def _model(manifest: Manifest, run: Run, card: Card, training: Training) -> SavedModel:
-    dataset = manifest.datasets[run.dataset]
+def _model(spec: StudySpec, run: Run, model_spec: ModelSpec, training: Training) -> SavedModel:
+    dataset = spec.datasets[run.dataset]
     origin = {
         "dataset": run.dataset,
         "method": run.method,
@@ -204,26 +208,28 @@ def _model(manifest: Manifest, run: Run, card: Card, training: Training) -> Save
         "step": training.progress.best_step,
         "rule": dataset.rule,
     }
-    backbone = to_arrays({"backbone": pretrained(card)}) if card.feature_scaling else {}
-    return without_needless_code(SavedModel(card, training.best | backbone, origin))
+    backbone = to_arrays({"backbone": pretrained(model_spec)}) if model_spec.feature_scaling else {}
+    return without_needless_code(SavedModel(model_spec, training.best | backbone, origin))
 
 
-def _prune(study: Path, manifest: Manifest, run: Run) -> None:
+def _prune(study: Path, spec: StudySpec, run: Run) -> None:
     """Deletes the models of the draws that have lost, unless they were trained to be kept."""
     if run.kind == "pair":
         return
-    dataset, place = manifest.datasets[run.dataset], selection.contest(run)
-    rivals = [
-        other for other in manifest.runs if other.trial == run.trial and other.method == run.method
+    dataset, place = spec.datasets[run.dataset], selection.search_of(run)
+    candidates = [
+        other for other in spec.runs if other.trial == run.trial and other.method == run.method
     ]
-    rivals = [other for other in rivals if selection.contest(other) == place]
-    kept = [rival for rival in rivals if (study / rival.name / MODEL).exists()]
+    candidates = [other for other in candidates if selection.search_of(other) == place]
+    kept = [candidate for candidate in candidates if (study / candidate.name / MODEL).exists()]
     if len(kept) < 2:
         return
-    pairs = [pair for rival in kept for pair in selection.pair_runs(dataset, rival).values()]
+    pairs = [
+        pair for candidate in kept for pair in selection.pair_runs(dataset, candidate).values()
+    ]
     results = [records.read_result(study, other) for other in kept + pairs]
     winners = [
-        chosen.result for chosen in selection.select(records.Study(study, manifest, results))
+        chosen.result for chosen in selection.select(records.StoredStudy(study, spec, results))
     ]
     for result in results:
         if winners and result not in winners and result.outcome.get("keep") == "best":

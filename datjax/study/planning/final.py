@@ -10,7 +10,7 @@ from datjax.errors import UserError, choose, plain
 from datjax.plugins import is_plugin, read_stored
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.rerun import rerun_config
-from datjax.study.records import Result, Study
+from datjax.study.records import Result, StoredStudy
 from datjax.study.selection import Chosen, best_checkpoints
 
 
@@ -20,9 +20,9 @@ class Winner(NamedTuple):
     candidates: int
 
 
-def best_settings(study: Study, labels: Sequence[str] | None = None) -> Winner:
+def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Winner:
     """The method and values with the best mean score, of those tried on every held-out domain."""
-    runs = [run for run in study.manifest.runs if run.kind == "held-out" and run.test_envs]
+    runs = [run for run in study.spec.runs if run.kind == "held-out" and run.test_envs]
     if not runs:
         raise UserError(
             f"{study.folder} holds no domain out, so it has no score to choose by. --from needs a "
@@ -70,9 +70,9 @@ def check_final(domains: Sequence[str]) -> None:
         raise UserError(f"To train on all domains, none can be called {clash[0]!r}. Rename it.")
 
 
-def check_code(study: Study, result: Result, trust: bool) -> None:
+def check_code(study: StoredStudy, result: Result, trust: bool) -> None:
     """A study may come from anyone, so the code that it holds runs only with `trust`."""
-    parts = study.manifest.method(result.run).algorithm, result.hparams.get("model", "")
+    parts = study.spec.method(result.run).algorithm, result.hparams.get("model", "")
     for plugin in (read_stored(part, study.folder) for part in parts if is_plugin(part)):
         if not trust:
             raise UserError(
@@ -81,7 +81,7 @@ def check_code(study: Study, result: Result, trust: bool) -> None:
             )
 
 
-def final_config(study: Study, result: Result) -> Config:
+def final_config(study: StoredStudy, result: Result) -> Config:
     """Trains `result`'s method and values on all domains."""
     check_final(study.dataset(result).domains)
     rule = study.dataset(result).rule

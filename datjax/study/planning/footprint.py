@@ -6,7 +6,7 @@ import jax
 
 from datjax.study.planning.plan import Plan
 from datjax.study.records import Keep
-from datjax.study.selection import contest
+from datjax.study.selection import search_of
 from datjax.training.model_spec import find_featurizer, variable_shapes
 from datjax.training.settings import EVALUATIONS
 
@@ -17,12 +17,12 @@ SMALL_INPUT = (28, 28, 2)  # stands in for digits and tables, whose models are s
 
 def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
     """Bytes in the study's folder, and in the cache."""
-    manifest = plan.manifest
+    spec = plan.spec
 
     @functools.cache
     def sizes(dataset: str, label: str) -> tuple[int, int, int]:
         """Of one run's records, its model, and its decoded images."""
-        values = manifest.methods[dataset][label].values(0, 0)
+        values = spec.methods[dataset][label].values(0, 0)
         side, model = values.get("image_size", 0), values["model"]
         records = (
             values["steps"] // values["eval_every"] + 1 if values["eval_every"] else EVALUATIONS
@@ -40,12 +40,12 @@ def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
         )
 
     with_model = {
-        "all": manifest.runs,
-        "best": {contest(run) for run in manifest.runs if run.kind != "pair"},
+        "all": spec.runs,
+        "best": {search_of(run) for run in spec.runs if run.kind != "pair"},
         "none": (),
     }[keep]
     models = sum(sizes(run.dataset, run.method)[1] for run in with_model)
-    records = sum(sizes(run.dataset, run.method)[0] for run in manifest.runs)
-    images = {(run.dataset, sizes(run.dataset, run.method)[2]) for run in manifest.runs}
+    records = sum(sizes(run.dataset, run.method)[0] for run in spec.runs)
+    images = {(run.dataset, sizes(run.dataset, run.method)[2]) for run in spec.runs}
     stored = records + models * (1 + CHECKPOINT_MODELS * (keep == "all"))
     return stored, sum(size for _, size in images)

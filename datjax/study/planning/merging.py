@@ -11,18 +11,18 @@ from datjax import __version__
 from datjax.errors import UserError
 from datjax.files import write_text
 from datjax.plugins import Plugin
-from datjax.study.spec import FILE_NAME, Manifest, Method, read_manifest, write_manifest
+from datjax.study.spec import FILE_NAME, Method, StudySpec, read_spec, write_spec
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
-def existing(folder: Path) -> Manifest | None:
+def existing(folder: Path) -> StudySpec | None:
     """The study in `folder`. A folder that holds anything else is refused."""
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise UserError(f"{folder} is a file, or lies below one. Choose a folder for --out.")
     names = [path.name for path in folder.iterdir()] if folder.exists() else []
     if FILE_NAME in names:
-        return read_manifest(folder)
+        return read_spec(folder)
     if others := [name for name in names if name != ".lock" and not name.endswith(".partial")]:
         raise UserError(
             f"{folder} holds other files ({min(others)}, for one), and no study. "
@@ -31,7 +31,7 @@ def existing(folder: Path) -> Manifest | None:
     return None
 
 
-def grown(folder: Path, asked: Manifest) -> Manifest:
+def merged(folder: Path, asked: StudySpec) -> StudySpec:
     """The study in `folder` with what is `asked` added. Nothing is written."""
     old = existing(folder)
     if old is None:
@@ -57,18 +57,18 @@ def grown(folder: Path, asked: Manifest) -> Manifest:
     return old.model_copy(update=changed)
 
 
-def open_study(folder: Path, asked: Manifest, plugins: Mapping[str, Plugin]) -> Manifest:
+def open_study(folder: Path, asked: StudySpec, plugins: Mapping[str, Plugin]) -> StudySpec:
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / ".lock"):
-        manifest = grown(folder, asked)
-        write_manifest(folder, manifest)
+        spec = merged(folder, asked)
+        write_spec(folder, spec)
         for plugin in plugins.values():
             (folder / plugin.stored_file).parent.mkdir(parents=True, exist_ok=True)
             write_text(folder / plugin.stored_file, plugin.source)
-    return manifest
+    return spec
 
 
-def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
+def _differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
     yield from _changes("", {"seed": old.seed}, {"seed": new.seed})
     for name in (name for name in new.datasets if name in old.datasets):
         before, after = old.datasets[name], new.datasets[name]

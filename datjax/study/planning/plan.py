@@ -20,7 +20,7 @@ from datjax.study.planning import spaces
 from datjax.study.planning.config import Config, Layer, overlaid, parse, read_config, read_presets
 from datjax.study.planning.roles import roles
 from datjax.study.selection import pair_runs
-from datjax.study.spec import Dataset, Manifest, Method, Rule, Run
+from datjax.study.spec import Dataset, Method, Rule, Run, StudySpec
 from datjax.training.model_spec import find_algorithm
 from datjax.training.settings import RunSettings
 
@@ -31,7 +31,7 @@ MOST_RUNS = 200_000
 
 @dataclass(frozen=True)
 class Plan:
-    manifest: Manifest
+    spec: StudySpec
     sources: Mapping[str, Source]
     plugins: Mapping[str, Plugin]  # by the name under which the study stores them
     optional: frozenset[str] = frozenset()  # came with "all": left out where they cannot work
@@ -65,14 +65,14 @@ def plan_study(file: Config, flags: Config, cache_dir: Path | None = None) -> Pl
         runs += _runs(config, source, datasets[name], methods[name])
 
     _check_keys(file, flags, config, algorithms, methods)
-    manifest = Manifest(
+    spec = StudySpec(
         seed=config.seed or 0,
         data_dir=data_dir,
         datasets=datasets,
         methods=methods,
         runs=tuple(runs),
     )
-    return Plan(manifest, sources, plugins, optional)
+    return Plan(spec, sources, plugins, optional)
 
 
 def _sources(config: Config, options: DataOptions) -> dict[str, Source]:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from datjax.plugins import is_plugin
-from datjax.study.records import Result, Study
+from datjax.study.records import Result, StoredStudy
 from datjax.study.spec import Rule
 
 
-def rerun_config(study: Study, result: Result, rule: Rule | None = None) -> dict[str, Any]:
+def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -> dict[str, Any]:
     """The content of a study file for `datjax run`. `rule` is by default the data set's own."""
     run, dataset, record = result.run, study.dataset(result), result.records[-1]
 
@@ -19,9 +19,9 @@ def rerun_config(study: Study, result: Result, rule: Rule | None = None) -> dict
         domains["train_domain"] = [dataset.domains[env] for env in run.train_envs(dataset)]
     config = {
         "data": dataset.location,
-        "data_dir": study.manifest.data_dir,
+        "data_dir": study.spec.data_dir,
         **dataset.options,
-        "algorithm": located(study.manifest.method(run).algorithm),
+        "algorithm": located(study.spec.method(run).algorithm),
         **{key: names or "none" for key, names in domains.items()},
         "select": rule or dataset.rule,
         "metric": dataset.metric,

@@ -1,0 +1,100 @@
+"""The network that algorithms train: a featurizer, then a linear classifier."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+from jax.lax import stop_gradient
+
+from datjax.algorithms.base import Batch, Output, PyTree, Task
+from datjax.models.layers import Dense, per_channel
+from datjax.objectives import erm_loss, over_domains
+
+
+def init_head(key: Array, features: int, classes: int) -> PyTree:
+    return Dense(classes).init(key, jnp.zeros((1, features)))["params"]
+
+
+def classify(head: PyTree, features: Array) -> Array:
+    logits = jnp.matmul(features, head["kernel"])
+    return logits + per_channel(head["bias"], logits)
+
+
+def feature_count(params: PyTree) -> int:
+    return params["classifier"]["kernel"].shape[0]
+
+
+def init_network(task: Task, key: Array) -> tuple[PyTree, PyTree]:
+    """Fresh parameters and statistics."""
+    body_key, head_key = jax.random.split(key)
+    x = jnp.zeros((1, *task.input_shape))
+    features, variables = task.featurizer.init_with_output(body_key, x, train=False)
+    head = init_head(head_key, features.shape[-1], task.num_classes)
+    params = {"featurizer": variables.get("params", {}), "classifier": head}
+    return params, {"featurizer": variables.get("batch_stats", {})}
+
+
+def run_module(
+    module: nn.Module, name: str, params: PyTree, stats: PyTree, rows: Array, key: Array | None
+) -> tuple[Array, PyTree]:
+    """The output of the network stored under `name`, and new statistics. No key is evaluation."""
+    variables = {"params": params[name], "batch_stats": stats[name]}
+    rngs = None if key is None else {"dropout": key}
+    output, changed = module.apply(
+        variables, rows, train=key is not None, rngs=rngs, mutable=["batch_stats"]
+    )
+    return output, {**stats, name: changed["batch_stats"]}
+
+
+def encode(
+    task: Task, params: PyTree, stats: PyTree, rows: Array, key: Array | None = None
+) -> tuple[Array, PyTree]:
+    """Features of `[n, ...]` inputs, and new statistics."""
+    if task.numeric is not None:
+        # No gradient reaches a category or a flag, so no ascent moves one.
+        rows = jnp.where(jnp.arange(rows.shape[-1])[None] < task.numeric, rows, stop_gradient(rows))
+    return run_module(task.featurizer, "featurizer", params, stats, rows, key)
+
+
+def network(
+    task: Task, params: PyTree, stats: PyTree, key: Array | None
+) -> Callable[[Array], tuple[Array, PyTree]]:
+    """The `f` of `datjax.objectives`, with the new statistics as its `aux`."""
+
+    def f(rows: Array) -> tuple[Array, PyTree]:
+        features, new_stats = encode(task, params, stats, rows, key)
+        return classify(params["classifier"], features), new_stats
+
+    return f
+
+
+def featurize(
+    task: Task, params: PyTree, stats: PyTree, batch: Batch, separately: bool = False
+) -> tuple[Array, PyTree]:
+    """`forward` without the classifier."""
+    if not (separately and task.live_batch_norm):
+        return over_domains(
+            lambda rows: encode(task, params, stats, rows, batch.key), batch.x, True
+        )
+    parts = []
+    for index in range(len(batch.x)):
+        features, stats = featurize(task, params, stats, batch.domain(index))
+        parts.append(features)
+    return jnp.concatenate(parts), stats
+
+
+def forward(
+    task: Task, params: PyTree, stats: PyTree, batch: Batch, separately: bool = False
+) -> Output:
+    """The network in training. With `separately`, live batch norm sees one domain at a time."""
+    features, stats = featurize(task, params, stats, batch, separately)
+    return Output(classify(params["classifier"], features), features, stats)
+
+
+def bind_risk(task: Task, stats: PyTree, batch: Batch) -> Callable[[PyTree], tuple[Array, PyTree]]:
+    """params -> the mean risk on `batch`, and new statistics."""
+    return lambda params: erm_loss(
+        network(task, params, stats, batch.key), batch.x, batch.y, has_aux=True
+    )
