@@ -1,10 +1,14 @@
-"""Stored files: the version of their format, and writes that a crash cannot leave half done."""
+"""Stored files: the version of their format, locks, and writes that are never half done."""
 
+import errno
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import filelock
 
 from datjax import __version__
 from datjax.errors import UserError
@@ -49,3 +53,26 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+class NoLocks(UserError):
+    """The file system has no `flock`."""
+
+
+class Lock(filelock.FileLock):
+    """A lock that the system releases when its process dies. A marker file would stay for ever."""
+
+    def __init__(self, lock_file: Path) -> None:
+        super().__init__(lock_file, fallback_to_soft=False)
+
+    def acquire(self, *args: Any, **kwargs: Any) -> filelock.AcquireReturnProxy:
+        try:
+            return super().acquire(*args, **kwargs)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            raise NoLocks(
+                f"The disk of {Path(self.lock_file).parent} cannot lock files ({error.strerror}), "
+                "which datjax needs to keep its processes apart. Choose a folder on another disk "
+                "(--out, --cache-dir, --data-dir), or have this one mounted with flock."
+            ) from None

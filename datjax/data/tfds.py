@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from filelock import FileLock
 from PIL import Image
 
 from datjax.data.domains import fingerprint
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import text
 from datjax.errors import UserError
-from datjax.files import replacing, user_path
+from datjax.files import Lock, replacing, user_path
 
 VERSION = "1"  # of the copy's layout
 SPLIT = "split"  # the column that names each example's split
@@ -30,7 +29,7 @@ def export(name: str, options: DataOptions) -> tuple[Path, DataOptions]:
     table = folder / "data.parquet"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"):
+        with Lock(folder / "lock"):
             if not table.exists():
                 with replacing(table) as temporary:
                     _copy(builder, features, folder).to_parquet(temporary, index=False)

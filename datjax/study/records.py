@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import filelock
 
-from datjax.files import write_text
+from datjax.files import Lock, NoLocks, write_text
 from datjax.study.spec import Dataset, Run, StudySpec, read_spec
 
 RECORDS = "results.jsonl"
@@ -110,9 +110,9 @@ def _first_object(path: Path) -> dict[str, Any]:
     return next(iter(json_lines(path)), {})
 
 
-def run_lock(folder: Path) -> filelock.BaseFileLock:
+def run_lock(folder: Path) -> Lock:
     """Held while a run trains. The system releases it when its process dies."""
-    return filelock.FileLock(folder / ".lock")
+    return Lock(folder / ".lock")
 
 
 def _is_locked(folder: Path) -> bool:
@@ -122,5 +122,5 @@ def _is_locked(folder: Path) -> bool:
             return False
     except filelock.Timeout:
         return True
-    except OSError:  # a read-only copy of a study, in which nothing can be training
+    except (OSError, NoLocks):  # a read-only or lock-less copy, in which nothing can be training
         return False

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import numpy as np
 from flax import linen as nn
@@ -13,7 +12,7 @@ from jax import Array
 
 from datjax.data.domains import fingerprint
 from datjax.data.preprocessing import Preprocessing
-from datjax.files import replacing
+from datjax.files import Lock, replacing
 from datjax.training.evaluation import batch_size
 from datjax.training.placement import on_devices
 
@@ -51,7 +50,7 @@ def cached_features(
 
     for first in range(0, len(raw), PART):
         path, rows = folder / f"{first}.npz", np.arange(first, min(first + PART, len(raw)))
-        with filelock.FileLock(folder / ".lock"):
+        with Lock(folder / ".lock"):
             try:
                 with np.load(path) as stored:  # a zip file, whose checksums reveal damage
                     parts.append(stored["features"])

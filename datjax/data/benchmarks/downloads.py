@@ -9,9 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from datjax.errors import UserError
+from datjax.files import Lock
 
 TIMEOUT = 30  # seconds of silence from the server
 DAMAGED = (
@@ -81,7 +80,7 @@ def install(target: Path, build: Callable[[Path], Path]) -> Path:
                 f"{target} exists but does not hold the whole data set. Move it away and try again."
             )
         target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(scratch.with_suffix(".lock")):
+        with Lock(scratch.with_suffix(".lock")):
             shutil.rmtree(scratch, ignore_errors=True)  # what a killed download left
             if not _occupied(target):  # by the process that held the lock
                 scratch.mkdir()

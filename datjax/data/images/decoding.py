@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 import numpy as np
-from filelock import FileLock
 from rich.console import Console
 from rich.progress import track
 
@@ -23,7 +22,7 @@ from datjax.data.domains import fingerprint
 from datjax.data.images import formats
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
-from datjax.files import replacing
+from datjax.files import Lock, replacing
 from datjax.phrases import counted, some
 
 VERSION = 1  # of the entry's layout, and of how a file becomes pixels
@@ -66,7 +65,7 @@ def decode(
     stamp = fingerprint(tuple(f"{path.absolute()} {_stamp(path)}" for path in paths))
     try:
         entry.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry / "lock"):
+        with Lock(entry / "lock"):
             index = _read_index(index_file, stamp, pixel_file)
             # A fault may have been the disk's and not the file's, so a refusal is never reused.
             if index is None or _refused(index, options):

@@ -5,11 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from datjax import __version__
 from datjax.errors import UserError
-from datjax.files import write_text
+from datjax.files import Lock, write_text
 from datjax.plugins import Plugin
 from datjax.study.spec import FILE_NAME, Method, StudySpec, read_spec, write_spec
 
@@ -59,7 +57,7 @@ def merged(folder: Path, asked: StudySpec) -> StudySpec:
 
 def open_study(folder: Path, asked: StudySpec, plugins: Mapping[str, Plugin]) -> StudySpec:
     folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / ".lock"):
+    with Lock(folder / ".lock"):
         spec = merged(folder, asked)
         write_spec(folder, spec)
         for plugin in plugins.values():
