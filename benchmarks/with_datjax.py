@@ -17,11 +17,12 @@ from datjax.data.domains import DomainData
 from datjax.study.execution.ahead import by_compiled_step
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
-from datjax.study.execution.running import keep_compilations, run_study
+from datjax.study.execution.running import run_study
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.plan import Plan, plan_study
 from datjax.study.records import Result, read_study
 from datjax.training import evaluation
+from datjax.training.compile_cache import keep_compilations
 from datjax.training.loop import Hooks, Job, Training
 from datjax.training.step import Steps
 
@@ -50,7 +51,7 @@ def cold_study(plan: Plan, folder: Path) -> tuple[float, list[Result]]:
     """Its seconds and its results, with nothing decoded or compiled beforehand."""
     scratch = Path(tempfile.mkdtemp(dir=folder))
     machine = Machine(cache_dir=scratch / "cache", devices=1)
-    keep_compilations(machine)
+    keep_compilations(machine.cache_dir)
     began = time.perf_counter()
     run_study(plan, scratch / "study", machine)
     seconds, results = time.perf_counter() - began, read_study(scratch / "study").results

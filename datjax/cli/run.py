@@ -124,9 +124,10 @@ def run(
     from datjax.cli.stopping import resumable
     from datjax.study.execution.launch_hosts import connected
     from datjax.study.execution.machine import Machine
-    from datjax.study.execution.running import keep_compilations, run_study
+    from datjax.study.execution.running import run_study
     from datjax.study.planning.merging import merged
     from datjax.study.planning.plan import plan_study
+    from datjax.training.compile_cache import keep_compilations
 
     launcher = choose(launcher, ("local", "slurm"), "launcher")
     distributed = distributed or (coordinator, processes, rank) != (None, None, None)
@@ -157,7 +158,7 @@ def run(
         print_plan(plan, folder, machine.keep)
         return
 
-    keep_compilations(machine)
+    keep_compilations(machine.cache_dir)
     hosts = connected(coordinator, processes, rank) if distributed else contextlib.nullcontext(True)
     with hosts as leading, resumable():
         failed = run_study(plan, folder, machine)

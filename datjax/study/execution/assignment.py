@@ -27,13 +27,14 @@ class Assignment(pydantic.BaseModel, frozen=True, ser_json_inf_nan="constants"):
 def carry_out(text: str) -> None:
     """Of an `Assignment` as JSON. Exits as the command line does."""
     from datjax.study.execution.jobs import JobBuilder
-    from datjax.study.execution.running import keep_compilations, train
+    from datjax.study.execution.running import train
+    from datjax.training.compile_cache import keep_compilations
 
     log_to_standard_error()
     assignment = Assignment.model_validate_json(text)
     study, machine = assignment.study, assignment.machine
     try:
-        keep_compilations(machine)
+        keep_compilations(machine.cache_dir)
         spec = read_spec(study)
         builder = JobBuilder(spec, _plugins(study, spec, assignment.runs), machine)
         train(study, builder, assignment.runs, assignment.since, wait=False)

@@ -27,6 +27,9 @@ def connected(coordinator: str | None, processes: int | None, rank: int | None) 
     # Process 0 reaches each program through other callers than the rest do. With those written
     # into it the programs differ, and in JAX 0.12 their collectives then never meet.
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Only process 0 writes JAX's cache. Without a shared disk it alone would skip compiling on a
+    # rerun, and the others would wait for its share of XLA's autotuning, for up to 24 hours.
+    jax.config.update("jax_enable_compilation_cache", False)
     try:
         jax.distributed.initialize(
             coordinator,

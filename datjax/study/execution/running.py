@@ -9,7 +9,6 @@ from pathlib import Path
 
 import jax
 
-from datjax.data.cache import default_cache_dir
 from datjax.errors import UserError
 from datjax.study.execution import launch_hosts, launch_local
 from datjax.study.execution.ahead import by_compiled_step, compiling_ahead
@@ -26,14 +25,6 @@ from datjax.training import hosts
 
 log = logging.getLogger(__name__)
 Launch = Callable[[Assignment], None]
-
-
-def keep_compilations(machine: Machine) -> None:
-    """Turns on JAX's persistent cache for this process, unless the user has placed it already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = (machine.cache_dir or default_cache_dir()) / "compiled"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def run_study(plan: Plan, folder: Path, machine: Machine) -> list[Run]:
