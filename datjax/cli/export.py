@@ -40,6 +40,8 @@ def export(
     log.info("Read back, its probabilities differ from the model's by at most %.1e.", difference)
     if size := model.algorithm.eval_batch:
         log.warning("Its inputs affect each other, so it takes exactly %d, of one domain.", size)
+    if model.spec.preprocessing.offset:
+        log.warning("Subtract input.offset of %s from rows before making them float32.", sidecar)
 
     about = json.dumps(description(model), indent=2) + "\n"
     for path, content in ((out, artefact), (sidecar, about.encode())):

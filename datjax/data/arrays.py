@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from datjax.data.domains import IMAGENET, DomainData
+from datjax.data.offsets import centred, rounded
 from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
-from datjax.data.tabular.cells import Coded, code, key, text
+from datjax.data.tabular.cells import Coded, as_texts, code, key
 from datjax.data.tabular.encoding import LARGEST
 from datjax.data.tabular.labels import labelled, make_labels
 from datjax.data.tabular.sheets import from_frame
@@ -31,6 +31,8 @@ def load_arrays(path: Path, options: DataOptions) -> DomainData:
         if (empty := np.flatnonzero(coded[name].codes < 0)).size:
             raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows from the arrays.")
     labels = make_labels(coded["y"], coded["domains"], coded.get("groups"), options, str(path))
+    if not _are_images(x):
+        return centred(labelled(rounded(x), labels), x)
     data = labelled(x, labels)
     return replace(data, pixels=IMAGENET) if is_rgb(x) else data
 
@@ -76,24 +78,28 @@ def as_array(x: Any, origin: str = "x") -> np.ndarray:
     return array
 
 
-def as_floats(x: np.ndarray, origin: str = "x") -> np.ndarray:
+def as_numbers(x: np.ndarray, origin: str = "x") -> np.ndarray:
     if x.dtype.kind not in "biuf":
         raise UserError(f"{origin} must hold numbers, not {x.dtype}. For text, use a table.")
     if x.dtype.kind == "f" and (huge := np.abs(x) > np.float64(LARGEST)).any():
         row = np.argwhere(huge)[0, 0]
         raise UserError(f"Row {row} of {origin} is infinite or huge. Use NaN for what is missing.")
-    return x.astype(np.float32, copy=False)
+    return x
 
 
 def save_arrays(
     folder: Path, x: Any, y: Any, domains: Any, groups: Any = None
 ) -> tuple[Path, dict[str, Any]]:
     """A file for `find_source`, and the `DataOptions` that it needs."""
+    import pandas as pd
+
     if not isinstance(x, pd.DataFrame):
         x = as_array(x)
         x = pd.DataFrame(x) if x.ndim == 2 and x.dtype.kind in "OUT" else _inputs(x, "x")
     given = {"y": y, "domains": domains} | ({} if groups is None else {"groups": groups})
-    texts = {name: _texts(_per_row(values, name, len(x))) for name, values in given.items()}
+    texts = {
+        name: as_texts(_per_row(values, name, len(x))).astype(str) for name, values in given.items()
+    }
     folder.mkdir(parents=True, exist_ok=True)
     if isinstance(x, pd.DataFrame):
         return _save_frame(folder / "data.parquet", x, texts)
@@ -105,18 +111,20 @@ def save_arrays(
 def original_labels(classes: Sequence[str], y: Any) -> np.ndarray:
     """For each of `classes`, the value in `y` that `save_arrays` gave that name."""
     values = np.ravel(y)
-    names, first = np.unique(_texts(values), return_index=True)
+    names, first = np.unique(as_texts(values), return_index=True)
     row = dict(zip(names.tolist(), first, strict=True))
     return values[[row[name] for name in classes]]
 
 
 def _save_frame(
-    path: Path, frame: pd.DataFrame, texts: dict[str, np.ndarray]
+    path: Path, frame: Any, texts: dict[str, np.ndarray]
 ) -> tuple[Path, dict[str, Any]]:
+    import pandas as pd
+
     sheet = from_frame(frame, "The data frame")
     columns: dict[str, Any] = {}
     for name, cells in sheet.columns.items():
-        cells = _texts(cells) if cells.dtype == object else cells  # Parquet allows one type
+        cells = as_texts(cells) if cells.dtype == object else cells  # Parquet allows one type
         columns[name] = pd.Categorical(cells) if name in sheet.categorical else cells
     overrides = {}
     for option, (name, values) in zip(("label", "domain", "group"), texts.items(), strict=False):
@@ -128,12 +136,16 @@ def _save_frame(
     return path, overrides
 
 
+def _are_images(x: np.ndarray) -> bool:
+    return x.dtype == np.uint8 and x.ndim in (3, 4)
+
+
 def _inputs(x: np.ndarray, origin: str) -> np.ndarray:
-    """uint8 images with a channel axis, or float32 rows of at least one axis."""
+    """uint8 images with a channel axis, or numbers in rows of at least one axis."""
     if x.ndim == 0 or x.size == 0:
         raise UserError(f"The inputs in {origin} are empty: their shape is {x.shape}.")
-    if x.dtype != np.uint8 or x.ndim not in (3, 4):
-        return as_floats(x[:, None] if x.ndim == 1 else x, origin)
+    if not _are_images(x):
+        return as_numbers(x[:, None] if x.ndim == 1 else x, origin)
     x = x[..., None] if x.ndim == 3 else x
     if x.shape[3] > 4 >= x.shape[1]:
         raise UserError(
@@ -158,10 +170,5 @@ def _per_row(values: Any, name: str, rows: int) -> np.ndarray:
     return values.ravel()
 
 
-def _texts(values: np.ndarray) -> np.ndarray:
-    codes, distinct = pd.factorize(values, use_na_sentinel=False)
-    return np.array([text(value) for value in distinct], str)[codes]
-
-
 def _coded(values: np.ndarray) -> Coded:
-    return code(_texts(values).tolist())
+    return code(as_texts(values).tolist())

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,14 @@ class DomainData:
     value_range: tuple[float, float] | None = None  # black and white of 16-bit and float images
     groups: np.ndarray | None = None  # int32 [row]: a group's rows stay on one side of a split
     columns: tuple[Column, ...] | None = None  # of a table: what each column of `x` holds
+    offset: tuple[float, ...] = ()  # taken off each entry of `x`'s last axis before rounding
+
+    @cached_property
+    def fine_fingerprint(self) -> str:
+        """Also of the digits that an offset saves, which `fingerprint` does not see."""
+        if not self.offset:
+            return self.fingerprint
+        return fingerprint((self.fingerprint,), np.array(self.offset), self.x)
 
     def rows(self, domain: int) -> np.ndarray:
         return np.flatnonzero(self.domain == domain)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from datjax.data import arrays, tfds
+from datjax.data import arrays
 from datjax.data.domains import DomainData
 from datjax.data.images import manifests
 from datjax.data.images.folders import LAYOUT, Listing, list_folder
@@ -31,10 +31,12 @@ class Opened(NamedTuple):
 
 def open_data(location: str, options: DataOptions) -> Opened:
     if location.startswith("tfds:"):
+        from datjax.data import tfds
+
         path, options = tfds.export(location.removeprefix("tfds:"), options)
         return _open_table(path, options, origin=location)
     path = Path(location)
-    if path.suffix.lower() in sheets.SUFFIXES and not path.is_dir():
+    if sheets.is_table(path) and not path.is_dir():
         return _open_table(path, options)
     if path.is_dir():
         options.refuse(COLUMNS, f"{path} is a folder of images")
@@ -44,7 +46,7 @@ def open_data(location: str, options: DataOptions) -> Opened:
         data = arrays.load_arrays(path, options)
         return _in_memory("images" if arrays.is_rgb(data.x) else "arrays", data)
     raise UserError(
-        f"{path} is not a folder, a table ({', '.join(sheets.SUFFIXES)}) or arrays (.npz). {LAYOUT}"
+        f"{path} is not a folder, a table ({sheets.ENDINGS}) or arrays (.npz). {LAYOUT}"
     )
 
 

@@ -1,8 +1,13 @@
-"""From a raw row to the network's input: fitted on training rows, and stored with the model."""
+"""From a raw row to the network's input: fitted on training rows, and stored with the model.
+
+`read` and `convert` give raw rows. `apply(raw)` is pure, for JAX to trace, and `apply(raw, np)`
+computes the same on the host, with nothing to compile.
+"""
 
 import warnings
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from types import ModuleType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,11 +18,14 @@ from jax.typing import ArrayLike
 from datjax.data import inputs
 from datjax.data.domains import Column, DomainData, Pixels
 from datjax.data.inputs import Paths, Warn
+from datjax.data.offsets import TAIL, rounded
 from datjax.data.options import DEFAULTS, DataOptions
 
-Bounds = tuple[tuple[float, ...], tuple[float, ...]]
+if TYPE_CHECKING:
+    from datjax.data.images.inputs import ImageForm
 
-TAIL = 0.01  # the share of a numeric column's training values that is clipped, at each end
+Numbers = Sequence[float] | np.ndarray
+Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 class _Stored(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -33,6 +41,7 @@ class ImagePreprocessing(_Stored, frozen=True):
 
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.uint8)
     numeric: ClassVar[None] = None
+    offset: ClassVar[tuple[float, ...]] = ()
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -42,22 +51,28 @@ class ImagePreprocessing(_Stored, frozen=True):
     def bounds(self) -> Bounds:
         return self.pixels.bounds
 
-    def apply(self, raw: ArrayLike) -> Array:
-        return _standardise(jnp.asarray(raw, jnp.float32) / 255, self.pixels.mean, self.pixels.std)
+    def apply(self, raw: ArrayLike, xp: ModuleType = jnp) -> Array:
+        return _standardise(xp.asarray(raw, np.float32) / 255, self.pixels.mean, self.pixels.std)
 
     def read(
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
     ) -> inputs.Inputs:
         """Image files, folders, manifests or arrays. Decoded files are memory-mapped."""
-        return inputs.read_images(paths, self._form, options, warn)
+        from datjax.data.images.inputs import read_images  # and with it Pillow
+
+        return read_images(paths, self._form, options, warn)
 
     def convert(self, x: Any) -> np.ndarray:
         """A uint8 array, or a sequence of arrays or Pillow images of any sizes."""
-        return inputs.convert_images(x, self._form)
+        from datjax.data.images.inputs import convert_images
+
+        return convert_images(x, self._form)
 
     @property
-    def _form(self) -> inputs.ImageForm:
-        return inputs.ImageForm(self.raw_shape, self.center_crop, self.value_range)
+    def _form(self) -> "ImageForm":
+        from datjax.data.images.inputs import ImageForm
+
+        return ImageForm(self.raw_shape, self.center_crop, self.value_range)
 
 
 class ArrayPreprocessing(_Stored, frozen=True):
@@ -67,6 +82,7 @@ class ArrayPreprocessing(_Stored, frozen=True):
     raw_shape: tuple[int, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    offset: tuple[float, ...] = ()  # a raw row, and so the mean, is the numbers less this
 
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
     bounds: ClassVar[None] = None
@@ -77,8 +93,8 @@ class ArrayPreprocessing(_Stored, frozen=True):
     def input_shape(self) -> tuple[int, ...]:
         return self.raw_shape
 
-    def apply(self, raw: ArrayLike) -> Array:
-        return jnp.nan_to_num(_standardise(jnp.asarray(raw, jnp.float32), self.mean, self.std))
+    def apply(self, raw: ArrayLike, xp: ModuleType = jnp) -> Array:
+        return xp.nan_to_num(_standardise(xp.asarray(raw, np.float32), self.mean, self.std))
 
     def read(
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
@@ -86,7 +102,7 @@ class ArrayPreprocessing(_Stored, frozen=True):
         return inputs.read_arrays(paths, self.convert)
 
     def convert(self, x: Any) -> np.ndarray:
-        return inputs.convert_arrays(x, self.raw_shape)
+        return rounded(inputs.convert_arrays(x, self.raw_shape), self.offset)
 
 
 class Numeric(_Stored, frozen=True):
@@ -123,6 +139,7 @@ class TablePreprocessing(_Stored, frozen=True):
     columns: tuple[Numeric | Categorical, ...]  # in the order of a raw row
     missing_flags: bool = False
     decimal_comma: bool = False  # in the training file, so a lone 1.234 may be a thousand
+    offset: tuple[float, ...] = ()  # a raw row, and so all that is fitted, is the numbers less this
 
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
     bounds: ClassVar[None] = None
@@ -146,29 +163,31 @@ class TablePreprocessing(_Stored, frozen=True):
         categories = sum(len(column.categories or ()) for column in self.columns)
         return (self.numeric * (2 if self.missing_flags else 1) + categories,)
 
-    def apply(self, raw: ArrayLike) -> Array:
-        raw = jnp.asarray(raw, jnp.float32)
+    def apply(self, raw: ArrayLike, xp: ModuleType = jnp) -> Array:
+        rows = xp.asarray(raw, np.float32)
         numeric = {i: c for i, c in self._by_name if isinstance(c, Numeric)}
         low, high, mean, std, ever_missing = (
-            _along_last_axis([getattr(column, field) for column in numeric.values()], raw)
+            _along_last_axis([getattr(column, field) for column in numeric.values()], rows)
             for field in ("low", "high", "mean", "std", "ever_missing")
         )
-        numbers = raw[..., np.array(list(numeric), int)]
-        missing = jnp.isnan(numbers)
-        parts = [jnp.where(missing, 0, (numbers.clip(low, high) - mean) / std), self._one_hot(raw)]
+        numbers = xp.take(rows, np.array(list(numeric), int), axis=-1)
+        missing = xp.isnan(numbers)
+        standard = _standardise(numbers.clip(low, high), mean, std)
+        parts = [xp.where(missing, 0, standard), self._one_hot(rows)]
         if self.missing_flags:
-            parts.append(jnp.where(missing, ever_missing, 0))
-        return jnp.concatenate(parts, axis=-1)
+            parts.append(xp.where(missing, ever_missing, 0))
+        return xp.concatenate(parts, axis=-1)
 
     def read(
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
     ) -> inputs.Inputs:
         """Tables with the model's columns, in any order and among others."""
-        return inputs.read_tables(paths, self._schema, options, warn)
+        names, exact = inputs.read_tables(paths, self._schema, options, warn)
+        return inputs.Inputs(names, rounded(exact, self.offset))
 
     def convert(self, x: Any) -> np.ndarray:
         """A data frame, by its columns' names, or an array with the columns in their order."""
-        return inputs.convert_table(x, self._schema, warnings.warn)
+        return rounded(inputs.convert_table(x, self._schema, warnings.warn), self.offset)
 
     @property
     def _by_name(self) -> list[tuple[int, Numeric | Categorical]]:
@@ -187,7 +206,7 @@ class TablePreprocessing(_Stored, frozen=True):
             for code, seen in enumerate(column.seen)
         ]
         codes = raw[..., np.array([i for i, _ in slots], int)]
-        return (codes == _along_last_axis([code for _, code in slots], raw)).astype(jnp.float32)
+        return (codes == _along_last_axis([code for _, code in slots], raw)).astype(np.float32)
 
 
 Preprocessing = Annotated[
@@ -212,9 +231,10 @@ def fit_preprocessing(
             columns=tuple(map(_fit_column, data.columns, x.T)),
             missing_flags=options.missing_flags,
             decimal_comma=any(column.decimal_comma for column in data.columns),
+            offset=data.offset,
         )
     mean, std = zip(*(_moments(_present(part)) for part in np.moveaxis(x, -1, 0)), strict=True)
-    return ArrayPreprocessing(raw_shape=data.x.shape[1:], mean=mean, std=std)
+    return ArrayPreprocessing(raw_shape=data.x.shape[1:], mean=mean, std=std, offset=data.offset)
 
 
 def _fit_column(column: Column, values: np.ndarray) -> Numeric | Categorical:
@@ -243,9 +263,10 @@ def _moments(values: np.ndarray) -> tuple[float, float]:
     return float(mean), float(std) if std > np.finfo(np.float32).tiny else 1.0
 
 
-def _standardise(x: Array, centre: Sequence[float], scale: Sequence[float]) -> Array:
-    return (x - _along_last_axis(centre, x)) / _along_last_axis(scale, x)
+def _standardise(x: Array, centre: Numbers, scale: Numbers) -> Array:
+    """A product, which NumPy and XLA round alike: XLA rewrites some divisions, and not others."""
+    return (x - _along_last_axis(centre, x)) * (1 / _along_last_axis(scale, x))
 
 
-def _along_last_axis(values: Sequence[float], x: Array) -> np.ndarray:
+def _along_last_axis(values: Numbers, x: Array) -> np.ndarray:
     return np.array(values, np.float32, ndmin=x.ndim)

@@ -11,6 +11,8 @@ from datjax.data.benchmarks import digits, mnist, nico, terra
 from datjax.data.benchmarks.folder_sets import FolderSet
 from datjax.data.domains import DomainData
 from datjax.data.options import DEFAULTS, DataOptions
+from datjax.data.own import open_data
+from datjax.data.tabular.sheets import uncompressed
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
 
@@ -237,7 +239,7 @@ def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
         return _own_source(path.resolve().name, str(path.resolve()), options)
     if os.path.isfile(path):  # noqa: PTH113
         # A link keeps its own name, and a manifest's images lie beside the link.
-        return _own_source(path.stem, str(path.parent.resolve() / path.name), options)
+        return _own_source(uncompressed(path).stem, str(path.parent.resolve() / path.name), options)
     if "/" in name_or_path or os.sep in name_or_path or path.suffix:
         raise UserError(
             f"There is no folder or file {path}. Name {OWN}, or one of: {', '.join(BENCHMARKS)}."
@@ -249,8 +251,6 @@ def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
 
 
 def _own_source(name: str, location: str, options: DataOptions) -> Source:
-    from datjax.data.own import open_data  # and with it pandas
-
     opened = open_data(location, options)
 
     def load(given: DataOptions, trial: int) -> DomainData:

@@ -66,6 +66,8 @@ def description(model: SavedModel) -> dict[str, Any]:
         given |= {"center_crop": form.center_crop, "value_range": form.value_range}
     if isinstance(form, TablePreprocessing):
         given["columns"] = [{"name": c.name, "categories": c.categories} for c in form.columns]
+    if form.offset:
+        given["offset"] = form.offset
     return {
         "input": given,
         "classes": model.labels or model.spec.classes,

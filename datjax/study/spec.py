@@ -33,6 +33,7 @@ class Dataset(Frozen, frozen=True):
     classes: tuple[str, ...] = ()
     counts: tuple[int, ...] = ()  # of the examples found in each domain
     fingerprint: str = ""
+    fine_fingerprint: str = ""  # also of digits that float32 loses; format 1 has none
     benchmark: bool = False
     ceiling: float | None = None
     shift: str | None = None

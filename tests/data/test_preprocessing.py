@@ -1,3 +1,4 @@
+import gzip
 from dataclasses import replace
 
 import jax
@@ -105,6 +106,9 @@ def test_each_kind_survives_json_and_export(kind, photos):
     inputs = exported.call(np.asarray(data.x))
     assert (inputs.shape[1:], inputs.dtype) == (fitted.input_shape, np.float32)
     np.testing.assert_allclose(inputs, fitted.apply(data.x), atol=1e-6, equal_nan=False)
+    on_host = fitted.apply(data.x, np)
+    assert (type(on_host), on_host.dtype) == (np.ndarray, np.float32)
+    np.testing.assert_allclose(on_host, inputs, atol=1e-6, equal_nan=False)
 
 
 def test_prediction_takes_other_orders_extra_columns_and_no_labels(table, tmp_path):
@@ -155,7 +159,8 @@ def test_a_table_in_memory(table):
 def test_images_for_prediction_are_those_of_training(photos, tmp_path):
     root, data, fitted = photos
     manifest = write(tmp_path / "one column.csv", as_text([["path"], *zip(data.files)]))
-    for paths in [[root], data.files, [manifest]]:
+    (packed := tmp_path / "list.csv.gz").write_bytes(gzip.compress(manifest.read_bytes()))
+    for paths in [[root], data.files, [manifest], [packed]]:
         names, raw = fitted.read(paths)
         assert names == list(map(str, data.files))
         assert isinstance(raw, np.memmap)

@@ -1,3 +1,6 @@
+import bz2
+import gzip
+import lzma
 import subprocess
 import sys
 import unicodedata
@@ -357,10 +360,38 @@ def test_work_on_cells_grows_no_faster_than_the_rows(read, monkeypatch):
     assert 1000 <= work(1000) <= 10 * work(100)
 
 
-def test_naming_the_sources_loads_no_heavy_library():
-    heavy = "{'jax', 'pandas', 'sklearn', 'scipy', 'tensorflow_datasets'}"
-    code = f"import sys, datjax.data.sources; print(*{heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+def test_small_data_load_no_heavy_library(tmp_path):
+    write(tmp_path / "t.csv", PLAIN)
+    np.savez(tmp_path / "a.npz", x=np.eye(4), y=[0, 1, 0, 1], domains=[0, 0, 1, 1])
+    code = """
+import sys
+from datjax.data.options import DataOptions
+from datjax.data.sources import find_source
+table, plain = DataOptions(label="outcome", domain="site"), DataOptions()
+for name, options in [("t.csv", table), ("a.npz", plain), ("tinted-digits", plain)]:
+    find_source(name, options).load(options, 0)
+assert "jax" not in sys.modules
+import datjax.data.preprocessing
+print(*sys.modules)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)
+    heavy = "pandas pyarrow narwhals PIL sklearn scipy python_calamine pooch gdown requests"
+    assert not {*heavy.split(), "tensorflow_datasets"} & set(loaded.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("t.csv.gz", gzip), ("t.TSV.BZ2", bz2), ("t.txt.xz", lzma)]
+)
+def test_a_compressed_table_is_the_same_table(name, module, plain, tmp_path):
+    path, packed = tmp_path / name, module.compress(PLAIN.encode())
+    path.write_bytes(packed)
+    assert_same(load(path), plain)
+    assert find_source(str(path), DataOptions(label="outcome", domain="site")).name == "t"
+    flipped = packed[:60] + bytes([packed[60] ^ 255]) + packed[61:]
+    for damaged in (packed[:-9], flipped, PLAIN.encode()):
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match=f"Cannot unpack .*{name}: it is damaged"):
+            load(path)
 
 
 def test_the_heart_table(real_data):

@@ -1,6 +1,8 @@
 """Domains made from handwritten digits. The trial alone decides their randomness."""
 
+import importlib.util
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -22,16 +24,14 @@ TINTED_BACKGROUND = 0.2
 
 def tinted_digits(options: DataOptions, trial: int) -> DomainData:
     """scikit-learn's 8×8 digits, on a background whose faint tint gives the label away."""
-    from sklearn.datasets import load_digits
-
-    bunch, random = load_digits(), np.random.RandomState(trial)
-    hands = _deal(random.permutation(len(bunch.target)), len(TINTED))
+    (images, digits), random = _small_digits(), np.random.RandomState(trial)
+    hands = _deal(random.permutation(len(digits)), len(TINTED))
     rows, domain = _join([np.tile(hand, TINTED_REPEATS) for hand in hands])
-    y, cue = _label_and_cue(random, bunch.target[rows], domain, TINTED)
-    ink = bunch.images[rows, ..., None] / 16
+    y, cue = _label_and_cue(random, digits[rows], domain, TINTED)
+    ink = images[rows, ..., None] / 16
     background = TINTED_BACKGROUND + (0 if options.grey else options.tint) * cue
     x = np.round(255 * (ink + (1 - ink) * background)).astype(np.uint8)
-    content = fingerprint(bunch.images.astype(np.uint8), bunch.target.astype(np.uint8))
+    content = fingerprint(images, digits)
     return DomainData(tuple(TINTED), BINARY_CLASSES, x, y, domain, fingerprint=content)
 
 
@@ -64,6 +64,15 @@ def rotated_mnist(options: DataOptions, trial: int) -> DomainData:
         fingerprint=pool.fingerprint,
         notes=pool.notes,
     )
+
+
+def _small_digits() -> tuple[np.ndarray, np.ndarray]:
+    """From the file behind `load_digits`, because importing scikit-learn takes a second."""
+    package = importlib.util.find_spec("sklearn")
+    assert package and package.origin
+    file = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
+    table = np.loadtxt(file, np.uint8, delimiter=",")
+    return table[:, :-1].reshape(-1, 8, 8), table[:, -1]
 
 
 def _coloured(

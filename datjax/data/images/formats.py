@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -42,10 +42,10 @@ def survey(path: Path) -> Survey:
         return Survey(digest, animated, _own_range(image) if _is_deep(image) else None)
 
 
-def read(path: Path, size: int, center_crop: bool, value_range: Range | None) -> Picture:
+def read(file: Path | BinaryIO, size: int, center_crop: bool, value_range: Range | None) -> Picture:
     """The benchmark's evaluation transform. `value_range` is black and white of deep images."""
     resized = round(size * 256 / 224) if center_crop else size
-    with Image.open(path, formats=FORMATS) as image:
+    with Image.open(file, formats=FORMATS) as image:
         if image.width * image.height > LARGE_JPEG:
             image.draft("RGB", (4 * resized, 4 * resized))  # only JPEG can decode at a lower scale
         upright = _to_rgb(ImageOps.exif_transpose(image), value_range)

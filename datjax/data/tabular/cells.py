@@ -7,12 +7,13 @@ column is looked at once.
 import math
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from datjax.errors import plain
 
@@ -60,6 +61,11 @@ def text(cell: object) -> str:
     tidy = _tidy(cell)
     whole = _WHOLE.fullmatch(tidy)
     return whole[1] if whole else tidy
+
+
+def as_texts(cells: np.ndarray) -> np.ndarray:
+    codes, distinct = _factorise(cells)
+    return np.array([text(cell) for cell in distinct], object)[codes]
 
 
 def key(cell: object) -> str:
@@ -126,12 +132,23 @@ def _tidy(cell: object) -> str:
     if isinstance(cell, bytes):
         cell = cell.decode(errors="replace")
     if not isinstance(cell, str):
-        cell = "" if pd.isna(cell) is True else str(cell)
+        cell = "" if _is_absent(cell) else str(cell)
     return " ".join(unicodedata.normalize("NFC", str(cell)).replace("\0", " ").split())
 
 
-def _factorise(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return pd.factorize(cells, use_na_sentinel=False)
+def _is_absent(cell: object) -> bool:
+    """None, or what does not equal itself: NaN, NaT and pandas' NA, which answers with NA."""
+    same = cell == cell
+    return cell is None or not (isinstance(same, bool | np.bool_) and same)
+
+
+def _factorise(cells: np.ndarray) -> tuple[np.ndarray, Sequence[object] | np.ndarray]:
+    """Each cell's index among the distinct cells, and those."""
+    if cells.dtype.kind not in "OT":
+        _, first, codes = np.unique(cells, return_index=True, return_inverse=True)
+        return codes, cells[first]
+    number = defaultdict[object, int](count().__next__)
+    return np.fromiter(map(number.__getitem__, cells.tolist()), np.intp, len(cells)), list(number)
 
 
 def _is_number(cell: object) -> bool:

@@ -1,4 +1,4 @@
-"""A table's columns as float32 rows: numbers, and the indices of categories. NaN is missing."""
+"""A table's columns as rows: numbers, and the indices of categories. NaN is missing."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from datjax.data.domains import Column, DomainData
+from datjax.data.offsets import centred, rounded
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import MISSING, Reading, categorise, key, read_numbers, text
 from datjax.data.tabular.labels import Labels, labelled
@@ -43,16 +44,17 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
         columns.append(Column(name, categories, comma))
     _check_width(columns, sheet.origin)
 
-    x = _stack([values[name] for name in sheet.columns])
+    exact = _stack([values[name] for name in sheet.columns])
     content = [tuple(map(key, (column.name, *(column.categories or ())))) for column in columns]
-    data = replace(labelled(x, labels, *content), columns=tuple(columns))
-    return replace(data, notes=(*sheet.notes, *data.notes, *suspects(data)))
+    data = replace(labelled(rounded(exact) + 0, labels, *content), columns=tuple(columns))  # no -0
+    notes = (*sheet.notes, *data.notes, *suspects(data, exact))
+    return centred(replace(data, notes=notes), exact)
 
 
 def encode(
     sheet: Sheet, columns: Sequence[Column], options: DataOptions, warn: Callable[[str], object]
 ) -> np.ndarray:
-    """The rows of `sheet` in the `columns` of a model's training data."""
+    """The rows of `sheet` in the `columns` of a model's training data, not yet rounded."""
     names = sheet.require([column.name for column in columns], "that the model needs")
     readings = {
         name: read_numbers(sheet.columns[name])
@@ -73,8 +75,9 @@ def encode(
 
 
 def _stack(values: Sequence[np.ndarray]) -> np.ndarray:
-    x = np.stack(values, axis=1, dtype=np.float32)
-    return np.where(np.isnan(x), np.float32(np.nan), x + 0)  # one NaN and one zero, bit for bit
+    x = np.stack(values, axis=1, dtype=np.float64)
+    x[np.isnan(x)] = np.nan  # one NaN, bit for bit
+    return x
 
 
 def _shown(readings: Mapping[str, Reading]) -> set[str]:

@@ -1,28 +1,36 @@
 """A CSV, TSV, Excel or Parquet file, or a data frame, as named columns of cells."""
 
+import bz2
 import csv
+import gzip
+import io
+import lzma
 import sys
+import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import numpy as np
-import pandas as pd
 
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import key, text
-from datjax.data.tabular.workbooks import read_grid
 from datjax.errors import UserError, plain
 from datjax.phrases import counted, some
 
 TEXT = (".csv", ".tsv", ".tab", ".txt")
 EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
-SUFFIXES = TEXT + EXCEL + PARQUET
+COMPRESSIONS: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.decompress,
+    ".bz2": bz2.decompress,
+    ".xz": lzma.decompress,
+}
+ENDINGS = f"{', '.join(TEXT + EXCEL + PARQUET)}; text may add {', '.join(COMPRESSIONS)}"
 SEPARATORS = ",;\t|"
 MAX_COLUMNS = 10_000
 HEADER_LINES = 100  # how far down the header may be
@@ -68,11 +76,21 @@ class Sheet:
         return replace(self, columns=columns, rows=self.rows[keep])
 
 
+def uncompressed(path: Path) -> Path:
+    """t.csv for t.csv.gz, and any other name as it is."""
+    packed = path.suffix.lower() in COMPRESSIONS and Path(path.stem).suffix.lower() in TEXT
+    return path.with_suffix("") if packed else path
+
+
+def is_table(path: Path) -> bool:
+    return uncompressed(path).suffix.lower() in TEXT + EXCEL + PARQUET
+
+
 def read_sheet(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet:
     """The table under the first line that names the `wanted` columns, or the most of them."""
     suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise UserError(f"{path} is not a table: its name must end in {', '.join(SUFFIXES)}.")
+    if not is_table(path):
+        raise UserError(f"{path} is not a table: its name must end in {ENDINGS}.")
     try:
         if suffix in PARQUET:
             return _read_parquet(path)
@@ -81,7 +99,9 @@ def read_sheet(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def from_frame(frame: pd.DataFrame, origin: str) -> Sheet:
+def from_frame(frame: Any, origin: str) -> Sheet:
+    import pandas as pd
+
     names = [text(name) for name in frame.columns]
     _check_names(names, origin)
     columns, categorical = {}, set()
@@ -99,7 +119,7 @@ def from_frame(frame: pd.DataFrame, origin: str) -> Sheet:
 def _read_text(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet:
     encoding = options.encoding or "UTF-8"
     try:
-        with path.open(encoding=encoding, newline="") as file:
+        with _open(path) as stream, io.TextIOWrapper(stream, encoding, newline="") as file:
             headers = {
                 separator: _header(_split(file, separator, options.skip_rows), wanted)
                 for separator in options.delimiter or SEPARATORS
@@ -108,7 +128,7 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet
             number, names = headers[separator]
             if "\0" in "".join(names):  # UTF-16 without a byte-order mark passes for UTF-8
                 raise UnicodeError
-            rows = _split(file, separator, number - 1, strict=True)
+            rows = _split(file, separator, number - 1, strictly_from=path)
             advice = "If the file was misread, set --separator, --skip-rows or --encoding."
             return _assemble(rows, str(path), wanted, advice)
     except UnicodeError:
@@ -120,8 +140,25 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet
         raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
 
 
-def _split(file: TextIO, separator: str, skip: int, strict: bool = False) -> Iterator[Row]:
-    """The rows that are not blank. Without `strict`, they end where they cannot be split."""
+def _open(path: Path) -> BinaryIO:
+    """An archive is unpacked whole, so that its checksum finds damage before any row is read."""
+    if not (decompress := COMPRESSIONS.get(path.suffix.lower())):
+        return path.open("rb")
+    packed = path.read_bytes()
+    try:
+        return io.BytesIO(decompress(packed))
+    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(
+            f"Cannot unpack {path}: it is damaged, cut short or no {path.suffix} file ({error}). "
+            "Copy or compress it again."
+        ) from error
+
+
+def _split(
+    file: TextIO, separator: str, skip: int, strictly_from: Path | None = None
+) -> Iterator[Row]:
+    """The rows that are not blank. One that cannot be split ends them, or is the path's fault."""
+    strict = strictly_from is not None
     file.seek(0)
     lines = (line.removeprefix("\ufeff") for line in islice(file, skip, None))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
@@ -135,12 +172,14 @@ def _split(file: TextIO, separator: str, skip: int, strict: bool = False) -> Ite
     except csv.Error as error:
         if strict:
             raise UserError(
-                f"Cannot split row {number:,} of {file.name} into cells: {error}. Look there for "
-                "a stray quotation mark."
+                f"Cannot split row {number:,} of {strictly_from} into cells: {error}. Look "
+                "there for a stray quotation mark."
             ) from None
 
 
 def _read_excel(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet:
+    from datjax.data.tabular.workbooks import read_grid
+
     name, names, grid = read_grid(path, options.sheet)
     rows = [row for row in enumerate(grid, 1) if any(map(text, row[1]))]
     start, _ = _header((row for row in rows if row[0] > options.skip_rows), wanted)

@@ -15,11 +15,12 @@ GIVES_AWAY = 0.9  # of `_foretells`; about 97% accuracy on two even classes
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|mrn|index)$|^unnamed: )|[a-z]I[Dd]$")
 
 
-def suspects(data: DomainData) -> Iterator[str]:
+def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
+    """`x` holds the numbers as the table has them: not rounded, and with any offset."""
     columns = data.columns or ()
-    ties = np.random.RandomState(0).permutation(len(data.x))  # files are often sorted by label
+    ties = np.random.RandomState(0).permutation(len(x))  # files are often sorted by label
     identifiers, labels, domains, slips = [], [], [], []
-    for column, values in zip(columns, data.x.T, strict=True):
+    for column, values in zip(columns, x.T, strict=True):
         name = repr(column.name)
         order = ties[np.argsort(values[ties], kind="stable")]
         if _identifies(column, values):
@@ -32,7 +33,7 @@ def suspects(data: DomainData) -> Iterator[str]:
             slips.append(f"{name} ({some(pairs, 3)})")
 
     def by_domain(test: Callable[[np.ndarray], np.ndarray]) -> list[str]:
-        found = np.array([test(data.x[data.rows(i)]) for i in range(len(data.domains))])
+        found = np.array([test(x[data.rows(i)]) for i in range(len(data.domains))])
         return [
             f"{column.name!r} ({some(list(compress(data.domains, where)), 3)})"
             for column, where in zip(columns, found.T, strict=True)

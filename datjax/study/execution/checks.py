@@ -62,6 +62,7 @@ def _described(builder: JobBuilder, run: Run) -> Dataset:
         "classes": data.classes,
         "counts": tuple(np.bincount(data.domain).tolist()),
         "fingerprint": data.fingerprint,
+        "fine_fingerprint": data.fine_fingerprint,
         "notes": data.notes,
     }
     return builder.spec.datasets[run.dataset].model_copy(update=facts)

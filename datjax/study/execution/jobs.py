@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from datjax.algorithms import record_name
@@ -173,7 +172,7 @@ class JobBuilder:
 
     def _loader(self, data: DomainData, inputs: Preprocessing) -> Loader:
         """What was fitted is applied here, so that it is no part of the compiled step."""
-        x = data.x if inputs.pixels else np.asarray(jax.jit(inputs.apply)(data.x))
+        x = data.x if inputs.pixels else np.asarray(inputs.apply(data.x, np))
         aspect = np.ones(len(x), np.float32) if data.aspect is None else data.aspect
         return Loader(Examples(x, data.y, aspect), self.placement, self.machine.stream)
 

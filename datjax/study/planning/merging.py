@@ -73,6 +73,8 @@ def _differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
         facts = {"domains", "metric"}
         if after.fingerprint:  # the data have been read
             facts |= {"classes", "counts", "fingerprint"}
+        if before.fine_fingerprint and before.fingerprint == after.fingerprint:
+            facts |= {"fine_fingerprint"}
         found = before.model_dump(include=facts), after.model_dump(include=facts)
         yield from _changes(f"the data {name}: ", *found)
         yield from _changes(f"the data {name}: ", before.options, after.options)
@@ -92,7 +94,7 @@ def _settings(method: Method) -> dict[str, Any]:
 def _changes(where: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
     for key in {**before, **after}:
         was, now = before.get(key, "not set"), after.get(key, "not set")
-        if was != now and key == "fingerprint":
+        if was != now and key.endswith("fingerprint"):
             yield f"{where}the content has changed (fingerprint {was[:8]}, now {now[:8]})"
         elif was != now:
             yield f"{where}{key} was {was}, and is now {now}"

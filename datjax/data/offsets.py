@@ -1,0 +1,43 @@
+"""Numbers as float32 rows, less an offset wherever rounding would blur how they differ.
+
+Near 1,700,000,000 float32 counts in steps of 128. Standardising cancels any offset, so taking one
+off changes nothing else. It stays with the data, then with the model, which takes it off new rows.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from datjax.data.domains import DomainData
+
+TAIL = 0.01  # the share of a column's values, at each end, that may be outliers
+BLUR = 1e-3  # the share of a column's spread by which rounding may move a value
+
+
+def centred(data: DomainData, exact: np.ndarray) -> DomainData:
+    """`data`, whose `x` is `exact` rounded, with the offset that it needs, if any."""
+    if np.can_cast(exact.dtype, np.float32):
+        return data
+    offset = _offset(exact.reshape(-1, exact.shape[-1]))
+    return replace(data, x=rounded(exact, offset), offset=offset) if any(offset) else data
+
+
+def rounded(exact: np.ndarray, offset: tuple[float, ...] = ()) -> np.ndarray:
+    return (exact - np.array(offset) if offset else exact).astype(np.float32, copy=False)
+
+
+def _offset(x: np.ndarray) -> tuple[float, ...]:
+    """For each column 0, or else its least value that is no outlier."""
+    offset = np.zeros(x.shape[1])
+    for i in np.flatnonzero(((x != x.astype(np.float32)) & ~np.isnan(x)).any(axis=0)):
+        values = np.sort(x[:, i].astype(np.float64))
+        values = values[~np.isnan(values)]
+        tail = int(TAIL * len(values))
+        bulk = values[tail : len(values) - tail]
+        bulk = values if bulk[0] == bulk[-1] else bulk
+        spread = bulk[-1] - bulk[0]
+        # Values that differ in float64's last digits alone, as 0.1 + 0.2 and 0.3 do, are one.
+        varies = spread > 4 * np.spacing(abs(bulk[0]))
+        if varies and np.abs(bulk - bulk.astype(np.float32)).max() > BLUR * spread:
+            offset[i] = values[values >= bulk[0] - spread][0]
+    return tuple(offset.tolist())
