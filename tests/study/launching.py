@@ -22,7 +22,7 @@ Held = ALGORITHMS["dat"]._replace(step=step)
 """
 
 
-class StoredStudy:
+class Study:
     def __init__(self, folder):
         self.brake = folder / "brake"
         (folder / "held.py").write_text(PLUGIN.format(brake=str(self.brake)))

@@ -14,13 +14,13 @@ from datjax.study.execution.launch_local import Accelerators, environments
 from datjax.study.execution.machine import Machine
 from datjax.study.spec import read_spec
 from tests.studies import cells, records, start, statuses, write_blobs
-from tests.study.launching import StoredStudy, saved, under_way, wait_for
+from tests.study.launching import Study, saved, under_way, wait_for
 from tests.study.slurm import ask, free_port, running_slurm
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
-    return StoredStudy(tmp_path_factory.mktemp("inputs"))
+    return Study(tmp_path_factory.mktemp("inputs"))
 
 
 @pytest.fixture(scope="module")
