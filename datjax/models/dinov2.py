@@ -6,7 +6,7 @@ from functools import partial
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from datjax.errors import UserError
@@ -17,6 +17,7 @@ HEADS = 6
 BLOCKS = 12
 PATCH = 14
 TABLE_SIDE = 37  # the stored positions are those of a 518×518 image
+ALL_TOKENS, CLASS_TOKEN = slice(None), slice(1)
 
 small_init = nn.initializers.normal(0.02)
 Linear = partial(Dense, kernel_init=small_init, bias_init=nn.initializers.zeros)
@@ -42,6 +43,12 @@ def resize_positions(table: Array, rows: int, columns: int) -> Array:
     grid = table.reshape(TABLE_SIDE, TABLE_SIDE, WIDTH)
     resized = jnp.einsum("ri,cj,ijw->rcw", down, across, grid, precision="highest")
     return resized.reshape(rows * columns, WIDTH)
+
+
+def gelu(x: Array) -> Array:
+    """x · Φ(x), rounded once. `nn.gelu` takes Φ from erfc, which is slower than erf."""
+    wide = widen(x)
+    return (wide * (0.5 + 0.5 * lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
 
 
 class PatchProjection(nn.Module):
@@ -82,14 +89,16 @@ class Embeddings(nn.Module):
 
 class Attention(nn.Module):
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, outputs: slice) -> Array:
+        """What the tokens in `outputs` gather from all tokens."""
+        asking = x[:, outputs]
         query, key, value = (
-            Linear(WIDTH, name=f"attention.{name}")(x).reshape(*x.shape[:2], HEADS, -1)
-            for name in ("query", "key", "value")
+            Linear(WIDTH, name=f"attention.{name}")(y).reshape(*y.shape[:2], HEADS, -1)
+            for name, y in (("query", asking), ("key", x), ("value", x))
         )
         scores = widen(jnp.einsum("nqhd,nkhd->nhqk", query, key)) / math.sqrt(WIDTH // HEADS)
         mixed = jnp.einsum("nhqk,nkhd->nqhd", nn.softmax(scores).astype(x.dtype), value)
-        return Linear(WIDTH, name="output.dense")(mixed.reshape(x.shape))
+        return Linear(WIDTH, name="output.dense")(mixed.reshape(asking.shape))
 
 
 class Block(nn.Module):
@@ -98,11 +107,11 @@ class Block(nn.Module):
     dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        y = Attention(name="attention")(cast(LayerNorm(name="norm1")(x), self.dtype))
-        x += self.layer_scale(widen(y), "layer_scale1")
+    def __call__(self, x: Array, outputs: slice) -> Array:
+        y = Attention(name="attention")(cast(LayerNorm(name="norm1")(x), self.dtype), outputs)
+        x = x[:, outputs] + self.layer_scale(widen(y), "layer_scale1")
         y = Linear(4 * WIDTH, self.dtype, name="mlp.fc1")(LayerNorm(name="norm2")(x))
-        y = Linear(WIDTH, name="mlp.fc2")(nn.gelu(y, approximate=False))
+        y = Linear(WIDTH, name="mlp.fc2")(gelu(y))
         return x + self.layer_scale(widen(y), "layer_scale2")
 
     def layer_scale(self, y: Array, name: str) -> Array:
@@ -116,10 +125,12 @@ class DinoV2(nn.Module):
     dtype: DTypeLike | None = None
 
     @nn.compact
-    def __call__(self, x: Array, train: bool) -> Array:
+    def __call__(self, x: Array, train: bool, last_outputs: slice = CLASS_TOKEN) -> Array:
+        """The last block computes only `last_outputs`: the features need none of its patches."""
         x = cast(x, self.dtype)
         tokens = Embeddings(name="embeddings")(x)
         for index in range(BLOCKS):
-            tokens = Block(x.dtype, name=f"encoder.layer.{index}")(tokens)
+            outputs = last_outputs if index == BLOCKS - 1 else ALL_TOKENS
+            tokens = Block(x.dtype, name=f"encoder.layer.{index}")(tokens, outputs)
         features = LayerNorm(name="layernorm")(tokens)[:, 0]
         return nn.Dropout(self.dropout, deterministic=not train)(features)

@@ -47,7 +47,7 @@ def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanati
             last = isinstance(module, GlobalPool) or module.path == LAST_ATTENTION
             if last and context.method_name == "__call__" and not module.is_initializing():
                 found.append(args[0])
-                return call(args[0] + offset)
+                return call(args[0] + offset, *args[1:])
             return call(*args, **kwargs)
 
         with nn.intercept_methods(tap):

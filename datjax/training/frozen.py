@@ -1,11 +1,15 @@
 """The features of a frozen model: computed once, and cached in parts so a stop loses little."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from jax import Array
@@ -17,13 +21,16 @@ from datjax.training.evaluation import batch_size
 from datjax.training.placement import on_devices
 
 PART = 512  # rows
+BATCHES_AT_ONCE = 2  # one has work for the device while the other is read, or in a serial step
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def frozen_features(
     backbone: nn.Module, preprocessing: Preprocessing, variables: Mapping[str, Any], raw: Any
 ) -> Array:
-    return backbone.apply(variables, preprocessing.apply(raw), train=False)  # type: ignore[return-value]
+    # By default, an accelerator rounds the factors of a float32 product.
+    with jax.default_matmul_precision("highest" if _dtype(backbone) == jnp.float32 else None):
+        return backbone.apply(variables, preprocessing.apply(raw), train=False)  # type: ignore[return-value]
 
 
 def cached_features(
@@ -35,28 +42,50 @@ def cached_features(
     cache: Path,
     on_rows: Callable[[int], object],
 ) -> np.ndarray:
-    """`identity` must change whenever `raw` does."""
+    """`identity` must change whenever `raw` does. Processes that ask at once share the work."""
     about = (identity, preprocessing.model_dump_json(), repr(backbone))
     folder = cache / "features" / fingerprint(about, *jax.tree.leaves(variables))[:32]
     folder.mkdir(parents=True, exist_ok=True)
     size = min(PART, batch_size(preprocessing.input_shape, on_devices(1), len(raw)))
-    variables, parts = jax.device_put(variables), []
+    variables = _with_matrices_in(_dtype(backbone), variables)
+    parts: dict[int, np.ndarray] = {}
 
-    def compute(rows: np.ndarray) -> np.ndarray:
-        padded = raw[np.resize(rows, size)]
-        features = np.asarray(frozen_features(backbone, preprocessing, variables, padded))
-        on_rows(int(rows[-1]) + 1)
-        return features[: len(rows)]
+    def compute(first: int) -> np.ndarray:
+        rows = np.arange(first, min(first + PART, len(raw)))
+        network = partial(frozen_features, backbone, preprocessing, variables)
 
-    for first in range(0, len(raw), PART):
-        path, rows = folder / f"{first}.npz", np.arange(first, min(first + PART, len(raw)))
-        with Lock(folder / ".lock"):
-            try:
-                with np.load(path) as stored:  # a zip file, whose checksums reveal damage
-                    parts.append(stored["features"])
-            except Exception:  # missing or damaged: NumPy, zipfile and zlib each have their error
-                batches = np.split(rows, range(size, len(rows), size))
-                parts.append(np.concatenate([compute(batch) for batch in batches]))
-                with replacing(path) as temporary, temporary.open("wb") as file:
-                    np.savez(file, features=parts[-1])
-    return np.concatenate(parts)
+        def of_batch(batch: np.ndarray) -> np.ndarray:
+            return np.asarray(network(raw[np.resize(batch, size)]))[: len(batch)]
+
+        found = []
+        with ThreadPoolExecutor(BATCHES_AT_ONCE) as threads:
+            for features in threads.map(of_batch, np.split(rows, range(size, len(rows), size))):
+                found.append(features)
+                on_rows(sum(map(len, [*parts.values(), *found])))
+        return np.concatenate(found)
+
+    firsts = range(0, len(raw), PART)
+    for wait in (False, True):  # at first, pass over the parts that others are computing
+        for first in sorted(set(firsts) - set(parts)):
+            with suppress(filelock.Timeout), Lock(folder / f".{first}.lock").acquire(blocking=wait):
+                parts[first] = _stored(folder / f"{first}.npz", partial(compute, first))
+    return np.concatenate([parts[first] for first in firsts])
+
+
+def _stored(path: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    # It may be missing or damaged, and NumPy, zipfile and zlib each have their error.
+    with suppress(Exception), np.load(path) as stored:  # a zip file, whose checksums reveal damage
+        return stored["features"]
+    features = compute()
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, features=features)
+    return features
+
+
+def _dtype(backbone: nn.Module) -> np.dtype:
+    return jnp.dtype(getattr(backbone, "dtype", None) or jnp.float32)
+
+
+def _with_matrices_in(dtype: np.dtype, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+    """On the device, and cast once as the dense layers would cast them for each batch."""
+    return jax.device_put(jax.tree.map(lambda v: v.astype(dtype) if v.ndim == 2 else v, variables))

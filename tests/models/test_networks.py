@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import ndtr
 
 from datjax.errors import UserError
-from datjax.models.dinov2 import DinoV2, bicubic_weights
+from datjax.models.dinov2 import ALL_TOKENS, DinoV2, bicubic_weights, gelu
 from datjax.models.mlp import MLP
 from datjax.models.mnist_cnn import MnistCNN
 from datjax.models.resnet import ResNet
@@ -99,7 +100,7 @@ def test_the_glorot_start_has_gain_root_two_and_no_bias():
 # Against PyTorch
 
 
-def features_and_outputs(network, variables, x):
+def features_and_outputs(network, variables, x, **options):
     """With the output of each of the network's own modules, by name."""
 
     def apply(variables, x):
@@ -113,7 +114,7 @@ def features_and_outputs(network, variables, x):
             return output
 
         with nn.intercept_methods(record):
-            return network.apply(variables, x, train=False)[0], outputs
+            return network.apply(variables, x, train=False, **options)[0], outputs
 
     return jax.device_get(jax.jit(apply)(variables, x))
 
@@ -141,12 +142,12 @@ def test_the_mnist_cnn_matches_domainbed():
     assert_allclose([norm(outputs[f"norm{i}"]) for i in range(4)], case["block_output_norms"])
 
 
-def run_pretrained(network, repository, size):
+def run_pretrained(network, repository, size, **options):
     path = find_weights(repository)
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     assert digest == REFERENCE["pretrained"][repository]["weights_sha256"]
     x = np.float32(waves(size, size, **REFERENCE["pretrained_input"]))
-    return features_and_outputs(network, load_pretrained(shapes(network, x), path), x)
+    return features_and_outputs(network, load_pretrained(shapes(network, x), path), x, **options)
 
 
 def assert_matches(features, expected):
@@ -173,9 +174,16 @@ def test_pretrained_resnets_match_timm(depth, blocks):
 @pytest.mark.parametrize("size", [224, 518])
 def test_pretrained_dinov2_matches_transformers(size):
     case = REFERENCE["pretrained"]["facebook/dinov2-small"][f"size_{size}"]
-    features, outputs = run_pretrained(DinoV2(), "facebook/dinov2-small", size)
+    features, _ = run_pretrained(DinoV2(), "facebook/dinov2-small", size)
     assert_matches(features, case["class_token"])
+    _, outputs = run_pretrained(DinoV2(), "facebook/dinov2-small", size, last_outputs=ALL_TOKENS)
     assert_matches(outputs["layernorm"][0, 1:].mean(axis=0), case["patch_mean"])
+
+
+def test_gelu_is_the_exact_one():
+    """The approximation by tanh is off by up to 5e-4."""
+    x = np.linspace(-8, 8, 161)
+    assert_allclose(gelu(jnp.float32(x)), x * ndtr(x), atol=2e-6)
 
 
 def test_bicubic_resizing_has_pytorchs_kernel():
