@@ -2,11 +2,14 @@
 
 import logging
 import re
+import shlex
 import shutil
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import submitit
 
@@ -23,6 +26,22 @@ DEFAULTS = {"job_name": "datjax", "time": "60", "requeue": True}
 RESERVED = {"array", "nodes", "ntasks", "ntasks_per_node", "output", "error", "wrap"}
 MOST_REQUEUES = 1000
 LONGEST_PAUSE = 30  # seconds between questions to Slurm
+PATIENCE = 15  # minutes for which a busy controller may fail to answer
+
+
+class Job(NamedTuple):
+    """A job array. Another cluster may have given its number to another job."""
+
+    number: str
+    cluster: str | None
+
+    @property
+    def where(self) -> list[str]:
+        """For squeue and scancel, which would ask the local cluster."""
+        return [f"--clusters={self.cluster}"] if self.cluster else []
+
+    def __str__(self) -> str:
+        return f"{self.number} on {self.cluster}" if self.cluster else self.number
 
 
 class Resumable(submitit.helpers.Checkpointable):
@@ -62,37 +81,53 @@ def launch(assignment: Assignment, options: Mapping[str, str | bool]) -> None:
         stderr_to_stdout=True,
         wckey=None,
     )
+    job = _submit(executor, [assignment.model_dump_json()] * workers)
     try:
-        jobs = executor.map_array(Resumable(), [assignment.model_dump_json()] * workers)
-    except submitit.core.utils.FailedJobError as error:
-        raise UserError(f"Slurm refused the job: {error}") from None
-    number = jobs[0].job_id.partition("_")[0]
-    try:
-        log.info("Slurm job %s has %d workers. Their logs are in %s.", number, workers, logs)
+        log.info("Slurm job %s has %d workers. Their logs are in %s.", job, workers, logs)
         with counting("Runs", len(runs)) as on_runs:
             done = [assignment.study / run.name / DONE for run in runs]
-            _wait(number, lambda: on_runs(sum(map(Path.exists, done))))
+            _wait(job, logs, lambda: on_runs(sum(map(Path.exists, done))))
     except KeyboardInterrupt:
         # submitit ignores SIGTERM, so a job that is only cancelled trains on until it is killed.
-        subprocess.run(["scancel", "--quiet", "--state=RUNNING", "--signal=INT", number])
-        subprocess.run(["scancel", "--quiet", number])
-        _wait(number)
+        for how in (["--state=RUNNING", "--signal=INT"], []):
+            subprocess.run(["scancel", *job.where, "--quiet", *how, job.number])
+        _wait(job, logs)
         raise
-    finally:
-        if not _is_queued(number):
-            for message in logs.glob(f"{number}_*.pkl"):
-                message.unlink()
 
 
-def _wait(number: str, meanwhile: Callable[[], object] = lambda: None) -> None:
-    began = time.monotonic()
-    while _is_queued(number):
+def _submit(executor: submitit.SlurmExecutor, assignments: Sequence[str]) -> Job:
+    # Only sbatch's answer says which cluster took the job, and submitit keeps just the number.
+    parser = "_get_job_id_from_submission_command"
+    with mock.patch.object(type(executor), parser, wraps=getattr(executor, parser)) as parsed:
+        try:
+            tasks = executor.map_array(Resumable(), assignments)
+        except submitit.core.utils.FailedJobError as error:
+            raise UserError(f"Slurm refused the job: {error}") from None
+    named = re.search(r"job \d+ on cluster (\S+)", parsed.call_args.args[0])
+    return Job(tasks[0].job_id.partition("_")[0], named[1] if named else None)
+
+
+def _wait(job: Job, logs: Path, meanwhile: Callable[[], object] = lambda: None) -> None:
+    """Until squeue says that the job is gone. Only then can its instructions go too."""
+    began, failing_since = time.monotonic(), None
+    # submitit would ask sacct, which not every cluster has.
+    command = ["squeue", *job.where, "--me", "--all", "--noheader", "--format=%F"]
+    while True:
+        answer = subprocess.run(command, capture_output=True, text=True)
+        cause = " ".join(answer.stderr.split()) or f"status {answer.returncode}"
+        if answer.returncode == 0:
+            failing_since = None
+            if job.number not in map(str.strip, answer.stdout.splitlines()):
+                break
+        elif failing_since is None:
+            failing_since = time.monotonic()
+            log.warning("squeue fails (%s). Asking again, for up to %d minutes.", cause, PATIENCE)
+        elif time.monotonic() - failing_since > 60 * PATIENCE:
+            raise ChildProcessError(
+                f"squeue has failed for {PATIENCE} minutes ({cause}). Job {job} may still be "
+                f"training: follow it with `datjax status {shlex.quote(str(logs.parent))}`"
+            )
         meanwhile()
         time.sleep(min(LONGEST_PAUSE, 1 + (time.monotonic() - began) / 20))
-
-
-def _is_queued(number: str) -> bool:
-    """submitit asks sacct, which not every cluster has. A busy controller may not answer."""
-    command = ["squeue", "--me", "--all", "--noheader", "--format=%F"]
-    answer = subprocess.run(command, capture_output=True, text=True)
-    return answer.returncode != 0 or number in answer.stdout.split()
+    for message in logs.glob(f"{job.number}_*.pkl"):
+        message.unlink()
