@@ -1,4 +1,4 @@
-"""Draws tint.png from the study results/tint, and prints the same figures as a table."""
+"""Draws tint.png from the study tint.tar.xz, and prints the same figures as a table."""
 
 import statistics
 from collections import defaultdict
@@ -13,7 +13,7 @@ from datjax.study.selection import best_checkpoints
 HERE = Path(__file__).parent
 
 scores: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
-for chosen in best_checkpoints(read_study(HERE / "tint")):
+for chosen in best_checkpoints(read_study(HERE / "tint.tar.xz")):
     scores[chosen.result.run.method][chosen.result.hparams["tint"]].append(100 * chosen.score)
 
 figure = Figure(figsize=(7, 3.8), layout="constrained")

@@ -1,4 +1,4 @@
-"""scikit-learn's logistic regression on the splits of results/heart. Give the path of the CSV."""
+"""scikit-learn's logistic regression on the splits of heart.tar.xz. Give the path of the CSV."""
 
 import sys
 

@@ -41,7 +41,9 @@ SUFFIXES = {
 
 Results = Annotated[
     Path,
-    typer.Argument(metavar="DIR", help="A study, a sweep of DomainBed's, or a results.jsonl."),
+    typer.Argument(
+        metavar="DIR", help="A study or its .tar.xz, a sweep of DomainBed's, or a results.jsonl."
+    ),
 ]
 
 
@@ -138,6 +140,7 @@ def _render(made: "Report", format: Format, pictures: list["Picture"]) -> str:
 def _check_targets(
     made: "Report", out: Path | None, figures: Path | None, settings: Path | None
 ) -> None:
+    from datjax.study import archives
     from datjax.study.spec import FILE_NAME
 
     source = made.study.folder
@@ -146,7 +149,7 @@ def _check_targets(
     for flag, target in {"--figures": figures, "--settings": settings}.items():
         if target and target.is_file():
             raise UserError(f"{flag} needs a folder, and {target} is a file.")
-    if settings and not (source / FILE_NAME).exists():
+    if settings and not archives.exists(source / FILE_NAME):
         raise UserError(
             "Only a study of datjax can be rerun from --settings. `--format json` lists the "
             "settings that were chosen in these records."

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from datjax.cli.flags import given, listed
 from datjax.errors import UserError
 from datjax.files import user_path
+from datjax.study import archives
 from datjax.study.planning.config import SHORTCUTS, Config, parse, read_config
 from datjax.study.planning.final import best_settings, check_code, final_config
 from datjax.study.planning.plan import DEFAULTS, Plan
@@ -74,5 +75,5 @@ def _final(source: Path, flags: Config, trust: bool) -> Request:
         f" As the best of {candidates}, that is an optimistic estimate." * (candidates > 1),
     )
     flags = flags.model_copy(update={"algorithm": None})
-    name = f"{source.resolve().name}-final"
+    name = f"{source.resolve().name.removesuffix(archives.SUFFIX)}-final"
     return Request(final_config(study, result), flags, name, study.dataset(result).fingerprint)

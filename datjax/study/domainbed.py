@@ -10,6 +10,7 @@ import pydantic
 
 from datjax.errors import UserError, plain
 from datjax.metrics import record_key
+from datjax.study import archives
 from datjax.study.records import (
     DONE,
     RECORDS,
@@ -55,6 +56,8 @@ def read_results(path: Path) -> StoredStudy:
     """A study of ours, or else DomainBed's sweep folder, run folder or file of records."""
     if path.name == FILE_NAME:
         return read_study(path.parent)
+    if archives.is_archive(path):
+        return read_study(path)
     foreign = path.is_file() or (path / RECORDS).exists() or any(path.glob(f"*/{RECORDS}"))
     return read_sweep(path) if foreign and not (path / FILE_NAME).exists() else read_study(path)
 
@@ -67,7 +70,8 @@ def read_sweep(path: Path) -> StoredStudy:
         found += _runs_in(folder / RECORDS, (folder / DONE).exists())
     if not found:
         raise UserError(
-            f"{path} holds no record in DomainBed's format: a line of JSON with `step` and `args`."
+            f"{path} holds no record in DomainBed's format: a line of JSON with `step` and `args`. "
+            f"A study of datjax is a folder, or a {archives.SUFFIX} of one."
         )
 
     by_dataset = defaultdict(list)

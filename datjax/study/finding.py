@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from datjax.errors import UserError, choose
 from datjax.files import user_path
+from datjax.study import archives
 from datjax.study.records import MODEL, RECORDS, STOPPED, StoredStudy, read_status, read_study
 from datjax.study.selection import search_of, select
 from datjax.study.spec import FILE_NAME, Run, StudySpec
@@ -33,6 +34,7 @@ def find_model(path: Path, wanted: Wanted) -> Path:
 def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]:
     """One file, or with `several` one for each algorithm that is named, or else for all."""
     path = user_path(path)
+    archives.check_unpacked(path, "a model")
     if not (path / FILE_NAME).exists():
         file = _in_run(path) if path.is_dir() else path
         if not file.exists():

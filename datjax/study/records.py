@@ -10,6 +10,7 @@ from typing import Any, Literal
 import filelock
 
 from datjax.files import Lock, NoLocks, write_text
+from datjax.study import archives
 from datjax.study.spec import Dataset, Run, StudySpec, read_spec
 
 RECORDS = "results.jsonl"
@@ -51,6 +52,7 @@ class StoredStudy:
 
 
 def read_study(folder: Path) -> StoredStudy:
+    """From its folder, or from an archive of that."""
     spec = read_spec(folder)
     return StoredStudy(folder, spec, [read_result(folder, run) for run in spec.runs])
 
@@ -65,9 +67,9 @@ def read_result(study: Path, run: Run) -> Result:
 
 
 def read_status(folder: Path) -> tuple[Status, dict[str, Any]]:
-    if (folder / DONE).exists():
+    if archives.exists(folder / DONE):
         return "done", _first_object(folder / DONE)
-    if not folder.exists():
+    if not archives.exists(folder):
         return "waiting", {}
     if _is_locked(folder):
         return "running", {}
@@ -97,7 +99,7 @@ def write_records(path: Path, records: Iterable[Record]) -> None:
 
 
 def json_lines(path: Path) -> Iterable[Record]:
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in archives.read_bytes(path).splitlines() if archives.exists(path) else ():
         try:
             content = json.loads(line)
         except ValueError:
@@ -122,5 +124,5 @@ def _is_locked(folder: Path) -> bool:
             return False
     except filelock.Timeout:
         return True
-    except (OSError, NoLocks):  # a read-only or lock-less copy, in which nothing can be training
+    except (OSError, NoLocks):  # nothing trains in a read-only, lock-less or packed copy
         return False

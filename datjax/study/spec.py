@@ -13,6 +13,7 @@ import pydantic
 from datjax.errors import UserError
 from datjax.files import FORMAT, check_format, write_text
 from datjax.settings import Range, Value, draw_values
+from datjax.study import archives
 
 FILE_NAME = "study.json"
 
@@ -115,7 +116,7 @@ def slug(name: str) -> str:
 def read_spec(folder: Path) -> StudySpec:
     path = folder / FILE_NAME
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
+        content = json.loads(archives.read_bytes(path))
         check_format(dict(content).get("format"), f"The study {folder}")
         return StudySpec.model_validate(content)
     except (FileNotFoundError, NotADirectoryError):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from datjax.errors import UserError, choose, plain
 from datjax.plugins import is_plugin, read_stored
+from datjax.study import archives
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.rerun import rerun_config
 from datjax.study.records import Result, StoredStudy
@@ -73,7 +74,9 @@ def check_final(domains: Sequence[str]) -> None:
 def check_code(study: StoredStudy, result: Result, trust: bool) -> None:
     """A study may come from anyone, so the code that it holds runs only with `trust`."""
     parts = study.spec.method(result.run).algorithm, result.hparams.get("model", "")
-    for plugin in (read_stored(part, study.folder) for part in parts if is_plugin(part)):
+    for part in filter(is_plugin, parts):
+        archives.check_unpacked(study.folder, "your own algorithm or model")
+        plugin = read_stored(part, study.folder)
         if not trust:
             raise UserError(
                 f"This would run {study.folder / plugin.stored_file}. If you trust its author, "

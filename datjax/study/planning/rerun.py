@@ -3,6 +3,7 @@
 from typing import Any
 
 from datjax.plugins import is_plugin
+from datjax.study import archives
 from datjax.study.records import Result, StoredStudy
 from datjax.study.spec import Rule
 
@@ -12,7 +13,10 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
     run, dataset, record = result.run, study.dataset(result), result.records[-1]
 
     def located(name: str) -> str:
-        return str(study.folder.resolve() / name) if is_plugin(name) else name
+        if not is_plugin(name):
+            return name
+        archives.check_unpacked(study.folder, "your own algorithm or model")
+        return str(study.folder.resolve() / name)
 
     domains = {"test_domain": [dataset.domains[env] for env in run.test_envs]}
     if run.kind == "single-source":
