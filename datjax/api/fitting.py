@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from datjax.api.model import Model
-from datjax.data.arrays import original_labels, save_arrays
+from datjax.data.memory import original_labels
+from datjax.data.options import DEFAULTS
 from datjax.errors import UserError
 from datjax.files import user_path
 from datjax.inference.saved import read_model, write_model
@@ -46,22 +47,22 @@ def fit(
         out: A folder in which to keep the study, without the data. The same call resumes it.
         **settings: As with `--set`: `steps=500`, `eps=0.5`, `model="mlp"`, `frozen=True`, ...
     """
-    with tempfile.TemporaryDirectory(prefix="datjax-") as scratch:
-        file, reading = save_arrays(Path(scratch), x, y, domains, groups)
-        asked = {"data": str(file), "algorithm": algorithm, "test_domain": "none", **reading}
-        asked |= {"draws": draws, "seed": seed, "metric": metric, "select": select, "set": settings}
-        plan = plan_study(Config(), parse(Config, asked, "the arguments of fit"))
-        ((name, dataset),) = plan.spec.datasets.items()
-        methods = list(plan.spec.methods[name])
-        if len(methods) != 1:
-            raise UserError("fit trains one algorithm. To compare several, use `datjax run`.")
-        check_final(dataset.domains)
+    data = x, y, domains, groups
+    asked = {"algorithm": algorithm, "test_domain": "none", "draws": draws, "seed": seed}
+    asked |= {"metric": metric, "select": select, "set": settings}
+    plan = plan_study(Config(), parse(Config, asked, "the arguments of fit"), data=data)
+    ((name, dataset),) = plan.spec.datasets.items()
+    methods = list(plan.spec.methods[name])
+    if len(methods) != 1:
+        raise UserError("fit trains one algorithm. To compare several, use `datjax run`.")
+    check_final(dataset.domains)
 
+    with tempfile.TemporaryDirectory(prefix="datjax-") as scratch:
         folder = Path(scratch) / "study" if out is None else user_path(out)
         run_study(plan, folder, Machine(devices=devices))
         path = find_model(folder, Wanted(name, methods[0], "none", "all", seed))
         saved = read_model(path, trust=True)  # any code in it is the caller's own
-        labels = original_labels(saved.spec.classes, y).tolist()
+        labels = original_labels(saved.spec.classes, data, DEFAULTS)
         if all(isinstance(label, bool | int | float | str) for label in labels):  # JSON's types
             saved = dataclasses.replace(saved, labels=labels)
             write_model(path, saved)

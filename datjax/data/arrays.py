@@ -1,8 +1,9 @@
-"""Arrays in an .npz file, and data in memory written as a file."""
+"""Arrays, in an .npz file or in memory."""
 
+import math
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,29 @@ import numpy as np
 from datjax.data.domains import IMAGENET, DomainData
 from datjax.data.offsets import centred, rounded
 from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
-from datjax.data.tabular.cells import Coded, as_texts, code, key
+from datjax.data.tabular.cells import as_texts, code
 from datjax.data.tabular.encoding import LARGEST
+from datjax.data.tabular.frames import as_frame
 from datjax.data.tabular.labels import labelled, make_labels
-from datjax.data.tabular.sheets import from_frame
 from datjax.errors import UserError
-from datjax.files import replacing
 from datjax.phrases import some
 
 SUFFIXES = (".npz", ".npy")
+MAX_DENSE = 250_000_000  # entries of a sparse array, zeros included
 
 
-def load_arrays(path: Path, options: DataOptions) -> DomainData:
-    arrays = read_archive(path, ["x", "y", "domains"], optional=["groups"])
-    x = _inputs(arrays.pop("x"), str(path))
-    coded = {name: _coded(_per_row(values, name, len(x))) for name, values in arrays.items()}
+def load_arrays(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> DomainData:
+    """Of x, y, domains and any groups. An x that is uint8 images or float32 is not copied."""
+    x = _inputs(arrays["x"], origin)
+    coded = {
+        name: code(as_texts(per_row(values, name, len(x))).tolist())
+        for name, values in arrays.items()
+        if name != "x"
+    }
     for name in ("y", "domains"):
         if (empty := np.flatnonzero(coded[name].codes < 0)).size:
             raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows from the arrays.")
-    labels = make_labels(coded["y"], coded["domains"], coded.get("groups"), options, str(path))
+    labels = make_labels(coded["y"], coded["domains"], coded.get("groups"), options, origin)
     if not _are_images(x):
         return centred(labelled(rounded(x), labels), x)
     data = labelled(x, labels)
@@ -67,15 +72,37 @@ def read_archive(
 
 
 def as_array(x: Any, origin: str = "x") -> np.ndarray:
+    """Dense, and with NaN for what is masked."""
+    if (frame := as_frame(x)) is not None:
+        x = frame
+    elif hasattr(x, "combine_chunks"):  # Arrow's own conversion gives a null a category
+        x = x.to_pandas()
+    elif hasattr(x, "nnz") and hasattr(x, "toarray"):  # SciPy's sparse kinds, without its import
+        x = _dense(x, origin)
+    elif np.ma.is_masked(x):
+        x = np.where(x.mask, np.array(np.nan, "f4" if x.dtype.kind in "biuf" else object), x.data)
     try:
         array = np.asarray(x)
     except ValueError:
         raise UserError(f"The rows of {origin} differ in shape. Give them all one shape.") from None
+    except TypeError as error:
+        raise UserError(f"NumPy cannot read {origin}: {error}. Convert it first.") from None
     if array.ndim == 0:
         raise UserError(
             f"{origin} must be an array with one row an example, not {type(x).__name__}."
         )
-    return array
+    # NumPy knows bfloat16 and its kin only as bytes that can be cast.
+    is_foreign_float = array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32)
+    return array.astype(np.float32) if is_foreign_float else array
+
+
+def _dense(x: Any, origin: str) -> np.ndarray:
+    if (entries := math.prod(x.shape)) > MAX_DENSE:
+        raise UserError(
+            f"{origin} is sparse, and would have {entries:,} entries when dense; the limit is "
+            f"{MAX_DENSE:,}. Give it fewer columns, as TruncatedSVD does, or fewer rows."
+        )
+    return x.toarray()
 
 
 def as_numbers(x: np.ndarray, origin: str = "x") -> np.ndarray:
@@ -85,55 +112,6 @@ def as_numbers(x: np.ndarray, origin: str = "x") -> np.ndarray:
         row = np.argwhere(huge)[0, 0]
         raise UserError(f"Row {row} of {origin} is infinite or huge. Use NaN for what is missing.")
     return x
-
-
-def save_arrays(
-    folder: Path, x: Any, y: Any, domains: Any, groups: Any = None
-) -> tuple[Path, dict[str, Any]]:
-    """A file for `find_source`, and the `DataOptions` that it needs."""
-    import pandas as pd
-
-    if not isinstance(x, pd.DataFrame):
-        x = as_array(x)
-        x = pd.DataFrame(x) if x.ndim == 2 and x.dtype.kind in "OUT" else _inputs(x, "x")
-    given = {"y": y, "domains": domains} | ({} if groups is None else {"groups": groups})
-    texts = {
-        name: as_texts(_per_row(values, name, len(x))).astype(str) for name, values in given.items()
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    if isinstance(x, pd.DataFrame):
-        return _save_frame(folder / "data.parquet", x, texts)
-    with replacing(folder / "data.npz") as temporary, temporary.open("wb") as file:
-        np.savez(file, allow_pickle=False, x=x, **texts)
-    return folder / "data.npz", {}
-
-
-def original_labels(classes: Sequence[str], y: Any) -> np.ndarray:
-    """For each of `classes`, the value in `y` that `save_arrays` gave that name."""
-    values = np.ravel(y)
-    names, first = np.unique(as_texts(values), return_index=True)
-    row = dict(zip(names.tolist(), first, strict=True))
-    return values[[row[name] for name in classes]]
-
-
-def _save_frame(
-    path: Path, frame: Any, texts: dict[str, np.ndarray]
-) -> tuple[Path, dict[str, Any]]:
-    import pandas as pd
-
-    sheet = from_frame(frame, "The data frame")
-    columns: dict[str, Any] = {}
-    for name, cells in sheet.columns.items():
-        cells = as_texts(cells) if cells.dtype == object else cells  # Parquet allows one type
-        columns[name] = pd.Categorical(cells) if name in sheet.categorical else cells
-    overrides = {}
-    for option, (name, values) in zip(("label", "domain", "group"), texts.items(), strict=False):
-        while key(name) in map(key, columns):
-            name += "'"
-        columns[name], overrides[option] = values, name
-    with replacing(path) as temporary:
-        pd.DataFrame(columns).to_parquet(temporary, index=False)
-    return path, overrides
 
 
 def _are_images(x: np.ndarray) -> bool:
@@ -160,7 +138,7 @@ def _inputs(x: np.ndarray, origin: str) -> np.ndarray:
     return x
 
 
-def _per_row(values: Any, name: str, rows: int) -> np.ndarray:
+def per_row(values: Any, name: str, rows: int) -> np.ndarray:
     values = as_array(values, name)
     if values.shape not in [(rows,), (rows, 1)]:
         raise UserError(
@@ -168,7 +146,3 @@ def _per_row(values: Any, name: str, rows: int) -> np.ndarray:
             f"{values.shape}."
         )
     return values.ravel()
-
-
-def _coded(values: np.ndarray) -> Coded:
-    return code(as_texts(values).tolist())

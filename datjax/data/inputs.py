@@ -9,7 +9,7 @@ import numpy as np
 from datjax.data import arrays
 from datjax.data.domains import Column
 from datjax.data.options import DataOptions
-from datjax.data.tabular import encoding, sheets
+from datjax.data.tabular import encoding, frames, sheets
 from datjax.errors import UserError
 from datjax.files import user_path
 
@@ -49,13 +49,12 @@ def read_arrays(paths: Paths, convert: Callable[[np.ndarray], np.ndarray]) -> In
 
 
 def convert_table(x: Any, columns: Sequence[Column], warn: Warn) -> np.ndarray:
-    import pandas as pd
-
-    if not isinstance(x, pd.DataFrame):
+    frame = frames.as_frame(x)
+    if frame is None:
         x = arrays.as_array(x)
         _check_shape(x, (len(columns),))
-        x = pd.DataFrame(x, columns=[column.name for column in columns])
-    return encoding.encode(sheets.from_frame(x, "The data frame"), columns, DataOptions(), warn)
+        frame = frames.from_rows(x, [column.name for column in columns])
+    return encoding.encode(sheets.from_frame(frame, frames.ORIGIN), columns, DataOptions(), warn)
 
 
 def convert_arrays(x: Any, shape: tuple[int, ...]) -> np.ndarray:

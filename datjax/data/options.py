@@ -65,6 +65,12 @@ class DataOptions:
                 raise UserError(f"{flag} does not apply: {because}. Leave it out, or use a table.")
 
     @property
+    def columns(self) -> list[str]:
+        """Those that a table's header must name."""
+        named = [self.label, self.domain, self.group, self.path_column, *self.ignore]
+        return list(filter(None, named))
+
+    @property
     def delimiter(self) -> str | None:
         return "\t" if self.separator in ("tab", r"\t") else self.separator
 

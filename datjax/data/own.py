@@ -1,11 +1,11 @@
 """A user's own data, opened far enough to know its kind, domains and classes."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,16 @@ from datjax.data.tabular.encoding import load_table
 from datjax.data.tabular.labels import lookalike_notes, make_labels, read_labels
 from datjax.errors import UserError
 
+Kind = Literal["images", "table", "arrays"]
+
 
 class Opened(NamedTuple):
-    kind: Literal["images", "table", "arrays"]
+    kind: Kind
     domains: tuple[str, ...]
     classes: tuple[str, ...]
     counts: tuple[int, ...]
     load: Callable[[], DomainData]  # images are decoded only then
+    of_arrays: bool = False
 
 
 def open_data(location: str, options: DataOptions) -> Opened:
@@ -34,29 +37,35 @@ def open_data(location: str, options: DataOptions) -> Opened:
         from datjax.data import tfds
 
         path, options = tfds.export(location.removeprefix("tfds:"), options)
-        return _open_table(path, options, origin=location)
+        sheet = sheets.read_sheet(path, options, options.columns)
+        return open_sheet(replace(sheet, origin=location), path, options)
     path = Path(location)
     if sheets.is_table(path) and not path.is_dir():
-        return _open_table(path, options)
+        return open_sheet(sheets.read_sheet(path, options, options.columns), path, options)
     if path.is_dir():
         options.refuse(COLUMNS, f"{path} is a folder of images")
         return _open_folder(path, options)
     if path.suffix.lower() in arrays.SUFFIXES:
         options.refuse(COLUMNS, f"{path} holds arrays")
-        data = arrays.load_arrays(path, options)
-        return _in_memory("images" if arrays.is_rgb(data.x) else "arrays", data)
+        stored = arrays.read_archive(path, ["x", "y", "domains"], optional=["groups"])
+        return open_arrays(stored, options, str(path))
     raise UserError(
         f"{path} is not a folder, a table ({sheets.ENDINGS}) or arrays (.npz). {LAYOUT}"
     )
 
 
-def _open_table(path: Path, options: DataOptions, origin: str | None = None) -> Opened:
-    wanted = [options.label, options.domain, options.group, options.path_column, *options.ignore]
-    sheet = sheets.read_sheet(path, options, list(filter(None, wanted)))
-    labels, sheet = read_labels(replace(sheet, origin=origin or sheet.origin), options)
+def open_arrays(given: Mapping[str, Any], options: DataOptions, origin: str) -> Opened:
+    data = arrays.load_arrays(given, options, origin)
+    kind: Kind = "images" if arrays.is_rgb(data.x) else "arrays"
+    return _loaded(kind, data)._replace(of_arrays=True)
+
+
+def open_sheet(sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
+    """If it is a manifest, its images are relative to the folder of `path`."""
+    labels, sheet = read_labels(sheet, options)
     column = manifests.path_column(sheet, options)
     if column is None:
-        return _in_memory("table", load_table(sheet, labels, options))
+        return _loaded("table", load_table(sheet, labels, options))
     return _listed(manifests.list_manifest(path, sheet, column, labels), labels.groups, options)
 
 
@@ -80,6 +89,6 @@ def _listed(listing: Listing, groups: np.ndarray | None, options: DataOptions) -
     return Opened("images", listing.domains, listing.classes, counts, load)
 
 
-def _in_memory(kind: Literal["images", "table", "arrays"], data: DomainData) -> Opened:
+def _loaded(kind: Kind, data: DomainData) -> Opened:
     counts = tuple(np.bincount(data.domain).tolist())
     return Opened(kind, data.domains, data.classes, counts, lambda: data)

@@ -4,14 +4,16 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from datjax.data.benchmarks import digits, mnist, nico, terra
 from datjax.data.benchmarks.folder_sets import FolderSet
 from datjax.data.domains import DomainData
+from datjax.data.memory import open_memory
 from datjax.data.options import DEFAULTS, DataOptions
-from datjax.data.own import open_data
+from datjax.data.own import Opened, open_data
 from datjax.data.tabular.sheets import uncompressed
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
@@ -19,6 +21,7 @@ from datjax.files import user_path
 Shift = Literal["correlation", "diversity"]
 Kind = Literal["digits", "images", "table", "arrays"]
 OWN = "a folder of images, a table, a manifest or an .npz file"
+IN_MEMORY = "<memory>"  # the location of data that no other process can find
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,16 @@ class Source:
     download: Callable[[Path], Path] | None = None  # from the data folder to the set's own
     kind: Kind = "images"
     by_trial: bool = False  # whether each trial generates other examples
-    origin: str | None = None  # of a user's own data: an absolute path, or tfds:NAME
+    origin: str | None = None  # of a user's own data: an absolute path, tfds:NAME or IN_MEMORY
+    of_arrays: bool = False  # whose images keep their size
 
     @property
     def benchmark(self) -> bool:
         return self.origin is None
+
+    @property
+    def in_memory(self) -> bool:
+        return self.origin == IN_MEMORY
 
     @property
     def location(self) -> str:
@@ -231,15 +239,19 @@ def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
     for source in BENCHMARKS.values():
         if plain(name_or_path) in (plain(source.name), plain(source.record_name)):
             return source
+    if name_or_path == IN_MEMORY:
+        raise UserError("These data were given in Python, and were not stored. Pass them again.")
     if name_or_path.lower().startswith("tfds:"):
         name = name_or_path[len("tfds:") :]
-        return _own_source(re.sub(r"[/:]", "-", name), f"tfds:{name}", options)
+        return _stored_source(re.sub(r"[/:]", "-", name), f"tfds:{name}", options)
     path = user_path(name_or_path)
     if name_or_path and os.path.isdir(path):  # noqa: PTH112 (Path's raises on a very long name)
-        return _own_source(path.resolve().name, str(path.resolve()), options)
+        return _stored_source(path.resolve().name, str(path.resolve()), options)
     if os.path.isfile(path):  # noqa: PTH113
         # A link keeps its own name, and a manifest's images lie beside the link.
-        return _own_source(uncompressed(path).stem, str(path.parent.resolve() / path.name), options)
+        return _stored_source(
+            uncompressed(path).stem, str(path.parent.resolve() / path.name), options
+        )
     if "/" in name_or_path or os.sep in name_or_path or path.suffix:
         raise UserError(
             f"There is no folder or file {path}. Name {OWN}, or one of: {', '.join(BENCHMARKS)}."
@@ -250,11 +262,22 @@ def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
         raise UserError(f"{error} Or give the path of {OWN}.") from None
 
 
-def _own_source(name: str, location: str, options: DataOptions) -> Source:
-    opened = open_data(location, options)
+def memory_source(data: Any, options: DataOptions = DEFAULTS) -> Source:
+    """A frame whose columns `options` names, or (x, y, domains) or (x, y, domains, groups)."""
+    return _own_source("data", IN_MEMORY, options, partial(open_memory, data))
+
+
+def _stored_source(name: str, location: str, options: DataOptions) -> Source:
+    return _own_source(name, location, options, partial(open_data, location))
+
+
+def _own_source(
+    name: str, location: str, options: DataOptions, open_with: Callable[[DataOptions], Opened]
+) -> Source:
+    opened = open_with(options)
 
     def load(given: DataOptions, trial: int) -> DomainData:
-        return (opened if given == options else open_data(location, given)).load()
+        return (opened if given == options else open_with(given)).load()
 
     noun = "images" if opened.kind == "images" else "rows"
     return Source(
@@ -267,4 +290,5 @@ def _own_source(name: str, location: str, options: DataOptions) -> Source:
         counts=opened.counts,
         kind=opened.kind,
         origin=location,
+        of_arrays=opened.of_arrays,
     )

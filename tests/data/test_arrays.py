@@ -1,21 +1,22 @@
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
-from datjax.data.arrays import original_labels, save_arrays
 from datjax.data.domains import Column
+from datjax.data.memory import original_labels
 from datjax.data.options import DataOptions
 from datjax.data.preprocessing import fit_preprocessing
-from datjax.data.sources import find_source
+from datjax.data.sources import find_source, memory_source
 from datjax.errors import UserError
 
 Y, DOMAINS = [10, 2, 10, 2], ["b", "b", "a", "a"]
 
 
-def through_file(folder, x, y=Y, domains=DOMAINS, groups=None):
-    path, overrides = save_arrays(folder, x, y, domains, groups)
-    source = find_source(str(path), DataOptions(**overrides))
-    return source, source.load(DataOptions(**overrides), 0)
+def opened(x, y=Y, domains=DOMAINS, groups=None):
+    source = memory_source((x, y, domains, groups))
+    return source, source.load(DataOptions(), 0)
 
 
 @pytest.mark.parametrize(
@@ -30,14 +31,18 @@ def through_file(folder, x, y=Y, domains=DOMAINS, groups=None):
 )
 def test_arrays_come_back(shape, dtype, kind, row, tmp_path):
     x = np.random.default_rng(0).integers(256, size=(4, *shape)).astype(dtype)
-    source, data = through_file(tmp_path, x, groups=[7, 7, 8, 9])
+    source, data = opened(x, groups=[7, 7, 8, 9])
     assert (source.kind, source.counts) == (kind, (2, 2))
     np.testing.assert_array_equal(data.x, x.reshape(4, *row))
     assert (data.classes, data.y.tolist()) == (("2", "10"), [1, 0, 1, 0])
     assert (data.domains, data.groups.tolist()) == (("a", "b"), [0, 0, 1, 2])
     preprocessing = fit_preprocessing(data, DataOptions(), np.arange(4))
     np.testing.assert_array_equal(preprocessing.convert(x), data.x)
-    np.testing.assert_array_equal(preprocessing.read([source.location]).raw, data.x)
+    np.savez(path := tmp_path / "a.npz", x=x, y=Y, domains=DOMAINS, groups=[7, 7, 8, 9])
+    np.testing.assert_array_equal(preprocessing.read([path]).raw, data.x)
+    stored = find_source(str(path))
+    assert stored.load(DataOptions(), 0).fingerprint == data.fingerprint
+    assert stored.of_arrays and source.of_arrays and source.in_memory and not stored.in_memory
 
 
 @pytest.mark.parametrize("frame", [False, True])
@@ -45,15 +50,51 @@ def test_arrays_come_back(shape, dtype, kind, row, tmp_path):
     "y",
     [Y, [1.0, 0.5, 1.0, 0.5], [True, False] * 2, ["NA", " b", "007", "7"], ["1", "1.0", "2", "2"]],
 )
-def test_class_names_lead_back_to_the_labels(y, frame, tmp_path):
+def test_class_names_lead_back_to_the_labels(y, frame):
     x = pd.DataFrame(np.eye(4)) if frame else np.eye(4)
-    _, data = through_file(tmp_path, x, pd.Series(y, index=[3, 2, 1, 0]))
-    labels = original_labels(data.classes, y)[data.y].tolist()
+    _, data = opened(x, pd.Series(y, index=[3, 2, 1, 0]))
+    labels = original_labels(data.classes, (x, y, DOMAINS), DataOptions())
+    labels = [labels[i] for i in data.y]
     assert labels == (["1", "1", "2", "2"] if "1.0" in y else y)
     assert type(labels[0]) is type(y[0])
 
 
-def test_a_data_frame_is_a_table(tmp_path):
+def test_times_as_labels_come_back_as_text():
+    y = np.array(["2020-01-01", "2021-01-01"] * 2, "datetime64[ns]")
+    labels = original_labels(opened(np.eye(4), y)[1].classes, (None, y, None), DataOptions())
+    assert [label[:10] for label in labels] == ["2020-01-01", "2021-01-01"]
+
+
+@pytest.mark.parametrize(
+    ("x", "blank"),
+    [
+        (np.ma.masked_equal(np.eye(4, dtype=int), 0), np.nan),
+        (np.ma.masked_equal(np.eye(4, dtype=bool), False), np.nan),
+        (np.ma.array(np.eye(4)), 0),
+        (sparse.csr_matrix(np.eye(4)), 0),
+        (sparse.coo_array(np.eye(4)), 0),
+        (np.eye(4, dtype=jnp.bfloat16), 0),
+    ],
+)
+def test_masked_sparse_and_bfloat16_arrays(x, blank):
+    data, expected = opened(x)[1], np.where(np.eye(4), 1, blank)
+    np.testing.assert_array_equal(data.x, np.float32(expected), strict=True)
+    fitted = fit_preprocessing(data, DataOptions(), np.arange(4))
+    np.testing.assert_array_equal(fitted.convert(x), expected)
+
+
+def test_masked_text_is_missing():
+    x = np.ma.masked_equal([["a"], ["b"], ["-"], ["a"]], "-")
+    np.testing.assert_array_equal(opened(x)[1].x[:, 0], [0, 1, np.nan, 0])
+
+
+def test_the_callers_array_is_not_copied():
+    x = np.eye(4, dtype=np.float32)
+    x.flags.writeable = False
+    assert np.shares_memory(opened(x)[1].x, x)
+
+
+def test_a_data_frame_is_a_table():
     frame = pd.DataFrame(
         {
             "Y": [1.234, np.nan, 3, 4],
@@ -63,7 +104,7 @@ def test_a_data_frame_is_a_table(tmp_path):
             "tiny": np.float32([0.1, 1e-9, 3, 4]),
         }
     )
-    source, data = through_file(tmp_path, frame, groups=list("ppqr"))
+    source, data = opened(frame, groups=list("ppqr"))
     assert source.kind == "table"
     assert data.columns[:3] == (
         Column("Y"),
@@ -88,15 +129,17 @@ def test_a_data_frame_is_a_table(tmp_path):
         ({"x": [[1], [2], [np.inf], [3]]}, "Row 2 of x is infinite"),
         ({"x": [[1], [2, 3], [4], [5]]}, "differ in shape"),
         ({"x": np.zeros((4, 0))}, "empty"),
+        ({"y": np.ma.masked_equal([0, 1, 2, 1], 2)}, r"y\[2\] is missing"),
+        ({"x": sparse.coo_array((4, 10**9))}, "4,000,000,000 entries when dense"),
         ({"x": None}, "must be an array"),
         ({"x": np.zeros((4, 2), complex)}, "must hold numbers"),
         ({"x": np.zeros((4, 3, 8, 8), np.uint8)}, "channels first"),
         ({"x": np.zeros((4, 8, 1025), np.uint8)}, "limit is 1024"),
     ],
 )
-def test_bad_arrays_are_named(arguments, message, tmp_path):
+def test_bad_arrays_are_named(arguments, message):
     with pytest.raises(UserError, match=message):
-        through_file(tmp_path, **{"x": np.eye(4), **arguments})
+        opened(**{"x": np.eye(4), **arguments})
 
 
 def test_an_archive_needs_its_names_and_no_objects(tmp_path):

@@ -42,7 +42,7 @@ def image_paths(sheet: Sheet, column: str, folder: Path) -> list[Path]:
     if not any(map(os.path.isfile, paths)):
         raise UserError(
             f"None of the images in column {column!r} of {sheet.origin} exists, such as "
-            f"{paths[0]}. Paths must be absolute, or relative to the table. To train on the other "
+            f"{paths[0]}. Paths must be absolute, or relative to {folder}. To train on the other "
             "columns instead, pass this one to --ignore."
         )
     return paths

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -142,7 +142,7 @@ def _is_absent(cell: object) -> bool:
     return cell is None or not (isinstance(same, bool | np.bool_) and same)
 
 
-def _factorise(cells: np.ndarray) -> tuple[np.ndarray, Sequence[object] | np.ndarray]:
+def _factorise(cells: np.ndarray) -> tuple[np.ndarray, Sequence[Any] | np.ndarray]:
     """Each cell's index among the distinct cells, and those."""
     if cells.dtype.kind not in "OT":
         _, first, codes = np.unique(cells, return_index=True, return_inverse=True)

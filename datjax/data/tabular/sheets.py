@@ -19,6 +19,7 @@ import numpy as np
 
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import key, text
+from datjax.data.tabular.frames import from_arrow
 from datjax.errors import UserError, plain
 from datjax.phrases import counted, some
 
@@ -197,7 +198,7 @@ def _read_parquet(path: Path) -> Sheet:
         with path.open("rb") as file:
             stored = parquet.ParquetFile(file)
             _check_names(stored.schema_arrow.names, str(path))
-            frame = stored.read().to_pandas(integer_object_nulls=True)
+            frame = from_arrow(stored.read())
     except UserError:
         raise
     except (pyarrow.ArrowException, ValueError, KeyError) as error:  # or pandas' part is damaged

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from datjax import __version__
+from datjax.data.memory import ROLES
+from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
 from datjax.files import Lock, write_text
 from datjax.plugins import Plugin
@@ -77,7 +79,10 @@ def _differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
             facts |= {"fine_fingerprint"}
         found = before.model_dump(include=facts), after.model_dump(include=facts)
         yield from _changes(f"the data {name}: ", *found)
-        yield from _changes(f"the data {name}: ", before.options, after.options)
+        # Format 1 passed (x, y, domains) through a table, and stored the names of those columns.
+        stale = set(ROLES) - after.options.keys() if after.location == IN_MEMORY else set()
+        options = {key: value for key, value in before.options.items() if key not in stale}
+        yield from _changes(f"the data {name}: ", options, after.options)
         for label, method in new.methods[name].items():
             was = old.methods[name].get(label, method)
             yield from _changes(f"{label} on {name}: ", _settings(was), _settings(method))

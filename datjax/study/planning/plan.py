@@ -10,7 +10,7 @@ from typing import Any
 
 from datjax.algorithms import ALGORITHMS
 from datjax.data.options import COLUMNS, DataOptions
-from datjax.data.sources import BENCHMARKS, Source, find_source
+from datjax.data.sources import BENCHMARKS, Source, find_source, memory_source
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
 from datjax.models import MODELS
@@ -37,7 +37,10 @@ class Plan:
     optional: frozenset[str] = frozenset()  # came with "all": left out where they cannot work
 
 
-def plan_study(file: Config, flags: Config, cache_dir: Path | None = None) -> Plan:
+def plan_study(
+    file: Config, flags: Config, cache_dir: Path | None = None, data: Any = None
+) -> Plan:
+    """`data` are in memory, as `memory_source` takes them, in place of any that are named."""
     presets = read_presets(flags.preset or file.preset)
     config = overlaid([*presets, file, flags])
     algorithms, optional = _algorithms(config)
@@ -50,7 +53,7 @@ def plan_study(file: Config, flags: Config, cache_dir: Path | None = None) -> Pl
     }
     options = DataOptions(Path(data_dir) if data_dir else None, cache_dir, **reading)
 
-    sources, datasets, runs = _sources(config, options), {}, []
+    sources, datasets, runs = _sources(config, options, data), {}, []
     methods: dict[str, dict[str, Method]] = {}
     for name, source in sources.items():
         shipped = [read_config(DEFAULTS), _sized(source), *presets]
@@ -75,7 +78,10 @@ def plan_study(file: Config, flags: Config, cache_dir: Path | None = None) -> Pl
     return Plan(spec, sources, plugins, optional)
 
 
-def _sources(config: Config, options: DataOptions) -> dict[str, Source]:
+def _sources(config: Config, options: DataOptions, data: Any) -> dict[str, Source]:
+    if data is not None:
+        source = memory_source(data, options)
+        return {source.name: source}
     if not config.data:
         raise UserError(f"Name the data: a path, or one of {', '.join(BENCHMARKS)}.")
     sources: dict[str, Source] = {}

@@ -41,7 +41,7 @@ def data_tags(source: Source) -> list[str]:
     """The names by which an `on` table can reach this data set."""
     if source.benchmark:
         return [source.kind, "benchmark", source.name]
-    return [source.kind, "own", *(["npz"] if source.location.lower().endswith(".npz") else [])]
+    return [source.kind, "own", *(["npz"] if source.of_arrays else [])]
 
 
 def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:

@@ -1,0 +1,86 @@
+"""Data in memory: a frame with named columns, or (x, y, domains) with groups if there are any."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datjax.data import arrays
+from datjax.data.options import COLUMNS, DataOptions
+from datjax.data.own import Opened, open_arrays, open_sheet
+from datjax.data.tabular import frames
+from datjax.data.tabular.cells import as_texts, key
+from datjax.data.tabular.sheets import Sheet, from_frame
+from datjax.errors import UserError
+
+ROLES = ("label", "domain", "group")  # the options that y, domains and groups stand for
+
+
+def open_memory(data: Any, options: DataOptions) -> Opened:
+    if not isinstance(data, tuple):
+        return _open_sheet(_sheet(data, options), options)
+    if len(data) not in (3, 4):
+        raise UserError(
+            f"A tuple of data is (x, y, domains) or (x, y, domains, groups), and this one has "
+            f"{len(data)} parts."
+        )
+    x, y, domains, groups = (*data, None)[:4]
+    given = {"y": y, "domains": domains} | ({} if groups is None else {"groups": groups})
+    frame = frames.as_frame(x)
+    if frame is None:
+        x = arrays.as_array(x)
+        if x.ndim != 2 or x.dtype.kind not in "OUT":
+            options.refuse(COLUMNS, "the data are arrays")
+            return open_arrays({"x": x, **given}, options, "x")
+        frame = frames.from_rows(x)
+    options.refuse(ROLES, "y, domains and groups are given apart from x")
+    return _open_sheet(*_joined(from_frame(frame, frames.ORIGIN), given, options))
+
+
+def original_labels(classes: Sequence[str], data: Any, options: DataOptions) -> list[Any]:
+    """For each of `classes`, the value in `data` that it names; or the names, if one has none."""
+    if isinstance(data, tuple):
+        values = arrays.as_array(data[1], "y").ravel()
+    else:
+        sheet = _sheet(data, options)
+        values = sheet.columns[sheet.require([options.label or ""], "for --label")[0]]
+    names, first = np.unique(as_texts(values), return_index=True)
+    row = dict(zip(names, first, strict=True))
+    if values.dtype.kind in "mM" or not row.keys() >= set(classes):  # times would come as integers
+        return list(classes)
+    return values[[row[name] for name in classes]].tolist()
+
+
+def _sheet(data: Any, options: DataOptions) -> Sheet:
+    """A level of the index is a column only where an option names it."""
+    frame = frames.as_frame(data)
+    if frame is None:
+        raise UserError(
+            "Data in memory must be a data frame, or a tuple (x, y, domains), not "
+            f"{type(data).__name__}."
+        )
+    named = {key(name) for name in options.columns} - set(map(key, frame.columns))
+    levels = [name for name in frame.index.names if key(name) in named]
+    return from_frame(frame.reset_index(levels) if levels else frame, frames.ORIGIN)
+
+
+def _joined(sheet: Sheet, given: dict[str, Any], options: DataOptions) -> tuple[Sheet, DataOptions]:
+    """The table with a column for each of `given`, and the options that name those."""
+    # As text, because that is how the fingerprints of format 1 saw cells of no one type.
+    columns = {
+        name: as_texts(cells) if cells.dtype == object else cells
+        for name, cells in sheet.columns.items()
+    }
+    names: dict[str, Any] = {}
+    for role, (name, values) in zip(ROLES, given.items(), strict=False):
+        cells = as_texts(arrays.per_row(values, name, len(sheet.rows)))
+        while key(name) in map(key, columns):
+            name += "'"
+        columns[name], names[role] = cells, name
+    return replace(sheet, columns=columns), replace(options, **names)
+
+
+def _open_sheet(sheet: Sheet, options: DataOptions) -> Opened:
+    return open_sheet(sheet, Path.cwd() / "<data frame>", options)
