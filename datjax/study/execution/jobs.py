@@ -125,7 +125,7 @@ class JobBuilder:
             preprocessing=fit_preprocessing(data, self.options(run), rows),
             classes=data.classes,
             training_domains=tuple(data.domains[env] for env in train_envs),
-            domain_size=np.bincount(data.domain).max(),
+            domain_size=int(np.bincount(data.domain).max()),
         )
 
     def program(self, model_spec: ModelSpec) -> tuple[Program, HParams, RunSettings]:
