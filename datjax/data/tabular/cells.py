@@ -31,6 +31,7 @@ _DIGITS = {
     ",": str.maketrans(",", ".", ". '’"),
 }
 _WHOLE = re.compile(r"(-?\d+)[.,]00?")  # not 1,000
+_FRACTION = re.compile(r"-?[0-9]+\.(?:[0-9]{1,2}|[0-9]{4,})(?:e[+-]?[0-9]+)?")  # not 1.000
 _AMOUNT = re.compile(r"[-+(]?[$€£¥]? ?[-+]?\d[\d., ]*[%$€£¥]?\)?")
 
 
@@ -112,11 +113,14 @@ def read_numbers(cells: np.ndarray) -> Reading:
         typed = cells.astype(np.float64)
         return Reading(np.arange(len(cells)), np.isnan(typed), dict.fromkeys(".,", typed), True)
     codes, distinct = _factorise(cells)
+    # Most distinct cells of a large table are plain fractions, which need no second look.
+    fractions = [isinstance(cell, str) and bool(_FRACTION.fullmatch(cell)) for cell in distinct]
     values = [
-        float(cell) if _is_number(cell) else _tidy(cell).casefold().replace("−", "-")
-        for cell in distinct
+        float(cell) if fraction or _is_number(cell) else _tidy(cell).casefold().replace("−", "-")
+        for cell, fraction in zip(distinct, fractions, strict=True)
     ]
     numbers = {mark: np.array([_number(value, mark) for value in values]) for mark in ".,"}
+    numbers[","][np.array(fractions, bool)] = np.nan
     missing = np.array([value in MISSING or value != value for value in values], bool)
     like_number = ~np.isnan(numbers["."]) | ~np.isnan(numbers[","])
     for i in np.flatnonzero(~like_number & ~missing):
