@@ -8,8 +8,6 @@ Each measurement has a process of its own, so that none sees another's memory or
 import argparse
 import json
 import os
-import platform
-import re
 import shlex
 import subprocess
 import sys
@@ -58,12 +56,6 @@ def measure(python: str, script: str, request: dict[str, Any]) -> dict[str, Any]
     command = [python, str(HERE / script), json.dumps(request)]
     ended = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment)
     return None if ended.returncode else json.loads(ended.stdout.splitlines()[-1])
-
-
-def processor() -> str:
-    about = Path("/proc/cpuinfo")
-    named = about.exists() and re.search(r"model name\s*: (.+)", about.read_text())
-    return f"{os.cpu_count()} cores of {named[1] if named else platform.machine()}"
 
 
 def read_arguments() -> tuple[argparse.Namespace, Size]:
@@ -123,7 +115,7 @@ def main() -> None:
         sys.exit(f"The two sides ran on different devices: {' and '.join(devices)}.")
     known = (peak for name, peak in workloads.PEAK_TFLOPS.items() if name in "".join(devices))
     results["peak_tflops"] = arguments.peak_tflops or next(known, None)
-    results["hardware"] = " and ".join([*(d for d in devices if d != "cpu"), processor()])
+    results["hardware"] = " and ".join([*(d for d in devices if d != "cpu"), workloads.processor()])
     arguments.out.write_text(json.dumps(results, indent=1) + "\n")
     print(summary.markdown(results))
     if results["failed"]:

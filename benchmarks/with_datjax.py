@@ -95,7 +95,8 @@ def run(folder: Path, size: Size, model: str) -> dict[str, Any]:
     spec = plan.spec.model_copy(update={"runs": plan.spec.runs[1::-1]})
     seconds, (_, second) = cold_study(dataclasses.replace(plan, spec=spec), folder)
     warm = second.outcome["seconds"]
-    return {"seconds": warm, "cold_seconds": seconds - warm}
+    evaluated = [record["step"] for record in second.records]
+    return {"seconds": warm, "cold_seconds": seconds - warm, "evaluated": evaluated}
 
 
 def search(folder: Path, size: Size) -> dict[str, Any]:

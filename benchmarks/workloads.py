@@ -5,6 +5,9 @@ what the images show.
 """
 
 import json
+import os
+import platform
+import re
 import resource
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -84,10 +87,24 @@ def step_flops(size: Size, model: str, algorithm: str) -> int:
     return (3 + 2 * ascents) * forward * size[model]["batch"] * (DOMAINS[model] - 1)
 
 
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def processor() -> str:
+    about = Path("/proc/cpuinfo")
+    named = about.exists() and re.search(r"model name\s*: (.+)", about.read_text())
+    return f"{cores()} cores of {named[1] if named else platform.machine()}"
+
+
+def peak_bytes(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def host_gigabytes() -> float:
     """This process's peak."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / 2 ** (30 if sys.platform == "darwin" else 20)
+    return peak_bytes(resource.getrusage(resource.RUSAGE_SELF)) / 2**30
 
 
 def answer(measurements: Mapping[str, Callable[..., dict[str, Any]]]) -> None:

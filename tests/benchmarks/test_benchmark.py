@@ -52,12 +52,20 @@ def test_the_ratios_divide_the_right_way(load):
 @pytest.mark.slow
 def test_the_command_measures_datjax(tmp_path):
     command = [sys.executable, BENCHMARKS / "run.py", "--size", "smoke", "--peak-tflops", "0.1"]
+    command += ["--set", "mnist-cnn.steps=6", "mnist-cnn.eval_every=4", "precision.steps=300"]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     measured = json.loads((tmp_path / "benchmark.json").read_text())["measured"]
     erm, dat, run = (measured[f"datjax/mnist-cnn/{name}"] for name in ("erm", "dat", "run"))
     assert f"DAT over ERM | at most 1.75× | {dat['seconds'] / erm['seconds']:.2f}× |" in printed
-    assert run["cold_seconds"] > 0 and run["seconds"] > 0
-    assert measured["datjax/search"]["runs"] == 3
-    assert measured["datjax/search"]["busy_seconds"] > 0
-    assert [len(found) for found in measured["datjax/precision"].values()] == [2, 2]
+    assert f"| MNIST-CNN | {run['cold_seconds']:.1f} | {run['seconds']:.1f} |" in printed
+    assert run["evaluated"] == [0, 4, 5]  # as the eager loop does
+    search = measured["datjax/search"]
+    assert (search["runs"], search["compiled_steps"]) == (3, 1)
+    assert f"| {1 - search['busy_seconds'] / search['seconds']:.0%} |" in printed
+    # The shapes allow 75%, and without the tint nothing else beats chance.
+    learnt = {
+        name: [0.65 < accuracy < 0.78 for accuracy in seeds]
+        for name, seeds in measured["datjax/precision"].items()
+    }
+    assert learnt == {"float32": [True, True], "bfloat16": [True, True]}
