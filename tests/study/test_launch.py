@@ -277,6 +277,7 @@ def test_two_processes_stop_together_resume_and_equal_one(serial, brake, begin, 
         flags = "--test-domain", "a,b", "--coordinator", address, "--processes", 2
         environment = {
             "DATJAX_DEVICES": "",
+            "DATJAX_CACHE_DIR": str(tmp_path / "cache"),
             "JAX_NUM_CPU_DEVICES": "2",
             "JAX_COORDINATOR_BIND_ADDRESS": address,
         }
@@ -295,7 +296,7 @@ def test_two_processes_stop_together_resume_and_equal_one(serial, brake, begin, 
     leader, follower = both()
     assert "Held" in ended(leader)[0]
     assert "blobs" not in "".join(ended(follower))
-    assert not second.exists()
+    assert not second.exists() and not (tmp_path / "cache/compiled").exists()
     found, expected = records(first), records(serial)
     assert len(found) == 2
     for name, lines in found.items():
