@@ -14,17 +14,19 @@ import workloads
 from workloads import Size
 
 from datjax.data.domains import DomainData
-from datjax.study.execution.ahead import by_compiled_step
+from datjax.data.splits import Split
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
 from datjax.study.execution.running import run_study
+from datjax.study.execution.strategies import by_compiled_step
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.plan import Plan, plan_study
 from datjax.study.records import Result, read_study
+from datjax.timing import timed
 from datjax.training import evaluation
-from datjax.training.compile_cache import keep_compilations
+from datjax.training.compiled import call
 from datjax.training.loop import Hooks, Job, Training
-from datjax.training.step import Steps
+from datjax.training.step import Steps, advance
 
 
 def plan_for(folder: Path, size: Size, model: str, settings: dict[str, Any], **rest: Any) -> Plan:
@@ -50,8 +52,7 @@ def plan_for(folder: Path, size: Size, model: str, settings: dict[str, Any], **r
 def cold_study(plan: Plan, folder: Path) -> tuple[float, list[Result]]:
     """Its seconds and its results, with nothing decoded or compiled beforehand."""
     scratch = Path(tempfile.mkdtemp(dir=folder))
-    machine = Machine(cache_dir=scratch / "cache", devices=1)
-    keep_compilations(machine.cache_dir)
+    machine = Machine(cache_dir=scratch / "cache", devices=1, dedicated=True)
     began = time.perf_counter()
     run_study(plan, scratch / "study", machine)
     seconds, results = time.perf_counter() - began, read_study(scratch / "study").results
@@ -74,15 +75,14 @@ def step(folder: Path, size: Size, model: str, algorithm: str) -> dict[str, Any]
         algorithm, settings = "dat", settings | {"order": "simultaneous"}
     plan = plan_for(folder, size, model, settings, algorithm=algorithm)
     job, _ = builder_for(plan, folder).job(plan.spec.runs[0])
-    began = time.perf_counter()
-    job.compiled()
-    compiling = time.perf_counter() - began
-    training = Training(dataclasses.replace(job, splits={}), Hooks())
-    training.run()
-    placement, timed = job.program.placement, training.progress.records[2:]
+    first_split = {0: Split(*(rows[:1] for rows in job.splits[0]))}
+    with timed(time.time()) as seconds:
+        training = Training(dataclasses.replace(job, splits=first_split), Hooks())
+        training.run()
+    placement, windows = job.program.placement, training.progress.records[2:]
     return {
-        "seconds": statistics.median(record["step_time"] for record in timed),
-        "compile_seconds": compiling,
+        "seconds": statistics.median(record["step_time"] for record in windows),
+        "compile_seconds": seconds["compiling"],
         "gigabytes": placement.peak_gigabytes() or workloads.host_gigabytes(),
         "device": placement.devices[0].device_kind,
         "version": f"JAX {jax.__version__}",
@@ -123,24 +123,17 @@ def device_seconds(job: Job, window: int) -> tuple[float, float]:
     training, placement = Training(job, Hooks()), job.program.placement
     length, calls = training.length, math.ceil(window / training.length)
     (examples,) = job.loader.send([job.sampler.batches(range(length))], placement, axis=1)
-    steps = Steps(examples, *placement.put((np.ones(length, np.float32), np.ones(length, bool))))
-    rows = np.concatenate([part for split in job.splits.values() for part in split])
-    task = job.program.task
-    batch = evaluation.batch_size(task.input_shape, placement, task.domain_size)
-    carry = training.carry
+    steps = placement.put(np.ones(length, np.float32)), placement.put(np.int32(length))
+    evaluator = evaluation.Evaluator(job.program, job.loader, evaluation.scored_parts(job.splits))
+    given, carry = (training.hp, training.keys.step, training.table), training.carry
     for _ in ("warm", "timed"):
         began = time.perf_counter()
         for _ in range(calls):
-            carry, _ = training.advance(
-                training.hp, training.step_key, training.table, carry, steps
-            )
+            batches = Steps(examples, steps[0])
+            carry, _ = call(advance, job.program, *given, carry, batches, steps[1], donate=3)
         jax.block_until_ready(carry)
         stepped = time.perf_counter()
-        list(
-            evaluation.predict_rows(
-                job.program, training.hp, carry.weights, job.loader, batch, rows
-            )
-        )
+        evaluator.logits(training.hp, carry.weights, pause=lambda: None)
     return (stepped - began) / (calls * length), time.perf_counter() - stepped
 
 

@@ -13,7 +13,7 @@ import filelock
 from datjax import __version__
 from datjax.errors import UserError
 
-FORMAT = 1  # of studies, with their checkpoints, and of saved models
+FORMAT = 2  # of studies, with their checkpoints, and of saved models
 
 
 def check_format(found: object, what: object) -> None:

@@ -20,7 +20,7 @@ def log_to_standard_error() -> None:
 
 
 def _quieten_orbax() -> None:
-    """A failed read or write of a checkpoint is reported once, in words.
+    """A failed read of a checkpoint of format 1 is reported once, in words.
 
     Orbax also logs its traceback, and closes the event loop under the other arrays' transfers.
     Each of those then complains from another thread, at any later moment.

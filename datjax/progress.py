@@ -39,10 +39,15 @@ def hide_bars() -> None:
 
 
 @contextmanager
-def counting(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+def counting(
+    title: str, total: int, done: int = 0, bar: bool = True
+) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes how many of `total` are done."""
     bars, said_at = _bars(), time.monotonic()
-    task, shown = bars.add_task(title, total=total, completed=done), bars.console.is_terminal
+    task, shown = (
+        bars.add_task(title, total=total, completed=done),
+        bar and bars.console.is_terminal,
+    )
 
     def update(done: int) -> None:
         nonlocal said_at
@@ -64,4 +69,8 @@ def counting(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 100 else str(datetime.timedelta(seconds=round(seconds)))
+    return (
+        f"{seconds:.{int(seconds < 10)}f} s"
+        if seconds < 100
+        else str(datetime.timedelta(seconds=round(seconds)))
+    )

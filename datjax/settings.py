@@ -40,6 +40,14 @@ class Distribution:
             return self.values[random.choice(len(self.values))]
         return self.at(random.random_sample())
 
+    def few(self) -> list[Any]:
+        """The middle of each third. In `log2`, the nearest power of two, if that lies within."""
+        middles = [self.at((third + 0.5) / 3) for third in range(3)]
+        if self.kind != "log2":
+            return [float(f"{middle:.3g}") for middle in middles]
+        powers = [2.0 ** round(math.log2(middle)) for middle in middles]
+        return [p if self.covers(p) else m for p, m in zip(powers, middles, strict=True)]
+
     def covers(self, value: Value) -> bool:
         if self.kind == "choice":
             return value in self.values
@@ -102,6 +110,7 @@ class Setting:
     search: Distribution | None = None
     limits: tuple[float, float] = (0, math.inf)
     like: str | None = None
+    static: bool = False
 
     def parse(self, value: Any) -> Any:
         """`value`, which may be text as typed, as this setting's type."""
@@ -162,14 +171,19 @@ def declared(holder: type) -> dict[str, Setting]:
     for field in dataclasses.fields(holder):
         name = field.name.rstrip("_")
         about = {key: value for key, value in field.metadata.items() if key != "pytree_node"}
+        static, default = not field.metadata.get("pytree_node", True), field.default
         settings[name] = Setting(
-            name, kinds[field.name], typing.cast(Value, field.default), **about
+            name, kinds[field.name], typing.cast(Value, default), static=static, **about
         )
     return settings
 
 
 def fill(holder: type[T], values: Mapping[str, Any]) -> T:
-    """The dataclass `holder` with those of `values` that it declares."""
+    """The dataclass `holder` with those of `values` that it declares.
+
+    A study or a model that is older than a setting lacks it. So a setting's declared default
+    must do what datjax did without it, and any better default belongs in `defaults.toml`.
+    """
     names = {field.name: field.name.rstrip("_") for field in dataclasses.fields(holder)}  # type: ignore[arg-type]
     return holder(**{field: values[name] for field, name in names.items() if name in values})
 

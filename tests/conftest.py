@@ -10,6 +10,7 @@ from datjax.cli import main
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ["DATJAX_DEVICES"] = "1"  # commands use one device unless a test asks for more
+os.environ["DATJAX_WORKERS"] = "1"  # and one process
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores Ctrl-C
 
 # The tests' programs are tiny, so compiling is most of their cost. Unoptimised, it is far quicker.

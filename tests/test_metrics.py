@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from scipy.special import log_softmax
+from sklearn import metrics
 
 from datjax.metrics import score
 
@@ -31,3 +33,20 @@ def test_means_leave_out_a_class_that_the_domain_lacks():
 
 def test_one_class_cannot_be_ranked():
     assert score("auroc", Y[:3], LOGITS[:3]) is None
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_scores_agree_with_scikit_learns_even_with_ties(seed):
+    random, classes = np.random.default_rng(seed), 2 + seed % 3
+    y, logits = random.integers(classes, size=60), random.integers(3, size=(60, classes)) / 1.0
+    predicted, ranks = logits.argmax(-1), log_softmax(logits, axis=-1)
+    positives = [1] if classes == 2 else range(classes)
+    expected = {
+        "balanced-accuracy": metrics.balanced_accuracy_score(y, predicted),
+        "macro-f1": metrics.f1_score(y, predicted, average="macro"),
+        "auroc": np.mean([metrics.roc_auc_score(y == k, ranks[:, k]) for k in positives]),
+        "average-precision": np.mean(
+            [metrics.average_precision_score(y == k, ranks[:, k]) for k in positives]
+        ),
+    }
+    assert {name: score(name, y, logits) for name in expected} == pytest.approx(expected)

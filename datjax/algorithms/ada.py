@@ -111,5 +111,10 @@ def check(task: Task, hp: ADAParams) -> None:
 
 
 ADA = Algorithm(
-    ADAParams, step, init, refresh=Refresh(round_steps, batches_per_round, add_copies), check=check
+    ADAParams,
+    step,
+    init,
+    refresh=Refresh(round_steps, batches_per_round, add_copies),
+    check=check,
+    penalty_starts=lambda hp: [hp.ada_interval],
 )

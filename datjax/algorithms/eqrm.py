@@ -55,4 +55,9 @@ def step(
     return descend(current, restart_adam(state, at=hp.eqrm_burnin_iters), loss)
 
 
-EQRM = Algorithm(EQRMParams, step, check=needs(domains=2, why="it fits a density to their risks"))
+EQRM = Algorithm(
+    EQRMParams,
+    step,
+    check=needs(domains=2, why="it fits a density to their risks"),
+    penalty_starts=lambda hp: [hp.eqrm_burnin_iters],
+)

@@ -55,4 +55,6 @@ def step(
 
 
 check = needs(domains=2, examples=2, why="it compares the variances of gradients in each domain")
-Fishr = Algorithm(FishrParams, step, init, check=check)
+Fishr = Algorithm(
+    FishrParams, step, init, check=check, penalty_starts=lambda hp: [hp.penalty_anneal_iters]
+)

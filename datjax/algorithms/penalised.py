@@ -55,6 +55,8 @@ def penalised_step(
 def from_penalties(
     hparams: type[HParams], penalties: Mapping[str, Penalty], separately: bool = False, **rest: Any
 ) -> Algorithm:
+    starts = [penalty.start for penalty in penalties.values() if penalty.start]
+    rest.setdefault("penalty_starts", lambda hp: [getattr(hp, name) for name in starts])
     return Algorithm(hparams, functools.partial(penalised_step, penalties, separately), **rest)
 
 

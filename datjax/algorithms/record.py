@@ -50,6 +50,8 @@ class Algorithm(NamedTuple):
     check: Callable[[Task, Any], str | None] = lambda task, hp: None
     # (task, hp, extra) -> each domain's additive δ as `[domain, ...]`, saved with the model
     deltas: Callable[[Task, Any, PyTree], Array] | None = None
+    # hp -> the steps at which its penalties start. Halving cuts no draw before those in the run
+    penalty_starts: Callable[[Any], Sequence[int]] = lambda hp: ()
 
 
 def take_step(

@@ -5,7 +5,7 @@ from pathlib import Path
 import typer
 from rich.filesize import decimal
 
-from datjax.study.execution.worker import title, unfinished
+from datjax.study.execution.worker import unfinished
 from datjax.study.planning.footprint import footprint
 from datjax.study.planning.plan import Plan
 from datjax.study.records import Keep
@@ -14,12 +14,12 @@ from datjax.study.records import Keep
 def print_plan(plan: Plan, folder: Path, keep: Keep) -> None:
     spec = plan.spec
     missing = set(unfinished(folder, spec.runs))
-    lines = [f"{'to do' if run in missing else 'ended'}  {title(spec, run)}" for run in spec.runs]
+    lines = [f"{'to do' if run in missing else 'ended'}  {spec.title(run)}" for run in spec.runs]
     for name, methods in spec.methods.items():
         settings = {
             label: {
                 key: f"grid {list(m.grid[key])}" if key in m.grid else str(values)
-                for key, values in m.space.items()
+                for key, values in m.ranges.items()
             }
             for label, m in methods.items()
         }

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -42,6 +43,9 @@ def run(
     train_domain: Annotated[Texts, _study("Train on one domain at a time.", "NAMES|each")] = None,
     draws: Annotated[
         Count, _study("Draws of the settings; the first is the defaults.", "N")
+    ] = None,
+    strategy: Annotated[
+        Text, _study("halving stops the weaker draws early. Default: random.", "random|halving")
     ] = None,
     trials: Annotated[Count, _study("Repeats with other splits and seeds.", "N")] = None,
     seed: Annotated[Count, _study("Of the first trial.", "N")] = None,
@@ -92,7 +96,13 @@ def run(
         Count, _machine("That one run is split over. Default: all.", "N", envvar="DATJAX_DEVICES")
     ] = None,
     workers: Annotated[
-        Count, _machine("That share the runs. Default: one a GPU, or 8 in Slurm.", "N", min=1)
+        Count,
+        _machine(
+            "That share the runs. Default: one a GPU or core; 8 in Slurm.",
+            "N",
+            min=1,
+            envvar="DATJAX_WORKERS",
+        ),
     ] = None,
     launcher: Annotated[
         str, _cluster("Where workers start. Default: local.", "local|slurm")
@@ -119,21 +129,21 @@ def run(
     ] = False,
 ) -> None:
     """Train and compare algorithms. Without data or a file, run the demo."""
+    began = time.time()
     from datjax.cli.plan import print_plan
     from datjax.cli.request import read_request
     from datjax.cli.stopping import resumable
     from datjax.study.execution.launch_hosts import connected
     from datjax.study.execution.machine import Machine
     from datjax.study.execution.running import run_study
-    from datjax.study.planning.merging import merged
+    from datjax.study.planning.merging import continued
     from datjax.study.planning.plan import plan_study
-    from datjax.training.compile_cache import keep_compilations
 
     launcher = choose(launcher, ("local", "slurm"), "launcher")
     distributed = distributed or (coordinator, processes, rank) != (None, None, None)
     if slurm and launcher != "slurm":
         raise UserError("--slurm needs --launcher slurm.")
-    if distributed and (launcher != "local" or workers or devices):
+    if distributed and (launcher != "local" or (workers or 1) > 1 or devices):
         raise UserError(
             "--distributed gives each run every device of every host. "
             "Leave out --launcher, --workers and --devices."
@@ -149,19 +159,18 @@ def run(
         steps_per_call=steps_per_call,
         checkpoint_every=checkpoint_every,
         tensorboard=tensorboard,
+        dedicated=True,
     )
     request = read_request(words or [], set_ or [], from_, context.params)
     plan = plan_study(request.file, request.flags, machine.cache_dir)
     folder = user_path(out or request.default_folder(plan))
     if dry_run:
-        merged(folder, plan.spec)
-        print_plan(plan, folder, machine.keep)
+        print_plan(continued(folder, plan), folder, machine.keep)
         return
 
-    keep_compilations(machine.cache_dir)
     hosts = connected(coordinator, processes, rank) if distributed else contextlib.nullcontext(True)
     with hosts as leading, resumable():
-        failed = run_study(plan, folder, machine)
+        failed = run_study(plan, folder, machine, began)
     if not leading:
         return
     _conclude(request, plan, folder)

@@ -23,6 +23,7 @@ from datjax.phrases import some
 from datjax.plugins import Plugin
 from datjax.training.flatten import Arrays, from_arrays
 from datjax.training.model_spec import ModelSpec, find_algorithm, find_featurizer, variable_shapes
+from datjax.training.settings import FIRST_SETTINGS
 from datjax.training.step import Weights
 
 
@@ -61,8 +62,9 @@ class SavedModel:
 
     def logits(self, variables: dict[str, Any], raw: Any) -> Array:
         """From raw rows, in float32. A pure function, for `jit` and `export`."""
-        task, hp, x = self.spec.task(), self.spec.hparams(), self.inputs(variables, raw)
-        return self.algorithm.predict(task, hp, variables["params"], variables["stats"], x)
+        with jax.default_matmul_precision("highest"):
+            task, hp, x = self.spec.task(), self.spec.hparams(), self.inputs(variables, raw)
+            return self.algorithm.predict(task, hp, variables["params"], variables["stats"], x)
 
     @cached_property
     def compiled(self) -> Callable[[dict[str, Any], Any], Array]:
@@ -98,7 +100,7 @@ def read_model(path: Path, trust: bool = False) -> SavedModel:
             header = json.loads(file.metadata()["datjax"])
             check_format(header["format"], f"The model {path}")
             arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
-        spec = ModelSpec.model_validate(header["card"])
+        spec = ModelSpec.model_validate(_migrated(header["card"], header["format"]))
         model = SavedModel(spec, arrays, header["origin"], header.get("labels"))
         code = [part for part in (spec.algorithm, spec.model) if isinstance(part, Plugin)]
         if code and not trust:
@@ -113,3 +115,11 @@ def read_model(path: Path, trust: bool = False) -> SavedModel:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{path} is damaged, or is no model of datjax ({cause}).") from None
     return model
+
+
+def _migrated(spec: dict[str, Any], format: int) -> dict[str, Any]:
+    if format > 1:
+        return spec
+    # Format 1 has one dictionary, in which any name that runs gained later is the algorithm's.
+    first = {name: value for name, value in spec["settings"].items() if name in FIRST_SETTINGS}
+    return spec | {"settings": first, "algorithm_settings": spec["settings"]}

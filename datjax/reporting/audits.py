@@ -82,7 +82,7 @@ def _beats_the_ceiling(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
 
 
 def _gaps(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
-    finished = [result for result in cell.results if result.status == "done"]
+    finished = [result for result in cell.results if result.status in ("done", "pruned")]
     if missing := len(cell.results) - len(finished):
         yield Finding("Unfinished runs are left out", f"{missing} of {len(cell.results)}")
     elif len(cell.chosen) < len({result.run.trial for result in finished}):

@@ -64,12 +64,14 @@ def departures(board: Leaderboard, row: Row, one: Published) -> list[str]:
     finished = [result for result in row.average.results if result.status == "done"]
     if not (finished and row.method):
         return []
+    pruned = [result for result in row.average.results if result.status == "pruned"]
     hparams = finished[0].hparams
     ours = {
         "rule": board.rule,
         "metric": board.dataset.metric,
         "domains": ", ".join(board.columns),
-        "draws": len({result.run.draw for result in finished}),
+        "draws": len({result.run.draw for result in finished + pruned}),
+        "strategy": "halving" if pruned else "random",
         "trials": max(estimate(cell.scores).trials for cell in row.cells),
         "steps": finished[0].records[-1]["step"] + 1,
         **hparams,
@@ -79,6 +81,7 @@ def departures(board: Leaderboard, row: Row, one: Published) -> list[str]:
         "metric": "accuracy",
         "domains": ", ".join(_domains(board)),
         "draws": _paper()["draws"],
+        "strategy": "random",
         "trials": _paper()["trials"],
         **PLAIN_TRAINING,
         **one.settings,

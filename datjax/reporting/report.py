@@ -24,7 +24,7 @@ class Report:
 
     @property
     def unfinished(self) -> list[Result]:
-        return [result for result in self.study.results if result.status != "done"]
+        return [result for result in self.study.results if result.status not in ("done", "pruned")]
 
     def baseline_row(self, board: Leaderboard) -> Row | None:
         rows = board.rows if board.kind != "final" else []

@@ -32,6 +32,7 @@ def as_json(report: Report) -> str:
             name: dataset.model_dump(include={"domains", "counts", "classes", "notes"})
             for name, dataset in report.study.spec.datasets.items()
         },
+        "strategy": report.study.spec.strategy,
         "ddof": report.ddof,
     }
     return json.dumps(content, indent=2) + "\n"

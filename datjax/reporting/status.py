@@ -28,6 +28,7 @@ def status_table(study: StoredStudy) -> Table:
         label = f"{method} on {dataset}" if len(study.spec.datasets) > 1 else method
         lines.append(Line(label, [*entries, time]))
     caption = f"{total['done']:,} of {counted(len(study.results), 'run')} done"
+    caption += f", and {total['pruned']:,} pruned" * bool(total["pruned"])
     header = ["algorithm", *shown, "trained for"]
     return Table(str(study.folder), caption, header, lines, notes=troubles(study))
 
@@ -68,7 +69,7 @@ def troubles(study: StoredStudy) -> list[str]:
     for result in study.results:
         if result.status == "waiting":
             waiting.append(_describe(study, result))
-        elif result.status != "done":
+        elif result.status not in ("done", "pruned"):
             step, cause = _step(result), result.outcome.get("cause")
             details = (f" at step {step:,}" if step is not None else "") + f": {cause}" * bool(
                 cause

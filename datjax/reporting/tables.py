@@ -82,6 +82,9 @@ def _scores(report: Report, board: Leaderboard) -> Table:
     what = f"{measure(board)} (%){where.get(board.kind, '')}"
     caption = f"{what} · rule {board.rule} · {_trials([board])}"
     notes = list(_notes(board))
+    if report.study.spec.strategy == "halving":
+        caption += " · halving"
+        notes += _halving_notes(board)
     if report.against_paper:
         notes += _protocol_notes(board)
     return Table(title(board), caption, header, lines, warnings=_warnings(board), notes=notes)
@@ -137,6 +140,15 @@ def _notes(board: Leaderboard) -> Iterator[str]:
         yield f"Models chosen at step 0, before they could learn: {', '.join(untrained)}."
     if board.rule == "oracle":
         yield "The oracle chooses on the test domain, so its scores are optimistic."
+
+
+def _halving_notes(board: Leaderboard) -> Iterator[str]:
+    results = [result for row in board.rows for result in row.average.results]
+    if pruned := sum(result.status == "pruned" for result in results):
+        yield (
+            f"Successive halving stopped {pruned:,} of {counted(len(results), 'run')} early, by the rule "
+            f"{board.dataset.rule}. The choice is among the others."
+        )
 
 
 def _is_untrained(chosen: Chosen) -> bool:

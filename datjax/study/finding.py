@@ -9,7 +9,15 @@ from typing import NamedTuple
 from datjax.errors import UserError, choose
 from datjax.files import user_path
 from datjax.study import archives
-from datjax.study.records import MODEL, RECORDS, STOPPED, StoredStudy, read_status, read_study
+from datjax.study.records import (
+    FINAL,
+    MODEL,
+    RECORDS,
+    STOPPED,
+    StoredStudy,
+    read_status,
+    read_study,
+)
 from datjax.study.selection import search_of, select
 from datjax.study.spec import FILE_NAME, Run, StudySpec
 
@@ -92,7 +100,7 @@ def _selected(study: StoredStudy, place: Run) -> Path:
     winners = [chosen.result for chosen in select(study) if chosen.result in candidates]
     if not winners:
         raise _absence(candidates[0].folder)
-    if pending := sum(candidate.status not in ("done", "diverged") for candidate in candidates):
+    if pending := sum(candidate.status not in FINAL for candidate in candidates):
         log.warning("%d of this model's %d draws are not finished.", pending, len(candidates))
     return _in_run(winners[0].folder)
 
@@ -109,6 +117,8 @@ def _absence(folder: Path) -> UserError:
     status, outcome = read_status(folder)
     if "cause" in outcome:
         return UserError(f"There is no model: the run {folder.name} {status}: {outcome['cause']}.")
+    if status == "pruned":
+        return UserError(f"There is no model: halving stopped the run {folder.name} early.")
     if status != "done":
         return UserError(f"There is no model yet: the run {folder.name} is {status}.")
     reasons = {

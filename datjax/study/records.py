@@ -17,11 +17,12 @@ RECORDS = "results.jsonl"
 MODEL = "model.safetensors"
 CHECKPOINTS = "checkpoints"
 DONE = "done"  # JSON: seconds, devices, and the majority baseline under the records' keys
-STOPPED = "stopped.json"  # status, cause and step of a run that diverged or failed
+STOPPED = "stopped.json"  # status, cause and step of a run that was pruned, diverged or failed
 
 Keep = Literal["best", "all", "none"]  # which models stay
 Record = dict[str, Any]
-Status = Literal["done", "running", "interrupted", "waiting", "diverged", "failed"]
+Status = Literal["done", "pruned", "running", "interrupted", "waiting", "diverged", "failed"]
+FINAL = ("done", "pruned", "diverged")  # a run that failed is tried again
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,21 +58,22 @@ def read_study(folder: Path) -> StoredStudy:
     return StoredStudy(folder, spec, [read_result(folder, run) for run in spec.runs])
 
 
-def read_result(study: Path, run: Run) -> Result:
+def read_result(study: Path, run: Run, own: bool = False) -> Result:
+    """With `own`, the caller holds the run's lock."""
     folder = study / run.name
-    status, outcome = read_status(folder)
+    status, outcome = read_status(folder, own)
     records = read_records(folder / RECORDS)
     if status == "done" and len(records) < outcome.get("records", 1):
         status, outcome = "failed", {"cause": f"its {RECORDS} is damaged"}
     return Result(run, folder, status, records, outcome)
 
 
-def read_status(folder: Path) -> tuple[Status, dict[str, Any]]:
+def read_status(folder: Path, own: bool = False) -> tuple[Status, dict[str, Any]]:
     if archives.exists(folder / DONE):
         return "done", _first_object(folder / DONE)
     if not archives.exists(folder):
         return "waiting", {}
-    if _is_locked(folder):
+    if not own and _is_locked(folder):
         return "running", {}
     outcome = _first_object(folder / STOPPED)
     return outcome.get("status", "interrupted"), outcome

@@ -63,31 +63,37 @@ def pair_runs(dataset: Dataset, run: Run) -> dict[int, Run]:
 
 
 def _left_out_scores(dataset: Dataset, run: Run, pairs: Iterable[Result]) -> dict[int, float]:
-    finished = {pair.run: pair.records for pair in pairs if pair.status == "done"}
+    found = {pair.run: pair.records for pair in pairs}
     needed = pair_runs(dataset, run)
     scores = defaultdict(list)
     for env, pair in needed.items():
-        for record in finished.get(pair, ()):
+        for record in found.get(pair, ()):
             if (score := mean_score(record, [env], "in", dataset.metric)) is not None:
                 scores[record["step"]].append(score)
     return {
-        step: statistics.fmean(found) for step, found in scores.items() if len(found) == len(needed)
+        step: statistics.fmean(each) for step, each in scores.items() if len(each) == len(needed)
     }
+
+
+def best_record(
+    rule: Rule, dataset: Dataset, run: Run, records: Sequence[Record], pairs: Iterable[Result] = ()
+) -> tuple[Record, float] | None:
+    """And what `rule` maximised. Ties go to the earliest step."""
+    validate = validator(rule, dataset, run, pairs)
+    scored = ((one, validate(one)) for one in (records[-1:] if rule in AT_THE_END else records))
+    candidates = [(record, score) for record, score in scored if score is not None]
+    return max(candidates, key=lambda candidate: candidate[1], default=None)
 
 
 def best_checkpoint(
     rule: Rule, dataset: Dataset, result: Result, pairs: Iterable[Result] = ()
 ) -> Chosen | None:
-    """Of one finished run. Ties go to the earliest step."""
-    if result.status != "done":
+    """Of one finished run."""
+    run, finished = result.run, [pair for pair in pairs if pair.status == "done"]
+    best = result.status == "done" and best_record(rule, dataset, run, result.records, finished)
+    if not best:
         return None
-    validate, best = validator(rule, dataset, result.run, pairs), None
-    for record in result.records[-1:] if rule in AT_THE_END else result.records:
-        validation = validate(record)
-        if validation is not None and (best is None or validation > best.validation):
-            score = mean_score(record, result.run.test_envs, "in", dataset.metric)
-            best = Chosen(result, record, validation, score)
-    return best
+    return Chosen(result, *best, mean_score(best[0], run.test_envs, "in", dataset.metric))
 
 
 def best_checkpoints(study: StoredStudy, rule: Rule | None = None) -> list[Chosen]:

@@ -12,12 +12,13 @@ import pydantic
 
 from datjax.errors import UserError
 from datjax.files import FORMAT, check_format, write_text
-from datjax.settings import Range, Value, draw_values
+from datjax.settings import Choice, Range, Value, draw_values
 from datjax.study import archives
 
 FILE_NAME = "study.json"
 
 Rule = Literal["training-domain", "leave-one-out", "oracle", "ood-validation", "last"]
+Strategy = Literal["random", "halving"]
 
 
 class Frozen(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -26,6 +27,7 @@ class Frozen(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 class Dataset(Frozen, frozen=True):
     record_name: str
+    seed_name: str | None = None  # in the runs' seeds, if not `record_name`
     location: str  # a benchmark's name, tfds:NAME or a path
     domains: tuple[str, ...]
     rule: Rule = "training-domain"  # chooses the saved models, and is the report's default
@@ -48,16 +50,24 @@ class Method(Frozen, frozen=True):
     space: dict[str, Range] = {}
     grid: dict[str, tuple[Value, ...]] = {}
     follows: dict[str, str] = {}  # settings that take the value of one on the grid
+    few: dict[str, tuple[Value, ...]] = {}  # drawn in place of a static setting's whole range
+    given: tuple[str, ...] = ()  # what the user or a preset chose, as NAME.default or NAME.search
 
     @property
     def grid_size(self) -> int:
         return math.prod(map(len, self.grid.values()))
 
+    @property
+    def ranges(self) -> dict[str, Range]:
+        """`space`, as it is drawn from."""
+        few = {name: Range(self.space[name].default, Choice(*v)) for name, v in self.few.items()}
+        return self.space | few
+
     def values(self, draw: int, trial: int) -> dict[str, Any]:
         """Draws run through the grid first, and then through it again for each random draw."""
         random_draw, point = divmod(draw, self.grid_size)
         on_grid = next(itertools.islice(itertools.product(*self.grid.values()), point, None))
-        drawn = draw_values(self.space, random_draw, trial)
+        drawn = draw_values(self.ranges, random_draw, trial)
         drawn |= dict(zip(self.grid, on_grid, strict=True))
         return drawn | {name: drawn[leader] for name, leader in self.follows.items()}
 
@@ -92,9 +102,12 @@ class Run(Frozen, frozen=True):
 
 class StudySpec(Frozen, frozen=True):
     format: int = FORMAT
+    first_format: int = 1  # that the study began in, which decides what its words mean
     versions: dict[str, str] = {}
     seed: int = 0  # of the first trial
+    strategy: Strategy = "random"
     data_dir: str | None = None  # as last given
+    auto_precision: dict[str, str] = {}  # by network, as found on the first device to run it
     datasets: dict[str, Dataset]
     methods: dict[str, dict[str, Method]]  # by data set, then by label
     runs: tuple[Run, ...]
@@ -104,6 +117,14 @@ class StudySpec(Frozen, frozen=True):
 
     def values(self, run: Run) -> dict[str, Any]:
         return self.method(run).values(run.draw, run.trial)
+
+    def title(self, run: Run) -> str:
+        dataset = self.datasets[run.dataset]
+        envs = run.train_envs(dataset) if run.kind == "single-source" else run.test_envs
+        names = " and ".join(dataset.domains[env] for env in envs)
+        role = f"from {names}" if run.kind == "single-source" else f"without {names}" * bool(names)
+        numbers = [f"draw {run.draw}"] * bool(run.draw) + [f"trial {run.trial}"] * bool(run.trial)
+        return ", ".join([f"{run.method} on {run.dataset} {role}".strip(), *numbers])
 
 
 def slug(name: str) -> str:

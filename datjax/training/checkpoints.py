@@ -1,4 +1,4 @@
-"""Orbax checkpoints of a run. They hold host arrays, so they open on any devices."""
+"""A run's checkpoints. Each is one file of host arrays, so it opens on any devices."""
 
 import json
 import logging
@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import serialization
+
+from datjax.files import replacing
 
 log = logging.getLogger(__name__)
 
@@ -26,52 +29,47 @@ class Snapshot(NamedTuple):
 
 def save(folder: Path, snapshot: Snapshot) -> None:
     """Keeps the one before as well, in case this one is damaged later."""
-    import orbax.checkpoint as ocp
-
     numbers = _numbers(folder)
-    items = ocp.args.Composite(
-        arrays=ocp.args.PyTreeSave(snapshot.arrays),
-        facts=ocp.args.JsonSave({"checksum": snapshot.checksum(), "facts": snapshot.facts}),
-    )
+    facts = json.dumps({"checksum": snapshot.checksum(), "facts": snapshot.facts})
+    content = serialization.msgpack_serialize({"arrays": snapshot.arrays, "facts": facts})
     folder.mkdir(exist_ok=True)
-    target = folder.resolve() / str(max(numbers, default=0) + 1)
-    with _checkpointer() as checkpointer:
-        try:
-            checkpointer.save(target, items)
-        except ValueError as error:  # TensorStore's form of a failed write
-            raise OSError(f"Cannot write {target}: {str(error).partition('[')[0]}") from error
-    for number in numbers[1:]:
-        shutil.rmtree(folder / str(number))
+    with replacing(folder / str(max(numbers, default=0) + 1)) as temporary:
+        temporary.write_bytes(content)
+    for older in (folder / str(number) for number in numbers[1:]):
+        shutil.rmtree(older) if older.is_dir() else older.unlink()
 
 
 def restore(folder: Path) -> Snapshot | None:
     """The newest checkpoint that is whole."""
-    for number in _numbers(folder):
-        import orbax.checkpoint as ocp
-
-        items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), facts=ocp.args.JsonRestore())
+    for path in (folder / str(number) for number in _numbers(folder)):
         try:
-            with _checkpointer() as checkpointer:
-                found = checkpointer.restore(folder.resolve() / str(number), items)
-            snapshot = Snapshot(found["arrays"], found["facts"]["facts"])
-            if snapshot.checksum() == found["facts"]["checksum"]:
+            arrays, stored = _read_format_1(path) if path.is_dir() else _read(path)
+            if (snapshot := Snapshot(arrays, stored["facts"])).checksum() == stored["checksum"]:
                 return snapshot
-        except Exception:  # Orbax, TensorStore and JSON each fail in their own way
+        except Exception:  # MessagePack, JSON, Orbax and TensorStore each fail in their own way
             pass
-        log.warning("%s is damaged, so the run repeats the steps before it.", folder / str(number))
+        log.warning("%s is damaged, so the run repeats the steps before it.", path)
     return None
 
 
-def _checkpointer() -> Any:
-    """For process 0 alone. Left to itself, Orbax would wait for the other hosts."""
+def _read(path: Path) -> tuple[Any, Any]:
+    found = serialization.msgpack_restore(path.read_bytes())
+    return found["arrays"], json.loads(found["facts"])
+
+
+def _read_format_1(path: Path) -> tuple[Any, Any]:
+    """A folder of Orbax's, which left to itself would wait for the other hosts."""
     import orbax.checkpoint as ocp
 
     alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
     handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(alone))
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), facts=ocp.args.JsonRestore())
+    with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        found = checkpointer.restore(path.resolve(), items)
+    return found["arrays"], found["facts"]
 
 
 def _numbers(folder: Path) -> list[int]:
-    """Newest first. Orbax gives a checkpoint its plain name only once it is complete."""
+    """Newest first. A checkpoint gets its plain name only once it is complete."""
     names = (path.name for path in folder.glob("*"))
     return sorted((int(name) for name in names if name.isdecimal()), reverse=True)

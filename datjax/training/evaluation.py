@@ -1,8 +1,9 @@
 """Logits and scores of a model on the splits of each domain."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,12 +15,14 @@ from datjax.algorithms.record import predict_logits
 from datjax.data.domains import Pixels
 from datjax.data.splits import Split
 from datjax.metrics import record_key, score
+from datjax.training.compiled import call
 from datjax.training.loader import Examples, Loader, receive
 from datjax.training.placement import Placement
 from datjax.training.step import Program, Weights, network_inputs
 
 Scores = dict[str, float | None]
-LogitsOf = Callable[[np.ndarray], np.ndarray]  # of row numbers
+# Input numbers in a call, on a CPU and on an accelerator. A run can stop only between calls.
+NUMBERS_PER_CALL = {False: 2**22, True: 2**27}
 
 
 def batch_size(input_shape: tuple[int, ...], placement: Placement, rows: int) -> int:
@@ -29,59 +32,111 @@ def batch_size(input_shape: tuple[int, ...], placement: Placement, rows: int) ->
     return devices * 2 ** int(math.log2(max(1, min(most, 2 * rows // devices))))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _predict(
-    predict: Callable[..., Array],
-    task: Task,
-    pixels: Pixels | None,
-    placement: Placement,
-    hp: HParams | None,
-    weights: Weights,
-    table: Examples | None,
-    sent: Any,
+@dataclass(frozen=True)
+class Predictor:
+    """The part of a `Program` that shapes a prediction, which most algorithms share."""
+
+    predict: Callable[..., Array]
+    task: Task
+    pixels: Pixels | None
+    placement: Placement
+    products: str | None
+
+
+def predict(
+    predictor: Predictor, hp: HParams | None, weights: Weights, table: Examples | None, sent: Any
 ) -> Array:
-    return placement.constrain(
-        predict(task, hp, *weights, network_inputs(receive(table, sent), pixels))
-    )
+    """Logits as `[batch, example, class]`, for rows that were sent as `[batch, example]`."""
+
+    def one_batch(sent: Any) -> Array:
+        x = network_inputs(receive(table, sent), predictor.pixels)
+        return predictor.predict(predictor.task, hp, *weights, x)
+
+    with jax.default_matmul_precision(predictor.products):
+        return predictor.placement.constrain(jax.lax.map(one_batch, sent))
 
 
-def predict_rows(
-    program: Program, hp: HParams, weights: Weights, loader: Loader, size: int, rows: np.ndarray
-) -> Iterator[np.ndarray]:
-    """Logits, a batch at a time. The last is padded, unless examples affect each other."""
-    algorithm = program.algorithm
-    size = algorithm.eval_batch or size
-    padded = rows if algorithm.eval_batch else np.resize(rows, -(-len(rows) // size) * size)
-    placement = program.placement.for_batch(math.gcd(size, len(padded)))
-    # Without the settings, every algorithm and batch size shares one compilation.
-    own_hp = None if algorithm.predict is predict_logits else hp
-    compiled = partial(_predict, algorithm.predict, program.task, program.pixels, placement)
-    given = jax.device_put((own_hp, weights), placement.sharding())
-    table, running = loader.table(placement), None
-    for sent in loader.send(np.split(padded, range(size, len(padded), size)), placement, axis=0):
-        running, finished = compiled(*given, table, sent), running
-        if finished is not None:
-            yield np.asarray(finished)
-    yield np.asarray(running)[: len(rows) % size or size]
+class Evaluator:
+    """Predicts all the given parts of the data in one call, or in few if that would take long."""
+
+    def __init__(self, program: Program, loader: Loader, parts: Sequence[np.ndarray]) -> None:
+        self._program, self._loader, self._rows = program, loader, np.concatenate(parts)
+        self._ends = np.cumsum([len(part) for part in parts])
+        self._requests = _requests(program, np.split(np.arange(len(self._rows)), self._ends[:-1]))
+        # Row numbers are small, so they stay on the devices.
+        self._sent = list(self._send()) if loader.resident else None
+
+    def _send(self) -> Iterator[tuple[Predictor, Examples | None, Any]]:
+        program = self._program
+        for size, alike in itertools.groupby(self._requests, lambda places: places.shape[1]):
+            placement = program.placement.for_batch(size)
+            shape = program.task, program.pixels, placement, program.products
+            predictor = Predictor(program.algorithm.predict, *shape)
+            table = self._loader.table(placement)
+            for sent in self._loader.send((self._rows[places] for places in alike), placement, 1):
+                yield predictor, table, sent
+
+    def logits(self, hp: HParams, weights: Weights, pause: Callable[[], None]) -> list[np.ndarray]:
+        """Of each part. `pause` follows each call."""
+        # Without the settings, every algorithm and batch size shares one compilation.
+        given = None if self._program.algorithm.predict is predict_logits else hp, weights
+        logits = np.empty((len(self._rows), self._program.task.num_classes), np.float32)
+        for places, (predictor, *data) in zip(
+            self._requests, self._sent or self._send(), strict=True
+        ):
+            if len(predictor.placement.devices) > 1:  # whose arrangement follows the batch's size
+                given = jax.device_put(given, predictor.placement.sharding())
+            logits[places] = call(predict, predictor, *given, *data)
+            pause()
+        return np.split(logits, self._ends[:-1])
+
+
+def _requests(program: Program, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Each call's entries of `parts`, as `[batch, example]`. Padding repeats the first ones."""
+    shape, placement, count = program.task.input_shape, program.placement, sum(map(len, parts))
+    most = NUMBERS_PER_CALL[placement.accelerated] // math.prod(shape)
+
+    def calls(batches: np.ndarray) -> list[np.ndarray]:
+        number = _parts(len(batches), max(1, most // batches.shape[1]))
+        return list(np.resize(batches, (number, _parts(len(batches), number), batches.shape[1])))
+
+    if size := program.algorithm.eval_batch:
+        # Examples affect each other, so a batch is of one part, and its last is not filled up.
+        whole, rest = zip(
+            *(np.split(part, [len(part) // size * size]) for part in parts), strict=True
+        )
+        batches = np.concatenate(whole).reshape(-1, size)
+        return (calls(batches) if len(batches) else []) + [last[None] for last in rest if len(last)]
+    number, unit = _parts(count, batch_size(shape, placement, count)), 8 * len(placement.devices)
+    size = unit * _parts(count, number * unit)
+    return calls(np.resize(np.concatenate(parts), (number, size)))
+
+
+def _parts(total: int, most: int) -> int:
+    return -(-total // most)
+
+
+def scored_parts(splits: Mapping[int, Split]) -> list[np.ndarray]:
+    """The rows that `score_splits` needs logits of. A domain that is not split is scored once."""
+    return [rows for split in splits.values() for rows in _sides(split)]
+
+
+def _sides(split: Split) -> Sequence[np.ndarray]:
+    return split[:1] if np.array_equal(*split) else split
 
 
 def score_splits(
-    logits_of: LogitsOf, y: np.ndarray, splits: Mapping[int, Split], metric: str
+    logits: Iterable[np.ndarray], y: np.ndarray, splits: Mapping[int, Split], metric: str
 ) -> Scores:
-    """Accuracy and `metric`, under the records' keys."""
-
-    def measure(rows: np.ndarray) -> Scores:
-        if len(rows) == 0:
-            return dict.fromkeys(("accuracy", metric))
-        logits = logits_of(rows)
-        return {name: score(name, y[rows], logits) for name in {"accuracy", metric}}
-
+    """Accuracy and `metric` under the records' keys, from the logits of `scored_parts`."""
     scores: Scores = {}
+    each = iter(logits)
     for env, split in splits.items():
-        inside = measure(split.in_rows)
-        whole = np.array_equal(*split)
-        for side, found in (("in", inside), ("out", inside if whole else measure(split.out_rows))):
-            scores |= {record_key(env, side, name): value for name, value in found.items()}
+        sides = [(y[rows], next(each)) for rows in _sides(split)]
+        for name in {"accuracy", metric}:
+            found = [score(name, *side) if len(side[0]) else None for side in sides]
+            scores[record_key(env, "in", name)] = found[0]
+            scores[record_key(env, "out", name)] = found[-1]
     return scores
 
 
@@ -89,7 +144,10 @@ def mean_loss(logits: np.ndarray, y: np.ndarray) -> float:
     return float(np.mean(np.logaddexp.reduce(logits, axis=-1) - logits[np.arange(len(y)), y]))
 
 
-def majority_logits(y: np.ndarray, classes: int) -> LogitsOf:
-    """Of the model that always answers with the commonest class of `y`."""
-    counts = np.bincount(y, minlength=classes)
-    return lambda rows: np.broadcast_to(counts, (len(rows), classes))
+def majority_scores(
+    training_y: np.ndarray, classes: int, y: np.ndarray, splits: Mapping[int, Split], metric: str
+) -> Scores:
+    """Of the model that always answers with the commonest class in training."""
+    counts = np.bincount(training_y, minlength=classes)
+    logits = (np.broadcast_to(counts, (len(rows), classes)) for rows in scored_parts(splits))
+    return score_splits(logits, y, splits, metric)

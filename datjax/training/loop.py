@@ -1,6 +1,7 @@
 """One run from the host's side: calls of the compiled step, evaluations and checkpoints."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,17 +15,19 @@ import numpy as np
 from datjax.algorithms.base import HParams, Metrics
 from datjax.data.sampling import Sampler
 from datjax.data.splits import Split
+from datjax.timing import phase
 from datjax.training import checkpoints, evaluation, hosts
 from datjax.training.averaging import Segments, shares
-from datjax.training.compiled import Compiled, compile_run
+from datjax.training.compiled import call
 from datjax.training.flatten import Arrays, from_arrays, to_arrays
 from datjax.training.loader import Loader
 from datjax.training.settings import RunSettings
 from datjax.training.signals import HeldSignals
-from datjax.training.step import Carry, Program, Steps, Weights, refresh
+from datjax.training.step import Carry, Program, Steps, Weights, advance, refresh, start
 
 Record = dict[str, Any]
 STATISTICS_BATCHES = 500  # on which SWAD estimates batch-norm statistics anew
+REPORT_EVERY = 2  # seconds for which new records may wait for `on_records`
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +45,6 @@ class Job:
     pretrained: Mapping[str, Any] | None = None
     steps_per_call: int | None = None
 
-    def compiled(self) -> Compiled:
-        lengths = self.settings.interval, self.steps_per_call
-        return compile_run(self.program, self.hp, self.loader, self.pretrained, *lengths)
-
 
 @dataclass(frozen=True)
 class Hooks:
@@ -54,7 +53,7 @@ class Hooks:
     # The weights of the record with the highest rank are kept; ties go to the earliest.
     rank: Callable[[Record], float | None] = lambda record: None
     on_step: Callable[[int], object] = lambda done: None
-    on_records: Callable[[list[Record]], object] = lambda records: None
+    on_records: Callable[[list[Record], int], object] = lambda records, new: None
     checkpoints: Path | None = None
     checkpoint_every: float = math.inf  # seconds
 
@@ -85,37 +84,52 @@ class Training:
     def __init__(self, job: Job, hooks: Hooks) -> None:
         self.job, self.hooks, self.placement = job, hooks, job.program.placement
         self.hp = self.placement.put(jax.tree.map(np.asarray, job.hp))
-        keys = jax.random.split(jax.random.key(job.sampler.seed), 3)
-        start_key, self.step_key, self.refresh_key = jax.jit(
-            tuple, out_shardings=self.placement.sharding()
-        )(keys)
         self.table = job.loader.table(self.placement)
-        start, self.advance, self.length = job.compiled()
-        self.carry: Carry = start(self.hp, start_key, job.pretrained)
+        self.carry: Carry
+        seed = np.uint32(job.sampler.seed)
+        self.carry, self.keys = call(start, job.program, self.hp, seed, job.pretrained)
+        self.length = job.steps_per_call or self.placement.steps_per_call(
+            job.settings.interval, self.carry.state.params
+        )
         self.progress, self.segments = Progress(), Segments(job.settings.swad_tolerance)
         self.best: Arrays = {}
         self._unread: list[tuple[range, Metrics]] = []
-        self._signals, self._saved_at = HeldSignals(), time.monotonic()
-        snapshot = hooks.checkpoints and checkpoints.restore(hooks.checkpoints)
-        if parts := hosts.from_leader(list(snapshot or ())):
-            self._restore(checkpoints.Snapshot(*parts))
+        self._signals, self._reported = HeldSignals(), 0  # records
+        self._saved_at = self._reported_at = time.monotonic()
+        with phase("saving"):
+            snapshot = hooks.checkpoints and checkpoints.restore(hooks.checkpoints)
+            if parts := hosts.from_leader(list(snapshot or ())):
+                self._restore(checkpoints.Snapshot(*parts))
 
-    def run(self) -> None:
+    def run(self, until: int | None = None) -> None:
+        """To the end, or to the first evaluation after `until` steps."""
         settings, progress = self.job.settings, self.progress
         between = self.job.program.algorithm.refresh
         refreshes = set(between.after(self.job.hp)) if between else set()
         with self._signals:
-            while progress.evaluated < settings.steps and not self.segments.valley.ended:
-                evaluation_due = settings.next_evaluation(progress.evaluated)
-                ahead = (done for done in refreshes if done > progress.refreshed)
-                stop = min([evaluation_due, *ahead])
+            try:
+                while (
+                    progress.evaluated < (until or settings.steps)
+                    and not self.segments.valley.ended
+                ):
+                    self._to_next_evaluation(refreshes)
+                if settings.average == "swad" and not progress.records:
+                    self._record(self._swad_weights(), settings.steps - 1)
+            except Diverged:
+                self._report()
+                raise
+            self._report()
+
+    def _to_next_evaluation(self, refreshes: set[int]) -> None:
+        progress = self.progress
+        due = self.job.settings.next_evaluation(progress.evaluated)
+        with phase("steps"):
+            for stop in sorted(done for done in refreshes if progress.refreshed < done <= due):
                 self._step_until(stop)
-                if stop in refreshes and stop > progress.refreshed:
-                    self._refresh()
-                if stop == evaluation_due:
-                    self._evaluate()
-            if settings.average == "swad" and not progress.records:
-                self._record(self._swad_weights(), settings.steps - 1)
+                self._refresh()
+            self._step_until(due)
+        with phase("evaluation"):
+            self._evaluate()
 
     # Steps
 
@@ -129,21 +143,17 @@ class Training:
         return part.start + np.arange(self.length)
 
     def _advance(
-        self,
-        advance: Callable[..., Any],
-        carry: Carry,
-        part: range,
-        examples: Any,
-        share: np.ndarray,
+        self, program: Program, carry: Carry, part: range, examples: Any, share: np.ndarray
     ) -> tuple[Carry, Metrics]:
-        steps = Steps(examples, share.astype(np.float32), self._padded(part) < part.stop)
-        return advance(self.hp, self.step_key, self.table, carry, steps)
+        steps, count = Steps(examples, share.astype(np.float32)), np.int32(len(part))
+        given = self.hp, self.keys.step, self.table, carry, steps, count
+        return call(advance, program, *given, donate=3)
 
     def _step_until(self, stop: int) -> None:
         began = time.perf_counter()
         for part, examples in self._calls(range(self.progress.done, stop)):
             share = shares(self.job.settings, self._padded(part))
-            self.carry, metrics = self._advance(self.advance, self.carry, part, examples, share)
+            self.carry, metrics = self._advance(self.job.program, self.carry, part, examples, share)
             # Reading the call before this one keeps the device busy while the host waits.
             self._read_metrics()
             self._unread.append((part, metrics))
@@ -168,11 +178,11 @@ class Training:
         job, state = self.job, self.carry.state
         assert job.program.algorithm.refresh
         examples = sum(map(len, job.sampler.rows))
-        calls = range(job.program.algorithm.refresh.batches(job.program.task, job.hp, examples))
-        batches = (job.sampler.batches([call], stream=1 + self.progress.done)[0] for call in calls)
-        for call, sent in enumerate(job.loader.send(batches, self.placement, axis=0)):
-            given = self.hp, self.refresh_key, self.table, state, sent, np.int32(call)
-            state = jax.block_until_ready(refresh(job.program, *given))
+        numbers = range(job.program.algorithm.refresh.batches(job.program.task, job.hp, examples))
+        batches = (job.sampler.batches([n], stream=1 + self.progress.done)[0] for n in numbers)
+        for number, sent in enumerate(job.loader.send(batches, self.placement, axis=0)):
+            given = self.hp, self.keys.refresh, self.table, state, sent, np.int32(number)
+            state = jax.block_until_ready(call(refresh, job.program, *given, donate=3))
         self.carry, self.progress.refreshed = self.carry._replace(state=state), self.progress.done
 
     # Evaluation
@@ -180,38 +190,30 @@ class Training:
     def _evaluate(self) -> None:
         job, progress = self.job, self.progress
         if job.settings.average == "swad":
-            logits_of, y = self._logits_of(self.carry.weights), job.loader.examples.y
-            held_out = (job.splits[env].out_rows for env in job.swad_envs)
-            loss = np.mean([evaluation.mean_loss(logits_of(rows), y[rows]) for rows in held_out])
+            y, held_out = job.loader.examples.y, [job.splits[e].out_rows for e in job.swad_envs]
+            evaluator = evaluation.Evaluator(job.program, job.loader, held_out)
+            found = zip(self._logits(evaluator, self.carry.weights), held_out, strict=True)
+            loss = np.mean([evaluation.mean_loss(logits, y[rows]) for logits, rows in found])
             self.segments.add(to_arrays(self.carry.average), float(loss))
         else:
             self._record(self.carry.average or self.carry.weights, progress.done - 1)
         progress.evaluated = progress.done
 
-    def _logits_of(self, weights: Weights) -> evaluation.LogitsOf:
+    @functools.cached_property
+    def _evaluator(self) -> evaluation.Evaluator:
         job = self.job
-        size = evaluation.batch_size(
-            job.program.task.input_shape, self.placement, job.program.task.domain_size
-        )
+        return evaluation.Evaluator(job.program, job.loader, evaluation.scored_parts(job.splits))
 
-        def logits_of(rows: np.ndarray) -> np.ndarray:
-            parts = []
-            for part in evaluation.predict_rows(
-                job.program, self.hp, weights, job.loader, size, rows
-            ):
-                if not np.isfinite(part).all():
-                    raise Diverged(self.progress.done - 1, "a prediction")
-                parts.append(part)
-                self._pause()
-            return np.concatenate(parts)
-
-        return logits_of
+    def _logits(self, evaluator: evaluation.Evaluator, weights: Weights) -> list[np.ndarray]:
+        logits = evaluator.logits(self.hp, weights, self._pause)
+        if not all(np.isfinite(part).all() for part in logits):
+            raise Diverged(self.progress.done - 1, "a prediction")
+        return logits
 
     def _record(self, weights: Weights, step: int) -> None:
         job, progress = self.job, self.progress
-        scores = evaluation.score_splits(
-            self._logits_of(weights), job.loader.examples.y, job.splits, job.metric
-        )
+        logits = self._logits(self._evaluator, weights)
+        scores = evaluation.score_splits(logits, job.loader.examples.y, job.splits, job.metric)
         count = progress.done - (progress.records[-1]["step"] + 1 if progress.records else 0)
         record = scores | {
             **{
@@ -228,7 +230,6 @@ class Training:
         if rank is not None and (progress.best_rank is None or rank > progress.best_rank):
             progress.best_rank, progress.best_step = rank, step
             self.best = to_arrays({**weights._asdict(), "deltas": self._deltas()})
-        self.hooks.on_records(progress.records)
 
     def _deltas(self) -> Any:
         program = self.job.program
@@ -241,21 +242,22 @@ class Training:
         if not self.job.program.task.live_batch_norm:
             return self.placement.put(mean)
         program = dataclasses.replace(self.job.program, learning=False)
-        advance = dataclasses.replace(self.job, program=program).compiled().advance
         state = jax.tree.map(np.array, self.carry.state).replace(**mean._asdict())
         carry = self.placement.put(Carry(state, jax.tree.map(np.array, mean)))
         batches = range(min(STATISTICS_BATCHES, self.job.settings.steps))
         for part, examples in self._calls(batches, stream=1):
-            carry, _ = self._advance(advance, carry, part, examples, 1 / (1 + self._padded(part)))
+            carry, _ = self._advance(program, carry, part, examples, 1 / (1 + self._padded(part)))
             jax.block_until_ready(carry)
             self._pause()
         assert carry.average
         return carry.average
 
-    # Checkpoints
+    # Records and checkpoints
 
     def _pause(self) -> None:
         """Called wherever the run could be taken up again."""
+        if time.monotonic() - self._reported_at > REPORT_EVERY:
+            self._report()
         late = time.monotonic() - self._saved_at > self.hooks.checkpoint_every
         stop, due = hosts.largest(max(self._signals.waiting, default=0), late)
         if stop or due:
@@ -264,13 +266,21 @@ class Training:
             hosts.meet()
             self._signals.deliver(stop)
 
+    def _report(self) -> None:
+        if new := len(self.progress.records) - self._reported:
+            with phase("saving"):
+                self.hooks.on_records(self.progress.records, new)
+        self._reported, self._reported_at = len(self.progress.records), time.monotonic()
+
+    @phase("saving")
     def save(self) -> None:
         self._read_metrics()
+        self._report()
         if self.hooks.checkpoints:
             segments = self.segments
             arrays = {"carry": to_arrays(self.carry), "best": self.best}
             arrays |= {"recent": segments.recent, "older": segments.older}  # type: ignore[dict-item]
-            facts = {"progress": dataclasses.asdict(self.progress), "losses": segments.losses}
+            facts = {"progress": vars(self.progress), "losses": segments.losses}
             checkpoints.save(self.hooks.checkpoints, checkpoints.Snapshot(arrays, facts))
         self._saved_at = time.monotonic()
 

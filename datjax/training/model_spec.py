@@ -1,6 +1,7 @@
 """What a model is, apart from its weights. Training builds from this, and saving stores it."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -17,13 +18,14 @@ from datjax.errors import UserError
 from datjax.models import MODELS, Perceptron, own_featurizer
 from datjax.models.weights import find_weights, load_pretrained
 from datjax.plugins import Plugin
-from datjax.settings import fill
+from datjax.settings import declared, fill
 
 
 class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     algorithm: str | Plugin
     model: str | Plugin
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # of the run, the model and the data
+    algorithm_settings: dict[str, Any]
     preprocessing: Preprocessing
     feature_scaling: ArrayPreprocessing | None = None  # between a frozen model and the MLP on it
     classes: tuple[str, ...]
@@ -31,7 +33,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     domain_size: int
 
     def hparams(self) -> HParams:
-        return fill(find_algorithm(self.algorithm).hparams, self.settings)
+        return fill(find_algorithm(self.algorithm).hparams, self.algorithm_settings)
 
     def task(self, dtype: DTypeLike | None = None) -> Task:
         """Of the part that is trained."""
@@ -51,6 +53,13 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
             live_batch_norm=has_statistics and self.settings.get("batch_norm") != "frozen",
             numeric=inputs.numeric,
         )
+
+
+def by_owner(algorithm: Algorithm, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's values as the two fields of `ModelSpec`. The algorithm has first claim to a name."""
+    own = {name: values[name] for name in declared(algorithm.hparams) if name in values}
+    rest = {name: value for name, value in values.items() if name not in own}
+    return {"settings": rest, "algorithm_settings": own}
 
 
 def find_algorithm(algorithm: str | Plugin) -> Algorithm:

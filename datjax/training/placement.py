@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
 
 from datjax.errors import UserError
 
 EXAMPLES, SPARE = "examples", "spare"
-MOST_STEPS_PER_CALL = 25  # enough to hide the host's work, and few enough to stop soon
+MOST_STEPS_PER_CALL = 50  # enough to hide the host's work, and few enough to stop soon
 RESIDENT_SHARE = 0.4  # of a device's memory
 RESIDENT_ON_CPU = 2**28  # bytes; more stays in its memory-mapped file
 
@@ -62,19 +60,11 @@ class Placement:
         """`put`, inside a compiled function."""
         return jax.lax.with_sharding_constraint(tree, self.sharding(axis))
 
-    def dtype(self, precision: str) -> DTypeLike | None:
-        """Of the network's arithmetic. Parameters, statistics, losses and δ stay in float32."""
-        halved = precision == "bfloat16" or (precision == "auto" and self.accelerated)
-        return jnp.bfloat16 if halved else None
-
     def steps_per_call(self, interval: int, params: Any) -> int:
-        """Even parts of the steps between evaluations.
-
-        On a CPU, a convolution's gradient is up to 50 times slower inside `scan`.
-        """
+        """On a CPU, a convolution's gradient is up to 50 times slower inside a loop."""
         if not self.accelerated and any(leaf.ndim > 2 for leaf in jax.tree.leaves(params)):
             return 1
-        return math.ceil(interval / math.ceil(interval / MOST_STEPS_PER_CALL))
+        return min(interval, MOST_STEPS_PER_CALL)
 
     def holds(self, data: np.ndarray) -> bool:
         limit = self._memory("bytes_limit")

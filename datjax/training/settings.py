@@ -7,6 +7,17 @@ from datjax.settings import hparam
 
 EVALUATIONS = 20  # in a run that does not set `eval_every`
 
+# No algorithm can have a setting of these names. One that runs gained later may be a user's
+# algorithm's own, and the run then has its declared default.
+FIRST_SETTINGS = frozenset(
+    {"model", "frozen", "steps", "eval_every", "eval_limit", "holdout", "augment", "balance"}
+    | {"average", "swad_tolerance", "precision", "run_seed"}
+    | {"width", "depth", "dropout", "glorot", "weights", "batch_norm", "resnet_dropout"}
+    | {"image_size", "center_crop", "tint", "grey", "missing_flags"}
+)
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
 
 @dataclass(frozen=True)
 class RunSettings:
@@ -20,7 +31,7 @@ class RunSettings:
     balance: Literal["none", "classes"] = hparam("none")
     average: Literal["none", "ema", "swad"] = hparam("none")
     swad_tolerance: float = hparam(0.3)
-    precision: Literal["auto", "float32", "bfloat16"] = hparam("auto")
+    precision: Precision = hparam("auto")
     run_seed: int | None = hparam(None)  # in place of the one that DomainBed's rule gives
 
     @property
@@ -30,3 +41,10 @@ class RunSettings:
     def next_evaluation(self, done: int) -> int:
         """Evaluations follow the updates 0, `interval`, 2·`interval`, … and the last one."""
         return min(self.steps, -(-done // self.interval) * self.interval + 1)
+
+
+@dataclass(frozen=True)
+class FrozenSettings:
+    """Of a run whose model is frozen."""
+
+    backbone_precision: Precision = hparam("float32")

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +29,8 @@ class Program:
     augmentation: Augmentation | None = None
     averaging: bool = False
     learning: bool = True  # if not, a step changes only the batch-norm statistics
+    # "highest" in float32, which a TPU would else multiply in bfloat16 and a recent GPU in TF32
+    products: str | None = None
 
 
 class Weights(NamedTuple):
@@ -51,10 +52,17 @@ class Steps(NamedTuple):
 
     examples: Any  # from `Loader.send`, as [step, example, domain]
     share: Any  # of each step's weights in the running average
-    real: Any  # false for the steps that only pad the call to its compiled length
 
 
-def start(program: Program, hp: HParams, key: Array, pretrained: Mapping[str, Any] | None) -> Carry:
+class Keys(NamedTuple):
+    step: Array
+    refresh: Array
+
+
+def start(
+    program: Program, hp: HParams, seed: Array, pretrained: Mapping[str, Any] | None
+) -> tuple[Carry, Keys]:
+    key, *later = jax.random.split(jax.random.key(seed), 3)
     state = program.algorithm.init(program.task, hp, key)
     if pretrained is not None:
         state = state.replace(
@@ -62,7 +70,7 @@ def start(program: Program, hp: HParams, key: Array, pretrained: Mapping[str, An
             stats=_graft(state.stats, pretrained.get("batch_stats", {})),
         )
     average = Weights(state.params, state.stats) if program.averaging else None
-    return program.placement.constrain(Carry(state, average))
+    return program.placement.constrain((Carry(state, average), Keys(*later)))
 
 
 def _graft(tree: PyTree, pretrained: PyTree) -> PyTree:
@@ -104,12 +112,20 @@ def make_batch(program: Program, examples: Examples, key: Array) -> Batch:
 
 
 def advance(
-    program: Program, hp: HParams, key: Array, table: Examples | None, carry: Carry, steps: Steps
+    program: Program,
+    hp: HParams,
+    key: Array,
+    table: Examples | None,
+    carry: Carry,
+    steps: Steps,
+    count: Array,
 ) -> tuple[Carry, Metrics]:
-    """Takes the steps, and returns each one's metrics. Keys come from the step's number."""
-    algorithm, task = program.algorithm, program.task
+    """Takes the first `count` steps, and returns each one's metrics. Keys come from its number."""
+    algorithm, task, length = program.algorithm, program.task, len(steps.share)
 
-    def one_step(carry: Carry, step: Steps) -> tuple[Carry, Metrics]:
+    @jax.jit  # so that finding the metrics' names does not trace it a second time
+    def one_step(carry: Carry, index: Array) -> tuple[Carry, Metrics]:
+        step = jax.tree.map(lambda leaf: leaf[index], steps)
         batch_key, draw_key = jax.random.split(jax.random.fold_in(key, carry.state.step))
         batch = make_batch(program, receive(table, step.examples), batch_key)
         draws = algorithm.draw(task, hp, draw_key)
@@ -118,16 +134,26 @@ def advance(
             state = carry.state.replace(step=state.step, stats=state.stats)
         moved = Carry(state, carry.average)
         if carry.average is not None:
-            average = optax.incremental_update(moved.weights, carry.average, step.share)
-            moved = Carry(state, average)
-        return optax.tree.where(step.real, moved, carry), metrics
+            moved = Carry(state, optax.incremental_update(moved.weights, carry.average, step.share))
+        return moved, metrics
 
-    # A single step stays out of a loop. Unrolling by 1, or with True, would keep the loop.
-    carry, metrics = jax.lax.scan(one_step, carry, steps, unroll=2 if len(steps.real) == 1 else 1)
-    return program.placement.constrain((carry, metrics))
+    def noted_step(index: Array, both: tuple[Carry, Metrics]) -> tuple[Carry, Metrics]:
+        carry, metrics = one_step(both[0], index)
+        return carry, {name: both[1][name].at[index].set(metrics[name]) for name in metrics}
+
+    with jax.default_matmul_precision(program.products):
+        first = jnp.zeros_like(count)
+        names = one_step.eval_shape(carry, first)[1]
+        both = carry, {name: jnp.zeros(length) for name in names}
+        # A single step stays out of a loop.
+        both = (
+            jax.lax.fori_loop(first, count, noted_step, both)
+            if length > 1
+            else noted_step(first, both)
+        )
+    return program.placement.constrain(both)
 
 
-@partial(jax.jit, static_argnums=0, donate_argnames="state")
 def refresh(
     program: Program,
     hp: HParams,
@@ -141,5 +167,6 @@ def refresh(
     assert program.algorithm.refresh
     key = jax.random.fold_in(jax.random.fold_in(key, state.step), call)
     batch = make_batch(program, receive(table, examples), key)
-    state = program.algorithm.refresh.update(program.task, hp, state, batch, call)
+    with jax.default_matmul_precision(program.products):
+        state = program.algorithm.refresh.update(program.task, hp, state, batch, call)
     return program.placement.constrain(state)

@@ -2,10 +2,12 @@
 
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -57,7 +59,11 @@ def test_kills_at_twenty_moments_lose_nothing(command, unbroken, tmp_path):
     cache = {"DATJAX_CACHE_DIR": str(tmp_path / "cache")}
     # The first kills fall among the caches' writes, and the rest in or soon after the study's.
     moments = ["cache/images/*", "cache/compiled/*", "cache/compiled/*"]
-    saving = ["study/*/checkpoints/*-tmp*", "study/*/checkpoints/[0-9]", "study/*/results.jsonl"]
+    saving = [
+        "study/*/checkpoints/.*.partial",
+        "study/*/checkpoints/[0-9]",
+        "study/*/results.jsonl",
+    ]
     moments += chooser.choices([*saving, "study/*/.*.partial"], weights=(5, 3, 1, 2), k=17)
     again = (*command, "--out", tmp_path / "study")
     for pattern in moments:
@@ -134,33 +140,32 @@ def test_damaged_caches_are_made_again(command, unbroken, tmp_path):
     assert (out, records(tmp_path / "second")) == unbroken
 
 
-FAILING_SAVES = """
+DAMAGED_FORMAT_1 = """
 import gc, sys, time
 from pathlib import Path
-import numpy as np
 from datjax.logs import log_to_standard_error
-from datjax.training.checkpoints import Snapshot, save
+from datjax.training.checkpoints import restore
 
 class Unrelated:
     def __del__(self):
         raise RuntimeError("unrelated")
 
 log_to_standard_error()
-arrays = dict(zip("abcdefghijklmnop", np.random.default_rng(0).normal(size=(16, 2000))))
 for attempt in range(10):
-    try:
-        save(Path(sys.argv[1], str(attempt)), Snapshot(arrays, {}))
-    except OSError:
-        print("refused")
-    time.sleep(0.1)  # lets the abandoned writes end
+    print(restore(Path(sys.argv[1])))
+    time.sleep(0.1)  # lets the abandoned reads end
     gc.collect()
 Unrelated()
 """
 
 
-def test_writes_abandoned_by_a_failed_save_are_quiet_and_other_faults_are_not(tmp_path):
-    script = ["prlimit", "--fsize=5000", sys.executable, "-c", FAILING_SAVES, tmp_path]
+def test_reads_that_orbax_abandons_are_quiet_and_other_faults_are_not(tmp_path):
+    (stored,) = Path(__file__).parents[1].glob("format1/study/*/checkpoints")
+    folder = shutil.copytree(stored, tmp_path / "checkpoints")
+    for path in folder.glob("1/arrays/ocdbt.process_0/d/*"):
+        path.write_bytes(b"")
+    script = [sys.executable, "-c", DAMAGED_FORMAT_1, folder]
     ended = subprocess.run(script, capture_output=True, text=True, check=True)
-    assert ended.stdout.split() == ["refused"] * 10
+    assert ended.stdout.split() == ["None"] * 10
     assert ended.stderr.count("Traceback") == 1
     assert ended.stderr.endswith("RuntimeError: unrelated\n")

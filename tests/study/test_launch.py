@@ -8,9 +8,9 @@ import jax
 import pytest
 
 from datjax.errors import UserError
-from datjax.study.execution import launch_local, launch_slurm, worker
+from datjax.study.execution import attempt, launch_local, launch_slurm
 from datjax.study.execution.assignment import Assignment, carry_out
-from datjax.study.execution.launch_local import Accelerators, environments
+from datjax.study.execution.launch_local import Accelerators, on_gpus
 from datjax.study.execution.machine import Machine
 from datjax.study.spec import read_spec
 from tests.studies import cells, records, start, statuses, write_blobs
@@ -82,22 +82,30 @@ def four_gpus(monkeypatch):
     ],
 )
 def test_each_worker_sees_its_own_gpus(four_gpus, runs, workers, devices, expected):
-    found = environments(Machine(workers=workers, devices=devices), runs)
+    found = on_gpus(Machine(workers=workers, devices=devices), lambda: runs)
     assert found == [{"CUDA_VISIBLE_DEVICES": names} for names in expected]
 
 
 def test_workers_keep_to_the_visible_gpus_and_share_their_memory(four_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,GPU-a1,2")
-    found = environments(Machine(workers=6), runs=9)
+    found = on_gpus(Machine(workers=6), lambda: 9)
     assert [e["CUDA_VISIBLE_DEVICES"] for e in found] == ["7", "5", "GPU-a1", "2", "7", "5"]
-    assert {e["XLA_PYTHON_CLIENT_MEM_FRACTION"] for e in found} == {"0.375"}
+    assert {e["XLA_CLIENT_MEM_FRACTION"] for e in found} == {"0.375"}
+
+
+@pytest.mark.parametrize("name", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_the_users_share_of_memory_wins(four_gpus, monkeypatch, name):
+    monkeypatch.setenv(name, "0.1")
+    assert {key for e in on_gpus(Machine(workers=6), lambda: 9) for key in e} == {
+        "CUDA_VISIBLE_DEVICES"
+    }
 
 
 def test_a_tpu_host_has_one_process(monkeypatch):
     monkeypatch.setattr(launch_local, "find_accelerators", lambda: Accelerators("tpu", 4))
-    assert environments(Machine(workers=None), runs=9) == []
+    assert on_gpus(Machine(workers=None), lambda: 9) == []
     with pytest.raises(UserError, match="Leave out --workers"):
-        environments(Machine(workers=4), runs=9)
+        on_gpus(Machine(workers=4), lambda: 9)
 
 
 @pytest.mark.slow
@@ -123,12 +131,12 @@ def assigned(datjax, tmp_path, monkeypatch):
     """A study whose runs have all failed, and a list that notes each later attempt."""
     attempts = []
 
-    def fail(study, builder, run):
+    def fail(study, builder, run, until):
         builder.data(run)
         attempts.append(run)
         raise RuntimeError("on purpose")
 
-    monkeypatch.setattr(worker, "_train", fail)
+    monkeypatch.setattr(attempt, "_train", fail)
     folder = tmp_path / "study"
     with contextlib.suppress(AssertionError):  # whatever a report of no finished run exits with
         datjax("run", "--data", write_blobs(tmp_path / "blobs.npz"), "--out", folder, status=1)

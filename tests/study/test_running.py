@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 from datjax.inference.saved import read_model
-from datjax.study.execution import worker
+from datjax.study.execution import attempt
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
 from datjax.study.records import read_study
@@ -146,11 +146,11 @@ def test_a_diverged_run_is_recorded_and_never_selected(datjax, run, tmp_path):
 
 
 def test_a_run_out_of_memory_fails_alone_and_is_tried_again(run, tmp_path, monkeypatch):
-    def greedy(job, hooks, real=worker.Training):
+    def greedy(job, hooks, real=attempt.Training):
         return np.ones(2**60, np.uint8) if 0 not in job.swad_envs else real(job, hooks)
 
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "Training", greedy)
+        patch.setattr(attempt, "Training", greedy)
         assert "out of memory" in run(status=1).err
     assert list(statuses(tmp_path / "study").values()) == ["failed", "done", "done"]
     assert "1 of 3 runs" in run().err
@@ -158,12 +158,12 @@ def test_a_run_out_of_memory_fails_alone_and_is_tried_again(run, tmp_path, monke
 
 
 def test_leave_one_out_keeps_a_model_once_a_failed_pair_has_run(run, tmp_path, monkeypatch):
-    def failing_alone(job, hooks, real=worker.Training):
+    def failing_alone(job, hooks, real=attempt.Training):
         return 1 / 0 if job.swad_envs == (0,) else real(job, hooks)
 
     flags = "--select", "leave-one-out", "--test-domain", "c"
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "Training", failing_alone)
+        patch.setattr(attempt, "Training", failing_alone)
         assert "which has not ended" in run(*flags, status=1).err
     assert "2 of 3 runs" in run(*flags).err
     assert models(tmp_path / "study") == ["blobs_erm_test2_draw0_trial0"]

@@ -11,12 +11,12 @@ import pytest
 from jax.extend.backend import get_backend
 
 from datjax.algorithms import ALGORITHMS
+from datjax.data.augment import AUGMENTATIONS
 from datjax.models import MODELS
-from datjax.training import compiled, step
+from datjax.training import compiled, evaluation, step
 from datjax.training.loader import Loader
 from tests.training.jobs import X, job
 
-KEY = jax.random.key(0)
 CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
 
 
@@ -39,16 +39,29 @@ def convolutions_inside(lowered):
     return {inside for op, inside in operations(lowered) if op.name == "stablehlo.convolution"}
 
 
-def lower(made):
+def arguments(made):
+    """Of `step.advance`, as the engine gives them."""
+    program, placement = made.program, made.program.placement
+    carry, keys = jax.eval_shape(functools.partial(step.start, program), made.hp, 0, None)
+    length = made.steps_per_call or placement.steps_per_call(100, carry.state.params)
+    (sent,) = made.loader.send([made.sampler.batches(range(length))], placement, axis=1)
+    steps, hp = step.Steps(sent, np.ones(length, np.float32)), jax.tree.map(np.asarray, made.hp)
+    return hp, keys.step, made.loader.table(placement), carry, steps, np.int32(length)
+
+
+def advance(made):
+    return compiled.compiled(step.advance, made.program, *arguments(made), donate=3)
+
+
+def lower(made, platform="cpu"):
     """The step as the engine would compile it, and the algorithm's work between steps."""
-    program, table = made.program, made.loader.examples
-    carry = jax.eval_shape(functools.partial(step.start, program), made.hp, KEY, None)
-    length = made.steps_per_call or program.placement.steps_per_call(100, carry.state.params)
-    rows = made.sampler.batches(range(length))
-    steps = step.Steps(rows, np.ones(length, np.float32), np.ones(length, bool))
-    yield jax.jit(step.advance, static_argnums=0).lower(program, made.hp, KEY, table, carry, steps)
-    if program.algorithm.refresh:
-        yield step.refresh.lower(program, made.hp, KEY, table, carry.state, rows[0], 0)
+    *given, steps, count = arguments(made)
+    calls = {step.advance: (*given, steps, count)}
+    if made.program.algorithm.refresh:
+        calls[step.refresh] = (*given[:3], given[3].state, steps.examples[0], 0)
+    for function, passed in calls.items():
+        traced = jax.jit(function, static_argnums=0).trace(made.program, *passed)
+        yield traced.lower(lowering_platforms=(platform,))
 
 
 @pytest.mark.parametrize(
@@ -70,8 +83,7 @@ def test_with_several_steps_a_call_they_are_inside_one():
 @pytest.mark.parametrize("model", ["mnist-cnn", pytest.param("resnet18", marks=pytest.mark.slow)])
 def test_the_accelerator_step_convolves_in_bfloat16_and_never_calls_the_host(model):
     made = job("dat", steps_per_call=3, augment="domainbed")
-    task = dataclasses.replace(made.program.task, featurizer=MODELS[model]().build("bfloat16"))
-    made = dataclasses.replace(made, program=dataclasses.replace(made.program, task=task))
+    made = with_network(made, MODELS[model]().build("bfloat16"))
     lowered = next(lower(made))
     types = {
         str(value.type.element_type)
@@ -83,13 +95,52 @@ def test_the_accelerator_step_convolves_in_bfloat16_and_never_calls_the_host(mod
     assert not re.search(r"callback|infeed|outfeed|stablehlo\.(send|recv)", lowered.as_text())
 
 
+def lower_for(platform, made, monkeypatch):
+    """The train and evaluation steps, with the loops that an accelerator gets."""
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    program, (hp, _, table, carry, *_) = made.program, arguments(made)
+    shape = program.task, program.pixels, program.placement, program.products
+    predictor = evaluation.Predictor(program.algorithm.predict, *shape)
+    given = predictor, hp, carry.weights, table, np.zeros((3, 8), np.int32)
+    predict = jax.jit(evaluation.predict, static_argnums=0).trace(*given)
+    return [*lower(made, platform), predict.lower(lowering_platforms=(platform,))]
+
+
+def with_network(made, featurizer, input_shape=X.shape[1:], **changes):
+    task = dataclasses.replace(made.program.task, featurizer=featurizer, input_shape=input_shape)
+    program = dataclasses.replace(made.program, task=task, **changes)
+    examples = made.loader.examples._replace(x=np.zeros((len(X), *input_shape), np.uint8))
+    return dataclasses.replace(made, program=program, loader=Loader(examples, program.placement))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", [*ALGORITHMS, *MODELS])
+def test_the_steps_lower_for_an_accelerator(monkeypatch, platform, name):
+    """Each algorithm with a small network, and each network with DAT in bfloat16."""
+    made = job(name if name in ALGORITHMS else "dat", normed=True, steps_per_call=3, average="ema")
+    if name in MODELS:
+        network = MODELS[name]().build("bfloat16")
+        made = with_network(made, network, (28, 28, 3), augmentation=AUGMENTATIONS["domainbed"])
+    for text in (lowered.as_text() for lowered in lower_for(platform, made, monkeypatch)):
+        assert "stablehlo.dot_general" in text
+        assert not re.search(r"callback|infeed|outfeed|lapack|xf64>", text)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_in_float32_an_accelerator_rounds_no_product(monkeypatch, platform):
+    made = job("ada", normed=True, steps_per_call=3)
+    made = with_network(made, made.program.task.featurizer, products="highest")
+    for lowered in lower_for(platform, made, monkeypatch):
+        products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", lowered.as_text())
+        assert products and all("HIGHEST" in product for product in products)
+
+
 def test_the_state_is_updated_in_place_and_the_data_are_not_copied():
     made = job(steps_per_call=3)
-    start, advance, _ = made.compiled()
-    memory = advance.memory_analysis()
-    state = jax.tree.leaves(start.out_info)
+    memory, state = advance(made).memory_analysis(), jax.tree.leaves(arguments(made)[3])
     assert memory.alias_size_in_bytes == sum(leaf.size * leaf.dtype.itemsize for leaf in state)
-    makers = re.findall(rf"= \w+\[{len(X)},[\d,]+\]\S* ([\w-]+)\(", advance.as_text())
+    makers = re.findall(rf"= \w+\[{len(X)},[\d,]+\]\S* ([\w-]+)\(", advance(made).as_text())
     assert makers and set(makers) <= {"parameter", "get-tuple-element"}
 
 
@@ -105,7 +156,7 @@ def test_each_of_four_devices_computes_a_quarter_of_the_rows(name, stream):
     made = dataclasses.replace(
         made, program=program, loader=Loader(examples, program.placement, stream)
     )
-    text = made.compiled().advance.as_text()
+    text = advance(made).as_text()
     shapes = {tuple(dims.split(",")) for dims in re.findall(r"\b[fsu]\d+\[([\d,]+)\]", text)}
     assert ("14", "5", "5", "3") in shapes
     assert not [shape for shape in shapes if {"28", "56"} & set(shape)]
@@ -118,10 +169,10 @@ def test_each_of_four_devices_computes_a_quarter_of_the_rows(name, stream):
 
 @pytest.mark.slow
 def test_a_long_search_keeps_only_its_latest_steps(monkeypatch):
-    monkeypatch.setattr(compiled, "_slot", functools.lru_cache(1)(compiled._slot.__wrapped__))
+    monkeypatch.setattr(compiled, "_compile", functools.lru_cache(1)(compiled._compile.__wrapped__))
 
     def alive_after(batch_size):
-        job("erm", batch_size=batch_size).compiled()
+        advance(job("erm", batch_size=batch_size))
         gc.collect()
         return len(get_backend().live_executables())
 

@@ -1,3 +1,4 @@
+import dataclasses
 import signal
 
 import chex
@@ -6,9 +7,9 @@ import numpy as np
 import pytest
 
 from datjax.algorithms import ALGORITHMS
-from datjax.training import checkpoints, step
+from datjax.training import checkpoints, compiled, evaluation, loop, step
 from datjax.training.flatten import from_arrays, to_arrays
-from datjax.training.loop import Diverged, Training
+from datjax.training.loop import Diverged, Hooks, Training
 from datjax.training.model_spec import variable_shapes
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings
@@ -140,9 +141,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
     for stop in (1, 5):
         with pytest.raises(KeyboardInterrupt):
             train(made, on_step=stop_at(stop), checkpoints=tmp_path)
-    for path in (path for path in (tmp_path / "2" / "arrays").rglob("d/*") if path.is_file()):
-        content = np.frombuffer(path.read_bytes(), np.uint8)
-        path.write_bytes(b"" if damage == "emptied" else (content ^ 1).tobytes())
+    content = bytearray((tmp_path / "2").read_bytes())
+    content[len(content) // 4] ^= 1
+    (tmp_path / "2").write_bytes(b"" if damage == "emptied" else content)
     seen = []
     resumed = train(made, on_step=seen.append, checkpoints=tmp_path)
     assert seen == [5, 9]
@@ -151,7 +152,10 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
 
 def test_a_new_draw_of_rates_compiles_nothing():
     other = job(lr=0.02, eps=3.0, alpha=0.7, weight_decay=0.1)
-    assert train(other).advance is train(job()).advance
+    train(job())
+    before = compiled._compile.cache_info().misses
+    train(other)
+    assert compiled._compile.cache_info().misses == before
 
 
 @pytest.mark.parametrize("name", ["erm", "arm", "ensemble-uat"])
@@ -159,9 +163,7 @@ def test_pretrained_weights_reach_each_featurizer(name):
     made = job(name, normed=True)
     shapes = variable_shapes(made.program.task.featurizer, X.shape[1:])
     pretrained = jax.tree.map(lambda leaf: RANDOM.random(leaf.shape, np.float32), shapes)
-    state = jax.jit(step.start, static_argnums=0)(
-        made.program, made.hp, jax.random.key(0), pretrained
-    ).state
+    (state, _), _ = jax.jit(step.start, static_argnums=0)(made.program, made.hp, 0, pretrained)
     kernel = pretrained["params"]["Conv_0"]["kernel"]
     expected = {"erm": kernel, "arm": kernel[:, :, [0, 1, 2, 0]], "ensemble-uat": [kernel] * 2}
     np.testing.assert_array_equal(state.params["featurizer"]["Conv_0"]["kernel"], expected[name])
@@ -178,8 +180,45 @@ def test_divergence_names_its_step():
 def test_convolutions_take_one_step_a_call_on_a_cpu():
     cpu = on_devices(1)
     assert cpu.steps_per_call(100, {"kernel": np.zeros((3, 3, 2, 8))}) == 1
-    assert [cpu.steps_per_call(n, {"kernel": np.zeros((2, 8))}) for n in (100, 53, 7)] == [
-        25,
-        18,
-        7,
-    ]
+    assert [cpu.steps_per_call(n, {"kernel": np.zeros((2, 8))}) for n in (100, 7)] == [50, 7]
+
+
+def test_a_run_that_pauses_at_an_evaluation_goes_on_exactly(tmp_path):
+    paused = Training(job(), Hooks(lambda record: record["step"], checkpoints=tmp_path))
+    paused.run(until=5)
+    paused.save()
+    assert [record["step"] for record in paused.progress.records] == [0, 4]
+    assert untimed(train(job(), checkpoints=tmp_path)) == untimed(train(job()))
+
+
+def test_records_are_reported_in_batches_and_before_each_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "REPORT_EVERY", np.inf)
+    batches = []
+    train(job(), on_records=lambda records, new: batches.append(new))
+    assert batches == [3]
+    hooks = {"checkpoints": tmp_path, "checkpoint_every": 0}
+    train(job(), on_records=lambda records, new: batches.append(new), **hooks)
+    assert batches == [3, 1, 1, 1]
+
+
+@pytest.mark.parametrize(("name", "most"), [("erm", 2**22), ("erm", 1), ("mtl", 2**22), ("mtl", 1)])
+def test_every_split_gets_the_logits_of_its_own_rows(monkeypatch, name, most):
+    """MTL's depend on the batch, so each split is cut into batches of its own, with no padding."""
+    monkeypatch.setitem(evaluation.NUMBERS_PER_CALL, False, most)
+    monkeypatch.setattr(evaluation, "batch_size", lambda *given: 32)
+    made = job(name)
+    algorithm = made.program.algorithm._replace(eval_batch=10 if name == "mtl" else None)
+    program, parts = (
+        dataclasses.replace(made.program, algorithm=algorithm),
+        [[5, 3], [], range(7, 88)],
+    )
+    training, calls = Training(made, Hooks()), []
+    evaluator = evaluation.Evaluator(program, made.loader, [np.array(p, int) for p in parts])
+    found = evaluator.logits(training.hp, training.carry.weights, lambda: calls.append(1))
+    assert len(calls) == {"erm": (1, 3), "mtl": (3, 10)}[name][most == 1]
+    predict = jax.jit(
+        lambda x: algorithm.predict(program.task, made.hp, *training.carry.weights, x)
+    )
+    for logits, rows in zip(found, parts, strict=True):
+        batches = [predict(X[rows[i : i + 10]] / 255) for i in range(0, len(rows), 10)]
+        np.testing.assert_allclose(logits, np.concatenate([np.zeros((0, 2)), *batches]), atol=1e-5)

@@ -1,18 +1,27 @@
 """A worker in a process of its own. All it needs besides its assignment is the study's folder."""
 
-import os
-import signal
+import json
 import sys
-import threading
+import uuid
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 import pydantic
 
 from datjax.errors import UserError
+from datjax.files import write_text
 from datjax.logs import log_to_standard_error
 from datjax.plugins import Plugin, is_plugin, read_stored
+from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
-from datjax.study.spec import Run, StudySpec, read_spec
+from datjax.study.execution.precision import settle
+from datjax.study.execution.worker import Worker
+from datjax.study.records import DONE, STOPPED
+from datjax.study.spec import Run, StudySpec
+from datjax.timing import timed
+from datjax.training.compile_cache import keep_compilations
+from datjax.training.placement import on_devices
 
 
 class Assignment(pydantic.BaseModel, frozen=True, ser_json_inf_nan="constants"):
@@ -23,21 +32,35 @@ class Assignment(pydantic.BaseModel, frozen=True, ser_json_inf_nan="constants"):
     runs: tuple[Run, ...]
     since: float  # a run that has failed after this time is not tried again
 
+    def ended(self) -> int:
+        folders = (self.study / run.name for run in self.runs)
+        return sum((folder / DONE).exists() or (folder / STOPPED).exists() for folder in folders)
+
+    def note_seconds(self, seconds: Mapping[str, float]) -> None:
+        write_text(self.study / f".time-{self.since}-{uuid.uuid4().hex}", json.dumps(seconds))
+
+    def mean_seconds(self, now: float) -> dict[str, float]:
+        """Takes the workers' notes. One that ended before `now` was waiting for the others."""
+        notes, total = list(self.study.glob(f".time-{self.since}-*")), Counter[str]()
+        for note in notes:
+            total.update(json.loads(note.read_text(encoding="utf-8")))
+            note.unlink()
+        mean = {name: seconds / len(notes) for name, seconds in total.items()}
+        return mean | {"waiting": mean.get("waiting", 0) + now - self.since - sum(mean.values())}
+
 
 def carry_out(text: str) -> None:
     """Of an `Assignment` as JSON. Exits as the command line does."""
-    from datjax.study.execution.jobs import JobBuilder
-    from datjax.study.execution.running import train
-    from datjax.training.compile_cache import keep_compilations
-
     log_to_standard_error()
     assignment = Assignment.model_validate_json(text)
-    study, machine = assignment.study, assignment.machine
+    study, machine, runs = assignment.study, assignment.machine, assignment.runs
     try:
-        keep_compilations(machine.cache_dir)
-        spec = read_spec(study)
-        builder = JobBuilder(spec, _plugins(study, spec, assignment.runs), machine)
-        train(study, builder, assignment.runs, assignment.since, wait=False)
+        with timed(assignment.since) as seconds:
+            keep_compilations(machine.cache_dir)
+            spec = settle(study, runs, on_devices(machine.devices).devices[0])
+            builder = JobBuilder(spec, _plugins(study, spec, runs), machine)
+            Worker(study, builder, assignment.since).work(runs, wait=False)
+        assignment.note_seconds(seconds)
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
@@ -47,17 +70,3 @@ def _plugins(study: Path, spec: StudySpec, runs: tuple[Run, ...]) -> dict[str, P
     methods = map(spec.method, runs)
     names = {name for m in methods for name in (m.algorithm, str(m.space["model"].default))}
     return {name: read_stored(name, study) for name in names if is_plugin(name)}
-
-
-def _stop_with_parent() -> None:
-    """Standard input is a pipe from the parent, which closes however the parent ends."""
-    os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-if __name__ == "__main__":
-    # The engine holds either signal back until it has saved. The parent does the talking.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if line := sys.stdin.readline():
-        threading.Thread(target=_stop_with_parent, daemon=True).start()
-        carry_out(line)

@@ -56,6 +56,20 @@ def checked(plan: Plan, builder: JobBuilder) -> StudySpec:
     return spec.model_copy(update={"datasets": datasets, "methods": methods, "runs": kept})
 
 
+def check_devices(builder: JobBuilder, runs: Sequence[Run]) -> None:
+    devices = len(builder.placement.devices)
+    if devices > 1 and any(builder.spec.values(run)["batch_size"] % devices for run in runs):
+        log.warning(
+            "A batch_size that %d devices do not divide is split over fewer of them.", devices
+        )
+
+
+def trained_part(model_spec: ModelSpec) -> Task:
+    """Without computing a frozen model's features."""
+    stand_in = {"feature_scaling": ANY_FEATURES} if model_spec.settings["frozen"] else {}
+    return model_spec.model_copy(update=stand_in).task()
+
+
 def _described(builder: JobBuilder, run: Run) -> Dataset:
     data = builder.data(run)
     facts = {
@@ -82,7 +96,7 @@ def _settings_warnings(
     if settings.frozen and model_spec.settings["weights"] is None:
         raise UserError("--frozen needs pretrained weights.")
     for recipe, (low, high) in SUITABLE_RATES.items():
-        weights, rate = str(model_spec.settings.get("weights")), model_spec.settings["lr"]
+        weights, rate = str(model_spec.settings.get("weights")), model_spec.hparams().lr
         if weights.endswith(recipe) and not settings.frozen and not low <= rate <= high:
             yield f"The weights {weights} want a rate from {low:g} to {high:g}, not {rate:g}."
 
@@ -91,23 +105,15 @@ def _algorithm_warnings(
     builder: JobBuilder, model_spec: ModelSpec, runs: Sequence[Run]
 ) -> Iterator[str]:
     spec, label = builder.spec, runs[0].method
-    if model_spec.settings["frozen"]:
-        model_spec = model_spec.model_copy(update={"feature_scaling": ANY_FEATURES})
-    algorithm, task, devices = (
-        find_algorithm(model_spec.algorithm),
-        model_spec.task(),
-        builder.placement,
-    )
+    algorithm, task = find_algorithm(model_spec.algorithm), trained_part(model_spec)
     dataset = spec.datasets[runs[0].dataset]
     for draw, trial, domains in {(r.draw, r.trial, len(r.train_envs(dataset))) for r in runs}:
-        hp = fill(algorithm.hparams, spec.method(runs[0]).values(draw, trial))
+        values = spec.method(runs[0]).values(draw, trial)
+        hp = fill(algorithm.hparams, values)
+        if spec.strategy == "halving" and values["average"] == "swad":
+            raise UserError("SWAD has one score, at its end, so --strategy halving cannot rank it.")
         if warning := algorithm.check(dataclasses.replace(task, num_domains=domains), hp):
             yield f"{label}: {warning}"
-        if hp.batch_size % len(devices.devices):
-            yield (
-                f"A batch_size that {len(devices.devices)} devices do not divide is split over "
-                "fewer of them."
-            )
     for part in (model_spec.algorithm, model_spec.model):
         if isinstance(part, Plugin):
             try:
@@ -126,4 +132,4 @@ def _trace(algorithm: Algorithm, task: Task, hp: HParams) -> None:
             raise ValueError("a step's metrics must be scalars, and include the loss")
         chex.assert_trees_all_equal_shapes_and_dtypes(state, after)
 
-    jax.eval_shape(first_step, hp, jax.random.key(0))
+    jax.eval_shape(first_step, hp, jax.eval_shape(jax.random.key, 0))

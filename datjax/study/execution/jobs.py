@@ -1,14 +1,17 @@
 """From a study's run to the engine's job: its data, splits, preprocessing and network."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from datjax.algorithms import record_name
 from datjax.algorithms.base import HParams
+from datjax.algorithms.record import Algorithm
 from datjax.data.augment import AUGMENTATIONS
 from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
@@ -21,22 +24,27 @@ from datjax.plugins import Plugin
 from datjax.progress import counting
 from datjax.settings import declared, fill, seed_hash
 from datjax.study.execution.machine import Machine
+from datjax.study.execution.precision import resolved
 from datjax.study.planning.spaces import DataSettings
 from datjax.study.spec import Run, StudySpec
+from datjax.timing import phase
 from datjax.training.frozen import cached_features
 from datjax.training.loader import Examples, Loader
 from datjax.training.loop import Job
 from datjax.training.model_spec import (
     ModelSpec,
+    by_owner,
     find_algorithm,
     find_featurizer,
     pretrained_variables,
 )
-from datjax.training.placement import on_devices
-from datjax.training.settings import RunSettings
+from datjax.training.placement import Placement, on_devices
+from datjax.training.settings import FrozenSettings, RunSettings
 from datjax.training.step import Program
 
 DATA_SETTINGS = frozenset(declared(DataSettings))
+# Of a network's arithmetic. Parameters, statistics, losses and δ stay in float32.
+DTYPES = {"float32": None, "bfloat16": jnp.bfloat16}
 
 
 class JobBuilder:
@@ -50,10 +58,23 @@ class JobBuilder:
         sources: Mapping[str, Source] = {},
     ) -> None:
         self.spec, self.plugins, self.machine = spec, plugins, machine
-        self.placement = on_devices(machine.devices)
-        self.on_job: Callable[[Run, Job, ModelSpec], None] | None = None
         self._sources = dict(sources)
         self._latest: dict[str, tuple[Any, Any]] = {}
+
+    @functools.cached_property
+    def placement(self) -> Placement:
+        """Found on use, since a process keeps the devices that it has looked at."""
+        return on_devices(self.machine.devices)
+
+    def algorithm(self, run: Run) -> Algorithm:
+        name = self.spec.method(run).algorithm
+        return find_algorithm(self.plugins.get(name, name))
+
+    def values(self, run: Run) -> dict[str, Any]:
+        """All of the run's settings, as its records hold them."""
+        values = self._remember("values", run, lambda: self.spec.values(run))
+        owners = by_owner(self.algorithm(run), values)
+        return values | resolved(owners["settings"], self.spec.auto_precision)
 
     def _remember(self, what: str, key: Any, make: Callable[[], Any]) -> Any:
         if what not in self._latest or self._latest[what][0] != key:
@@ -63,7 +84,7 @@ class JobBuilder:
 
     def options(self, run: Run) -> DataOptions:
         given = self.spec.datasets[run.dataset].options | {
-            name: value for name, value in self.spec.values(run).items() if name in DATA_SETTINGS
+            name: value for name, value in self.values(run).items() if name in DATA_SETTINGS
         }
         hashable = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
         data_dir = Path(self.spec.data_dir) if self.spec.data_dir else None
@@ -86,16 +107,19 @@ class JobBuilder:
 
     def splits(self, run: Run) -> dict[int, Split]:
         """With a validation domain nothing is held back, and `out` is a sample of what is seen."""
-        data, holdout = self.data(run), self.spec.values(run)["holdout"]
-        splits = {}
-        for env in range(len(data.domains)):
+        data, holdout = self.data(run), self.values(run)["holdout"]
+
+        def split(env: int) -> Split:
             split = split_domain(data, env, holdout, run.trial)
-            if run.val_envs:
-                whole = np.concatenate([split.out_rows, split.in_rows])
-                unseen = env in run.val_envs + run.test_envs
-                split = Split(whole, whole if unseen else split.out_rows)
-            splits[env] = split
-        return splits
+            if not run.val_envs:
+                return split
+            whole = np.concatenate([split.out_rows, split.in_rows])
+            return Split(whole, whole if env in run.val_envs + run.test_envs else split.out_rows)
+
+        key = data, holdout, run.trial, run.val_envs, run.test_envs
+        return self._remember(
+            "splits", key, lambda: {e: split(e) for e in range(len(data.domains))}
+        )
 
     def training_rows(self, run: Run) -> list[np.ndarray]:
         splits = self.splits(run)
@@ -103,54 +127,62 @@ class JobBuilder:
 
     def seed(self, run: Run) -> int:
         """DomainBed's. Variants of one algorithm share it, and so see the same batches."""
-        if (given := self.spec.values(run)["run_seed"]) is not None:
+        if (given := self.values(run)["run_seed"]) is not None:
             return given
         dataset, algorithm = (
             self.spec.datasets[run.dataset],
             self.spec.method(run).algorithm,
         )
         name = self.plugins[algorithm].name if algorithm in self.plugins else record_name(algorithm)
-        return seed_hash(dataset.record_name, name, list(run.test_envs), run.draw, run.trial)
+        return seed_hash(
+            dataset.seed_name or dataset.record_name, name, list(run.test_envs), run.draw, run.trial
+        )
 
     def model_spec(self, run: Run) -> ModelSpec:
         """A frozen model's has no `feature_scaling` yet: that needs the features."""
-        data, values = self.data(run), self.spec.values(run)
+        data, values = self.data(run), self.values(run)
         algorithm = self.spec.method(run).algorithm
         train_envs = run.train_envs(self.spec.datasets[run.dataset])
-        rows = np.concatenate(self.training_rows(run))
         return ModelSpec(
             algorithm=self.plugins.get(algorithm, algorithm),
             model=self.plugins.get(values["model"], values["model"]),
-            settings=values,
-            preprocessing=fit_preprocessing(data, self.options(run), rows),
+            **by_owner(self.algorithm(run), values),
+            preprocessing=self._fitted("preprocessing", data, run),
             classes=data.classes,
             training_domains=tuple(data.domains[env] for env in train_envs),
             domain_size=int(np.bincount(data.domain).max()),
         )
 
-    def program(self, model_spec: ModelSpec) -> tuple[Program, HParams, RunSettings]:
-        settings, hp = fill(RunSettings, model_spec.settings), model_spec.hparams()
-        program = Program(
+    def _fitted(self, what: str, data: DomainData, run: Run) -> Preprocessing:
+        options, rows = self.options(run), np.concatenate(self.training_rows(run))
+        key = data, options, rows.tobytes()
+        return self._remember(what, key, lambda: fit_preprocessing(data, options, rows))
+
+    def _program(self, model_spec: ModelSpec, hp: HParams, settings: RunSettings) -> Program:
+        # Only a study that began in format 1 still says auto, and this is what that meant.
+        auto = "bfloat16" if self.placement.accelerated else "float32"
+        dtype = DTYPES.get(settings.precision, DTYPES[auto])
+        return Program(
             algorithm=find_algorithm(model_spec.algorithm),
-            task=model_spec.task(self.placement.dtype(settings.precision)),
+            task=model_spec.task(dtype),
             placement=self.placement.for_batch(hp.batch_size),
             pixels=(model_spec.feature_scaling or model_spec.preprocessing).pixels,
             augmentation=AUGMENTATIONS[settings.augment],
             averaging=settings.average != "none",
+            products=None if dtype else "highest",
         )
-        return program, hp, settings
 
     def job(self, run: Run) -> tuple[Job, ModelSpec]:
         data, model_spec, rows = self.data(run), self.model_spec(run), self.training_rows(run)
         if model_spec.settings["frozen"]:
             data = self._features(run, model_spec)
-            scaling = fit_preprocessing(data, self.options(run), np.concatenate(rows))
+            scaling = self._fitted("feature scaling", data, run)
             assert isinstance(scaling, ArrayPreprocessing)
             model_spec = model_spec.model_copy(update={"feature_scaling": scaling})
         inputs = model_spec.feature_scaling or model_spec.preprocessing
-        program, hp, settings = self.program(model_spec)
+        hp, settings = model_spec.hparams(), fill(RunSettings, model_spec.settings)
         job = Job(
-            program=program,
+            program=self._program(model_spec, hp, settings),
             hp=hp,
             settings=settings,
             loader=self._remember("loader", (data, inputs), lambda: self._loader(data, inputs)),
@@ -166,8 +198,6 @@ class JobBuilder:
             pretrained=None if settings.frozen else pretrained(model_spec),
             steps_per_call=self.machine.steps_per_call,
         )
-        if self.on_job:
-            self.on_job(run, job, model_spec)
         return job, model_spec
 
     def _loader(self, data: DomainData, inputs: Preprocessing) -> Loader:
@@ -181,8 +211,11 @@ class JobBuilder:
         trial = run.trial if self._sources[run.dataset].by_trial else 0
         identity = str((data.fingerprint, run.dataset, trial, options.tint, options.grey))
 
+        dtype = DTYPES[fill(FrozenSettings, model_spec.settings).backbone_precision]
+        backbone = find_featurizer(model_spec.model, model_spec.settings | {"dropout": 0.0}, dtype)
+
+        @phase("features")
         def compute() -> DomainData:
-            backbone = find_featurizer(model_spec.model, model_spec.settings)
             variables = pretrained(model_spec) or {}
             given = (
                 backbone,
@@ -195,9 +228,7 @@ class JobBuilder:
             with counting(f"Features of {run.dataset}", len(data.x)) as on_rows:
                 return dataclasses.replace(data, x=cached_features(*given, on_rows))
 
-        return self._remember(
-            "features", (data, model_spec.model, model_spec.settings["weights"]), compute
-        )
+        return self._remember("features", (data, backbone, model_spec.settings["weights"]), compute)
 
 
 def pretrained(model_spec: ModelSpec) -> dict[str, Any] | None:

@@ -61,7 +61,7 @@ def follow(plan: Plan, machine: Machine) -> None:
     spec = StudySpec.model_validate_json(study)
     located = spec.model_copy(update={"data_dir": plan.spec.data_dir or spec.data_dir})
     builder = JobBuilder(located, plan.plugins, machine, plan.sources)
-    while run := hosts.from_leader():
-        job, _ = builder.job(Run.model_validate_json(run))
+    while order := hosts.from_leader():
+        job, _ = builder.job(Run.model_validate_json(order["run"]))
         with contextlib.suppress(Diverged):
-            Training(job, Hooks()).run()
+            Training(job, Hooks()).run(order["until"])

@@ -1,18 +1,25 @@
-"""Several workers on this machine, each with GPUs of its own."""
+"""Several workers on this machine, each with GPUs or cores of its own."""
 
 import contextlib
 import importlib.util
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from datjax.errors import UserError
+from datjax.progress import counting
 from datjax.study.execution.assignment import Assignment
+from datjax.study.execution.capacity import cores
 from datjax.study.execution.machine import Machine
 
 GPU_MEMORY_SHARE = 0.75  # what JAX takes unless told otherwise
+MEMORY_VARIABLES = (
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+)  # then its old name
+THREAD_VARIABLES = ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 class Accelerators(NamedTuple):
@@ -32,30 +39,38 @@ def find_accelerators() -> Accelerators:
     return Accelerators(platform, int(number))
 
 
-def environments(machine: Machine, runs: int) -> list[dict[str, str]]:
+def on_gpus(machine: Machine, count_runs: Callable[[], int]) -> list[dict[str, str]]:
     """What each worker adds to its environment. With no workers, this process trains."""
-    if runs < 2 or machine.workers == 1:
+    if machine.workers == 1 or (runs := count_runs()) < 2:
         return []
-    platform, number = find_accelerators()
-    gpus, each = number if platform == "gpu" else 0, machine.devices or 1
+    platform, gpus = find_accelerators()
+    each = machine.devices or 1
     if platform == "tpu" and machine.workers:
         raise UserError("One process holds all of a host's TPU chips. Leave out --workers.")
-    if gpus and each > gpus:
+    if platform != "gpu":
+        return []
+    if each > gpus:
         raise UserError(f"Cannot use {each} devices: JAX finds {gpus}.")
     places = gpus // each
     # With fewer runs than places, splitting each run keeps all the GPUs at work.
     workers = min(runs, machine.workers or (places if runs >= places or machine.devices else 1))
     if workers < 2:
         return []
-    if not gpus:
-        return [{}] * workers
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else list(map(str, range(gpus)))
     memory = {}
-    if (sharing := -(-workers // places)) > 1:
-        memory["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{GPU_MEMORY_SHARE / sharing:.3f}"
+    if (sharing := -(-workers // places)) > 1 and not any(map(os.environ.get, MEMORY_VARIABLES)):
+        memory[MEMORY_VARIABLES[0]] = f"{GPU_MEMORY_SHARE / sharing:.3f}"
     firsts = (worker % places * each for worker in range(workers))
     return [{"CUDA_VISIBLE_DEVICES": ",".join(names[i : i + each])} | memory for i in firsts]
+
+
+def on_cores(workers: int) -> list[dict[str, str]]:
+    """Likewise. A second thread slows a small step, so each keeps to its share of the cores."""
+    if workers < 2:
+        return []
+    threads = str(max(1, cores() // workers))
+    return [{name: os.environ.get(name, threads) for name in THREAD_VARIABLES}] * workers
 
 
 def launch(assignment: Assignment, added: list[dict[str, str]]) -> None:
@@ -69,7 +84,7 @@ def launch(assignment: Assignment, added: list[dict[str, str]]) -> None:
             with contextlib.suppress(BrokenPipeError):  # its exit status tells
                 worker.stdin.write(message)
                 worker.stdin.flush()
-        statuses = [worker.wait() for worker in workers]
+        statuses = _wait(workers, assignment)
     finally:
         for worker in workers:
             worker.terminate()
@@ -79,8 +94,18 @@ def launch(assignment: Assignment, added: list[dict[str, str]]) -> None:
         raise UserError("A worker stopped for the reason above.")
 
 
+def _wait(workers: list[subprocess.Popen[bytes]], assignment: Assignment) -> list[int]:
+    with counting("Runs", len(assignment.runs), bar=False) as on_runs:
+        for worker in workers:
+            while worker.poll() is None:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    worker.wait(timeout=5)
+                on_runs(assignment.ended())
+    return [worker.returncode for worker in workers]
+
+
 def _start(added: Mapping[str, str]) -> subprocess.Popen[bytes]:
     # Workers share the terminal, so they print lines in place of bars.
     environment = {**os.environ, **added, "TTY_COMPATIBLE": "0"}
-    command = [sys.executable, "-P", "-m", "datjax.study.execution.assignment"]
+    command = [sys.executable, "-P", "-m", "datjax.study.execution.local_worker"]
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)

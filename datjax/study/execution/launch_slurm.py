@@ -16,7 +16,6 @@ import submitit
 from datjax.errors import UserError
 from datjax.progress import counting
 from datjax.study.execution.assignment import Assignment, carry_out
-from datjax.study.records import DONE
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +84,7 @@ def launch(assignment: Assignment, options: Mapping[str, str | bool]) -> None:
     try:
         log.info("Slurm job %s has %d workers. Their logs are in %s.", job, workers, logs)
         with counting("Runs", len(runs)) as on_runs:
-            done = [assignment.study / run.name / DONE for run in runs]
-            _wait(job, logs, lambda: on_runs(sum(map(Path.exists, done))))
+            _wait(job, logs, lambda: on_runs(assignment.ended()))
     except KeyboardInterrupt:
         # submitit ignores SIGTERM, so a job that is only cancelled trains on until it is killed.
         for how in (["--state=RUNNING", "--signal=INT"], []):

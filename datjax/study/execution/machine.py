@@ -11,7 +11,7 @@ from datjax.study.records import Keep
 class Machine:
     cache_dir: Path | None = None
     devices: int | None = None  # that one run is split over; None is all that its process sees
-    workers: int | None = 1  # processes that share the runs; None is one for each GPU
+    workers: int | None = 1  # processes that share the runs; None is one for each GPU or core
     launcher: Literal["local", "slurm"] = "local"
     slurm: tuple[str, ...] = ()  # options of sbatch, as KEY=VALUE
     keep: Keep = "best"
@@ -19,3 +19,4 @@ class Machine:
     steps_per_call: int | None = None
     checkpoint_every: float = 120.0  # seconds
     tensorboard: bool = False
+    dedicated: bool = False  # the process is datjax's own, so JAX's settings may be changed

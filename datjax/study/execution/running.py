@@ -1,4 +1,4 @@
-"""The one path from a plan to a finished study, for the command line and for `datjax.fit`."""
+"""The one path from a plan to a finished study."""
 
 import dataclasses
 import functools
@@ -10,87 +10,120 @@ from pathlib import Path
 import jax
 
 from datjax.errors import UserError
+from datjax.progress import counting
 from datjax.study.execution import launch_hosts, launch_local
-from datjax.study.execution.ahead import by_compiled_step, compiling_ahead
 from datjax.study.execution.assignment import Assignment
-from datjax.study.execution.checks import checked
+from datjax.study.execution.capacity import cpu_workers
+from datjax.study.execution.checks import check_devices, checked
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
-from datjax.study.execution.worker import unfinished, work
+from datjax.study.execution.precision import settle
+from datjax.study.execution.worker import Worker, unfinished
 from datjax.study.planning import merging
 from datjax.study.planning.plan import Plan
-from datjax.study.records import read_status, run_lock
+from datjax.study.records import FINAL, read_status, run_lock
 from datjax.study.spec import Run
+from datjax.timing import summary, timed
 from datjax.training import hosts
+from datjax.training.compile_cache import keep_compilations
 
 log = logging.getLogger(__name__)
-Launch = Callable[[Assignment], None]
 
 
-def run_study(plan: Plan, folder: Path, machine: Machine) -> list[Run]:
-    """Trains what is missing in `folder`, and returns the runs that failed."""
-    since, own = time.time(), machine
-    launch, where = _launcher(folder, plan.spec.runs, machine)
-    if launch:  # this process only reads the data, and must leave the accelerators to the workers
-        jax.config.update("jax_platforms", "cpu")
-        own = dataclasses.replace(machine, devices=1)
+@dataclasses.dataclass(frozen=True)
+class Launcher:
+    launch: Callable[[Assignment], None]
+    where: str  # as in "12 runs to train …"
+
+
+def run_study(plan: Plan, folder: Path, machine: Machine, began: float | None = None) -> list[Run]:
+    """Trains what is missing in `folder`, and returns the runs that failed.
+
+    `began` is the time from which the closing line counts.
+    """
+    began = began or time.time()
+    if machine.dedicated:
+        keep_compilations(machine.cache_dir)
     if not hosts.leading():
         launch_hosts.follow(plan, machine)
         return []
 
-    builder, runs = _opened(plan, folder, own)
-    missing = tuple(unfinished(folder, runs))
-    where = where or f"on {builder.placement}"
-    log.info("%d of %d runs to train %s, in %s", len(missing), len(runs), where, folder)
-    if not launch:
-        train(folder, builder, runs, since)
-        hosts.from_leader(None)
-    elif missing:
-        del builder
-        launch(Assignment(study=folder.absolute(), machine=machine, runs=missing, since=since))
-        _check_ended(folder, missing)
+    with timed(began) as seconds:
+        launcher = _elsewhere(folder, plan.spec.runs, machine)
+        if launcher and machine.dedicated:  # this process must leave the accelerators to them
+            jax.config.update("jax_platforms", "cpu")
+        builder, runs = _opened(plan, folder, machine, training=not launcher)
+        missing = tuple(unfinished(folder, runs))
+        launcher = launcher or _on_cores(builder, missing)
+        where = launcher.where if launcher else f"on {builder.placement}"
+        log.info("%d of %d runs to train %s, in %s", len(missing), len(runs), where, folder)
+        if not launcher:
+            _train_here(folder, builder, runs, missing, began)
+        elif missing:
+            del builder
+            assignment = Assignment(
+                study=folder.absolute(), machine=machine, runs=missing, since=began
+            )
+            launcher.launch(assignment)
+            _check_ended(folder, missing)
+    if missing:
+        log.info("%s", summary(assignment.mean_seconds(time.time()) if launcher else seconds))
     return [run for run in runs if read_status(folder / run.name)[0] == "failed"]
 
 
-def train(
-    folder: Path, builder: JobBuilder, runs: Sequence[Run], since: float, wait: bool = True
+def _train_here(
+    folder: Path, builder: JobBuilder, runs: Sequence[Run], missing: Sequence[Run], since: float
 ) -> None:
-    """In this process. Without `wait`, it may return while others still train some of `runs`."""
-    # A run's best checkpoint can depend on its pair runs, so those go first.
-    for pairs in (True, False):
-        if part := [run for run in runs if (run.kind == "pair") == pairs]:
-            groups = by_compiled_step(builder, unfinished(folder, part))
-            ordered = dict.fromkeys([*(run for group in groups for run in group), *part])
-            with compiling_ahead(builder, groups):
-                work(folder, builder, list(ordered), since, wait or pairs)
+    if missing:
+        builder.spec = settle(folder, missing, builder.placement.devices[0])
+    hosts.from_leader(builder.spec.model_dump_json())
+    ended = set(runs) - set(missing)
+    with counting("Runs", len(runs), done=len(ended)) as on_runs:
+
+        def on_end(run: Run) -> None:
+            ended.add(run)
+            on_runs(len(ended))
+
+        Worker(folder, builder, since, on_end).work(missing)
+    hosts.from_leader(None)
 
 
-def _launcher(folder: Path, runs: Sequence[Run], machine: Machine) -> tuple[Launch | None, str]:
-    """What starts the workers, if this process is not to train, and how to say so."""
+def _elsewhere(folder: Path, runs: Sequence[Run], machine: Machine) -> Launcher | None:
+    """Workers in Slurm or on this machine's GPUs. Decided before this process touches a device."""
     if machine.launcher == "slurm":
         from datjax.study.execution import launch_slurm
 
         options = launch_slurm.read_options(machine.slurm, folder)
-        return functools.partial(launch_slurm.launch, options=options), "through Slurm"
-    if machine.workers != 1 and (
-        added := launch_local.environments(machine, len(unfinished(folder, runs)))
-    ):
-        return functools.partial(launch_local.launch, added=added), f"with {len(added)} workers"
-    return None, ""
+        return Launcher(functools.partial(launch_slurm.launch, options=options), "through Slurm")
+    return _local(launch_local.on_gpus(machine, lambda: len(unfinished(folder, runs))))
 
 
-def _opened(plan: Plan, folder: Path, machine: Machine) -> tuple[JobBuilder, Sequence[Run]]:
+def _on_cores(builder: JobBuilder, missing: Sequence[Run]) -> Launcher | None:
+    asked = builder.machine.workers
+    if asked == 1 or len(missing) < 2 or builder.placement.accelerated:
+        return None
+    return _local(launch_local.on_cores(min(len(missing), asked or cpu_workers(builder, missing))))
+
+
+def _local(added: list[dict[str, str]]) -> Launcher | None:
+    launch = functools.partial(launch_local.launch, added=added)
+    return Launcher(launch, f"with {len(added)} workers") if added else None
+
+
+def _opened(
+    plan: Plan, folder: Path, machine: Machine, training: bool
+) -> tuple[JobBuilder, Sequence[Run]]:
     """Checks the plan against the folder and the data, and then adds it to the folder."""
     try:
-        known = merging.merged(folder, plan.spec)  # refuses a change before data are read
-        located = plan.spec.model_copy(update={"data_dir": known.data_dir})
-        builder = JobBuilder(located, plan.plugins, machine, plan.sources)
+        plan = merging.continued(folder, plan)  # refuses a change before data are read
+        builder = JobBuilder(plan.spec, plan.plugins, machine, plan.sources)
         asked = checked(plan, builder)
+        if training:
+            check_devices(builder, asked.runs)
         builder.spec = merging.open_study(folder, asked, plan.plugins)
     except (UserError, OSError):
         hosts.from_leader(None)
         raise
-    hosts.from_leader(builder.spec.model_dump_json())
     return builder, asked.runs
 
 
@@ -102,7 +135,7 @@ def _check_ended(folder: Path, runs: Sequence[Run]) -> None:
             with run_lock(folder / run.name):
                 pass
     statuses = [read_status(folder / run.name)[0] for run in runs]
-    if left := sum(status not in ("done", "diverged", "failed") for status in statuses):
+    if left := sum(status not in (*FINAL, "failed") for status in statuses):
         raise ChildProcessError(
             f"The workers ended with {left} of {len(runs)} runs unfinished. Their output may say "
             "why, and the same command takes those runs up again"

@@ -13,7 +13,7 @@ from datjax.files import user_path
 from datjax.metrics import Metric
 from datjax.plugins import is_plugin
 from datjax.settings import Distribution
-from datjax.study.spec import Rule
+from datjax.study.spec import Rule, Strategy
 
 PRESETS = Path(__file__).parent / "presets"
 # Settings that have a flag, and so may also stand at the top of a file.
@@ -109,6 +109,7 @@ class Config(Layer, frozen=True):
     train_domain: Names | None = None
     metric: Annotated[Metric, _one_of(Metric, "metric")] | None = None
     draws: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    strategy: Annotated[Strategy, _one_of(Strategy, "strategy")] | None = None
     trials: Annotated[int, Field(ge=1, le=1000)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 

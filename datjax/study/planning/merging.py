@@ -1,7 +1,12 @@
-"""Starting a study's folder, or adding to the study that is there."""
+"""Starting a study's folder, or adding to the study that is there.
 
+A study keeps the defaults and ranges that it began with. Only what the user changes is a change.
+"""
+
+import dataclasses
 import importlib.metadata
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +14,15 @@ from datjax import __version__
 from datjax.data.memory import ROLES
 from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
-from datjax.files import Lock, write_text
+from datjax.files import FORMAT, Lock, write_text
+from datjax.phrases import some
 from datjax.plugins import Plugin
+from datjax.settings import Range, Value
+from datjax.study.planning.plan import Plan
 from datjax.study.spec import FILE_NAME, Method, StudySpec, read_spec, write_spec
 
-LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+log = logging.getLogger(__name__)
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
 
 
 def existing(folder: Path) -> StudySpec | None:
@@ -31,24 +40,71 @@ def existing(folder: Path) -> StudySpec | None:
     return None
 
 
-def merged(folder: Path, asked: StudySpec) -> StudySpec:
-    """The study in `folder` with what is `asked` added. Nothing is written."""
+def continued(folder: Path, plan: Plan) -> Plan:
+    """`plan` in the terms of the study in `folder`, unless it changes that. Nothing is written."""
+    old, asked = existing(folder), plan.spec
+    if old is None:
+        return plan
+    changes = list(_study_differences(old, asked))
+    datasets, methods = dict(asked.datasets), {}
+    for name, wanted in asked.methods.items():
+        known = {label: m for label, m in old.methods.get(name, {}).items() if label in wanted}
+        # Where today's defaults are not the study's, a new method joins it on the study's.
+        former: dict[tuple[str, Range], Range] = {}
+        for label, was in known.items():
+            now, lacking = wanted[label], plan.declared[name, label]
+            changes += (f"{label} on {name}: {text}" for text in _differences(was, now, lacking))
+            for key, values in now.space.items():
+                if (before := was.space.get(key, Range(lacking[key]))) != values:
+                    former[key, values] = before
+        methods[name] = {
+            label: known.get(label) or _joining(method, former, old)
+            for label, method in wanted.items()
+        }
+        if former and not changes:
+            kept = dict.fromkeys(f"{key} = {before}" for (key, _), before in former.items())
+            log.info("The study keeps what it began with: %s.", some(list(kept), 6, "; "))
+        if name in old.datasets:
+            seed_name = old.datasets[name].seed_name
+            datasets[name] = datasets[name].model_copy(update={"seed_name": seed_name})
+    _refuse(folder, changes)
+    inherited = {"first_format": old.first_format, "auto_precision": old.auto_precision}
+    inherited |= {"data_dir": asked.data_dir or old.data_dir}
+    spec = asked.model_copy(update=inherited | {"datasets": datasets, "methods": methods})
+    return dataclasses.replace(plan, spec=spec)
+
+
+def _joining(method: Method, former: Mapping[tuple[str, Range], Range], old: StudySpec) -> Method:
+    chosen = {part.partition(".")[0] for part in method.given}
+    space = {
+        key: values if key in chosen else former.get((key, values), values)
+        for key, values in method.space.items()
+    }
+    few = {key: values for key, values in method.few.items() if space[key] == method.space[key]}
+    return method.model_copy(update={"space": space, "few": few if old.first_format > 1 else {}})
+
+
+def _merged(folder: Path, asked: StudySpec) -> StudySpec:
+    """The study in `folder` with what is `asked` added, which `continued` has put in its terms."""
     old = existing(folder)
     if old is None:
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
         return asked.model_copy(update={"versions": {"datjax": __version__, **versions}})
-    if differences := list(dict.fromkeys(_differences(old, asked))):
-        shown = differences[:12] + ["…"] * (len(differences) > 12)
-        raise UserError(
-            f"{folder} holds a study that differs from this one:\n  " + "\n  ".join(shown) + "\n"
-            "Choose another folder with --out, or ask for what it was made with."
-        )
+    # Another command may have begun the study meanwhile.
+    raced = (
+        f"{label} on {name}: {text}"
+        for name, methods in asked.methods.items()
+        for label, method in methods.items()
+        for text in _differences(old.methods.get(name, {}).get(label, method), method, {})
+    )
+    _refuse(folder, [*_study_differences(old, asked), *raced])
     # The saved models were chosen by the first rule, so that one stays.
     datasets = old.datasets | {
         name: dataset.model_copy(update={"rule": old.datasets.get(name, dataset).rule})
         for name, dataset in asked.datasets.items()
     }
     changed = {
+        "format": FORMAT,
         "data_dir": asked.data_dir or old.data_dir,
         "datasets": datasets,
         "methods": {d: old.methods.get(d, {}) | asked.methods.get(d, {}) for d in datasets},
@@ -60,7 +116,7 @@ def merged(folder: Path, asked: StudySpec) -> StudySpec:
 def open_study(folder: Path, asked: StudySpec, plugins: Mapping[str, Plugin]) -> StudySpec:
     folder.mkdir(parents=True, exist_ok=True)
     with Lock(folder / ".lock"):
-        spec = merged(folder, asked)
+        spec = _merged(folder, asked)
         write_spec(folder, spec)
         for plugin in plugins.values():
             (folder / plugin.stored_file).parent.mkdir(parents=True, exist_ok=True)
@@ -68,8 +124,17 @@ def open_study(folder: Path, asked: StudySpec, plugins: Mapping[str, Plugin]) ->
     return spec
 
 
-def _differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
-    yield from _changes("", {"seed": old.seed}, {"seed": new.seed})
+def _refuse(folder: Path, differences: Sequence[str]) -> None:
+    if differences := list(dict.fromkeys(differences)):
+        shown = differences[:12] + ["…"] * (len(differences) > 12)
+        raise UserError(
+            f"{folder} holds a study that differs from this one:\n  " + "\n  ".join(shown) + "\n"
+            "Choose another folder with --out, or ask for what it was made with."
+        )
+
+
+def _study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
+    yield from _changes("", *(spec.model_dump(include={"seed", "strategy"}) for spec in (old, new)))
     for name in (name for name in new.datasets if name in old.datasets):
         before, after = old.datasets[name], new.datasets[name]
         facts = {"domains", "metric"}
@@ -83,17 +148,27 @@ def _differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
         stale = set(ROLES) - after.options.keys() if after.location == IN_MEMORY else set()
         options = {key: value for key, value in before.options.items() if key not in stale}
         yield from _changes(f"the data {name}: ", options, after.options)
-        for label, method in new.methods[name].items():
-            was = old.methods[name].get(label, method)
-            yield from _changes(f"{label} on {name}: ", _settings(was), _settings(method))
-            if was.grid == method.grid and list(was.grid) != list(method.grid):
-                yield f"{label} on {name}: the grid's order was {', '.join(was.grid)}"
 
 
-def _settings(method: Method) -> dict[str, Any]:
+def _differences(was: Method, now: Method, lacking: Mapping[str, Value]) -> Iterator[str]:
+    """In what the user says now, or said then. `lacking` has the settings that `was` lacks."""
+    before = {key: Range(value) for key, value in lacking.items()} | was.space
+    changed = [
+        key
+        for key, part in (given.split(".") for given in (*now.given, *was.given))
+        if key in now.space
+        and getattr(before.get(key), part, "not set") != getattr(now.space[key], part)
+    ]
+    yield from _changes("", _settings(was, before, changed), _settings(now, now.space, changed))
+    if was.grid == now.grid and list(was.grid) != list(now.grid):
+        yield f"the grid's order was {', '.join(was.grid)}"
+
+
+def _settings(method: Method, space: Mapping[str, Range], keys: Sequence[str]) -> dict[str, Any]:
+    ranges = {key: space[key] for key in keys if key in space}
     grid = {name: list(values) for name, values in method.grid.items()}
     follows = {name: f"as {leader}" for name, leader in method.follows.items()}
-    return {"algorithm": method.algorithm, **method.space, **grid, **follows}
+    return {"algorithm": method.algorithm, **ranges, **grid, **follows}
 
 
 def _changes(where: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:

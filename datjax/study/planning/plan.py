@@ -12,17 +12,17 @@ from datjax.algorithms import ALGORITHMS
 from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.sources import BENCHMARKS, Source, find_source, memory_source
 from datjax.errors import UserError, choose, plain
-from datjax.files import user_path
+from datjax.files import FORMAT, user_path
 from datjax.models import MODELS
 from datjax.plugins import Plugin, is_plugin, read_plugin
-from datjax.settings import Range, declared
+from datjax.settings import Range, Value, declared
 from datjax.study.planning import spaces
 from datjax.study.planning.config import Config, Layer, overlaid, parse, read_config, read_presets
 from datjax.study.planning.roles import roles
 from datjax.study.selection import pair_runs
 from datjax.study.spec import Dataset, Method, Rule, Run, StudySpec
 from datjax.training.model_spec import find_algorithm
-from datjax.training.settings import RunSettings
+from datjax.training.settings import FrozenSettings, RunSettings
 
 log = logging.getLogger(__name__)
 DEFAULTS = Path(__file__).with_name("defaults.toml")
@@ -35,6 +35,10 @@ class Plan:
     sources: Mapping[str, Source]
     plugins: Mapping[str, Plugin]  # by the name under which the study stores them
     optional: frozenset[str] = frozenset()  # came with "all": left out where they cannot work
+    # By data set and label: what each setting is in a study that is older than it
+    declared: Mapping[tuple[str, str], Mapping[str, Value]] = dataclasses.field(
+        default_factory=dict
+    )
 
 
 def plan_study(
@@ -55,27 +59,34 @@ def plan_study(
 
     sources, datasets, runs = _sources(config, options, data), {}, []
     methods: dict[str, dict[str, Method]] = {}
+    fallbacks = {}
     for name, source in sources.items():
-        shipped = [read_config(DEFAULTS), _sized(source), *presets]
+        defaults = [read_config(DEFAULTS), _sized(source)]
         methods[name] = {}
         for label, algorithm in algorithms.items():
             variant = [config.variant[label]] if label in config.variant else []
-            layers = spaces.Layers(shipped, [file, *variant, flags])
-            methods[name][label] = _method(source, label, algorithm, layers, plugins)
-        said = spaces.applying([*shipped, file, flags], spaces.data_tags(source))
+            layers = spaces.Layers(defaults, presets, [file, *variant, flags])
+            names = [algorithm if isinstance(algorithm, str) else algorithm.name, label]
+            space = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers)
+            # A preset keeps DomainBed's exact draws.
+            methods[name][label] = _method(source, algorithm, space, plugins, exact=bool(presets))
+            fallbacks[name, label] = {key: s.default for key, s in space.settings.items()}
+        said = spaces.applying([*defaults, *presets, file, flags], spaces.data_tags(source))
         rules = [layer.select for layer in said if layer.select]
         datasets[name] = _dataset(source, config, reading, rules[-1] if rules else None)
         runs += _runs(config, source, datasets[name], methods[name])
 
     _check_keys(file, flags, config, algorithms, methods)
     spec = StudySpec(
+        first_format=FORMAT,
         seed=config.seed or 0,
+        strategy=config.strategy or "random",
         data_dir=data_dir,
         datasets=datasets,
         methods=methods,
         runs=tuple(runs),
     )
-    return Plan(spec, sources, plugins, optional)
+    return Plan(spec, sources, plugins, optional, fallbacks)
 
 
 def _sources(config: Config, options: DataOptions, data: Any) -> dict[str, Source]:
@@ -134,13 +145,12 @@ def _sized(source: Source) -> Layer:
 
 def _method(
     source: Source,
-    label: str,
     algorithm: str | Plugin,
-    layers: spaces.Layers,
+    space: spaces.Space,
     plugins: dict[str, Plugin],
+    exact: bool,
 ) -> Method:
-    names = [algorithm if isinstance(algorithm, str) else algorithm.name, label]
-    ranges, grid, follows = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers)
+    ranges = dict(space.ranges)
     model, weights = str(ranges["model"].default), ranges.get("weights", Range(None)).default
     if is_plugin(model):
         plugin = read_plugin(model)
@@ -149,13 +159,20 @@ def _method(
         raise UserError(f"The model {model} needs images. For a table, use mlp or your own.")
     if isinstance(weights, str) and (path := user_path(weights)).exists():
         ranges["weights"] = dataclasses.replace(ranges["weights"], default=str(path.resolve()))
-    name = algorithm if isinstance(algorithm, str) else algorithm.stored
-    return Method(algorithm=name, space=ranges, grid=grid, follows=follows)
+    return Method(
+        algorithm=algorithm if isinstance(algorithm, str) else algorithm.stored,
+        space=ranges,
+        grid=space.grid,
+        follows=space.follows,
+        few={} if exact else space.few(),
+        given=tuple(sorted(space.given)),
+    )
 
 
 def _dataset(source: Source, config: Config, reading: dict[str, Any], rule: Rule | None) -> Dataset:
     return Dataset(
         record_name=source.record_name,
+        seed_name=None if source.benchmark else "data",  # a file's name must change no result
         location=source.location,
         domains=source.domains,
         rule=rule or ("ood-validation" if source.validation_domain else "training-domain"),
@@ -209,7 +226,7 @@ def _check_keys(
                 reached.setdefault(name, {}).update(by_label[label].space)
     _known([flags], reached)
 
-    anywhere = declared(RunSettings) | declared(spaces.DataSettings)
+    anywhere = declared(RunSettings) | declared(FrozenSettings) | declared(spaces.DataSettings)
     anywhere |= {name: s for kind in MODELS.values() for name, s in declared(kind).items()}
     named = [read_plugin(name) for name in file.algorithm or () if is_plugin(name)]
     every = {**ALGORITHMS, **{plugin.name: find_algorithm(plugin) for plugin in named}}

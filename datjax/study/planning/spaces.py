@@ -12,14 +12,22 @@ from datjax.models import MODELS, Perceptron
 from datjax.plugins import is_plugin
 from datjax.settings import Range, Setting, Value, declared, hparam
 from datjax.study.planning.config import Key, Layer
-from datjax.training.settings import RunSettings
+from datjax.training.settings import FIRST_SETTINGS, FrozenSettings, RunSettings
+
+# The tables of a layer, in the order in which they apply, and the parts of a `Range` that each sets
+PARTS = {
+    "search": ["search"],
+    "default": ["default"],
+    "grid": ["default", "search"],
+    "set": ["default", "search"],
+}
 
 
 @dataclass(frozen=True)
 class DataSettings:
     """The fields of `DataOptions` that can differ between the runs of a study."""
 
-    image_size: int = hparam(224, low=8, high=1024)
+    image_size: int = hparam(224, static=True, low=8, high=1024)
     center_crop: bool = hparam(False)
     tint: float = hparam(0.05, high=0.8)
     grey: bool = hparam(False)
@@ -27,14 +35,26 @@ class DataSettings:
 
 
 class Layers(NamedTuple):
-    shipped: Sequence[Layer]  # these leave alone what an algorithm declares for itself
+    # The first two leave alone what an algorithm declares for itself.
+    defaults: Sequence[Layer]
+    presets: Sequence[Layer]
     users: Sequence[Layer]
 
 
 class Space(NamedTuple):
+    settings: Mapping[str, Setting]
     ranges: dict[str, Range]
     grid: dict[str, tuple[Value, ...]]
     follows: dict[str, str]
+    given: set[str]  # as in `Method`
+
+    def few(self) -> dict[str, tuple[Value, ...]]:
+        """A few values from each static setting's range, since every value costs a compilation."""
+        return {
+            name: tuple(dict.fromkeys(map(setting.from_draw, search.few())))
+            for name, setting in self.settings.items()
+            if setting.static and (search := self.ranges[name].search) and search.kind != "choice"
+        }
 
 
 def data_tags(source: Source) -> list[str]:
@@ -53,12 +73,12 @@ def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:
 
 def model_settings(model: str, frozen: bool) -> dict[str, Setting]:
     own = declared(MODELS[model]) if model in MODELS else {}
-    if not frozen:
-        return own
-    if "weights" not in own:
+    if frozen and "weights" not in own:
         pretrained = [name for name, kind in MODELS.items() if "weights" in declared(kind)]
         raise UserError(f"--frozen needs a pretrained model: {', '.join(pretrained)}.")
-    return {"weights": own["weights"], **declared(Perceptron)}
+    if frozen:
+        own = {"weights": own["weights"], **declared(FrozenSettings), **declared(Perceptron)}
+    return {name: dataclasses.replace(setting, static=True) for name, setting in own.items()}
 
 
 def data_settings(source: Source) -> dict[str, Setting]:
@@ -79,11 +99,11 @@ def resolve(source: Source, hparams: type[HParams], names: Sequence[str], layers
     model, frozen = _network(source, names, layers)
     common, own = declared(HParams), declared(hparams)
     others = general | model_settings(model, frozen) | data_settings(source)
-    if taken := own.keys() & others.keys():
+    if taken := own.keys() & others.keys() & FIRST_SETTINGS:
         raise UserError(f"{names[0]} cannot name a setting {min(taken)}: every run has that one.")
     kept = [name for name, setting in own.items() if setting != common.get(name)]
     tags += [model, "frozen"] if frozen else [model]
-    space = _apply(own | others, kept, names, layers, tags)
+    space = _apply(own | others | own, kept, names, layers, tags)
     space.ranges.update(model=Range(model), frozen=Range(frozen))
     return space
 
@@ -96,17 +116,15 @@ def _network(source: Source, names: Sequence[str], layers: Layers) -> tuple[str,
     }
     # The recommended frozen model gives way to any sign that the user wants to train a network.
     for extra in ([] if asked & {"model", "weights", "augment"} else ["recommended"], []):
-        ranges, grid, _ = _apply(
+        space = _apply(
             {n: settings[n] for n in ("model", "frozen")}, (), names, layers, tags + extra
         )
-        if ranges["frozen"].default:
+        model, frozen = str(space.ranges["model"].default), bool(space.ranges["frozen"].default)
+        if frozen:
             break
-    if grid or any(values.search for values in ranges.values()):
+    if space.grid or any(values.search for values in space.ranges.values()):
         raise UserError("model and frozen cannot be searched. Make a variant for each value.")
-    model = str(ranges["model"].default)
-    return model if is_plugin(model) else choose(model, MODELS, "model"), bool(
-        ranges["frozen"].default
-    )
+    return model if is_plugin(model) else choose(model, MODELS, "model"), frozen
 
 
 def _apply(
@@ -116,7 +134,7 @@ def _apply(
     layers: Layers,
     tags: Sequence[str],
 ) -> Space:
-    space = Space({}, {}, {})
+    space = Space(settings, {}, {}, {}, set())
     spelling, meant = {plain(name): name for name in settings}, set(map(plain, names))
 
     def current(name: str) -> Range:
@@ -127,25 +145,28 @@ def _apply(
             return current(setting.like)
         return Range(setting.parse(setting.default), setting.search)
 
-    for shipped, group in ((True, layers.shipped), (False, layers.users)):
+    for group in layers:
         for layer in applying(group, tags):
             for how, (target, key), value in _entries(layer):
                 name = spelling.get(plain(key))
-                reaches = plain(target) in meant if target else not (shipped and name in kept)
+                reaches = (
+                    plain(target) in meant if target else group is layers.users or name not in kept
+                )
                 if name and reaches:
                     space.ranges[name] = _changed(settings[name], current(name), how, value)
                     space.grid.pop(name, None)
+                    if group is not layers.defaults:
+                        space.given.update(f"{name}.{part}" for part in PARTS[how])
                     if how == "grid":
                         space.grid[name] = tuple(dict.fromkeys(map(settings[name].parse, value)))
     untouched = (setting for name, setting in settings.items() if name not in space.ranges)
     follows = {s.name: s.like for s in untouched if s.like and s.like in space.grid}
-    return Space({name: current(name) for name in settings}, space.grid, follows)
+    return space._replace(ranges={name: current(name) for name in settings}, follows=follows)
 
 
 def _entries(layer: Layer) -> list[tuple[str, Key, Any]]:
     """A key for one algorithm comes after, and so overrides, the same key for all."""
-    kinds = ("search", "default", "grid", "set")
-    entries = [(how, key, value) for how in kinds for key, value in getattr(layer, how).items()]
+    entries = [(how, key, value) for how in PARTS for key, value in getattr(layer, how).items()]
     return sorted(entries, key=lambda entry: entry[1][0] is not None)
 
 

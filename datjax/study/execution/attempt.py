@@ -1,0 +1,165 @@
+"""One run in the hands of a worker: training it, and the files that this leaves."""
+
+import json
+import logging
+import shutil
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datjax.algorithms import record_name
+from datjax.errors import UserError
+from datjax.files import write_text
+from datjax.progress import counting, duration
+from datjax.study import records, selection
+from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.keeping import discard_beaten, keep_model
+from datjax.study.records import CHECKPOINTS, DONE, RECORDS, STOPPED, Record, Result
+from datjax.study.spec import Run, StudySpec
+from datjax.timing import phase
+from datjax.training import hosts
+from datjax.training.evaluation import majority_scores
+from datjax.training.loop import Diverged, Hooks, Job, Training
+
+log = logging.getLogger(__name__)
+
+
+class Failure(NamedTuple):
+    cause: str
+    out_of_memory: bool
+
+
+def train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> Failure | None:
+    """A run's own failure is recorded and returned. One that would stop every run is raised."""
+    folder, name = study / run.name, builder.spec.title(run)
+    for leftover in (folder / DONE, folder / STOPPED, *folder.glob("**/.*.partial")):
+        leftover.unlink(missing_ok=True)
+    hosts.from_leader({"run": run.model_dump_json(), "until": until})
+    try:
+        _train(study, builder, run, until)
+        return None
+    except Diverged as error:
+        log.warning("%s diverged: %s", name, error)
+        _stop(folder, status="diverged", cause=str(error), step=error.step)
+        return None
+    except (OSError, UserError):
+        raise
+    except Exception as error:
+        failure = _failure(error)
+        write_text(folder / "err.txt", "".join(traceback.format_exception(error)))
+    log.warning("%s failed: %s", name, failure.cause)
+    _stop(folder, status="failed", time=time.time(), **failure._asdict())
+    if hosts.several():
+        raise ChildProcessError("After a failed run, the hosts are no longer in step")
+    return failure
+
+
+def prune(result: Result) -> None:
+    _stop(result.folder, status="pruned")
+
+
+@phase("saving")
+def _stop(folder: Path, **outcome: Any) -> None:
+    write_text(folder / STOPPED, json.dumps(outcome) + "\n")
+    if outcome["status"] != "failed":
+        shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+
+
+def _failure(error: Exception) -> Failure:
+    first_line = str(error).strip().partition("\n")[0][:300]
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in first_line:
+        remedy = "lower batch_size or image_size, or pass --stream"
+        return Failure(f"out of memory; {remedy} ({first_line})", out_of_memory=True)
+    return Failure(f"{type(error).__name__}: {first_line}", out_of_memory=False)
+
+
+def _train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> None:
+    began, folder, machine = time.monotonic(), study / run.name, builder.machine
+    job, model_spec = builder.job(run)
+    constant = {"hparams": builder.values(run), "args": _arguments(builder, run, job)}
+
+    def on_records(found: list[Record], new: int) -> None:
+        records.write_records(folder / RECORDS, (record | constant for record in found))
+        if machine.tensorboard:
+            _write_curves(folder, found[-new:])
+
+    with counting(builder.spec.title(run), job.settings.steps) as on_step:
+        rank = _ranking(study, builder.spec, run, until)
+        hooks = Hooks(rank, on_step, on_records, folder / CHECKPOINTS, machine.checkpoint_every)
+        training = Training(job, hooks)
+        training.run(until)
+    if until or machine.keep == "all":
+        training.save()
+    if until:
+        return
+
+    with phase("saving"):
+        keep_model(study, builder, run, model_spec, training)
+        y, classes = job.loader.examples.y, len(model_spec.classes)
+        trained_on = y[np.concatenate(job.sampler.rows)]
+        outcome = {
+            "records": len(training.progress.records),
+            "seconds": round(time.monotonic() - began, 2),
+            "devices": str(builder.placement),
+            "keep": machine.keep,
+            "baseline": majority_scores(trained_on, classes, y, job.splits, job.metric),
+        }
+        write_text(folder / DONE, json.dumps(outcome, sort_keys=True) + "\n")
+        if machine.keep != "all":
+            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+        discard_beaten(study, builder.spec, run)
+    log.info("%s: done in %s", builder.spec.title(run), duration(time.monotonic() - began))
+
+
+def _ranking(
+    study: Path, spec: StudySpec, run: Run, until: int | None
+) -> Callable[[Record], float | None]:
+    """Makes the engine keep the checkpoint that the data set's rule will choose."""
+    dataset = spec.datasets[run.dataset]
+    if run.kind == "pair":
+        return lambda record: None
+    if dataset.rule in selection.AT_THE_END:
+        return lambda record: record["step"]
+    pairs = selection.pair_runs(dataset, run).values() if dataset.rule == "leave-one-out" else ()
+    results = [records.read_result(study, pair) for pair in pairs]
+    for pair in results:
+        if pair.status not in ("done", "diverged") and (pair.status == "failed" or not until):
+            raise RuntimeError(f"its checkpoint is chosen by {pair.run.name}, which has not ended")
+    return selection.validator(dataset.rule, dataset, run, results)
+
+
+def _arguments(builder: JobBuilder, run: Run, job: Job) -> dict[str, Any]:
+    """As DomainBed's scripts expect them."""
+    return {
+        "algorithm": record_name(run.method),
+        "checkpoint_freq": job.settings.interval,
+        "data_dir": None,
+        "dataset": builder.spec.datasets[run.dataset].record_name,
+        "holdout_fraction": job.settings.holdout,
+        "hparams": None,
+        "hparams_seed": run.draw,
+        "output_dir": run.name,
+        "save_model_every_checkpoint": False,
+        "seed": job.sampler.seed,
+        "skip_model_save": builder.machine.keep == "none",
+        "steps": job.settings.steps,
+        "task": "domain_generalization",
+        "test_envs": list(run.test_envs),
+        "trial_seed": run.trial,
+        "uda_holdout_fraction": 0,
+        "val_envs": list(run.val_envs),
+    }
+
+
+def _write_curves(folder: Path, found: list[Record]) -> None:
+    from tensorboardX import SummaryWriter
+
+    with SummaryWriter(str(folder), filename_suffix=f".{found[0]['step']}") as writer:
+        for record in found:
+            for name, value in record.items():
+                if value is not None and name != "step":
+                    writer.add_scalar(name, value, record["step"])

@@ -1,0 +1,49 @@
+"""Which runs' models stay on disk."""
+
+from pathlib import Path
+
+from datjax.inference.saved import SavedModel, without_needless_code, write_model
+from datjax.study import records, selection
+from datjax.study.execution.jobs import JobBuilder, pretrained
+from datjax.study.records import MODEL, StoredStudy
+from datjax.study.spec import Run, StudySpec
+from datjax.training.flatten import to_arrays
+from datjax.training.loop import Training
+from datjax.training.model_spec import ModelSpec
+
+
+def keep_model(
+    study: Path, builder: JobBuilder, run: Run, model_spec: ModelSpec, training: Training
+) -> None:
+    if builder.machine.keep == "none" or not training.best:
+        return
+    dataset = builder.spec.datasets[run.dataset]
+    origin = {
+        "dataset": run.dataset,
+        "method": run.method,
+        "test_domains": [dataset.domains[env] for env in run.test_envs],
+        "draw": run.draw,
+        "trial": run.trial,
+        "step": training.progress.best_step,
+        "rule": dataset.rule,
+    }
+    frozen = {"backbone": pretrained(model_spec)} if model_spec.feature_scaling else {}
+    model = SavedModel(model_spec, training.best | to_arrays(frozen), origin)
+    write_model(study / run.name / MODEL, without_needless_code(model))
+
+
+def discard_beaten(study: Path, spec: StudySpec, run: Run) -> None:
+    """Deletes the models of the draws that have lost, unless they were trained to be kept."""
+    numbers = {other.draw for other in spec.runs if other.method == run.method}
+    draws = (run.model_copy(update={"draw": number}) for number in numbers)
+    kept = [draw for draw in draws if (study / draw.name / MODEL).exists()]
+    if len(kept) < 2:
+        return
+    dataset = spec.datasets[run.dataset]
+    pairs = [pair for draw in kept for pair in selection.pair_runs(dataset, draw).values()]
+    needed = kept + pairs * (dataset.rule == "leave-one-out")
+    results = [records.read_result(study, other) for other in needed]
+    winners = [chosen.result for chosen in selection.select(StoredStudy(study, spec, results))]
+    for result in results:
+        if winners and result not in winners and result.outcome.get("keep") == "best":
+            (result.folder / MODEL).unlink(missing_ok=True)

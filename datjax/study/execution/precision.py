@@ -1,0 +1,49 @@
+"""What `precision=auto` means in one study: whatever it meant where the study first trained."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from datjax.files import Lock
+from datjax.study.spec import Run, StudySpec, read_spec, write_spec
+from datjax.training.precision import fastest_precision
+
+FROZEN = " (frozen)"
+
+
+def settle(study: Path, runs: Iterable[Run], device: Any) -> StudySpec:
+    """The study, once it records a precision for each network of `runs`.
+
+    The process that trains does this, since the one that plans may be on a login node.
+    """
+    with Lock(study / ".lock"):
+        spec = read_spec(study)
+        one_of_each = {(run.dataset, run.method): run for run in runs}.values()
+        fastest = {
+            name: fastest_precision(
+                device, name.removesuffix(FROZEN), training=setting == "precision"
+            )
+            for run in one_of_each
+            for setting, name in _networks(spec.values(run)).items()
+        }
+        if spec.first_format > 1 and fastest.keys() - spec.auto_precision.keys():
+            spec = spec.model_copy(update={"auto_precision": fastest | spec.auto_precision})
+            write_spec(study, spec)
+    return spec
+
+
+def resolved(settings: Mapping[str, Any], auto: Mapping[str, str]) -> dict[str, str]:
+    """Those of a run's precisions that are `auto`. A backbone follows a `precision` that is not."""
+    said = settings["precision"]
+    return {
+        setting: auto.get(name, said) if said == "auto" else said
+        for setting, name in _networks(settings).items()
+        if settings.get(setting) == "auto"
+    }
+
+
+def _networks(settings: Mapping[str, Any]) -> dict[str, str]:
+    """By the setting that holds its precision."""
+    if settings["frozen"]:
+        return {"precision": "mlp", "backbone_precision": settings["model"] + FROZEN}
+    return {"precision": settings["model"]}

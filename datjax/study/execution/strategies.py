@@ -1,0 +1,140 @@
+"""What to train next. A strategy is a function of the records, so it resumes with no state."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from datjax.settings import declared, fill
+from datjax.study.execution.jobs import JobBuilder
+from datjax.study.records import FINAL, Result
+from datjax.study.selection import best_record, pair_runs, search_of
+from datjax.study.spec import Run
+from datjax.training.settings import RunSettings
+
+FACTOR = 3  # each rung of halving keeps a third of the draws, for three times the steps
+END, PRUNE = None, 0  # as goals
+
+Goal = int | None  # the steps to which a run must be brought
+Results = Mapping[Run, Result]  # in which a run that failed is not to be tried again
+
+
+class Strategy(NamedTuple):
+    # The brackets: sets of runs that depend on no others, and are best trained in this order
+    brackets: Callable[[JobBuilder, Sequence[Run]], list[list[Run]]]
+    # The stages of one bracket. Each is asked for only if `results` have reached those before it
+    stages: Callable[[JobBuilder, Results], Iterator[dict[Run, Goal]]]
+
+    def next_goals(self, builder: JobBuilder, results: Results) -> dict[Run, Goal]:
+        for stage in self.stages(builder, results):
+            if behind := {run: to for run, to in stage.items() if not reached(results[run], to)}:
+                return behind
+        return {}
+
+
+def reached(result: Result, goal: Goal) -> bool:
+    if goal and result.records and result.records[-1]["step"] + 1 >= goal:
+        return True
+    if result.status == "pruned":  # more draws can make room for it again
+        return goal == PRUNE
+    return result.status in (*FINAL, "failed")
+
+
+def _grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return list(groups.values())
+
+
+# Random search: every draw is trained to its end.
+
+
+def by_compiled_step(builder: JobBuilder, runs: Sequence[Run]) -> list[list[Run]]:
+    """Runs that differ only in their domains and traced settings. Trials can differ in data."""
+
+    def static(run: Run) -> Hashable:
+        own = declared(builder.algorithm(run).hparams)
+        values = builder.spec.values(run).items()
+        fixed = (item for item in values if item[0] not in own or own[item[0]].static)
+        return run.dataset, run.trial, run.method, *fixed
+
+    draws = _grouped(runs, lambda run: (run.dataset, run.method, run.draw, run.trial))
+    keys = {run: key for alike in draws for key in [static(alike[0])] for run in alike}
+    # The defaults give a first table. After them, runs on the same split share its preprocessing.
+    return [
+        sorted(group, key=lambda run: (run.draw > 0, run.test_envs))
+        for group in _grouped(runs, keys.__getitem__)
+    ]
+
+
+def _pairs_first(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
+    """A run's best checkpoint can depend on its pair runs."""
+    for pairs in (True, False):
+        yield {run: END for run in results if (run.kind == "pair") == pairs}
+
+
+# Successive halving (Jamieson and Talwalkar, 2016)
+
+
+def _by_search(builder: JobBuilder, runs: Sequence[Run]) -> list[list[Run]]:
+    """With all the study's draws, asked for or not. Searches that share pair runs stay together."""
+
+    def search(run: Run) -> Hashable:
+        shared = builder.spec.datasets[run.dataset].rule == "leave-one-out" or run.kind == "pair"
+        return (run.dataset, run.method, run.trial) if shared else search_of(run)
+
+    asked = set(map(search, runs))
+    return _grouped((run for run in builder.spec.runs if search(run) in asked), search)
+
+
+def _rungs(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
+    """Of 20 draws, all take a ninth of their steps, 7 take a third, and 3 take them all."""
+    alive = [run for run in results if run.kind != "pair"]
+    dataset = builder.spec.datasets[next(iter(results)).dataset]
+
+    def pairs_of(run: Run) -> list[Run]:
+        wanted = pair_runs(dataset, run).values() if dataset.rule == "leave-one-out" else ()
+        return [pair for pair in wanted if pair in results]
+
+    def standing(run: Run, goal: int) -> tuple[float, int]:
+        so_far = [record for record in results[run].records if record["step"] < goal]
+        best = best_record(dataset.rule, dataset, run, so_far, [results[p] for p in pairs_of(run)])
+        lasted = so_far and so_far[-1]["step"] + 1 == goal
+        return best[1] if best and lasted else -math.inf, run.draw
+
+    rungs = int(math.log(len({run.draw for run in results}) + 0.5, FACTOR))
+    for share in (FACTOR**-rung for rung in range(rungs, 0, -1)):
+        goals, spared = {}, set()
+        for run in alive:
+            goals[run], may_be_cut = _rung(builder, run, share)
+            spared |= set() if may_be_cut else {run}
+        yield {pair: goals[run] for run in alive for pair in pairs_of(run)}
+        yield goals
+        for search in _grouped((run for run in alive if run not in spared), search_of):
+            ranked = sorted(search, key=lambda run: standing(run, goals[run] or 0), reverse=True)
+            spared.update(ranked[: math.ceil(len(ranked) / FACTOR)])
+        needed = {pair for run in spared for pair in (run, *pairs_of(run))}
+        yield {cut: PRUNE for run in alive for cut in (run, *pairs_of(run)) if cut not in needed}
+        alive = [run for run in alive if run in spared]
+    if dataset.rule != "leave-one-out":  # pair runs that were added for another rule's report
+        yield {run: END for run in results if run.kind == "pair"}
+    yield {pair: END for run in alive for pair in pairs_of(run)}
+    yield dict.fromkeys(alive, END)
+
+
+def _rung(builder: JobBuilder, run: Run, share: float) -> tuple[Goal, bool]:
+    """The first evaluation after that share of the steps, and whether the run may be cut there."""
+    values, algorithm = builder.spec.values(run), builder.algorithm(run)
+    settings = fill(RunSettings, values)
+    goal = settings.next_evaluation(max(1, int(share * settings.steps) - 1))
+    if goal >= settings.steps:
+        return END, False
+    starts = algorithm.penalty_starts(fill(algorithm.hparams, values))
+    return goal, not any(goal <= start < settings.steps for start in starts)
+
+
+STRATEGIES = {
+    "random": Strategy(by_compiled_step, _pairs_first),
+    "halving": Strategy(_by_search, _rungs),
+}
