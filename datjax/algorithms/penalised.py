@@ -52,11 +52,15 @@ def penalised_step(
     return descend(hp, state, loss)
 
 
+def _values(names: list[str], hp: HParams) -> list[int]:
+    return [getattr(hp, name) for name in names]
+
+
 def from_penalties(
     hparams: type[HParams], penalties: Mapping[str, Penalty], separately: bool = False, **rest: Any
 ) -> Algorithm:
     starts = [penalty.start for penalty in penalties.values() if penalty.start]
-    rest.setdefault("penalty_starts", lambda hp: [getattr(hp, name) for name in starts])
+    rest.setdefault("penalty_starts", functools.partial(_values, starts))
     return Algorithm(hparams, functools.partial(penalised_step, penalties, separately), **rest)
 
 

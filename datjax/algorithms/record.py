@@ -23,6 +23,19 @@ def predict_logits(task: Task, hp: Any, params: PyTree, stats: PyTree, x: Array)
     return network(task, params, stats, None)(x)[0]
 
 
+# Named, unlike lambdas, so that an algorithm can be pickled.
+def no_draws(task: Task, hp: Any, key: Array) -> PyTree:
+    return ()
+
+
+def no_objection(task: Task, hp: Any) -> str | None:
+    return None
+
+
+def no_starts(hp: Any) -> Sequence[int]:
+    return ()
+
+
 class Refresh(NamedTuple):
     """Work between steps that is too rare and too large to be part of one. Compiled apart."""
 
@@ -40,18 +53,19 @@ class Algorithm(NamedTuple):
     step: Callable[..., tuple[TrainState, Metrics]]
     init: Callable[[Task, Any, Array], TrainState] = init_state
     # (task, hp, key) -> the step's randomness, kept apart so that a test can pass its own
-    draw: Callable[[Task, Any, Array], PyTree] = lambda task, hp, key: ()
+    draw: Callable[[Task, Any, Array], PyTree] = no_draws
     # (task, hp, params, stats, x) -> logits
     predict: Callable[..., Array] = predict_logits
     # Where a prediction depends on its batch: evaluate one domain at a time in batches of this size
     eval_batch: int | None = None
     refresh: Refresh | None = None
     # Before training: raises UserError where the algorithm cannot work, or returns a warning
-    check: Callable[[Task, Any], str | None] = lambda task, hp: None
+    check: Callable[[Task, Any], str | None] = no_objection
     # (task, hp, extra) -> each domain's additive δ as `[domain, ...]`, saved with the model
     deltas: Callable[[Task, Any, PyTree], Array] | None = None
     # hp -> the steps at which its penalties start. Halving cuts no draw before those in the run
-    penalty_starts: Callable[[Any], Sequence[int]] = lambda hp: ()
+    penalty_starts: Callable[[Any], Sequence[int]] = no_starts
+    name: str | None = None
 
 
 def take_step(

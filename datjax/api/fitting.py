@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from datjax.algorithms import Algorithm
 from datjax.api.model import Model
 from datjax.data.memory import original_labels
 from datjax.data.options import DEFAULTS
@@ -24,7 +25,7 @@ def fit(
     x: Any,
     y: Any,
     domains: Any,
-    algorithm: str = "dat",
+    algorithm: str | Algorithm = "dat",
     *,
     groups: Any = None,
     draws: int = 1,
@@ -41,15 +42,16 @@ def fit(
         x: A data frame, uint8 images `[n, height, width, channel]`, or numbers `[n, ...]`.
         y: Each row's class, as a number, a boolean or text.
         domains: Each row's site, device or source.
-        algorithm: One name from `datjax list`, or FILE.py:NAME.
+        algorithm: One name from `datjax list`, FILE.py:NAME, or an `Algorithm`.
         groups: Rows that share a value, such as a patient's, stay on one side of each split.
         draws, seed, metric, select, devices: As the flags of `datjax run`.
         out: A folder in which to keep the study, without the data. The same call resumes it.
         **settings: As with `--set`: `steps=500`, `eps=0.5`, `model="mlp"`, `frozen=True`, ...
+            `model` may also be a Linen or NNX module.
     """
     data = x, y, domains, groups
-    asked = {"algorithm": algorithm, "test_domain": "none", "draws": draws, "seed": seed}
-    asked |= {"metric": metric, "select": select, "set": settings}
+    asked: dict[str, Any] = {"algorithm": algorithm, "test_domain": "none", "draws": draws}
+    asked |= {"seed": seed, "metric": metric, "select": select, "set": settings}
     plan = plan_study(Config(), parse(Config, asked, "the arguments of fit"), data=data)
     ((name, dataset),) = plan.spec.datasets.items()
     methods = list(plan.spec.methods[name])
@@ -61,7 +63,7 @@ def fit(
         folder = Path(scratch) / "study" if out is None else user_path(out)
         run_study(plan, folder, Machine(devices=devices))
         path = find_model(folder, Wanted(name, methods[0], "none", "all", seed))
-        saved = read_model(path, trust=True)  # any code in it is the caller's own
+        saved = read_model(path, trust=True, objects=plan.objects)  # the caller's own code
         labels = original_labels(saved.spec.classes, data, DEFAULTS)
         if all(isinstance(label, bool | int | float | str) for label in labels):  # JSON's types
             saved = dataclasses.replace(saved, labels=labels)

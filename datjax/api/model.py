@@ -12,6 +12,7 @@ from datjax.files import user_path
 from datjax.inference.prediction import batch_caveat, probabilities
 from datjax.inference.saved import SavedModel, read_model, write_model
 from datjax.study.finding import Wanted, find_model
+from datjax.training.model_spec import as_object
 
 
 class Model:
@@ -63,10 +64,13 @@ def load(
     trial: int | None = None,
     data: str | None = None,
     trust: bool = False,
+    code: Any = (),
 ) -> Model:
     """Opens a model's file, a run's folder, or a study, of whose models the keywords choose one.
 
     A model built from a user's own Python file holds that code, which runs only with `trust`.
+    One built from Python objects holds none: `code` is its module or its `Algorithm`, or a list.
     """
     wanted = Wanted(data, algorithm, test_domain, train_domain, trial)
-    return Model(read_model(find_model(Path(path), wanted), trust))
+    objects = list(map(as_object, code if type(code) in (list, tuple) else [code]))
+    return Model(read_model(find_model(Path(path), wanted), trust, objects))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,11 +21,13 @@ from datjax.algorithms.record import Algorithm, predict_logits
 from datjax.errors import UserError
 from datjax.files import FORMAT, check_format, replacing
 from datjax.phrases import some
-from datjax.plugins import Plugin
+from datjax.plugins import Code, Object, Plugin
 from datjax.training.flatten import Arrays, from_arrays
 from datjax.training.model_spec import ModelSpec, find_algorithm, find_featurizer, variable_shapes
 from datjax.training.settings import FIRST_SETTINGS
 from datjax.training.step import Weights
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +84,7 @@ class SavedModel:
 
 def without_needless_code(model: SavedModel) -> SavedModel:
     """A user's algorithm that predicts as ERM does is not needed to use its model."""
-    if isinstance(model.spec.algorithm, Plugin) and model.algorithm.predict is predict_logits:
+    if isinstance(model.spec.algorithm, Code) and model.algorithm.predict is predict_logits:
         return dataclasses.replace(model, spec=model.spec.model_copy(update={"algorithm": "erm"}))
     return model
 
@@ -93,14 +96,15 @@ def write_model(path: Path, model: SavedModel) -> None:
         temporary.write_bytes(safetensors.numpy.save(model.arrays, {"datjax": json.dumps(header)}))
 
 
-def read_model(path: Path, trust: bool = False) -> SavedModel:
-    """Code that the file holds is run only with `trust`."""
+def read_model(path: Path, trust: bool = False, objects: Sequence[Object] = ()) -> SavedModel:
+    """Code that the file holds is run only with `trust`. What it only names is in `objects`."""
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
             header = json.loads(file.metadata()["datjax"])
             check_format(header["format"], f"The model {path}")
             arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
         spec = ModelSpec.model_validate(_migrated(header["card"], header["format"]))
+        spec = _with_objects(spec, objects, path)
         model = SavedModel(spec, arrays, header["origin"], header.get("labels"))
         code = [part for part in (spec.algorithm, spec.model) if isinstance(part, Plugin)]
         if code and not trust:
@@ -115,6 +119,29 @@ def read_model(path: Path, trust: bool = False) -> SavedModel:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{path} is damaged, or is no model of datjax ({cause}).") from None
     return model
+
+
+def _with_objects(spec: ModelSpec, objects: Sequence[Object], path: Path) -> ModelSpec:
+    for role, needed in {"algorithm": spec.algorithm, "model": spec.model}.items():
+        if not isinstance(needed, Object):
+            continue
+        fitting = [o for o in objects if isinstance(o.value, Algorithm) == (role == "algorithm")]
+        same = [given for given in fitting if given.digest == needed.digest]
+        if not same and len(fitting) != 1:
+            raise UserError(
+                f"{path} needs its {role} {needed.name}, a Python object that no file can hold. "
+                "Define it, and pass it in Python: datjax.load(path, code=OBJECT), or a list of "
+                "an algorithm and a model. For the commands, train with FILE.py:NAME."
+            )
+        if not same:  # which another version of Python is enough to cause
+            log.warning(
+                "This %s differs from the %s that was trained, so predictions may too.",
+                role,
+                needed.name,
+            )
+        found = dataclasses.replace((same or fitting)[0], name=needed.name)
+        spec = spec.model_copy(update={role: found})
+    return spec
 
 
 def _migrated(spec: dict[str, Any], format: int) -> dict[str, Any]:

@@ -1,18 +1,15 @@
 """The featurizers by name, each with its settings."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol
 
 from flax import linen as nn
 from jax.typing import DTypeLike
 
-from datjax.errors import UserError
 from datjax.models.dinov2 import DinoV2
 from datjax.models.mlp import MLP
 from datjax.models.mnist_cnn import MnistCNN
 from datjax.models.resnet import ResNet
-from datjax.plugins import Plugin
 from datjax.settings import hparam
 
 
@@ -82,19 +79,3 @@ MODELS: dict[str, type[Architecture]] = {
     "resnet50": ResNet50,
     "dinov2-small": DinoV2Small,
 }
-
-
-def own_featurizer(plugin: Plugin, dtype: DTypeLike | None) -> nn.Module:
-    """A user's Linen module, or its class. One with a `dtype` field gets the run's precision."""
-    found = plugin.load()
-    try:
-        module = found() if isinstance(found, type) else found
-    except TypeError as error:
-        raise UserError(f"{plugin.name} needs a default for each of its fields: {error}") from None
-    if not isinstance(module, nn.Module):
-        raise UserError(
-            f"{plugin.name} in {plugin.file_name} must be a flax.linen.Module whose "
-            "__call__(x, train) returns [example, feature]."
-        )
-    has_dtype = any(field.name == "dtype" for field in dataclasses.fields(module))
-    return module.clone(dtype=dtype) if has_dtype and dtype is not None else module

@@ -15,15 +15,17 @@ from datjax.algorithms.base import HParams, Task
 from datjax.algorithms.record import Algorithm
 from datjax.data.preprocessing import ArrayPreprocessing, Preprocessing
 from datjax.errors import UserError
-from datjax.models import MODELS, Perceptron, own_featurizer
+from datjax.models import MODELS, Perceptron
+from datjax.models.own import own_featurizer
 from datjax.models.weights import find_weights, load_pretrained
-from datjax.plugins import Plugin
+from datjax.plugins import Code, Object, failure
+from datjax.plugins.digests import digest
 from datjax.settings import declared, fill
 
 
 class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
-    algorithm: str | Plugin
-    model: str | Plugin
+    algorithm: str | Code
+    model: str | Code
     settings: dict[str, Any]  # of the run, the model and the data
     algorithm_settings: dict[str, Any]
     preprocessing: Preprocessing
@@ -62,22 +64,41 @@ def by_owner(algorithm: Algorithm, values: Mapping[str, Any]) -> dict[str, Any]:
     return {"settings": rest, "algorithm_settings": own}
 
 
-def find_algorithm(algorithm: str | Plugin) -> Algorithm:
+def as_object(value: Any) -> Object:
+    """A user's algorithm or model with its identity, in which an algorithm's name has no part."""
+    if isinstance(value, Algorithm):
+        name, content = value.name or "own", value._replace(name=None)
+    else:
+        made_by = value.func if isinstance(value, functools.partial) else value
+        name, content = getattr(made_by, "__name__", type(made_by).__name__), value
+    try:
+        return Object(name, digest(content), value)
+    except Exception as error:  # it may hold anything, and its imports are run
+        raise UserError(failure(Object(name, ""), error)) from error
+
+
+def find_algorithm(algorithm: str | Code) -> Algorithm:
     if isinstance(algorithm, str):
         return ALGORITHMS[algorithm]
     found = algorithm.load()
     if not isinstance(found, Algorithm):
         raise UserError(
-            f"{algorithm.name} in {algorithm.file_name} must be a datjax.algorithms.Algorithm, "
+            f"{algorithm.name} in {algorithm.title} must be a datjax.algorithms.Algorithm, "
             "such as from_penalty returns."
         )
-    return found
+    if not (isinstance(found.hparams, type) and issubclass(found.hparams, HParams)):
+        raise UserError(
+            f"The hparams of {algorithm.name} must be HParams or a subclass of it: the class "
+            "itself, not an instance."
+        )
+    # The name keeps apart, among compiled programs, the versions of a step whose globals changed.
+    return found._replace(name=algorithm.stored)
 
 
 def find_featurizer(
-    model: str | Plugin, settings: dict[str, Any], dtype: DTypeLike | None = None
+    model: str | Code, settings: dict[str, Any], dtype: DTypeLike | None = None
 ) -> nn.Module:
-    if isinstance(model, Plugin):
+    if not isinstance(model, str):
         return own_featurizer(model, dtype)
     return fill(MODELS[model], settings).build(dtype)
 
@@ -85,7 +106,7 @@ def find_featurizer(
 @functools.lru_cache(maxsize=64)
 def variable_shapes(featurizer: nn.Module, input_shape: tuple[int, ...]) -> dict[str, Any]:
     """Also checks, without computing anything, that the featurizer takes such inputs."""
-    name = type(featurizer).__name__
+    name = (featurizer.name or type(featurizer).__name__).rpartition(":")[2]
     try:
         features, variables = jax.eval_shape(
             lambda: featurizer.init_with_output(

@@ -191,7 +191,7 @@ def test_code_in_a_model_runs_only_with_trust(datjax, table, tmp_path):
     file.write_text(PLUGIN.format(mark=str(mark)))
     settings = "--model", f"{file}:Net", "--steps", 20, "--set", "lr=0.02", "eval_every=10"
     datjax("run", "--data", table, *COLUMNS, *ERM, *settings, "--out", out)
-    file.unlink(), mark.unlink(), plugins._module.cache_clear()
+    file.unlink(), mark.unlink(), plugins.importing.run.cache_clear()
 
     assert "--trust" in datjax("predict", out, table, status=2).err
     with pytest.raises(UserError, match="trust=True"):

@@ -1,5 +1,6 @@
 """Reading the data and trying each method on it, so that bad input stops a study at once."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from datjax.algorithms.base import Batch, HParams, Task
 from datjax.algorithms.record import Algorithm, take_step
 from datjax.data.preprocessing import ArrayPreprocessing
 from datjax.errors import UserError
-from datjax.plugins import Plugin, failure
+from datjax.plugins import Code, failure
 from datjax.settings import fill
 from datjax.study.execution.jobs import JobBuilder, pretrained
 from datjax.study.planning.plan import Plan
@@ -107,19 +108,29 @@ def _algorithm_warnings(
     spec, label = builder.spec, runs[0].method
     algorithm, task = find_algorithm(model_spec.algorithm), trained_part(model_spec)
     dataset = spec.datasets[runs[0].dataset]
+    own = [part for part in (model_spec.algorithm, model_spec.model) if isinstance(part, Code)]
     for draw, trial, domains in {(r.draw, r.trial, len(r.train_envs(dataset))) for r in runs}:
         values = spec.method(runs[0]).values(draw, trial)
         hp = fill(algorithm.hparams, values)
         if spec.strategy == "halving" and values["average"] == "swad":
             raise UserError("SWAD has one score, at its end, so --strategy halving cannot rank it.")
-        if warning := algorithm.check(dataclasses.replace(task, num_domains=domains), hp):
+        with _blamed_on(own):
+            warning = algorithm.check(dataclasses.replace(task, num_domains=domains), hp)
+        if warning:
             yield f"{label}: {warning}"
-    for part in (model_spec.algorithm, model_spec.model):
-        if isinstance(part, Plugin):
-            try:
-                _trace(algorithm, task, model_spec.hparams())
-            except Exception as error:  # a user's own code can fail in any way
-                raise UserError(failure(part.file_name, error)) from error
+    if own:
+        with _blamed_on(own):
+            _trace(algorithm, task, model_spec.hparams())
+
+
+@contextlib.contextmanager
+def _blamed_on(own: Sequence[Code]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a user's own code can fail in any way
+        if isinstance(error, UserError) or not own:
+            raise
+        raise UserError(failure(own[0], error)) from error
 
 
 def _trace(algorithm: Algorithm, task: Task, hp: HParams) -> None:
@@ -131,5 +142,9 @@ def _trace(algorithm: Algorithm, task: Task, hp: HParams) -> None:
         if "loss" not in metrics or any(jnp.ndim(value) for value in metrics.values()):
             raise ValueError("a step's metrics must be scalars, and include the loss")
         chex.assert_trees_all_equal_shapes_and_dtypes(state, after)
+        logits = algorithm.predict(task, hp, state.params, state.stats, batch.x[0])
+        if jnp.shape(logits) != (hp.batch_size, task.num_classes):
+            raise ValueError("predict must return logits, as [example, class]")
 
+    hash(algorithm)  # it is the key of its compiled step
     jax.eval_shape(first_step, hp, jax.eval_shape(jax.random.key, 0))

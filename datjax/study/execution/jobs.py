@@ -20,7 +20,7 @@ from datjax.data.sampling import make_sampler
 from datjax.data.sources import Source, find_source
 from datjax.data.splits import Split, split_domain
 from datjax.errors import UserError
-from datjax.plugins import Plugin
+from datjax.plugins import Code
 from datjax.progress import counting
 from datjax.settings import declared, fill, seed_hash
 from datjax.study.execution.machine import Machine
@@ -53,7 +53,7 @@ class JobBuilder:
     def __init__(
         self,
         spec: StudySpec,
-        plugins: Mapping[str, Plugin],
+        plugins: Mapping[str, Code],
         machine: Machine,
         sources: Mapping[str, Source] = {},
     ) -> None:

@@ -36,12 +36,13 @@ class Launcher:
     where: str  # as in "12 runs to train …"
 
 
+@jax.enable_x64(False)  # in this thread alone, so that a caller's x64 changes no result
 def run_study(plan: Plan, folder: Path, machine: Machine, began: float | None = None) -> list[Run]:
     """Trains what is missing in `folder`, and returns the runs that failed.
 
     `began` is the time from which the closing line counts.
     """
-    began = began or time.time()
+    began, machine = began or time.time(), _within_reach(plan, machine)
     if machine.dedicated:
         keep_compilations(machine.cache_dir)
     if not hosts.leading():
@@ -69,6 +70,18 @@ def run_study(plan: Plan, folder: Path, machine: Machine, began: float | None = 
     if missing:
         log.info("%s", summary(assignment.mean_seconds(time.time()) if launcher else seconds))
     return [run for run in runs if read_status(folder / run.name)[0] == "failed"]
+
+
+def _within_reach(plan: Plan, machine: Machine) -> Machine:
+    """What only this process holds cannot go to workers."""
+    data = (source for source in plan.sources.values() if source.in_memory)
+    held = [f"the object {code.name}" for code in plan.objects] + ["data in memory" for _ in data]
+    if held and (machine.launcher == "slurm" or (machine.workers or 1) > 1):
+        raise UserError(
+            f"Workers are other processes, which cannot reach {' or '.join(held)}. Leave out "
+            "workers and launcher, or name files: a path for data, and FILE.py:NAME for code."
+        )
+    return dataclasses.replace(machine, workers=1) if held else machine
 
 
 def _train_here(

@@ -8,10 +8,11 @@ from typing import Annotated, Any, TypeVar, get_args
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from datjax.algorithms import ALGORITHMS, Algorithm
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
 from datjax.metrics import Metric
-from datjax.plugins import is_plugin
+from datjax.plugins import is_code
 from datjax.settings import Distribution
 from datjax.study.spec import Rule, Strategy
 
@@ -28,6 +29,19 @@ L = TypeVar("L", bound="Layer")
 def _names(value: Any) -> Any:
     listed = value if isinstance(value, list | tuple) else [value]
     return [str(item) if isinstance(item, int | float) else item for item in listed]
+
+
+def _algorithm(value: Any) -> Any:
+    if isinstance(value, str | Algorithm):
+        return value
+    raise ValueError(
+        "must be a name, FILE.py:NAME or a datjax.algorithms.Algorithm, such as from_penalty "
+        f"returns, not {getattr(value, '__name__', None) or type(value).__name__}"
+    )
+
+
+def _algorithms(value: Any) -> Any:
+    return [value] if isinstance(value, Algorithm) else _names(value)  # it is a tuple itself
 
 
 def _keyed(table: Any) -> dict[Key, Any]:
@@ -57,6 +71,7 @@ def _one_of(choices: Any, kind: str) -> BeforeValidator:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+NameOrAlgorithm = Annotated[Any, BeforeValidator(_algorithm)]
 Keyed = BeforeValidator(_keyed)
 
 
@@ -82,6 +97,8 @@ class Layer(pydantic.BaseModel, frozen=True):
             if name in spelt:
                 raise ValueError(f"{name} is given twice")
             spelt[name] = value
+        if "variant" in cls.model_fields and isinstance(spelt.get("algorithm"), Mapping):
+            spelt |= _as_variants(spelt["algorithm"], spelt.get("variant", {}))
         short = {name: spelt.pop(name) for name in SHORTCUTS if name in spelt}
         fixed = spelt.get("set", {})
         return spelt | {"set": short | dict(fixed) if isinstance(fixed, Mapping) else fixed}
@@ -92,8 +109,23 @@ class Layer(pydantic.BaseModel, frozen=True):
         return [*self.set, *self.default, *self.search, *self.grid, *within]
 
 
+def _as_variants(labelled: Mapping[str, Any], variants: Any) -> dict[str, Any]:
+    """`algorithm = {label: algorithm}`. The label also names an object that has no name."""
+    if not isinstance(variants, Mapping) or not labelled:
+        raise ValueError("algorithm and variant must each give an algorithm for a label")
+    if twice := labelled.keys() & variants.keys():
+        raise ValueError(f"{min(twice)} is a label in both algorithm and variant")
+
+    def named(label: str, given: Any) -> Any:
+        is_own = isinstance(given, Algorithm) and given not in ALGORITHMS.values()
+        return given._replace(name=given.name or label) if is_own else given
+
+    added = {label: {"algorithm": named(label, given)} for label, given in labelled.items()}
+    return {"algorithm": [*added, *variants], "variant": added | dict(variants)}
+
+
 class Variant(Layer, frozen=True):
-    algorithm: str
+    algorithm: NameOrAlgorithm
 
 
 class Config(Layer, frozen=True):
@@ -103,7 +135,7 @@ class Config(Layer, frozen=True):
     preset: str | None = None
     data: Names | None = None
     data_dir: str | None = None
-    algorithm: Names | None = None
+    algorithm: Annotated[tuple[NameOrAlgorithm, ...], BeforeValidator(_algorithms)] | None = None
     variant: dict[str, Variant] = {}
     test_domain: Names | None = None
     train_domain: Names | None = None
@@ -163,7 +195,7 @@ def _anchored(layer: L, folder: Path) -> L:
     def place(name: Any) -> Any:
         if not isinstance(name, str) or not name or name.startswith("~"):
             return name
-        file = name.rpartition(":")[0] if is_plugin(name) else name
+        file = name.rpartition(":")[0] if is_code(name) else name
         # A bare word is a name, such as a benchmark's, even where a folder has it too.
         is_path = not file.replace("-", "_").isidentifier() and user_path(folder / file).exists()
         return str(folder / name) if is_path else name

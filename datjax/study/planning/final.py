@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from datjax.errors import UserError, choose, plain
-from datjax.plugins import is_plugin, read_stored
+from datjax.plugins import is_code, locate_stored, read_stored
 from datjax.study import archives
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.rerun import rerun_config
@@ -74,12 +74,12 @@ def check_final(domains: Sequence[str]) -> None:
 def check_code(study: StoredStudy, result: Result, trust: bool) -> None:
     """A study may come from anyone, so the code that it holds runs only with `trust`."""
     parts = study.spec.method(result.run).algorithm, result.hparams.get("model", "")
-    for part in filter(is_plugin, parts):
+    for part in filter(is_code, parts):
         archives.check_unpacked(study.folder, "your own algorithm or model")
-        plugin = read_stored(part, study.folder)
+        read_stored(part, study.folder)
         if not trust:
             raise UserError(
-                f"This would run {study.folder / plugin.stored_file}. If you trust its author, "
+                f"This would run {locate_stored(part, study.folder)}. If you trust its author, "
                 "pass --trust."
             )
 

@@ -14,9 +14,9 @@ from datjax import __version__
 from datjax.data.memory import ROLES
 from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
-from datjax.files import FORMAT, Lock, write_text
+from datjax.files import FORMAT, Lock
 from datjax.phrases import some
-from datjax.plugins import Plugin
+from datjax.plugins import Code, Plugin, read_stored, write_stored
 from datjax.settings import Range, Value
 from datjax.study.planning.plan import Plan
 from datjax.study.spec import FILE_NAME, Method, StudySpec, read_spec, write_spec
@@ -42,9 +42,11 @@ def existing(folder: Path) -> StudySpec | None:
 
 def continued(folder: Path, plan: Plan) -> Plan:
     """`plan` in the terms of the study in `folder`, unless it changes that. Nothing is written."""
-    old, asked = existing(folder), plan.spec
-    if old is None:
+    if (old := existing(folder)) is None:
         return plan
+    if old.first_format == 1 and plan.plugins:
+        plan = _with_first_names(folder, old, plan)
+    asked = plan.spec
     changes = list(_study_differences(old, asked))
     datasets, methods = dict(asked.datasets), {}
     for name, wanted in asked.methods.items():
@@ -72,6 +74,32 @@ def continued(folder: Path, plan: Plan) -> Plan:
     inherited |= {"data_dir": asked.data_dir or old.data_dir}
     spec = asked.model_copy(update=inherited | {"datasets": datasets, "methods": methods})
     return dataclasses.replace(plan, spec=spec)
+
+
+def _with_first_names(folder: Path, old: StudySpec, plan: Plan) -> Plan:
+    """Format 1 named a plug-in without its neighbours. They count once the study has copies."""
+    known = [method for by_label in old.methods.values() for method in by_label.values()]
+    used = {name for m in known for name in (m.algorithm, m.space["model"].default)}
+    first = {}
+    for name, code in plan.plugins.items():
+        if isinstance(code, Plugin) and code.neighbours:
+            alone = dataclasses.replace(code, neighbours=()).stored
+            if alone in used and read_stored(alone, folder).neighbours in ((), code.neighbours):
+                first[name] = alone
+
+    def renamed(method: Method) -> Method:
+        model = str(method.space["model"].default)
+        space = method.space | {"model": Range(first.get(model, model))}
+        algorithm = first.get(method.algorithm, method.algorithm)
+        return method.model_copy(update={"algorithm": algorithm, "space": space})
+
+    methods = {
+        name: {label: renamed(method) for label, method in by_label.items()}
+        for name, by_label in plan.spec.methods.items()
+    }
+    plugins = {first.get(name, name): code for name, code in plan.plugins.items()}
+    spec = plan.spec.model_copy(update={"methods": methods})
+    return dataclasses.replace(plan, spec=spec, plugins=plugins)
 
 
 def _joining(method: Method, former: Mapping[tuple[str, Range], Range], old: StudySpec) -> Method:
@@ -113,14 +141,13 @@ def _merged(folder: Path, asked: StudySpec) -> StudySpec:
     return old.model_copy(update=changed)
 
 
-def open_study(folder: Path, asked: StudySpec, plugins: Mapping[str, Plugin]) -> StudySpec:
+def open_study(folder: Path, asked: StudySpec, plugins: Mapping[str, Code]) -> StudySpec:
     folder.mkdir(parents=True, exist_ok=True)
     with Lock(folder / ".lock"):
         spec = _merged(folder, asked)
         write_spec(folder, spec)
-        for plugin in plugins.values():
-            (folder / plugin.stored_file).parent.mkdir(parents=True, exist_ok=True)
-            write_text(folder / plugin.stored_file, plugin.source)
+        for name, code in plugins.items():
+            write_stored(name, code, folder)
     return spec
 
 

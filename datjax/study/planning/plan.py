@@ -1,9 +1,10 @@
 """From a request to the runs that it needs. Nothing here reads a benchmark's files or compiles."""
 
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ from datjax.data.sources import BENCHMARKS, Source, find_source, memory_source
 from datjax.errors import UserError, choose, plain
 from datjax.files import FORMAT, user_path
 from datjax.models import MODELS
-from datjax.plugins import Plugin, is_plugin, read_plugin
+from datjax.plugins import Code, Object, is_code, read_plugin
 from datjax.settings import Range, Value, declared
 from datjax.study.planning import spaces
 from datjax.study.planning.config import Config, Layer, overlaid, parse, read_config, read_presets
+from datjax.study.planning.objects import Objects
 from datjax.study.planning.roles import roles
 from datjax.study.selection import pair_runs
 from datjax.study.spec import Dataset, Method, Rule, Run, StudySpec
@@ -33,22 +35,33 @@ MOST_RUNS = 200_000
 class Plan:
     spec: StudySpec
     sources: Mapping[str, Source]
-    plugins: Mapping[str, Plugin]  # by the name under which the study stores them
+    plugins: Mapping[str, Code]  # by the name under which the study stores them
     optional: frozenset[str] = frozenset()  # came with "all": left out where they cannot work
     # By data set and label: what each setting is in a study that is older than it
     declared: Mapping[tuple[str, str], Mapping[str, Value]] = dataclasses.field(
         default_factory=dict
     )
 
+    @property
+    def objects(self) -> list[Object]:
+        return [code for code in self.plugins.values() if isinstance(code, Object)]
+
 
 def plan_study(
     file: Config, flags: Config, cache_dir: Path | None = None, data: Any = None
 ) -> Plan:
     """`data` are in memory, as `memory_source` takes them, in place of any that are named."""
+    objects = Objects()
+    file, flags = objects.named(file), objects.named(flags)
+
+    @functools.cache
+    def read(name: str) -> Code:
+        return objects.found.get(name) or read_plugin(name)
+
     presets = read_presets(flags.preset or file.preset)
     config = overlaid([*presets, file, flags])
-    algorithms, optional = _algorithms(config)
-    plugins = {found.stored: found for found in algorithms.values() if isinstance(found, Plugin)}
+    algorithms, optional = _algorithms(config, read)
+    plugins = {found.stored: found for found in algorithms.values() if isinstance(found, Code)}
     data_dir = config.data_dir and str(user_path(config.data_dir).resolve())
     reading = {
         field.name: getattr(config, field.name)
@@ -68,15 +81,18 @@ def plan_study(
             layers = spaces.Layers(defaults, presets, [file, *variant, flags])
             names = [algorithm if isinstance(algorithm, str) else algorithm.name, label]
             space = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers)
+            if is_code(model := str(space.ranges["model"].default)):
+                code = read(model)
+                plugins[code.stored], space.ranges["model"] = code, Range(code.stored)
             # A preset keeps DomainBed's exact draws.
-            methods[name][label] = _method(source, algorithm, space, plugins, exact=bool(presets))
+            methods[name][label] = _method(source, algorithm, space, exact=bool(presets))
             fallbacks[name, label] = {key: s.default for key, s in space.settings.items()}
         said = spaces.applying([*defaults, *presets, file, flags], spaces.data_tags(source))
         rules = [layer.select for layer in said if layer.select]
         datasets[name] = _dataset(source, config, reading, rules[-1] if rules else None)
         runs += _runs(config, source, datasets[name], methods[name])
 
-    _check_keys(file, flags, config, algorithms, methods)
+    _check_keys(file, flags, config, algorithms, methods, read)
     spec = StudySpec(
         first_format=FORMAT,
         seed=config.seed or 0,
@@ -104,23 +120,25 @@ def _sources(config: Config, options: DataOptions, data: Any) -> dict[str, Sourc
     return sources
 
 
-def _algorithms(config: Config) -> tuple[dict[str, str | Plugin], frozenset[str]]:
+def _algorithms(
+    config: Config, read: Callable[[str], Code]
+) -> tuple[dict[str, str | Code], frozenset[str]]:
     """By label; and the labels that only "all" brought in."""
 
-    def find(name: str) -> str | Plugin:
-        return read_plugin(name) if is_plugin(name) else choose(name, ALGORITHMS, "algorithm")
+    def find(name: str) -> str | Code:
+        return read(name) if is_code(name) else choose(name, ALGORITHMS, "algorithm")
 
     variants = {label: find(variant.algorithm) for label, variant in config.variant.items()}
-    found: dict[str, str | Plugin] = {}
+    found: dict[str, str | Code] = {}
     named = config.algorithm or tuple(variants) or ("erm", "dat")
     for name in named:
         if plain(name) == "all":
             continue
-        if not is_plugin(name):
+        if not is_code(name):
             name = choose(name, {**ALGORITHMS, **variants}, "algorithm")
         algorithm = variants.get(name) or find(name)
-        label = algorithm.name if isinstance(algorithm, Plugin) and name not in variants else name
-        clash = is_plugin(name) and plain(label) in map(plain, ALGORITHMS)
+        label = algorithm.name if isinstance(algorithm, Code) and name not in variants else name
+        clash = is_code(name) and plain(label) in map(plain, ALGORITHMS)
         if clash or found.setdefault(label, algorithm) != algorithm:
             raise UserError(f"Two algorithms are both called {label!r}. Rename yours.")
     rest = {name: name for name in ALGORITHMS} if "all" in map(plain, named) else {}
@@ -143,19 +161,10 @@ def _sized(source: Source) -> Layer:
     return parse(Layer, {**quick, "on": on}, "the defaults")
 
 
-def _method(
-    source: Source,
-    algorithm: str | Plugin,
-    space: spaces.Space,
-    plugins: dict[str, Plugin],
-    exact: bool,
-) -> Method:
+def _method(source: Source, algorithm: str | Code, space: spaces.Space, exact: bool) -> Method:
     ranges = dict(space.ranges)
     model, weights = str(ranges["model"].default), ranges.get("weights", Range(None)).default
-    if is_plugin(model):
-        plugin = read_plugin(model)
-        plugins[plugin.stored], ranges["model"] = plugin, Range(plugin.stored)
-    elif source.kind == "table" and model != "mlp":
+    if source.kind == "table" and not is_code(model) and model != "mlp":
         raise UserError(f"The model {model} needs images. For a table, use mlp or your own.")
     if isinstance(weights, str) and (path := user_path(weights)).exists():
         ranges["weights"] = dataclasses.replace(ranges["weights"], default=str(path.resolve()))
@@ -215,8 +224,9 @@ def _check_keys(
     file: Config,
     flags: Config,
     config: Config,
-    algorithms: Mapping[str, str | Plugin],
+    algorithms: Mapping[str, str | Code],
     methods: Mapping[str, Mapping[str, Method]],
+    read: Callable[[str], Code],
 ) -> None:
     """A flag must reach a run. A file may also speak of what the flags have left out."""
     reached: dict[str, dict[str, Any]] = {}
@@ -228,10 +238,10 @@ def _check_keys(
 
     anywhere = declared(RunSettings) | declared(FrozenSettings) | declared(spaces.DataSettings)
     anywhere |= {name: s for kind in MODELS.values() for name, s in declared(kind).items()}
-    named = [read_plugin(name) for name in file.algorithm or () if is_plugin(name)]
+    named = [read(name) for name in file.algorithm or () if is_code(name)]
     every = {**ALGORITHMS, **{plugin.name: find_algorithm(plugin) for plugin in named}}
     for label, variant in config.variant.items():
-        own = read_plugin(variant.algorithm) if is_plugin(variant.algorithm) else None
+        own = read(variant.algorithm) if is_code(variant.algorithm) else None
         every[label] = find_algorithm(own or choose(variant.algorithm, ALGORITHMS, "algorithm"))
     possible = {name: declared(found.hparams) | anywhere for name, found in every.items()}
     _known([file], reached | possible)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from datjax.plugins import is_plugin
+from datjax.plugins import is_code, locate_stored
 from datjax.study import archives
 from datjax.study.records import Result, StoredStudy
 from datjax.study.spec import Rule
@@ -13,10 +13,10 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
     run, dataset, record = result.run, study.dataset(result), result.records[-1]
 
     def located(name: str) -> str:
-        if not is_plugin(name):
+        if not is_code(name):
             return name
         archives.check_unpacked(study.folder, "your own algorithm or model")
-        return str(study.folder.resolve() / name)
+        return locate_stored(name, study.folder.resolve())
 
     domains = {"test_domain": [dataset.domains[env] for env in run.test_envs]}
     if run.kind == "single-source":

@@ -9,7 +9,7 @@ from datjax.algorithms.base import HParams
 from datjax.data.sources import Source
 from datjax.errors import UserError, choose, plain
 from datjax.models import MODELS, Perceptron
-from datjax.plugins import is_plugin
+from datjax.plugins import is_code
 from datjax.settings import Range, Setting, Value, declared, hparam
 from datjax.study.planning.config import Key, Layer
 from datjax.training.settings import FIRST_SETTINGS, FrozenSettings, RunSettings
@@ -124,7 +124,7 @@ def _network(source: Source, names: Sequence[str], layers: Layers) -> tuple[str,
             break
     if space.grid or any(values.search for values in space.ranges.values()):
         raise UserError("model and frozen cannot be searched. Make a variant for each value.")
-    return model if is_plugin(model) else choose(model, MODELS, "model"), frozen
+    return model if is_code(model) else choose(model, MODELS, "model"), frozen
 
 
 def _apply(

@@ -1,0 +1,97 @@
+"""Naming the Python objects in a request, so that the rest of planning sees only names."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+from datjax.algorithms import ALGORITHMS, Algorithm
+from datjax.errors import UserError, plain
+from datjax.plugins import Object, is_code
+from datjax.plugins.installed import is_library
+from datjax.study.planning.config import Config, Key, L, Variant
+from datjax.training.model_spec import as_object
+
+
+class Objects:
+    """Those met so far, by the names that stand for them."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, Object] = {}
+        self._algorithms: dict[int, str] = {}
+        self._taken = {"all", *map(plain, ALGORITHMS)}
+
+    def named(self, layer: L) -> L:
+        """`layer` with a name in the place of each object."""
+        changed: dict[str, Any] = {
+            "set": self._settings(layer.set),
+            "default": self._settings(layer.default),
+            "on": {tag: self.named(inner) for tag, inner in layer.on.items()},
+        }
+        if isinstance(layer, Variant):
+            changed["algorithm"] = self._algorithm(layer.algorithm)
+        if isinstance(layer, Config):
+            listed = layer.algorithm or ()
+            given = [a.name for a in listed if isinstance(a, Algorithm)]
+            given += [a.rpartition(":")[2] for a in listed if isinstance(a, str) and is_code(a)]
+            self._taken.update(plain(name) for name in given if name)
+            changed["algorithm"] = layer.algorithm and tuple(map(self._algorithm, listed))
+            changed["variant"] = {label: self.named(v) for label, v in layer.variant.items()}
+        return layer.model_copy(update=changed)
+
+    def _settings(self, values: dict[Key, Any]) -> dict[Key, Any]:
+        return values | {
+            key: self._add(as_object(value))
+            for key, value in values.items()
+            if plain(key[1]) == "model" and callable(value)
+        }
+
+    def _algorithm(self, algorithm: str | Algorithm) -> str:
+        if isinstance(algorithm, str):
+            return algorithm
+        for name, built_in in ALGORITHMS.items():
+            if algorithm == built_in:
+                return name
+        if id(algorithm) not in self._algorithms:
+            if plain(algorithm.name or "") in map(plain, ALGORITHMS):
+                raise UserError(f"Two algorithms are both called {algorithm.name!r}. Rename yours.")
+            name = algorithm.name or self._free(_suggested_name(algorithm))
+            self._algorithms[id(algorithm)] = self._add(as_object(algorithm._replace(name=name)))
+        return self._algorithms[id(algorithm)]
+
+    def _free(self, wanted: str) -> str:
+        names = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
+        name = next(name for name in names if plain(name) not in self._taken)
+        self._taken.add(plain(name))
+        return name
+
+    def _add(self, found: Object) -> str:
+        self.found[found.stored] = found
+        return found.stored
+
+
+def _suggested_name(algorithm: Algorithm) -> str:
+    """Its variable's, like the NAME of FILE.py:NAME. Else that of its penalty, step or settings."""
+    functions = [f for f in _functions(algorithm) if not is_library(f.__module__ or "__main__")]
+    for scope in (*(f.__globals__ for f in functions), vars(sys.modules["__main__"])):
+        names = [key for key, value in scope.items() if value is algorithm and key[0] != "_"]
+        if names:  # in `for method in (Spread, Gap)`, two variables hold it
+            return min(names, key=str.islower)
+    telling = (f.__name__ for f in functions if f.__name__ not in ("<lambda>", *Algorithm._fields))
+    settings = getattr(algorithm.hparams, "__name__", "").removesuffix("HParams")
+    return next(telling, settings.removesuffix("Params") or "own")
+
+
+def _functions(value: Any) -> Iterator[FunctionType]:
+    match value:
+        case FunctionType():
+            yield value
+        case functools.partial():
+            yield from _functions((value.func, *value.args))
+        case dict():
+            yield from _functions(tuple(value.values()))
+        case tuple():
+            for part in value:
+                yield from _functions(part)
