@@ -130,7 +130,7 @@ def device_seconds(job: Job, window: int) -> tuple[float, float]:
         began = time.perf_counter()
         for _ in range(calls):
             batches = Steps(examples, steps[0])
-            carry, _ = call(advance, job.program, *given, carry, batches, steps[1], donate=3)
+            carry, _ = call(advance, job.program, *given, carry, batches, steps[1], donate=(3,))
         jax.block_until_ready(carry)
         stepped = time.perf_counter()
         evaluator.logits(training.hp, carry.weights, pause=lambda: None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import math
 import typing
@@ -35,10 +36,11 @@ class Distribution:
         point = low + (high - low) * quantile
         return {"log10": 10, "log2": 2}[self.kind] ** point if self.kind != "uniform" else point
 
-    def sample(self, random: np.random.RandomState) -> Any:
+    def sample(self, name: str, draw: int, trial: int) -> Any:
+        """Each name has its own stream, so a new setting changes no other."""
         if self.kind == "choice":
-            return self.values[random.choice(len(self.values))]
-        return self.at(random.random_sample())
+            return self.values[_random(name, draw, trial, len(self.values))]
+        return self.at(_random(name, draw, trial, None))
 
     def few(self) -> list[Any]:
         """The middle of each third. In `log2`, the nearest power of two, if that lies within."""
@@ -164,6 +166,7 @@ class Setting:
         raise UserError(f"{self.name} must be {wanted} from {low:g} to {upper:g}, not {value!r}.")
 
 
+@functools.lru_cache(maxsize=256)
 def declared(holder: type) -> dict[str, Setting]:
     """The settings of a dataclass. A field `lambda_` is the setting `lambda`."""
     kinds = typing.get_type_hints(holder)
@@ -194,14 +197,19 @@ def seed_hash(*arguments: Any) -> int:
     return int(digest, 16) % 2**31
 
 
+@functools.lru_cache(maxsize=2**16)  # seeding is slow, and every test domain asks again
+def _random(name: str, draw: int, trial: int, choices: int | None) -> Any:
+    random = np.random.RandomState(seed_hash(seed_hash(draw, trial), name))
+    return random.choice(choices) if choices else random.random_sample()
+
+
 def draw_values(space: Mapping[str, Range], draw: int, trial: int) -> dict[str, Any]:
-    """DomainBed's draw. Each name has its own stream, so a new setting changes no other."""
+    """DomainBed's draw."""
     values = {}
     for name, values_of in space.items():
         values[name] = values_of.default
         if draw and values_of.search:
-            random = np.random.RandomState(seed_hash(seed_hash(draw, trial), name))
-            value = values_of.search.sample(random)
+            value = values_of.search.sample(name, draw, trial)
             whole = type(values_of.default) is int and value is not None
             values[name] = int(value) if whole else value
     return values

@@ -60,7 +60,9 @@ class Dense(nn.Module):
         x, fan_in = cast(x, self.dtype), x.shape[-1]
         kernel = parameter(self, "kernel", self.kernel_init, fan_in, self.features)
         bias = parameter(self, "bias", self.bias_init or default_bias_init(fan_in), self.features)
-        return x @ kernel.astype(x.dtype) + per_channel(bias, x)
+        # The bias's gradient is a sum, which in bfloat16 is coarse, and on a CPU slow.
+        y = widen(x @ kernel.astype(x.dtype))
+        return (y + per_channel(bias, y)).astype(x.dtype)
 
 
 class Conv(nn.Module):

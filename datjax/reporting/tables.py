@@ -146,8 +146,8 @@ def _halving_notes(board: Leaderboard) -> Iterator[str]:
     results = [result for row in board.rows for result in row.average.results]
     if pruned := sum(result.status == "pruned" for result in results):
         yield (
-            f"Successive halving stopped {pruned:,} of {counted(len(results), 'run')} early, by the rule "
-            f"{board.dataset.rule}. The choice is among the others."
+            f"Successive halving stopped {pruned:,} of {counted(len(results), 'run')} early, "
+            f"by the rule {board.dataset.rule}. The choice is among the others."
         )
 
 

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
@@ -23,25 +23,30 @@ class Static(Protocol):
     def placement(self) -> Placement: ...
 
 
-def call(function: Callable[..., Any], static: Static, *arguments: Any, donate: int = -1) -> Any:
-    """`function(static, *arguments)`. The argument at `donate`, if any, is updated in place."""
-    return compiled(function, static, *arguments, donate=donate)(*arguments)
+class Options(NamedTuple):
+    donate: tuple[int, ...] = ()  # the arguments that are updated in place
+    once: bool = False  # it runs so seldom that optimising it fully would cost more than it saves
+
+
+def call(function: Callable[..., Any], static: Static, *arguments: Any, **options: Any) -> Any:
+    """`function(static, *arguments)`, compiled with `Options`."""
+    return compiled(function, static, *arguments, **options)(*arguments)
 
 
 def compiled(
-    function: Callable[..., Any], static: Static, *arguments: Any, donate: int = -1
+    function: Callable[..., Any], static: Static, *arguments: Any, **options: Any
 ) -> jax.stages.Compiled:
     """For arguments like these. Those on the host are replicated."""
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple((leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)) for leaf in leaves)
-    return _compile(function, static, donate, structure, shapes)
+    return _compile(function, static, Options(**options), structure, shapes)
 
 
 @functools.lru_cache(maxsize=KEPT)
 def _compile(
     function: Callable[..., Any],
     static: Static,
-    donate: int,
+    options: Options,
     structure: Any,
     shapes: tuple[tuple[Any, Any, Any], ...],
 ) -> jax.stages.Compiled:
@@ -51,9 +56,8 @@ def _compile(
 
     with phase("compiling"):
         # JAX keeps what it compiles for as long as the function lives, so this is a new function.
-        bound = jax.jit(
-            functools.partial(function, static), donate_argnums=[donate] * (donate >= 0)
-        )
+        bound = jax.jit(functools.partial(function, static), donate_argnums=options.donate)
         lowered = bound.lower(*structure.unflatten(abstract(*leaf) for leaf in shapes))
         with compiling(hashlib.sha256(lowered.as_text().encode()).hexdigest()):
-            return lowered.compile()
+            quickly = options.once and not static.placement.accelerated
+            return lowered.compile({"xla_backend_optimization_level": 1} if quickly else None)

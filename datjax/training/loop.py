@@ -87,7 +87,7 @@ class Training:
         self.table = job.loader.table(self.placement)
         self.carry: Carry
         seed = np.uint32(job.sampler.seed)
-        self.carry, self.keys = call(start, job.program, self.hp, seed, job.pretrained)
+        self.carry, self.keys = call(start, job.program, self.hp, seed, job.pretrained, once=True)
         self.length = job.steps_per_call or self.placement.steps_per_call(
             job.settings.interval, self.carry.state.params
         )
@@ -136,7 +136,8 @@ class Training:
     def _calls(self, steps: range, stream: int = 0) -> Iterator[tuple[range, Any]]:
         """`steps` in parts of the compiled length, each with its batches."""
         parts = [steps[first : first + self.length] for first in range(0, len(steps), self.length)]
-        batches = (self.job.sampler.batches(self._padded(part), stream) for part in parts)
+        drawn = (self.job.sampler.batches(part, stream) for part in parts)
+        batches = (np.resize(rows, (self.length, *rows.shape[1:])) for rows in drawn)
         return zip(parts, self.job.loader.send(batches, self.placement, axis=1), strict=True)
 
     def _padded(self, part: range) -> np.ndarray:
@@ -147,7 +148,7 @@ class Training:
     ) -> tuple[Carry, Metrics]:
         steps, count = Steps(examples, share.astype(np.float32)), np.int32(len(part))
         given = self.hp, self.keys.step, self.table, carry, steps, count
-        return call(advance, program, *given, donate=3)
+        return call(advance, program, *given, donate=(3,))
 
     def _step_until(self, stop: int) -> None:
         began = time.perf_counter()
@@ -182,7 +183,7 @@ class Training:
         batches = (job.sampler.batches([n], stream=1 + self.progress.done)[0] for n in numbers)
         for number, sent in enumerate(job.loader.send(batches, self.placement, axis=0)):
             given = self.hp, self.keys.refresh, self.table, state, sent, np.int32(number)
-            state = jax.block_until_ready(call(refresh, job.program, *given, donate=3))
+            state = jax.block_until_ready(call(refresh, job.program, *given, donate=(3,)))
         self.carry, self.progress.refreshed = self.carry._replace(state=state), self.progress.done
 
     # Evaluation

@@ -6,10 +6,9 @@ from typing import Any, Literal
 
 import jax
 
-__all__: list[str] = []
-
 # By (model, training). The others were less than a fifth faster in bfloat16: see docs/models.md.
-FASTER_ON_CPU = {("dinov2-small", False), ("dinov2-small", True)}
+FASTER_ON_CPU = {("dinov2-small", False), ("dinov2-small", True), ("wide mlp", True)}
+WIDE = 256  # an MLP of this width or more
 FIRST_QUICK_JAX = (0, 12)  # on a CPU, 0.10 is slower in bfloat16 than in float32
 FIRST_NVIDIA = 8  # the compute capability of Ampere
 AMD_WITHOUT = ("gfx8", "gfx900", "gfx902", "gfx904", "gfx906", "gfx909", "gfx90c", "gfx10")

@@ -123,7 +123,7 @@ def test_auto_stays_what_it_first_resolved_to(run, tmp_path, monkeypatch):
 )
 def test_a_backbone_follows_the_precision_that_the_user_gives(said, expected):
     spec = plan(data="pacs", model="dinov2-small", frozen=True, set=said)
-    auto = {"mlp": "float32", "dinov2-small (frozen)": "bfloat16"}
+    auto = {"wide mlp": "float32", "dinov2-small (frozen)": "bfloat16"}
     assert precision.resolved(spec.values(spec.runs[0]), auto) == expected
 
 

@@ -50,7 +50,7 @@ def arguments(made):
 
 
 def advance(made):
-    return compiled.compiled(step.advance, made.program, *arguments(made), donate=3)
+    return compiled.compiled(step.advance, made.program, *arguments(made), donate=(3,))
 
 
 def lower(made, platform="cpu"):

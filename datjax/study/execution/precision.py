@@ -6,7 +6,7 @@ from typing import Any
 
 from datjax.files import Lock
 from datjax.study.spec import Run, StudySpec, read_spec, write_spec
-from datjax.training.precision import fastest_precision
+from datjax.training.precision import WIDE, fastest_precision
 
 FROZEN = " (frozen)"
 
@@ -18,13 +18,11 @@ def settle(study: Path, runs: Iterable[Run], device: Any) -> StudySpec:
     """
     with Lock(study / ".lock"):
         spec = read_spec(study)
-        one_of_each = {(run.dataset, run.method): run for run in runs}.values()
+        one_of_each = {(run.dataset, run.method, run.draw, run.trial): run for run in runs}.values()
+        networks = {name for run in one_of_each for name in _networks(spec.values(run)).values()}
         fastest = {
-            name: fastest_precision(
-                device, name.removesuffix(FROZEN), training=setting == "precision"
-            )
-            for run in one_of_each
-            for setting, name in _networks(spec.values(run)).items()
+            name: fastest_precision(device, name.removesuffix(FROZEN), training=FROZEN not in name)
+            for name in sorted(networks)
         }
         if spec.first_format > 1 and fastest.keys() - spec.auto_precision.keys():
             spec = spec.model_copy(update={"auto_precision": fastest | spec.auto_precision})
@@ -44,6 +42,7 @@ def resolved(settings: Mapping[str, Any], auto: Mapping[str, str]) -> dict[str, 
 
 def _networks(settings: Mapping[str, Any]) -> dict[str, str]:
     """By the setting that holds its precision."""
-    if settings["frozen"]:
-        return {"precision": "mlp", "backbone_precision": settings["model"] + FROZEN}
-    return {"precision": settings["model"]}
+    trained = "mlp" if settings["frozen"] else settings["model"]
+    wide = trained == "mlp" and settings["width"] >= WIDE
+    backbone = {"backbone_precision": settings["model"] + FROZEN} if settings["frozen"] else {}
+    return {"precision": "wide mlp" if wide else trained, **backbone}
