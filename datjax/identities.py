@@ -13,7 +13,8 @@ network satisfies
     Penalty_LDAT² = ε²·(±√Penalty_IRM - e·r)², with the sign of e·f(x).
 
 The penalties come from `datjax.objectives`. The other side uses none of that code: only products
-with J, which is never stored.
+with J, which is never stored. Both come from reverse mode, which is all that a `jax.custom_vjp`
+such as the ResNets' max pool has.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ import functools
 import math
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -37,11 +38,12 @@ __all__ = ["Check", "Linearization", "Residuals", "check", "linearization_errors
 
 Cause = Literal["offset", "curvature", "mixing", "low precision", "saturation"]
 Terms = dict[str, Array]
+Apply = Callable[[Any, Array], Array]  # (params, inputs) -> logits
 
 EXPLANATIONS: dict[Cause, str] = {
     "offset": "f is piecewise linear, but biases or shifts make f(x) ≠ J·x.",
     "curvature": "a curved activation or a normalisation makes f(x) ≠ J·x.",
-    "mixing": "an example's logits depend on the rest of its batch, as with live batch norm.",
+    "mixing": "an example's logits depend on its batch, as in ARM, MTL or live batch norm.",
     "low precision": "f(x) = J·x holds as closely as f's own rounding allows.",
     "saturation": "f(x) = J·x holds, but the penalties are too near zero for float64 to resolve.",
 }
@@ -49,9 +51,26 @@ NEGLIGIBLE = 1e-10  # far above the rounding of float64, and far below that of f
 MAX_ASCENTS = 500
 
 
+class Trained(Protocol):
+    """What `check` needs of a `datjax.Model`."""
+
+    @property
+    def classes(self) -> np.ndarray: ...
+    @property
+    def params(self) -> Any: ...
+    def prepare(self, x: Any) -> Array: ...
+    def apply(self, params: Any, inputs: Array) -> Array: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Residuals:
-    """Σ|left - right| / Σ penalty, over domains for Proposition 1 and examples for Remark 1."""
+    """Σ|left - right| / Σ penalty, over domains for Proposition 1 and examples for Remark 1.
+
+    Attributes:
+        irm: Of Proposition 1's statement on IRM's penalty.
+        dat: Of its statement on DAT's penalty.
+        remark: Of Remark 1.
+    """
 
     irm: float
     dat: float
@@ -60,13 +79,22 @@ class Residuals:
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """What `check` found. Print it for a summary."""
+    """What `check` found. Print it for a summary.
 
-    printed: Residuals  # of the paper's statements
-    corrected: Residuals  # of the identities with the remainder
-    remainder: float  # ‖f(x) - J·x‖ / ‖f(x)‖
-    rounding: float  # the relative rounding error of f: about 1e-16 if it computes in float64
-    cause: Cause | None  # of the printed residuals; None if they are negligible
+    Attributes:
+        printed: The residuals of the paper's statements.
+        corrected: The residuals of the identities with the remainder.
+        remainder: ‖f(x) - J·x‖ / ‖f(x)‖.
+        rounding: The relative rounding error of f: about 1e-16 if it computes in float64.
+        cause: Of the printed residuals: `"offset"`, `"curvature"`, `"mixing"`, `"low precision"`
+            or `"saturation"`. None if they are negligible.
+    """
+
+    printed: Residuals
+    corrected: Residuals
+    remainder: float
+    rounding: float
+    cause: Cause | None
 
     def __str__(self) -> str:
         names = ("Proposition 1, IRM", "Proposition 1, DAT", "Remark 1")
@@ -79,7 +107,16 @@ class Check:
         if self.cause is None:
             notes.append("The statements hold as printed.")
         else:
+            if self.cause not in ("low precision", "saturation"):
+                notes.append("The statements do not hold as printed.")
             notes.append(f"Cause ({self.cause}): {EXPLANATIONS[self.cause]}")
+        if max(dataclasses.astuple(self.corrected)) > max(NEGLIGIBLE, 100 * self.rounding):
+            notes.append(
+                "The corrected identities are not confirmed: their residuals are above rounding. "
+                "That happens where f is so sure of every label that the penalties are near zero."
+            )
+        elif self.cause:
+            notes.append("The corrected identities hold.")
         if self.rounding > NEGLIGIBLE:
             notes.append(
                 f"f computes in less than float64 and rounds at about {self.rounding:.0e}, which "
@@ -90,19 +127,34 @@ class Check:
 
 @dataclasses.dataclass(frozen=True)
 class Linearization:
-    """How far an adversarial loss is from ERM's loss + ε·penalty."""
+    """How far an adversarial loss is from ERM's loss + ε·penalty.
+
+    Attributes:
+        eps: The radii.
+        errors: The absolute error at each.
+        slope: Of log error against log ε: 2 if the linearisation is right.
+        converged: Whether the inner ascent came to rest at every ε.
+    """
 
     eps: tuple[float, ...]
-    errors: tuple[float, ...]  # absolute, one for each ε
-    slope: float  # of log error against log ε: 2 if the linearisation is right
-    converged: bool  # whether the inner ascent came to rest at every ε
+    errors: tuple[float, ...]
+    slope: float
+    converged: bool
 
 
-def check(f: Model, x: ArrayLike, y: ArrayLike) -> Check:
+def check(f: Model | Trained, x: Any, y: Any, domains: Any = None) -> Check:
     """The residuals of Proposition 1 and Remark 1 for `f`, and their cause.
 
-    Shapes are those of the losses. As the statements have it, `f` sees one domain at a time for
-    Proposition 1 and one example at a time for Remark 1. Its parameters may be float32.
+    As the statements have it, `f` sees one domain at a time for Proposition 1 and one example at a
+    time for Remark 1. Its parameters may be float32.
+
+    Args:
+        f: A `datjax.Model`, which is checked as a function of its prepared inputs. Or any function
+            from `[n, ...]` inputs to `[n, class]` logits.
+        x: For a model, what its `predict` takes. For a function, `[domain, example, ...]`, or with
+            `domains`, `[n, ...]`. A domain is one batch, so give a large network few examples.
+        y: Each example's label: one of a model's `classes`, or for a function a class's number.
+        domains: Each example's domain. Without it, a model's examples are one domain.
 
     >>> x, y = np.arange(6.0).reshape(1, 3, 2), np.array([[0, 1, 1]])
     >>> check(lambda rows: rows, x, y).cause is None
@@ -111,12 +163,22 @@ def check(f: Model, x: ArrayLike, y: ArrayLike) -> Check:
     >>> biased.cause, biased.printed.irm > 0.1, biased.corrected.irm < 1e-12
     ('offset', True, True)
     """
+    if callable(f):
+        apply, params = _without_params(f), ()
+    else:
+        apply, params, x, y = f.apply, f.params, f.prepare(x), _numbered(y, f.classes)
+        domains = np.zeros(len(x)) if domains is None else domains
     with jax.enable_x64():
-        f, x, y = _in_float64(f, x, y)
-        measure = jax.jit(functools.partial(_measure, f))
-        direction = np.random.default_rng(0).normal(size=x.shape[1:]) * (np.abs(x).mean() or 1)
-        domains = jax.device_get([measure(*batch, direction) for batch in zip(x, y, strict=True)])
-    proposition, remark, probes = jax.tree.map(lambda *parts: np.stack(parts), *domains)
+        batches = _by_domain(np.asarray(x, np.float64), np.asarray(y), domains)
+        wide = _in_float64(apply, params, batches[0][0])
+        # The parameters are an argument: as constants, a large network's would be slow to compile.
+        measure = jax.jit(lambda params, *batch: _measure(functools.partial(wide, params), *batch))
+        scale = np.mean([np.abs(rows).mean() for rows, _ in batches]) or 1
+        measured = []
+        for rows, labels in batches:
+            direction = np.random.default_rng(0).normal(size=rows.shape) * scale
+            measured.append(jax.device_get(measure(params, rows, labels, direction)))
+    proposition, remark, probes = jax.tree.map(_joined, *measured)
     if not np.isfinite(probes["logits"]).all():
         raise ValueError("f(x) is not finite. Check x and the model's parameters.")
     if np.isnan(probes["losses"]).any():
@@ -145,12 +207,21 @@ def linearization_errors(
     """The errors of Eq 7, 8 and 10 in the l2 ball, under the keys `at`, `uat` and `dat`.
 
     Each inner maximum is found by projected ascent from zero, run until δ is at rest.
+
+    Args:
+        f: A function from `[n, ...]` inputs to `[n, class]` logits. For a `datjax.Model`:
+            `functools.partial(model.apply, model.params)`, with prepared inputs.
+        x: Inputs, as `[domain, example, ...]`.
+        y: Class numbers, as `[domain, example]`.
+        eps: Two or more radii.
     """
     radii = tuple(map(float, eps))
     if len(set(radii)) < 2 or min(radii) <= 0:
         raise ValueError(f"A slope needs two or more different positive radii, not {radii}.")
     with jax.enable_x64():
-        f, x, y = _in_float64(f, x, y)
+        x, y = jnp.asarray(x, jnp.float64), jnp.asarray(y)
+        objectives.check_batch(x, y)
+        f = functools.partial(_in_float64(_without_params(f), (), x[0]), ())
         return {
             "at": _linearization(f, x, y, objectives.at_penalty, radii, batch_dims=2),
             "uat": _linearization(f, x, y, objectives.uat_penalty, radii, batch_dims=0),
@@ -207,7 +278,7 @@ def _proposition(f: Model, x: Array, y: Array) -> Terms:
 
 def _remark(f: Model, x: Array, y: Array) -> Terms:
     """For a domain of one example. ε scales both sides alike, so it is 1."""
-    logits, linear = jax.jvp(f, (x,), (x,))
+    logits, linear = f(x), _slope(f, x, x)
     error = _error(logits, y)
     irm = objectives.irm_penalty(logits[None], y[None])
     signed_root = jnp.sign(jnp.vdot(error, logits)) * jnp.sqrt(irm)
@@ -227,15 +298,17 @@ def _error(logits: Array, y: Array) -> Array:
 
 
 def _slope(f: Model, x: Array, direction: Array) -> Array:
-    """J·direction."""
-    return jax.jvp(f, (x,), (direction,))[1]
+    """J·direction, as the transpose of the linear map e -> eᵀJ."""
+    logits, times_jacobian = jax.vjp(f, x)
+    _, transposed = jax.vjp(times_jacobian, jnp.zeros_like(logits))
+    return transposed((direction,))[0]
 
 
 # The cause of a residual
 
 
 def _probes(f: Model, x: Array, y: Array, direction: Array) -> Terms:
-    logits, linear = jax.jvp(f, (x,), (x,))
+    logits, linear = f(x), _slope(f, x, x)
     slope, curvature = jax.jvp(lambda at: _slope(f, at, direction), (x,), (direction,))
     return {
         "logits": logits,
@@ -259,6 +332,10 @@ def _cause(printed: Residuals, remainder: float, rounding: float, probes: Terms)
     if remainder > noise:
         return "curvature" if _ratio(probes["curvature"], probes["slope"]) > noise else "offset"
     return "low precision" if rounding > NEGLIGIBLE else "saturation"
+
+
+def _joined(*parts: Array) -> np.ndarray:
+    return np.concatenate([np.ravel(part) for part in parts])
 
 
 def _ratio(part: Array, whole: Array, order: int = 2) -> float:
@@ -303,22 +380,58 @@ def _linearization(
     return Linearization(radii, tuple(errors.tolist()), float(slope), all(at_rest))
 
 
-def _in_float64(f: Model, x: ArrayLike, y: ArrayLike) -> tuple[Model, Array, Array]:
-    """`x` in float64, and `f` from float64 inputs to float64 logits `[n, classes]`."""
-    x, y = jnp.asarray(x, jnp.float64), jnp.asarray(y)
-    objectives.check_batch(x, y)
+# The arguments
 
-    def taking(dtype: DTypeLike) -> Model:
-        def logits(rows: Array) -> Array:
-            return objectives.over_domains(f, rows[None].astype(dtype))[0][0].astype(jnp.float64)
+
+def _without_params(f: Model) -> Apply:
+    return lambda params, rows: f(rows)
+
+
+def _numbered(y: Any, classes: np.ndarray) -> np.ndarray:
+    """Each label's place in `classes`, which a model that trained on a file has as text."""
+    places = {label: place for place, label in enumerate(classes.tolist())}
+
+    def place(label: Any) -> int:
+        whole = isinstance(label, float) and label.is_integer()
+        for spelling in (label, str(label), f"{label:.0f}" if whole else str(label).upper()):
+            if spelling in places:
+                return places[spelling]
+        raise ValueError(f"y holds {label!r}, but the model's classes are {list(places)}.")
+
+    return np.array([place(label) for label in np.ravel(np.asarray(y, object)).tolist()], int)
+
+
+def _by_domain(x: np.ndarray, y: np.ndarray, domains: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    if domains is None:
+        objectives.check_batch(jnp.asarray(x), jnp.asarray(y))
+        return list(zip(x, y, strict=True))
+    names = np.asarray(domains).astype(str).ravel()
+    if not 0 < len(x) == len(y) == len(names):
+        raise ValueError(
+            f"x has {len(x)} examples, y {len(y)} and domains {len(names)}. Give each the same "
+            "number, and at least one."
+        )
+    return [(x[names == name], y[names == name]) for name in np.unique(names)]
+
+
+def _in_float64(apply: Apply, params: Any, rows: ArrayLike) -> Apply:
+    """From float64 inputs like `rows` to float64 logits `[n, classes]`."""
+
+    def taking(dtype: DTypeLike) -> Apply:
+        def cast(leaf: Array) -> Array:
+            return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+        def logits(params: Any, rows: Array) -> Array:
+            f = functools.partial(apply, jax.tree.map(cast, params))
+            return objectives.over_domains(f, cast(rows)[None])[0][0].astype(jnp.float64)
 
         return logits
 
     try:
-        jax.eval_shape(taking(jnp.float64), x[0])
+        jax.eval_shape(taking(jnp.float64), params, rows)
     except TypeError:  # `lax.conv`, unlike `@`, does not promote float32 weights to the input
-        return taking(jnp.float32), x, y
-    return taking(jnp.float64), x, y
+        return taking(jnp.float32)
+    return taking(jnp.float64)
 
 
 def _mlp(activation: Callable, kernels: Sequence, biases: Sequence, rows: Array) -> Array:

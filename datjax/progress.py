@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import (
@@ -18,6 +19,7 @@ from rich.progress import (
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LINES = 30
+_WITH_BARS = ContextVar("with_bars", default=True)
 
 
 @functools.cache
@@ -39,6 +41,16 @@ def hide_bars() -> None:
 
 
 @contextmanager
+def without_bars() -> Iterator[None]:
+    """For a while, and in this thread alone."""
+    before = _WITH_BARS.set(False)
+    try:
+        yield
+    finally:
+        _WITH_BARS.reset(before)
+
+
+@contextmanager
 def counting(
     title: str, total: int, done: int = 0, bar: bool = True
 ) -> Iterator[Callable[[int], None]]:
@@ -46,7 +58,7 @@ def counting(
     bars, said_at = _bars(), time.monotonic()
     task, shown = (
         bars.add_task(title, total=total, completed=done),
-        bar and bars.console.is_terminal,
+        bar and _WITH_BARS.get() and bars.console.is_terminal,
     )
 
     def update(done: int) -> None:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from datjax.cli import main
 from datjax.data.domains import IMAGENET
-from datjax.data.preprocessing import ImagePreprocessing
+from datjax.data.preprocessing import ArrayPreprocessing, ImagePreprocessing
 from datjax.inference.saved import SavedModel
 from datjax.models.weights import LEAF_NAMES
 from datjax.plugins import Plugin
@@ -76,12 +76,14 @@ def read_csv(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
-def untrained(model, algorithm="erm", size=16, **settings):
+def untrained(model, algorithm="erm", size=16, feature_scaling=None, **settings):
     """Random weights, drawn without compiling anything."""
     model_spec = ModelSpec(
         algorithm=algorithm,
         model=model,
         settings=settings,
+        algorithm_settings=settings,
+        feature_scaling=feature_scaling,
         preprocessing=ImagePreprocessing(raw_shape=(size, size, 3), pixels=IMAGENET),
         classes=("cat", "$dog$", "owl"),
         training_domains=("a", "b"),
@@ -105,6 +107,20 @@ def untrained(model, algorithm="erm", size=16, **settings):
         "step": 0,
     }
     return SavedModel(model_spec, to_arrays(weights), origin)
+
+
+def untrained_frozen(backbone, features, size=16):
+    """An MLP of width 8 on `backbone`."""
+    scaling = ArrayPreprocessing(raw_shape=(features,), mean=(0.1,), std=(0.7,))
+    head = untrained(backbone, size=size, feature_scaling=scaling, width=8)
+    names = {"params/featurizer": "backbone/params", "stats/featurizer": "backbone/batch_stats"}
+    arrays = {
+        name.replace(old, new): array
+        for name, array in untrained(backbone, size=size).arrays.items()
+        for old, new in names.items()
+        if name.startswith(old)
+    }
+    return SavedModel(head.spec, head.arrays | arrays, head.origin)
 
 
 def write_resnet_weights(path):

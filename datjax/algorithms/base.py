@@ -36,6 +36,7 @@ class Task:
     bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # of an input, per channel
     live_batch_norm: bool = False
     numeric: int | None = None  # of a table, only the first so many inputs may be perturbed
+    whole_gradient: bool = False  # whether the input gradient reaches a table's other inputs too
 
 
 class TrainState(struct.PyTreeNode):

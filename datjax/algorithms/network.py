@@ -52,7 +52,7 @@ def encode(
     task: Task, params: PyTree, stats: PyTree, rows: Array, key: Array | None = None
 ) -> tuple[Array, PyTree]:
     """Features of `[n, ...]` inputs, and new statistics."""
-    if task.numeric is not None:
+    if task.numeric is not None and not task.whole_gradient:
         # No gradient reaches a category or a flag, so no ascent moves one.
         rows = jnp.where(jnp.arange(rows.shape[-1])[None] < task.numeric, rows, stop_gradient(rows))
     return run_module(task.featurizer, "featurizer", params, stats, rows, key)

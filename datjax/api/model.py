@@ -1,26 +1,39 @@
 """A trained model, for use from Python."""
 
+import functools
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
+from datjax.data.preprocessing import TablePreprocessing
 from datjax.errors import UserError
 from datjax.files import user_path
-from datjax.inference.prediction import batch_caveat, probabilities
-from datjax.inference.saved import SavedModel, read_model, write_model
-from datjax.study.finding import Wanted, find_model
+from datjax.inference import prediction
+from datjax.inference.network import Network
+from datjax.inference.saved import SavedModel, write_model
+from datjax.study.finding import Wanted
+from datjax.study.opening import open_models
 from datjax.training.model_spec import as_object
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Model:
-    """A classifier with its preprocessing, as `datjax.fit` and `datjax.load` return it.
+    """A trained classifier with its preprocessing, as `datjax.fit` and `datjax.load` return it.
 
-    Its inputs are like those it trained on. For a table: a data frame, whose columns are found by
-    name. For images: a uint8 array `[n, height, width, channel]`, or a list of paths, Pillow
+    An `x` is like the data that it trained on. For a table: a data frame, whose columns are found
+    by name. For images: a uint8 array `[n, height, width, channel]`, or a list of paths, Pillow
     images or arrays of any sizes. Otherwise: an array with one row an example.
+
+    A model never changes: what it returns are copies. It can be pickled, but `save` writes the
+    file that later releases open.
     """
 
     def __init__(self, saved: SavedModel) -> None:
@@ -28,28 +41,131 @@ class Model:
 
     @property
     def classes(self) -> np.ndarray:
-        """The labels, in the order of `predict_proba`'s columns."""
+        """The labels, in the order of the columns of `predict_proba` and `logits`."""
         labels = self._saved.labels or self._saved.spec.classes
         return np.array(labels, None if len(set(map(type, labels))) == 1 else object)
 
     def predict(self, x: Any) -> np.ndarray:
         """The likeliest of `classes` for each example."""
-        return self.classes[self.predict_proba(x).argmax(axis=-1)]
+        return self.classes[prediction.logits(self._saved, self._raw(x)).argmax(axis=-1)]
 
     def predict_proba(self, x: Any) -> np.ndarray:
         """Probabilities, as `[example, class]`."""
-        raw = self._saved.spec.preprocessing.convert(x)
-        if caveat := batch_caveat(self._saved):
-            warnings.warn(caveat, stacklevel=2)
-        return probabilities(self._saved, raw)
+        return prediction.probabilities(self._saved, self._raw(x))
+
+    def logits(self, x: Any) -> np.ndarray:
+        """The scores whose softmax is `predict_proba`, as float32 `[example, class]`."""
+        return prediction.logits(self._saved, self._raw(x))
+
+    def features(self, x: Any) -> np.ndarray:
+        """The featurizer's output, which the linear classifier reads, as `[example, feature]`.
+
+        With a frozen backbone, the featurizer is the MLP that was trained on it. An ensemble
+        gives its members' features side by side.
+        """
+        return prediction.in_batches(self._saved, self._network.features, self._raw(x))
+
+    def prepare(self, x: Any) -> Array:
+        """The network's input for `x`, which `apply` takes.
+
+        Returns:
+            float32 `[example, ...]`. Images are resized, scaled to [0, 1] and normalised by
+                channel. Numbers are standardised as in training, and a missing one is 0. A table's
+                entries are those of `input_names`.
+        """
+        return self._network.prepare(self._saved.spec.preprocessing.convert(x))
+
+    def apply(self, params: dict[str, Any], inputs: ArrayLike) -> Array:
+        """The network as a pure function, for `jax.jit`, `jax.grad` and `jax.vmap`.
+
+        It runs as in evaluation: without dropout, and with batch norm's stored statistics. All of
+        `inputs` are one batch, which matters to the memory needed, and to ARM and MTL, whose
+        examples affect each other.
+
+        Args:
+            params: `params`, or a tree of the same shapes.
+            inputs: `prepare(x)`, or an array of such rows.
+
+        Returns:
+            Logits, as `[example, class]`.
+
+        Examples:
+            ```python
+            params, inputs = model.params, model.prepare(x)
+            saliency = jax.grad(lambda rows: model.apply(params, rows)[:, 1].sum())(inputs)
+            ```
+        """
+        return self._network.apply(params, inputs)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """A copy of the weights, as nested dictionaries of JAX arrays.
+
+        The keys are `featurizer`, `classifier` (with `kernel` and `bias`), any further networks of
+        the algorithm, and a frozen model's `backbone`. An ensemble's arrays have a first axis of
+        members.
+        """
+        return jax.device_put(self._network.params, may_alias=False)
+
+    @property
+    def input_names(self) -> list[str] | None:
+        """For a table, what each entry of a prepared row or of a δ is; otherwise None.
+
+        The numeric columns come first, then each category as `column=category`, and then any flags
+        as `column is missing`.
+        """
+        form = self._saved.spec.preprocessing
+        return form.input_names if isinstance(form, TablePreprocessing) else None
+
+    @property
+    def deltas(self) -> dict[str, np.ndarray] | None:
+        """The perturbation δ of each training domain, by the domain's name.
+
+        None unless the algorithm keeps an additive δ, as `dat`, `uat`, `ensemble-uat` and `ldat`
+        do. A δ has the shape and the units of a row of `prepare(x)`: standard deviations of a
+        number, or normalised pixels. It is 0 on a table's categories and flags. With a frozen
+        backbone it moves that network's standardised output instead, and has its shape.
+        """
+        if (deltas := self._saved.arrays.get("deltas")) is None:
+            return None
+        return dict(zip(self._saved.spec.training_domains, deltas.copy(), strict=True))
+
+    @property
+    def history(self) -> "pd.DataFrame":
+        """The evaluations of the run that trained it, one a row, to the run's end.
+
+        The columns are `step`, `epoch`, the means since the last evaluation of `loss` and of the
+        algorithm's other figures, and each domain's scores on its training and held-out rows, such
+        as `Oslo_in_acc` and `Oslo_out_acc`. `history.attrs["step"]` is the step of these weights.
+        A file of format 1 has no rows, unless it is opened in its run's folder.
+        """
+        import pandas as pd
+
+        frame = pd.DataFrame(self._saved.history or {"step": []}, dtype=float)
+        frame = frame.astype({"step": int})
+        frame.attrs["step"] = self._saved.origin["step"]
+        return frame
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file, for `datjax.load` and the commands."""
+        """Writes one safetensors file, for `datjax.load` and the commands. Nothing is pickled."""
         file = user_path(path)
         if file.is_dir():
             raise UserError(f"{file} is a folder. Name a file, such as model.safetensors.")
         file.parent.mkdir(parents=True, exist_ok=True)
         write_model(file, self._saved)
+
+    @functools.cached_property
+    def _network(self) -> Network:
+        return Network(self._saved)
+
+    def _raw(self, x: Any) -> np.ndarray:
+        raw = self._saved.spec.preprocessing.convert(x)
+        if caveat := prediction.batch_caveat(self._saved):
+            warnings.warn(caveat, stacklevel=3)
+        return raw
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_saved": self._saved}
 
     def __repr__(self) -> str:
         return f"<datjax.Model: {self._saved}>"
@@ -66,11 +182,24 @@ def load(
     trust: bool = False,
     code: Any = (),
 ) -> Model:
-    """Opens a model's file, a run's folder, or a study, of whose models the keywords choose one.
+    """Opens a trained model.
 
-    A model built from a user's own Python file holds that code, which runs only with `trust`.
-    One built from Python objects holds none: `code` is its module or its `Algorithm`, or a list.
+    Args:
+        path: A model's file, a run's folder, or a study, of whose selected models the keywords
+            choose one.
+        algorithm: The algorithm or variant.
+        test_domain: The domain that it left out, or `"none"`.
+        train_domain: The one domain that it trained on, in a single-source study.
+        trial: The trial's number.
+        data: The data set, in a study of several.
+        trust: Run the code that a model built from your own Python file holds.
+        code: For a model built from Python objects, whose file holds none of them: its module or
+            its `Algorithm`, or a list of both.
+
+    Raises:
+        UserError: If there is no such model, or several. The message lists the choices.
     """
     wanted = Wanted(data, algorithm, test_domain, train_domain, trial)
     objects = list(map(as_object, code if type(code) in (list, tuple) else [code]))
-    return Model(read_model(find_model(Path(path), wanted), trust, objects))
+    (found,) = open_models(Path(path), wanted, trust, objects=objects)
+    return Model(found.model)

@@ -1,4 +1,4 @@
-"""What `predict`, `export` and `explain` share: which model they use."""
+"""What `predict`, `export`, `explain` and `identities` share: which model they use."""
 
 import logging
 from pathlib import Path
@@ -8,6 +8,7 @@ import typer
 
 if TYPE_CHECKING:
     from datjax.inference.saved import SavedModel
+    from datjax.study.opening import Found
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +31,22 @@ Data = Annotated[str | None, _choice("The data set.", "NAME")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run any Python code that the model holds.")]
 
 
+def find(
+    context: typer.Context, location: Path, trust: bool, several: bool = False
+) -> list["Found"]:
+    """The models that the command's flags choose. Says which they are."""
+    from datjax.reporting.document import printable
+    from datjax.study import opening
+    from datjax.study.finding import Wanted
+
+    wanted = Wanted(*(context.params[name] for name in Wanted._fields))
+    found = opening.open_models(location, wanted, trust, several)
+    for model, file in found:
+        log.info("%s", printable(f"Using {model}: {file}"))
+    return found
+
+
 def open_models(
     context: typer.Context, location: Path, trust: bool, several: bool = False
 ) -> list["SavedModel"]:
-    """Those that the command's flags choose. Says which they are."""
-    from datjax.inference.saved import read_model
-    from datjax.reporting.document import printable
-    from datjax.study.finding import Wanted, find_models
-
-    wanted, models = Wanted(*(context.params[name] for name in Wanted._fields)), []
-    for file in find_models(location, wanted, several):
-        models.append(read_model(file, trust))
-        log.info("%s", printable(f"Using {models[-1]}: {file}"))
-    return models
+    return [found.model for found in find(context, location, trust, several)]

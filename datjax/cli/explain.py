@@ -38,15 +38,13 @@ def explain(
     cache_dir: flags.CacheDir = None,
 ) -> None:
     """Draw Grad-CAM maps of several algorithms side by side, or their perturbations."""
-    from datjax.reporting.explanations import delta_part, drawn, gradcam_part
+    from datjax.reporting.explanations import explanation
 
     if not (images or deltas):
         raise UserError("There is nothing to draw. Name an image, or pass --deltas.")
     out = output_file(out)
     suffix = choose(out.suffix, (".png", ".pdf", ".svg"), "suffix of --out")
     models = choosing.open_models(context, location, trust, several=True)
-    parts = [delta_part(models)] if deltas else []
-    if images:
-        parts.insert(0, gradcam_part(models, images, label, flags.data_options(context.params)))
-    write_file(out, drawn(parts, suffix[1:]))
+    options = flags.data_options(context.params)
+    write_file(out, explanation(models, images or (), label, deltas, options, suffix[1:]))
     typer.echo(out)

@@ -1,7 +1,9 @@
-"""`datjax identities`: the paper's identities, checked on small random networks."""
+"""`datjax identities`: the paper's identities, on small random networks or a trained model."""
 
 import dataclasses
 import json
+import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,10 +11,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from datjax.cli import choosing, flags
 from datjax.cli.flags import Format
+from datjax.errors import UserError
 
 if TYPE_CHECKING:
     from datjax.identities import Check, Linearization
+
+log = logging.getLogger(__name__)
 
 PRINTED = """\
 Relative residuals in float64, on random 6-8-8-k networks (seed {seed}).
@@ -35,12 +41,71 @@ HEADINGS = ("Network", "Logits", "Prop 1 IRM", "Prop 1 DAT", "Remark 1")
 
 
 def identities(
+    context: typer.Context,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="INPUT...",
+            help="For --model, one for each domain. Default: the data that it trained on.",
+            show_default=False,
+        ),
+    ] = None,
+    model: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Check a model of this study, run's folder or file."),
+    ] = None,
+    examples: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Of each domain. Default: 4 images or 64 rows."),
+    ] = None,
     format: Annotated[
         Format, typer.Option(case_sensitive=False, help="How to print the results.")
     ] = Format.TABLE,
-    seed: Annotated[int, typer.Option(min=0, help="Seed of the networks and their data.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, help="Seed of the random networks, or of the choice of examples.")
+    ] = 0,
+    trust: choosing.Trust = False,
+    algorithm: choosing.Algorithm = None,
+    test_domain: choosing.TestDomain = None,
+    train_domain: choosing.TrainDomain = None,
+    trial: choosing.Trial = None,
+    data: choosing.Data = None,
+    path_column: flags.PathColumn = None,
+    encoding: flags.Encoding = None,
+    separator: flags.Separator = None,
+    decimal: flags.DecimalMark = None,
+    skip_rows: flags.SkipRows = None,
+    sheet: flags.Sheet = None,
+    skip_corrupt: flags.SkipCorrupt = None,
+    cache_dir: flags.CacheDir = None,
 ) -> None:
-    """Check the paper's Proposition 1, Remark 1 and linearised losses numerically."""
+    """Check the paper's Proposition 1 and Remark 1, on random networks or a trained model."""
+    if model is None:
+        given = flags.given(context.params, context.params.keys() - {"format", "seed", "trust"})
+        if given:
+            what = "INPUT" if inputs else f"--{min(given).replace('_', '-')}"
+            raise UserError(f"{what} is for a trained model. Name one with --model DIR.")
+        _demonstrate(seed, format)
+        return
+    from datjax.inference import proposition
+    from datjax.study.opening import training_data
+
+    options = flags.data_options(context.params)
+    (found,) = choosing.find(context, model, trust)
+    if inputs:
+        sample = proposition.from_files(found.model, inputs, options, log.warning, examples, seed)
+    else:
+        sample = proposition.from_data(
+            found.model, *training_data(found, cache_dir), examples, seed
+        )
+    log.info("Checking on %s.", sample)
+    result = proposition.check_sample(found.model, sample)
+    about = {"model": found.model.origin, "seed": seed, **sample.summary}
+    as_json = json.dumps(about | dataclasses.asdict(result), indent=2)
+    typer.echo(result if format == Format.TABLE else as_json)
+
+
+def _demonstrate(seed: int, format: Format) -> None:
     from datjax.identities import demonstration
 
     checks, linearizations = demonstration(seed)
@@ -82,7 +147,7 @@ def _print_tables(
     for cause in dict.fromkeys(check.cause for check in checks.values() if check.cause):
         console.print(f"  {cause}: {EXPLANATIONS[cause]}")
     console.print("", CORRECTED, corrected, LINEARIZED, linearized, sep="\n")
-    console.print("For your own model: print(datjax.identities.check(f, x, y))")
+    console.print("For a trained model: datjax identities --model DIR")
 
 
 def _table(*headings: str) -> Table:

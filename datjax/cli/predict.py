@@ -44,17 +44,12 @@ def predict(
     cache_dir: flags.CacheDir = None,
 ) -> None:
     """Label new data with a trained model."""
-    from datjax.inference.prediction import batch_caveat, probabilities
-    from datjax.progress import counting
+    from datjax.inference.prediction import predict_files
     from datjax.reporting.predictions import Predictions, as_csv, as_json, as_table
 
     options = flags.data_options(context.params)
     (model,) = choosing.open_models(context, location, trust)
-    names, raw = model.spec.preprocessing.read(inputs, options, log.warning)
-    if caveat := batch_caveat(model):
-        log.warning(caveat)
-    with counting("Predicting", len(raw)) as on_rows:
-        shares = probabilities(model, raw, on_rows)
+    names, shares = predict_files(model, inputs, options, log.warning)
 
     render = {Format.TABLE: as_table, Format.CSV: as_csv, Format.JSON: as_json}[format]
     lines = render(Predictions(model.origin, model.spec.classes, names, shares))

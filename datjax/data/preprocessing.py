@@ -94,7 +94,11 @@ class ArrayPreprocessing(_Stored, frozen=True):
         return self.raw_shape
 
     def apply(self, raw: ArrayLike, xp: ModuleType = jnp) -> Array:
-        return xp.nan_to_num(_standardise(xp.asarray(raw, np.float32), self.mean, self.std))
+        return xp.nan_to_num(self.standardise(xp.asarray(raw, np.float32)))
+
+    def standardise(self, x: Array) -> Array:
+        """In the precision of `x`."""
+        return _standardise(x, self.mean, self.std)
 
     def read(
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
@@ -157,6 +161,12 @@ class TablePreprocessing(_Stored, frozen=True):
     def numeric_names(self) -> list[str]:
         """Of the first inputs, in their order."""
         return [column.name for _, column in self._by_name if isinstance(column, Numeric)]
+
+    @property
+    def input_names(self) -> list[str]:
+        categories = [f"{c.name}={one}" for _, c in self._by_name for one in c.categories or ()]
+        flags = [f"{name} is missing" for name in self.numeric_names if self.missing_flags]
+        return [*self.numeric_names, *categories, *flags]
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -1,6 +1,8 @@
 """A saved model as a `jax.export` artefact, which runs with JAX alone."""
 
-from typing import Any
+import json
+import logging
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,9 +20,27 @@ from datjax.data.preprocessing import (
 from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
 
+log = logging.getLogger(__name__)
 PLATFORMS = ("cpu", "cuda", "tpu")
 TOLERANCE = 1e-3  # of a probability; an accelerator's products are not exact to float32
 CHECKED_ROWS = 7
+
+
+class Exported(NamedTuple):
+    artefact: bytes
+    description: bytes  # JSON
+
+
+def exported(model: SavedModel) -> Exported:
+    """Checked against the model. Says what a caller could get wrong."""
+    artefact = serialized(model)
+    difference = checked_difference(model, artefact)
+    log.info("Read back, its probabilities differ from the model's by at most %.1e.", difference)
+    if size := model.algorithm.eval_batch:
+        log.warning("Its inputs affect each other, so it takes exactly %d, of one domain.", size)
+    if model.spec.preprocessing.offset:
+        log.warning("Subtract input.offset of the .json file from rows before making them float32.")
+    return Exported(artefact, (json.dumps(description(model), indent=2) + "\n").encode())
 
 
 def serialized(model: SavedModel) -> bytes:

@@ -1,11 +1,17 @@
-"""A saved model's class probabilities, a batch at a time."""
+"""A saved model's logits and class probabilities, a batch at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import numpy as np
+from jax import Array
 
+from datjax.data.inputs import Paths, Warn
+from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
+from datjax.progress import counting
 from datjax.training.evaluation import batch_size
 from datjax.training.placement import on_devices
 
@@ -23,23 +29,57 @@ def batches(model: SavedModel, count: int) -> list[np.ndarray]:
     return [rows[first : first + size] for first in range(0, count, size)]
 
 
-def probabilities(
-    model: SavedModel, raw: np.ndarray, on_rows: Callable[[int], object] = lambda done: None
+def in_batches(
+    model: SavedModel,
+    function: Callable[[dict[str, Any], Any], Array],
+    raw: np.ndarray,
+    on_rows: Callable[[int], object] = lambda done: None,
 ) -> np.ndarray:
-    """`[row, class]`. Only one batch of `raw`, which may be memory-mapped, is read at a time."""
-    logits, done = np.empty((len(raw), len(model.spec.classes))), 0
-    for rows in (parts := batches(model, len(raw))):
+    """`function(variables, raw)`. Only one batch of `raw`, maybe memory-mapped, is read at once."""
+    if not len(raw):
+        one = jax.ShapeDtypeStruct((1, *raw.shape[1:]), raw.dtype)
+        like = jax.eval_shape(function, model.variables, one)
+        return np.empty((0, *like.shape[1:]), like.dtype)
+    parts, found, done = batches(model, len(raw)), [], 0
+    for rows in parts:
         # A power of two, so that few shapes are ever compiled.
         padded = np.resize(rows, 1 << (len(parts[0]) - 1).bit_length())
         given = raw[rows if model.algorithm.eval_batch else padded]
-        logits[rows] = np.asarray(model.compiled(model.variables, given))[: len(rows)]
+        found.append(np.asarray(function(model.variables, given))[: len(rows)])
         on_rows(done := done + len(rows))
-    if (wild := np.flatnonzero(~np.isfinite(logits.max(axis=-1)))).size:
+    return np.concatenate(found)[np.argsort(np.concatenate(parts))]
+
+
+def logits(
+    model: SavedModel, raw: np.ndarray, on_rows: Callable[[int], object] = lambda done: None
+) -> np.ndarray:
+    """`[row, class]`."""
+    found = in_batches(model, model.compiled, raw, on_rows)
+    if (wild := np.flatnonzero(~np.isfinite(found.max(axis=-1)))).size:
         raise UserError(
             f"The model overflows on input {wild[0] + 1:,} of {len(raw):,}, whose values lie far "
             "outside those that it trained on. Check their units."
         )
-    return np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
+    return found
+
+
+def probabilities(
+    model: SavedModel, raw: np.ndarray, on_rows: Callable[[int], object] = lambda done: None
+) -> np.ndarray:
+    """`[row, class]`, in float64."""
+    found = logits(model, raw, on_rows).astype(np.float64)
+    return np.exp(found - np.logaddexp.reduce(found, axis=-1, keepdims=True))
+
+
+def predict_files(
+    model: SavedModel, paths: Paths, options: DataOptions, warn: Warn
+) -> tuple[Sequence[str], np.ndarray]:
+    """The name and the probabilities of each input that the files hold."""
+    names, raw = model.spec.preprocessing.read(paths, options, warn)
+    if caveat := batch_caveat(model):
+        warn(caveat)
+    with counting("Predicting", len(raw)) as on_rows:
+        return names, probabilities(model, raw, on_rows)
 
 
 def batch_caveat(model: SavedModel) -> str | None:

@@ -36,6 +36,11 @@ class SavedModel:
     arrays: Arrays  # params/…, stats/…, a frozen model's backbone/…, and any deltas
     origin: dict[str, Any]  # data set, method, test domains, draw, trial, step and rule
     labels: Sequence[bool | int | float | str] | None = None  # the classes as `fit` was given them
+    history: dict[str, list[float | None]] | None = None  # the run's evaluations, by column
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached: compiled functions and devices belong to one process."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @cached_property
     def algorithm(self) -> Algorithm:
@@ -43,7 +48,7 @@ class SavedModel:
 
     @cached_property
     def variables(self) -> dict[str, Any]:
-        """The argument of `logits`."""
+        """The first argument of the pure functions below."""
         spec = self.spec
         state = jax.eval_shape(
             lambda: self.algorithm.init(spec.task(), spec.hparams(), jax.random.key(0))
@@ -52,22 +57,31 @@ class SavedModel:
         if spec.feature_scaling:
             backbone = find_featurizer(spec.model, spec.settings)
             like["backbone"] = variable_shapes(backbone, spec.preprocessing.input_shape)
-        return jax.device_put(from_arrays(self.arrays, like))
+        with jax.ensure_compile_time_eval():  # the first use may be under a caller's `jit`
+            return jax.device_put(from_arrays(self.arrays, like))
 
-    def inputs(self, variables: dict[str, Any], raw: Any) -> Array:
-        """What the trained part sees."""
-        spec, x = self.spec, self.spec.preprocessing.apply(raw)
+    def trained_inputs(self, variables: dict[str, Any], x: Array) -> Array:
+        """What the trained part sees of the preprocessed `x`."""
+        spec = self.spec
         if spec.feature_scaling is None:
             return x
         backbone = find_featurizer(spec.model, spec.settings)
-        features: Any = backbone.apply(variables["backbone"], x, train=False)
-        return spec.feature_scaling.apply(features)
+        with jax.default_matmul_precision("highest"):
+            features: Any = backbone.apply(variables["backbone"], x, train=False)
+        return spec.feature_scaling.standardise(features)
+
+    def trained_logits(self, variables: dict[str, Any], inputs: Array) -> Array:
+        task, hp = dataclasses.replace(self.spec.task(), whole_gradient=True), self.spec.hparams()
+        with jax.default_matmul_precision("highest"):
+            return self.algorithm.predict(task, hp, variables["params"], variables["stats"], inputs)
+
+    def apply(self, variables: dict[str, Any], x: Array) -> Array:
+        """The logits of preprocessed inputs, in their precision."""
+        return self.trained_logits(variables, self.trained_inputs(variables, x))
 
     def logits(self, variables: dict[str, Any], raw: Any) -> Array:
-        """From raw rows, in float32. A pure function, for `jit` and `export`."""
-        with jax.default_matmul_precision("highest"):
-            task, hp, x = self.spec.task(), self.spec.hparams(), self.inputs(variables, raw)
-            return self.algorithm.predict(task, hp, variables["params"], variables["stats"], x)
+        """From raw rows, in float32."""
+        return self.apply(variables, self.spec.preprocessing.apply(raw))
 
     @cached_property
     def compiled(self) -> Callable[[dict[str, Any], Any], Array]:
@@ -92,6 +106,7 @@ def without_needless_code(model: SavedModel) -> SavedModel:
 def write_model(path: Path, model: SavedModel) -> None:
     header = {"format": FORMAT, "datjax": __version__, "origin": model.origin}
     header |= {"card": model.spec.model_dump(mode="json"), "labels": model.labels}
+    header |= {"history": model.history}
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.numpy.save(model.arrays, {"datjax": json.dumps(header)}))
 
@@ -105,7 +120,9 @@ def read_model(path: Path, trust: bool = False, objects: Sequence[Object] = ()) 
             arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
         spec = ModelSpec.model_validate(_migrated(header["card"], header["format"]))
         spec = _with_objects(spec, objects, path)
-        model = SavedModel(spec, arrays, header["origin"], header.get("labels"))
+        model = SavedModel(
+            spec, arrays, header["origin"], header.get("labels"), header.get("history")
+        )
         code = [part for part in (spec.algorithm, spec.model) if isinstance(part, Plugin)]
         if code and not trust:
             raise UserError(

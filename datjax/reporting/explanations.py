@@ -35,6 +35,20 @@ class Part(NamedTuple):
     draw: Callable[[Axes, int, int], None]  # the panel at a row and column
 
 
+def explanation(
+    models: Sequence[SavedModel],
+    images: Sequence[str],
+    label: str | None,
+    deltas: bool,
+    options: DataOptions,
+    format: str,
+) -> bytes:
+    """A figure of the maps of any `images`, and below them the δs if they are asked for."""
+    below = [delta_part(models)] if deltas else []
+    above = [gradcam_part(models, images, label, options)] if images else []
+    return drawn(above + below, format)
+
+
 def drawn(parts: Sequence[Part], format: str) -> bytes:
     heights = [0.5 + (PANEL + 0.3) * part.rows for part in parts]
     width = max(5.5, 0.8 + PANEL * max(part.columns for part in parts))

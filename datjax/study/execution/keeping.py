@@ -5,6 +5,7 @@ from pathlib import Path
 from datjax.inference.saved import SavedModel, without_needless_code, write_model
 from datjax.study import records, selection
 from datjax.study.execution.jobs import JobBuilder, pretrained
+from datjax.study.history import by_column
 from datjax.study.records import MODEL, StoredStudy
 from datjax.study.spec import Run, StudySpec
 from datjax.training.flatten import to_arrays
@@ -28,7 +29,8 @@ def keep_model(
         "rule": dataset.rule,
     }
     frozen = {"backbone": pretrained(model_spec)} if model_spec.feature_scaling else {}
-    model = SavedModel(model_spec, training.best | to_arrays(frozen), origin)
+    history = by_column(training.progress.records, dataset.domains)
+    model = SavedModel(model_spec, training.best | to_arrays(frozen), origin, history=history)
     write_model(study / run.name / MODEL, without_needless_code(model))
 
 

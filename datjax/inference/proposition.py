@@ -1,0 +1,68 @@
+"""Proposition 1 on a saved model: a few examples of each domain, and the check on them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from datjax import identities
+from datjax.data.domains import DomainData
+from datjax.data.inputs import Paths, Warn
+from datjax.data.options import DataOptions
+from datjax.errors import UserError
+from datjax.inference.network import Network
+from datjax.inference.prediction import logits
+from datjax.inference.saved import SavedModel
+from datjax.phrases import counted
+
+IMAGES, ROWS = 4, 64  # of each domain. The check makes some twenty passes over them, in float64
+
+
+class Sample(NamedTuple):
+    domains: Sequence[str]
+    raw: Sequence[np.ndarray]  # of each domain
+    y: Sequence[np.ndarray]
+    labels: Literal["true", "predicted"]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        counts = dict(zip(self.domains, map(len, self.y), strict=True))
+        return {"examples": counts, "labels": self.labels}
+
+    def __str__(self) -> str:
+        examples = counted(sum(map(len, self.y)), "example")
+        return f"{examples} of {counted(len(self.y), 'domain')}, with their {self.labels} labels"
+
+
+def from_data(
+    model: SavedModel, data: DomainData, rows: Sequence[np.ndarray], count: int | None, seed: int
+) -> Sample:
+    """`rows` are those of each of the model's training domains."""
+    chosen = [part[_some(model, len(part), count, seed)] for part in rows]
+    raw, y = ([values[part] for part in chosen] for values in (data.x, data.y))
+    return Sample(model.spec.training_domains, raw, y, "true")
+
+
+def from_files(
+    model: SavedModel, paths: Paths, options: DataOptions, warn: Warn, count: int | None, seed: int
+) -> Sample:
+    """Each path is a domain. The identities are about any labels, so the model's own serve."""
+    raw = {}
+    for path in paths:
+        rows = model.spec.preprocessing.read([path], options, warn).raw
+        if not len(rows):
+            raise UserError(f"{path} holds no input.")
+        raw[str(path)] = rows[_some(model, len(rows), count, seed)]
+    y = [logits(model, rows).argmax(axis=-1) for rows in raw.values()]
+    return Sample(list(raw), list(raw.values()), y, "predicted")
+
+
+def check_sample(model: SavedModel, sample: Sample) -> identities.Check:
+    domains = np.repeat(np.arange(len(sample.y)), [len(part) for part in sample.y])
+    raw, y = np.concatenate(sample.raw), np.concatenate(sample.y)
+    return identities.check(Network(model), raw, y, domains)
+
+
+def _some(model: SavedModel, total: int, count: int | None, seed: int) -> np.ndarray:
+    default = IMAGES if model.spec.preprocessing.kind == "images" else ROWS
+    return np.random.default_rng(seed).permutation(total)[: count or default]

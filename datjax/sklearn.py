@@ -1,0 +1,188 @@
+"""datjax's algorithms as scikit-learn estimators."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import (
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
+
+import datjax
+from datjax.data.arrays import per_row
+from datjax.data.tabular.cells import as_texts
+from datjax.data.tabular.frames import as_frame
+from datjax.errors import UserError
+from datjax.phrases import some
+from datjax.progress import without_bars
+
+__all__ = ["DomainClassifier"]
+
+SEEDS = 2**31  # a study's seeds are below this
+
+
+class _DomainEstimator(BaseEstimator):
+    """All that does not depend on the kind of target: parameters, inputs and training.
+
+    Every public attribute that is not fitted is a parameter. That is how any algorithm's settings
+    can be given, cloned and searched, though no signature could list them.
+    """
+
+    __metadata_request__fit: ClassVar = {"domains": True, "groups": True}
+
+    def __init__(
+        self,
+        algorithm: Any = "dat",
+        *,
+        steps: int | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        **settings: Any,
+    ) -> None:
+        self.algorithm = algorithm
+        self.steps = steps
+        self.random_state = random_state
+        vars(self).update(settings)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The arguments of the constructor, with every setting that has been given."""
+        return {name: value for name, value in vars(self).items() if _is_parameter(name)}
+
+    def set_params(self, **params: Any) -> Self:
+        """Sets arguments or settings, also new ones. `fit` refuses a name that is neither."""
+        if wrong := [name for name in params if not _is_parameter(name)]:
+            raise UserError(f"Invalid parameter {some(wrong)} for {type(self).__name__}.")
+        vars(self).update(params)
+        return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _inputs(self, x: Any, reset: bool) -> Any:
+        """A frame stays one, with its names and its text."""
+        if (frame := as_frame(x)) is not None:
+            return validate_data(self, frame, reset=reset, skip_check_array=True)
+        return validate_data(
+            self,
+            x,
+            reset=reset,
+            dtype=None if _holds_text(x) else "numeric",
+            accept_sparse="csr",
+            ensure_all_finite="allow-nan",
+            allow_nd=True,
+        )
+
+    def _train(self, x: Any, y: np.ndarray, domains: Any, groups: Any) -> datjax.Model:
+        settings = self.get_params()
+        if "seed" in settings:
+            raise UserError("An estimator takes its seed as random_state.")
+        if settings["steps"] is None:
+            del settings["steps"]
+        seed = settings.pop("random_state")
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(SEEDS, dtype=np.int64)
+        # A search over `np.logspace` or a SciPy distribution gives NumPy's scalars.
+        plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
+        domains = np.zeros(len(y), int) if domains is None else per_row(domains, "domains", len(y))
+        if groups is not None and _are_whole_domains(per_row(groups, "groups", len(y)), domains):
+            groups = None
+        with without_bars():
+            return datjax.fit(x, y, domains, groups=groups, seed=int(seed) % SEEDS, **plain)
+
+
+class DomainClassifier(ClassifierMixin, _DomainEstimator):
+    """`datjax.fit` as a scikit-learn classifier.
+
+    With metadata routing on, `fit` asks for `domains` and `groups` without being told to.
+
+    Args:
+        algorithm: Whatever `datjax.fit` takes as one, such as a name from `datjax list`.
+        steps: Updates of the network. None chooses by the size of the data.
+        random_state: The seed of the split, the initial weights and the batches. An integer gives
+            the model of `datjax.fit` with that `seed`. None or a `RandomState` draws one.
+        **settings: Any other keyword of `datjax.fit`: `eps=0.5`, `lr=1e-3`, `width=64`,
+            `metric="auroc"`, ... `set_params` and searches may name ones that were not given here.
+
+    Attributes:
+        classes_: The labels, sorted, in the order of `predict_proba`'s columns.
+        model_: The `datjax.Model`, to save, export or look into.
+        n_features_in_: The number of columns of `X`.
+        feature_names_in_: Their names, if `X` was a frame whose columns have text names.
+
+    Examples:
+        ```python
+        sklearn.set_config(enable_metadata_routing=True)
+        search = GridSearchCV(DomainClassifier("dat"), {"eps": [0.1, 1]}, cv=LeaveOneGroupOut())
+        search.fit(x, y, domains=site, groups=site)
+        ```
+    """
+
+    def fit(self, X: Any, y: Any, domains: Any = None, groups: Any = None) -> Self:
+        """Trains on all domains, and keeps the weights that do best on held-out parts of them.
+
+        Args:
+            X: A data frame, which may hold text and gaps; numbers `[n, ...]`, dense or sparse,
+                with NaN for what is missing; or uint8 images `[n, height, width, channel]`.
+            y: Each row's class.
+            domains: Each row's site, device or source. Without it, all rows are one domain, which
+                an algorithm that compares domains refuses.
+            groups: Rows that share a value, such as a patient's, stay on one side of the split
+                that chooses the weights. Groups that are whole domains, as for
+                `LeaveOneGroupOut`, cannot, and are left to the splitter.
+
+        Returns:
+            This estimator.
+        """
+        x, y = self._inputs(X, reset=True), column_or_1d(y, warn=True)
+        check_consistent_length(x, y)
+        check_classification_targets(y)
+        classes = np.unique(y)
+        if len(classes) < 2:
+            raise UserError("y has only one class. A classifier needs two or more.")
+        model = self._train(x, y, domains, groups)
+        self._columns, self.classes_, self.model_ = _columns(model, classes), classes, model
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Probabilities, as `[example, class]` in the order of `classes_`."""
+        check_is_fitted(self)
+        return self.model_.predict_proba(self._inputs(X, reset=False))[:, self._columns]
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest of `classes_` for each example."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+
+def _is_parameter(name: str) -> bool:
+    return not (name.startswith("_") or name.endswith("_") or "__" in name)
+
+
+def _holds_text(x: Any) -> bool:
+    is_cells = isinstance(x, np.ndarray) and x.dtype.kind in "OU"
+    return is_cells and any(isinstance(cell, str) for cell in x.flat)
+
+
+def _are_whole_domains(groups: np.ndarray, domains: np.ndarray) -> bool:
+    names = as_texts(domains)
+    return len(set(zip(names, as_texts(groups), strict=True))) == len(set(names))
+
+
+def _columns(model: datjax.Model, classes: np.ndarray) -> list[int]:
+    """Where the model has each of `classes`: it sorts text without regard to case."""
+    known = as_texts(model.classes).tolist()
+    if len(known) != len(classes) or set(known) != set(names := as_texts(classes)):
+        raise UserError(
+            f"datjax reads the labels {some(list(map(repr, classes.tolist())))} as the classes "
+            f"{some(known)}. Spell each class in one way, and leave none empty."
+        )
+    return [known.index(name) for name in names]

@@ -1,0 +1,67 @@
+"""A saved model, with what the study around its file knows of it."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from datjax.data.domains import DomainData
+from datjax.data.sources import IN_MEMORY
+from datjax.errors import UserError
+from datjax.inference.saved import SavedModel, read_model
+from datjax.plugins import Object
+from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.machine import Machine
+from datjax.study.finding import Wanted, find_models
+from datjax.study.history import by_column
+from datjax.study.records import MODEL, RECORDS, read_records
+from datjax.study.spec import FILE_NAME, Run, StudySpec, read_spec
+
+
+class Found(NamedTuple):
+    model: SavedModel
+    file: Path
+
+
+def open_models(
+    path: Path, wanted: Wanted, trust: bool, several: bool = False, objects: Sequence[Object] = ()
+) -> list[Found]:
+    files = find_models(path, wanted, several)
+    return [Found(_with_history(read_model(file, trust, objects), file), file) for file in files]
+
+
+def training_data(found: Found, cache_dir: Path | None) -> tuple[DomainData, list[np.ndarray]]:
+    """The study's data, and the rows of each domain that the model trained on."""
+    remedy = "Name inputs like those that it trained on, one for each domain."
+    if not (place := _place(found.file)):
+        raise UserError(f"{found.file} lies in no study, so its data are unknown. {remedy}")
+    spec, run = place
+    if spec.datasets[run.dataset].location == IN_MEMORY:
+        raise UserError(f"This model trained on data in memory, which were not kept. {remedy}")
+    # The model's own algorithm, which is trusted already, stands for any in the study's folder.
+    algorithm: dict = {spec.method(run).algorithm: found.model.spec.algorithm}
+    builder = JobBuilder(spec, algorithm, Machine(cache_dir))
+    try:
+        return builder.data(run), builder.training_rows(run)
+    except UserError as error:
+        raise UserError(f"The study's data cannot be used. {remedy} ({error})") from None
+
+
+def _with_history(model: SavedModel, file: Path) -> SavedModel:
+    """A file of format 1 holds none, but the run's records may lie beside it."""
+    if model.history or file.name != MODEL or not (found := read_records(file.with_name(RECORDS))):
+        return model
+    place = _place(file)
+    domains = place[0].datasets[place[1].dataset].domains if place else ()
+    return dataclasses.replace(model, history=by_column(found, domains))
+
+
+def _place(file: Path) -> tuple[StudySpec, Run] | None:
+    """The study and the run whose model `file` is, if it has not left them."""
+    folder = file.resolve().parent
+    if file.name != MODEL or not (folder.parent / FILE_NAME).exists():
+        return None
+    spec = read_spec(folder.parent)
+    return next(((spec, run) for run in spec.runs if run.name == folder.name), None)
