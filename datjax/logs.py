@@ -2,6 +2,10 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SAID: set[str] = set()
 
 
 class _ToStandardError(logging.Handler):
@@ -17,6 +21,25 @@ def log_to_standard_error() -> None:
     log.handlers, log.propagate = [_ToStandardError()], False
     log.setLevel(logging.INFO)
     _quieten_orbax()
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """Drops the lines that an earlier such block has logged: a search fits on like data often."""
+    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith("datjax.")]
+    for name in names:  # a logger's filter does not see its children's records
+        logging.getLogger(name).addFilter(_is_new)
+    try:
+        yield
+    finally:
+        for name in names:
+            logging.getLogger(name).removeFilter(_is_new)
+
+
+def _is_new(record: logging.LogRecord) -> bool:
+    new = record.getMessage() not in _SAID
+    _SAID.add(record.getMessage())
+    return new
 
 
 def _quieten_orbax() -> None:

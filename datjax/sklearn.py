@@ -18,6 +18,7 @@ from datjax.data.arrays import per_row
 from datjax.data.tabular.cells import as_texts
 from datjax.data.tabular.frames import as_frame
 from datjax.errors import UserError
+from datjax.logs import without_repeats
 from datjax.phrases import some
 from datjax.progress import without_bars
 
@@ -95,14 +96,15 @@ class _DomainEstimator(BaseEstimator):
         domains = np.zeros(len(y), int) if domains is None else per_row(domains, "domains", len(y))
         if groups is not None and _are_whole_domains(per_row(groups, "groups", len(y)), domains):
             groups = None
-        with without_bars():
+        with without_bars(), without_repeats():
             return datjax.fit(x, y, domains, groups=groups, seed=int(seed) % SEEDS, **plain)
 
 
 class DomainClassifier(ClassifierMixin, _DomainEstimator):
     """`datjax.fit` as a scikit-learn classifier.
 
-    With metadata routing on, `fit` asks for `domains` and `groups` without being told to.
+    With metadata routing on, `fit` asks for `domains` and `groups` without being told to. It
+    shows no progress, and gives each warning about the data once in a process.
 
     Args:
         algorithm: Whatever `datjax.fit` takes as one, such as a name from `datjax list`.

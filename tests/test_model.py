@@ -11,10 +11,14 @@ import jax.numpy as jnp
 import joblib
 import numpy as np
 import pytest
+from flax import linen as nn
+from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 from datjax import Model, UserError, fit, load
+from datjax.algorithms import ALGORITHMS
+from datjax.identities import check
 from tests.shipping import patients, untrained, untrained_frozen
 
 SETTINGS = {"model": "mlp", "steps": 20, "width": 8, "eval_every": 10, "lr": 0.02, "devices": 1}
@@ -53,6 +57,12 @@ def assert_slopes_are_differences(model, inputs):
             slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient[moved], way)))
             assert slope == pytest.approx((along(1e-9) - along(-1e-9)) / 2e-9, rel=1e-3)
             assert slope != 0
+
+
+def assert_predicts_in_a_fresh_process(model, file):
+    joblib.dump((model, X, model.logits(X)), file)
+    code = "import joblib, sys; m, x, z = joblib.load(sys.argv[1]); assert (m.logits(x) == z).all()"
+    subprocess.run([sys.executable, "-c", code, file], check=True)
 
 
 def test_logits_and_features_follow_from_the_parameters(model):
@@ -130,9 +140,7 @@ def test_a_model_pickles_before_and_after_use(model):
 
 @slow
 def test_a_dumped_model_predicts_in_a_fresh_process(model, tmp_path):
-    joblib.dump((model, X, model.logits(X)), tmp_path / "dump")
-    code = "import joblib, sys; m, x, z = joblib.load(sys.argv[1]); assert (m.logits(x) == z).all()"
-    subprocess.run([sys.executable, "-c", code, tmp_path / "dump"], check=True)
+    assert_predicts_in_a_fresh_process(model, tmp_path / "dump")
 
 
 def test_a_loop_compiles_once(model, caplog):
@@ -188,3 +196,42 @@ def test_features_keep_their_order_where_batches_are_shuffled():
     layer = jax.device_get(model.params["featurizer"]["layer0"])
     expected = np.reshape(model.prepare(IMAGES), (6, -1)) @ layer["kernel"] + layer["bias"]
     assert_allclose(model.features(IMAGES), np.maximum(expected, 0), atol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_a_model_of_objects_is_open_and_pickles_by_value(kind, tmp_path):
+    class Linen(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return jnp.tanh(nn.Dense(5)(x))
+
+    class Nnx(nnx.Module):
+        def __init__(self, rngs):
+            self.layer = nnx.Linear(4, 5, rngs=rngs)
+
+        def __call__(self, x):
+            return jnp.tanh(self.layer(x))
+
+    erm = ALGORITHMS["erm"]
+    doubled = erm._replace(predict=lambda *given: 2 * erm.predict(*given), name="doubled")
+    module = {"linen": Linen(), "nnx": Nnx}[kind]
+    model = fit(X, FRAME.y, FRAME.site, doubled, model=module, steps=5, devices=1)
+    head = jax.device_get(model.params["classifier"])
+    expected = 2 * (model.features(X) @ head["kernel"] + head["bias"])
+    assert_allclose(model.logits(X), expected, atol=1e-5)
+    assert check(model, X, FRAME.y).cause == "curvature"
+    assert_predicts_in_a_fresh_process(model, tmp_path / "dump")
+
+
+@slow
+def test_features_that_predict_hides_are_refused():
+    erm = ALGORITHMS["erm"]
+
+    def predict(task, hp, params, stats, x):
+        both = jax.vmap(lambda view: erm.predict(task, hp, params, stats, view))(jnp.stack([x, -x]))
+        return both.mean(axis=0)
+
+    model = fit(X, FRAME.y, FRAME.site, erm._replace(predict=predict, name="views"), **SETTINGS)
+    with pytest.raises(UserError, match="views has no features"):
+        model.features(X)

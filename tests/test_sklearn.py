@@ -1,4 +1,5 @@
 import io
+import logging
 import pickle
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from sklearn.utils.estimator_checks import (
 )
 
 from datjax import UserError, fit, progress
+from datjax.algorithms import ALGORITHMS
 from datjax.sklearn import DomainClassifier
 from tests.shipping import patients
 
@@ -163,3 +165,18 @@ def test_a_random_state_draws_the_seed(calls):
 def test_the_package_does_not_import_scikit_learn():
     code = "import datjax, sys; datjax.fit, datjax.load; assert 'sklearn' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@slow
+def test_a_warning_about_the_data_is_given_once(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("datjax"), "propagate", True)
+    sites = np.where((Y == "b") & (SITE == "a"), "of one class", SITE)
+    for _ in range(2):
+        DomainClassifier(**SETTINGS).fit(X, Y, domains=sites)
+    assert sum("'of one class' has no row" in line for line in caplog.messages) == 1
+
+
+@slow
+def test_an_algorithm_object_is_cloned():
+    found = clone(DomainClassifier(ALGORITHMS["dat"]._replace(name="mine"), **SETTINGS))
+    assert list(found.fit(X, Y, domains=SITE).model_.deltas) == ["a", "b", "c"]

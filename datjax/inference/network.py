@@ -1,6 +1,7 @@
 """A saved model opened up: its parameters, and pure functions of its prepared inputs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -75,9 +76,10 @@ class Network:
 
         with nn.intercept_methods(tap):
             model.trained_logits(variables, inputs)
-        if not found or any(len(part) != len(raw) for part in found):
-            raise UserError(
-                f"{model.origin['method']} has no features: its predict does not call the "
-                "featurizer on its inputs as they are."
-            )
-        return jnp.concatenate(found, axis=-1)
+        if found and all(part.shape[0] == raw.shape[0] for part in found):
+            with suppress(jax.errors.UnexpectedTracerError):  # from within a `vmap` or a `jit`
+                return jnp.stack(found, axis=1).reshape(raw.shape[0], -1)
+        raise UserError(
+            f"{model.origin['method']} has no features, because its predict does not call the "
+            "featurizer directly on the batch. Apply your network to model.params instead."
+        )

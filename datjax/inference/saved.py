@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import jax
 import numpy as np
 import safetensors
@@ -38,9 +39,12 @@ class SavedModel:
     labels: Sequence[bool | int | float | str] | None = None  # the classes as `fit` was given them
     history: dict[str, list[float | None]] | None = None  # the run's evaluations, by column
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Without what is cached: compiled functions and devices belong to one process."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+    def __getstate__(self) -> bytes:
+        """Without what is cached, which belongs to one process; with a user's objects by value."""
+        return cloudpickle.dumps({f.name: getattr(self, f.name) for f in dataclasses.fields(self)})
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
 
     @cached_property
     def algorithm(self) -> Algorithm:
