@@ -60,6 +60,7 @@ class Distribution:
 
 
 def Uniform(low: float, high: float) -> Distribution:
+    """A uniform draw between `low` and `high`."""
     return Distribution("uniform", (low, high))
 
 
@@ -69,6 +70,7 @@ def LogUniform(low: float, high: float, base: Literal[2, 10] = 10) -> Distributi
 
 
 def Choice(*values: Value) -> Distribution:
+    """One of `values`, each as likely as the others."""
     return Distribution("choice", values)
 
 
@@ -83,9 +85,15 @@ def hparam(
 ) -> Any:
     """Declares a setting as a dataclass field, with its default and its search distribution.
 
-    A setting is traced, so a new value needs no compilation, unless it is `static`: declare so
-    whatever sets a shape or a Python branch. A number lies between `low` and `high`; draws of an
-    `int` are truncated. With `like`, default and search follow that other setting's until changed.
+    Args:
+        default: Its value in draw 0.
+        search: A `Uniform`, `LogUniform` or `Choice` for the other draws. Those of an `int` are
+            truncated.
+        static: For whatever sets a shape or a Python branch. Any other setting is traced, so a
+            new value needs no compilation.
+        low: The least number allowed.
+        high: The greatest.
+        like: The name of a setting whose default and search this one follows until it is changed.
     """
     about = {"pytree_node": not static, "search": search, "limits": (low, high), "like": like}
     return dataclasses.field(default=default, metadata=about)

@@ -1,4 +1,4 @@
-"""The algorithms by name, and what a file with one of your own imports."""
+"""The algorithms by name, and all that one of your own needs."""
 
 import inspect
 
@@ -35,13 +35,14 @@ from datjax.algorithms import (
     wrm,
 )
 from datjax.algorithms.base import Batch, HParams, Output, Task, TrainState
-from datjax.algorithms.network import forward
+from datjax.algorithms.network import bind_network, forward
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.penalised import from_penalty
-from datjax.algorithms.record import Algorithm
+from datjax.algorithms.record import Algorithm, init_state, start_state
 from datjax.settings import Choice, LogUniform, Uniform, hparam
 
 __all__ = [
+    "ALGORITHMS",
     "Algorithm",
     "Batch",
     "Choice",
@@ -51,10 +52,13 @@ __all__ = [
     "Task",
     "TrainState",
     "Uniform",
+    "bind_network",
     "descend",
     "forward",
     "from_penalty",
     "hparam",
+    "init_state",
+    "start_state",
 ]
 
 # Command-line name -> the module, and the name of the record in it.
@@ -92,6 +96,7 @@ _SOURCES = {
 }
 
 ALGORITHMS: dict[str, Algorithm] = {name: getattr(*source) for name, source in _SOURCES.items()}
+"""The built-in algorithms, by the names that `datjax list` shows. Read it; do not add to it."""
 
 
 def record_name(name: str) -> str:

@@ -1,7 +1,7 @@
 """Adversarial training (Madry et al., 2018): a new perturbation for each example, by PGD."""
 
 from datjax.algorithms.base import Batch, Loss, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import network
+from datjax.algorithms.network import bind_network
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.perturbed import BallParams
 from datjax.algorithms.record import Algorithm
@@ -21,7 +21,7 @@ def step(
 ) -> tuple[TrainState, Metrics]:
     def loss(params: PyTree) -> Loss:
         value, stats = at_loss(
-            network(task, params, state.stats, batch.key),
+            bind_network(task, params, state.stats, batch.key),
             batch.x,
             batch.y,
             eps=hp.eps,

@@ -17,40 +17,77 @@ Loss = tuple[Array, tuple[PyTree, Metrics] | tuple[PyTree, Metrics, PyTree]]
 
 
 class HParams(struct.PyTreeNode):
-    """The settings of every algorithm. Subclass it to add an algorithm's own."""
+    """The settings of every algorithm. Subclass it to add an algorithm's own, with `hparam`.
+
+    Attributes:
+        lr: Adam's learning rate.
+        weight_decay: Added to the gradient before Adam's moments, as in PyTorch.
+        batch_size: Examples of each domain in a batch.
+    """
 
     lr: float = hparam(1e-3, LogUniform(-4.5, -2.5))
     weight_decay: float = hparam(0.0)
-    batch_size: int = hparam(64, LogUniform(3, 9, base=2), static=True, low=1)  # per domain
+    batch_size: int = hparam(64, LogUniform(3, 9, base=2), static=True, low=1)
 
 
 @dataclass(frozen=True)
 class Task:
-    """What is fixed when a step is compiled."""
+    """What is fixed when a step is compiled. All of it can steer Python branches and shapes.
+
+    Attributes:
+        featurizer: The Linen module from inputs to features. An NNX model is wrapped as one.
+        input_shape: Of one example, after preprocessing. Images are channels-last.
+        num_classes: The number of logits.
+        num_domains: The number of domains that are trained on.
+        domain_size: Examples in the largest domain.
+        bounds: The lowest and highest legal input of each channel, or None if there are none.
+        live_batch_norm: Whether the featurizer has statistics that training updates.
+        numeric: Of a table, how many inputs are numbers. They come first, and no gradient reaches
+            the others. None for other data.
+    """
 
     featurizer: nn.Module
     input_shape: tuple[int, ...]
     num_classes: int
-    num_domains: int  # those trained on
-    domain_size: int = 0  # examples in the largest domain
-    bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # of an input, per channel
+    num_domains: int
+    domain_size: int = 0
+    bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     live_batch_norm: bool = False
-    numeric: int | None = None  # of a table, only the first so many inputs may be perturbed
+    numeric: int | None = None
     whole_gradient: bool = False  # whether the input gradient reaches a table's other inputs too
 
 
 class TrainState(struct.PyTreeNode):
-    step: Array  # updates made so far; the engine counts them
-    params: PyTree  # {"featurizer": ..., "classifier": ...}, and any further networks
-    stats: PyTree  # batch-norm statistics, under the same names
+    """All that lasts from step to step, and that a checkpoint holds. `replace` changes a field.
+
+    Attributes:
+        step: Updates made so far. The engine counts them.
+        params: `{"featurizer": ..., "classifier": {"kernel": [feature, class], "bias": [class]}}`,
+            and any further networks under names of their own.
+        stats: Batch-norm statistics, as `{"featurizer": ...}`.
+        opt_state: Adam's moments, for `descend`.
+        extra: The algorithm's own pytree, such as DAT's δs.
+    """
+
+    step: Array
+    params: PyTree
+    stats: PyTree
     opt_state: PyTree
-    extra: PyTree = ()  # the algorithm's own, such as DAT's deltas
+    extra: PyTree = ()
 
 
 class Batch(NamedTuple):
-    x: Array  # [domain, example, ...]
-    y: Array  # [domain, example]
-    key: Array  # for dropout
+    """`batch_size` examples of each training domain.
+
+    Attributes:
+        x: Inputs after preprocessing and augmentation, as float32 `[domain, example, ...]`.
+        y: Indices of classes, as `[domain, example]`.
+        key: For dropout.
+    """
+
+    x: Array
+    y: Array
+    key: Array
 
     def domain(self, index: int | Array) -> "Batch":
         """One domain's examples, as a batch of one domain."""
@@ -58,6 +95,14 @@ class Batch(NamedTuple):
 
 
 class Output(NamedTuple):
-    logits: Array  # [domain, example, class]
-    features: Array  # [domain, example, feature]
+    """What `forward` returns, and a penalty receives.
+
+    Attributes:
+        logits: `[domain, example, class]`.
+        features: `[domain, example, feature]`.
+        stats: The batch-norm statistics after this pass.
+    """
+
+    logits: Array
+    features: Array
     stats: PyTree

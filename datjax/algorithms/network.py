@@ -58,10 +58,20 @@ def encode(
     return run_module(task.featurizer, "featurizer", params, stats, rows, key)
 
 
-def network(
+def bind_network(
     task: Task, params: PyTree, stats: PyTree, key: Array | None
 ) -> Callable[[Array], tuple[Array, PyTree]]:
-    """The `f` of `datjax.objectives`, with the new statistics as its `aux`."""
+    """The network as the `f` that `datjax.objectives` takes with `has_aux=True`.
+
+    Args:
+        task: The step's.
+        params: As in `TrainState`.
+        stats: As in `TrainState`.
+        key: For dropout, such as `batch.key`. With None, the network is in evaluation.
+
+    Returns:
+        A function from inputs `[example, ...]` to logits `[example, class]` and new statistics.
+    """
 
     def f(rows: Array) -> tuple[Array, PyTree]:
         features, new_stats = encode(task, params, stats, rows, key)
@@ -88,7 +98,15 @@ def featurize(
 def forward(
     task: Task, params: PyTree, stats: PyTree, batch: Batch, separately: bool = False
 ) -> Output:
-    """The network in training. With `separately`, live batch norm sees one domain at a time."""
+    """The network in training, on every domain of a batch.
+
+    Args:
+        task: The step's.
+        params: As in `TrainState`.
+        stats: As in `TrainState`.
+        batch: The step's, or one with other inputs: `batch._replace(x=...)`.
+        separately: Live batch norm sees one domain at a time.
+    """
     features, stats = featurize(task, params, stats, batch, separately)
     return Output(classify(params["classifier"], features), features, stats)
 
@@ -96,5 +114,5 @@ def forward(
 def bind_risk(task: Task, stats: PyTree, batch: Batch) -> Callable[[PyTree], tuple[Array, PyTree]]:
     """params -> the mean risk on `batch`, and new statistics."""
     return lambda params: erm_loss(
-        network(task, params, stats, batch.key), batch.x, batch.y, has_aux=True
+        bind_network(task, params, stats, batch.key), batch.x, batch.y, has_aux=True
     )

@@ -37,9 +37,16 @@ def apply_gradient(hp: HParams, state: TrainState, gradient: PyTree, stats: PyTr
 def descend(
     hp: HParams, state: TrainState, loss: Callable[[PyTree], Loss]
 ) -> tuple[TrainState, Metrics]:
-    """One Adam step on `loss(params) -> (value, (stats, metrics))`.
+    """One Adam step on a loss.
 
-    A third entry after the metrics becomes the state's `extra`.
+    Args:
+        hp: Gives `lr` and `weight_decay`.
+        state: Before the step.
+        loss: `params -> (value, (stats, metrics))`. A third entry after the metrics becomes the
+            state's `extra`.
+
+    Returns:
+        What a step returns: the new state, and the metrics with the value as `loss`.
     """
     (value, (stats, metrics, *extra)), gradient = jax.value_and_grad(loss, has_aux=True)(
         state.params

@@ -76,9 +76,15 @@ def from_penalty(
 ) -> Algorithm:
     """The algorithm that minimises the mean risk + w·`penalty(hp, output, y)`.
 
-    `output` has `logits` and `features`, each `[domain, example, ...]`. `weight` names the setting
-    that holds w. If `start` names one too, the penalty weighs `early_weight` before that step, and
-    Adam restarts there. `separately` is that of `forward`; `rest` are fields of `Algorithm`.
+    Args:
+        hparams: The subclass of `HParams` with the algorithm's settings.
+        penalty: From the settings, an `Output` and the labels `[domain, example]` to a scalar.
+        weight: The name of the setting that holds w.
+        start: The name of the setting that holds the penalty's first step. Adam restarts there,
+            and it is the algorithm's `penalty_starts`.
+        early_weight: The penalty's weight before `start`.
+        separately: As in `forward`.
+        **rest: Other fields of `Algorithm`, such as `name`.
     """
     term = Penalty(penalty, weight, start, early_weight)
     return from_penalties(hparams, {"penalty": term}, separately, **rest)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import network
+from datjax.algorithms.network import bind_network
 from datjax.algorithms.optimiser import apply_gradient, descend
 from datjax.algorithms.record import Algorithm, init_state
 from datjax.algorithms.requirements import require_numeric
@@ -113,7 +113,7 @@ def bind_loss(
     shape: Perturbation, task: Task, hp: AscentParams, stats: PyTree, batch: Batch
 ) -> Callable[..., tuple[Array, PyTree]]:
     def loss(params: PyTree, deltas: PyTree, clamp: float | None = None) -> tuple[Array, PyTree]:
-        f = network(task, params, stats, batch.key)
+        f = bind_network(task, params, stats, batch.key)
         return shape.loss(task, hp)(
             f, batch.x, batch.y, deltas, clip=hp.bounds(task), clamp=clamp, has_aux=True
         )

@@ -7,20 +7,28 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import init_network, network
+from datjax.algorithms.network import bind_network, init_network
 from datjax.algorithms.optimiser import adam_init
 
 
 def start_state(params: PyTree, stats: PyTree, extra: PyTree = ()) -> TrainState:
+    """The state at step 0, with fresh moments of Adam for all of `params`.
+
+    Args:
+        params: Those of `init_state`, with any further networks under names of their own.
+        stats: Batch-norm statistics, under the same names.
+        extra: What else the algorithm carries from step to step.
+    """
     return TrainState(jnp.zeros((), jnp.int32), params, stats, adam_init(params), extra)
 
 
 def init_state(task: Task, hp: Any, key: Array) -> TrainState:
+    """The default `Algorithm.init`: a fresh featurizer and classifier, and no `extra`."""
     return start_state(*init_network(task, key))
 
 
 def predict_logits(task: Task, hp: Any, params: PyTree, stats: PyTree, x: Array) -> Array:
-    return network(task, params, stats, None)(x)[0]
+    return bind_network(task, params, stats, None)(x)[0]
 
 
 # Named, unlike lambdas, so that an algorithm can be pickled.
@@ -46,24 +54,39 @@ class Refresh(NamedTuple):
 
 
 class Algorithm(NamedTuple):
-    """A record of pure functions, like an Optax optimiser. Only the first two are required."""
+    """A record of pure functions, like an Optax optimiser. Only the first two are required.
+
+    Below, `hp` is an instance of `hparams`. `_replace` gives a copy with other fields.
+
+    Attributes:
+        hparams: `HParams`, or the subclass of it that declares the algorithm's settings.
+        step: `(task, hp, state, batch, draws) -> (state, metrics)`. The state keeps its shapes and
+            dtypes. The metrics are a dictionary of scalars that includes `loss`.
+        init: `(task, hp, key) -> TrainState`.
+        draw: `(task, hp, key) -> draws`: the step's randomness, apart so that a test can pass
+            its own.
+        predict: `(task, hp, params, stats, x) -> logits`, from `[example, ...]` in evaluation.
+        eval_batch: Where a prediction depends on its batch: one domain at a time is evaluated,
+            in batches of this size.
+        refresh: Rare work between steps, as `ada` has. Its form is internal.
+        check: `(task, hp)`, before training: raises `datjax.UserError` where the algorithm cannot
+            work, or returns a warning as text.
+        deltas: `(task, hp, extra) ->` each domain's additive δ as `[domain, ...]`, which is saved
+            with the model.
+        penalty_starts: `hp ->` the steps at which its penalties start. Successive halving cuts no
+            draw before one of them that falls within the run.
+        name: Its label in a study, where it is passed as an object.
+    """
 
     hparams: type[HParams]
-    # (task, hp, state, batch, draws) -> state, scalar metrics
     step: Callable[..., tuple[TrainState, Metrics]]
     init: Callable[[Task, Any, Array], TrainState] = init_state
-    # (task, hp, key) -> the step's randomness, kept apart so that a test can pass its own
     draw: Callable[[Task, Any, Array], PyTree] = no_draws
-    # (task, hp, params, stats, x) -> logits
     predict: Callable[..., Array] = predict_logits
-    # Where a prediction depends on its batch: evaluate one domain at a time in batches of this size
     eval_batch: int | None = None
     refresh: Refresh | None = None
-    # Before training: raises UserError where the algorithm cannot work, or returns a warning
     check: Callable[[Task, Any], str | None] = no_objection
-    # (task, hp, extra) -> each domain's additive δ as `[domain, ...]`, saved with the model
     deltas: Callable[[Task, Any, PyTree], Array] | None = None
-    # hp -> the steps at which its penalties start. Halving cuts no draw before those in the run
     penalty_starts: Callable[[Any], Sequence[int]] = no_starts
     name: str | None = None
 

@@ -4,7 +4,7 @@ from jax import Array
 
 from datjax.algorithms import erm
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import network
+from datjax.algorithms.network import bind_network
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require_numeric
 from datjax.objectives import input_gradients, iterate
@@ -20,7 +20,7 @@ class WRMParams(HParams):
 def step(
     task: Task, hp: WRMParams, state: TrainState, batch: Batch, draws: PyTree
 ) -> tuple[TrainState, Metrics]:
-    f = network(task, state.params, state.stats, batch.key)
+    f = bind_network(task, state.params, state.stats, batch.key)
 
     def climb(x: Array) -> Array:
         """A step up ℓ(x) − γ‖x − x₀‖², for each example."""

@@ -7,14 +7,15 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from datjax.errors import choose
+from datjax.errors import UserError, choose
 
 
 def list_names(
     name: Annotated[
         str | None,
         typer.Argument(
-            help="An algorithm, a model or run, to see its settings.", show_default=False
+            help="An algorithm, a model, FILE.py:NAME or run, to see its settings.",
+            show_default=False,
         ),
     ] = None,
 ) -> None:
@@ -23,7 +24,7 @@ def list_names(
     from datjax.data.sources import BENCHMARKS
     from datjax.metrics import Metric
     from datjax.models import MODELS
-    from datjax.settings import declared
+    from datjax.plugins import is_code
     from datjax.study.planning.config import preset_summaries
     from datjax.study.selection import RULES
     from datjax.training.settings import RunSettings
@@ -38,13 +39,11 @@ def list_names(
     }
     holders = {name: found.hparams for name, found in ALGORITHMS.items()} | {"run": RunSettings}
     holders |= MODELS  # type: ignore[arg-type]
-    name = name and choose(name, [*holders, *sections], "name")
-    if name in holders:
-        settings = declared(holders[name]).items()
-        title = f"Settings of {name}, before a data set or preset changes them"
-        sections = {title: {key: setting.described() for key, setting in settings}}
+    if name and is_code(name):
+        sections = _of_plugin(name)
     elif name:
-        sections = {name: sections[name]}
+        name = choose(name, [*holders, *sections], "name")
+        sections = _settings(name, holders[name]) if name in holders else {name: sections[name]}
 
     console = Console(markup=False, highlight=False)
     for title, rows in sections.items():
@@ -54,3 +53,32 @@ def list_names(
             table.add_row(*row)
         console.print(title, style="underline")
         console.print(table, "")
+
+
+def _settings(name: str, holder: type) -> dict[str, dict[str, str]]:
+    from datjax.settings import declared
+
+    title = f"Settings of {name}, before a data set or preset changes them"
+    return {title: {key: setting.described() for key, setting in declared(holder).items()}}
+
+
+def _of_plugin(spec: str) -> dict[str, dict[str, str]]:
+    """Runs the file."""
+    from datjax.algorithms import Algorithm
+    from datjax.models.own import is_network, own_featurizer, own_fields
+    from datjax.plugins import read_plugin
+    from datjax.training.model_spec import find_algorithm
+
+    plugin = read_plugin(spec)
+    if isinstance(found := plugin.load(), Algorithm):
+        sections = _settings(plugin.name, find_algorithm(plugin).hparams)
+    elif is_network(found):
+        own_featurizer(plugin, None)
+        title = f"The model {plugin.name} has no settings. Its file fixes these arguments"
+        sections = {title: own_fields(found) or {"none": ""}}
+    else:
+        raise UserError(
+            f"{plugin.name} in {plugin.file_name} is neither a datjax.algorithms.Algorithm nor a "
+            "Linen or NNX module."
+        )
+    return sections | {"Files that a study keeps and watches": dict.fromkeys(plugin.files, "")}

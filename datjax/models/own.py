@@ -43,15 +43,32 @@ def own_featurizer(code: Code, dtype: DTypeLike | None) -> nn.Module:
     return module
 
 
+def is_network(found: Any) -> bool:
+    return _is_nnx(found) or issubclass(
+        found if isinstance(found, type) else type(found), nn.Module
+    )
+
+
+def own_fields(found: Any) -> dict[str, str]:
+    """The values that a Linen module, or the maker of any module, gives its arguments."""
+    if isinstance(found, nn.Module):
+        values = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
+    else:
+        values = {p.name: p.default for p in _parameters(found) if p.default is not p.empty}
+    return {name: repr(value) for name, value in values.items() if name not in ("parent", "name")}
+
+
+def _parameters(maker: Any) -> list[inspect.Parameter]:
+    try:
+        function = maker.__init__ if isinstance(maker, type) else maker  # type: ignore[misc]
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # it cannot be called, or is built into Python
+        return []
+
+
 def _is_nnx(found: Any) -> bool:
     """Whoever has an NNX module has imported NNX, and nobody else should wait for that."""
     nnx = sys.modules.get("flax.nnx")
     if nnx and isinstance(found, nnx.Module):
         return True
-    if not callable(found) or isinstance(found, nn.Module):
-        return False
-    try:
-        maker = found.__init__ if isinstance(found, type) else found  # type: ignore[misc]
-        return "rngs" in inspect.signature(maker).parameters
-    except ValueError:  # it is built into Python
-        return False
+    return not isinstance(found, nn.Module) and any(p.name == "rngs" for p in _parameters(found))

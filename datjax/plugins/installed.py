@@ -7,6 +7,8 @@ import sysconfig
 from pathlib import Path
 
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+# Libraries even in a checkout, since a copy of one would have classes that datjax does not know.
+SHARED = {"datjax", "jax", "jaxlib", "flax", "optax", "chex", "numpy"}
 LIBRARIES = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]
 
 
@@ -22,7 +24,7 @@ def is_library_path(path: str) -> bool:
 def is_library(module: str) -> bool:
     """Of a module's name. Nothing is imported."""
     top = module.partition(".")[0]
-    if top in sys.stdlib_module_names or top == "datjax":
+    if top in sys.stdlib_module_names or top in SHARED:
         return True
     try:
         spec = importlib.util.find_spec(top) if top != "__main__" else None
