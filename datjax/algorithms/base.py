@@ -44,6 +44,7 @@ class Task:
         live_batch_norm: Whether the featurizer has statistics that training updates.
         numeric: Of a table, how many inputs are numbers. They come first, and no gradient reaches
             the others. None for other data.
+        whole_gradient: The gradient reaches those others too, as in a trained `Model`.
     """
 
     featurizer: nn.Module
@@ -54,7 +55,7 @@ class Task:
     bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     live_batch_norm: bool = False
     numeric: int | None = None
-    whole_gradient: bool = False  # whether the input gradient reaches a table's other inputs too
+    whole_gradient: bool = False
 
 
 class TrainState(struct.PyTreeNode):

@@ -4,6 +4,8 @@ import json
 import pickle
 import runpy
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -159,6 +161,7 @@ def test_an_instance_is_the_start_and_is_passed_again_to_load(datjax, tmp_path, 
         load(file, trust=True)
     np.testing.assert_array_equal(load(file, code=net).predict_proba(X), model.predict_proba(X))
     assert "differs" not in caplog.text
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).logits(X), model.logits(X))
     load(file, code=[Small, NNX])
     assert "differs from the NNX" in caplog.text
 
@@ -166,6 +169,30 @@ def test_an_instance_is_the_start_and_is_passed_again_to_load(datjax, tmp_path, 
     datjax("report", out, "--settings", tmp_path / "settings")
     assert "done" in datjax("status", out).out
     assert "code=" in datjax("export", out, "--out", tmp_path / "exported", status=2).err
+
+
+@pytest.mark.slow
+def test_a_script_with_x64_resumes_in_a_new_process_and_loads_no_nnx(tmp_path):
+    script = f"""{EXAMPLE.read_text()}
+import sys, jax, numpy as np, datjax
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_default_matmul_precision", "bfloat16")
+before, x = dict(jax.config.values), np.random.default_rng(0).normal(size=(90, 3))
+model = datjax.fit(x, x[:, 0] > 0, np.arange(90) % 3, Spread, model=Gated, steps=30, out="study")
+np.save("found", model.predict_proba(x))
+assert before.items() <= jax.config.values.items() and jnp.ones(1).dtype == "float64"
+assert "flax.nnx" not in sys.modules
+"""
+    written = set()
+    for moved in range(2):
+        (tmp_path / f"cell{moved}.py").write_text("\n" * moved + script)
+        subprocess.run([sys.executable, f"cell{moved}.py"], cwd=tmp_path, check=True)
+        written |= {done.stat().st_mtime_ns for done in tmp_path.glob("study/*spread*/done")}
+    assert len(written) == 1
+    x, own = np.random.default_rng(0).normal(size=(90, 3)), runpy.run_path(str(EXAMPLE))
+    data, spread = (x, x[:, 0] > 0, np.arange(90) % 3), {"Spread": own["Spread"]}
+    expected = fit(*data, spread, model=own["Gated"], steps=30).predict_proba(x)
+    np.testing.assert_allclose(np.load(tmp_path / "found.npy"), expected, atol=1e-4)
 
 
 def test_an_algorithm_pickles():
