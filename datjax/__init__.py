@@ -5,16 +5,24 @@ from typing import TYPE_CHECKING
 
 from datjax.errors import UserError
 
-__all__ = ["Model", "UserError", "__version__", "fit", "load"]
+__all__ = ["Model", "Study", "UserError", "__version__", "fit", "load", "run"]
 
 __version__ = "0.1.0"
 
 # Imported on use, so that `datjax.objectives` and `datjax --help` do not wait for Flax.
-_HOMES = {"Model": "datjax.api.model", "load": "datjax.api.model", "fit": "datjax.api.fitting"}
+_HOMES = {
+    "Model": "datjax.api.model",
+    "load": "datjax.api.model",
+    "fit": "datjax.api.fitting",
+    "run": "datjax.api.running",
+    "Study": "datjax.api.study",
+}
 
 if TYPE_CHECKING:
     from datjax.api.fitting import fit
     from datjax.api.model import Model, load
+    from datjax.api.running import run
+    from datjax.api.study import Study
 else:
 
     def __getattr__(name: str) -> object:

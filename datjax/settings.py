@@ -174,9 +174,13 @@ class Setting:
         raise UserError(f"{self.name} must be {wanted} from {low:g} to {upper:g}, not {value!r}.")
 
 
-@functools.lru_cache(maxsize=256)
 def declared(holder: type) -> dict[str, Setting]:
     """The settings of a dataclass. A field `lambda_` is the setting `lambda`."""
+    return dict(_declared(typing.cast(Any, holder)))
+
+
+@functools.lru_cache(maxsize=256)
+def _declared(holder: Any) -> dict[str, Setting]:
     kinds = typing.get_type_hints(holder)
     settings = {}
     for field in dataclasses.fields(holder):

@@ -2,9 +2,11 @@
 
 import ast
 import importlib
+import importlib.metadata
 import inspect
 import json
 import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -42,9 +44,10 @@ def python_names():
     for module in map(importlib.import_module, names):
         for name in getattr(module, "__all__", ()):
             yield f"{module.__name__}.{name}", parameters(getattr(module, name))
-    for name, member in vars(datjax.Model).items():
-        if not name.startswith("_"):
-            yield f"datjax.Model.{name}", parameters(member)
+    for owner in ("Model", "Study"):
+        for name, member in vars(getattr(datjax, owner)).items():
+            if not name.startswith("_"):
+                yield f"datjax.{owner}.{name}", parameters(member)
 
 
 def flags(command, prefix="datjax"):
@@ -115,6 +118,7 @@ def test_the_public_surface_is_pinned():
     ("module", "unwanted"),
     [
         ("datjax.objectives", {"flax", "orbax", "tensorflow_datasets", "matplotlib"}),
+        ("datjax.api.study", {"jax", "pandas", "matplotlib"}),
         ("datjax.cli", {"jax", "pandas", "scipy", "sklearn", "matplotlib"}),
     ],
 )
@@ -123,3 +127,10 @@ def test_an_import_loads_only_what_it_needs(module, unwanted):
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert module in loaded
     assert not unwanted & set(loaded)
+
+
+def test_help_shows_no_python_types_and_the_version_is_printed(datjax):
+    for command, _ in flags(typer.main.get_command(app)):
+        shown = datjax(*command.split()[1:], "--help").out
+        assert "--help" in shown and not re.search(r"<\w[^>]*>", shown), command
+    assert datjax("--version").out == f"datjax {importlib.metadata.version('datjax')}\n"

@@ -1,26 +1,18 @@
-"""Training from Python, by the path that `datjax run --test-domain none` takes."""
+"""Training one model from Python: a study of one algorithm, with no domain held out."""
 
-import dataclasses
 import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from datjax.algorithms import Algorithm
 from datjax.api.model import Model
-from datjax.data.memory import original_labels
-from datjax.data.options import DEFAULTS
+from datjax.api.request import read_request
+from datjax.api.running import carry_out
 from datjax.errors import UserError
-from datjax.files import user_path
-from datjax.inference.saved import read_model, write_model
-from datjax.study.execution.machine import Machine
-from datjax.study.execution.running import run_study
-from datjax.study.finding import Wanted, find_model
-from datjax.study.planning.config import Config, parse
 from datjax.study.planning.final import check_final
-from datjax.study.planning.plan import plan_study
+from datjax.terms import python_api
 
 
+@python_api
 def fit(
     x: Any,
     y: Any,
@@ -49,23 +41,16 @@ def fit(
         **settings: As with `--set`: `steps=500`, `eps=0.5`, `model="mlp"`, `frozen=True`, ...
             `model` may also be a Linen or NNX module.
     """
-    data = x, y, domains, groups
-    asked: dict[str, Any] = {"algorithm": algorithm, "test_domain": "none", "draws": draws}
-    asked |= {"seed": seed, "metric": metric, "select": select, "set": settings}
-    plan = plan_study(Config(), parse(Config, asked, "the arguments of fit"), data=data)
-    ((name, dataset),) = plan.spec.datasets.items()
-    methods = list(plan.spec.methods[name])
-    if len(methods) != 1:
-        raise UserError("fit trains one algorithm. To compare several, use `datjax run`.")
+    asked: dict[str, Any] = {
+        "data": (x, y, domains, groups),
+        "algorithm": algorithm,
+        "test_domain": "none",
+    }
+    asked |= {"draws": draws, "seed": seed, "metric": metric, "select": select, "set": settings}
+    request = read_request(asked | {"devices": devices, "out": out})
+    ((name, dataset),) = request.plan.spec.datasets.items()
+    if len(methods := list(request.plan.spec.methods[name])) != 1:
+        raise UserError("fit trains one algorithm. To compare several, use datjax.run.")
     check_final(dataset.domains)
-
-    with tempfile.TemporaryDirectory(prefix="datjax-") as scratch:
-        folder = Path(scratch) / "study" if out is None else user_path(out)
-        run_study(plan, folder, Machine(devices=devices))
-        path = find_model(folder, Wanted(name, methods[0], "none", "all", seed))
-        saved = read_model(path, trust=True, objects=plan.objects)  # the caller's own code
-        labels = original_labels(saved.spec.classes, data, DEFAULTS)
-        if all(isinstance(label, bool | int | float | str) for label in labels):  # JSON's types
-            saved = dataclasses.replace(saved, labels=labels)
-            write_model(path, saved)
-    return Model(saved)
+    study = carry_out(request).study
+    return study.model(methods[0], "none", train_domain="all", trial=seed, data=name)

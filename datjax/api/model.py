@@ -19,6 +19,7 @@ from datjax.inference.network import Network
 from datjax.inference.saved import SavedModel, write_model
 from datjax.study.finding import Wanted
 from datjax.study.opening import open_models
+from datjax.terms import python_api
 from datjax.training.model_spec import as_object
 
 if TYPE_CHECKING:
@@ -45,18 +46,22 @@ class Model:
         labels = self._saved.labels or self._saved.spec.classes
         return np.array(labels, None if len(set(map(type, labels))) == 1 else object)
 
+    @python_api
     def predict(self, x: Any) -> np.ndarray:
         """The likeliest of `classes` for each example."""
         return self.classes[prediction.logits(self._saved, self._raw(x)).argmax(axis=-1)]
 
+    @python_api
     def predict_proba(self, x: Any) -> np.ndarray:
         """Probabilities, as `[example, class]`."""
         return prediction.probabilities(self._saved, self._raw(x))
 
+    @python_api
     def logits(self, x: Any) -> np.ndarray:
         """The scores whose softmax is `predict_proba`, as float32 `[example, class]`."""
         return prediction.logits(self._saved, self._raw(x))
 
+    @python_api
     def features(self, x: Any) -> np.ndarray:
         """The featurizer's output, which the linear classifier reads, as `[example, feature]`.
 
@@ -65,6 +70,7 @@ class Model:
         """
         return prediction.in_batches(self._saved, self._network.features, self._raw(x))
 
+    @python_api
     def prepare(self, x: Any) -> Array:
         """The network's input for `x`, which `apply` takes.
 
@@ -146,6 +152,7 @@ class Model:
         frame.attrs["step"] = self._saved.origin["step"]
         return frame
 
+    @python_api
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file, for `datjax.load` and the commands. Nothing is pickled."""
         file = user_path(path)
@@ -171,6 +178,7 @@ class Model:
         return f"<datjax.Model: {self._saved}>"
 
 
+@python_api
 def load(
     path: str | os.PathLike[str],
     *,

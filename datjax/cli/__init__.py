@@ -2,30 +2,51 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from datjax import __version__
 from datjax.cli import data, explain, export, identities, names, predict, report, run, status
+from datjax.cli.help import Command, Group
 from datjax.errors import UserError
 from datjax.logs import log_to_standard_error
+from datjax.terms import called_from
 
 app = typer.Typer(
+    cls=Group,
     help="Train models that hold up in domains they never saw.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(run.run)
-app.command()(report.report)
-app.command()(status.status)
-app.command()(predict.predict)
-app.command()(export.export)
-app.command()(explain.explain)
-app.command()(identities.identities)
-app.command("list")(names.list_names)
+app.command(cls=Command)(run.run)
+app.command(cls=Command)(report.report)
+app.command(cls=Command)(status.status)
+app.command(cls=Command)(predict.predict)
+app.command(cls=Command)(export.export)
+app.command(cls=Command)(explain.explain)
+app.command(cls=Command)(identities.identities)
+app.command("list", cls=Command)(names.list_names)
 app.add_typer(data.app, name="data")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"datjax {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+@called_from("shell")
 def main(arguments: Sequence[str] | None = None) -> None:
     log_to_standard_error()
     try:

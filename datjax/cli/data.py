@@ -12,6 +12,7 @@ from rich.table import Column, Table
 
 from datjax.cli import flags
 from datjax.cli.flags import Format
+from datjax.cli.help import Command, Group
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.errors import choose
 from datjax.phrases import counted, some
@@ -21,12 +22,12 @@ if TYPE_CHECKING:
 
 SHOWN_DUPLICATES = 10
 
-app = typer.Typer(help="Download a benchmark, or check any data.", no_args_is_help=True)
+app = typer.Typer(cls=Group, help="Download a benchmark, or check any data.", no_args_is_help=True)
 
 DataDir = Annotated[Path | None, typer.Option(help="The folder that holds the benchmarks.")]
 
 
-@app.command()
+@app.command(cls=Command)
 def download(
     name: Annotated[str, typer.Argument(help="A benchmark, as in `datjax list`.")],
     data_dir: DataDir = None,
@@ -41,7 +42,7 @@ def download(
         typer.echo(source.download(DataOptions(data_dir=data_dir).data_root))
 
 
-@app.command()
+@app.command(cls=Command)
 def check(
     context: typer.Context,
     data: Annotated[str, typer.Argument(help="A benchmark, or a folder, manifest or table.")],

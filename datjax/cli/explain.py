@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from datjax.cli import choosing, flags
-from datjax.cli.outputs import output_file, write_file
 from datjax.errors import UserError, choose
 
 
@@ -39,6 +38,7 @@ def explain(
 ) -> None:
     """Draw Grad-CAM maps of several algorithms side by side, or their perturbations."""
     from datjax.reporting.explanations import explanation
+    from datjax.reporting.outputs import output_file, write_file
 
     if not (images or deltas):
         raise UserError("There is nothing to draw. Name an image, or pass --deltas.")

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from datjax.cli import choosing
-from datjax.cli.outputs import output_file, write_file
 from datjax.errors import UserError
 
 
@@ -26,6 +25,7 @@ def export(
 ) -> None:
     """Write a model, with its preprocessing, as a jax.export artefact."""
     from datjax.inference.exporting import exported
+    from datjax.reporting.outputs import output_file, write_file
 
     if out.suffix.lower() in (".onnx", ".safetensors", ".json", ".jsonl"):
         raise UserError(f"The artefact is no {out.suffix} file. Name it like model.jaxexport.")

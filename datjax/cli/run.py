@@ -1,24 +1,19 @@
 """`datjax run`: plan a study, train what is missing, and print its report."""
 
-import contextlib
 import functools
-import logging
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
 from datjax.cli import flags
 from datjax.cli.flags import Count, Text, Texts
-from datjax.errors import UserError, choose
-from datjax.files import user_path
+from datjax.cli.report import print_report
+from datjax.cli.stopping import resumable
+from datjax.errors import UserError
 
-if TYPE_CHECKING:
-    from datjax.cli.request import Request
-    from datjax.study.planning.plan import Plan
-
-log = logging.getLogger(__name__)
 _study = functools.partial(flags.flag, "The study")
 _model = functools.partial(flags.flag, "Model and training")
 _machine = functools.partial(flags.flag, "This machine")
@@ -59,6 +54,9 @@ def run(
         bool, _study("With --from, run the code that the study holds.", None, "--trust")
     ] = False,
     out: Annotated[Path | None, _study("The study's folder. Default: runs/NAME.", "DIR")] = None,
+    redo: Annotated[
+        Texts, _study("Discard these methods' runs, and train them again.", "METHODS")
+    ] = None,
     dry_run: Annotated[
         bool, _study("Print the runs and their disk space.", None, "--dry-run")
     ] = False,
@@ -130,67 +128,38 @@ def run(
 ) -> None:
     """Train and compare algorithms. Without data or a file, run the demo."""
     began = time.time()
-    from datjax.cli.plan import print_plan
-    from datjax.cli.request import read_request
-    from datjax.cli.stopping import resumable
-    from datjax.study.execution.launch_hosts import connected
-    from datjax.study.execution.machine import Machine
-    from datjax.study.execution.running import run_study
-    from datjax.study.planning.merging import continued
-    from datjax.study.planning.plan import plan_study
+    from datjax.api.dry_run import describe
+    from datjax.api.request import read_request
+    from datjax.api.running import carry_out
 
-    launcher = choose(launcher, ("local", "slurm"), "launcher")
-    distributed = distributed or (coordinator, processes, rank) != (None, None, None)
-    if slurm and launcher != "slurm":
-        raise UserError("--slurm needs --launcher slurm.")
-    if distributed and (launcher != "local" or (workers or 1) > 1 or devices):
-        raise UserError(
-            "--distributed gives each run every device of every host. "
-            "Leave out --launcher, --workers and --devices."
-        )
-    machine = Machine(
-        cache_dir=cache_dir and user_path(cache_dir),
-        devices=devices,
-        workers=1 if distributed else workers,
-        launcher=launcher,  # type: ignore[arg-type]
-        slurm=tuple(slurm or ()),
-        keep=choose(keep, ("best", "all", "none"), "value of --keep"),  # type: ignore[arg-type]
-        stream=stream,
-        steps_per_call=steps_per_call,
-        checkpoint_every=checkpoint_every,
-        tensorboard=tensorboard,
-        dedicated=True,
-    )
-    request = read_request(words or [], set_ or [], from_, context.params)
-    plan = plan_study(request.file, request.flags, machine.cache_dir)
-    folder = user_path(out or request.default_folder(plan))
+    request = read_request(_keywords(context.params), began)
     if dry_run:
-        print_plan(continued(folder, plan), folder, machine.keep)
+        typer.echo(describe(request))
         return
-
-    hosts = connected(coordinator, processes, rank) if distributed else contextlib.nullcontext(True)
-    with hosts as leading, resumable():
-        failed = run_study(plan, folder, machine, began)
-    if not leading:
-        return
-    _conclude(request, plan, folder)
+    with resumable():
+        study, failed, rule, leading = carry_out(request)
+    if leading:
+        print_report(study.report(select=rule) + f"\n{request.about}\n" * bool(request.about))
     if failed:
         raise typer.Exit(1)
 
 
-def _conclude(request: "Request", plan: "Plan", folder: Path) -> None:
-    from datjax.cli.report import report
-    from datjax.study.spec import read_spec
-
-    stored, other_rules = read_spec(folder).datasets, set()
-    for name, asked in plan.spec.datasets.items():
-        if asked.rule != stored[name].rule:
-            other_rules.add(asked.rule)
-            log.warning(
-                "The saved models of %s stay those of the rule %s.", name, stored[name].rule
-            )
-        if request.studied not in (None, stored[name].fingerprint):
-            log.warning("The data %s are not those on which the settings were scored.", name)
-    report(folder, select=other_rules.pop() if len(other_rules) == 1 else None)
-    if about := request.about():
-        typer.echo(f"\n{about}")
+def _keywords(said: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags as the arguments of `datjax.run`."""
+    given = flags.given(said, said)
+    words, assignments = given.pop("words", ()), given.pop("set_", ())
+    # Besides the study file, the words are the further assignments in `--set a=1 b=2`.
+    files = [w for w in words if not (assignments and "=" in w) or w.endswith(".toml")]
+    if len(named := [*files, *filter(None, [given.get("from_")])]) > 1:
+        listed = ", ".join(map(str, named))
+        raise UserError(f"Give one study file or --from, not {listed}. Lists take commas: erm,dat.")
+    settings = {}
+    for assignment in (*assignments, *(word for word in words if word not in files)):
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set takes KEY=VALUE, such as lr=1e-4, not {assignment!r}.")
+        settings[key.strip()] = value.strip()
+    given |= {
+        key: flags.listed(given[key]) for key in ("data", "algorithm", "redo") if key in given
+    }
+    return {"out": True, **given, "set": settings, "file": files[0] if files else None}

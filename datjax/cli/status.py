@@ -1,26 +1,27 @@
 """`datjax status`: which of a study's runs are done, running, failed or diverged."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from datjax.cli.identities import Format
-from datjax.cli.report import Results
+from datjax.cli.report import RESULTS
 
 
 def status(
-    folder: Results,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help=RESULTS)],
     format: Annotated[
         Format, typer.Option(case_sensitive=False, help="How to print the results.")
     ] = Format.TABLE,
 ) -> None:
     """Show how far a study has come."""
+    from datjax import Study
     from datjax.reporting.status import status_data, status_table
     from datjax.reporting.terminal import print_tables
-    from datjax.study.domainbed import read_results
 
-    study = read_results(folder)
+    study = Study(folder)._stored
     if format == Format.JSON:
         typer.echo(json.dumps(status_data(study), indent=2))
     else:

@@ -27,9 +27,16 @@ def resumable() -> Iterator[None]:
         yield
     except KeyboardInterrupt as stop:
         as_script = Path(sys.argv[0]).name == "datjax"
-        command = shlex.join(["datjax", *sys.argv[1:]] if as_script else sys.orig_argv)
+        command = shlex.join(_once(["datjax", *sys.argv[1:]] if as_script else sys.orig_argv))
         typer.echo(f"\nStopped, and saved. To resume:\n  {command}", err=True)
         number = signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT
         raise typer.Exit(128 + number) from None
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def _once(words: list[str]) -> Iterator[str]:
+    """Without `--redo`, which would discard the saved runs again."""
+    for before, word in zip(["", *words], words, strict=False):
+        if "--redo" not in (before, word.partition("=")[0]):
+            yield word

@@ -3,15 +3,15 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from datjax.data.benchmarks import digits, mnist, nico, terra
 from datjax.data.benchmarks.folder_sets import FolderSet
 from datjax.data.domains import DomainData
-from datjax.data.memory import open_memory
+from datjax.data.memory import open_memory, original_labels
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.own import Opened, open_data
 from datjax.data.tabular.sheets import uncompressed
@@ -44,6 +44,8 @@ class Source:
     by_trial: bool = False  # whether each trial generates other examples
     origin: str | None = None  # of a user's own data: an absolute path, tfds:NAME or IN_MEMORY
     of_arrays: bool = False  # whose images keep their size
+    # From the classes' names to the values that they stand for, where the data have such
+    labels: Callable[[tuple[str, ...]], list[Any]] | None = None
 
     @property
     def benchmark(self) -> bool:
@@ -264,7 +266,8 @@ def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
 
 def memory_source(data: Any, options: DataOptions = DEFAULTS) -> Source:
     """A frame whose columns `options` names, or (x, y, domains) or (x, y, domains, groups)."""
-    return _own_source("data", IN_MEMORY, options, partial(open_memory, data))
+    source = _own_source("data", IN_MEMORY, options, partial(open_memory, data))
+    return replace(source, labels=cache(lambda classes: original_labels(classes, data, options)))
 
 
 def _stored_source(name: str, location: str, options: DataOptions) -> Source:

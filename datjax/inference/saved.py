@@ -131,7 +131,7 @@ def read_model(path: Path, trust: bool = False, objects: Sequence[Object] = ()) 
         if code and not trust:
             raise UserError(
                 f"{path} needs the Python code of {' and '.join(p.file_name for p in code)}, which "
-                "it holds. If you trust its author, pass --trust, or trust=True in Python."
+                "it holds. If you trust its author, pass --trust."
             )
         model.variables  # noqa: B018 (finds missing arrays now)
     except UserError:

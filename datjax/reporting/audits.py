@@ -6,6 +6,7 @@ from typing import NamedTuple
 from datjax.metrics import record_key
 from datjax.reporting.scores import Cell, Leaderboard, knows_majority, trivial_score
 from datjax.study.selection import mean_score
+from datjax.terms import option
 
 # Scores closer than this are not told apart: about two standard errors on 10,000 examples.
 MARGIN = 0.01
@@ -40,7 +41,8 @@ def board_warnings(board: Leaderboard) -> list[str]:
     }
     if board.rule not in seen:
         return []
-    return [f"Here {board.rule} chooses on {seen[board.rule]}. Use --select ood-validation."]
+    remedy = option("select", "ood-validation")
+    return [f"Here {board.rule} chooses on {seen[board.rule]}. Use {remedy}."]
 
 
 def findings(board: Leaderboard, cell: Cell) -> list[Finding]:

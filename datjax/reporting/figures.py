@@ -1,5 +1,6 @@
 """Scores by domain, learning curves, and scores against each searched setting."""
 
+import dataclasses
 import io
 import math
 import textwrap
@@ -7,6 +8,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -15,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from datjax.errors import UserError, choose
 from datjax.reporting.document import printable
 from datjax.reporting.report import Report, searched
 from datjax.reporting.scores import Leaderboard, Row, estimate, scored_on
@@ -22,6 +25,7 @@ from datjax.reporting.tables import measure, number, title
 from datjax.study.records import StoredStudy
 from datjax.study.selection import Chosen, best_checkpoints, mean_score
 from datjax.study.spec import slug
+from datjax.terms import option
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name may hold a $
@@ -40,6 +44,11 @@ BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#6b7280"
 PALETTE = (BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 ROLES = {"training domains": GREY, "validation domain": GREEN, "test": BLUE}
 PANELS_ACROSS = 4
+KINDS = {  # and what each needs
+    "domains": "a finished run that held a domain out",
+    "curves": "a finished run",
+    "settings": "several finished draws",
+}
 
 
 class Picture(NamedTuple):
@@ -58,29 +67,67 @@ def styled() -> Iterator[None]:
         yield
 
 
+class ShownFigure(Figure):
+    """A notebook shows it without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        with styled():
+            self.savefig(png := io.BytesIO(), format="png", dpi=110)
+        return png.getvalue()
+
+
+class Drawing(NamedTuple):
+    kind: str
+    about: str
+    draw: Callable[[], Figure | None]  # None where nothing was searched
+    algorithm: str | None = None
+
+
 def pictures(report: Report) -> list[Picture]:
+    found = []
     with styled():
-        return [picture for board in report.boards for picture in _of_board(report, board)]
+        for board in report.boards:
+            for kind, about, draw, algorithm in _drawings(report, board):
+                if figure := draw():
+                    figure.savefig(png := io.BytesIO(), format="png")
+                    parts = board.name, board.kind != "held-out" and board.kind, kind, algorithm
+                    name = "_".join(slug(part) for part in parts if part)
+                    found.append(Picture(f"{name}.png", about, png.getvalue()))
+    return found
 
 
-def _of_board(report: Report, board: Leaderboard) -> Iterator[Picture]:
-    def picture(figure: Figure, about: str, *name: str) -> Picture:
-        png = io.BytesIO()
-        figure.savefig(png, format="png")
-        parts = [board.name, *([] if board.kind == "held-out" else [board.kind]), *name]
-        return Picture("_".join(map(slug, parts)) + ".png", about, png.getvalue())
+def one_figure(report: Report, kind: str, algorithm: str | None, data: str | None) -> Figure:
+    """Of the data set's first table: the held-out domains', if it has several."""
+    kind, names = choose(kind, KINDS, "kind of figure"), list(report.study.spec.datasets)
+    if data is None and len(names) > 1:
+        raise UserError(f"This study has several data sets. Choose with {option('data', *names)}.")
+    name = choose(data, names, "data set") if data else names[0]
+    board = next(board for board in report.boards if board.name == name)
+    if algorithm:
+        label = choose(algorithm, [row.label for row in board.rows], "algorithm")
+        board = dataclasses.replace(board, rows=[row for row in board.rows if row.label == label])
+    with styled():
+        drawn = {one.algorithm: one.draw() for one in _drawings(report, board) if one.kind == kind}
+    figures = {label: figure for label, figure in drawn.items() if figure}
+    if not figures:
+        raise UserError(f"There is no figure of {kind}: it needs {KINDS[kind]}.")
+    if len(figures) > 1:
+        raise UserError(f"Choose with {option('algorithm', *figures)}.")
+    return next(iter(figures.values()))
 
+
+def _drawings(report: Report, board: Leaderboard) -> Iterator[Drawing]:
     rows = [row for row in board.rows if any(cell.scores for cell in row.cells)]
     if rows and board.kind != "final":
         about = f"{title(board)}: the mean and its standard error, with a tick for each trial."
-        yield picture(by_domain(board, rows, report.ddof), about, "domains")
+        yield Drawing("domains", about, partial(by_domain, board, rows, report.ddof))
     if rows:
         about = f"{title(board)}: the chosen runs, a line for each trial; a dot is the chosen step."
-        yield picture(curves(board, rows), about, "curves")
+        yield Drawing("curves", about, partial(curves, board, rows))
     for row in rows:
-        if figure := against_settings(report.study, board, row):
-            about = f"{title(board)}, {row.label}: a dot for each run; the chosen ones are ringed."
-            yield picture(figure, about, "settings", row.label)
+        about = f"{title(board)}, {row.label}: a dot for each run; the chosen ones are ringed."
+        draw = partial(against_settings, report.study, board, row)
+        yield Drawing("settings", about, draw, row.label)
 
 
 def by_domain(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
@@ -202,7 +249,7 @@ def _panels(
     down = math.ceil(count / across)
     across = math.ceil(count / down)
     inches = max(5, 1 + across * size[0]), 1 + down * size[1]
-    figure = Figure(inches, layout="constrained")
+    figure = ShownFigure(inches, layout="constrained")
     panels = list(figure.subplots(down, across, sharex=sharex, sharey=True, squeeze=False).flat)
     for panel in panels:
         panel.tick_params(labelbottom=True)

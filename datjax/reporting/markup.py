@@ -53,6 +53,11 @@ def as_html(
     return _render("report.html.jinja", lambda text: text, **content)
 
 
+def as_cell(tables: Sequence[Table]) -> str:
+    """HTML for a notebook, whose own style it keeps."""
+    return _render("cell.html.jinja", lambda text: text, tables=tables)
+
+
 def _markdown(text: str) -> str:
     """An underscore between letters emphasises nothing, and is left alone."""
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)

@@ -4,9 +4,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast, get_args
 
-from datjax.errors import choose
+from datjax.errors import UserError, choose
 from datjax.reporting import audits
 from datjax.reporting.scores import Cell, Leaderboard, Row, boards, check_rule
 from datjax.study.records import Result, StoredStudy
@@ -46,11 +46,15 @@ class Report:
 
 def make_report(
     study: StoredStudy,
-    rule: Rule | None = None,
+    select: str | None = None,
     ddof: int = 0,
     baseline: str | None = None,
-    against_paper: bool = False,
+    against: str | None = None,
 ) -> Report:
+    rule = cast(Rule, choose(select, get_args(Rule), "rule")) if select else None
+    against_paper = bool(against and choose(against, ["paper"], "source of figures"))
+    if ddof not in (0, 1):
+        raise UserError(f"--ddof is 0 or 1, not {ddof!r}.")
     if rule:
         check_rule(study, rule)
     if baseline is not None:

@@ -12,6 +12,7 @@ from datjax.metrics import record_key
 from datjax.study.records import Result, StoredStudy
 from datjax.study.selection import Chosen, mean_score, pair_runs, search_of, select
 from datjax.study.spec import Dataset, Method, Rule, Run
+from datjax.terms import option
 
 AVERAGE = "average"
 
@@ -130,7 +131,7 @@ def unusable(rule: Rule, runs: Sequence[Run]) -> str | None:
     if rule == "ood-validation" and not any(run.val_envs for run in runs):
         return "it has no validation domain"
     if rule == "leave-one-out" and not any(run.kind == "pair" for run in runs):
-        return "no run holds out two domains (`datjax run --select leave-one-out` adds them)"
+        return f"no run holds out two domains (running with {option('select', rule)} adds them)"
     return None
 
 

@@ -22,7 +22,7 @@ CSV_COLUMNS = (
 def as_json(report: Report) -> str:
     final = [board for board in report.boards if board.kind == "final"]
     content = {
-        "cells": list(_cells(report)),
+        "cells": list(cells(report)),
         "overall": list(_overall(report)),
         "final_models": [_final(report, board, row) for board in final for row in board.rows],
         "chosen": list(_chosen(report)),
@@ -46,7 +46,7 @@ def as_csv(report: Report) -> str:
         text, [*CSV_COLUMNS, *extra, "warnings"], extrasaction="ignore", lineterminator="\n"
     )
     writer.writeheader()
-    for cell in _cells(report):
+    for cell in cells(report):
         gap, paper = cell.get("difference", {}), (cell.get("paper") or [{}])[0]
         flat = cell | {"baseline": gap.get("baseline"), "warnings": " ".join(cell["warnings"])}
         flat |= {f"difference_{key}": value for key, value in gap.items()}
@@ -56,7 +56,7 @@ def as_csv(report: Report) -> str:
     return text.getvalue()
 
 
-def _cells(report: Report) -> Iterator[dict[str, Any]]:
+def cells(report: Report) -> Iterator[dict[str, Any]]:
     for board in report.boards:
         for row in board.rows if board.kind != "final" else ():
             for column in range(len(board.columns) + 1):

@@ -12,6 +12,7 @@ from datjax.reporting.report import Report, is_flagged, overall, rows_across, se
 from datjax.reporting.scores import Cell, Leaderboard, Row, estimate, on_one_domain
 from datjax.reporting.status import troubles
 from datjax.study.selection import Chosen
+from datjax.terms import spoken
 
 MISSING = Entry("–")
 PLACES = 12  # that one warning names; the table flags them all
@@ -196,7 +197,7 @@ def _differences(board: Leaderboard, baseline: Row) -> Table:
     if any(gap.low is not None for gaps in found for gap in gaps):
         note = "* marks an interval that excludes 0. Among many, 1 in 20 does so by chance."
     else:
-        note = "One trial gives no interval: run more with --trials."
+        note = spoken("One trial gives no interval: run more with --trials.")
     return Table(
         f"{title(board)}, against {baseline.label}",
         "paired difference ± its 95% interval",

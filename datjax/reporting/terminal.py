@@ -1,8 +1,9 @@
 """Tables for a terminal. A wide one is set tighter, then continues below: nothing is cut short."""
 
+import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple, TextIO
+from typing import Literal, NamedTuple
 
 import rich.table
 from rich import box
@@ -29,8 +30,19 @@ class Column(NamedTuple):
     width: int
 
 
-def print_tables(tables: Iterable[Table], file: TextIO | None = None) -> None:
-    console = Console(file=file)
+def print_tables(tables: Iterable[Table]) -> None:
+    _print(tables, Console())
+
+
+def as_text(tables: Iterable[Table], styled: bool) -> str:
+    """As wide as the terminal. If `styled`, with the colours that standard output can show."""
+    console = Console(file=None if styled else io.StringIO(), force_jupyter=False)
+    with console.capture() as captured:
+        _print(tables, console)
+    return captured.get()
+
+
+def _print(tables: Iterable[Table], console: Console) -> None:
     for index, table in enumerate(tables):
         if index:
             console.print()

@@ -20,6 +20,7 @@ from datjax.study.records import (
 )
 from datjax.study.selection import search_of, select
 from datjax.study.spec import FILE_NAME, Run, StudySpec
+from datjax.terms import in_python, option
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def _marks(spec: StudySpec, run: Run) -> dict[str, str]:
 
 def _check_decided(study: Path, places: Sequence[dict[str, str]], free: Sequence[str]) -> None:
     lines = [
-        f"\n  {_flag(name)} {' | '.join(map(shlex.quote, choices))}"
+        f"\n  {option(name, *(map(int, choices) if name == 'trial' else choices))}"
         for name in Wanted._fields
         if name not in free and len(choices := dict.fromkeys(marks[name] for marks in places)) > 1
     ]
@@ -91,6 +92,7 @@ def _check_decided(study: Path, places: Sequence[dict[str, str]], free: Sequence
         return
     if not free and all(marks["test_domain"] != "none" for marks in places):
         final = f"datjax run --from {shlex.quote(str(study))} --test-domain none"
+        final = 'datjax.run(from_=study, test_domain="none")' if in_python() else final
         lines.append(f"\nEach left a domain out. For a model of all domains: {final}")
     raise UserError(f"{study} holds {len(places)} such models. Choose with:{''.join(lines)}")
 
@@ -122,10 +124,10 @@ def _absence(folder: Path) -> UserError:
     if status != "done":
         return UserError(f"There is no model yet: the run {folder.name} is {status}.")
     reasons = {
-        "none": "It was trained with --keep none.",
-        "best": "--keep best, the default, deletes the model of a draw that another has beaten.",
+        "none": f"It was trained with {option('keep', 'none')}.",
+        "best": f"{option('keep', 'best')}, the default, deletes the models of beaten draws.",
     }
     return UserError(
         f"The run {folder} has no {MODEL}. {reasons.get(outcome.get('keep', ''), 'It was lost.')} "
-        "To train it again, delete that folder and repeat `datjax run` with --keep all."
+        f"To train it again, delete that folder and repeat the study with {option('keep', 'all')}."
     )

@@ -47,6 +47,11 @@ class StoredStudy:
     spec: StudySpec
     results: list[Result]
     unread: tuple[Path, ...] = ()  # folders of a DomainBed sweep without a record to tell their run
+    others: tuple[Path, ...] = ()  # further studies that were read as one with this
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        return self.folder, *self.others
 
     def dataset(self, result: Result) -> Dataset:
         return self.spec.datasets[result.run.dataset]

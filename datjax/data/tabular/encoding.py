@@ -14,6 +14,7 @@ from datjax.data.tabular.sheets import Sheet
 from datjax.data.tabular.suspects import suspects
 from datjax.errors import UserError
 from datjax.phrases import counted, some
+from datjax.terms import option
 
 MAX_CATEGORIES = 1000  # of one column
 MAX_INPUTS = 20_000  # numeric columns and categories, together
@@ -105,7 +106,8 @@ def _numbers(
             if len(marks) != 1 and doubtful.any():
                 raise UserError(
                     f"{_cell(sheet, name, doubtful[reading.codes])}, whose {sign} may mark "
-                    "decimals or thousands. Give the decimal mark: --decimal , or --decimal ."
+                    f"decimals or thousands. Give the decimal mark: {option('decimal', ',')} or "
+                    f"{option('decimal', '.')}"
                 )
         numbers = comma if marks == {","} else point
         if (wrong := ~reading.missing & ~(np.abs(numbers) <= LARGEST)).any():

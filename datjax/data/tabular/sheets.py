@@ -22,6 +22,7 @@ from datjax.data.tabular.cells import key, text
 from datjax.data.tabular.frames import from_arrow
 from datjax.errors import UserError, plain
 from datjax.phrases import counted, some
+from datjax.terms import option
 
 TEXT = (".csv", ".tsv", ".tab", ".txt")
 EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -135,7 +136,7 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet
     except UnicodeError:
         raise UserError(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
-            "--encoding cp1252 or --encoding utf-16."
+            f"{option('encoding', 'cp1252')} or {option('encoding', 'utf-16')}."
         ) from None
     except LookupError:
         raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None

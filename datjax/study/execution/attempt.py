@@ -20,6 +20,7 @@ from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.keeping import discard_beaten, keep_model
 from datjax.study.records import CHECKPOINTS, DONE, RECORDS, STOPPED, Record, Result
 from datjax.study.spec import Run, StudySpec
+from datjax.terms import spoken
 from datjax.timing import phase
 from datjax.training import hosts
 from datjax.training.evaluation import majority_scores
@@ -51,7 +52,7 @@ def train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> Fail
     except Exception as error:
         failure = _failure(error)
         write_text(folder / "err.txt", "".join(traceback.format_exception(error)))
-    log.warning("%s failed: %s", name, failure.cause)
+    log.warning("%s failed: %s", name, spoken(failure.cause))
     _stop(folder, status="failed", time=time.time(), **failure._asdict())
     if hosts.several():
         raise ChildProcessError("After a failed run, the hosts are no longer in step")

@@ -19,6 +19,7 @@ from datjax.settings import fill
 from datjax.study.execution.jobs import JobBuilder, pretrained
 from datjax.study.planning.plan import Plan
 from datjax.study.spec import Dataset, Run, StudySpec
+from datjax.terms import option, spoken
 from datjax.training.model_spec import ModelSpec, find_algorithm
 from datjax.training.settings import RunSettings
 
@@ -52,7 +53,7 @@ def checked(plan: Plan, builder: JobBuilder) -> StudySpec:
             warnings.append(f"{label} is left out on {name}: {reason}")
             del methods[name][label]
     for warning in dict.fromkeys(warnings):
-        log.warning("%s", warning)
+        log.warning("%s", spoken(warning))
     kept = tuple(run for run in spec.runs if run.method in methods[run.dataset])
     return spec.model_copy(update={"datasets": datasets, "methods": methods, "runs": kept})
 
@@ -90,7 +91,9 @@ def _settings_warnings(
     if settings.holdout == 0 and (
         dataset.rule in ("training-domain", "oracle") or settings.average == "swad"
     ):
-        raise UserError("With holdout=0 nothing is left to choose by. Pass --select last.")
+        raise UserError(
+            f"With holdout=0 nothing is left to choose by. Pass {option('select', 'last')}."
+        )
     colour_images = inputs.pixels and inputs.input_shape[-1] == 3
     if settings.augment != "none" and (settings.frozen or not colour_images):
         raise UserError("Augmentation needs RGB images, and a model that is not frozen.")
@@ -113,7 +116,7 @@ def _algorithm_warnings(
         values = spec.method(runs[0]).values(draw, trial)
         hp = fill(algorithm.hparams, values)
         if spec.strategy == "halving" and values["average"] == "swad":
-            raise UserError("SWAD has one score, at its end, so --strategy halving cannot rank it.")
+            raise UserError("SWAD has one score, at its end, so halving cannot rank it.")
         with _blamed_on(own):
             warning = algorithm.check(dataclasses.replace(task, num_domains=domains), hp)
         if warning:

@@ -105,6 +105,12 @@ class JobBuilder:
             )
         return data
 
+    def labels(self, run: Run) -> list[Any] | None:
+        """The classes as the caller gave them, if JSON can hold those."""
+        classes, find = self.data(run).classes, self._sources[run.dataset].labels
+        labels = find(classes) if find else [None]
+        return labels if all(isinstance(one, bool | int | float | str) for one in labels) else None
+
     def splits(self, run: Run) -> dict[int, Split]:
         """With a validation domain nothing is held back, and `out` is a sample of what is seen."""
         data, holdout = self.data(run), self.values(run)["holdout"]

@@ -30,7 +30,9 @@ def keep_model(
     }
     frozen = {"backbone": pretrained(model_spec)} if model_spec.feature_scaling else {}
     history = by_column(training.progress.records, dataset.domains)
-    model = SavedModel(model_spec, training.best | to_arrays(frozen), origin, history=history)
+    model = SavedModel(
+        model_spec, training.best | to_arrays(frozen), origin, builder.labels(run), history=history
+    )
     write_model(study / run.name / MODEL, without_needless_code(model))
 
 

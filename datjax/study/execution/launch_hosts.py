@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 
@@ -18,9 +19,18 @@ from datjax.training.loop import Diverged, Hooks, Training
 PATIENCE = 30  # seconds for which a process that has failed waits for the others
 
 
+class Hosts(NamedTuple):
+    """JAX asks the cluster for whatever is not given."""
+
+    coordinator: str | None = None
+    processes: int | None = None
+    rank: int | None = None
+
+
 @contextlib.contextmanager
-def connected(coordinator: str | None, processes: int | None, rank: int | None) -> Iterator[bool]:
-    """Yields whether this is process 0. JAX asks the cluster for whatever is not given."""
+def connected(where: Hosts) -> Iterator[bool]:
+    """Yields whether this is process 0."""
+    coordinator, processes, rank = where
     if coordinator is not None and not coordinator.rpartition(":")[2].isdecimal():
         raise UserError(f"--coordinator takes HOST:PORT, not {coordinator!r}.")
     jax.config.update("jax_enable_preemption_service", False)  # the engine attends to SIGTERM

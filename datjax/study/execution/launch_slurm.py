@@ -65,7 +65,7 @@ def read_options(words: Sequence[str], study: Path) -> dict[str, str | bool]:
     if re.search(r"[%\\\n'\"]", str(study.absolute())):
         raise UserError("Slurm misreads %, \\ and quotes in a path. Choose another --out.")
     if not all(map(shutil.which, ("sbatch", "srun", "squeue", "scancel"))):
-        raise UserError("--launcher slurm needs Slurm's commands on PATH. Run it on a login node.")
+        raise UserError("That launcher needs Slurm's commands on PATH. Run it on a login node.")
     return options
 
 

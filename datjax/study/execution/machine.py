@@ -2,21 +2,25 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from datjax.study.records import Keep
+
+Count = Annotated[int, Field(ge=1)]
 
 
 @dataclass(frozen=True)
 class Machine:
     cache_dir: Path | None = None
-    devices: int | None = None  # that one run is split over; None is all that its process sees
-    workers: int | None = 1  # processes that share the runs; None is one for each GPU or core
+    devices: Count | None = None  # that one run is split over; None is all that its process sees
+    workers: Count | None = 1  # processes that share the runs; None is one for each GPU or core
     launcher: Literal["local", "slurm"] = "local"
     slurm: tuple[str, ...] = ()  # options of sbatch, as KEY=VALUE
     keep: Keep = "best"
     stream: bool = False
-    steps_per_call: int | None = None
-    checkpoint_every: float = 120.0  # seconds
+    steps_per_call: Annotated[Count, Field(le=1000)] | None = None
+    checkpoint_every: Annotated[float, Field(ge=0)] = 120.0  # seconds
     tensorboard: bool = False
     dedicated: bool = False  # the process is datjax's own, so JAX's settings may be changed

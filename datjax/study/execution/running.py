@@ -50,7 +50,7 @@ def run_study(plan: Plan, folder: Path, machine: Machine, began: float | None = 
         return []
 
     with timed(began) as seconds:
-        launcher = _elsewhere(folder, plan.spec.runs, machine)
+        launcher = _elsewhere(folder, plan, machine)
         if launcher and machine.dedicated:  # this process must leave the accelerators to them
             jax.config.update("jax_platforms", "cpu")
         builder, runs = _opened(plan, folder, machine, training=not launcher)
@@ -79,7 +79,7 @@ def _within_reach(plan: Plan, machine: Machine) -> Machine:
     if held and (machine.launcher == "slurm" or (machine.workers or 1) > 1):
         raise UserError(
             f"Workers are other processes, which cannot reach {' or '.join(held)}. Leave out "
-            "workers and launcher, or name files: a path for data, and FILE.py:NAME for code."
+            "--workers and --launcher, or name files: a path for data, and FILE.py:NAME for code."
         )
     return dataclasses.replace(machine, workers=1) if held else machine
 
@@ -101,14 +101,17 @@ def _train_here(
     hosts.from_leader(None)
 
 
-def _elsewhere(folder: Path, runs: Sequence[Run], machine: Machine) -> Launcher | None:
+def _elsewhere(folder: Path, plan: Plan, machine: Machine) -> Launcher | None:
     """Workers in Slurm or on this machine's GPUs. Decided before this process touches a device."""
     if machine.launcher == "slurm":
         from datjax.study.execution import launch_slurm
 
         options = launch_slurm.read_options(machine.slurm, folder)
         return Launcher(functools.partial(launch_slurm.launch, options=options), "through Slurm")
-    return _local(launch_local.on_gpus(machine, lambda: len(unfinished(folder, runs))))
+    again = [run for run in plan.spec.runs if run.method in plan.redo]
+    return _local(
+        launch_local.on_gpus(machine, lambda: len({*unfinished(folder, plan.spec.runs), *again}))
+    )
 
 
 def _on_cores(builder: JobBuilder, missing: Sequence[Run]) -> Launcher | None:
@@ -133,7 +136,7 @@ def _opened(
         asked = checked(plan, builder)
         if training:
             check_devices(builder, asked.runs)
-        builder.spec = merging.open_study(folder, asked, plan.plugins)
+        builder.spec = merging.open_study(folder, asked, plan)
     except (UserError, OSError):
         hosts.from_leader(None)
         raise

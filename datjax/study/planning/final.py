@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from datjax.errors import UserError, choose, plain
-from datjax.plugins import is_code, locate_stored, read_stored
+from datjax.plugins import Object, is_code, locate_stored, read_stored
 from datjax.study import archives
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.rerun import rerun_config
 from datjax.study.records import Result, StoredStudy
 from datjax.study.selection import Chosen, best_checkpoints
+from datjax.terms import option
 
 
 class Winner(NamedTuple):
@@ -27,7 +28,7 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
     if not runs:
         raise UserError(
             f"{study.folder} holds no domain out, so it has no score to choose by. --from needs a "
-            "study made with --test-domain each."
+            f"study made with {option('test_domain', 'each')}."
         )
     if labels:
         methods = dict.fromkeys(run.method for run in runs)
@@ -50,7 +51,7 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
     if not whole:
         raise UserError(
             f"{study.folder} has no method that is finished and scored on all its held-out "
-            "domains. `datjax status` shows what is missing."
+            "domains. Its status shows what is missing."
         )
     score, result = max(whole, key=lambda scored: scored[0])
     return Winner(result, score, len(whole))
@@ -84,7 +85,7 @@ def check_code(study: StoredStudy, result: Result, trust: bool) -> None:
             )
 
 
-def final_config(study: StoredStudy, result: Result) -> Config:
+def final_config(study: StoredStudy, result: Result, objects: Sequence[Object] = ()) -> Config:
     """Trains `result`'s method and values on all domains."""
     check_final(study.dataset(result).domains)
     rule = study.dataset(result).rule
@@ -92,4 +93,7 @@ def final_config(study: StoredStudy, result: Result) -> Config:
     rule = {"oracle": "last", "leave-one-out": "training-domain"}.get(rule, rule)  # type: ignore[assignment]
     table = rerun_config(study, result, rule)
     table["test_domain"] = table["set"]["run_seed"] = "none"
+    held = {code.stored: code.value for code in objects}
+    for place, key in ((table, "algorithm"), (table["set"], "model")):
+        place[key] = held.get(place[key], place[key])
     return parse(Config, table, study.folder)

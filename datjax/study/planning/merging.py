@@ -6,7 +6,8 @@ A study keeps the defaults and ranges that it began with. Only what the user cha
 import dataclasses
 import importlib.metadata
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
 from datjax.files import FORMAT, Lock
 from datjax.phrases import some
-from datjax.plugins import Code, Plugin, read_stored, write_stored
+from datjax.plugins import Plugin, read_stored, write_stored
 from datjax.settings import Range, Value
 from datjax.study.planning.plan import Plan
+from datjax.study.records import read_status
 from datjax.study.spec import FILE_NAME, Method, StudySpec, read_spec, write_spec
+from datjax.terms import in_python, option
 
 log = logging.getLogger(__name__)
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
@@ -44,18 +47,22 @@ def continued(folder: Path, plan: Plan) -> Plan:
     """`plan` in the terms of the study in `folder`, unless it changes that. Nothing is written."""
     if (old := existing(folder)) is None:
         return plan
+    old = _without(old, plan.redo)
     if old.first_format == 1 and plan.plugins:
         plan = _with_first_names(folder, old, plan)
     asked = plan.spec
     changes = list(_study_differences(old, asked))
-    datasets, methods = dict(asked.datasets), {}
+    datasets, methods, changed = dict(asked.datasets), {}, []
+    of_methods_alone = not changes
     for name, wanted in asked.methods.items():
         known = {label: m for label, m in old.methods.get(name, {}).items() if label in wanted}
         # Where today's defaults are not the study's, a new method joins it on the study's.
         former: dict[tuple[str, Range], Range] = {}
         for label, was in known.items():
             now, lacking = wanted[label], plan.declared[name, label]
-            changes += (f"{label} on {name}: {text}" for text in _differences(was, now, lacking))
+            if found := list(_differences(was, now, lacking)):
+                changes += (f"{label} on {name}: {text}" for text in found)
+                changed.append(label)
             for key, values in now.space.items():
                 if (before := was.space.get(key, Range(lacking[key]))) != values:
                     former[key, values] = before
@@ -69,7 +76,7 @@ def continued(folder: Path, plan: Plan) -> Plan:
         if name in old.datasets:
             seed_name = old.datasets[name].seed_name
             datasets[name] = datasets[name].model_copy(update={"seed_name": seed_name})
-    _refuse(folder, changes)
+    _refuse(folder, changes, redo=changed if of_methods_alone else ())
     inherited = {"first_format": old.first_format, "auto_precision": old.auto_precision}
     inherited |= {"data_dir": asked.data_dir or old.data_dir}
     spec = asked.model_copy(update=inherited | {"datasets": datasets, "methods": methods})
@@ -112,12 +119,36 @@ def _joining(method: Method, former: Mapping[tuple[str, Range], Range], old: Stu
     return method.model_copy(update={"space": space, "few": few if old.first_format > 1 else {}})
 
 
-def _merged(folder: Path, asked: StudySpec) -> StudySpec:
+def _without(spec: StudySpec, labels: Collection[str]) -> StudySpec:
+    methods = {
+        name: {label: method for label, method in by_label.items() if label not in labels}
+        for name, by_label in spec.methods.items()
+    }
+    runs = tuple(run for run in spec.runs if run.method not in labels)
+    return spec.model_copy(update={"methods": methods, "runs": runs})
+
+
+def _discard(folder: Path, labels: Collection[str]) -> None:
+    """A stop midway leaves runs that the study lacks, and none that is half there."""
+    old = existing(folder) if labels else None
+    runs = {folder / run.name: run.method for run in old.runs} if old else {}
+    # Any process that is at work would go on to train those methods as they were.
+    if busy := [run.name for run in runs if read_status(run)[0] == "running"]:
+        raise UserError(f"Another process is training {busy[0]}. Stop it before you use --redo.")
+    trash = folder / ".discarded.partial"
+    for run in (run for run, label in runs.items() if label in labels and run.exists()):
+        shutil.rmtree(trash, ignore_errors=True)
+        run.rename(trash)
+    shutil.rmtree(trash, ignore_errors=True)
+
+
+def _merged(folder: Path, asked: StudySpec, redo: Collection[str]) -> StudySpec:
     """The study in `folder` with what is `asked` added, which `continued` has put in its terms."""
     old = existing(folder)
     if old is None:
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
         return asked.model_copy(update={"versions": {"datjax": __version__, **versions}})
+    old = _without(old, redo)
     # Another command may have begun the study meanwhile.
     raced = (
         f"{label} on {name}: {text}"
@@ -141,22 +172,28 @@ def _merged(folder: Path, asked: StudySpec) -> StudySpec:
     return old.model_copy(update=changed)
 
 
-def open_study(folder: Path, asked: StudySpec, plugins: Mapping[str, Code]) -> StudySpec:
+def open_study(folder: Path, asked: StudySpec, plan: Plan) -> StudySpec:
+    """`asked` is the plan's spec, with the facts of its data."""
     folder.mkdir(parents=True, exist_ok=True)
     with Lock(folder / ".lock"):
-        spec = _merged(folder, asked)
+        spec = _merged(folder, asked, plan.redo)
+        _discard(folder, plan.redo)
         write_spec(folder, spec)
-        for name, code in plugins.items():
+        for name, code in plan.plugins.items():
             write_stored(name, code, folder)
     return spec
 
 
-def _refuse(folder: Path, differences: Sequence[str]) -> None:
+def _refuse(folder: Path, differences: Sequence[str], redo: Sequence[str] = ()) -> None:
     if differences := list(dict.fromkeys(differences)):
         shown = differences[:12] + ["…"] * (len(differences) > 12)
+        labels = list(dict.fromkeys(redo))
+        again = option("redo", labels if in_python() else ",".join(labels))
         raise UserError(
             f"{folder} holds a study that differs from this one:\n  " + "\n  ".join(shown) + "\n"
             "Choose another folder with --out, or ask for what it was made with."
+            + f" To discard those methods' runs and train them again, pass {again}."
+            * bool(redo)
         )
 
 

@@ -41,6 +41,27 @@ class Plan:
     declared: Mapping[tuple[str, str], Mapping[str, Value]] = dataclasses.field(
         default_factory=dict
     )
+    redo: frozenset[str] = frozenset()  # the labels whose runs in the study are to be discarded
+
+    def redoing(self, methods: Any) -> "Plan":
+        """Each of `methods` is a label, FILE.py:NAME, or an object that the plan holds."""
+        planned = {k: m for by_label in self.spec.methods.values() for k, m in by_label.items()}
+
+        def labels(method: Any) -> list[str]:
+            if isinstance(method, str) and not is_code(method):
+                return [choose(method, planned, "method to redo")]
+            code = read_plugin(method).stored if isinstance(method, str) else None
+            step = getattr(method, "step", ())
+            own = [
+                code,
+                *(o.stored for o in self.objects if getattr(o.value, "step", None) is step),
+            ]
+            if found := [label for label, one in planned.items() if one.algorithm in own]:
+                return found
+            raise UserError(f"--redo takes methods that are also trained: {', '.join(planned)}.")
+
+        several = methods if type(methods) in (list, tuple) else [methods]
+        return dataclasses.replace(self, redo=frozenset(k for one in several for k in labels(one)))
 
     @property
     def objects(self) -> list[Object]:

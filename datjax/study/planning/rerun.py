@@ -15,8 +15,8 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
     def located(name: str) -> str:
         if not is_code(name):
             return name
-        archives.check_unpacked(study.folder, "your own algorithm or model")
-        return locate_stored(name, study.folder.resolve())
+        archives.check_unpacked(result.folder.parent, "your own algorithm or model")
+        return locate_stored(name, result.folder.parent.resolve())
 
     domains = {"test_domain": [dataset.domains[env] for env in run.test_envs]}
     if run.kind == "single-source":

@@ -6,6 +6,7 @@ from typing import Any
 from datjax.data.sources import Source
 from datjax.errors import UserError, choose, plain
 from datjax.study.spec import Rule
+from datjax.terms import option
 
 
 def roles(
@@ -69,7 +70,7 @@ def _check(source: Source, rule: Rule, role: dict[str, Any]) -> None:
     if training < 1 or (role.get("kind") and not role["test_envs"]):
         raise UserError(
             f"{source.name} has too few domains to hold one out: {', '.join(source.domains)}. "
-            "Add a domain, or pass --test-domain none."
+            f"Add a domain, or pass {option('test_domain', 'none')}."
         )
     needs = {
         "leave-one-out": (training > 1 and role["test_envs"], "a test and two training domains"),

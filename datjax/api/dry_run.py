@@ -1,19 +1,34 @@
-"""`datjax run --dry-run`: the runs, their settings, and the disk that they will take."""
+"""A study before it is trained: its runs, their settings, and the disk that they will take."""
 
 from pathlib import Path
 
-import typer
 from rich.filesize import decimal
 
+from datjax.api.request import Request
 from datjax.study.execution.worker import unfinished
 from datjax.study.planning.footprint import footprint
+from datjax.study.planning.merging import continued
 from datjax.study.planning.plan import Plan
-from datjax.study.records import Keep
+from datjax.study.records import Result, StoredStudy
+from datjax.terms import option
 
 
-def print_plan(plan: Plan, folder: Path, keep: Keep) -> None:
+def _continued(request: Request) -> Plan:
+    return continued(request.folder, request.plan) if request.folder else request.plan
+
+
+def foreseen(request: Request) -> StoredStudy:
+    spec, folder = _continued(request).spec, request.folder or Path("study")
+    return StoredStudy(
+        folder, spec, [Result(run, folder / run.name, "waiting", []) for run in spec.runs]
+    )
+
+
+def describe(request: Request) -> str:
+    plan, folder, keep = _continued(request), request.folder, request.machine.keep
     spec = plan.spec
-    missing = set(unfinished(folder, spec.runs))
+    missing = set(unfinished(folder, spec.runs) if folder else spec.runs)
+    missing |= {run for run in spec.runs if run.method in plan.redo}
     lines = [f"{'to do' if run in missing else 'ended'}  {spec.title(run)}" for run in spec.runs]
     for name, methods in spec.methods.items():
         settings = {
@@ -32,5 +47,5 @@ def print_plan(plan: Plan, folder: Path, keep: Keep) -> None:
     stored, cached = footprint(plan, keep)
     cache = f", and the decoded images {decimal(cached)} in the cache" if cached else ""
     lines += ["", f"{len(spec.runs):,} runs, {len(missing):,} to do."]
-    lines += [f"With --keep {keep}, {folder} will take about {decimal(stored)}{cache}."]
-    typer.echo("\n".join(lines))
+    size = f"will take about {decimal(stored)}{cache}"
+    return "\n".join([*lines, f"With {option('keep', keep)}, {folder or 'the study'} {size}."])

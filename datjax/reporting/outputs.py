@@ -1,16 +1,15 @@
-"""The single files that commands write with --out."""
+"""The single files that are written with --out."""
 
 from pathlib import Path
 
 from datjax.errors import UserError
 from datjax.files import replacing, user_path
+from datjax.study.records import DONE, MODEL, RECORDS, STOPPED
+from datjax.study.spec import FILE_NAME
 
 
 def output_file(out: Path) -> Path:
     """`out`, unless a file written there would take the place of a study's own."""
-    from datjax.study.records import DONE, MODEL, RECORDS, STOPPED
-    from datjax.study.spec import FILE_NAME
-
     out = user_path(out)
     if out.is_dir():
         raise UserError(f"--out needs a file's name, and {out} is a folder.")

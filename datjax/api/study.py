@@ -1,0 +1,181 @@
+"""A study's results, for use from Python. Reading them loads no JAX."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from datjax.errors import UserError
+from datjax.files import user_path
+from datjax.reporting.formats import render, write_report
+from datjax.reporting.report import make_report
+from datjax.study.combining import combined
+from datjax.study.domainbed import read_results
+from datjax.study.records import StoredStudy
+from datjax.terms import python_api
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from datjax.api.model import Model
+    from datjax.plugins import Object
+
+Location = str | os.PathLike[str]
+
+
+class Made(NamedTuple):
+    """What a study that was made in this process has beside its folder."""
+
+    objects: Sequence["Object"]
+    data: Any  # if they are in memory
+    scratch: Any  # a temporary folder, which lasts as long as this does
+
+
+class Study:
+    """The results of `datjax.run`, as they were when this was made. A notebook shows their table.
+
+    Args:
+        path: A study's folder or `.tar.xz`, or a sweep of DomainBed's.
+        *others: Further studies of the same data, whose methods become further rows. Two that
+            differ under one name are told apart by their folders' names.
+
+    Examples:
+        >>> Study("runs/baselines", "runs/mine").scores()  # doctest: +SKIP
+    """
+
+    @python_api
+    def __init__(self, path: Location, *others: Location) -> None:
+        self._stored = combined([read_results(user_path(one)) for one in (path, *others)])
+        self._made: Made | None = None
+
+    @classmethod
+    def _of(cls, stored: StoredStudy, made: Made | None = None) -> Self:
+        study = cls.__new__(cls)
+        study._stored, study._made = stored, made
+        return study
+
+    @property
+    def folder(self) -> Path:
+        """Where it is stored. Of several studies, the first."""
+        return self._stored.folder
+
+    @python_api
+    def scores(self, select: str | None = None, *, baseline: str | None = None) -> "pd.DataFrame":
+        """A row for each algorithm and test domain, and for its `average` over them.
+
+        The columns are those of a cell in the report's JSON. `mean` and `stderr` are in per cent.
+
+        Args:
+            select: The rule that chooses draw and checkpoint, if not the study's own.
+            baseline: An algorithm from which to add each other one's paired `difference`.
+        """
+        from datjax.reporting import frames
+
+        return frames.scores(make_report(self._stored, select, baseline=baseline))
+
+    @python_api
+    def runs(self) -> "pd.DataFrame":
+        """A row for each run: its status, its scores at its best checkpoint, and its settings.
+
+        `validation` and `test` are in per cent, and `chosen` marks the runs that `scores` counts.
+        """
+        from datjax.reporting import frames
+
+        return frames.runs(self._stored)
+
+    @python_api
+    def records(self) -> "pd.DataFrame":
+        """A row for each evaluation of each run, with the columns of `Model.history`.
+
+        Its column `folder` joins it to `runs`.
+        """
+        from datjax.reporting import frames
+
+        return frames.records(self._stored)
+
+    @python_api
+    def model(
+        self,
+        algorithm: str | None = None,
+        test_domain: str | None = None,
+        *,
+        train_domain: str | None = None,
+        trial: int | None = None,
+        data: str | None = None,
+        trust: bool = False,
+        code: Any = (),
+    ) -> "Model":
+        """One of the selected models. The arguments are those of `datjax.load`.
+
+        Give only those that tell it from the others. A study that `run` returned needs neither
+        `trust` nor `code`.
+        """
+        from datjax.api.model import load
+
+        if any(result.folder.parent != self.folder for result in self._stored.results):
+            raise UserError("For a model, open only the study that holds it.")
+        if self._made:
+            trust, code = True, [found.value for found in self._made.objects]
+        wanted: dict[str, Any] = {"algorithm": algorithm, "test_domain": test_domain}
+        wanted |= {"train_domain": train_domain, "trial": trial, "data": data}
+        return load(self.folder, trust=trust, code=code, **wanted)
+
+    @python_api
+    def report(
+        self,
+        format: str | None = None,
+        *,
+        select: str | None = None,
+        baseline: str | None = None,
+        against: str | None = None,
+        ddof: int = 0,
+        out: Location | None = None,
+        figures: Location | None = None,
+        settings: Location | None = None,
+    ) -> str:
+        """The text that `datjax report` prints, with its audits and warnings.
+
+        Args:
+            format: `table`, `markdown`, `latex`, `html`, `csv` or `json`. By default a table, or
+                as the suffix of `out` says.
+            select: The rule that chooses draw and checkpoint, if not the study's own.
+            baseline: An algorithm from which to add paired differences.
+            against: `"paper"` adds the published figures.
+            ddof: The standard error's σ divides by trials − `ddof`.
+            out: A file to write it to as well.
+            figures: A folder for all the figures, as PNG files.
+            settings: A folder for a study file that reruns each chosen model.
+        """
+        report = make_report(self._stored, select, ddof, baseline, against)
+        targets = (path and user_path(path) for path in (out, figures, settings))
+        return write_report(report, format, *targets)
+
+    @python_api
+    def plot(
+        self,
+        kind: str = "domains",
+        *,
+        algorithm: str | None = None,
+        data: str | None = None,
+        select: str | None = None,
+    ) -> "Figure":
+        """A Matplotlib figure, which a notebook shows and `savefig` writes.
+
+        Args:
+            kind: `domains`: the scores by test domain. `curves`: the chosen runs' learning curves.
+                `settings`: an algorithm's scores against each setting that was searched.
+            algorithm: Draws this one alone. `settings` needs it if several were searched.
+            data: The data set, in a study of several.
+            select: The rule that chooses draw and checkpoint, if not the study's own.
+        """
+        from datjax.reporting.figures import one_figure
+
+        return one_figure(make_report(self._stored, select), kind, algorithm, data)
+
+    def __repr__(self) -> str:
+        return self.report().rstrip()
+
+    @python_api
+    def _repr_html_(self) -> str:
+        return render(make_report(self._stored), "notebook")

@@ -1,0 +1,71 @@
+"""A study as data frames."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from datjax.reporting.report import Report
+from datjax.reporting.scores import names
+from datjax.reporting.serialise import cells
+from datjax.study.history import by_column
+from datjax.study.records import Result, StoredStudy
+from datjax.study.selection import best_checkpoints, select
+
+CELL = "dataset", "algorithm", "test_domain", "rule", "metric", "mean", "stderr", "trials"
+RUN = "dataset", "algorithm", "test_domain", "train_domains", "draw", "trial", "folder"
+
+
+def scores(report: Report) -> pd.DataFrame:
+    return _frame(cells(report), CELL).astype({"mean": float, "stderr": float})
+
+
+def runs(study: StoredStudy) -> pd.DataFrame:
+    best = {chosen.result: chosen for chosen in best_checkpoints(study)}
+    winners = {chosen.result for chosen in select(study)}
+
+    def row(result: Result) -> dict[str, Any]:
+        found, rule = best.get(result), study.dataset(result).rule
+        facts = {
+            "status": result.status,
+            "chosen": result in winners,
+            "step": found and found.record["step"],
+            "validation": 100 * found.validation if found and rule != "last" else None,
+            "test": 100 * found.score if found and found.score is not None else None,
+            "seconds": result.outcome.get("seconds"),
+            "cause": result.outcome.get("cause"),
+        }
+        return _beside(
+            _identity(study, result) | facts, result.hparams or study.spec.values(result.run)
+        )
+
+    numbers = {"step": "Int64", "validation": float, "test": float, "seconds": float}
+    return _frame(map(row, study.results), RUN).astype(numbers)
+
+
+def records(study: StoredStudy) -> pd.DataFrame:
+    def rows(result: Result) -> Iterable[dict[str, Any]]:
+        columns = by_column(result.records, study.dataset(result).domains)
+        identity = _identity(study, result)
+        for values in zip(*columns.values(), strict=True):
+            yield _beside(identity, dict(zip(columns, values, strict=True)))
+
+    return _frame((row for result in study.results for row in rows(result)), [*RUN, "step"])
+
+
+def _identity(study: StoredStudy, result: Result) -> dict[str, Any]:
+    run, dataset = result.run, study.dataset(result)
+    roles = names(dataset, run.test_envs) or "none", names(dataset, run.train_envs(dataset))
+    values = run.dataset, run.method, *roles, run.draw, run.trial, run.name
+    return dict(zip(RUN, values, strict=True))
+
+
+def _beside(ours: dict[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's setting or metric that has the name of one of our columns gets an underscore."""
+    return ours | {name + "_" * (name in ours): value for name, value in theirs.items()}
+
+
+def _frame(rows: Iterable[dict[str, Any]], first: Iterable[str]) -> pd.DataFrame:
+    """Has the columns `first` even without rows."""
+    frame = pd.DataFrame(rows)
+    return frame.reindex(columns=list(dict.fromkeys([*first, *frame.columns])))

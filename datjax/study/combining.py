@@ -1,0 +1,101 @@
+"""Several studies of the same data, read as one."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from datjax.errors import UserError
+from datjax.study.records import FINAL, Result, StoredStudy
+from datjax.study.spec import Dataset, Method, Run
+
+SAME_DATA = {"domains", "classes", "counts", "fingerprint", "metric"}
+
+
+def combined(studies: Sequence[StoredStudy]) -> StoredStudy:
+    """A method that is the same in several of them is one row, with all its trials and draws."""
+    if len(studies) == 1:
+        return studies[0]
+    datasets: dict[str, Dataset] = {}
+    names = [_dataset_names(study, datasets, studies[0]) for study in studies]
+    labels = _labels(studies, names)
+    methods: dict[str, dict[str, Method]] = defaultdict(dict)
+    results: dict[Run, Result] = {}
+    for number, study in enumerate(studies):
+        for result in study.results:
+            name = names[number][result.run.dataset]
+            label = labels[number, name, result.run.method]
+            methods[name].setdefault(label, study.spec.method(result.run))
+            run = result.run.model_copy(update={"dataset": name, "method": label})
+            if run not in results or results[run].status not in FINAL:
+                results[run] = dataclasses.replace(result, run=run)
+    halved = any(study.spec.strategy == "halving" for study in studies)
+    merged = {"datasets": datasets, "methods": dict(methods), "runs": tuple(results)}
+    spec = studies[0].spec.model_copy(
+        update=merged | {"strategy": "halving" if halved else "random"}
+    )
+    unread = tuple(folder for study in studies for folder in study.unread)
+    others = tuple(study.folder for study in studies[1:])
+    return StoredStudy(studies[0].folder, spec, list(results.values()), unread, others)
+
+
+def _dataset_names(
+    study: StoredStudy, known: dict[str, Dataset], first: StoredStudy
+) -> dict[str, str]:
+    """For each of the study's data sets, its name among those `known`, to which new ones are added.
+
+    The same table may have had another file name. Benchmarks that are made from the same files
+    differ only by name.
+    """
+    names, earlier, both = {}, dict(known), f"{first.folder} and {study.folder}"
+    for name, dataset in study.spec.datasets.items():
+        alike = (
+            other
+            for other in earlier
+            if not dataset.benchmark and not _differences(earlier[other], dataset)
+        )
+        names[name] = name if name in earlier else next(alike, name)
+        if found := _differences(known.setdefault(names[name], dataset), dataset):
+            raise UserError(
+                f"{both} differ in the {' and '.join(found)} of {name}. Report them apart."
+            )
+    if earlier and not any(name in earlier or known[name].benchmark for name in names.values()):
+        raise UserError(f"{both} are not of the same data and metric. Report them apart.")
+    return names
+
+
+def _differences(one: Dataset, other: Dataset) -> list[str]:
+    """DomainBed's records say nothing of some of these."""
+    facts = (dataset.model_dump(include=SAME_DATA) for dataset in (one, other))
+    (ours, theirs), words = facts, {"fingerprint": "content"}
+    return [
+        words.get(key, key)
+        for key in ours
+        if ours[key] and theirs[key] and ours[key] != theirs[key]
+    ]
+
+
+def _labels(
+    studies: Sequence[StoredStudy], names: Sequence[dict[str, str]]
+) -> dict[tuple[int, str, str], str]:
+    """By the study's number, the data set and the label. Unlike methods get a folder's name."""
+    versions: dict[tuple[str, str], dict[int, Any]] = defaultdict(dict)
+    for number, study in enumerate(studies):
+        for name, methods in study.spec.methods.items():
+            seeds = study.spec.datasets[name].seed_name
+            for label, method in methods.items():
+                made = method.model_dump(exclude={"given"}), study.spec.strategy, seeds
+                # A sweep of DomainBed's does not say what its methods were.
+                versions[names[number][name], label][number] = made if method.space else number
+    paths = [study.folder.resolve() for study in studies]
+    places = [
+        os.path.relpath(path, os.path.commonpath([p.parent for p in paths])) for path in paths
+    ]
+    labels = {}
+    for (name, label), found in versions.items():
+        firsts = {n: next(first for first in found if found[first] == found[n]) for n in found}
+        for number, first in firsts.items():
+            alone = len(set(firsts.values())) == 1
+            labels[number, name, label] = label if alone else f"{label} ({places[first]})"
+    return labels

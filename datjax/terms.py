@@ -1,0 +1,78 @@
+"""Messages in the caller's terms: flags in a shell, and arguments in Python.
+
+A message names an option by its flag, as in `--ignore`, or with a value through `option`.
+"""
+
+import functools
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, ParamSpec, TypeVar
+
+from datjax.errors import UserError
+
+Caller = Literal["shell", "python"]
+P, R = ParamSpec("P"), TypeVar("R")
+
+SWITCHES = {"deltas", "distributed", "dry_run", "frozen", "skip_corrupt", "stream", "trust"}
+# What stands in quotes is the user's own text, or a command that is meant for a shell.
+FLAG = re.compile(r"""(?<!\w)(['"`]).*?\1|(?<![\w/=-])--([a-z][a-z-]*)(?![\w=/-])( [A-Z]{3,}\b)?""")
+
+_caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
+
+
+@contextmanager
+def called_from(caller: Caller) -> Iterator[None]:
+    """The outermost caller is the one who reads the messages."""
+    token = _caller.set(_caller.get() or caller)
+    try:
+        yield
+    finally:
+        _caller.reset(token)
+
+
+def in_shell() -> bool:
+    return _caller.get() == "shell"
+
+
+def in_python() -> bool:
+    return _caller.get() == "python"
+
+
+def option(name: str, *values: object) -> str:
+    """`--keep all` or `keep='all'`. Several values are alternatives."""
+    if in_python():
+        return f"{name}={' | '.join(map(repr, values))}"
+    return f"--{name.replace('_', '-')} {' | '.join(shlex.quote(str(v)) for v in values)}"
+
+
+def spoken(message: str) -> str:
+    return FLAG.sub(_as_argument, message) if in_python() else message
+
+
+def _as_argument(found: re.Match[str]) -> str:
+    if not found[2]:
+        return found[0]
+    name = "from_" if found[2] == "from" else found[2].replace("-", "_")
+    return (
+        f"{name}=True{found[3] or ''}"
+        if name in SWITCHES
+        else f"{name}={(found[3] or '…').strip()}"
+    )
+
+
+def python_api(function: Callable[P, R]) -> Callable[P, R]:
+    """For a public function, which the commands may call too."""
+
+    @functools.wraps(function)
+    def speaking(*arguments: P.args, **keywords: P.kwargs) -> R:
+        with called_from("python"):
+            try:
+                return function(*arguments, **keywords)
+            except UserError as error:
+                error.args = (spoken(str(error)),)
+                raise
+
+    return speaking
