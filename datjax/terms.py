@@ -14,7 +14,8 @@ from typing import Literal, ParamSpec, TypeVar
 from datjax.errors import UserError
 
 Caller = Literal["shell", "python"]
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 SWITCHES = {"deltas", "distributed", "dry_run", "frozen", "skip_corrupt", "stream", "trust"}
 # What stands in quotes is the user's own text, or a command that is meant for a shell.

@@ -148,7 +148,7 @@ class Study:
             settings: A folder for a study file that reruns each chosen model.
         """
         report = make_report(self._stored, select, ddof, baseline, against)
-        targets = (path and user_path(path) for path in (out, figures, settings))
+        targets = (user_path(path) if path else None for path in (out, figures, settings))
         return write_report(report, format, *targets)
 
     @python_api
