@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -59,5 +60,11 @@ def _compile(
         bound = jax.jit(functools.partial(function, static), donate_argnums=options.donate)
         lowered = bound.lower(*structure.unflatten(abstract(*leaf) for leaf in shapes))
         with compiling(hashlib.sha256(lowered.as_text().encode()).hexdigest()):
-            quickly = options.once and not static.placement.accelerated
-            return lowered.compile({"xla_backend_optimization_level": 1} if quickly else None)
+            return lowered.compile(_effort(options, static.placement))
+
+
+def _effort(options: Options, placement: Placement) -> dict[str, Any]:
+    """On a CPU, this level halves the compilation of random weights. The user's own level wins."""
+    level = "xla_backend_optimization_level"
+    full = placement.accelerated or not options.once or level in os.environ.get("XLA_FLAGS", "")
+    return {} if full else {level: 1}

@@ -85,7 +85,9 @@ def _by_search(builder: JobBuilder, runs: Sequence[Run]) -> list[list[Run]]:
         return (run.dataset, run.method, run.trial) if shared else search_of(run)
 
     asked = set(map(search, runs))
-    return _grouped((run for run in builder.spec.runs if search(run) in asked), search)
+    groups = _grouped((run for run in builder.spec.runs if search(run) in asked), search)
+    # Test domains share their draws. Taken in opposite orders, two workers compile different ones.
+    return [group[:: (-1) ** number] for number, group in enumerate(groups)]
 
 
 def _rungs(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:

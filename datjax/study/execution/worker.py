@@ -25,7 +25,9 @@ class DeviceFull(Exception):
 
 
 class Worker:
-    """A run that has failed after the time `since` is not tried again, unless for want of memory:
+    """Trains the runs that are needed and free.
+
+    A run that has failed after the time `since` is not tried again, unless for want of memory:
     that may be the fault of another worker's device.
     """
 
@@ -74,7 +76,7 @@ class Worker:
         """For another worker's run, if told to or if more depends on it. Returns whether it did."""
         goals = self._goals(bracket)
         if not wait and all(goal is END and run.kind != "pair" for run, goal in goals.items()):
-            return any([self._claim(run, goal, GLANCE) for run, goal in goals.items()])  # noqa: C419
+            return any(self._claim(run, goal, GLANCE) for run, goal in goals.items())
         for run, goal in list(goals.items())[:1]:
             if wait and not self._claim(run, goal, GLANCE):
                 log.info("Waiting for %s, which another process is training.", run.name)
