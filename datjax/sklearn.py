@@ -47,7 +47,7 @@ class _DomainEstimator(BaseEstimator):
         self.algorithm = algorithm
         self.steps = steps
         self.random_state = random_state
-        vars(self).update(settings)
+        self.__dict__.update(settings)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The arguments of the constructor, with every setting that has been given."""
@@ -57,7 +57,7 @@ class _DomainEstimator(BaseEstimator):
         """Sets arguments or settings, also new ones. `fit` refuses a name that is neither."""
         if wrong := [name for name in params if not _is_parameter(name)]:
             raise UserError(f"Invalid parameter {some(wrong)} for {type(self).__name__}.")
-        vars(self).update(params)
+        self.__dict__.update(params)
         return self
 
     def __sklearn_tags__(self) -> Tags:

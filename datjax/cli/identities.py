@@ -56,7 +56,7 @@ def identities(
     ] = None,
     examples: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Of each domain. Default: 4 images or 64 rows."),
+        typer.Option(min=1, metavar="N", help="Of each domain. Default: 2 to 64, by their size."),
     ] = None,
     format: Annotated[
         Format, typer.Option(case_sensitive=False, help="How to print the results.")

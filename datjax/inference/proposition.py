@@ -1,5 +1,6 @@
 """Proposition 1 on a saved model: a few examples of each domain, and the check on them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +16,8 @@ from datjax.inference.prediction import logits
 from datjax.inference.saved import SavedModel
 from datjax.phrases import counted
 
-IMAGES, ROWS = 4, 64  # of each domain. The check makes some twenty passes over them, in float64
+# Of each domain, by default. The check makes some twenty passes over them, in float64.
+NUMBERS, FEWEST, MOST = 2**14, 2, 64
 
 
 class Sample(NamedTuple):
@@ -64,5 +66,5 @@ def check_sample(model: SavedModel, sample: Sample) -> identities.Check:
 
 
 def _some(model: SavedModel, total: int, count: int | None, seed: int) -> np.ndarray:
-    default = IMAGES if model.spec.preprocessing.kind == "images" else ROWS
+    default = np.clip(NUMBERS // math.prod(model.spec.preprocessing.input_shape), FEWEST, MOST)
     return np.random.default_rng(seed).permutation(total)[: count or default]
