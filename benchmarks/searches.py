@@ -116,7 +116,11 @@ class Measurements:
 
     def one_trial(self, name: str, *flags: object) -> dict[str, Found]:
         size = "--draws", self.size.draws, "--trials", 1, "--steps", self.size.steps[name]
-        return {"ours": self.search(name, *size, *flags), "peer": self.peer(name)}
+        return {
+            "ours": self.search(name, *size, *flags),  # these widths get bfloat16 on some CPUs
+            "float32": self.search(f"{name}-float32", *size, *flags, "--set", "precision=float32"),
+            "peer": self.peer(name),
+        }
 
     @functools.cached_property
     def full_search(self) -> Found:
@@ -188,6 +192,10 @@ def rows(measured: dict[str, dict[str, Found]], size: Size) -> Iterator[Sequence
             scores = f"{ours['score']:.1f}; the full search {full['score']:.1f} ± {deviation:.1f}"
         times = f"{ours['seconds']:.1f} s", f"{peer['seconds']:.1f} s", f"{ratio:.2f}×"
         yield name, f"at most {TARGETS[part]:g}×", *times, "yes" if met else "no", scores
+        if plain := found.get("float32"):
+            ratio = plain["seconds"] / peer["seconds"]
+            times = f"{plain['seconds']:.1f} s", f"{peer['seconds']:.1f} s", f"{ratio:.2f}×"
+            yield "The same with `precision=float32`", "", *times, "", f"{plain['score']:.1f}"
 
 
 def read_arguments() -> argparse.Namespace:
