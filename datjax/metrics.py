@@ -1,10 +1,65 @@
-"""Scores of predictions, from 0 to 1."""
+"""Scores of predictions. A metric is one record, which selection and every report follow.
 
-from typing import Literal
+The values agree with scikit-learn's, whose checks of its inputs would outlast a small run's steps.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-Metric = Literal["accuracy", "balanced-accuracy", "macro-f1", "auroc", "average-precision"]
+BINS = 10  # of confidence, all of one width
+
+
+class Unit(NamedTuple):
+    """Records hold a score as it is computed. Reports show it times `scale`."""
+
+    name: str
+    scale: float
+    format: str
+    margin: float  # scores closer than this are not told apart
+
+    def text(self, shown: float, sign: str = "") -> str:
+        return f"{shown:{sign}{self.format}}"
+
+
+# A margin is about two standard errors on 10,000 examples.
+PER_CENT = Unit("%", 100, ".1f", 0.01)
+NATS = Unit("nats", 1, ".3f", 0.01)
+PLAIN = Unit("", 1, ".3f", 0.005)
+
+
+class Metric(NamedTuple):
+    title: str  # as prose
+    about: str
+    compute: Callable[[np.ndarray, np.ndarray], float | None]  # of labels and logits
+    unit: Unit = PER_CENT
+    lower_is_better: bool = False
+    # The metric that shows whether a model has learned, if a trivial one does well on this one
+    audited_by: str | None = None
+
+    @property
+    def heading(self) -> str:
+        remarks = ", ".join(
+            filter(None, [self.unit.name, "lower is better" * self.lower_is_better])
+        )
+        return f"{self.title} ({remarks})" if remarks else self.title
+
+    def merit(self, score: float) -> float:
+        """More is better."""
+        return -score if self.lower_is_better else score
+
+    def best(self, scores: Iterable[float | None]) -> float | None:
+        return max((score for score in scores if score is not None), key=self.merit, default=None)
+
+    def shown(self, score: float | None) -> float | None:
+        return None if score is None else self.unit.scale * score
+
+    def phrase(self, score: float) -> str:
+        """For a sentence: `81.3%` or `0.412 nats`."""
+        gap = " " * self.unit.name.isalpha()
+        return self.unit.text(self.unit.scale * score) + gap + self.unit.name
 
 
 def record_key(env: int, split: str, metric: str = "accuracy") -> str:
@@ -13,26 +68,60 @@ def record_key(env: int, split: str, metric: str = "accuracy") -> str:
 
 
 def score(metric: str, y: np.ndarray, logits: np.ndarray) -> float | None:
-    """Means are over the classes in `y`. With only one, a ranking has no score.
+    """Means are over the classes in `y`. With only one, a ranking has no score."""
+    return METRICS[metric].compute(y, logits)
 
-    These agree with scikit-learn's, whose checks of its inputs would outlast a small run's steps.
-    """
-    predicted, classes = logits.argmax(axis=-1), logits.shape[-1]
-    if metric == "accuracy":
-        return int(np.count_nonzero(predicted == y)) / len(y)
-    present = np.unique(y)
-    if metric in ("balanced-accuracy", "macro-f1"):
-        hits, true, said = (
-            np.bincount(labels, minlength=classes)[present]
-            for labels in (y[predicted == y], y, predicted)
-        )
-        return float(np.mean(2 * hits / (true + said) if metric == "macro-f1" else hits / true))
-    if len(present) < 2:
-        return None
+
+def log_probabilities(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    ranks = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    area = _auroc if metric == "auroc" else _average_precision
-    positives = [1] if classes == 2 else present
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+class Reliability(NamedTuple):
+    """Totals for each bin of confidence, which is the probability of the predicted class."""
+
+    rows: np.ndarray
+    confidence: np.ndarray
+    hits: np.ndarray
+
+
+def reliability(y: np.ndarray, logits: np.ndarray) -> Reliability:
+    """A bin includes its upper edge."""
+    confidence = np.exp(log_probabilities(logits).max(axis=-1))
+    bins = np.searchsorted(np.arange(1, BINS) / BINS, confidence)
+    weights = None, confidence, logits.argmax(axis=-1) == y
+    return Reliability(*(np.bincount(bins, each, BINS) for each in weights))
+
+
+def _accuracy(y: np.ndarray, logits: np.ndarray) -> float:
+    return int(np.count_nonzero(logits.argmax(axis=-1) == y)) / len(y)
+
+
+def _by_class(y: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
+    """For each class in `y`: its hits, its rows and its predictions."""
+    predicted, present = logits.argmax(axis=-1), np.unique(y)
+    return [
+        np.bincount(labels, minlength=logits.shape[-1])[present]
+        for labels in (y[predicted == y], y, predicted)
+    ]
+
+
+def _balanced_accuracy(y: np.ndarray, logits: np.ndarray) -> float:
+    hits, true, _ = _by_class(y, logits)
+    return float(np.mean(hits / true))
+
+
+def _macro_f1(y: np.ndarray, logits: np.ndarray) -> float:
+    hits, true, said = _by_class(y, logits)
+    return float(np.mean(2 * hits / (true + said)))
+
+
+def _ranking(
+    area: Callable[[np.ndarray, np.ndarray], float], y: np.ndarray, logits: np.ndarray
+) -> float | None:
+    if len(present := np.unique(y)) < 2:
+        return None
+    ranks, positives = log_probabilities(logits), [1] if logits.shape[-1] == 2 else present
     return float(np.mean([area(*_above(y == label, ranks[:, label])) for label in positives]))
 
 
@@ -49,3 +138,45 @@ def _auroc(hits: np.ndarray, false_alarms: np.ndarray) -> float:
 
 def _average_precision(hits: np.ndarray, false_alarms: np.ndarray) -> float:
     return float(np.diff(hits, prepend=0) @ (hits / (hits + false_alarms)) / hits[-1])
+
+
+def log_loss(y: np.ndarray, logits: np.ndarray) -> float:
+    return float(np.mean(-log_probabilities(logits)[np.arange(len(y)), y]))
+
+
+def _brier(y: np.ndarray, logits: np.ndarray) -> float:
+    """With two classes, the usual definition counts the error of only one."""
+    errors = np.exp(log_probabilities(logits))
+    errors[np.arange(len(y)), y] -= 1
+    return float(np.square(errors).sum() / len(y) / (2 if logits.shape[-1] == 2 else 1))
+
+
+def _calibration_error(y: np.ndarray, logits: np.ndarray) -> float:
+    _, confidence, hits = reliability(y, logits)
+    return float(np.abs(confidence - hits).sum() / len(y))
+
+
+METRICS = {
+    "accuracy": Metric("accuracy", "The share of right predictions", _accuracy),
+    "balanced-accuracy": Metric(
+        "balanced accuracy", "The mean of the classes' accuracies", _balanced_accuracy
+    ),
+    "macro-f1": Metric("macro F1", "The mean of the classes' F1 scores", _macro_f1),
+    "auroc": Metric("AUROC", "The area under the ROC curve", partial(_ranking, _auroc)),
+    "average-precision": Metric(
+        "average precision",
+        "The area under the precision-recall curve",
+        partial(_ranking, _average_precision),
+    ),
+    "log-loss": Metric("log loss", "The cross-entropy", log_loss, NATS, lower_is_better=True),
+    "brier": Metric(
+        "Brier score", "The squared error of the probabilities", _brier, PLAIN, lower_is_better=True
+    ),
+    "ece": Metric(
+        "ECE",
+        "The expected calibration error: how far confidence is from accuracy",
+        _calibration_error,
+        lower_is_better=True,
+        audited_by="accuracy",
+    ),
+}

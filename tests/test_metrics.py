@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 from sklearn import metrics
 
 from datjax.metrics import score
@@ -50,3 +50,25 @@ def test_scores_agree_with_scikit_learns_even_with_ties(seed):
         ),
     }
     assert {name: score(name, y, logits) for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 7])
+def test_scores_of_probabilities_agree_with_scikit_learns(classes):
+    random = np.random.default_rng(classes)
+    y, logits = random.integers(classes, size=200), 2 * random.normal(size=(200, classes))
+    shares = softmax(logits, axis=-1)
+    assert score("log-loss", y, logits) == pytest.approx(metrics.log_loss(y, shares))
+    assert score("brier", y, logits) == pytest.approx(metrics.brier_score_loss(y, shares))
+
+
+def test_the_calibration_error_weighs_each_bin_by_its_rows():
+    """Three rows in (0.6, 0.7], one of them right, and two in (0.9, 1], both right."""
+    second = np.array([0.62, 0.32, 0.65, 0.92, 0.04])
+    logits = np.log(np.stack([1 - second, second], axis=1))
+    expected = 3 / 5 * abs(0.65 - 1 / 3) + 2 / 5 * abs(0.94 - 1)
+    assert score("ece", np.array([1, 1, 0, 1, 0]), logits) == pytest.approx(expected)
+
+
+def test_a_certain_mistake_has_a_finite_loss():
+    y, logits = np.array([0]), np.array([[-500, 500]], np.float32)
+    assert [score(name, y, logits) for name in ("log-loss", "brier", "ece")] == [1000, 1, 1]

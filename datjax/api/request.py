@@ -13,6 +13,7 @@ import pydantic
 from datjax.api.study import Study
 from datjax.errors import UserError, choose
 from datjax.files import user_path
+from datjax.metrics import METRICS
 from datjax.study import archives
 from datjax.study.execution.launch_hosts import Hosts
 from datjax.study.execution.machine import Machine
@@ -143,8 +144,9 @@ def _final(source: Study, said: Config, trust: bool) -> tuple[Config, str]:
         check_code(study, result, trust)
     run, dataset = result.run, study.dataset(result)
     log.info(
-        "%s, draw %d of trial %d, has the best mean held-out %s in %s: %.1f%%.%s",
-        *(run.method, run.draw, run.trial, dataset.metric, study.folder, 100 * score),
+        "%s, draw %d of trial %d, has the best mean held-out %s in %s: %s.%s",
+        *(run.method, run.draw, run.trial, dataset.metric, study.folder),
+        METRICS[dataset.metric].phrase(score),
         f" As the best of {candidates}, that is an optimistic estimate." * (candidates > 1),
     )
     return final_config(

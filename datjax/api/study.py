@@ -64,7 +64,8 @@ class Study:
     def scores(self, select: str | None = None, *, baseline: str | None = None) -> "pd.DataFrame":
         """A row for each algorithm and test domain, and for its `average` over them.
 
-        The columns are those of a cell in the report's JSON. `mean` and `stderr` are in per cent.
+        The columns are those of a cell in the report's JSON. `mean` and `stderr` are in the
+        metric's unit: per cent, except for `log-loss` and `brier`.
 
         Args:
             select: The rule that chooses draw and checkpoint, if not the study's own.
@@ -78,7 +79,8 @@ class Study:
     def runs(self) -> "pd.DataFrame":
         """A row for each run: its status, its scores at its best checkpoint, and its settings.
 
-        `validation` and `test` are in per cent, and `chosen` marks the runs that `scores` counts.
+        `validation` and `test` are in the unit of `scores`, and `chosen` marks the runs that it
+        counts.
         """
         from datjax.reporting import frames
 

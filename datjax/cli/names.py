@@ -1,7 +1,7 @@
 """`datjax list`: the names that `datjax run` takes."""
 
 import inspect
-from typing import Annotated, get_args
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -22,7 +22,7 @@ def list_names(
     """Show the algorithms, data sets, models, rules and metrics."""
     from datjax.algorithms import ALGORITHMS, summary
     from datjax.data.sources import BENCHMARKS
-    from datjax.metrics import Metric
+    from datjax.metrics import METRICS
     from datjax.models import MODELS
     from datjax.plugins import is_code
     from datjax.study.planning.config import preset_summaries
@@ -35,7 +35,10 @@ def list_names(
         "Models": {name: inspect.getdoc(kind) or "" for name, kind in MODELS.items()},
         "Rules": RULES,
         "Presets": preset_summaries(),
-        "Metrics": dict.fromkeys(get_args(Metric), ""),
+        "Metrics": {
+            name: metric.about + ". Lower is better" * metric.lower_is_better
+            for name, metric in METRICS.items()
+        },
     }
     holders = {name: found.hparams for name, found in ALGORITHMS.items()} | {"run": RunSettings}
     holders |= MODELS  # type: ignore[arg-type]

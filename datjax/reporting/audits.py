@@ -3,13 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from datjax.metrics import record_key
+from datjax.metrics import METRICS, PER_CENT, Unit, record_key
 from datjax.reporting.scores import Cell, Leaderboard, knows_majority, trivial_score
 from datjax.study.selection import mean_score
 from datjax.terms import option
-
-# Scores closer than this are not told apart: about two standard errors on 10,000 examples.
-MARGIN = 0.01
 
 
 class Finding(NamedTuple):
@@ -52,19 +49,24 @@ def findings(board: Leaderboard, cell: Cell) -> list[Finding]:
 
 def _learned_nothing(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
     """Under a reversed cue a coin toss beats every trained model, and a rule can prefer it."""
-    metric, found = board.dataset.metric, []
+    name = board.metric.audited_by or board.dataset.metric
+    merit, unit, found = METRICS[name].merit, METRICS[name].unit, []
     for chosen in cell.chosen:
         envs = chosen.result.run.train_envs(board.dataset)
-        score = mean_score(chosen.record, envs, "out", metric)
-        trivial = trivial_score(chosen.result, envs, "out", metric)
-        if score is not None and trivial is not None and score <= trivial + MARGIN:
+        score = mean_score(chosen.record, envs, "out", name)
+        trivial = trivial_score(chosen.result, envs, "out", name)
+        if score is None or trivial is None:
+            continue
+        if merit(score) <= merit(trivial) + unit.margin:
             found.append((score, trivial))
     if found:
         scores, trivials = zip(*found, strict=True)
         candidate = "the majority class" if knows_majority(cell.chosen[0].result) else "chance"
+        which = f"{name} " if board.metric.audited_by else ""
         yield Finding(
             f"The chosen model is no better than {candidate} on its training domains",
-            f"{_span(scores)} against {_span(trivials)}{_share(len(found), cell)}",
+            f"{which}{_span(scores, unit)} against {_span(trivials, unit)}"
+            + _share(len(found), cell),
         )
 
 
@@ -75,11 +77,11 @@ def _beats_the_ceiling(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
         for chosen in cell.chosen
         if chosen.result.run.test_envs
     ]
-    if ceiling and (above := [score for score in best if score > ceiling + MARGIN]):
+    if ceiling and (above := [score for score in best if score > ceiling + PER_CENT.margin]):
         yield Finding(
             f"The chosen model beats the {ceiling:.0%} that the stable feature allows, so it uses "
             "the spurious one",
-            f"{_span(above)}{_share(len(above), cell)}",
+            f"{_span(above, PER_CENT)}{_share(len(above), cell)}",
         )
 
 
@@ -93,8 +95,9 @@ def _gaps(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
         yield Finding(f"The {board.dataset.metric} is undefined, and is left out of the average")
 
 
-def _span(scores: Sequence[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{100 * score:.1f}" for score in (min(scores), max(scores))))
+def _span(scores: Sequence[float], unit: Unit) -> str:
+    ends = min(scores), max(scores)
+    return " to ".join(dict.fromkeys(unit.text(unit.scale * score) for score in ends))
 
 
 def _share(count: int, cell: Cell) -> str:

@@ -9,7 +9,7 @@ from datjax.study.records import FINAL
 
 
 class Difference(NamedTuple):
-    """In points. One trial gives no interval."""
+    """In the scores' unit, whichever way is better. One trial gives no interval."""
 
     mean: float | None
     low: float | None

@@ -18,11 +18,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from datjax.errors import UserError, choose
+from datjax.metrics import PER_CENT
 from datjax.reporting.document import printable
 from datjax.reporting.report import Report, searched
 from datjax.reporting.scores import Leaderboard, Row, estimate, scored_on
-from datjax.reporting.tables import measure, number, title
-from datjax.study.records import StoredStudy
+from datjax.reporting.tables import number, title
+from datjax.study.records import Record, StoredStudy
 from datjax.study.selection import Chosen, best_checkpoints, mean_score
 from datjax.study.spec import slug
 from datjax.terms import option
@@ -145,13 +146,15 @@ def by_domain(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
         if board.trivial and (low := estimate(board.trivial.shown[index].scores).mean):
             marks[board.trivial.label] = panel.axvline(low, color=GREY, linestyle=":")
         if board.dataset.ceiling and board.dataset.metric == "accuracy":
-            line = panel.axvline(100 * board.dataset.ceiling, color=ORANGE, linestyle="--", lw=1)
+            line = panel.axvline(
+                PER_CENT.scale * board.dataset.ceiling, color=ORANGE, linestyle="--", lw=1
+            )
             marks["what the stable feature allows"] = line
         panel.set_yticks(range(len(rows)), [_label(row.label, 30) for row in rows])
         panel.set(title=_label(column.domain), ylim=(len(rows) - 0.4, -0.6))
         panel.margins(x=0.1)
     role = "training" if board.kind == "single-source" else "test"
-    figure.supxlabel(f"test {measure(board)} (%), by {role} domain", fontsize=9)
+    figure.supxlabel(f"test {board.metric.heading}, by {role} domain", fontsize=9)
     return _finish(figure, title(board), marks)
 
 
@@ -170,7 +173,7 @@ def curves(board: Leaderboard, rows: Sequence[Row]) -> Figure:
                     continue
                 (marks[role],) = panel.plot(
                     [record["step"] for record in records],
-                    [_percent(mean_score(r, envs, split, board.dataset.metric)) for r in records],
+                    [_height(board, r, envs, split) for r in records],
                     "-o",
                     markevery=[records.index(chosen.record)],
                     markersize=4,
@@ -180,7 +183,7 @@ def curves(board: Leaderboard, rows: Sequence[Row]) -> Figure:
         panel.set_title(_label(f"{cell.method}, {cell.domain}"))
         panel.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
     figure.supxlabel("step", fontsize=9)
-    figure.supylabel(f"{measure(board)} (%)", fontsize=9)
+    figure.supylabel(board.metric.heading, fontsize=9)
     return _finish(figure, title(board), marks)
 
 
@@ -198,7 +201,7 @@ def against_settings(study: StoredStudy, board: Leaderboard, row: Row) -> Figure
 
     def score(chosen: Chosen) -> float:
         where = scored_on(chosen.result.run, board.dataset, board.rule)
-        return _percent(mean_score(chosen.record, *where, board.dataset.metric))
+        return _height(board, chosen.record, *where)
 
     figure, panels = _panels(len(settings), PANELS_ACROSS, (2.2, 1.9))
     marks = {}
@@ -219,7 +222,7 @@ def against_settings(study: StoredStudy, board: Leaderboard, row: Row) -> Figure
         panel.set_xlabel(_label(name))
         panel.margins(0.08)
     role = "validation" if board.kind == "final" else "test"
-    figure.supylabel(f"{role} {measure(board)} (%)", fontsize=9)
+    figure.supylabel(f"{role} {board.metric.heading}", fontsize=9)
     return _finish(figure, f"{title(board)}, {row.label}", marks)
 
 
@@ -277,5 +280,6 @@ def _label(text: str, width: int = 24) -> str:
     return textwrap.fill(printable(text), width)
 
 
-def _percent(score: float | None) -> float:
-    return math.nan if score is None else 100 * score
+def _height(board: Leaderboard, record: Record, envs: Sequence[int], split: str) -> float:
+    score = board.metric.shown(mean_score(record, envs, split, board.dataset.metric))
+    return math.nan if score is None else score

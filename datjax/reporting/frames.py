@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from datjax.metrics import METRICS
 from datjax.reporting.report import Report
 from datjax.reporting.scores import names
 from datjax.reporting.serialise import cells
@@ -26,12 +27,13 @@ def runs(study: StoredStudy) -> pd.DataFrame:
 
     def row(result: Result) -> dict[str, Any]:
         found, rule = best.get(result), study.dataset(result).rule
+        shown = METRICS[study.dataset(result).metric].shown
         facts = {
             "status": result.status,
             "chosen": result in winners,
             "step": found and found.record["step"],
-            "validation": 100 * found.validation if found and rule != "last" else None,
-            "test": 100 * found.score if found and found.score is not None else None,
+            "validation": shown(found.validation) if found and rule != "last" else None,
+            "test": shown(found.score) if found else None,
             "seconds": result.outcome.get("seconds"),
             "cause": result.outcome.get("cause"),
         }

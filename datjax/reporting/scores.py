@@ -1,4 +1,4 @@
-"""The chosen models' scores by algorithm, domain and trial, in per cent."""
+"""The chosen models' scores by algorithm, domain and trial, in the unit that reports show."""
 
 import math
 import statistics
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from datjax.errors import UserError
-from datjax.metrics import record_key
+from datjax.metrics import METRICS, Metric, record_key
 from datjax.study.records import Result, StoredStudy
 from datjax.study.selection import Chosen, mean_score, pair_runs, search_of, select
 from datjax.study.spec import Dataset, Method, Rule, Run
@@ -63,12 +63,6 @@ class Row:
         """The domains, and their average if there are several."""
         return [*self.cells, self.average] if len(self.cells) > 1 else list(self.cells)
 
-    @property
-    def worst(self) -> Cell | None:
-        """The domain with the lowest mean, once the row is whole."""
-        scored = [cell for cell in self.cells if cell.scores and self.average.scores]
-        return min(scored, key=lambda cell: statistics.fmean(cell.scores.values()), default=None)
-
 
 @dataclass(frozen=True, eq=False)
 class Leaderboard:
@@ -81,6 +75,16 @@ class Leaderboard:
     columns: dict[str, Run]  # for each domain, a run that shows the roles of all the domains
     rows: list[Row]
     trivial: Row | None  # the majority class, or else chance
+
+    @property
+    def metric(self) -> Metric:
+        return METRICS[self.dataset.metric]
+
+    def worst(self, row: Row) -> Cell | None:
+        """The domain with the worst mean, once the row is whole."""
+        scored = [cell for cell in row.cells if cell.scores and row.average.scores]
+        means = {cell: statistics.fmean(cell.scores.values()) for cell in scored}
+        return min(scored, key=lambda cell: self.metric.merit(means[cell]), default=None)
 
 
 def boards(study: StoredStudy, rule: Rule | None = None) -> list[Leaderboard]:
@@ -108,7 +112,7 @@ def names(dataset: Dataset, envs: Iterable[int]) -> str:
 
 
 def trivial_score(result: Result, envs: Iterable[int], split: str, metric: str) -> float | None:
-    """Of always predicting the commonest training class, or of chance where that is unknown."""
+    """Of always predicting the training classes' shares, or of chance where those are unknown."""
     if knows_majority(result):
         return mean_score(result.outcome["baseline"], envs, split, metric)
     return result.outcome.get("chance")
@@ -153,7 +157,7 @@ def _board(
     study: StoredStudy, name: str, kind: Kind, asked: Rule | None, results: Sequence[Result]
 ) -> Leaderboard:
     dataset = study.spec.datasets[name]
-    rule = asked or dataset.rule
+    rule, metric = asked or dataset.rule, dataset.metric
     if kind == "final" and rule in ("oracle", "leave-one-out"):  # both need a test domain
         rule = "ood-validation" if results[0].run.val_envs else "training-domain"
     pairs = {result.run: result for result in study.results if result.run.kind == "pair"}
@@ -180,7 +184,7 @@ def _board(
             for run in pair_runs(dataset, result.run).values()
             if run in pairs
         ]
-        scores = _by_trial(chosen, lambda one: mean_score(one.record, *where(one), dataset.metric))
+        scores = _by_trial(chosen, lambda one: mean_score(one.record, *where(one), metric), metric)
         return Cell(label, titles[place], scores, [*own, *helpers], chosen)
 
     def where(chosen: Chosen) -> tuple[tuple[int, ...], str]:
@@ -192,21 +196,21 @@ def _board(
         for label, method in study.spec.methods[name].items()
         if label in present
     ]
-    trivial = _trivial_row(rows, lambda one: trivial_score(one.result, *where(one), dataset.metric))
+    trivial = _trivial_row(rows, lambda one: trivial_score(one.result, *where(one), metric), metric)
     columns = {titles[place]: run for place, run in places.items()}
     return Leaderboard(name, dataset, kind, rule, columns, rows, trivial)
 
 
 def on_one_domain(cell: Cell, env: int, metric: str) -> dict[int, float]:
     """A single source's scores on one of its test domains."""
-    return _by_trial(cell.chosen, lambda one: one.record.get(record_key(env, "in", metric)))
+    return _by_trial(cell.chosen, lambda one: one.record.get(record_key(env, "in", metric)), metric)
 
 
 def _by_trial(
-    chosen: Iterable[Chosen], score: Callable[[Chosen], float | None]
+    chosen: Iterable[Chosen], score: Callable[[Chosen], float | None], metric: str
 ) -> dict[int, float]:
-    scores = {one.result.run.trial: score(one) for one in chosen}
-    return {trial: 100 * value for trial, value in scores.items() if value is not None}
+    scores = {one.result.run.trial: METRICS[metric].shown(score(one)) for one in chosen}
+    return {trial: value for trial, value in scores.items() if value is not None}
 
 
 def _average(cells: Sequence[Cell]) -> Cell:
@@ -222,12 +226,14 @@ def _average(cells: Sequence[Cell]) -> Cell:
     return Cell(cells[0].method, AVERAGE, scores, list(results), chosen, cells)
 
 
-def _trivial_row(rows: Sequence[Row], score: Callable[[Chosen], float | None]) -> Row | None:
+def _trivial_row(
+    rows: Sequence[Row], score: Callable[[Chosen], float | None], metric: str
+) -> Row | None:
     known = [one for row in rows for one in row.average.chosen if score(one) is not None]
     if not known:
         return None
     label, cells = "majority" if knows_majority(known[0].result) else "chance", []
     for column in zip(*(row.cells for row in rows), strict=True):
         chosen = [one for cell in column for one in cell.chosen]
-        cells.append(Cell(label, column[0].domain, _by_trial(chosen, score), chosen=chosen))
+        cells.append(Cell(label, column[0].domain, _by_trial(chosen, score, metric), chosen=chosen))
     return Row(label, _average(cells))

@@ -81,7 +81,7 @@ def _cell(report: Report, board: Leaderboard, row: Row, column: int) -> dict[str
         "warnings": audits.warnings(board, cell),
     }
     if cell.parts:
-        worst = row.worst
+        worst = board.worst(row)
         content["worst"] = worst and {"domain": worst.domain, "mean": estimate(worst.scores).mean}
     if board.kind == "single-source":
         content["train_domain"] = cell.domain
@@ -144,7 +144,7 @@ def _chosen(report: Report) -> Iterator[dict[str, Any]]:
         about = run_data(report.study, chosen.result)
         yield {key: about[key] for key in about if key not in ("status", "cause")} | {
             "step": chosen.record["step"],
-            "validation": None if board.rule == "last" else 100 * chosen.validation,
-            "test": None if chosen.score is None else 100 * chosen.score,
+            "validation": None if board.rule == "last" else board.metric.shown(chosen.validation),
+            "test": board.metric.shown(chosen.score),
             "settings": chosen.result.hparams,
         }

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from datjax.metrics import PER_CENT, Metric, Unit
 from datjax.phrases import counted, some
 from datjax.reporting import audits, published
 from datjax.reporting.differences import Difference, budget_warning, difference
@@ -16,7 +17,6 @@ from datjax.terms import spoken
 
 MISSING = Entry("–")
 PLACES = 12  # that one warning names; the table flags them all
-METRICS = {"auroc": "AUROC", "macro-f1": "macro F1"}
 
 
 def summary_tables(report: Report) -> list[Table]:
@@ -46,11 +46,6 @@ def detail_tables(report: Report) -> Iterator[Table]:
             yield Table(f"{name}: the data", "", ["domain", "examples"], lines, notes=notes)
 
 
-def measure(board: Leaderboard) -> str:
-    """The metric, as prose."""
-    return METRICS.get(board.dataset.metric, board.dataset.metric.replace("-", " "))
-
-
 def title(board: Leaderboard) -> str:
     kinds = {"held-out": "", "single-source": ", single source", "final": ", final model"}
     return board.name + kinds[board.kind]
@@ -61,26 +56,27 @@ def number(value: object) -> str:
 
 
 def _scores(report: Report, board: Leaderboard) -> Table:
-    several = len(board.columns) > 1
+    several, unit = len(board.columns) > 1, board.metric.unit
     header = ["algorithm", *board.columns, *(["average", "worst"] if several else [])]
     rivals = list(zip(*(row.shown for row in board.rows), strict=True))
     lines = []
     for row in board.rows:
         entries = [
-            _entry(cell.scores, report.ddof)._replace(
-                best=_is_best(cell, column), flagged=is_flagged(board, cell)
+            _entry(unit, cell.scores, report.ddof)._replace(
+                best=_is_best(board.metric, cell, column), flagged=is_flagged(board, cell)
             )
             for cell, column in zip(row.shown, rivals, strict=True)
         ]
-        lines.append(Line(row.label, [*entries, *([_mean(row.worst)] if several else [])]))
+        worst = [_mean(unit, board.worst(row))] if several else []
+        lines.append(Line(row.label, [*entries, *worst]))
         if report.against_paper:
             lines += _published_lines(board, row)
     if trivial := board.trivial:
-        cells = [*trivial.shown, *([trivial.worst] if several else [])]
-        lines.append(Line(trivial.label, list(map(_mean, cells)), aside=True))
+        cells = [*trivial.shown, *([board.worst(trivial)] if several else [])]
+        lines.append(Line(trivial.label, [_mean(unit, cell) for cell in cells], aside=True))
 
     where = {"held-out": " by test domain", "single-source": " on the rest, by training domain"}
-    what = f"{measure(board)} (%){where.get(board.kind, '')}"
+    what = f"{board.metric.heading}{where.get(board.kind, '')}"
     caption = f"{what} · rule {board.rule} · {_trials([board])}"
     notes = list(_notes(board))
     if report.study.spec.strategy == "halving":
@@ -91,24 +87,25 @@ def _scores(report: Report, board: Leaderboard) -> Table:
     return Table(title(board), caption, header, lines, warnings=_warnings(board), notes=notes)
 
 
-def _entry(scores: Mapping[int, float], ddof: int) -> Entry:
+def _entry(unit: Unit, scores: Mapping[int, float], ddof: int) -> Entry:
     mean, stderr, _ = estimate(scores, ddof)
-    return _figure(mean, stderr)
+    return _figure(unit, mean, stderr)
 
 
-def _figure(mean: float | None, stderr: float | None = None) -> Entry:
+def _figure(unit: Unit, mean: float | None, stderr: float | None = None) -> Entry:
     if mean is None:
         return MISSING
-    return Entry(f"{mean:.1f}", "" if stderr is None else f"{stderr:.1f}")
+    return Entry(unit.text(mean), "" if stderr is None else unit.text(stderr))
 
 
-def _mean(cell: Cell | None) -> Entry:
-    return _figure(estimate(cell.scores).mean) if cell else MISSING
+def _mean(unit: Unit, cell: Cell | None) -> Entry:
+    return _figure(unit, estimate(cell.scores).mean) if cell else MISSING
 
 
-def _is_best(cell: Cell, rivals: Sequence[Cell]) -> bool:
-    means = [float(_mean(rival).value) for rival in rivals if rival.scores]
-    return bool(cell.scores) and len(set(means)) > 1 and float(_mean(cell).value) == max(means)
+def _is_best(metric: Metric, cell: Cell, rivals: Sequence[Cell]) -> bool:
+    """As they are printed."""
+    means = {rival: float(_mean(metric.unit, rival).value) for rival in rivals if rival.scores}
+    return len(set(means.values())) > 1 and means.get(cell) == metric.best(means.values())
 
 
 def _trials(boards: Sequence[Leaderboard]) -> str:
@@ -160,7 +157,7 @@ def _published_lines(board: Leaderboard, row: Row) -> Iterator[Line]:
     for one in published.published(board, row):
         figures = published.comparable(board, one)
         entries = [
-            _figure(*figures[cell.domain]) if cell.domain in figures else Entry()
+            _figure(PER_CENT, *figures[cell.domain]) if cell.domain in figures else Entry()
             for cell in row.shown
         ]
         if any(entry.value for entry in entries):
@@ -192,7 +189,10 @@ def _protocol_notes(board: Leaderboard) -> list[str]:
 def _differences(board: Leaderboard, baseline: Row) -> Table:
     rows = [row for row in board.rows if row is not baseline]
     found = [list(map(difference, row.shown, baseline.shown)) for row in rows]
-    lines = [Line(row.label, list(map(_gap, gaps))) for row, gaps in zip(rows, found, strict=True)]
+    lines = [
+        Line(row.label, [_gap(board.metric.unit, gap) for gap in gaps])
+        for row, gaps in zip(rows, found, strict=True)
+    ]
     budgets = [budget_warning(row.average, baseline.average) for row in rows]
     if any(gap.low is not None for gaps in found for gap in gaps):
         note = "* marks an interval that excludes 0. Among many, 1 in 20 does so by chance."
@@ -200,7 +200,8 @@ def _differences(board: Leaderboard, baseline: Row) -> Table:
         note = spoken("One trial gives no interval: run more with --trials.")
     return Table(
         f"{title(board)}, against {baseline.label}",
-        "paired difference ± its 95% interval",
+        "paired difference ± its 95% interval"
+        + " · below 0 is better" * board.metric.lower_is_better,
         ["algorithm", *(cell.domain for cell in baseline.shown)],
         lines,
         warnings=list(filter(None, budgets)),
@@ -208,32 +209,33 @@ def _differences(board: Leaderboard, baseline: Row) -> Table:
     )
 
 
-def _gap(gap: Difference) -> Entry:
+def _gap(unit: Unit, gap: Difference) -> Entry:
     if gap.mean is None:
         return MISSING
     if gap.low is None or gap.high is None:
-        return Entry(f"{gap.mean:+z.1f}")
+        return Entry(unit.text(gap.mean, "+z"))
     clear = gap.low > 0 or gap.high < 0
-    return Entry(f"{'*' * clear}{gap.mean:+z.1f}", f"{gap.high - gap.mean:.1f}", best=clear)
+    return Entry("*" * clear + unit.text(gap.mean, "+z"), unit.text(gap.high - gap.mean), clear)
 
 
 def _across(report: Report, group: Sequence[Leaderboard]) -> Table:
     """Like the paper's Table 1."""
-    by_label = rows_across(group)
-    best = max(overall(rows) or 0 for rows in by_label.values())
+    by_label, metric = rows_across(group), group[0].metric
+    best = metric.best(map(overall, by_label.values())) if len(by_label) > 1 else None
     lines = []
     for label, rows in by_label.items():
         entries = [
-            _entry(row.average.scores, report.ddof)._replace(
-                best=_is_best(row.average, [rival.average for rival in board.rows]),
+            _entry(metric.unit, row.average.scores, report.ddof)._replace(
+                best=_is_best(metric, row.average, [rival.average for rival in board.rows]),
                 flagged=is_flagged(board, row.average),
             )
             if row
             else MISSING
             for board, row in zip(group, rows, strict=True)
         ]
-        mean = _figure(overall(rows))._replace(best=len(by_label) > 1 and overall(rows) == best)
-        lines.append(Line(label, [*entries, mean]))
+        mean = _figure(metric.unit, overall(rows))
+        is_best = best is not None and overall(rows) == best
+        lines.append(Line(label, [*entries, mean._replace(best=is_best)]))
         if report.against_paper:
             lines += _published_averages(group, rows)
 
@@ -245,7 +247,7 @@ def _across(report: Report, group: Sequence[Leaderboard]) -> Table:
     shifts = [board.dataset.shift or "" for board in group]
     return Table(
         "All data sets" + (", single source" if group[0].kind == "single-source" else ""),
-        f"average {measure(group[0])} (%){' by kind of shift' * any(shifts)} · {_trials(group)}",
+        f"average {metric.heading}{' by kind of shift' * any(shifts)} · {_trials(group)}",
         ["algorithm", *(board.name for board in group), "average"],
         lines,
         groups=[*shifts, ""] if any(shifts) else (),
@@ -263,8 +265,8 @@ def _published_averages(group: Sequence[Leaderboard], rows: Sequence[Row | None]
         for board, row in zip(group, rows, strict=True)
     ]
     if known := [figure.mean for figure in figures if figure]:
-        mean = _figure(statistics.fmean(known)) if all(figures) else Entry()
-        entries = [_figure(*figure) if figure else Entry() for figure in figures]
+        mean = _figure(PER_CENT, statistics.fmean(known)) if all(figures) else Entry()
+        entries = [_figure(PER_CENT, *figure) if figure else Entry() for figure in figures]
         yield Line("paper", [*entries, mean], aside=True, indented=True)
 
 
@@ -274,7 +276,9 @@ def _by_test_domain(report: Report, board: Leaderboard) -> Table:
         Line(
             f"{row.label} from {cell.domain}",
             [
-                _entry(on_one_domain(cell, env, board.dataset.metric), report.ddof)
+                _entry(
+                    board.metric.unit, on_one_domain(cell, env, board.dataset.metric), report.ddof
+                )
                 if env in board.columns[cell.domain].test_envs
                 else Entry()
                 for env in envs
@@ -284,7 +288,7 @@ def _by_test_domain(report: Report, board: Leaderboard) -> Table:
         for cell in row.cells
     ]
     header = ["algorithm", *(board.dataset.domains[env] for env in envs)]
-    return Table(title(board), f"{measure(board)} (%) by test domain", header, lines)
+    return Table(title(board), f"{board.metric.heading} by test domain", header, lines)
 
 
 def _chosen(board: Leaderboard) -> Table:
@@ -295,7 +299,7 @@ def _chosen(board: Leaderboard) -> Table:
             run, hparams = chosen.result.run, chosen.result.hparams
             settings = ", ".join(f"{name} {number(hparams.get(name))}" for name in names)
             texts = [cell.domain, run.trial, run.draw, chosen.record["step"]]
-            score = _figure(cell.scores.get(run.trial))
+            score = _figure(board.metric.unit, cell.scores.get(run.trial))
             lines.append(Line(row.label, [*(Entry(str(t)) for t in texts), score, Entry(settings)]))
     header = ["algorithm", "domain", "trial", "draw", "step", "score", "searched settings"]
     return Table(

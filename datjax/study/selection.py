@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from datjax.metrics import record_key
+from datjax.metrics import METRICS, record_key
 from datjax.study.records import Record, Result, StoredStudy
 from datjax.study.spec import Dataset, Rule, Run
 
@@ -24,7 +24,7 @@ AT_THE_END = ("oracle", "last")
 class Chosen(NamedTuple):
     result: Result
     record: Record
-    validation: float  # what the rule maximised
+    validation: float  # what the rule chose by
     score: float | None  # on the test domains, if there are any and the metric is defined there
 
 
@@ -38,7 +38,7 @@ def mean_score(record: Record, envs: Iterable[int], split: str, metric: str) -> 
 def validator(
     rule: Rule, dataset: Dataset, run: Run, pairs: Iterable[Result] = ()
 ) -> Callable[[Record], float | None]:
-    """What `rule` maximises, from one of `run`'s records. None is no candidate."""
+    """The score that `rule` chooses by, from one of `run`'s records. None is no candidate."""
     if rule == "last":
         return lambda record: 0.0
     if rule == "leave-one-out":
@@ -78,11 +78,12 @@ def _left_out_scores(dataset: Dataset, run: Run, pairs: Iterable[Result]) -> dic
 def best_record(
     rule: Rule, dataset: Dataset, run: Run, records: Sequence[Record], pairs: Iterable[Result] = ()
 ) -> tuple[Record, float] | None:
-    """And what `rule` maximised. Ties go to the earliest step."""
+    """And the score that `rule` chose it by. Ties go to the earliest step."""
     validate = validator(rule, dataset, run, pairs)
     scored = ((one, validate(one)) for one in (records[-1:] if rule in AT_THE_END else records))
     candidates = [(record, score) for record, score in scored if score is not None]
-    return max(candidates, key=lambda candidate: candidate[1], default=None)
+    merit = METRICS[dataset.metric].merit
+    return max(candidates, key=lambda candidate: merit(candidate[1]), default=None)
 
 
 def best_checkpoint(
@@ -118,7 +119,7 @@ def select(study: StoredStudy, rule: Rule | None = None) -> list[Chosen]:
         run = chosen.result.run
         if run.draw == 0 or (rule or study.dataset(chosen.result).rule) != "last":
             candidates[search_of(run)].append(chosen)
-    return list(map(_winner, candidates.values()))
+    return [_winner(found, study.dataset(found[0].result)) for found in candidates.values()]
 
 
 def search_of(run: Run) -> Run:
@@ -130,5 +131,6 @@ def _siblings(run: Run) -> tuple[str, str, int, int]:
     return run.dataset, run.method, run.draw, run.trial
 
 
-def _winner(candidates: Sequence[Chosen]) -> Chosen:
-    return max(candidates, key=lambda chosen: (chosen.validation, chosen.result.run.draw))
+def _winner(candidates: Sequence[Chosen], dataset: Dataset) -> Chosen:
+    merit = METRICS[dataset.metric].merit
+    return max(candidates, key=lambda chosen: (merit(chosen.validation), chosen.result.run.draw))

@@ -140,14 +140,13 @@ def score_splits(
     return scores
 
 
-def mean_loss(logits: np.ndarray, y: np.ndarray) -> float:
-    return float(np.mean(np.logaddexp.reduce(logits, axis=-1) - logits[np.arange(len(y)), y]))
-
-
 def majority_scores(
     training_y: np.ndarray, classes: int, y: np.ndarray, splits: Mapping[int, Split], metric: str
 ) -> Scores:
-    """Of the model that always answers with the commonest class in training."""
-    counts = np.bincount(training_y, minlength=classes)
-    logits = (np.broadcast_to(counts, (len(rows), classes)) for rows in scored_parts(splits))
+    """Of the model that always answers with the classes' shares in training, so the commonest wins.
+
+    Each class counts one more row, which keeps the log loss of an unseen one finite.
+    """
+    prior = np.log1p(np.bincount(training_y, minlength=classes))
+    logits = (np.broadcast_to(prior, (len(rows), classes)) for rows in scored_parts(splits))
     return score_splits(logits, y, splits, metric)

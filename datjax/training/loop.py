@@ -15,6 +15,7 @@ import numpy as np
 from datjax.algorithms.base import HParams, Metrics
 from datjax.data.sampling import Sampler
 from datjax.data.splits import Split
+from datjax.metrics import log_loss
 from datjax.timing import phase
 from datjax.training import checkpoints, evaluation, hosts
 from datjax.training.averaging import Segments, shares
@@ -194,7 +195,7 @@ class Training:
             y, held_out = job.loader.examples.y, [job.splits[e].out_rows for e in job.swad_envs]
             evaluator = evaluation.Evaluator(job.program, job.loader, held_out)
             found = zip(self._logits(evaluator, self.carry.weights), held_out, strict=True)
-            loss = np.mean([evaluation.mean_loss(logits, y[rows]) for logits, rows in found])
+            loss = np.mean([log_loss(y[rows], logits) for logits, rows in found])
             self.segments.add(to_arrays(self.carry.average), float(loss))
         else:
             self._record(self.carry.average or self.carry.weights, progress.done - 1)

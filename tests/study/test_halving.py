@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from datjax.metrics import record_key
 from datjax.study.execution import attempt
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
@@ -12,7 +13,7 @@ from tests.studies import TINY, cells, plan, records, statuses, write_blobs
 
 
 def simulate(score, **flags):
-    """How many steps each run is given, if `score(run, step)` is its validation accuracy."""
+    """How many steps each run is given, if `score(run, step)` is its validation score."""
     flags = {"data": "cmnist", "algorithm": "erm", "test_domain": "-90%", "steps": 901} | flags
     spec = plan(strategy="halving", **flags)
     builder, strategy = JobBuilder(spec, {}, Machine()), STRATEGIES["halving"]
@@ -20,7 +21,8 @@ def simulate(score, **flags):
     results = {run: Result(run, None, "waiting", []) for run in bracket}
     while goals := strategy.next_goals(builder, results):
         for run, goal in goals.items():
-            keys = [f"env{env}_{side}_acc" for env in range(3) for side in ("in", "out")]
+            metric = flags.get("metric", "accuracy")
+            keys = [record_key(env, side, metric) for env in range(3) for side in ("in", "out")]
             found = [
                 {"step": s} | dict.fromkeys(keys, score(run, s)) for s in range(0, goal or 901, 100)
             ]
@@ -35,6 +37,11 @@ def simulate(score, **flags):
 def test_a_third_goes_on_at_each_rung():
     _, steps = simulate(lambda run, step: 1 - run.draw / 20, draws=20)
     assert list(steps.values()) == [900] * 3 + [300] * 4 + [100] * 13
+
+
+def test_the_least_losses_go_on():
+    _, steps = simulate(lambda run, step: 1 - run.draw / 20, draws=20, metric="log-loss")
+    assert list(steps.values()) == [100] * 13 + [300] * 4 + [900] * 3
 
 
 @pytest.mark.parametrize(("rule", "winner"), [("training-domain", 0), ("oracle", 1)])

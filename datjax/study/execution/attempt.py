@@ -14,6 +14,7 @@ import numpy as np
 from datjax.algorithms import record_name
 from datjax.errors import UserError
 from datjax.files import write_text
+from datjax.metrics import METRICS
 from datjax.progress import counting, duration
 from datjax.study import records, selection
 from datjax.study.execution.jobs import JobBuilder
@@ -130,7 +131,9 @@ def _ranking(
     for pair in results:
         if pair.status not in ("done", "diverged") and (pair.status == "failed" or not until):
             raise RuntimeError(f"its checkpoint is chosen by {pair.run.name}, which has not ended")
-    return selection.validator(dataset.rule, dataset, run, results)
+    validate = selection.validator(dataset.rule, dataset, run, results)
+    merit = METRICS[dataset.metric].merit
+    return lambda record: None if (score := validate(record)) is None else merit(score)
 
 
 def _arguments(builder: JobBuilder, run: Run, job: Job) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from datjax.metrics import METRICS
 from datjax.settings import declared, fill
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.records import FINAL, Result
@@ -103,7 +104,7 @@ def _rungs(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
         so_far = [record for record in results[run].records if record["step"] < goal]
         best = best_record(dataset.rule, dataset, run, so_far, [results[p] for p in pairs_of(run)])
         lasted = so_far and so_far[-1]["step"] + 1 == goal
-        return best[1] if best and lasted else -math.inf, run.draw
+        return METRICS[dataset.metric].merit(best[1]) if best and lasted else -math.inf, run.draw
 
     rungs = int(math.log(len({run.draw for run in results}) + 0.5, FACTOR))
     for share in (FACTOR**-rung for rung in range(rungs, 0, -1)):

@@ -1,7 +1,7 @@
 """What a user asks for, in a TOML file or in flags: read and checked for form, not yet resolved."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 from datjax.algorithms import ALGORITHMS, Algorithm
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
-from datjax.metrics import Metric
+from datjax.metrics import METRICS
 from datjax.plugins import is_code
 from datjax.settings import Distribution
 from datjax.study.spec import Rule, Strategy
@@ -65,8 +65,8 @@ def _distribution(value: Any) -> Distribution:
     raise ValueError("must be like { log10 = [-4, -2] }, with uniform, log10, log2 or choice")
 
 
-def _one_of(choices: Any, kind: str) -> BeforeValidator:
-    return BeforeValidator(lambda name: choose(str(name), get_args(choices), kind))
+def _one_of(choices: Iterable[str], kind: str) -> BeforeValidator:
+    return BeforeValidator(lambda name: choose(str(name), choices, kind))
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
@@ -82,7 +82,7 @@ class Layer(pydantic.BaseModel, frozen=True):
     default: Annotated[dict[Key, Any], Keyed] = {}  # of draw 0
     search: Annotated[dict[Key, Annotated[Any, BeforeValidator(_distribution)]], Keyed] = {}
     grid: Annotated[dict[Key, Annotated[tuple[Any, ...], Field(min_length=1)]], Keyed] = {}
-    select: Annotated[Rule, _one_of(Rule, "rule")] | None = None
+    select: Annotated[Rule, _one_of(get_args(Rule), "rule")] | None = None
     on: dict[str, "Layer"] = {}  # by data set, kind of data or model
 
     @pydantic.model_validator(mode="before")
@@ -139,9 +139,9 @@ class Config(Layer, frozen=True):
     variant: dict[str, Variant] = {}
     test_domain: Names | None = None
     train_domain: Names | None = None
-    metric: Annotated[Metric, _one_of(Metric, "metric")] | None = None
+    metric: Annotated[str, _one_of(METRICS, "metric")] | None = None
     draws: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    strategy: Annotated[Strategy, _one_of(Strategy, "strategy")] | None = None
+    strategy: Annotated[Strategy, _one_of(get_args(Strategy), "strategy")] | None = None
     trials: Annotated[int, Field(ge=1, le=1000)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from datjax.errors import UserError, choose, plain
+from datjax.metrics import METRICS
 from datjax.plugins import Object, is_code, locate_stored, read_stored
 from datjax.study import archives
 from datjax.study.planning.config import Config, parse
@@ -53,7 +54,8 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
             f"{study.folder} has no method that is finished and scored on all its held-out "
             "domains. Its status shows what is missing."
         )
-    score, result = max(whole, key=lambda scored: scored[0])
+    merit = METRICS[study.spec.datasets[runs[0].dataset].metric].merit
+    score, result = max(whole, key=lambda scored: merit(scored[0]))
     return Winner(result, score, len(whole))
 
 
