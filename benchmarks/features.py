@@ -62,7 +62,7 @@ def torch_timer(python: str) -> Iterator[Callable[[str, int, int], float]]:
         yield time_torch
 
 
-def measure(count: int, rounds: int, torch: str | None) -> dict[tuple[str, str], float]:
+def measure(count: int, rounds: int, torch: str | None, auto: str) -> dict[tuple[str, str], float]:
     """The least milliseconds an image, by library and precision. The contestants take turns."""
     weights = random_weights()
     images = np.random.default_rng(0).integers(256, size=(count, *SHAPE), dtype=np.uint8)
@@ -72,7 +72,7 @@ def measure(count: int, rounds: int, torch: str | None) -> dict[tuple[str, str],
             time_torch = stack.enter_context(torch_timer(torch))
             timers += [
                 (("PyTorch", name), partial(time_torch, name, batch, count))
-                for name in TARGETS
+                for name in dict.fromkeys(["float32", auto])  # emulated bfloat16 takes minutes
                 for batch in TORCH_BATCHES
             ]
         for _, timer in timers:  # compiles, and warms up
@@ -103,7 +103,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")  # where the peer runs
     auto = fastest_precision(jax.devices()[0], "dinov2-small", training=False)
     print(f"On the CPU, with JAX {jax.__version__}, `auto` is {auto}.\n")
-    print(table(measure(arguments.images, arguments.rounds, arguments.torch), auto))
+    print(table(measure(arguments.images, arguments.rounds, arguments.torch, auto), auto))
 
 
 if __name__ == "__main__":

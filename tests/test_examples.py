@@ -46,6 +46,26 @@ def test_pmap_learns_and_its_replicas_agree(capsys):
         np.testing.assert_array_equal(replicas, np.stack([replicas[0]] * 4))
 
 
+def test_the_notebook_finds_its_algorithm_better_plots_it_and_checks_it(tmp_path):
+    nbclient = pytest.importorskip("nbclient", reason="needs the dependency group docs")
+    import nbformat
+
+    notebook = nbformat.read(EXAMPLES / "new_algorithm.ipynb", as_version=4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    code = "\n".join(cell.source for cell in cells)
+    assert not re.search(r"^\s*[!%]|\._|import _|subprocess", code, re.MULTILINE)
+    nbclient.execute(notebook, cwd=str(tmp_path))
+    outputs = [output for cell in cells for output in cell.outputs]
+    shown = [output.data for output in outputs if "data" in output]
+    assert any("image/png" in data for data in shown)
+    assert any("Agree" in data.get("text/html", "") for data in shown)
+    printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
+    # The marker alone allows 84%, and a model that leans on the habit falls below chance.
+    assert float(re.search(r"Agree wins, and scores (\S+)%", printed)[1]) > 75
+    assert "offset" in printed  # the printed statement fails on a network with biases
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_the_irm_script_learns_the_colour_first_and_has_its_papers_loss(
     capsys, monkeypatch, tmp_path
 ):

@@ -36,7 +36,11 @@ def fit(
         domains: Each row's site, device or source.
         algorithm: One name from `datjax list`, FILE.py:NAME, or an `Algorithm`.
         groups: Rows that share a value, such as a patient's, stay on one side of each split.
-        draws, seed, metric, select, devices: As the flags of `datjax run`.
+        draws: Draws of the settings. The first is the defaults.
+        seed: Of the splits, the draws and the weights.
+        metric: What chooses the model, as with `--metric`.
+        select: The rule that chooses draw and checkpoint, as with `--select`.
+        devices: How many to train on.
         out: A folder in which to keep the study, without the data. The same call resumes it.
         **settings: As with `--set`: `steps=500`, `eps=0.5`, `model="mlp"`, `frozen=True`, ...
             `model` may also be a Linen or NNX module.

@@ -27,9 +27,10 @@ def test_the_table_divides_our_time_by_the_peers_best(tmp_path):
         command, cwd=tmp_path, text=True
     ).splitlines()
     cells = [line.replace("×", "").split("|")[1:6] for line in lines]
-    rows = {name.strip(): [float(cell) for cell in rest] for name, *rest in cells}
-    auto = rows[heading.removesuffix(".").split()[-1]][0]
-    for name, expected in {"float32": 20, "bfloat16": 10}.items():
-        ours, peer, ratio, with_auto = rows[name]
-        assert ours > 0 and peer == expected
+    rows, chosen = {name.strip(): rest for name, *rest in cells}, heading.rstrip(".").split()[-1]
+    auto = float(rows[chosen][0])
+    assert ("not measured" in rows["bfloat16"][1]) == (chosen == "float32")
+    for name in {"float32", chosen}:
+        ours, peer, ratio, with_auto = map(float, rows[name])
+        assert peer == {"float32": 20, "bfloat16": 10}[name]
         assert (ratio, with_auto) == pytest.approx((ours / peer, auto / peer), abs=0.02)
