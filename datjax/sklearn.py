@@ -19,6 +19,7 @@ from datjax.data.tabular.cells import as_texts
 from datjax.data.tabular.frames import as_frame
 from datjax.errors import UserError
 from datjax.logs import without_repeats
+from datjax.metrics import log_probabilities
 from datjax.phrases import some
 from datjax.progress import without_bars
 
@@ -157,7 +158,9 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities, as `[example, class]` in the order of `classes_`."""
         check_is_fitted(self)
-        return self.model_.predict_proba(self._inputs(X, reset=False))[:, self._columns]
+        # `logits` does not warn of drift, as every fold that holds a domain out might.
+        logits = self.model_.logits(self._inputs(X, reset=False))
+        return np.exp(log_probabilities(logits))[:, self._columns]
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest of `classes_` for each example."""

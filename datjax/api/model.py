@@ -14,11 +14,14 @@ from jax.typing import ArrayLike
 from datjax.data.preprocessing import TablePreprocessing
 from datjax.errors import UserError
 from datjax.files import user_path
-from datjax.inference import prediction
+from datjax.inference import drift, prediction, scoring, temperature
 from datjax.inference.network import Network
 from datjax.inference.saved import SavedModel, write_model
+from datjax.metrics import METRICS
+from datjax.study.calibration import held_out_losses
 from datjax.study.finding import Wanted
 from datjax.study.opening import open_models
+from datjax.study.records import StoredStudy, read_study
 from datjax.terms import python_api
 from datjax.training.model_spec import as_object
 
@@ -48,18 +51,82 @@ class Model:
 
     @python_api
     def predict(self, x: Any) -> np.ndarray:
-        """The likeliest of `classes` for each example."""
-        return self.classes[prediction.logits(self._saved, self._raw(x)).argmax(axis=-1)]
+        """The likeliest of `classes` for each example. It warns if `drift` finds any."""
+        raw = self._raw(x, watch=True)
+        return self.classes[prediction.logits(self._saved, raw).argmax(axis=-1)]
 
     @python_api
     def predict_proba(self, x: Any) -> np.ndarray:
-        """Probabilities, as `[example, class]`."""
-        return prediction.probabilities(self._saved, self._raw(x))
+        """Probabilities, as `[example, class]`. It warns if `drift` finds any."""
+        return prediction.probabilities(self._saved, self._raw(x, watch=True))
 
     @python_api
     def logits(self, x: Any) -> np.ndarray:
         """The scores whose softmax is `predict_proba`, as float32 `[example, class]`."""
         return prediction.logits(self._saved, self._raw(x))
+
+    @python_api
+    def score(self, x: Any, y: Any, domains: Any = None) -> "pd.DataFrame":
+        """Every metric on labelled examples: a row for each domain, and one for their `average`.
+
+        The columns are `domain`, `rows`, `trained_on`, the metrics by name, and the mean
+        `confidence`. As in reports, all but `log-loss` and `brier` are in per cent.
+
+        Args:
+            x: The examples.
+            y: Each one's class, or the name of that column of a frame.
+            domains: Likewise each one's domain. Without it, they are one domain, `all`.
+
+        Raises:
+            UserError: If `y` holds a class that the model does not have.
+        """
+        import pandas as pd
+
+        frame = pd.DataFrame(self._scored(x, y, domains).rows())
+        return frame.astype(dict.fromkeys(METRICS, float))
+
+    @python_api
+    def drift(self, x: Any) -> "pd.DataFrame":
+        """How `x` differs from the training domains: a row for each column, the furthest first.
+
+        `measure` is the column's mean, spread or share that has drifted or comes nearest to it,
+        `value` is that of `x`, and `low` and `high` are its extremes among the classes of the
+        training domains. `distance` is how far `value` lies outside those, where 1 is as far as the
+        domains lie from each other or as chance can take so few rows. Above 1, it has `drifted`.
+        The columns of images are their colours, contrast, sharpness and saturation.
+
+        Raises:
+            UserError: For a model of format 1, which has no summary of its training domains.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(drift.findings(self._saved, self._saved.spec.preprocessing.convert(x)))
+
+    @python_api
+    def calibrate(self, held_out: Any, y: Any = None, domains: Any = None) -> "Model":
+        """A new model, with the `temperature` of the least log loss on held-out domains.
+
+        Its predicted classes are the same, and its probabilities are meant for a new domain.
+
+        Args:
+            held_out: A `Study`, or its path, whose runs with this model's algorithm and settings
+                each held a domain out. Or else examples of domains that the model has not seen.
+            y, domains: Of those examples, as for `score`.
+        """
+        if y is not None:
+            losses = temperature.losses_by_domain(self._scored(held_out, y, domains))
+        elif isinstance(held_out, str | os.PathLike):
+            losses = held_out_losses(read_study(user_path(held_out)), self._saved)
+        elif isinstance(study := getattr(held_out, "_stored", None), StoredStudy):
+            losses = held_out_losses(study, self._saved)
+        else:
+            raise UserError("calibrate takes a study, or examples with their labels y.")
+        return Model(temperature.calibrated(self._saved, losses))
+
+    @property
+    def temperature(self) -> float:
+        """What the logits have been divided by: 1, unless the model is from `calibrate`."""
+        return self._saved.spec.temperature
 
     @python_api
     def features(self, x: Any) -> np.ndarray:
@@ -165,11 +232,16 @@ class Model:
     def _network(self) -> Network:
         return Network(self._saved)
 
-    def _raw(self, x: Any) -> np.ndarray:
+    def _raw(self, x: Any, watch: bool = False) -> np.ndarray:
         raw = self._saved.spec.preprocessing.convert(x)
-        if caveat := prediction.batch_caveat(self._saved):
-            warnings.warn(caveat, stacklevel=3)
+        drifted = drift.warning(self._saved, raw) if watch else None
+        for caveat in filter(None, [prediction.batch_caveat(self._saved), drifted]):
+            warnings.warn(caveat, stacklevel=4)
         return raw
+
+    def _scored(self, x: Any, y: Any, domains: Any) -> scoring.Scored:
+        examples = scoring.reader(self._saved, warnings.warn).from_memory(x, y, domains)
+        return scoring.scored(self._saved, examples, functools.partial(warnings.warn, stacklevel=5))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_saved": self._saved}

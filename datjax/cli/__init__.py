@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from datjax import __version__
-from datjax.cli import data, explain, export, identities, names, predict, report, run, status
+from datjax.cli import (
+    calibrate,
+    data,
+    explain,
+    export,
+    identities,
+    names,
+    predict,
+    report,
+    run,
+    score,
+    status,
+)
 from datjax.cli.help import Command, Group
 from datjax.errors import UserError
 from datjax.logs import log_to_standard_error
@@ -24,6 +36,8 @@ app.command(cls=Command)(run.run)
 app.command(cls=Command)(report.report)
 app.command(cls=Command)(status.status)
 app.command(cls=Command)(predict.predict)
+app.command(cls=Command)(score.score)
+app.command(cls=Command)(calibrate.calibrate)
 app.command(cls=Command)(export.export)
 app.command(cls=Command)(explain.explain)
 app.command(cls=Command)(identities.identities)

@@ -20,6 +20,8 @@ from datjax.data.domains import Column, DomainData, Pixels
 from datjax.data.inputs import Paths, Warn
 from datjax.data.offsets import TAIL, rounded
 from datjax.data.options import DEFAULTS, DataOptions
+from datjax.data.tabular import encoding
+from datjax.data.tabular.sheets import Sheet
 
 if TYPE_CHECKING:
     from datjax.data.images.inputs import ImageForm
@@ -194,6 +196,10 @@ class TablePreprocessing(_Stored, frozen=True):
         """Tables with the model's columns, in any order and among others."""
         names, exact = inputs.read_tables(paths, self._schema, options, warn)
         return inputs.Inputs(names, rounded(exact, self.offset))
+
+    def encode(self, sheet: Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
+        """A table that has been read."""
+        return rounded(encoding.encode(sheet, self._schema, options, warn), self.offset)
 
     def convert(self, x: Any) -> np.ndarray:
         """A data frame, by its columns' names, or an array with the columns in their order."""

@@ -10,7 +10,9 @@ from jax import Array
 from datjax.data.inputs import Paths, Warn
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
+from datjax.inference import drift
 from datjax.inference.saved import SavedModel
+from datjax.metrics import log_probabilities
 from datjax.progress import counting
 from datjax.training.evaluation import batch_size
 from datjax.training.placement import on_devices
@@ -67,8 +69,7 @@ def probabilities(
     model: SavedModel, raw: np.ndarray, on_rows: Callable[[int], object] = lambda done: None
 ) -> np.ndarray:
     """`[row, class]`, in float64."""
-    found = logits(model, raw, on_rows).astype(np.float64)
-    return np.exp(found - np.logaddexp.reduce(found, axis=-1, keepdims=True))
+    return np.exp(log_probabilities(logits(model, raw, on_rows)))
 
 
 def predict_files(
@@ -76,7 +77,7 @@ def predict_files(
 ) -> tuple[Sequence[str], np.ndarray]:
     """The name and the probabilities of each input that the files hold."""
     names, raw = model.spec.preprocessing.read(paths, options, warn)
-    if caveat := batch_caveat(model):
+    for caveat in filter(None, [batch_caveat(model), drift.warning(model, raw)]):
         warn(caveat)
     with counting("Predicting", len(raw)) as on_rows:
         return names, probabilities(model, raw, on_rows)

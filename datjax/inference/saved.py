@@ -21,6 +21,7 @@ from datjax import __version__
 from datjax.algorithms.record import Algorithm, predict_logits
 from datjax.errors import UserError
 from datjax.files import FORMAT, check_format, replacing
+from datjax.inference.measures import Summary
 from datjax.phrases import some
 from datjax.plugins import Code, Object, Plugin
 from datjax.training.flatten import Arrays, from_arrays
@@ -34,10 +35,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, eq=False)
 class SavedModel:
     spec: ModelSpec
-    arrays: Arrays  # params/…, stats/…, a frozen model's backbone/…, and any deltas
+    arrays: Arrays  # params/…, stats/…, a frozen model's backbone/…, any deltas, and summary/…
     origin: dict[str, Any]  # data set, method, test domains, draw, trial, step and rule
     labels: Sequence[bool | int | float | str] | None = None  # the classes as `fit` was given them
     history: dict[str, list[float | None]] | None = None  # the run's evaluations, by column
+    roles: dict[str, Any] | None = None  # how its table was read: label, domain, negative, …
 
     def __getstate__(self) -> bytes:
         """Without what is cached, which belongs to one process; with a user's objects by value."""
@@ -64,6 +66,13 @@ class SavedModel:
         with jax.ensure_compile_time_eval():  # the first use may be under a caller's `jit`
             return jax.device_put(from_arrays(self.arrays, like))
 
+    @cached_property
+    def summary(self) -> Summary | None:
+        """Of the training domains. A file of format 1 has none."""
+        if not any(name.startswith("summary/") for name in self.arrays):
+            return None
+        return Summary(*(self.arrays[f"summary/{name}"] for name in Summary._fields))
+
     def trained_inputs(self, variables: dict[str, Any], x: Array) -> Array:
         """What the trained part sees of the preprocessed `x`."""
         spec = self.spec
@@ -77,7 +86,8 @@ class SavedModel:
     def trained_logits(self, variables: dict[str, Any], inputs: Array) -> Array:
         task, hp = dataclasses.replace(self.spec.task(), whole_gradient=True), self.spec.hparams()
         with jax.default_matmul_precision("highest"):
-            return self.algorithm.predict(task, hp, variables["params"], variables["stats"], inputs)
+            out = self.algorithm.predict(task, hp, variables["params"], variables["stats"], inputs)
+        return out / self.spec.temperature
 
     def apply(self, variables: dict[str, Any], x: Array) -> Array:
         """The logits of preprocessed inputs, in their precision."""
@@ -110,7 +120,7 @@ def without_needless_code(model: SavedModel) -> SavedModel:
 def write_model(path: Path, model: SavedModel) -> None:
     header = {"format": FORMAT, "datjax": __version__, "origin": model.origin}
     header |= {"card": model.spec.model_dump(mode="json"), "labels": model.labels}
-    header |= {"history": model.history}
+    header |= {"history": model.history, "roles": model.roles}
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.numpy.save(model.arrays, {"datjax": json.dumps(header)}))
 
@@ -124,16 +134,15 @@ def read_model(path: Path, trust: bool = False, objects: Sequence[Object] = ()) 
             arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
         spec = ModelSpec.model_validate(_migrated(header["card"], header["format"]))
         spec = _with_objects(spec, objects, path)
-        model = SavedModel(
-            spec, arrays, header["origin"], header.get("labels"), header.get("history")
-        )
+        optional = map(header.get, ("labels", "history", "roles"))
+        model = SavedModel(spec, arrays, header["origin"], *optional)
         code = [part for part in (spec.algorithm, spec.model) if isinstance(part, Plugin)]
         if code and not trust:
             raise UserError(
                 f"{path} needs the Python code of {' and '.join(p.file_name for p in code)}, which "
                 "it holds. If you trust its author, pass --trust."
             )
-        model.variables  # noqa: B018 (finds missing arrays now)
+        model.variables, model.summary  # noqa: B018 (finds missing arrays now)
     except UserError:
         raise
     except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:

@@ -14,7 +14,7 @@ from datjax.reporting.tables import detail_tables, summary_tables
 from datjax.study import archives
 from datjax.study.planning.rerun import rerun_config
 from datjax.study.spec import FILE_NAME
-from datjax.terms import in_shell
+from datjax.terms import in_shell, option
 
 if TYPE_CHECKING:
     from datjax.reporting.figures import Picture
@@ -96,8 +96,8 @@ def _check_targets(
             raise UserError(f"{flag} needs a folder, and {target} is a file.")
     if settings and not all(archives.exists(source / FILE_NAME) for source in sources):
         raise UserError(
-            "Only a study of datjax can be rerun from --settings. The report as JSON lists the "
-            "settings that were chosen in these records."
+            f"Only a study of datjax can be rerun from --settings. {option('format', 'json')} "
+            "lists the settings that were chosen in these records."
         )
 
 

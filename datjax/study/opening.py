@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datjax.data.domains import DomainData
+from datjax.data.labelled import roles_in
 from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
 from datjax.inference.saved import SavedModel, read_model
@@ -29,7 +30,7 @@ def open_models(
     path: Path, wanted: Wanted, trust: bool, several: bool = False, objects: Sequence[Object] = ()
 ) -> list[Found]:
     files = find_models(path, wanted, several)
-    return [Found(_with_history(read_model(file, trust, objects), file), file) for file in files]
+    return [Found(_completed(read_model(file, trust, objects), file), file) for file in files]
 
 
 def training_data(found: Found, cache_dir: Path | None) -> tuple[DomainData, list[np.ndarray]]:
@@ -49,13 +50,14 @@ def training_data(found: Found, cache_dir: Path | None) -> tuple[DomainData, lis
         raise UserError(f"The study's data cannot be used. {remedy} ({error})") from None
 
 
-def _with_history(model: SavedModel, file: Path) -> SavedModel:
-    """A file of format 1 holds none, but the run's records may lie beside it."""
+def _completed(model: SavedModel, file: Path) -> SavedModel:
+    """A file of format 1 holds no history and no roles, but its run's records may lie beside it."""
     if model.history or file.name != MODEL or not (found := read_records(file.with_name(RECORDS))):
         return model
     place = _place(file)
-    domains = place[0].datasets[place[1].dataset].domains if place else ()
-    return dataclasses.replace(model, history=by_column(found, domains))
+    dataset = place[0].datasets[place[1].dataset] if place else None
+    history = by_column(found, dataset.domains if dataset else ())
+    return dataclasses.replace(model, history=history, roles=dataset and roles_in(dataset.options))
 
 
 def _place(file: Path) -> tuple[StudySpec, Run] | None:

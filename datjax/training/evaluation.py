@@ -125,6 +125,15 @@ def _sides(split: Split) -> Sequence[np.ndarray]:
     return split[:1] if np.array_equal(*split) else split
 
 
+def of_in_splits(
+    logits: Iterable[np.ndarray], splits: Mapping[int, Split]
+) -> dict[int, np.ndarray]:
+    """By domain, from the logits of `scored_parts`."""
+    each = iter(logits)
+    sides = {env: [next(each) for _ in _sides(split)] for env, split in splits.items()}
+    return {env: found[0] for env, found in sides.items()}
+
+
 def score_splits(
     logits: Iterable[np.ndarray], y: np.ndarray, splits: Mapping[int, Split], metric: str
 ) -> Scores:

@@ -94,6 +94,7 @@ class Training:
         )
         self.progress, self.segments = Progress(), Segments(job.settings.swad_tolerance)
         self.best: Arrays = {}
+        self._best_logits: list[np.ndarray] | None = None  # no checkpoint holds them
         self._unread: list[tuple[range, Metrics]] = []
         self._signals, self._reported = HeldSignals(), 0  # records
         self._saved_at = self._reported_at = time.monotonic()
@@ -232,6 +233,15 @@ class Training:
         if rank is not None and (progress.best_rank is None or rank > progress.best_rank):
             progress.best_rank, progress.best_step = rank, step
             self.best = to_arrays({**weights._asdict(), "deltas": self._deltas()})
+            self._best_logits = logits
+
+    def best_logits(self) -> dict[int, np.ndarray]:
+        """Of the kept weights, on each domain's `in` split."""
+        if self._best_logits is None:
+            weights = Weights(**from_arrays(self.best, self.carry.weights._asdict()))
+            given = self.hp, self.placement.put(weights)
+            self._best_logits = self._evaluator.logits(*given, pause=lambda: None)
+        return evaluation.of_in_splits(self._best_logits, self.job.splits)
 
     def _deltas(self) -> Any:
         program = self.job.program

@@ -33,6 +33,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     classes: tuple[str, ...]
     training_domains: tuple[str, ...]
     domain_size: int
+    temperature: pydantic.PositiveFloat = 1.0  # divides a saved model's logits
 
     def hparams(self) -> HParams:
         return fill(find_algorithm(self.algorithm).hparams, self.algorithm_settings)

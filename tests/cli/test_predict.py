@@ -176,10 +176,15 @@ def test_a_damaged_or_newer_model_is_refused(datjax, study, table, tmp_path):
     with safetensors.safe_open(file, "numpy") as opened:
         header = opened.metadata()
     arrays, newer = safetensors.numpy.load_file(file), {"datjax": json.dumps({"format": 99})}
+
+    def without(name):
+        return safetensors.numpy.save({k: v for k, v in arrays.items() if k != name}, header)
+
     for content, message in [
         (file.read_bytes()[:-9], "damaged"),
         (safetensors.numpy.save(arrays), "no model of datjax"),
-        (safetensors.numpy.save(dict(list(arrays.items())[1:]), header), "it has no params/"),
+        (without("params/classifier/bias"), "it has no params/"),
+        (without("summary/low"), "damaged"),
         (safetensors.numpy.save(arrays, newer), "Upgrade datjax"),
     ]:
         copy.write_bytes(content)

@@ -14,9 +14,11 @@ import numpy as np
 from datjax.algorithms import record_name
 from datjax.errors import UserError
 from datjax.files import write_text
+from datjax.inference import temperature
 from datjax.metrics import METRICS
 from datjax.progress import counting, duration
 from datjax.study import records, selection
+from datjax.study.calibration import LOSSES
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.keeping import discard_beaten, keep_model
 from datjax.study.records import CHECKPOINTS, DONE, RECORDS, STOPPED, Record, Result
@@ -109,12 +111,22 @@ def _train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> Non
             "devices": str(builder.placement),
             "keep": machine.keep,
             "baseline": majority_scores(trained_on, classes, y, job.splits, job.metric),
+            LOSSES: _losses(builder.spec, run, training),
         }
         write_text(folder / DONE, json.dumps(outcome, sort_keys=True) + "\n")
         if machine.keep != "all":
             shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
         discard_beaten(study, builder.spec, run)
     log.info("%s: done in %s", builder.spec.title(run), duration(time.monotonic() - began))
+
+
+def _losses(spec: StudySpec, run: Run, training: Training) -> dict[str, list[float]]:
+    """Of the kept weights on each test domain, from which another model can get a temperature."""
+    if not (training.best and run.test_envs and run.kind == "held-out"):
+        return {}
+    job, logits, names = training.job, training.best_logits(), spec.datasets[run.dataset].domains
+    labels = {env: job.loader.examples.y[job.splits[env].in_rows] for env in run.test_envs}
+    return {names[env]: temperature.losses(y, logits[env]) for env, y in labels.items() if len(y)}
 
 
 def _ranking(

@@ -20,6 +20,7 @@ from datjax.data.sampling import make_sampler
 from datjax.data.sources import Source, find_source
 from datjax.data.splits import Split, split_domain
 from datjax.errors import UserError
+from datjax.inference.drift import summarise
 from datjax.plugins import Code
 from datjax.progress import counting
 from datjax.settings import declared, fill, seed_hash
@@ -28,6 +29,7 @@ from datjax.study.execution.precision import resolved
 from datjax.study.planning.spaces import DataSettings
 from datjax.study.spec import Run, StudySpec
 from datjax.timing import phase
+from datjax.training.flatten import Arrays
 from datjax.training.frozen import cached_features
 from datjax.training.loader import Examples, Loader
 from datjax.training.loop import Job
@@ -163,6 +165,11 @@ class JobBuilder:
         options, rows = self.options(run), np.concatenate(self.training_rows(run))
         key = data, options, rows.tobytes()
         return self._remember(what, key, lambda: fit_preprocessing(data, options, rows))
+
+    def summary(self, run: Run, form: Preprocessing) -> Arrays:
+        """Of the training domains, from which a model finds drift."""
+        given = form, self.data(run), run.train_envs(self.spec.datasets[run.dataset])
+        return self._remember("summary", given, lambda: summarise(*given))
 
     def _program(self, model_spec: ModelSpec, hp: HParams, settings: RunSettings) -> Program:
         # Only a study that began in format 1 still says auto, and this is what that meant.

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from datjax.data.labelled import roles_in
 from datjax.inference.saved import SavedModel, without_needless_code, write_model
 from datjax.study import records, selection
 from datjax.study.execution.jobs import JobBuilder, pretrained
@@ -30,9 +31,9 @@ def keep_model(
     }
     frozen = {"backbone": pretrained(model_spec)} if model_spec.feature_scaling else {}
     history = by_column(training.progress.records, dataset.domains)
-    model = SavedModel(
-        model_spec, training.best | to_arrays(frozen), origin, builder.labels(run), history=history
-    )
+    arrays = training.best | to_arrays(frozen) | builder.summary(run, model_spec.preprocessing)
+    roles = roles_in(dataset.options)
+    model = SavedModel(model_spec, arrays, origin, builder.labels(run), history, roles)
     write_model(study / run.name / MODEL, without_needless_code(model))
 
 

@@ -1,0 +1,62 @@
+"""`datjax calibrate`: a model whose confidence fits domains that it has not seen."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from datjax.cli import choosing, flags
+from datjax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def calibrate(
+    context: typer.Context,
+    location: choosing.Location,
+    held_out: Annotated[
+        Path,
+        typer.Argument(
+            metavar="STUDY|DATA",
+            help="A study that held domains out, or labelled data of new domains.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The new model: FILE.safetensors.")],
+    trust: choosing.Trust = False,
+    algorithm: choosing.Algorithm = None,
+    test_domain: choosing.TestDomain = None,
+    train_domain: choosing.TrainDomain = None,
+    trial: choosing.Trial = None,
+    data: choosing.Data = None,
+    label: flags.Label = None,
+    domain: flags.Domain = None,
+    negative: flags.Negative = None,
+    path_column: flags.PathColumn = None,
+    encoding: flags.Encoding = None,
+    separator: flags.Separator = None,
+    decimal: flags.DecimalMark = None,
+    skip_rows: flags.SkipRows = None,
+    sheet: flags.Sheet = None,
+    skip_corrupt: flags.SkipCorrupt = None,
+    cache_dir: flags.CacheDir = None,
+) -> None:
+    """Fit a temperature on held-out domains, so that probabilities hold on a new one."""
+    from datjax.api.model import Model
+    from datjax.files import user_path
+    from datjax.inference import scoring, temperature
+    from datjax.reporting.outputs import output_file
+    from datjax.study import calibration
+    from datjax.study.records import read_study
+
+    if (out := output_file(out)).suffix != ".safetensors":
+        raise UserError(f"--out is a model's file. Name it like {out.stem}.safetensors.")
+    options = flags.data_options(context.params)
+    (model,) = choosing.open_models(context, location, trust)
+    if calibration.is_study(held_out := user_path(held_out)):
+        losses = calibration.held_out_losses(read_study(held_out), model)
+    else:
+        examples = scoring.reader(model, log.warning).from_file(held_out, options)
+        losses = temperature.losses_by_domain(scoring.scored(model, examples, log.warning))
+    Model(temperature.calibrated(model, losses)).save(out)
+    typer.echo(out)

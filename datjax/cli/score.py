@@ -1,0 +1,69 @@
+"""`datjax score`: how well a trained model does on labelled data."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from datjax.cli import choosing, flags
+from datjax.cli.predict import Format
+from datjax.cli.report import print_report
+from datjax.errors import UserError, choose
+
+log = logging.getLogger(__name__)
+
+
+def score(
+    context: typer.Context,
+    location: choosing.Location,
+    labelled: Annotated[
+        Path, typer.Argument(metavar="DATA", help="A table, manifest, folder of images or .npz.")
+    ],
+    format: Annotated[
+        Format, typer.Option(case_sensitive=False, help="CSV has only the scores by domain.")
+    ] = Format.TABLE,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw confusion and reliability: .png, .pdf or .svg."),
+    ] = None,
+    trust: choosing.Trust = False,
+    algorithm: choosing.Algorithm = None,
+    test_domain: choosing.TestDomain = None,
+    train_domain: choosing.TrainDomain = None,
+    trial: choosing.Trial = None,
+    data: choosing.Data = None,
+    label: flags.Label = None,
+    domain: flags.Domain = None,
+    negative: flags.Negative = None,
+    path_column: flags.PathColumn = None,
+    encoding: flags.Encoding = None,
+    separator: flags.Separator = None,
+    decimal: flags.DecimalMark = None,
+    skip_rows: flags.SkipRows = None,
+    sheet: flags.Sheet = None,
+    skip_corrupt: flags.SkipCorrupt = None,
+    cache_dir: flags.CacheDir = None,
+) -> None:
+    """Score a trained model on labelled data, by domain, class and confidence."""
+    from datjax.files import user_path
+    from datjax.inference import scoring
+    from datjax.reporting import scorecard
+    from datjax.reporting.outputs import write_file
+
+    if plot:
+        suffix = choose(plot.suffix, (".png", ".pdf", ".svg"), "suffix of --plot")
+        if (plot := user_path(plot)).is_dir():
+            raise UserError(f"--plot needs a file's name, and {plot} is a folder.")
+    options = flags.data_options(context.params)
+    (model,) = choosing.open_models(context, location, trust)
+    examples = scoring.reader(model, log.warning).from_file(labelled, options)
+    scored = scoring.scored(model, examples, log.warning)
+
+    render = {"table": scorecard.as_table, "csv": scorecard.as_csv, "json": scorecard.as_json}
+    print_report(render[format](scored))
+    if plot:
+        from datjax.reporting.scorecard_figure import picture
+
+        write_file(plot, picture(scored, suffix[1:]))
+        log.info("Wrote %s.", plot)

@@ -1,0 +1,177 @@
+"""Labelled examples on which a trained model is scored, with its own numbers for the classes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datjax.data import arrays
+from datjax.data.images import folders, manifests
+from datjax.data.inputs import Warn, existing
+from datjax.data.options import DataOptions
+from datjax.data.preprocessing import ImagePreprocessing, Preprocessing, TablePreprocessing
+from datjax.data.tabular import frames, sheets
+from datjax.data.tabular.cells import Coded, as_texts, categorise, code, key
+from datjax.errors import UserError
+from datjax.phrases import counted, some
+
+ROLES = ("label", "domain", "negative", "path_column")  # the options that a model remembers
+WHOLE = "all"  # the one domain of data that name none
+
+
+class Examples(NamedTuple):
+    raw: np.ndarray
+    y: np.ndarray  # an index into the model's classes
+    domain: Coded
+
+
+class Reader(NamedTuple):
+    """Of the data that one model takes."""
+
+    form: Preprocessing
+    classes: Sequence[str]
+    roles: dict[str, Any]  # as its training data were read
+    warn: Warn
+
+    def from_memory(self, x: Any, y: Any, domains: Any, origin: str = "y") -> Examples:
+        """`y` and `domains` have a value for each row, or name columns of a frame."""
+        raw = self.form.convert(x)
+        if not len(raw):
+            raise UserError("There are no rows to score.")
+
+        def coded(values: Any, name: str) -> Coded:
+            if isinstance(values, str) and (frame := frames.as_frame(x)) is not None:
+                sheet = sheets.from_frame(frame, frames.ORIGIN)
+                found = categorise(sheet.columns[sheet.require([values], f"for {name}")[0]])
+            else:
+                found = code(as_texts(arrays.per_row(values, name, len(raw))).tolist())
+            if (empty := np.flatnonzero(found.codes < 0)).size:
+                raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows.")
+            return found
+
+        domain = _whole(len(raw)) if domains is None else coded(domains, "domains")
+        return Examples(raw, self._numbered(coded(y, "y"), origin), domain)
+
+    def from_file(self, location: str | Path, options: DataOptions) -> Examples:
+        """A table, a manifest, a folder of images, or an .npz file with x, y and any domains."""
+        (path,) = existing([location])
+        if options.negative and len(self.classes) != 2:
+            raise UserError(f"--negative needs a model of two classes, not {len(self.classes)}.")
+        reader = self._replace(roles=self.roles | roles_in(vars(options)))
+        images = isinstance(self.form, ImagePreprocessing)
+        is_table = sheets.is_table(path) and not path.is_dir()
+        if isinstance(self.form, TablePreprocessing) or (images and is_table):
+            return reader._from_table(path, options)
+        if images and path.is_dir():
+            options.refuse(("label", "domain", "path_column"), f"{path} is a folder of images")
+            return reader._from_folder(path, options)
+        if path.suffix.lower() not in arrays.SUFFIXES:
+            wanted = "a folder of images, a manifest or " * images
+            raise UserError(
+                f"To score this model, give {wanted}an .npz file of x and y: not {path}."
+            )
+        options.refuse(("label", "domain", "path_column"), f"{path} holds arrays")
+        stored = arrays.read_archive(path, ["x", "y"], optional=["domains"])
+        return reader.from_memory(stored["x"], stored["y"], stored.get("domains"), str(path))
+
+    def _from_table(self, path: Path, options: DataOptions) -> Examples:
+        roles = self.roles
+        inputs = [column.name for column in getattr(self.form, "columns", ())]
+        wanted = [*inputs, *filter(None, [roles.get("label")])]
+        sheet = sheets.read_sheet(path, options, wanted)
+        for note in sheet.notes:
+            self.warn(note)
+        sheet, label, domain = self._labels(sheet, options)
+        y = self._numbered(label, sheet.origin)
+        if isinstance(self.form, TablePreprocessing):
+            return Examples(self.form.encode(sheet, options, self.warn), y, domain)
+        named = options.path_column or sheet.find(roles.get("path_column", ""))
+        if not (column := manifests.path_column(sheet, replace(options, path_column=named))):
+            raise UserError(
+                f"The model takes images, so {path} needs a column of image files. Choose it with "
+                f"--path-column. {sheet.contents}"
+            )
+        return self._decoded(manifests.image_paths(sheet, column, path.parent), y, domain, options)
+
+    def _labels(
+        self, sheet: sheets.Sheet, options: DataOptions
+    ) -> tuple[sheets.Sheet, Coded, Coded]:
+        """The rows that have a label and a domain, and those two."""
+        if "label" not in (roles := self.roles):
+            raise UserError(
+                f"The model does not know which column of {sheet.origin} holds the labels. Name it "
+                f"with --label COLUMN. {sheet.contents}"
+            )
+        why = "for --label" if options.label else "of labels, as in training. Name it with --label"
+        names = sheet.require([roles["label"]], why)
+        if options.domain or sheet.find(roles.get("domain", "")):
+            names += sheet.require([roles["domain"]], "for --domain")
+        elif "domain" in roles:
+            self.warn(f"{sheet.origin} has no column {roles['domain']!r}, so it is one domain.")
+        keep = np.logical_and.reduce([categorise(sheet.columns[n]).codes >= 0 for n in names])
+        if not keep.any():
+            listed = " and ".join(map(repr, names))
+            raise UserError(f"No row of {sheet.origin} has a value in {listed}.")
+        if not keep.all():
+            dropped = sheets.row_numbers(sheet.rows[~keep].tolist())
+            self.warn(f"Dropped {dropped} without a label{' or a domain' * (len(names) > 1)}.")
+            sheet = sheet.select(keep)
+        label, *domain = (categorise(sheet.columns[name]) for name in names)
+        return sheet, label, domain[0] if domain else _whole(len(sheet.rows))
+
+    def _from_folder(self, root: Path, options: DataOptions) -> Examples:
+        """As domain/class/image, or for one domain as class/image."""
+        known, first = set(map(key, self.classes)), folders.children(root)[0]
+        second = [inner for folder in first for inner in folders.children(folder)[0]]
+        above, below = (any(key(f.name) in known for f in level) for level in (first, second))
+        nested = below or (second and not above)
+        listing = folders.list_domains(
+            root, {f.name: f for f in first} if nested else {WHOLE: root}
+        )
+        if not listing.examples:
+            raise UserError(f"{root} holds no images as class/image or as domain/class/image.")
+        for note in listing.notes:
+            self.warn(note)
+        files, domains, labels = zip(*listing.examples, strict=True)
+        return self._decoded(files, self._numbered(code(labels), str(root)), code(domains), options)
+
+    def _decoded(
+        self, files: Sequence[Path], y: np.ndarray, domain: Coded, options: DataOptions
+    ) -> Examples:
+        names, raw = self.form.read(files, options, self.warn)
+        readable = set(names)
+        kept = [str(file) in readable for file in files]
+        return Examples(raw, y[kept], code([domain.names[i] for i in domain.codes[kept]]))
+
+    def _numbered(self, label: Coded, origin: str) -> np.ndarray:
+        if negative := self.roles.get("negative"):
+            first = {key(name) for name in (*negative, self.classes[0])}
+            numbers = [int(key(name) not in first) for name in label.names]
+            if all(numbers):
+                self.warn(
+                    f"No label in {origin} is {some(list(map(repr, negative)))}, so every row "
+                    f"counts as {self.classes[1]!r}."
+                )
+            return np.array(numbers)[label.codes]
+        exact = {name: number for number, name in enumerate(self.classes)}
+        loose = {key(name): number for name, number in exact.items()}
+        y = np.array([exact.get(n, loose.get(key(n), -1)) for n in label.names])[label.codes]
+        if (unknown := y < 0).any():
+            names = [repr(label.names[i]) for i in np.unique(label.codes[unknown])]
+            raise UserError(
+                f"The model has no class {some(names)}, which {origin} has in "
+                f"{counted(int(unknown.sum()), 'row')}. Its classes are: "
+                f"{some(list(map(repr, self.classes)), 20)}. Rename those labels, or remove their "
+                "rows."
+            )
+        return y
+
+
+def roles_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in ROLES if options.get(name)}
+
+
+def _whole(rows: int) -> Coded:
+    return Coded((WHOLE,), np.zeros(rows, np.int32))

@@ -1,0 +1,145 @@
+"""Whether new inputs lie further from the training domains than those lie from each other.
+
+Every measure is the mean over rows of one number for each row. So any mix of a training domain's
+classes has its measures between those of the classes, and what chance adds to that is bounded by
+Bernstein's and Hoeffding's inequalities, however few the rows are.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datjax.data.domains import DomainData
+from datjax.data.preprocessing import Preprocessing
+from datjax.errors import UserError
+from datjax.inference.measures import Measures, Summary, Totals
+from datjax.inference.saved import SavedModel
+from datjax.phrases import some
+from datjax.terms import in_python
+from datjax.training.flatten import Arrays, to_arrays
+
+FALSE_ALARMS = 0.01  # the chance of one in any column, for rows drawn from a training domain
+PRIOR_ROWS = 2  # of all domains, added to each class, so that no row's own values are stored
+WILD = 3  # a value counts as at most this many ranges outside the range, so one is no drift
+
+
+class Finding(NamedTuple):
+    """A row of `Model.drift`."""
+
+    column: str
+    drifted: bool
+    distance: float
+    measure: str
+    value: float
+    low: float
+    high: float
+
+
+@np.errstate(invalid="ignore", divide="ignore")  # a column may be empty
+def summarise(form: Preprocessing, data: DomainData, envs: Sequence[int]) -> Arrays:
+    """The arrays that a model of the domains `envs` stores."""
+    measures = Measures(form)
+    centre = measures.centre(data.x, np.flatnonzero(np.isin(data.domain, envs)))
+
+    def by_class(env: int) -> Iterator[Totals]:
+        rows = data.rows(env)
+        for label in np.unique(y := data.y[rows]):
+            yield measures.totals(data.x, rows[y == label], centre)
+
+    domains = [Totals(*map(np.array, zip(*by_class(env), strict=True))) for env in envs]
+    cells = Totals(*map(np.concatenate, zip(*domains, strict=True)))
+    count = cells.count.sum(axis=0)
+    pooled = cells.total.sum(axis=0) / count
+    variance = cells.squares.sum(axis=0) / count - pooled**2
+
+    def mean(total: np.ndarray, count: np.ndarray) -> np.ndarray:
+        return (total + PRIOR_ROWS * pooled) / (count + PRIOR_ROWS)
+
+    of_cells = mean(cells.total, cells.count)
+    of_domains = [mean(one.total.sum(axis=0), one.count.sum(axis=0)) for one in domains]
+    within = cells.squares / cells.count - (cells.total / cells.count) ** 2
+    summary = Summary(
+        centre=centre,
+        low=of_cells.min(axis=0),
+        high=of_cells.max(axis=0),
+        between=measures.between(np.ptp(of_domains, axis=0), variance),
+        deviation=np.sqrt(np.fmax.reduce(within, initial=0)),
+        least=np.fmin.reduce(cells.least),
+        most=np.fmax.reduce(cells.most),
+        cell_rows=np.array(count.max() / len(cells.count)),
+    )
+    return to_arrays({"summary": summary._asdict()})
+
+
+def findings(model: SavedModel, raw: np.ndarray) -> list[Finding]:
+    """For each column, the measure that has drifted or comes nearest to it. The furthest first."""
+    if (summary := model.summary) is None:
+        raise UserError(
+            "This model stores no summary of its training domains, because an earlier release "
+            "trained it. Train it again to check for drift."
+        )
+    if not len(raw):
+        raise UserError("There are no inputs to compare with the training domains.")
+    measures = Measures(model.spec.preprocessing)
+    values, distances = _distances(summary, measures, raw)
+    shown = np.stack([values, summary.low, summary.high], axis=1) + measures.origins(summary.centre)
+    by_column: dict[str, Finding] = {}
+    for (column, measure), distance, numbers in zip(
+        measures.names, distances.tolist(), shown.tolist(), strict=True
+    ):
+        # A mean that has moved takes the spread with it, and is the better account.
+        earlier = by_column.get(column)
+        if not earlier or (not earlier.drifted and distance > earlier.distance):
+            by_column[column] = Finding(column, distance > 1, distance, measure, *numbers)
+    return sorted(by_column.values(), key=lambda finding: -finding.distance)
+
+
+def warning(model: SavedModel, raw: np.ndarray) -> str | None:
+    """In Python it holds no figure of the inputs, so that a loop over batches shows it once."""
+    if not len(raw) or model.summary is None:
+        return None
+    if not (drifted := [finding for finding in findings(model, raw) if finding.drifted]):
+        return None
+
+    def account(found: Finding) -> str:
+        side = "high" if found.value > found.high else "low"
+        value = side if in_python() else _number(found.value)
+        usual = " to ".join(dict.fromkeys(map(_number, (found.low, found.high))))
+        return f"{found.column!r} ({found.measure} {value}, against {usual})"
+
+    return (
+        "These inputs lie further from the training domains than those lie from each other, so "
+        f"the predictions may be wrong: {some(list(map(account, drifted)))}."
+        + " model.drift(x) has the details."
+        * in_python()
+    )
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def _distances(
+    summary: Summary, measures: Measures, raw: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each measure of `raw`, and how far outside the training domains', where 1 is the limit."""
+    rows, span = np.arange(len(raw)), summary.most - summary.least
+    reach = WILD * np.fmax(span, summary.between)
+    bounds = summary.least - reach, summary.most + reach
+    plain, tamed = (measures.totals(raw, rows, summary.centre, one) for one in (None, bounds))
+    mean = tamed.total / tamed.count
+    above = mean > summary.high
+    gap = np.where(above, mean - summary.high, summary.low - mean)
+
+    surprise = math.log(2 * len(mean) / FALSE_ALARMS)
+    noise = surprise * (1 / tamed.count + 1 / summary.cell_rows)  # both means are estimates
+    tail = surprise * span / (3 * tamed.count)
+    bernstein = tail + np.sqrt(tail**2 + 2 * noise * summary.deviation**2)
+    chance = np.fmin(bernstein, span * np.sqrt(noise / 2))
+    # For a handful of rows those bounds are loose: no mean lies far beyond all single rows.
+    to_the_edge = np.where(above, summary.most - summary.high, summary.low - summary.least)
+    limit = np.fmax(summary.between, np.fmin(chance, to_the_edge + span / 2))
+    return plain.total / plain.count, np.fmax(gap / limit, 0)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"

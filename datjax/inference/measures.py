@@ -1,0 +1,154 @@
+"""What is measured of each row to find drift: numbers' values and spreads, gaps and categories."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from datjax.data.preprocessing import (
+    Categorical,
+    ImagePreprocessing,
+    Preprocessing,
+    TablePreprocessing,
+)
+
+MOST_ROWS, MOST_IMAGES = 10_000, 256  # of one set of rows, a sample of this size is measured
+NUMBERS_AT_ONCE = 2**20
+GRID = 32  # pixels that are looked at, along each side of an image
+FLOOR = 0.5  # standard deviations: less is no drift, however alike the training domains are
+SHARE_SCALE = 0.5  # the standard deviation of a coin toss
+
+
+class Totals(NamedTuple):
+    """Of each measure, over the rows that have it."""
+
+    count: np.ndarray
+    total: np.ndarray
+    squares: np.ndarray
+    least: np.ndarray
+    most: np.ndarray
+
+
+class Summary(NamedTuple):
+    """Of the training domains. All but `centre` and `cell_rows` have an entry for each measure."""
+
+    centre: np.ndarray  # of each number, from which its spread is measured
+    low: np.ndarray  # the least mean of one class in one domain
+    high: np.ndarray  # and the greatest
+    between: np.ndarray  # how far apart the domains' means lie, or the floor
+    deviation: np.ndarray  # the greatest within one class of one domain
+    least: np.ndarray  # of single rows
+    most: np.ndarray
+    cell_rows: np.ndarray  # the mean size of one class in one domain
+
+
+class Measures:
+    """Of one kind of input: each number's share of gaps, mean and spread, then the categories'."""
+
+    def __init__(self, form: Preprocessing) -> None:
+        self._form = form
+        self._categorical: dict[int, Categorical] = {}
+        if isinstance(form, ImagePreprocessing):
+            self._numeric = dict(enumerate(_image_names(form.raw_shape[-1])))
+        elif isinstance(form, TablePreprocessing):
+            columns = dict(enumerate(form.columns))
+            self._categorical = {i: c for i, c in columns.items() if isinstance(c, Categorical)}
+            self._numeric = {i: c.name for i, c in columns.items() if i not in self._categorical}
+        else:
+            axes = ":, " * len(form.raw_shape)
+            self._numeric = {i: f"x[{axes}{i}]" for i in range(form.raw_shape[-1])}
+
+    @property
+    def names(self) -> list[tuple[str, str]]:
+        """The column and the name of each."""
+        kinds = "share missing", "mean", "spread"
+        names = [(name, kind) for kind in kinds for name in self._numeric.values()]
+        for column in self._categorical.values():
+            shares = ["missing", "unknown", *(f"of {name!r}" for name in column.known if name)]
+            names += [(column.name, f"share {share}") for share in shares]
+        return names
+
+    def centre(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """About each number's mean. Measuring from it keeps the digits of large numbers."""
+        found = self.totals(x, rows[:: 1 + len(rows) // 500], np.zeros(len(self._numeric)))
+        return (found.total / np.maximum(found.count, 1))[self._means]
+
+    def origins(self, centre: np.ndarray) -> np.ndarray:
+        """What to add to each measure to have it in the user's terms, as a column."""
+        origins, offset = np.zeros((len(self.names), 1)), np.array(self._form.offset)
+        origins[self._means, 0] = centre + (offset[list(self._numeric)] if offset.size else 0)
+        return origins
+
+    def between(self, apart: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        """How far `apart` the domains lie, but at least the floor. A constant's deviation is 1."""
+        least, count = np.full(len(apart), FLOOR * SHARE_SCALE), len(self._numeric)
+        deviation = np.sqrt(np.where(variance > 0, variance, 1))
+        # A shift moves the spread too, though by no more than it moves the mean.
+        least[count : 3 * count] = np.tile(np.fmax(apart, FLOOR * deviation)[self._means], 2)
+        return np.fmax(apart, least)
+
+    def totals(
+        self,
+        x: np.ndarray,
+        rows: np.ndarray,
+        centre: np.ndarray,
+        bounds: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> Totals:
+        """`x` may be memory-mapped, and is read a part at a time."""
+        parts = []
+        for part in self._parts(rows):
+            values = self._of_rows(x[part], centre)
+            values = values.clip(*bounds) if bounds else values
+            present = ~np.isnan(values)
+            known = np.where(present, values, 0)
+            sums = (each.sum(axis=0) for each in (present, known, known**2))
+            parts.append((*sums, np.fmin.reduce(values), np.fmax.reduce(values)))
+        joins = np.add, np.add, np.add, np.fmin, np.fmax
+        by_field = zip(joins, zip(*parts, strict=True), strict=True)
+        return Totals(*(join.reduce(field) for join, field in by_field))
+
+    @property
+    def _means(self) -> slice:
+        return slice(len(self._numeric), 2 * len(self._numeric))
+
+    def _parts(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        if len(rows) > (most := MOST_IMAGES if self._form.pixels else MOST_ROWS):
+            rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+        size = max(1, NUMBERS_AT_ONCE // math.prod(self._form.input_shape))
+        return (rows[first : first + size] for first in range(0, len(rows), size))
+
+    def _of_rows(self, raw: np.ndarray, centre: np.ndarray) -> np.ndarray:
+        """`[row, measure]`. The mean and the spread of what is missing are NaN."""
+        numbers = _image_numbers(raw) if self._form.pixels else raw[..., list(self._numeric)]
+        moved = numbers - centre
+        found = [np.isnan(moved), moved, np.abs(moved)]
+        if inner := tuple(range(1, moved.ndim - 1)):  # such as a series' times
+            found = [np.nansum(one, inner) / (~np.isnan(one)).sum(inner) for one in found]
+        for index, column in self._categorical.items():
+            codes = raw[:, index, None]
+            missing, known = np.isnan(codes), codes == np.flatnonzero(column.seen)
+            found += [missing, ~(missing | known.any(axis=1, keepdims=True)), known]
+        return np.concatenate(found, axis=1, dtype=np.float64)
+
+
+def _image_names(channels: int) -> list[str]:
+    numbered = [f"channel {number}" for number in range(channels)]
+    colours = {1: ["brightness"], 3: ["red", "green", "blue"]}.get(channels, numbered)
+    return [*colours, "contrast", "sharpness", *["saturation"] * (channels > 1)]
+
+
+def _image_numbers(images: np.ndarray) -> np.ndarray:
+    """`[image, name]`, in levels from 0 to 255."""
+    down, across = (max(1, side // GRID) for side in images.shape[1:3])
+    lines = images[:, ::down]
+    pixels = lines[:, :, ::across].astype(np.float32)
+    beside = np.roll(lines, -1, axis=2)[:, :, ::across]
+    numbers = [
+        *pixels.mean(axis=(1, 2), dtype=np.float64).T,
+        pixels.mean(axis=3).std(axis=(1, 2)),
+        np.abs(pixels - beside).mean(axis=(1, 2, 3)),
+    ]
+    if images.shape[3] > 1:
+        numbers.append(np.ptp(pixels, axis=3).mean(axis=(1, 2)))
+    return np.stack(numbers, axis=1)

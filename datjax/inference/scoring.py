@@ -1,0 +1,81 @@
+"""A saved model's scores on labelled examples, by domain."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datjax.data.inputs import Warn
+from datjax.data.labelled import Examples, Reader
+from datjax.data.tabular.cells import Coded, key
+from datjax.inference import drift, prediction
+from datjax.inference.saved import SavedModel
+from datjax.metrics import METRICS, PER_CENT, reliability
+from datjax.progress import counting
+
+AVERAGE = "average"
+
+
+class Scored(NamedTuple):
+    model: SavedModel
+    logits: np.ndarray
+    y: np.ndarray
+    domain: Coded
+
+    def by_domain(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """Each one's name, labels and logits."""
+        for number, name in enumerate(self.domain.names):
+            rows = self.domain.codes == number
+            yield name, self.y[rows], self.logits[rows]
+
+    def trained_on(self, domain: str) -> bool:
+        return key(domain) in map(key, self.model.spec.training_domains)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Each domain's scores in the reports' units, and then the mean of several."""
+        found = {name: (len(y), _scores(y, logits)) for name, y, logits in self.by_domain()}
+        rows = [
+            {"domain": name, "rows": count, "trained_on": self.trained_on(name)} | scores
+            for name, (count, scores) in found.items()
+        ]
+        if len(rows) > 1:
+            seen = any(row["trained_on"] for row in rows)
+            means = {name: _mean([row[name] for row in rows]) for name in (*METRICS, "confidence")}
+            rows.append({"domain": AVERAGE, "rows": len(self.y), "trained_on": seen} | means)
+        return rows
+
+    def confusion(self) -> np.ndarray:
+        """Counts, as `[true class, predicted class]`."""
+        classes = self.logits.shape[1]
+        cells = self.y * classes + self.logits.argmax(axis=1)
+        return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+
+
+def reader(model: SavedModel, warn: Warn) -> Reader:
+    return Reader(model.spec.preprocessing, model.spec.classes, model.roles or {}, warn)
+
+
+def scored(model: SavedModel, examples: Examples, warn: Warn) -> Scored:
+    raw, y, domain = examples
+    if message := drift.warning(model, raw):
+        warn(message)
+    if not model.algorithm.eval_batch:
+        with counting("Predicting", len(raw)) as on_rows:
+            return Scored(model, prediction.logits(model, raw, on_rows), y, domain)
+    # Its examples affect each other, so it sees one domain at a time, as in evaluation.
+    logits = np.empty((len(y), len(model.spec.classes)), np.float32)
+    for number in range(len(domain.names)):
+        logits[domain.codes == number] = prediction.logits(model, raw[domain.codes == number])
+    return Scored(model, logits, y, domain)
+
+
+def _scores(y: np.ndarray, logits: np.ndarray) -> dict[str, float | None]:
+    confidence = float(reliability(y, logits).confidence.sum() / len(y))
+    scores = {name: metric.shown(metric.compute(y, logits)) for name, metric in METRICS.items()}
+    return scores | {"confidence": PER_CENT.scale * confidence}
+
+
+def _mean(scores: Sequence[float | None]) -> float | None:
+    defined = [score for score in scores if score is not None]
+    return statistics.fmean(defined) if defined else None

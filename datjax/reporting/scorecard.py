@@ -1,0 +1,110 @@
+"""One model's scores on labelled data: by domain, by class and by confidence."""
+
+import csv
+import io
+import json
+from typing import Any
+
+import numpy as np
+
+from datjax.inference.scoring import AVERAGE, Scored
+from datjax.metrics import BINS, METRICS, PER_CENT, reliability
+from datjax.phrases import some
+from datjax.reporting import terminal
+from datjax.reporting.document import Entry, Line, Table, inert
+from datjax.reporting.tables import MISSING
+
+MOST_CLASSES = 20  # with more, the commonest mistakes stand for the confusion matrix
+MISTAKES = 10
+
+
+def as_table(scored: Scored) -> str:
+    few = len(scored.model.spec.classes) <= MOST_CLASSES
+    tables = _scores(scored), (_confusion if few else _mistakes)(scored), _reliability(scored)
+    return terminal.as_text(tables, styled=True)
+
+
+def as_json(scored: Scored) -> str:
+    content = {
+        "model": scored.model.origin,
+        "classes": scored.model.spec.classes,
+        "scores": scored.rows(),
+        "confusion": scored.confusion().tolist(),
+        "reliability": bins(scored.y, scored.logits),
+    }
+    return json.dumps(content, indent=2) + "\n"
+
+
+def as_csv(scored: Scored) -> str:
+    rows = scored.rows()
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerows([rows[0], *(map(inert, row.values()) for row in rows)])
+    return text.getvalue()
+
+
+def bins(y: np.ndarray, logits: np.ndarray) -> list[dict[str, Any]]:
+    """Those that hold a row, in per cent."""
+    scale = PER_CENT.scale
+    totals = zip(*(part.tolist() for part in reliability(y, logits)), strict=True)
+    return [
+        {"from": scale * index / BINS, "to": scale * (index + 1) / BINS, "rows": rows}
+        | {"confidence": scale * confidence / rows, "accuracy": scale * hits / rows}
+        for index, (rows, confidence, hits) in enumerate(totals)
+        if rows
+    ]
+
+
+def _scores(scored: Scored) -> Table:
+    units = {name: metric.unit for name, metric in METRICS.items()} | {"confidence": PER_CENT}
+    lines = []
+    for row in scored.rows():
+        entries = [MISSING if row[n] is None else Entry(units[n].text(row[n])) for n in units]
+        count = Entry(f"{row['rows']:,}", flagged=row["trained_on"])
+        lines.append(Line(row["domain"], [count, *entries]))
+    seen = [repr(name) for name in scored.domain.names if scored.trained_on(name)]
+    warning = f"The model trained on {some(seen)}, so these scores overrate it for a new domain."
+    lower = [name for name, metric in METRICS.items() if metric.lower_is_better]
+    plain = [name for name, unit in units.items() if unit != PER_CENT]
+    return Table(
+        "Scores",
+        f"in per cent, except {', '.join(plain)} · lower is better for {', '.join(lower)}",
+        ["domain", "rows", *units],
+        lines,
+        warnings=[warning] * bool(seen),
+        notes=[f"In the {AVERAGE}, every domain counts alike."] * (len(lines) > 1),
+    )
+
+
+def _confusion(scored: Scored) -> Table:
+    classes = scored.model.spec.classes
+    lines = [
+        Line(classes[true], [Entry(f"{n:,}", best=said == true) for said, n in enumerate(row)])
+        for true, row in enumerate(scored.confusion())
+    ]
+    return Table("Confusion", "rows of each true class, by prediction", ["true", *classes], lines)
+
+
+def _mistakes(scored: Scored) -> Table:
+    classes, counts = scored.model.spec.classes, scored.confusion()
+    np.fill_diagonal(counts, 0)
+    order = np.unravel_index(np.argsort(-counts, axis=None, stable=True)[:MISTAKES], counts.shape)
+    lines = [
+        Line(classes[true], [Entry(classes[said]), Entry(f"{counts[true, said]:,}")])
+        for true, said in zip(*order, strict=True)
+        if counts[true, said]
+    ]
+    caption = "the commonest mistakes; --format json has the matrix" if lines else "no mistakes"
+    return Table("Confusion", caption, ["true", "predicted", "rows"], lines)
+
+
+def _reliability(scored: Scored) -> Table:
+    shares = "confidence", "accuracy"
+    lines = [
+        Line(
+            f"{one['from']:.0f} to {one['to']:.0f}",
+            [Entry(f"{one['rows']:,}"), *(Entry(PER_CENT.text(one[name])) for name in shares)],
+        )
+        for one in bins(scored.y, scored.logits)
+    ]
+    caption = "by the probability of the predicted class (%) · --plot FILE draws it"
+    return Table("Reliability", caption, ["bin", "rows", *shares], lines)

@@ -1,0 +1,70 @@
+"""A model's confusion matrix beside its reliability plot."""
+
+import io
+import textwrap
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from datjax.inference.scoring import Scored
+from datjax.reporting.document import printable
+from datjax.reporting.figures import GREY, PALETTE, styled
+from datjax.reporting.scorecard import MOST_CLASSES, bins
+
+COUNTED_CLASSES = 12  # with more, a cell is too small for its count
+WIDTH = 18  # of a name, in characters
+
+
+def picture(scored: Scored, format: str) -> bytes:
+    with styled():
+        figure = Figure((10, 4.6), layout="constrained")
+        left, right = figure.subplots(1, 2)
+        _confusion(left, scored)
+        _reliability(right, scored)
+        figure.suptitle(textwrap.fill(printable(str(scored.model)), 110), fontsize=10)
+        figure.savefig(file := io.BytesIO(), format=format)
+    return file.getvalue()
+
+
+def _confusion(panel: Axes, scored: Scored) -> None:
+    counts, names = scored.confusion(), list(map(_short, scored.model.spec.classes))
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    panel.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    panel.set(title="Confusion, shaded by the share of the true class")
+    panel.set(xlabel="predicted class", ylabel="true class")
+    panel.grid(False)
+    if len(names) <= MOST_CLASSES:
+        slanted = {"rotation": 45, "ha": "right"} if sum(map(len, names)) > 30 else {}
+        panel.set_xticks(range(len(names)), names, **slanted)  # type: ignore[arg-type]
+        panel.set_yticks(range(len(names)), names)
+    if len(names) <= COUNTED_CLASSES:
+        for (true, said), count in np.ndenumerate(counts):
+            colour = "white" if shares[true, said] > 0.6 else "black" if count else GREY
+            panel.text(said, true, f"{count:,}", color=colour, size=8, ha="center", va="center")
+
+
+def _reliability(panel: Axes, scored: Scored) -> None:
+    """A line for each domain, if their colours can be told apart."""
+    domains = list(scored.by_domain())
+    if len(domains) > len(PALETTE):
+        domains = [(f"all {len(domains)} domains", scored.y, scored.logits)]
+    marks = panel.plot([0, 100], [0, 100], color=GREY, linestyle=":")
+    for (_, y, logits), colour in zip(domains, PALETTE, strict=False):
+        found = bins(y, logits)
+        points = [[one[name] for one in found] for name in ("confidence", "accuracy")]
+        marks += panel.plot(*points, color=colour, linewidth=1)
+        areas = [6 + 250 * one["rows"] / len(y) for one in found]
+        panel.scatter(*points, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
+    panel.set(title="Reliability; a larger dot holds more rows", xlim=(0, 100), ylim=(0, 100))
+    panel.set(xlabel="confidence (%)", ylabel="accuracy (%)", aspect="equal")
+    # Set afterwards, as a legend drops the labels that start with an underscore.
+    legend = panel.legend(marks, [" "] * len(marks), loc="upper left", bbox_to_anchor=(1.03, 1))
+    names = "calibrated", *(name for name, _, _ in domains)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(_short(name))
+
+
+def _short(name: str) -> str:
+    name = printable(name)
+    return name if len(name) <= WIDTH else f"{name[: WIDTH - 1]}…"
