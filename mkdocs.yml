@@ -23,6 +23,7 @@ nav:
       - Clusters: docs/clusters.md
   - Using a model:
       - Deploying: docs/deploying.md
+      - When to trust it: docs/trust.md
   - The pure core:
       - Losses: docs/losses.md
       - Identities: docs/identities.md

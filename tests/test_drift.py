@@ -10,6 +10,7 @@ from datjax.data.domains import DomainData
 from datjax.data.options import DEFAULTS
 from datjax.data.preprocessing import fit_preprocessing
 from datjax.inference.drift import summarise
+from datjax.sklearn import DomainClassifier
 from tests.shipping import patients, untrained
 
 pytestmark = pytest.mark.filterwarnings("error:These inputs")
@@ -96,6 +97,13 @@ def test_rows_of_a_training_domain_raise_no_alarm(model, frame):
     ]
     assert [found for rows in batches if (found := drifted(model, rows))] == []
     model.predict(frame)
+
+
+def test_the_estimator_is_silent():
+    estimator = DomainClassifier("erm", steps=2, width=8, devices=1)
+    estimator.fit(KNOWN[COLUMNS], KNOWN.y, KNOWN.site)
+    days = NEW[COLUMNS].assign(age=365 * NEW.age)
+    assert len(estimator.predict(days)) == 600 and "age" in drifted(estimator.model_, days)
 
 
 def test_one_wild_value_is_no_drift(model):

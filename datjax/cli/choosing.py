@@ -1,4 +1,4 @@
-"""What `predict`, `export`, `explain` and `identities` share: which model they use."""
+"""What the commands on a trained model share: which model they use."""
 
 import logging
 from pathlib import Path

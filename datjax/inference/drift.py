@@ -50,16 +50,16 @@ def summarise(form: Preprocessing, data: DomainData, envs: Sequence[int]) -> Arr
 
     domains = [Totals(*map(np.array, zip(*by_class(env), strict=True))) for env in envs]
     cells = Totals(*map(np.concatenate, zip(*domains, strict=True)))
-    count = cells.count.sum(axis=0)
+    count = cells.rows.sum(axis=0)
     pooled = cells.total.sum(axis=0) / count
     variance = cells.squares.sum(axis=0) / count - pooled**2
 
     def mean(total: np.ndarray, count: np.ndarray) -> np.ndarray:
         return (total + PRIOR_ROWS * pooled) / (count + PRIOR_ROWS)
 
-    of_cells = mean(cells.total, cells.count)
-    of_domains = [mean(one.total.sum(axis=0), one.count.sum(axis=0)) for one in domains]
-    within = cells.squares / cells.count - (cells.total / cells.count) ** 2
+    of_cells = mean(cells.total, cells.rows)
+    of_domains = [mean(one.total.sum(axis=0), one.rows.sum(axis=0)) for one in domains]
+    within = cells.squares / cells.rows - (cells.total / cells.rows) ** 2
     summary = Summary(
         centre=centre,
         low=of_cells.min(axis=0),
@@ -68,7 +68,7 @@ def summarise(form: Preprocessing, data: DomainData, envs: Sequence[int]) -> Arr
         deviation=np.sqrt(np.fmax.reduce(within, initial=0)),
         least=np.fmin.reduce(cells.least),
         most=np.fmax.reduce(cells.most),
-        cell_rows=np.array(count.max() / len(cells.count)),
+        cell_rows=np.array(count.max() / len(cells.rows)),
     )
     return to_arrays({"summary": summary._asdict()})
 
@@ -126,19 +126,19 @@ def _distances(
     reach = WILD * np.fmax(span, summary.between)
     bounds = summary.least - reach, summary.most + reach
     plain, tamed = (measures.totals(raw, rows, summary.centre, one) for one in (None, bounds))
-    mean = tamed.total / tamed.count
+    mean = tamed.total / tamed.rows
     above = mean > summary.high
     gap = np.where(above, mean - summary.high, summary.low - mean)
 
     surprise = math.log(2 * len(mean) / FALSE_ALARMS)
-    noise = surprise * (1 / tamed.count + 1 / summary.cell_rows)  # both means are estimates
-    tail = surprise * span / (3 * tamed.count)
+    noise = surprise * (1 / tamed.rows + 1 / summary.cell_rows)  # both means are estimates
+    tail = surprise * span / (3 * tamed.rows)
     bernstein = tail + np.sqrt(tail**2 + 2 * noise * summary.deviation**2)
     chance = np.fmin(bernstein, span * np.sqrt(noise / 2))
     # For a handful of rows those bounds are loose: no mean lies far beyond all single rows.
     to_the_edge = np.where(above, summary.most - summary.high, summary.low - summary.least)
     limit = np.fmax(summary.between, np.fmin(chance, to_the_edge + span / 2))
-    return plain.total / plain.count, np.fmax(gap / limit, 0)
+    return plain.total / plain.rows, np.fmax(gap / limit, 0)
 
 
 def _number(value: float) -> str:

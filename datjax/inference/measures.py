@@ -23,7 +23,7 @@ SHARE_SCALE = 0.5  # the standard deviation of a coin toss
 class Totals(NamedTuple):
     """Of each measure, over the rows that have it."""
 
-    count: np.ndarray
+    rows: np.ndarray
     total: np.ndarray
     squares: np.ndarray
     least: np.ndarray
@@ -72,7 +72,7 @@ class Measures:
     def centre(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """About each number's mean. Measuring from it keeps the digits of large numbers."""
         found = self.totals(x, rows[:: 1 + len(rows) // 500], np.zeros(len(self._numeric)))
-        return (found.total / np.maximum(found.count, 1))[self._means]
+        return (found.total / np.maximum(found.rows, 1))[self._means]
 
     def origins(self, centre: np.ndarray) -> np.ndarray:
         """What to add to each measure to have it in the user's terms, as a column."""

@@ -35,7 +35,7 @@ class Scored(NamedTuple):
     def rows(self) -> list[dict[str, Any]]:
         """Each domain's scores in the reports' units, and then the mean of several."""
         found = {name: (len(y), _scores(y, logits)) for name, y, logits in self.by_domain()}
-        rows = [
+        rows: list[dict[str, Any]] = [
             {"domain": name, "rows": count, "trained_on": self.trained_on(name)} | scores
             for name, (count, scores) in found.items()
         ]

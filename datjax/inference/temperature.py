@@ -50,7 +50,7 @@ def calibrated(model: SavedModel, by_domain: Mapping[str, Losses]) -> SavedModel
             "The held-out rows hold too few mistakes to fit a temperature: the more confident the "
             "model, the better it would score. Give it more rows, or leave it as it is."
         )
-    best = mean.argmin()
+    best = int(mean.argmin())
     near = np.linspace(EXPONENTS[best - 1], EXPONENTS[min(best + 1, len(mean) - 1)], 201)
     curve = CubicSpline(EXPONENTS, mean)(near)
     temperature = round(float(2 ** near[curve.argmin()]), 3)

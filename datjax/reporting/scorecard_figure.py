@@ -55,7 +55,9 @@ def _reliability(panel: Axes, scored: Scored) -> None:
         points = [[one[name] for one in found] for name in ("confidence", "accuracy")]
         marks += panel.plot(*points, color=colour, linewidth=1)
         areas = [6 + 250 * one["rows"] / len(y) for one in found]
-        panel.scatter(*points, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
+        panel.scatter(
+            points[0], points[1], areas, color=colour, alpha=0.8, linewidths=0, clip_on=False
+        )
     panel.set(title="Reliability; a larger dot holds more rows", xlim=(0, 100), ylim=(0, 100))
     panel.set(xlabel="confidence (%)", ylabel="accuracy (%)", aspect="equal")
     # Set afterwards, as a legend drops the labels that start with an underscore.

@@ -57,7 +57,9 @@ def _completed(model: SavedModel, file: Path) -> SavedModel:
     place = _place(file)
     dataset = place[0].datasets[place[1].dataset] if place else None
     history = by_column(found, dataset.domains if dataset else ())
-    return dataclasses.replace(model, history=history, roles=dataset and roles_in(dataset.options))
+    return dataclasses.replace(
+        model, history=history, roles=roles_in(dataset.options) if dataset else None
+    )
 
 
 def _place(file: Path) -> tuple[StudySpec, Run] | None:
