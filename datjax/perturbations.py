@@ -136,10 +136,11 @@ def _rescaled(tree: Deltas, batch_dims: int) -> tuple[Array, Deltas, Array]:
 
     peaks = (jnp.abs(leaf).max(within(leaf)) for leaf in leaves)
     peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, peaks))
-    # XLA multiplies by the reciprocal, which for a larger peak would be flushed to zero.
+    # The reciprocal of a larger peak would be flushed to zero.
     peak = jnp.minimum(peak, 1 / float(jnp.finfo(peak.dtype).tiny))
-    divisor = jnp.where(peak > 0, peak, 1)
-    scaled = jax.tree.map(lambda leaf: leaf / _per_entry(divisor, leaf), tree)
+    # A product, since XLA merges two divisions in a row into one that can overflow.
+    factor = 1 / jnp.where(peak > 0, peak, 1)
+    scaled = jax.tree.map(lambda leaf: leaf * _per_entry(factor, leaf), tree)
     squares = sum(jnp.square(leaf).sum(within(leaf)) for leaf in jax.tree.leaves(scaled))
     # The root's input is masked: masking only its output would leave a NaN gradient.
     return peak, scaled, jnp.sqrt(jnp.where(peak > 0, squares, 1))

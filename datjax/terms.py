@@ -17,7 +17,16 @@ Caller = Literal["shell", "python"]
 P = ParamSpec("P")
 R = TypeVar("R")
 
-SWITCHES = {"deltas", "distributed", "dry_run", "frozen", "skip_corrupt", "stream", "trust"}
+SWITCHES = {
+    "deltas",
+    "distributed",
+    "dry_run",
+    "force",
+    "frozen",
+    "skip_corrupt",
+    "stream",
+    "trust",
+}
 # What stands in quotes is the user's own text, or a command that is meant for a shell.
 FLAG = re.compile(r"""(?<!\w)(['"`]).*?\1|(?<![\w/=-])--([a-z][a-z-]*)(?![\w=/-])( [A-Z]{3,}\b)?""")
 

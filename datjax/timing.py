@@ -9,8 +9,18 @@ from typing import Literal, get_args
 
 from datjax.progress import duration
 
-Phase = Literal["starting", "features", "compiling", "steps", "evaluation", "saving", "waiting"]
-RARE = ("features", "waiting")  # named only where they took a second
+Phase = Literal[
+    "starting",
+    "features",
+    "compiling",
+    "steps",
+    "evaluation",
+    "adapting",
+    "baselines",
+    "saving",
+    "waiting",
+]
+RARE = ("features", "adapting", "baselines", "waiting")  # named only where they took a second
 
 
 class Stopwatch:

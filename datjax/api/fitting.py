@@ -53,7 +53,7 @@ def fit(
     asked |= {"draws": draws, "seed": seed, "metric": metric, "select": select, "set": settings}
     request = read_request(asked | {"devices": devices, "out": out})
     ((name, dataset),) = request.plan.spec.datasets.items()
-    if len(methods := list(request.plan.spec.methods[name])) != 1:
+    if len(methods := list({run.method for run in request.plan.spec.runs})) != 1:
         raise UserError("fit trains one algorithm. To compare several, use datjax.run.")
     check_final(dataset.domains)
     study = carry_out(request).study

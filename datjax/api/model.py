@@ -1,5 +1,6 @@
 """A trained model, for use from Python."""
 
+import copy
 import functools
 import os
 import warnings
@@ -14,7 +15,7 @@ from jax.typing import ArrayLike
 from datjax.data.preprocessing import TablePreprocessing
 from datjax.errors import UserError
 from datjax.files import user_path
-from datjax.inference import drift, prediction, scoring, temperature
+from datjax.inference import adapting, drift, prediction, scoring, temperature
 from datjax.inference.network import Network
 from datjax.inference.saved import SavedModel, write_model
 from datjax.metrics import METRICS
@@ -101,6 +102,40 @@ class Model:
         import pandas as pd
 
         return pd.DataFrame(drift.findings(self._saved, self._saved.spec.preprocessing.convert(x)))
+
+    @python_api
+    def adapt(
+        self, x: Any, method: str | None = None, *, shares: Any = None, force: bool = False
+    ) -> "Model":
+        """A new model, fitted to unlabelled examples of one new domain.
+
+        Where that would be unsafe it returns this model, and warns with the reason. An adapted
+        model is adapted anew, from its trained state.
+
+        Args:
+            x: Examples of the new domain: at least 50, and 10 for each class.
+            method: `infomax`, the default; `centre`, the default of a model that was trained with
+                `centre=True`; or `prior`, where only the classes' shares have changed.
+            shares: The classes' shares in the new domain, by label or in the order of `classes`.
+                Without them, `infomax` and `centre` expect those of training.
+            force: Adapt even where the guard would decline.
+        """
+        raw = self._saved.spec.preprocessing.convert(x)
+        outcome = adapting.adapt(self._saved, raw, adapting.Request(method, shares, force))
+        if outcome.declined:
+            warnings.warn(str(outcome), stacklevel=3)
+            return self
+        return Model(outcome.model)
+
+    @property
+    def adaptation(self) -> dict[str, Any] | None:
+        """What it was adapted to, or None.
+
+        The keys are `method`, the number of `rows` that were used, their `source` if they had a
+        name, any `shares` that were given, whether it was `forced`, and the share of those rows'
+        predictions that `changed`.
+        """
+        return copy.deepcopy(self._saved.origin.get("adapted"))
 
     @python_api
     def calibrate(self, held_out: Any, y: Any = None, domains: Any = None) -> "Model":

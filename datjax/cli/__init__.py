@@ -8,6 +8,7 @@ import typer
 
 from datjax import __version__
 from datjax.cli import (
+    adapt,
     calibrate,
     data,
     explain,
@@ -36,6 +37,7 @@ app.command(cls=Command)(run.run)
 app.command(cls=Command)(report.report)
 app.command(cls=Command)(status.status)
 app.command(cls=Command)(predict.predict)
+app.command(cls=Command)(adapt.adapt)
 app.command(cls=Command)(score.score)
 app.command(cls=Command)(calibrate.calibrate)
 app.command(cls=Command)(export.export)

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from datjax.cli import choosing, flags
-from datjax.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +44,11 @@ def calibrate(
     from datjax.api.model import Model
     from datjax.files import user_path
     from datjax.inference import scoring, temperature
-    from datjax.reporting.outputs import output_file
+    from datjax.reporting.outputs import model_file
     from datjax.study import calibration
     from datjax.study.records import read_study
 
-    if (out := output_file(out)).suffix != ".safetensors":
-        raise UserError(f"--out is a model's file. Name it like {out.stem}.safetensors.")
+    out = model_file(out)
     options = flags.data_options(context.params)
     (model,) = choosing.open_models(context, location, trust)
     if calibration.is_study(held_out := user_path(held_out)):

@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from datjax.cli import choosing, flags
+from datjax.cli.adapt import Force, Shares, adapted
+from datjax.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,14 @@ def predict(
     format: Annotated[
         Format, typer.Option(case_sensitive=False, help="CSV and JSON give every probability.")
     ] = Format.TABLE,
+    adapt: Annotated[
+        flags.Text,
+        flags.flag(
+            "Adapting", "First adapt to these inputs, of one domain.", "infomax|centre|prior"
+        ),
+    ] = None,
+    shares: Shares = None,
+    force: Force = False,
     trust: choosing.Trust = False,
     algorithm: choosing.Algorithm = None,
     test_domain: choosing.TestDomain = None,
@@ -44,15 +54,21 @@ def predict(
     cache_dir: flags.CacheDir = None,
 ) -> None:
     """Label new data with a trained model."""
-    from datjax.inference.prediction import predict_files
+    from datjax.inference.prediction import watched_probabilities
     from datjax.reporting.predictions import Predictions, as_csv, as_json, as_table
 
+    adapting = adapt is not None and adapt.lower() != "none"
+    if (shares or force) and not adapting:
+        raise UserError("--shares and --force need --adapt.")
     options = flags.data_options(context.params)
     (model,) = choosing.open_models(context, location, trust)
-    names, shares = predict_files(model, inputs, options, log.warning)
+    names, raw = model.spec.preprocessing.read(inputs, options, log.warning)
+    if adapting:
+        model = adapted(model, raw, inputs, adapt, shares, force)
+    found = watched_probabilities(model, raw, log.warning)
 
     render = {Format.TABLE: as_table, Format.CSV: as_csv, Format.JSON: as_json}[format]
-    lines = render(Predictions(model.origin, model.spec.classes, names, shares))
+    lines = render(Predictions(model.origin, model.spec.classes, names, found))
     # UTF-8 whatever the locale; a file's name keeps its bytes even where they are no text.
     sys.stdout.buffer.writelines(line.encode(errors="surrogateescape") for line in lines)
     sys.stdout.buffer.flush()

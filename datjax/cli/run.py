@@ -30,7 +30,7 @@ def run(
     ] = None,
     data_dir: Annotated[Text, _study("Where the benchmarks' files are.", "DIR")] = None,
     algorithm: Annotated[
-        Texts, _study("Names, all, or FILE.py:NAME. Default: erm,dat.", "NAMES")
+        Texts, _study("Names, auto, all, or FILE.py:NAME. Default: erm,dat.", "NAMES")
     ] = None,
     test_domain: Annotated[
         Texts, _study("Held out in turn. Default: each.", "NAMES|each|none")
@@ -46,6 +46,10 @@ def run(
     seed: Annotated[Count, _study("Of the first trial.", "N")] = None,
     select: Annotated[Text, _study("The rule that chooses draw and checkpoint.", "RULE")] = None,
     metric: Annotated[Text, _study("Selects and is reported. Default: accuracy.", "NAME")] = None,
+    adapt: Annotated[
+        Texts, _study("Add rows adapted to the test domain's inputs.", "none,infomax,centre,prior")
+    ] = None,
+    baselines: Annotated[Texts, _study("Add scikit-learn's models.", "linear,trees")] = None,
     preset: Annotated[Text, _study("domainbed, oodbench or paper.", "NAME")] = None,
     from_: Annotated[
         Path | None, _study("Retrain what this study found best.", "DIR", "--from")

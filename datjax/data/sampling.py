@@ -22,6 +22,17 @@ class Sampler:
         picks = zip(self.rows, self.cumulative, np.stack(uniform, axis=1), strict=True)
         return np.stack([rows[np.searchsorted(ends, u)] for rows, ends, u in picks], axis=-1)
 
+    def with_copy(self, offset: int) -> "Sampler":
+        """Half of its draws are from a copy of the rows, which lies `offset` further on."""
+        rows = [np.concatenate([own, own + offset]) for own in self.rows]
+        cumulative = [np.concatenate([ends, 1 + ends]) / 2 for ends in self.cumulative]
+        return Sampler(rows, cumulative, self.batch_size, self.seed)
+
+    def class_shares(self, y: np.ndarray, classes: int) -> np.ndarray:
+        """How much of a batch each class makes up, on average."""
+        chances = np.concatenate([np.diff(ends, prepend=0) for ends in self.cumulative])
+        return np.bincount(y[np.concatenate(self.rows)], chances, classes) / len(self.rows)
+
 
 def make_sampler(
     rows: Sequence[np.ndarray], y: np.ndarray, batch_size: int, seed: int, balanced: bool

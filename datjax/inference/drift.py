@@ -112,8 +112,8 @@ def warning(model: SavedModel, raw: np.ndarray) -> str | None:
     return (
         "These inputs lie further from the training domains than those lie from each other, so "
         f"the predictions may be wrong: {some(list(map(account, drifted)))}."
-        + " model.drift(x) has the details."
-        * in_python()
+        + " Its adaptation may have made up for that." * bool(model.adaptation)
+        + " model.drift(x) has the details." * in_python()
     )
 
 

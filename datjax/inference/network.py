@@ -1,18 +1,16 @@
 """A saved model opened up: its parameters, and pure functions of its prepared inputs."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike
 
 from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
+from datjax.training.step import Weights
 
 
 class Network:
@@ -62,24 +60,9 @@ class Network:
             raise UserError(f"apply takes a tree like model.params, with the keys {keys}.")
 
     def _features(self, variables: dict[str, Any], raw: Any) -> Array:
-        """Whatever the algorithm's `predict` gets from the featurizer, so none needs a second."""
-        model, found = self._model, []
-        featurizer = model.spec.task().featurizer
-        inputs = model.trained_inputs(variables, self._form.apply(raw))
-
-        def tap(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            output, module = call(*args, **kwargs), context.module
-            outermost = type(module) is type(featurizer) and not module.path
-            if outermost and context.method_name == "__call__" and not module.is_initializing():
-                found.append(output)
-            return output
-
-        with nn.intercept_methods(tap):
-            model.trained_logits(variables, inputs)
-        if found and all(part.shape[0] == raw.shape[0] for part in found):
-            with suppress(jax.errors.UnexpectedTracerError):  # from within a `vmap` or a `jit`
-                return jnp.stack(found, axis=1).reshape(raw.shape[0], -1)
-        raise UserError(
-            f"{model.origin['method']} has no features, because its predict does not call the "
-            "featurizer directly on the batch. Apply your network to model.params instead."
-        )
+        model, trained = self._model, self._model.trained
+        given = model.spec.hparams(), Weights(variables["params"], variables["stats"])
+        rows = trained.up_to_cut(*given, model.trained_inputs(variables, self._form.apply(raw)))
+        rows = model.adaptation.move(rows) if model.adaptation else rows
+        found = rows if trained.on_features else trained.features(*given, rows)
+        return found.reshape(raw.shape[0], -1)

@@ -1,14 +1,13 @@
 """A saved model's logits and class probabilities, a batch at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from datjax.data.inputs import Paths, Warn
-from datjax.data.options import DataOptions
+from datjax.data.inputs import Warn
 from datjax.errors import UserError
 from datjax.inference import drift
 from datjax.inference.saved import SavedModel
@@ -72,15 +71,12 @@ def probabilities(
     return np.exp(log_probabilities(logits(model, raw, on_rows)))
 
 
-def predict_files(
-    model: SavedModel, paths: Paths, options: DataOptions, warn: Warn
-) -> tuple[Sequence[str], np.ndarray]:
-    """The name and the probabilities of each input that the files hold."""
-    names, raw = model.spec.preprocessing.read(paths, options, warn)
+def watched_probabilities(model: SavedModel, raw: np.ndarray, warn: Warn) -> np.ndarray:
+    """With progress, and with any reason to doubt them."""
     for caveat in filter(None, [batch_caveat(model), drift.warning(model, raw)]):
         warn(caveat)
     with counting("Predicting", len(raw)) as on_rows:
-        return names, probabilities(model, raw, on_rows)
+        return probabilities(model, raw, on_rows)
 
 
 def batch_caveat(model: SavedModel) -> str | None:

@@ -18,10 +18,12 @@ import safetensors.numpy
 from jax import Array
 
 from datjax import __version__
+from datjax.adaptation import Adaptation
 from datjax.algorithms.record import Algorithm, predict_logits
 from datjax.errors import UserError
 from datjax.files import FORMAT, check_format, replacing
 from datjax.inference.measures import Summary
+from datjax.inference.trained import Trained
 from datjax.phrases import some
 from datjax.plugins import Code, Object, Plugin
 from datjax.training.flatten import Arrays, from_arrays
@@ -30,12 +32,14 @@ from datjax.training.settings import FIRST_SETTINGS
 from datjax.training.step import Weights
 
 log = logging.getLogger(__name__)
+ADAPTATION = "adaptation"
 
 
 @dataclass(frozen=True, eq=False)
 class SavedModel:
     spec: ModelSpec
-    arrays: Arrays  # params/…, stats/…, a frozen model's backbone/…, any deltas, and summary/…
+    # params/…, stats/… and summary/…; any deltas, adaptation/…, and a frozen model's backbone/…
+    arrays: Arrays
     origin: dict[str, Any]  # data set, method, test domains, draw, trial, step and rule
     labels: Sequence[bool | int | float | str] | None = None  # the classes as `fit` was given them
     history: dict[str, list[float | None]] | None = None  # the run's evaluations, by column
@@ -52,17 +56,40 @@ class SavedModel:
     def algorithm(self) -> Algorithm:
         return find_algorithm(self.spec.algorithm)
 
+    def with_spec(self, **changes: Any) -> "SavedModel":
+        return dataclasses.replace(self, spec=self.spec.model_copy(update=changes))
+
+    @cached_property
+    def trained(self) -> Trained:
+        task = dataclasses.replace(self.spec.task(), whole_gradient=True)
+        on_pixels = (self.spec.feature_scaling or self.spec.preprocessing).pixels is not None
+        return Trained(self.algorithm.predict, task, on_features=on_pixels)
+
+    @cached_property
+    def weights(self) -> Weights:
+        """Of the trained part."""
+        state = jax.eval_shape(
+            lambda: self.algorithm.init(self.spec.task(), self.spec.hparams(), jax.random.key(0))
+        )
+        return Weights(**self._on_device(Weights(state.params, state.stats)._asdict()))
+
+    @cached_property
+    def adaptation(self) -> Adaptation | None:
+        if "adapted" not in self.origin:
+            return None
+        parts: Any = (self.arrays[f"{ADAPTATION}/{name}"] for name in Adaptation._fields)
+        return Adaptation(*parts)
+
     @cached_property
     def variables(self) -> dict[str, Any]:
         """The first argument of the pure functions below."""
-        spec = self.spec
-        state = jax.eval_shape(
-            lambda: self.algorithm.init(spec.task(), spec.hparams(), jax.random.key(0))
-        )
-        like = Weights(state.params, state.stats)._asdict()
+        spec, frozen = self.spec, {}
         if spec.feature_scaling:
             backbone = find_featurizer(spec.model, spec.settings)
-            like["backbone"] = variable_shapes(backbone, spec.preprocessing.input_shape)
+            frozen["backbone"] = variable_shapes(backbone, spec.preprocessing.input_shape)
+        return self.weights._asdict() | self._on_device(frozen)
+
+    def _on_device(self, like: dict[str, Any]) -> dict[str, Any]:
         with jax.ensure_compile_time_eval():  # the first use may be under a caller's `jit`
             return jax.device_put(from_arrays(self.arrays, like))
 
@@ -84,10 +111,12 @@ class SavedModel:
         return spec.feature_scaling.standardise(features)
 
     def trained_logits(self, variables: dict[str, Any], inputs: Array) -> Array:
-        task, hp = dataclasses.replace(self.spec.task(), whole_gradient=True), self.spec.hparams()
-        with jax.default_matmul_precision("highest"):
-            out = self.algorithm.predict(task, hp, variables["params"], variables["stats"], inputs)
-        return out / self.spec.temperature
+        trained, temperature = self.trained, self.spec.temperature
+        given = self.spec.hparams(), Weights(variables["params"], variables["stats"])
+        if not self.adaptation:
+            return trained.logits(*given, inputs) / temperature
+        rows = trained.up_to_cut(*given, inputs)
+        return self.adaptation.apply(lambda x: trained.from_cut(*given, x) / temperature, rows)
 
     def apply(self, variables: dict[str, Any], x: Array) -> Array:
         """The logits of preprocessed inputs, in their precision."""
@@ -106,14 +135,20 @@ class SavedModel:
         domains = some(self.spec.training_domains) + (f" without {held_out}" if held_out else "")
         return (
             f"{origin['method']}, trained on {domains} (draw {origin['draw']}, "
-            f"trial {origin['trial']}, step {origin['step']})"
+            f"trial {origin['trial']}, step {origin['step']}){self._adapted_to()}"
         )
+
+    def _adapted_to(self) -> str:
+        if not (adapted := self.origin.get("adapted")):
+            return ""
+        rows = f"{adapted['rows']:,} rows" + f" of {adapted['source']}" * bool(adapted["source"])
+        return f", adapted by {adapted['method']} to {rows}"
 
 
 def without_needless_code(model: SavedModel) -> SavedModel:
     """A user's algorithm that predicts as ERM does is not needed to use its model."""
     if isinstance(model.spec.algorithm, Code) and model.algorithm.predict is predict_logits:
-        return dataclasses.replace(model, spec=model.spec.model_copy(update={"algorithm": "erm"}))
+        return model.with_spec(algorithm="erm")
     return model
 
 
@@ -142,7 +177,7 @@ def read_model(path: Path, trust: bool = False, objects: Sequence[Object] = ()) 
                 f"{path} needs the Python code of {' and '.join(p.file_name for p in code)}, which "
                 "it holds. If you trust its author, pass --trust."
             )
-        model.variables, model.summary  # noqa: B018 (finds missing arrays now)
+        model.variables, model.summary, model.adaptation  # noqa: B018 (finds missing arrays now)
     except UserError:
         raise
     except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:

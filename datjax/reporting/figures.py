@@ -91,7 +91,8 @@ def pictures(report: Report) -> list[Picture]:
             for kind, about, draw, algorithm in _drawings(report, board):
                 if figure := draw():
                     figure.savefig(png := io.BytesIO(), format="png")
-                    parts = board.name, board.kind != "held-out" and board.kind, kind, algorithm
+                    which = board.kind != "held-out" and board.kind, board.adapted and "adapted"
+                    parts = board.name, *which, kind, algorithm
                     name = "_".join(slug(part) for part in parts if part)
                     found.append(Picture(f"{name}.png", about, png.getvalue()))
     return found
@@ -103,9 +104,12 @@ def one_figure(report: Report, kind: str, algorithm: str | None, data: str | Non
     if data is None and len(names) > 1:
         raise UserError(f"This study has several data sets. Choose with {option('data', *names)}.")
     name = choose(data, names, "data set") if data else names[0]
-    board = next(board for board in report.boards if board.name == name)
+    boards = [board for board in report.boards if board.name == name]
+    board = boards[0]
     if algorithm:
-        label = choose(algorithm, [row.label for row in board.rows], "algorithm")
+        places = {row.label: one for one in reversed(boards) for row in one.rows}
+        label = choose(algorithm, places, "algorithm")
+        board = places[label]
         board = dataclasses.replace(board, rows=[row for row in board.rows if row.label == label])
     with styled():
         drawn = {one.algorithm: one.draw() for one in _drawings(report, board) if one.kind == kind}
@@ -122,6 +126,7 @@ def _drawings(report: Report, board: Leaderboard) -> Iterator[Drawing]:
     if rows and board.kind != "final":
         about = f"{title(board)}: the mean and its standard error, with a tick for each trial."
         yield Drawing("domains", about, partial(by_domain, board, rows, report.ddof))
+    rows = [row for row in rows if not (row.method and row.method.derived)]  # those have no steps
     if rows:
         about = f"{title(board)}: the chosen runs, a line for each trial; a dot is the chosen step."
         yield Drawing("curves", about, partial(curves, board, rows))

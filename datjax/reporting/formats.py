@@ -105,7 +105,7 @@ def _write_settings(report: Report, folder: Path) -> None:
     import tomli_w
 
     folder.mkdir(parents=True, exist_ok=True)
-    chosen = list(report.chosen())
+    chosen = [c for c in report.chosen() if not report.study.spec.method(c[2].result.run).derived]
     for board, _, one in chosen:
         config = rerun_config(report.study, one.result, board.rule)
         write_file(folder / f"{one.result.run.name}.toml", tomli_w.dumps(config).encode())

@@ -18,6 +18,14 @@ def output_file(out: Path) -> Path:
     return out
 
 
+def model_file(out: Path) -> Path:
+    """For a model that is made from another. Outside a study, it may have a run's model's name."""
+    out = user_path(out)
+    if out.suffix != ".safetensors":
+        raise UserError(f"--out is a model's file. Name it like {out.stem}.safetensors.")
+    return output_file(out) if out.is_dir() or out.with_name(RECORDS).exists() else out
+
+
 def write_file(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:

@@ -41,6 +41,8 @@ def published(board: Leaderboard, row: Row) -> list[Published]:
     """The paper's rows for `row`: those under the same rule if there are any, each figure once."""
     if not (row.method and board.dataset.benchmark and board.name in _paper()["protocols"]):
         return []
+    if row.method.derived:
+        return []
     if board.metric.lower_is_better:  # the paper's accuracies would only mislead beside these
         return []
     rows = list(_ablations(board, row.method)) or list(_tables(board, row.method))

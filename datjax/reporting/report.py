@@ -27,7 +27,14 @@ class Report:
         return [result for result in self.study.results if result.status not in ("done", "pruned")]
 
     def baseline_row(self, board: Leaderboard) -> Row | None:
-        rows = board.rows if board.kind != "final" else []
+        """An adapted board's may be among the rows that were not adapted."""
+        rows = [
+            row
+            for other in self.boards
+            if (other.name, other.kind, *other.columns) == (board.name, board.kind, *board.columns)
+            if board.kind != "final" and other.adapted <= board.adapted
+            for row in other.rows
+        ]
         return next((row for row in rows if row.label == self.baseline), None)
 
     def chosen(self) -> Iterator[tuple[Leaderboard, Cell, Chosen]]:
@@ -40,7 +47,7 @@ class Report:
         by_kind = defaultdict(list)
         for board in sorted(self.boards, key=lambda board: board.dataset.shift or "~"):
             if board.kind != "final":
-                by_kind[board.kind, board.dataset.metric].append(board)
+                by_kind[board.kind, board.dataset.metric, board.adapted].append(board)
         return [group for _, group in sorted(by_kind.items()) if len(group) > 1]
 
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from datjax.errors import UserError
@@ -75,6 +75,7 @@ class Leaderboard:
     columns: dict[str, Run]  # for each domain, a run that shows the roles of all the domains
     rows: list[Row]
     trivial: Row | None  # the majority class, or else chance
+    adapted: bool = False  # its methods have seen the test domain's inputs, so they stand apart
 
     @property
     def metric(self) -> Metric:
@@ -91,13 +92,15 @@ def boards(study: StoredStudy, rule: Rule | None = None) -> list[Leaderboard]:
     """Under `rule`, or else each data set's own."""
     by_board = defaultdict(list)
     for result in study.results:
-        if result.run.kind != "pair":
-            by_board[result.run.dataset, kind_of(result.run)].append(result)
+        run, method = result.run, study.spec.method(result.run)
+        if run.kind != "pair" and not (method.is_auxiliary and run.test_envs):
+            by_board[run.dataset, kind_of(run), method.is_adapted].append(result)
     return [
-        _board(study, name, kind, rule, by_board[name, kind])
+        _board(study, name, kind, rule, by_board[name, kind, adapted])
         for kind in KINDS
         for name in study.spec.datasets
-        if (name, kind) in by_board
+        for adapted in (False, True)
+        if (name, kind, adapted) in by_board
     ]
 
 
@@ -198,7 +201,24 @@ def _board(
     ]
     trivial = _trivial_row(rows, lambda one: trivial_score(one.result, *where(one), metric), metric)
     columns = {titles[place]: run for place, run in places.items()}
-    return Leaderboard(name, dataset, kind, rule, columns, rows, trivial)
+    adapted = study.spec.method(results[0].run).is_adapted
+    return Leaderboard(name, dataset, kind, rule, columns, rows, trivial, adapted)
+
+
+def on_other_rows(cell: Cell, metric: str) -> dict[int, float]:
+    """An adapted cell's scores on the rows of its test domains that it was not adapted to."""
+    if cell.parts:
+        parts = [replace(part, scores=on_other_rows(part, metric)) for part in cell.parts]
+        return _average(parts).scores
+    split = [one for one in cell.chosen if not one.result.run.val_envs]
+    return _by_trial(
+        split, lambda one: mean_score(one.record, one.result.run.test_envs, "out", metric), metric
+    )
+
+
+def declined(cell: Cell) -> list[str]:
+    """The guard's reason, each time that it left a model of an adapted cell unchanged."""
+    return [why for one in cell.chosen for why in one.result.outcome["declined"].values()]
 
 
 def on_one_domain(cell: Cell, env: int, metric: str) -> dict[int, float]:

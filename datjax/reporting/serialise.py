@@ -10,7 +10,16 @@ from datjax.reporting import audits, published
 from datjax.reporting.differences import budget_warning, difference
 from datjax.reporting.document import inert
 from datjax.reporting.report import Report, overall, rows_across
-from datjax.reporting.scores import Cell, Leaderboard, Row, estimate, names, on_one_domain
+from datjax.reporting.scores import (
+    Cell,
+    Leaderboard,
+    Row,
+    declined,
+    estimate,
+    names,
+    on_one_domain,
+    on_other_rows,
+)
 from datjax.reporting.status import run_data
 
 CSV_COLUMNS = (
@@ -41,6 +50,7 @@ def as_json(report: Report) -> str:
 def as_csv(report: Report) -> str:
     extra = ["baseline", "difference", "difference_low", "difference_high"] * bool(report.baseline)
     extra += ["paper", "paper_stderr", "paper_source"] * report.against_paper
+    extra += ["adapted", "other_rows", "declined"] * any(board.adapted for board in report.boards)
     text = io.StringIO()
     writer = csv.DictWriter(
         text, [*CSV_COLUMNS, *extra, "warnings"], extrasaction="ignore", lineterminator="\n"
@@ -79,7 +89,11 @@ def _cell(report: Report, board: Leaderboard, row: Row, column: int) -> dict[str
         "by_trial": cell.scores,
         "majority": estimate(_at(board.trivial, column).scores).mean if board.trivial else None,
         "warnings": audits.warnings(board, cell),
+        "adapted": board.adapted,
     }
+    if board.adapted:
+        content["other_rows"] = estimate(on_other_rows(cell, dataset.metric)).mean
+        content["declined"] = len(declined(cell))
     if cell.parts:
         worst = board.worst(row)
         content["worst"] = worst and {"domain": worst.domain, "mean": estimate(worst.scores).mean}
@@ -119,6 +133,7 @@ def _overall(report: Report) -> Iterator[dict[str, Any]]:
             yield {
                 "algorithm": label,
                 "kind": group[0].kind,
+                "adapted": group[0].adapted,
                 "shifts": {board.name: board.dataset.shift for board in group},
                 "mean": overall(rows),
             }

@@ -1,7 +1,7 @@
 """A report's tables."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from datjax.metrics import PER_CENT, Metric, Unit
@@ -10,12 +10,21 @@ from datjax.reporting import audits, published
 from datjax.reporting.differences import Difference, budget_warning, difference
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.report import Report, is_flagged, overall, rows_across, searched
-from datjax.reporting.scores import Cell, Leaderboard, Row, estimate, on_one_domain
+from datjax.reporting.scores import (
+    Cell,
+    Leaderboard,
+    Row,
+    declined,
+    estimate,
+    on_one_domain,
+    on_other_rows,
+)
 from datjax.reporting.status import troubles
 from datjax.study.selection import Chosen
 from datjax.terms import spoken
 
 MISSING = Entry("–")
+SEEN = "These models have seen the test domain's inputs, though not its labels."
 PLACES = 12  # that one warning names; the table flags them all
 
 
@@ -23,7 +32,7 @@ def summary_tables(report: Report) -> list[Table]:
     tables = []
     for board in report.boards:
         tables.append(_scores(report, board))
-        if (baseline := report.baseline_row(board)) and len(board.rows) > 1:
+        if (baseline := report.baseline_row(board)) and board.rows != [baseline]:
             tables.append(_differences(board, baseline))
     tables += [_across(report, group) for group in report.comparable_boards()]
     if gaps := troubles(report.study):
@@ -48,7 +57,7 @@ def detail_tables(report: Report) -> Iterator[Table]:
 
 def title(board: Leaderboard) -> str:
     kinds = {"held-out": "", "single-source": ", single source", "final": ", final model"}
-    return board.name + kinds[board.kind]
+    return board.name + kinds[board.kind] + ", adapted" * board.adapted
 
 
 def number(value: object) -> str:
@@ -69,9 +78,11 @@ def _scores(report: Report, board: Leaderboard) -> Table:
         ]
         worst = [_mean(unit, board.worst(row))] if several else []
         lines.append(Line(row.label, [*entries, *worst]))
+        if board.adapted:
+            lines.append(_other_rows(report, board, row))
         if report.against_paper:
             lines += _published_lines(board, row)
-    if trivial := board.trivial:
+    if (trivial := board.trivial) and not board.adapted:
         cells = [*trivial.shown, *([board.worst(trivial)] if several else [])]
         lines.append(Line(trivial.label, [_mean(unit, cell) for cell in cells], aside=True))
 
@@ -82,7 +93,7 @@ def _scores(report: Report, board: Leaderboard) -> Table:
     if report.study.spec.strategy == "halving":
         caption += " · halving"
         notes += _halving_notes(board)
-    if report.against_paper:
+    if report.against_paper and not board.adapted:
         notes += _protocol_notes(board)
     return Table(title(board), caption, header, lines, warnings=_warnings(board), notes=notes)
 
@@ -129,6 +140,8 @@ def _warnings(board: Leaderboard) -> list[str]:
 def _notes(board: Leaderboard) -> Iterator[str]:
     if board.kind == "final":
         yield "A final model trains on every domain, so it has no test score."
+    if board.adapted:
+        yield from _adapted_notes(board)
     untrained = [
         f"{row.label} ({count} of {len(row.average.chosen)})"
         for row in board.rows
@@ -138,6 +151,30 @@ def _notes(board: Leaderboard) -> Iterator[str]:
         yield f"Models chosen at step 0, before they could learn: {', '.join(untrained)}."
     if board.rule == "oracle":
         yield "The oracle chooses on the test domain, so its scores are optimistic."
+
+
+def _other_rows(report: Report, board: Leaderboard, row: Row) -> Line:
+    scores = (on_other_rows(cell, board.dataset.metric) for cell in row.shown)
+    entries = [_entry(board.metric.unit, found, report.ddof) for found in scores]
+    worst = [Entry()] if len(board.columns) > 1 else []
+    return Line("other rows", [*entries, *worst], aside=True, indented=True)
+
+
+def _adapted_notes(board: Leaderboard) -> Iterator[str]:
+    yield (
+        f"{SEEN} Each is scored on the rows that it was adapted to, and below that on the "
+        "domain's other rows."
+    )
+    if board.rule != board.dataset.rule:
+        yield f"Only the models of the study's own rule, {board.dataset.rule}, were adapted."
+    for row in board.rows:
+        places = defaultdict(list)
+        for cell in row.cells:
+            for reason, count in Counter(declined(cell)).items():
+                times = f" ({count} of {len(cell.chosen)})" * (count < len(cell.chosen))
+                places[reason].append(cell.domain + times)
+        for reason, found in places.items():
+            yield f"{row.label} declined on {some(found, PLACES)}: {reason}."
 
 
 def _halving_notes(board: Leaderboard) -> Iterator[str]:
@@ -246,13 +283,13 @@ def _across(report: Report, group: Sequence[Leaderboard]) -> Table:
     flagged = any(entry.flagged for line in lines for entry in line.entries)
     shifts = [board.dataset.shift or "" for board in group]
     return Table(
-        "All data sets" + (", single source" if group[0].kind == "single-source" else ""),
+        "All data sets" + title(group[0]).removeprefix(group[0].name),
         f"average {metric.heading}{' by kind of shift' * any(shifts)} · {_trials(group)}",
         ["algorithm", *(board.name for board in group), "average"],
         lines,
         groups=[*shifts, ""] if any(shifts) else (),
         warnings=["See the warnings under that data set's table."] if flagged else [],
-        notes=[f"Rules: {rules}."],
+        notes=[f"Rules: {rules}.", *[SEEN] * group[0].adapted],
     )
 
 

@@ -30,6 +30,7 @@ def held_out_losses(study: StoredStudy, model: SavedModel) -> dict[str, Losses]:
         result
         for result in study.results
         if result.status == "done" and result.run.kind == "held-out" and result.run.test_envs
+        if not study.spec.method(result.run).derived
     ]
     if not runs:
         raise UserError(f"{study.folder} has no finished run that held a domain out.")

@@ -45,7 +45,7 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
     path = user_path(path)
     archives.check_unpacked(path, "a model")
     if not (path / FILE_NAME).exists():
-        file = _in_run(path) if path.is_dir() else path
+        file = model_of_run(path) if path.is_dir() else path
         if not file.exists():
             raise UserError(f"There is no study, run or model {path}.")
         if said := [_flag(name) for name, value in wanted._asdict().items() if value is not None]:
@@ -53,7 +53,7 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
         return [file]
 
     study = read_study(path)
-    runs = (run for run in study.spec.runs if run.kind != "pair")
+    runs = (run for run in study.spec.runs if run.kind != "pair" and _has_model(study.spec, run))
     places = {place: _marks(study.spec, place) for place in dict.fromkeys(map(search_of, runs))}
     for name, value in wanted._asdict().items():
         if value is not None:
@@ -67,6 +67,12 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
             }
     _check_decided(path, list(places.values()), free=["algorithm"] * several)
     return [_selected(study, place) for place in places]
+
+
+def _has_model(spec: StudySpec, run: Run) -> bool:
+    """A baseline is only scored, and a model that is adapted to several domains is several."""
+    method = spec.method(run)
+    return not method.derived or (method.is_adapted and len(run.test_envs) == 1)
 
 
 def _flag(name: str) -> str:
@@ -104,10 +110,10 @@ def _selected(study: StoredStudy, place: Run) -> Path:
         raise _absence(candidates[0].folder)
     if pending := sum(candidate.status not in FINAL for candidate in candidates):
         log.warning("%d of this model's %d draws are not finished.", pending, len(candidates))
-    return _in_run(winners[0].folder)
+    return model_of_run(winners[0].folder)
 
 
-def _in_run(folder: Path) -> Path:
+def model_of_run(folder: Path) -> Path:
     if (folder / MODEL).exists():
         return folder / MODEL
     if any((folder / name).exists() for name in (RECORDS, STOPPED)):

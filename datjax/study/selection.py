@@ -91,7 +91,13 @@ def best_checkpoint(
 ) -> Chosen | None:
     """Of one finished run."""
     run, finished = result.run, [pair for pair in pairs if pair.status == "done"]
-    best = result.status == "done" and best_record(rule, dataset, run, result.records, finished)
+    if result.status != "done":
+        return None
+    if "validation" in result.outcome:  # a derived run, whose model was chosen before it began
+        holds = result.outcome.get("rule", rule) == rule
+        best = (result.records[-1], result.outcome["validation"]) if holds else None
+    else:
+        best = best_record(rule, dataset, run, result.records, finished)
     if not best:
         return None
     return Chosen(result, *best, mean_score(best[0], run.test_envs, "in", dataset.metric))

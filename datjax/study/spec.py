@@ -19,6 +19,8 @@ FILE_NAME = "study.json"
 
 Rule = Literal["training-domain", "leave-one-out", "oracle", "ood-validation", "last"]
 Strategy = Literal["random", "halving"]
+Adapter = Literal["infomax", "centre", "prior"]
+Baseline = Literal["linear", "trees"]
 
 
 class Frozen(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -52,6 +54,18 @@ class Method(Frozen, frozen=True):
     follows: dict[str, str] = {}  # settings that take the value of one on the grid
     few: dict[str, tuple[Value, ...]] = {}  # drawn in place of a static setting's whole range
     given: tuple[str, ...] = ()  # what the user or a preset chose, as NAME.default or NAME.search
+    derived: Adapter | Baseline | None = None  # what makes its runs, if the engine does not
+    source: str | None = None  # the label of the method that it adapts, or is the centred form of
+
+    @property
+    def is_adapted(self) -> bool:
+        """It has seen the test domain's inputs."""
+        return bool(self.derived and self.source)
+
+    @property
+    def is_auxiliary(self) -> bool:
+        """It is trained only to be adapted."""
+        return bool(self.source and not self.derived)
 
     @property
     def grid_size(self) -> int:

@@ -33,6 +33,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     classes: tuple[str, ...]
     training_domains: tuple[str, ...]
     domain_size: int
+    class_shares: tuple[float, ...] | None = None  # of the training batches; format 1 has none
     temperature: pydantic.PositiveFloat = 1.0  # divides a saved model's logits
 
     def hparams(self) -> HParams:

@@ -30,6 +30,8 @@ class RunSettings:
     augment: Literal["none", "domainbed", "jigen"] = hparam("none")
     balance: Literal["none", "classes"] = hparam("none")
     average: Literal["none", "ema", "swad"] = hparam("none")
+    centre: bool = hparam(False)  # also train on each domain standardised by its own rows
+    rehearse: bool = hparam(False)  # find out on held-out training domains whether infomax helps
     swad_tolerance: float = hparam(0.3)
     precision: Precision = hparam("auto")
     run_seed: int | None = hparam(None)  # in place of the one that DomainBed's rule gives

@@ -17,7 +17,7 @@ def test_status_counts_the_runs_and_names_those_in_trouble(datjax, tmp_path):
     assert "dat, test b, draw 0, trial 0: diverged at step 130: it [b]diverged" in printed
     assert "dat, test b, draw 4, trial 0: running at step 100" in printed
     counts = {"done": 3, "running": 1, "interrupted": 0, "waiting": 2, "diverged": 1, "failed": 1}
-    assert data["counts"] == counts
+    assert data["counts"] == counts | {"pruned": 0}
     assert data["runs"][4] == {
         "dataset": "toy",
         "algorithm": "dat",

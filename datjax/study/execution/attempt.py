@@ -19,6 +19,7 @@ from datjax.metrics import METRICS
 from datjax.progress import counting, duration
 from datjax.study import records, selection
 from datjax.study.calibration import LOSSES
+from datjax.study.execution.deriving import derive
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.keeping import discard_beaten, keep_model
 from datjax.study.records import CHECKPOINTS, DONE, RECORDS, STOPPED, Record, Result
@@ -44,7 +45,10 @@ def train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> Fail
         leftover.unlink(missing_ok=True)
     hosts.from_leader({"run": run.model_dump_json(), "until": until})
     try:
-        _train(study, builder, run, until)
+        if builder.spec.method(run).derived:
+            derive(study, builder, run)
+        else:
+            _train(study, builder, run, until)
         return None
     except Diverged as error:
         log.warning("%s diverged: %s", name, error)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Iterator, Sequence
 
 import chex
@@ -16,10 +17,12 @@ from datjax.data.preprocessing import ArrayPreprocessing
 from datjax.errors import UserError
 from datjax.plugins import Code, failure
 from datjax.settings import fill
+from datjax.study.execution.baselines import MOST_INPUTS
 from datjax.study.execution.jobs import JobBuilder, pretrained
 from datjax.study.planning.plan import Plan
-from datjax.study.spec import Dataset, Run, StudySpec
+from datjax.study.spec import Dataset, Method, Run, StudySpec
 from datjax.terms import option, spoken
+from datjax.training import hosts
 from datjax.training.model_spec import ModelSpec, find_algorithm
 from datjax.training.settings import RunSettings
 
@@ -46,6 +49,7 @@ def checked(plan: Plan, builder: JobBuilder) -> StudySpec:
         pretrained(model_spec)
         warnings += _settings_warnings(builder, model_spec, datasets[name])
         try:
+            _check_adapting(builder, model_spec, spec.method(runs[0]))
             warnings += _algorithm_warnings(builder, model_spec, runs)
         except UserError as reason:
             if label not in plan.optional:
@@ -103,6 +107,24 @@ def _settings_warnings(
         weights, rate = str(model_spec.settings.get("weights")), model_spec.hparams().lr
         if weights.endswith(recipe) and not settings.frozen and not low <= rate <= high:
             yield f"The weights {weights} want a rate from {low:g} to {high:g}, not {rate:g}."
+
+
+def _check_adapting(builder: JobBuilder, model_spec: ModelSpec, method: Method) -> None:
+    settings, inputs = fill(RunSettings, model_spec.settings), model_spec.preprocessing
+    on_pixels, size = inputs.pixels and not settings.frozen, math.prod(inputs.input_shape)
+    if (method.derived or settings.rehearse) and hosts.several():
+        raise UserError(
+            "--distributed only trains. Add --adapt and --baselines in a second command without "
+            "it, and set rehearse=false."
+        )
+    if method.is_adapted and builder.machine.keep == "none":
+        raise UserError(f"it needs the trained models. Leave out {option('keep', 'none')}.")
+    if settings.centre and on_pixels:
+        raise UserError("centre needs a table, arrays or frozen features, and not pixels.")
+    if settings.centre and inputs.numeric == 0:
+        raise UserError("centre moves numbers, and the table has only categories.")
+    if method.derived and not method.is_adapted and on_pixels and size > MOST_INPUTS:
+        raise UserError(f"an image has {size:,} numbers, above {MOST_INPUTS:,}. Use --frozen.")
 
 
 def _algorithm_warnings(

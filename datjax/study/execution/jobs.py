@@ -20,6 +20,7 @@ from datjax.data.sampling import make_sampler
 from datjax.data.sources import Source, find_source
 from datjax.data.splits import Split, split_domain
 from datjax.errors import UserError
+from datjax.inference.adapting import movable
 from datjax.inference.drift import summarise
 from datjax.plugins import Code
 from datjax.progress import counting
@@ -29,6 +30,7 @@ from datjax.study.execution.precision import resolved
 from datjax.study.planning.spaces import DataSettings
 from datjax.study.spec import Run, StudySpec
 from datjax.timing import phase
+from datjax.training.centring import with_centred_copy
 from datjax.training.flatten import Arrays
 from datjax.training.frozen import cached_features
 from datjax.training.loader import Examples, Loader
@@ -83,6 +85,10 @@ class JobBuilder:
             self._latest.pop(what, None)  # frees its memory before the new one takes any
             self._latest[what] = key, make()
         return self._latest[what][1]
+
+    def forget(self) -> None:
+        """Frees the data, while other processes do the work."""
+        self._latest.clear()
 
     def options(self, run: Run) -> DataOptions:
         given = self.spec.datasets[run.dataset].options | {
@@ -194,14 +200,23 @@ class JobBuilder:
             model_spec = model_spec.model_copy(update={"feature_scaling": scaling})
         inputs = model_spec.feature_scaling or model_spec.preprocessing
         hp, settings = model_spec.hparams(), fill(RunSettings, model_spec.settings)
+        seed, balanced = self.seed(run), settings.balance == "classes"
+        sampler = make_sampler(rows, data.y, hp.batch_size, seed, balanced)
+        shares = sampler.class_shares(data.y, len(data.classes))
+        model_spec = model_spec.model_copy(update={"class_shares": tuple(shares.tolist())})
+
+        def loader() -> Loader:
+            examples = _prepared(data, inputs)
+            if settings.centre:
+                examples = with_centred_copy(examples, rows, shares, movable(model_spec.task()))
+            return Loader(examples, self.placement, self.machine.stream)
+
         job = Job(
             program=self._program(model_spec, hp, settings),
             hp=hp,
             settings=settings,
-            loader=self._remember("loader", (data, inputs), lambda: self._loader(data, inputs)),
-            sampler=make_sampler(
-                rows, data.y, hp.batch_size, self.seed(run), settings.balance == "classes"
-            ),
+            loader=self._remember("loader", (data, inputs, settings.centre and run), loader),
+            sampler=sampler.with_copy(len(data.y)) if settings.centre else sampler,
             splits={
                 env: Split(*(part[: settings.eval_limit] for part in split))
                 for env, split in self.splits(run).items()
@@ -212,12 +227,6 @@ class JobBuilder:
             steps_per_call=self.machine.steps_per_call,
         )
         return job, model_spec
-
-    def _loader(self, data: DomainData, inputs: Preprocessing) -> Loader:
-        """What was fitted is applied here, so that it is no part of the compiled step."""
-        x = data.x if inputs.pixels else np.asarray(inputs.apply(data.x, np))
-        aspect = np.ones(len(x), np.float32) if data.aspect is None else data.aspect
-        return Loader(Examples(x, data.y, aspect), self.placement, self.machine.stream)
 
     def _features(self, run: Run, model_spec: ModelSpec) -> DomainData:
         data, options = self.data(run), self.options(run)
@@ -242,6 +251,13 @@ class JobBuilder:
                 return dataclasses.replace(data, x=cached_features(*given, on_rows))
 
         return self._remember("features", (data, backbone, model_spec.settings["weights"]), compute)
+
+
+def _prepared(data: DomainData, inputs: Preprocessing) -> Examples:
+    """What was fitted is applied here, so that it is no part of the compiled step."""
+    x = data.x if inputs.pixels else np.asarray(inputs.apply(data.x, np))
+    aspect = np.ones(len(x), np.float32) if data.aspect is None else data.aspect
+    return Examples(x, data.y, aspect)
 
 
 def pretrained(model_spec: ModelSpec) -> dict[str, Any] | None:

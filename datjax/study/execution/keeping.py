@@ -1,11 +1,13 @@
 """Which runs' models stay on disk."""
 
 from pathlib import Path
+from typing import Any
 
 from datjax.data.labelled import roles_in
 from datjax.inference.saved import SavedModel, without_needless_code, write_model
 from datjax.study import records, selection
 from datjax.study.execution.jobs import JobBuilder, pretrained
+from datjax.study.execution.rehearsal import rehearse
 from datjax.study.history import by_column
 from datjax.study.records import MODEL, StoredStudy
 from datjax.study.spec import Run, StudySpec
@@ -20,7 +22,7 @@ def keep_model(
     if builder.machine.keep == "none" or not training.best:
         return
     dataset = builder.spec.datasets[run.dataset]
-    origin = {
+    origin: dict[str, Any] = {
         "dataset": run.dataset,
         "method": run.method,
         "test_domains": [dataset.domains[env] for env in run.test_envs],
@@ -29,6 +31,9 @@ def keep_model(
         "step": training.progress.best_step,
         "rule": dataset.rule,
     }
+    if training.job.settings.rehearse:
+        training.save()  # so that a stop in the rehearsal loses none of the run
+        origin["rehearsal"] = rehearse(builder, run)
     frozen = {"backbone": pretrained(model_spec)} if model_spec.feature_scaling else {}
     history = by_column(training.progress.records, dataset.domains)
     arrays = training.best | to_arrays(frozen) | builder.summary(run, model_spec.preprocessing)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import jax
 
 from datjax.errors import UserError
 from datjax.progress import counting
-from datjax.study.execution import launch_hosts, launch_local
+from datjax.study.execution import deriving, launch_hosts, launch_local
 from datjax.study.execution.assignment import Assignment
 from datjax.study.execution.capacity import cpu_workers
 from datjax.study.execution.checks import check_devices, checked
@@ -58,18 +59,29 @@ def run_study(plan: Plan, folder: Path, machine: Machine, began: float | None = 
         launcher = launcher or _on_cores(builder, missing)
         where = launcher.where if launcher else f"on {builder.placement}"
         log.info("%d of %d runs to train %s, in %s", len(missing), len(runs), where, folder)
-        if not launcher:
-            _train_here(folder, builder, runs, missing, began)
-        elif missing:
-            del builder
-            assignment = Assignment(
-                study=folder.absolute(), machine=machine, runs=missing, since=began
-            )
-            launcher.launch(assignment)
-            _check_ended(folder, missing)
+        trained = [run for run in runs if not builder.spec.method(run).derived]
+        of_workers = Counter(_work(folder, builder, trained, launcher, began))
+        if derived := deriving.due(folder, builder.spec, runs):
+            of_workers.update(_work(folder, builder, derived, launcher, time.time()))
     if missing:
-        log.info("%s", summary(assignment.mean_seconds(time.time()) if launcher else seconds))
+        log.info("%s", summary(of_workers if launcher else seconds))
     return [run for run in runs if read_status(folder / run.name)[0] == "failed"]
+
+
+def _work(
+    folder: Path, builder: JobBuilder, runs: Sequence[Run], launcher: Launcher | None, since: float
+) -> dict[str, float]:
+    """Ends these runs, and returns the mean seconds that any workers spent on each phase."""
+    missing = tuple(unfinished(folder, runs))
+    if not launcher:
+        _train_here(folder, builder, runs, missing, since)
+    if not (launcher and missing):
+        return {}
+    builder.forget()
+    work = Assignment(study=folder.absolute(), machine=builder.machine, runs=missing, since=since)
+    launcher.launch(work)
+    _check_ended(folder, missing)
+    return work.mean_seconds(time.time())
 
 
 def _within_reach(plan: Plan, machine: Machine) -> Machine:

@@ -14,7 +14,7 @@ from datjax.files import user_path
 from datjax.metrics import METRICS
 from datjax.plugins import is_code
 from datjax.settings import Distribution
-from datjax.study.spec import Rule, Strategy
+from datjax.study.spec import Adapter, Baseline, Rule, Strategy
 
 PRESETS = Path(__file__).parent / "presets"
 # Settings that have a flag, and so may also stand at the top of a file.
@@ -67,6 +67,14 @@ def _distribution(value: Any) -> Distribution:
 
 def _one_of(choices: Iterable[str], kind: str) -> BeforeValidator:
     return BeforeValidator(lambda name: choose(str(name), choices, kind))
+
+
+def _some_of(choices: Any, kind: str) -> BeforeValidator:
+    def chosen(value: Any) -> list[str]:
+        typed = (part for name in _names(value) for part in str(name).split(","))
+        return list(dict.fromkeys(choose(name.strip(), choices, kind) for name in typed))
+
+    return BeforeValidator(chosen)
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
@@ -142,6 +150,10 @@ class Config(Layer, frozen=True):
     metric: Annotated[str, _one_of(METRICS, "metric")] | None = None
     draws: Annotated[int, Field(ge=1, le=10_000)] | None = None
     strategy: Annotated[Strategy, _one_of(get_args(Strategy), "strategy")] | None = None
+    adapt: Annotated[tuple[str, ...], _some_of(("none", *get_args(Adapter)), "method")] | None = (
+        None
+    )
+    baselines: Annotated[tuple[str, ...], _some_of(get_args(Baseline), "baseline")] | None = None
     trials: Annotated[int, Field(ge=1, le=1000)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 

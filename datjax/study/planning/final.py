@@ -31,10 +31,13 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
             f"{study.folder} holds no domain out, so it has no score to choose by. --from needs a "
             f"study made with {option('test_domain', 'each')}."
         )
-    if labels:
-        methods = dict.fromkeys(run.method for run in runs)
-        wanted = [choose(label, methods, "algorithm of this study") for label in labels]
-        runs = [run for run in runs if run.method in wanted]
+    methods = {run.method: study.spec.method(run) for run in runs}
+    # An adapted row stands for the method that it adapts, and a baseline has no model.
+    trained = {label: label for label, method in methods.items() if not method.derived}
+    named = trained | {label: str(m.source) for label, m in methods.items() if m.is_adapted}
+    wanted = [named[choose(label, named, "algorithm of this study")] for label in labels or ()]
+    shown = [label for label in trained if not methods[label].is_auxiliary]
+    runs = [run for run in runs if run.method in (wanted or shown or trained)]
     if len({run.dataset for run in runs}) > 1:
         raise UserError(f"{study.folder} covers several data sets. --from needs a study of one.")
 

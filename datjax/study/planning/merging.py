@@ -47,6 +47,7 @@ def continued(folder: Path, plan: Plan) -> Plan:
     """`plan` in the terms of the study in `folder`, unless it changes that. Nothing is written."""
     if (old := existing(folder)) is None:
         return plan
+    plan = dataclasses.replace(plan, redo=_with_dependants(old, plan.redo))
     old = _without(old, plan.redo)
     if old.first_format == 1 and plan.plugins:
         plan = _with_first_names(folder, old, plan)
@@ -117,6 +118,13 @@ def _joining(method: Method, former: Mapping[tuple[str, Range], Range], old: Stu
     }
     few = {key: values for key, values in method.few.items() if space[key] == method.space[key]}
     return method.model_copy(update={"space": space, "few": few if old.first_format > 1 else {}})
+
+
+def _with_dependants(spec: StudySpec, labels: frozenset[str]) -> frozenset[str]:
+    """What was adapted from a method goes with it."""
+    methods = (item for by_label in spec.methods.values() for item in by_label.items())
+    more = {label for label, method in methods if method.source in labels} - labels
+    return _with_dependants(spec, labels | more) if more else labels
 
 
 def _without(spec: StudySpec, labels: Collection[str]) -> StudySpec:
@@ -232,7 +240,7 @@ def _settings(method: Method, space: Mapping[str, Range], keys: Sequence[str]) -
     ranges = {key: space[key] for key in keys if key in space}
     grid = {name: list(values) for name, values in method.grid.items()}
     follows = {name: f"as {leader}" for name, leader in method.follows.items()}
-    return {"algorithm": method.algorithm, **ranges, **grid, **follows}
+    return {"algorithm": method.derived or method.algorithm, **ranges, **grid, **follows}
 
 
 def _changes(where: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:

@@ -19,6 +19,7 @@ from datjax.plugins import Code, Object, is_code, read_plugin
 from datjax.settings import Range, Value, declared
 from datjax.study.planning import spaces
 from datjax.study.planning.config import Config, Layer, overlaid, parse, read_config, read_presets
+from datjax.study.planning.derived import derived, with_adapted
 from datjax.study.planning.objects import Objects
 from datjax.study.planning.roles import roles
 from datjax.study.selection import pair_runs
@@ -96,18 +97,26 @@ def plan_study(
     fallbacks = {}
     for name, source in sources.items():
         defaults = [read_config(DEFAULTS), _sized(source)]
-        methods[name] = {}
-        for label, algorithm in algorithms.items():
+        # A baseline has the settings of ERM, of which it reads those that shape the data.
+        found, baselines = {}, dict.fromkeys(config.baselines or (), "erm")
+        for label, algorithm in (algorithms | baselines).items():
             variant = [config.variant[label]] if label in config.variant else []
             layers = spaces.Layers(defaults, presets, [file, *variant, flags])
             names = [algorithm if isinstance(algorithm, str) else algorithm.name, label]
+            names = [label] if label in baselines else names
             space = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers)
             if is_code(model := str(space.ranges["model"].default)):
                 code = read(model)
                 plugins[code.stored], space.ranges["model"] = code, Range(code.stored)
             # A preset keeps DomainBed's exact draws.
-            methods[name][label] = _method(source, algorithm, space, exact=bool(presets))
+            found[label] = _method(source, algorithm, space, exact=bool(presets))
             fallbacks[name, label] = {key: s.default for key, s in space.settings.items()}
+        methods[name] = with_adapted({label: found[label] for label in algorithms}, config.adapt)
+        methods[name] |= {label: derived(found[label], label) for label in baselines}
+        for label, method in methods[name].items():
+            if method.source:
+                fallbacks[name, label] = fallbacks[name, method.source]
+                optional |= {label} if method.source in optional else set()
         said = spaces.applying([*defaults, *presets, file, flags], spaces.data_tags(source))
         rules = [layer.select for layer in said if layer.select]
         datasets[name] = _dataset(source, config, reading, rules[-1] if rules else None)
@@ -162,7 +171,10 @@ def _algorithms(
         clash = is_code(name) and plain(label) in map(plain, ALGORITHMS)
         if clash or found.setdefault(label, algorithm) != algorithm:
             raise UserError(f"Two algorithms are both called {label!r}. Rename yours.")
-    rest = {name: name for name in ALGORITHMS} if "all" in map(plain, named) else {}
+    if taken := found.keys() & set(config.baselines or ()):
+        raise UserError(f"An algorithm and a baseline are both called {min(taken)!r}.")
+    # `auto` is made of the others, for whoever wants no comparison.
+    rest = {name: name for name in ALGORITHMS if name != "auto" and "all" in map(plain, named)}
     return rest | found, frozenset(rest.keys() - found.keys())
 
 
@@ -224,17 +236,19 @@ def _runs(
         log.warning("The rule last chooses nothing, so only the first of %d draws runs.", draws)
         draws = 1
     trials = range(config.seed or 0, (config.seed or 0) + (config.trials or 1))
-    count = len(trials) * draws * len(parts) * sum(method.grid_size for method in methods.values())
+    counts = {label: 1 if m.derived else draws * m.grid_size for label, m in methods.items()}
+    count = len(trials) * len(parts) * sum(counts.values())
     if count > MOST_RUNS:
         raise UserError(f"That is {count:,} runs, and a study holds at most {MOST_RUNS:,}.")
 
     def each() -> Iterator[Run]:
         for trial in trials:
-            for draw in range(draws * max(method.grid_size for method in methods.values())):
-                for label in (name for name, m in methods.items() if draw < draws * m.grid_size):
-                    for part in parts:
+            for draw in range(max(counts.values())):
+                for label, method in (item for item in methods.items() if draw < counts[item[0]]):
+                    # A final model has no test domain to be adapted to.
+                    for part in (p for p in parts if p["test_envs"] or not method.is_adapted):
                         run = Run(dataset=source.name, method=label, draw=draw, trial=trial, **part)
-                        if dataset.rule == "leave-one-out":
+                        if dataset.rule == "leave-one-out" and not method.derived:
                             yield from pair_runs(dataset, run).values()
                         yield run
 
@@ -254,7 +268,8 @@ def _check_keys(
     for label, algorithm in algorithms.items():
         for name in (label, algorithm if isinstance(algorithm, str) else algorithm.name):
             for by_label in methods.values():
-                reached.setdefault(name, {}).update(by_label[label].space)
+                own = (m for key, m in by_label.items() if label in (key, m.source))
+                reached.setdefault(name, {}).update(next(own).space)
     _known([flags], reached)
 
     anywhere = declared(RunSettings) | declared(FrozenSettings) | declared(spaces.DataSettings)

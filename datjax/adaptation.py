@@ -1,0 +1,284 @@
+"""Fitting a trained model to a new domain, from unlabelled rows of it.
+
+DAT ascends on one δ for each training domain. Here the new domain gets a δ too, which descends.
+This is our addition, not the paper's. The model `f` maps rows `[n, ...]` to logits `[n, class]` and
+stays as it is. Every function works under `jit`.
+
+Each method can do great harm where its assumption fails, so each has a guard. A guard that
+declines gives the adaptation that changes nothing, and its reason.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.example_libraries.optimizers import adam
+from jax.scipy.special import entr
+from jax.typing import ArrayLike
+
+__all__ = ["Adaptation", "centre", "infomax", "prior"]
+
+Model = Callable[[Array], Array]
+
+LEAST_SHARE = 1e-6  # keeps the logarithm of an absent class finite
+LEAST_VARIANCE = 0.1  # of standardised inputs; a column that is constant in a domain has none
+# The guards' limits were found by experiment: see docs/adapting.md.
+FEWEST_ROWS, ROWS_A_CLASS = 50, 10
+MOST_ENTROPY = 0.45  # of the predictions, over that of the classes' shares
+MOST_GAP_AFTER = 0.22  # these two are shares of `_room`
+LEAST_CHANGE = 0.3
+PULL = 1 / 3  # of `prior`'s estimate towards the training shares
+
+
+class Verdict(enum.IntEnum):
+    ADAPTED = 0
+    FEW_ROWS = 1
+    UNSURE = 2
+    SKEWED = 3
+    SAME_SHARES = 4
+
+
+REASONS = {
+    Verdict.FEW_ROWS: f"it needs at least {FEWEST_ROWS} rows, and {ROWS_A_CLASS} for each class",
+    Verdict.UNSURE: "the model is too unsure of these rows for its predictions to guide it",
+    Verdict.SKEWED: "the rows do not seem to hold the classes in the expected shares",
+    Verdict.SAME_SHARES: "the classes' shares seem to be about those of training",
+}
+
+
+class Adaptation(NamedTuple):
+    """The adapted model is `f(x · gain + shift) + bias`.
+
+    Attributes:
+        gain: Of the shape of one row, or a scalar.
+        shift: Likewise.
+        bias: `[class]`.
+        verdict: 0 unless the guard declined.
+    """
+
+    gain: Array
+    shift: Array
+    bias: Array
+    verdict: Array
+
+    def move(self, x: Array) -> Array:
+        """The rows as the model is to see them."""
+        return x * jnp.broadcast_to(self.gain, x.shape) + jnp.broadcast_to(self.shift, x.shape)
+
+    def apply(self, f: Model, x: Array) -> Array:
+        """The adapted logits, for any rows of the new domain."""
+        return f(self.move(x)) + self.bias[None]
+
+    @property
+    def declined(self) -> str | None:
+        """Why this changes nothing, if it does not. Not for use under `jit`."""
+        return REASONS.get(Verdict(int(self.verdict)))
+
+
+def infomax(
+    f: Model,
+    x: ArrayLike,
+    shares: ArrayLike,
+    *,
+    new_shares: ArrayLike | None = None,
+    movable: ArrayLike = True,
+    weights: ArrayLike | None = None,
+    steps: int = 50,
+    lr: ArrayLike = 0.01,
+    guard: ArrayLike = True,
+) -> Adaptation:
+    """A gain and a shift for each input that make predictions sure, and keep the classes' shares.
+
+    With p = softmax f(x·exp(g) + b), full-batch Adam lowers E[H(p)] + KL(E[p] ‖ shares) from
+    g = b = 0. For equal shares that is the information maximisation of SHOT (Liang et al., 2020).
+
+    Args:
+        f: The trained model, in evaluation.
+        x: Rows of the new domain, on a scale on which each input varied by about 1 in training.
+        shares: `[class]`: how much of the training batches each class made up.
+        new_shares: Those of the new domain, if they are known to differ. They also set `bias`.
+        movable: Of the shape of one row: false for inputs to leave alone, such as categories.
+        weights: `[n]`: 1 for a row, and 0 for padding.
+        steps: Of Adam.
+        lr: Adam's rate.
+        guard: If false, it never declines.
+
+    >>> sides = jnp.tile(jnp.array([[-1.0], [1.0]]), (50, 1))
+    >>> f = lambda x: 4 * jnp.concatenate([-x, x], axis=1)
+    >>> found = infomax(f, sides + 0.5, shares=[0.5, 0.5])
+    >>> found.declined, bool(found.shift[0] < 0)
+    (None, True)
+    """
+    site = _site(f, x, shares, new_shares, weights)
+
+    def adaptation(delta: Array) -> Adaptation:
+        log_gain, shift = jnp.where(jnp.broadcast_to(movable, delta.shape), delta, 0)
+        return site.unmoved._replace(gain=jnp.exp(log_gain), shift=shift)
+
+    def loss(delta: Array) -> Array:
+        logits = adaptation(delta).apply(f, site.x)
+        mix = site.mean(jax.nn.softmax(logits))
+        return site.entropy(logits) + mix @ (jnp.log(mix + LEAST_SHARE) - jnp.log(site.target))
+
+    start, update, delta_of = adam(lambda step: lr)
+    state = jax.lax.fori_loop(
+        0,
+        steps,
+        lambda step, state: update(step, jax.grad(loss)(delta_of(state)), state),
+        start(jnp.zeros((2, *site.x.shape[1:]), site.x.dtype)),
+    )
+    return _guarded_move(f, site, adaptation(delta_of(state)), guard)
+
+
+def centre(
+    f: Model,
+    x: ArrayLike,
+    shares: ArrayLike,
+    *,
+    new_shares: ArrayLike | None = None,
+    movable: ArrayLike = True,
+    weights: ArrayLike | None = None,
+    guard: ArrayLike = True,
+) -> Adaptation:
+    """Standardises the new domain by its own rows: (x − mean) / √max(variance, 0.1).
+
+    `f` must have been trained on domains that were each standardised so. The arguments are those
+    of `infomax`. With `new_shares`, the means are those that the rows would have in `shares`, as
+    far as the model's predictions tell.
+    """
+    site = _site(f, x, shares, new_shares, weights)
+    classes = jax.nn.softmax(site.unmoved.apply(f, site.x))
+    as_in_training = site.weights * (classes @ jnp.exp(-site.unmoved.bias))
+    gain, shift = standardising(site.x, as_in_training, movable)
+    return _guarded_move(f, site, site.unmoved._replace(gain=gain, shift=shift), guard)
+
+
+def prior(
+    f: Model,
+    x: ArrayLike,
+    shares: ArrayLike,
+    *,
+    new_shares: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    guard: ArrayLike = True,
+) -> Adaptation:
+    """For a domain in which only the classes' shares have changed: bias = log(new / old shares).
+
+    Unless they are given, the new shares are estimated by EM (Saerens et al., 2002). The guard
+    pulls each iterate a third of the way to `shares`, since a model that is not calibrated sends
+    the plain estimate to one class. The arguments are those of `infomax`.
+    """
+    site = _site(f, x, shares, new_shares, weights)
+    if new_shares is not None:
+        return site.unmoved
+    logits, pull = f(site.x), jnp.where(guard, PULL, 0)
+
+    def step(_: Array, estimate: Array) -> Array:
+        posteriors = jax.nn.softmax(logits + _bias(site.target, estimate)[None])
+        return (1 - pull) * site.mean(posteriors) + pull * site.target
+
+    estimate = jax.lax.fori_loop(0, 100, step, site.target)
+    change = _distance(estimate, site.target) / (1 - pull)
+    doubts = {
+        Verdict.FEW_ROWS: site.has_few_rows,
+        Verdict.SAME_SHARES: change < LEAST_CHANGE * _room(site.target),
+    }
+    return _unless(doubts, site.unmoved._replace(bias=_bias(site.target, estimate)), guard)
+
+
+def standardising(x: Array, weights: Array, movable: ArrayLike = True) -> tuple[Array, Array]:
+    """The gain and the shift that give the weighted rows a mean of 0 and a variance of 1."""
+    mean = jnp.tensordot(weights / weights.sum(), x, 1)
+    variance = jnp.tensordot(weights / weights.sum(), jnp.square(x - mean[None]), 1)
+    gain = jax.lax.rsqrt(jnp.maximum(variance, LEAST_VARIANCE))
+    return jnp.where(movable, gain, 1), jnp.where(movable, -mean * gain, 0)
+
+
+class _Site(NamedTuple):
+    """The new domain's rows, and what is expected of them."""
+
+    x: Array
+    weights: Array
+    target: Array  # the classes' shares
+    unmoved: Adaptation  # allows for those alone
+
+    @property
+    def has_few_rows(self) -> Array:
+        return self.weights.sum() < max(FEWEST_ROWS, ROWS_A_CLASS * len(self.target))
+
+    def mean(self, values: Array) -> Array:
+        return self.weights @ values / self.weights.sum()
+
+    def entropy(self, logits: Array) -> Array:
+        logs = jax.nn.log_softmax(logits)
+        return -self.mean((jnp.exp(logs) * logs).sum(axis=-1))
+
+    def gap(self, logits: Array) -> Array:
+        """Between the predicted classes' shares and the target."""
+        predicted = jax.nn.one_hot(logits.argmax(axis=-1), len(self.target), dtype=self.x.dtype)
+        return _distance(self.mean(predicted), self.target)
+
+
+def _site(
+    f: Model,
+    x: ArrayLike,
+    shares: ArrayLike,
+    new_shares: ArrayLike | None,
+    weights: ArrayLike | None,
+) -> _Site:
+    rows = jnp.asarray(x)
+    chex.assert_type(rows, float)
+
+    def normalised(given: ArrayLike) -> Array:
+        found = jnp.asarray(given, rows.dtype)
+        chex.assert_shape(found, jax.eval_shape(f, rows).shape[1:])
+        return jnp.maximum(found / found.sum(), LEAST_SHARE)
+
+    old, target = normalised(shares), normalised(shares if new_shares is None else new_shares)
+    counted = jnp.asarray(jnp.ones(len(rows)) if weights is None else weights, rows.dtype)
+    chex.assert_shape(counted, rows.shape[:1])
+    one, zero = jnp.ones((), rows.dtype), jnp.zeros((), rows.dtype)
+    return _Site(rows, counted, target, Adaptation(one, zero, _bias(old, target), jnp.int32(0)))
+
+
+def _guarded_move(f: Model, site: _Site, found: Adaptation, guard: ArrayLike) -> Adaptation:
+    """Moving the inputs forces the expected shares on the rows, whether they hold them or not.
+
+    With many classes, skewed rows resist that, which shows afterwards. With two or three a shift
+    can reach any shares, so the unadapted model must nearly have found them already. The fourth
+    power allows it a gap of 0.06 for two equal classes, 0.2 for three, and 0.66 for ten.
+    """
+    before, after, room = site.unmoved.apply(f, site.x), found.apply(f, site.x), _room(site.target)
+    plausible = (site.gap(before) <= room**4) & (site.gap(after) <= MOST_GAP_AFTER * room)
+    doubts = {
+        Verdict.FEW_ROWS: site.has_few_rows,
+        Verdict.UNSURE: ~(site.entropy(before) <= MOST_ENTROPY * entr(site.target).sum()),
+        Verdict.SKEWED: ~(plausible & jnp.isfinite(after).all()),
+    }
+    return _unless(doubts, found, guard)
+
+
+def _unless(doubts: dict[Verdict, Array], found: Adaptation, guard: ArrayLike) -> Adaptation:
+    """The first doubt that holds is the verdict."""
+    verdict = jnp.select([doubt & guard for doubt in doubts.values()], list(map(int, doubts)))
+    parts = zip(found, (1, 0, 0), strict=False)
+    gain, shift, bias = (jnp.where(verdict == 0, part, neutral) for part, neutral in parts)
+    return Adaptation(gain, shift, bias, verdict.astype(jnp.int32))
+
+
+def _bias(old: Array, new: Array) -> Array:
+    return jnp.log(jnp.maximum(new, LEAST_SHARE) / old)
+
+
+def _distance(shares: Array, others: Array) -> Array:
+    """The total variation."""
+    return jnp.abs(shares - others).sum() / 2
+
+
+def _room(shares: Array) -> Array:
+    """The distance from `shares` of rows that are all of the commonest class."""
+    return 1 - shares.max()

@@ -1,0 +1,200 @@
+"""A saved model, adapted to unlabelled rows of a new domain."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from datjax import adaptation
+from datjax.adaptation import Adaptation
+from datjax.algorithms.base import HParams, Task
+from datjax.errors import UserError, choose
+from datjax.inference import prediction
+from datjax.inference.saved import ADAPTATION, SavedModel
+from datjax.inference.trained import Trained
+from datjax.metrics import METRICS
+from datjax.phrases import counted, some
+from datjax.progress import counting
+from datjax.terms import option, spoken
+from datjax.training.flatten import to_arrays
+from datjax.training.step import Weights
+
+METHODS = {"infomax": adaptation.infomax, "centre": adaptation.centre, "prior": adaptation.prior}
+# More rows add time and little else: there are two numbers to fit for each input.
+MOST_ROWS, MOST_ROWS_A_CLASS = 4096, 32
+BATCH = 256  # rows are padded to this times a power of two, so that few shapes are compiled
+
+
+class Request(NamedTuple):
+    method: str | None = None  # by default `centre` for a model that was trained for it
+    shares: Any = None  # of the classes in the new domain: by name, or in the classes' order
+    force: bool = False
+    source: str | None = None  # what the rows are called
+
+
+class Outcome(NamedTuple):
+    model: SavedModel  # the one that was given, if it declined
+    declined: str | None = None
+
+    def __str__(self) -> str:
+        if self.declined:
+            return spoken(f"Not adapted, because {self.declined}. The model is unchanged.")
+        adapted = self.model.origin["adapted"]
+        return (
+            f"Adapted by {adapted['method']} to {counted(adapted['rows'], 'row')}. That changes "
+            f"{adapted['changed']:.1%} of their predictions."
+        )
+
+
+def adapt(model: SavedModel, raw: np.ndarray, request: Request) -> Outcome:
+    """An adapted model is adapted anew, from its trained state."""
+    request = checked(model, request)
+    if not len(raw):
+        raise UserError("There are no rows to adapt to.")
+    return adapt_at_cut(model, at_cut(model, raw[sample(model, len(raw))]), request)
+
+
+def checked(model: SavedModel, request: Request) -> Request:
+    """With the method's name as it is spelt here, and the shares as an array."""
+    centred = model.spec.settings.get("centre", False)
+    method = request.method or ("centre" if centred else "infomax")
+    method = choose(str(method), METHODS, "method of adapting")
+    if method == "centre" and not centred:
+        raise UserError(
+            "centre needs a model that was trained on centred domains, and this one was not. "
+            f"Train it with {option('adapt', 'centre')}, or adapt it by infomax."
+        )
+    shares = None if request.shares is None else _in_order(model, request.shares)
+    return request._replace(method=method, shares=shares)
+
+
+def sample(model: SavedModel, count: int) -> np.ndarray:
+    most = max(MOST_ROWS, MOST_ROWS_A_CLASS * len(model.spec.classes))
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
+def at_cut(model: SavedModel, raw: np.ndarray) -> np.ndarray:
+    """What an adaptation acts on: prepared rows, or the features of images."""
+    form = model.spec.preprocessing
+    if not (form.pixels or model.spec.feature_scaling):
+        return np.asarray(form.apply(raw, np))
+
+    def of_batch(variables: dict[str, Any], raw: Array) -> Array:
+        inputs = model.trained_inputs(variables, form.apply(raw))
+        return model.trained.up_to_cut(model.spec.hparams(), model.weights, inputs)
+
+    with counting("Features", len(raw)) as on_rows:
+        return prediction.in_batches(model, jax.jit(of_batch), raw, on_rows)
+
+
+@jax.enable_x64(False)
+def adapt_at_cut(model: SavedModel, rows: np.ndarray, request: Request) -> Outcome:
+    """`request` is checked."""
+    spec, method = model.spec, request.method
+    if reason := _objection(model, request):
+        return Outcome(model, reason)
+    shares = np.float32(spec.class_shares or request.shares)
+    size = BATCH << (-(-len(rows) // BATCH) - 1).bit_length()
+    options = {"weights": np.arange(size) < len(rows), "guard": not request.force}
+    options |= {"new_shares": request.shares}
+    if method != "prior":
+        options["movable"] = movable(model.trained.task)
+    # The other guards' limits are for the logits as they were trained.
+    temperature = spec.temperature if method == "prior" else 1.0
+    given = spec.hparams(), model.weights, temperature, np.resize(rows, (size, *rows.shape[1:]))
+    found, changed = _fit(method, model.trained, *given, shares, options)
+    if found.declined:
+        hint = " If you know those, give them with --shares" * ("expected" in found.declined)
+        return Outcome(model, found.declined + "." * bool(hint) + hint)
+    about = {"method": method, "rows": len(rows), "source": request.source}
+    about |= {"shares": None if request.shares is None else request.shares.tolist()}
+    about |= {"forced": request.force, "changed": float(changed)}
+    arrays = model.arrays | to_arrays({ADAPTATION: found._asdict()})
+    return Outcome(
+        dataclasses.replace(model, arrays=arrays, origin=model.origin | {"adapted": about})
+    )
+
+
+def logits_from_cut(model: SavedModel, rows: np.ndarray) -> np.ndarray:
+    """Of a model, adapted or not, on any number of rows."""
+    batches = np.resize(rows, (-(-len(rows) // BATCH), BATCH, *rows.shape[1:]))
+    given = model.trained, model.spec.hparams(), model.weights, model.adaptation
+    return np.concatenate([_logits(*given, batch) for batch in batches])[: len(rows)]
+
+
+def movable(task: Task) -> np.ndarray:
+    """A table's categories and flags stay as they are."""
+    return np.array(task.numeric is None or np.arange(task.input_shape[0]) < task.numeric)
+
+
+def _objection(model: SavedModel, request: Request) -> str | None:
+    if model.spec.class_shares is None and (request.shares is None or request.method == "prior"):
+        return (
+            "a model of format 1 does not record its classes' shares in training. Train it again"
+            + ", or give the new domain's with --shares" * (request.method != "prior")
+        )
+    if request.method != "prior" and model.trained.task.numeric == 0:
+        return f"{request.method} moves numbers, and this table has only categories"
+    tried = model.origin.get("rehearsal")
+    if tried and request.method == "infomax" and not request.force:
+        metric, gain = METRICS[tried["metric"]], float(np.mean(list(tried["gains"].values())))
+        if gain <= 0:
+            return (
+                f"it did not help on the held-out training domains {some(list(tried['gains']))}: "
+                f"their {metric.title} changed by {metric.phrase(metric.merit(gain))}"
+            )
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _fit(
+    method: str,
+    trained: Trained,
+    hp: HParams,
+    weights: Weights,
+    temperature: float,
+    rows: Array,
+    shares: Array,
+    options: dict[str, Any],
+) -> tuple[Adaptation, Array]:
+    """And the share of the predictions that it changes."""
+
+    def f(rows: Array) -> Array:
+        return trained.from_cut(hp, weights, rows) / temperature
+
+    found = METHODS[method](f, rows, shares, **options)  # type: ignore[operator]
+    changed = found.apply(f, rows).argmax(axis=-1) != f(rows).argmax(axis=-1)
+    return found, changed.mean(where=options["weights"])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(
+    trained: Trained, hp: HParams, weights: Weights, found: Adaptation | None, rows: Array
+) -> Array:
+    f = functools.partial(trained.from_cut, hp, weights)
+    return found.apply(f, rows) if found else f(rows)
+
+
+def _in_order(model: SavedModel, shares: Any) -> np.ndarray:
+    """Counts serve as well as shares, and a class that is not named has none."""
+    classes = model.spec.classes
+    if isinstance(shares, Mapping) or hasattr(shares, "keys"):
+        labels = dict(zip(model.labels or classes, classes, strict=True))
+        named = {
+            labels.get(name) or choose(str(name), classes, "class"): share
+            for name, share in shares.items()
+        }
+        shares = [named.get(name, 0) for name in classes]
+    try:
+        found = np.array(shares, np.float32)
+    except (TypeError, ValueError):
+        found = np.array(np.nan)
+    if found.shape != (len(classes),) or not (found.min() >= 0 and 0 < found.sum() < np.inf):
+        raise UserError(
+            f"--shares takes a number, 0 or more, for each of the classes {some(classes)}."
+        )
+    return found / found.sum()

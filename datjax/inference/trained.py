@@ -1,0 +1,67 @@
+"""The trained part of a model, cut open at the place where an adaptation acts."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+
+from datjax.algorithms.base import HParams, Task
+from datjax.errors import UserError
+from datjax.training.step import Weights
+
+
+@dataclass(frozen=True)
+class Trained:
+    """It holds no weights, so that the models of a study share what is compiled from it."""
+
+    predict: Callable[..., Array]
+    task: Task
+    on_features: bool  # a network on pixels is adapted at its last features, others at their inputs
+
+    def logits(self, hp: HParams, weights: Weights, inputs: Array) -> Array:
+        with jax.default_matmul_precision("highest"):
+            return self.predict(self.task, hp, *weights, inputs)
+
+    def features(self, hp: HParams, weights: Weights, inputs: Array) -> Array:
+        """What `predict` gets from the featurizer, as `[example, call, feature]`."""
+        found: list[Array] = []
+
+        def note(call: Callable[[], Array]) -> Array:
+            found.append(call())
+            return found[-1]
+
+        with self._featurizer_as(note):
+            self.logits(hp, weights, inputs)
+        if found and all(part.shape[0] == inputs.shape[0] for part in found):
+            with suppress(jax.errors.UnexpectedTracerError):  # from within a `vmap` or a `jit`
+                return jnp.stack(found, axis=1)
+        raise UserError(
+            "This model has no features, because its algorithm's predict does not call the "
+            "featurizer directly on the batch. Apply your network to model.params instead."
+        )
+
+    def up_to_cut(self, hp: HParams, weights: Weights, inputs: Array) -> Array:
+        return self.features(hp, weights, inputs) if self.on_features else inputs
+
+    def from_cut(self, hp: HParams, weights: Weights, rows: Array) -> Array:
+        if not self.on_features:
+            return self.logits(hp, weights, rows)
+        each = iter(jnp.unstack(rows, axis=1))
+        unread = jnp.zeros((rows.shape[0], *self.task.input_shape), rows.dtype)
+        with self._featurizer_as(lambda call: next(each)):
+            return self.logits(hp, weights, unread)
+
+    def _featurizer_as(self, stand_in: Callable[[Callable[[], Array]], Array]) -> Any:
+        def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            module = context.module
+            outermost = type(module) is type(self.task.featurizer) and not module.path
+            if outermost and context.method_name == "__call__" and not module.is_initializing():
+                return stand_in(lambda: call(*args, **kwargs))
+            return call(*args, **kwargs)
+
+        return nn.intercept_methods(intercept)

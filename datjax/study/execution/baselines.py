@@ -1,0 +1,37 @@
+"""scikit-learn's models, with its defaults, as something for a network to beat."""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+MOST_INPUTS = 10_000
+LEAST = 1e-12  # as the probability of a class that training lacked
+
+
+def fitted(
+    name: str, x: np.ndarray, y: np.ndarray, classes: int, balanced: bool, seed: int
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from rows to the logits of all `classes`."""
+    from sklearn.dummy import DummyClassifier
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    shared = {"class_weight": "balanced" if balanced else None, "random_state": seed}
+    models = {
+        "linear": LogisticRegression(max_iter=1000, **shared),
+        "trees": HistGradientBoostingClassifier(**shared),
+    }
+    model = models[name] if len(np.unique(y)) > 1 else DummyClassifier()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # on separable classes it never does
+        model.fit(x, y)
+
+    def logits(rows: np.ndarray) -> np.ndarray:
+        shares = np.zeros((len(rows), classes))
+        if len(rows):
+            shares[:, model.classes_] = model.predict_proba(rows)
+        return np.log(np.maximum(shares, LEAST))
+
+    return logits

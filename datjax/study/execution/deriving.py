@@ -1,0 +1,138 @@
+"""The runs that follow training: a selected model adapted to its test domain, or a baseline.
+
+Each leaves one record, so the rest of a study treats it as any other run.
+"""
+
+import json
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datjax.algorithms import record_name
+from datjax.data.splits import Split
+from datjax.files import write_text
+from datjax.inference import adapting
+from datjax.inference.saved import SavedModel, read_model, write_model
+from datjax.plugins import Object
+from datjax.study import records, selection
+from datjax.study.execution import baselines
+from datjax.study.execution.jobs import JobBuilder
+from datjax.study.finding import model_of_run
+from datjax.study.records import DONE, MODEL, RECORDS, Record, StoredStudy
+from datjax.study.selection import Chosen
+from datjax.study.spec import Run, StudySpec
+from datjax.timing import phase
+from datjax.training.evaluation import Scores, majority_scores, score_splits, scored_parts
+from datjax.training.loop import Job
+
+
+class Derived(NamedTuple):
+    record: Record
+    outcome: dict[str, Any]
+    model: SavedModel | None = None
+
+
+def due(study: Path, spec: StudySpec, asked: Sequence[Run]) -> list[Run]:
+    """Derived runs of `asked`, and any whose source a later draw has beaten: those it clears."""
+    sources = {(run.dataset, run.method) for run in asked}
+    stale = []
+    for run in (run for run in spec.runs if spec.method(run).is_adapted):
+        if (run.dataset, spec.method(run).source) not in sources:
+            continue
+        status, outcome = records.read_status(study / run.name)
+        chosen = _chosen(study, spec, run) if status == "done" else None
+        if chosen and outcome["source"] != _identity(chosen):
+            (study / run.name / DONE).unlink()
+            shutil.rmtree(study / run.name)
+            stale.append(run)
+    return list(dict.fromkeys([*(run for run in asked if spec.method(run).derived), *stale]))
+
+
+def derive(study: Path, builder: JobBuilder, run: Run) -> None:
+    began, folder = time.monotonic(), study / run.name
+    is_adapted = builder.spec.method(run).is_adapted
+    with phase("adapting" if is_adapted else "baselines"):
+        record, outcome, model = (_adapted if is_adapted else _baseline)(study, builder, run)
+    args = {"algorithm": record_name(run.method), "hparams_seed": 0, "output_dir": run.name}
+    with phase("saving"):
+        records.write_records(folder / RECORDS, [record | {"args": record["args"] | args}])
+        if model:
+            write_model(folder / MODEL, model)
+        outcome |= {"records": 1, "seconds": round(time.monotonic() - began, 2)}
+        write_text(folder / DONE, json.dumps(outcome, sort_keys=True) + "\n")
+
+
+def adapted_scores(
+    model: SavedModel, job: Job, env: int, request: adapting.Request
+) -> tuple[adapting.Outcome, Scores]:
+    """Adapts to the inputs of a domain's `in` split, and scores both of its splits.
+
+    There are no scores if it declines, since the model's own stand.
+    """
+    x, y, splits = job.loader.examples.x, job.loader.examples.y, {env: job.splits[env]}
+    # The loader holds prepared inputs, except for pixels.
+    parts = [
+        adapting.at_cut(model, x[rows]) if job.program.pixels else x[rows]
+        for rows in scored_parts(splits)
+    ]
+    outcome = adapting.adapt_at_cut(model, parts[0][adapting.sample(model, len(parts[0]))], request)
+    if outcome.declined:
+        return outcome, {}
+    logits = (adapting.logits_from_cut(outcome.model, part) for part in parts)
+    return outcome, score_splits(logits, y, splits, job.metric)
+
+
+def _adapted(study: Path, builder: JobBuilder, run: Run) -> Derived:
+    method, dataset = builder.spec.method(run), builder.spec.datasets[run.dataset]
+    if not (chosen := _chosen(study, builder.spec, run)):
+        raise RuntimeError(f"no run of {method.source} has finished, so there is nothing to adapt")
+    objects = [code for code in builder.plugins.values() if isinstance(code, Object)]
+    model = read_model(model_of_run(chosen.result.folder), trust=True, objects=objects)
+    job, today = builder.job(chosen.result.run)
+    model = model.with_spec(class_shares=today.class_shares)  # format 1 has none
+    record, declined = dict(chosen.record), {}
+    for env in run.test_envs:
+        request = adapting.Request(method.derived, source=dataset.domains[env])
+        outcome, scores = adapted_scores(model, job, env, request)
+        record |= scores
+        declined |= {dataset.domains[env]: outcome.declined} if outcome.declined else {}
+    facts = {"source": _identity(chosen), "rule": dataset.rule, "validation": chosen.validation}
+    facts |= {"declined": declined, "baseline": chosen.result.outcome["baseline"]}
+    return Derived(record, facts, outcome.model if len(run.test_envs) == 1 else None)
+
+
+def _baseline(study: Path, builder: JobBuilder, run: Run) -> Derived:
+    (job, model_spec), dataset = builder.job(run), builder.spec.datasets[run.dataset]
+    x, y, classes = job.loader.examples.x, job.loader.examples.y, len(model_spec.classes)
+
+    def inputs(rows: np.ndarray) -> np.ndarray:
+        found = model_spec.preprocessing.apply(x[rows], np) if job.program.pixels else x[rows]
+        return np.reshape(found, (len(rows), x[0].size))
+
+    rows, name = np.concatenate(builder.training_rows(run)), builder.spec.method(run).derived
+    balanced = job.settings.balance == "classes"
+    logits_of = baselines.fitted(str(name), inputs(rows), y[rows], classes, balanced, run.trial)
+    splits: Mapping[int, Split] = job.splits
+    scores = score_splits(map(logits_of, map(inputs, scored_parts(splits))), y, splits, job.metric)
+    args = {"dataset": dataset.record_name, "test_envs": list(run.test_envs)}
+    record = scores | {"step": 0, "hparams": {}, "args": args | {"trial_seed": run.trial}}
+    validation = selection.mean_score(record, run.train_envs(dataset), "out", job.metric)
+    majority = majority_scores(y[rows], classes, y, splits, job.metric)
+    return Derived(record, {"validation": validation or 0.0, "baseline": majority})
+
+
+def _chosen(study: Path, spec: StudySpec, run: Run) -> Chosen | None:
+    """The model that the study's rule selects, of which `run` is the adapted form."""
+    place = run.model_copy(update={"method": spec.method(run).source})
+    alike = (one for one in spec.runs if (one.method, one.trial) == (place.method, place.trial))
+    needed = [one for one in alike if one.kind == "pair" or selection.search_of(one) == place]
+    results = [records.read_result(study, one) for one in needed]
+    return next(iter(selection.select(StoredStudy(study, spec, results))), None)
+
+
+def _identity(chosen: Chosen) -> list[Any]:
+    return [chosen.result.run.name, chosen.record["step"]]

@@ -1,0 +1,25 @@
+"""The training data of a model that `centre` can adapt."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from datjax.adaptation import standardising
+from datjax.training.loader import Examples
+
+
+def with_centred_copy(
+    examples: Examples, rows: Sequence[np.ndarray], shares: np.ndarray, movable: np.ndarray
+) -> Examples:
+    """`examples`, and after them a copy in which each training domain is standardised by itself.
+
+    A model that learns from both still works where the guard declines. A domain's classes are
+    weighted to the common `shares`, so that its own mix of them is not taken for its offset.
+    """
+    centred = examples.x.copy()
+    for own in rows:
+        y = examples.y[own]
+        weights = np.float32(shares[y] / np.bincount(y)[y])
+        gain, shift = map(np.asarray, standardising(examples.x[own], weights, movable))
+        centred[own] = examples.x[own] * gain + shift
+    return Examples(*map(np.concatenate, zip(examples, examples._replace(x=centred), strict=True)))
