@@ -29,8 +29,9 @@ LEAST_VARIANCE = 0.1  # of standardised inputs; a column that is constant in a d
 # The guards' limits were found by experiment: see docs/adapting.md.
 FEWEST_ROWS, ROWS_A_CLASS = 50, 10
 MOST_ENTROPY = 0.45  # of the predictions, over that of the classes' shares
-MOST_GAP_AFTER = 0.22  # these two are shares of `_room`
-LEAST_CHANGE = 0.3
+MOST_ERROR = 0.1  # these three are shares of `_room`
+MOST_GAP_AFTER = 0.22
+LEAST_CHANGE = 0.5
 PULL = 1 / 3  # of `prior`'s estimate towards the training shares
 
 
@@ -85,6 +86,7 @@ def infomax(
     shares: ArrayLike,
     *,
     new_shares: ArrayLike | None = None,
+    accuracy: ArrayLike = 0.0,
     movable: ArrayLike = True,
     weights: ArrayLike | None = None,
     steps: int = 50,
@@ -101,6 +103,8 @@ def infomax(
         x: Rows of the new domain, on a scale on which each input varied by about 1 in training.
         shares: `[class]`: how much of the training batches each class made up.
         new_shares: Those of the new domain, if they are known to differ. They also set `bias`.
+        accuracy: The model's on held-out rows of its training domains, from 0 to 1. The guard
+            trusts one that is nearly always right there, however unsure it is.
         movable: Of the shape of one row: false for inputs to leave alone, such as categories.
         weights: `[n]`: 1 for a row, and 0 for padding.
         steps: Of Adam.
@@ -131,7 +135,7 @@ def infomax(
         lambda step, state: update(step, jax.grad(loss)(delta_of(state)), state),
         start(jnp.zeros((2, *site.x.shape[1:]), site.x.dtype)),
     )
-    return _guarded_move(f, site, adaptation(delta_of(state)), guard)
+    return _guarded_move(f, site, adaptation(delta_of(state)), accuracy, guard)
 
 
 def centre(
@@ -140,6 +144,7 @@ def centre(
     shares: ArrayLike,
     *,
     new_shares: ArrayLike | None = None,
+    accuracy: ArrayLike = 0.0,
     movable: ArrayLike = True,
     weights: ArrayLike | None = None,
     guard: ArrayLike = True,
@@ -154,7 +159,7 @@ def centre(
     classes = jax.nn.softmax(site.unmoved.apply(f, site.x))
     as_in_training = site.weights * (classes @ jnp.exp(-site.unmoved.bias))
     gain, shift = standardising(site.x, as_in_training, movable)
-    return _guarded_move(f, site, site.unmoved._replace(gain=gain, shift=shift), guard)
+    return _guarded_move(f, site, site.unmoved._replace(gain=gain, shift=shift), accuracy, guard)
 
 
 def prior(
@@ -245,7 +250,9 @@ def _site(
     return _Site(rows, counted, target, Adaptation(one, zero, _bias(old, target), jnp.int32(0)))
 
 
-def _guarded_move(f: Model, site: _Site, found: Adaptation, guard: ArrayLike) -> Adaptation:
+def _guarded_move(
+    f: Model, site: _Site, found: Adaptation, accuracy: ArrayLike, guard: ArrayLike
+) -> Adaptation:
     """Moving the inputs forces the expected shares on the rows, whether they hold them or not.
 
     With many classes, skewed rows resist that, which shows afterwards. With two or three a shift
@@ -254,9 +261,12 @@ def _guarded_move(f: Model, site: _Site, found: Adaptation, guard: ArrayLike) ->
     """
     before, after, room = site.unmoved.apply(f, site.x), found.apply(f, site.x), _room(site.target)
     plausible = (site.gap(before) <= room**4) & (site.gap(after) <= MOST_GAP_AFTER * room)
+    sure = site.entropy(before) <= MOST_ENTROPY * entr(site.target).sum()
+    # Smoothed labels or an early checkpoint make a model unsure of classes that it tells apart.
+    accurate = 1 - accuracy <= MOST_ERROR * room
     doubts = {
         Verdict.FEW_ROWS: site.has_few_rows,
-        Verdict.UNSURE: ~(site.entropy(before) <= MOST_ENTROPY * entr(site.target).sum()),
+        Verdict.UNSURE: ~(sure | accurate),
         Verdict.SKEWED: ~(plausible & jnp.isfinite(after).all()),
     }
     return _unless(doubts, found, guard)

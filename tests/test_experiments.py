@@ -104,4 +104,4 @@ def test_the_demo_shows_dat_far_above_erm_without_a_warning(datjax, tmp_path):
 def test_all_the_algorithms_run_on_the_demos_data(datjax, tmp_path):
     small = "width=4", "depth=1", "batch_size=4", "eval_every=1", "eval_limit=16"
     datjax("run", "--algorithm", "all", "--steps", 2, "--out", tmp_path, "--set", *small)
-    assert {cell["algorithm"] for cell in cells(datjax, tmp_path)} == set(ALGORITHMS)
+    assert {cell["algorithm"] for cell in cells(datjax, tmp_path)} == set(ALGORITHMS) - {"auto"}

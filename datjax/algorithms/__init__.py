@@ -7,6 +7,7 @@ from datjax.algorithms import (
     andmask,
     arm,
     at,
+    auto,
     cdann,
     colour_dat,
     coral,
@@ -93,6 +94,7 @@ _SOURCES = {
     "ldat": (ldat, "LDAT"),
     "colour-dat": (colour_dat, "ColourDAT"),
     "ensemble-uat": (ensemble_uat, "EnsembleUAT"),
+    "auto": (auto, "Auto"),
 }
 
 ALGORITHMS: dict[str, Algorithm] = {name: getattr(*source) for name, source in _SOURCES.items()}

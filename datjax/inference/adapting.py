@@ -99,10 +99,11 @@ def adapt_at_cut(model: SavedModel, rows: np.ndarray, request: Request) -> Outco
         return Outcome(model, reason)
     shares = np.float32(spec.class_shares or request.shares)
     size = BATCH << (-(-len(rows) // BATCH) - 1).bit_length()
-    options = {"weights": np.arange(size) < len(rows), "guard": not request.force}
+    options: dict[str, Any] = {"weights": np.arange(size) < len(rows), "guard": not request.force}
     options |= {"new_shares": request.shares}
     if method != "prior":
-        options["movable"] = movable(model.trained.task)
+        accuracy = model.origin.get("accuracy") or 0.0
+        options |= {"movable": movable(model.trained.task), "accuracy": accuracy}
     # The other guards' limits are for the logits as they were trained.
     temperature = spec.temperature if method == "prior" else 1.0
     given = spec.hparams(), model.weights, temperature, np.resize(rows, (size, *rows.shape[1:]))
@@ -110,7 +111,7 @@ def adapt_at_cut(model: SavedModel, rows: np.ndarray, request: Request) -> Outco
     if found.declined:
         hint = " If you know those, give them with --shares" * ("expected" in found.declined)
         return Outcome(model, found.declined + "." * bool(hint) + hint)
-    about = {"method": method, "rows": len(rows), "source": request.source}
+    about: dict[str, Any] = {"method": method, "rows": len(rows), "source": request.source}
     about |= {"shares": None if request.shares is None else request.shares.tolist()}
     about |= {"forced": request.force, "changed": float(changed)}
     arrays = model.arrays | to_arrays({ADAPTATION: found._asdict()})

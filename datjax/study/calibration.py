@@ -26,6 +26,11 @@ def held_out_losses(study: StoredStudy, model: SavedModel) -> dict[str, Losses]:
 
     The model's own test domains are left out, so that it can still be scored on them.
     """
+    if model.adaptation:
+        raise UserError(
+            "A study's runs say nothing of the confidence of an adapted model. Calibrate it on "
+            "labelled data of its new domain."
+        )
     runs = [
         result
         for result in study.results

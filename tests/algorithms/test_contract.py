@@ -29,6 +29,7 @@ PERTURB_TABLES = {"at", "uat", "dat", "wrm", "ada", "mat", "ensemble-uat"}
 # The forward passes of one step on 2 domains that reach the statistics, where there is not just one
 PASSES = dict.fromkeys(["groupdro", "mixup", "mmd", "coral", "mtl", "andmask", "eqrm"], 2)
 PASSES |= {"sagnet": 3, "mldg": 4, "fish": 2 * 0.5}  # Fish goes half of the way
+PASSES["auto"] = np.array([1, 1, 2])  # of its members
 
 
 def traced_settings(name):

@@ -94,6 +94,7 @@ EXPECTED = {
     | {"at_cb_rank": (8, U(4, 8)), "A_lr": (0.1, LU(-2, 1)), "B_lr": (0.1, LU(-2, 1))},
     "ColourDAT": DAT | {"eps": (2.0, LU(0, 0.5)), "alpha": (0.3, LU(-1.5, 0))},
     "EnsembleUAT": DAT,
+    "Auto": DAT | {"mmd_gamma": (1.0, LU(-1, 1))},
 }
 
 

@@ -22,6 +22,7 @@ def keep_model(
     if builder.machine.keep == "none" or not training.best:
         return
     dataset = builder.spec.datasets[run.dataset]
+    (kept,) = (r for r in training.progress.records if r["step"] == training.progress.best_step)
     origin: dict[str, Any] = {
         "dataset": run.dataset,
         "method": run.method,
@@ -30,6 +31,7 @@ def keep_model(
         "trial": run.trial,
         "step": training.progress.best_step,
         "rule": dataset.rule,
+        "accuracy": selection.mean_score(kept, run.train_envs(dataset), "out", "accuracy"),
     }
     if training.job.settings.rehearse:
         training.save()  # so that a stop in the rehearsal loses none of the run

@@ -32,7 +32,11 @@ def rehearse(builder: JobBuilder, run: Run) -> dict[str, Any] | None:
 
 
 def _gain(builder: JobBuilder, run: Run, env: int) -> float | None:
-    job, model_spec = builder.job(run.model_copy(update={"test_envs": (*run.test_envs, env)}))
+    inner = run.model_copy(update={"test_envs": (*run.test_envs, env)})
+    (job, model_spec), others = (
+        builder.job(inner),
+        inner.train_envs(builder.spec.datasets[run.dataset]),
+    )
     model_spec = model_spec.model_copy(update={"algorithm": "erm"})
     job = dataclasses.replace(
         job,
@@ -44,7 +48,9 @@ def _gain(builder: JobBuilder, run: Run, env: int) -> float | None:
     training.run()
     before = training.progress.records[-1]
     with phase("adapting"):
-        model = SavedModel(model_spec, training.best, {})
+        model = SavedModel(
+            model_spec, training.best, {"accuracy": mean_score(before, others, "out", "accuracy")}
+        )
         after = before | adapted_scores(model, job, env, Request("infomax"))[1]
     old, new = (mean_score(record, [env], "in", job.metric) for record in (before, after))
     return None if old is None or new is None else METRICS[job.metric].merit(new - old)
