@@ -9,6 +9,7 @@ nav:
   - Tutorials:
       - Images: docs/tutorial-images.md
       - A table: docs/tutorial-table.md
+      - A new site: docs/adapting.md
       - From Python: docs/python.md
       - From DomainBed: docs/domainbed.md
   - Data:

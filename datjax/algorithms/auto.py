@@ -45,8 +45,8 @@ def step(
 
 
 def predict(task: Task, hp: AutoParams, params: PyTree, stats: PyTree, x: Array) -> Array:
-    each = [predict_logits(task, hp, *member((params, stats), i), x) for i in range(MEMBERS)]
-    return jnp.stack(each).mean(axis=0)
+    members = ((member(params, index), member(stats, index)) for index in range(MEMBERS))
+    return jnp.stack([predict_logits(task, hp, *weights, x) for weights in members]).mean(axis=0)
 
 
 def check(task: Task, hp: AutoParams) -> str | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,9 @@ from datjax.terms import option, spoken
 from datjax.training.flatten import to_arrays
 from datjax.training.step import Weights
 
-METHODS = {"infomax": adaptation.infomax, "centre": adaptation.centre, "prior": adaptation.prior}
+METHODS: dict[str, Callable[..., Adaptation]] = {
+    method.__name__: method for method in (adaptation.infomax, adaptation.centre, adaptation.prior)
+}
 # More rows add time and little else: there are two numbers to fit for each input.
 MOST_ROWS, MOST_ROWS_A_CLASS = 4096, 32
 BATCH = 256  # rows are padded to this times a power of two, so that few shapes are compiled
@@ -97,7 +99,7 @@ def adapt_at_cut(model: SavedModel, rows: np.ndarray, request: Request) -> Outco
     spec, method = model.spec, request.method
     if reason := _objection(model, request):
         return Outcome(model, reason)
-    shares = np.float32(spec.class_shares or request.shares)
+    shares = np.array(spec.class_shares or request.shares, np.float32)
     size = BATCH << (-(-len(rows) // BATCH) - 1).bit_length()
     options: dict[str, Any] = {"weights": np.arange(size) < len(rows), "guard": not request.force}
     options |= {"new_shares": request.shares}
@@ -167,7 +169,7 @@ def _fit(
     def f(rows: Array) -> Array:
         return trained.from_cut(hp, weights, rows) / temperature
 
-    found = METHODS[method](f, rows, shares, **options)  # type: ignore[operator]
+    found = METHODS[method](f, rows, shares, **options)
     changed = found.apply(f, rows).argmax(axis=-1) != f(rows).argmax(axis=-1)
     return found, changed.mean(where=options["weights"])
 

@@ -19,7 +19,7 @@ def with_centred_copy(
     centred = examples.x.copy()
     for own in rows:
         y = examples.y[own]
-        weights = np.float32(shares[y] / np.bincount(y)[y])
+        weights = (shares[y] / np.bincount(y)[y]).astype(np.float32)
         gain, shift = map(np.asarray, standardising(examples.x[own], weights, movable))
         centred[own] = examples.x[own] * gain + shift
     return Examples(*map(np.concatenate, zip(examples, examples._replace(x=centred), strict=True)))

@@ -94,14 +94,19 @@ def _adapted(study: Path, builder: JobBuilder, run: Run) -> Derived:
     model = read_model(model_of_run(chosen.result.folder), trust=True, objects=objects)
     job, today = builder.job(chosen.result.run)
     model = model.with_spec(class_shares=today.class_shares)  # format 1 has none
-    record, declined = dict(chosen.record), {}
+    record = dict(chosen.record)
+    declined: dict[str, str] = {}
     for env in run.test_envs:
         request = adapting.Request(method.derived, source=dataset.domains[env])
         outcome, scores = adapted_scores(model, job, env, request)
         record |= scores
         declined |= {dataset.domains[env]: outcome.declined} if outcome.declined else {}
-    facts = {"source": _identity(chosen), "rule": dataset.rule, "validation": chosen.validation}
-    facts |= {"declined": declined, "baseline": chosen.result.outcome["baseline"]}
+    facts: dict[str, Any] = {
+        "source": _identity(chosen),
+        "rule": dataset.rule,
+        "declined": declined,
+    }
+    facts |= {"validation": chosen.validation, "baseline": chosen.result.outcome["baseline"]}
     return Derived(record, facts, outcome.model if len(run.test_envs) == 1 else None)
 
 

@@ -268,8 +268,8 @@ def _check_keys(
     for label, algorithm in algorithms.items():
         for name in (label, algorithm if isinstance(algorithm, str) else algorithm.name):
             for by_label in methods.values():
-                own = (m for key, m in by_label.items() if label in (key, m.source))
-                reached.setdefault(name, {}).update(next(own).space)
+                method = next(m for key, m in by_label.items() if label in (key, m.source))
+                reached.setdefault(name, {}).update(method.space)
     _known([flags], reached)
 
     anywhere = declared(RunSettings) | declared(FrozenSettings) | declared(spaces.DataSettings)
