@@ -15,6 +15,7 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.example_libraries.optimizers import adam
 from jax.scipy.special import entr
@@ -32,6 +33,7 @@ MOST_ENTROPY = 0.45  # of the predictions, over that of the classes' shares
 MOST_ERROR = 0.1  # these three are shares of `_room`
 MOST_GAP_AFTER = 0.22
 LEAST_CHANGE = 0.5
+SPREADS = 0.75, 1.33  # of a regression's predictions, over that in training
 PULL = 1 / 3  # of `prior`'s estimate towards the training shares
 
 
@@ -41,6 +43,7 @@ class Verdict(enum.IntEnum):
     UNSURE = 2
     SKEWED = 3
     SAME_SHARES = 4
+    OTHER_RANGE = 5
 
 
 REASONS = {
@@ -48,6 +51,7 @@ REASONS = {
     Verdict.UNSURE: "the model is too unsure of these rows for its predictions to guide it",
     Verdict.SKEWED: "the rows do not seem to hold the classes in the expected shares",
     Verdict.SAME_SHARES: "the classes' shares seem to be about those of training",
+    Verdict.OTHER_RANGE: "the rows do not seem to span the targets of training",
 }
 
 
@@ -162,6 +166,32 @@ def centre(
     return _guarded_move(f, site, site.unmoved._replace(gain=gain, shift=shift), accuracy, guard)
 
 
+def centre_quantities(
+    f: Model,
+    x: ArrayLike,
+    explained: ArrayLike,
+    *,
+    movable: ArrayLike = True,
+    weights: Array,
+    guard: ArrayLike = True,
+) -> Adaptation:
+    """`centre` for a model of standardised targets, of whose variance it `explained` that share.
+
+    Centring gives the rows the mean target of training. If their predictions then spread as they
+    did there, the rows are at least no narrow part of the targets' range.
+    """
+    rows, counted = jnp.asarray(x), weights.astype(float)
+    gain, shift = standardising(rows, counted, movable)
+    found = Adaptation(gain, shift, jnp.zeros(jax.eval_shape(f, rows).shape[1:]), jnp.int32(0))
+    variance = found.apply(f, rows).var(axis=0, where=weights[:, None]).mean()
+    spread = jnp.sqrt(variance / jnp.maximum(explained, 0))
+    doubts = {
+        Verdict.FEW_ROWS: counted.sum() < FEWEST_ROWS,
+        Verdict.OTHER_RANGE: ~((SPREADS[0] <= spread) & (spread <= SPREADS[1])),
+    }
+    return _unless(doubts, found, guard)
+
+
 def prior(
     f: Model,
     x: ArrayLike,
@@ -195,7 +225,9 @@ def prior(
     return _unless(doubts, site.unmoved._replace(bias=_bias(site.target, estimate)), guard)
 
 
-def standardising(x: Array, weights: Array, movable: ArrayLike = True) -> tuple[Array, Array]:
+def standardising(
+    x: Array, weights: Array | np.ndarray, movable: ArrayLike = True
+) -> tuple[Array, Array]:
     """The gain and the shift that give the weighted rows a mean of 0 and a variance of 1."""
     mean = jnp.tensordot(weights / weights.sum(), x, 1)
     variance = jnp.tensordot(weights / weights.sum(), jnp.square(x - mean[None]), 1)

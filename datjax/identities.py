@@ -31,7 +31,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from datjax import objectives
-from datjax.objectives import Model
+from datjax.batches import Model
+from datjax.losses import over_domains
 from datjax.perturbations import ascend
 
 __all__ = ["Check", "Linearization", "Residuals", "check", "linearization_errors"]
@@ -423,7 +424,7 @@ def _in_float64(apply: Apply, params: Any, rows: ArrayLike) -> Apply:
 
         def logits(params: Any, rows: Array) -> Array:
             f = functools.partial(apply, jax.tree.map(cast, params))
-            return objectives.over_domains(f, cast(rows)[None])[0][0].astype(jnp.float64)
+            return over_domains(f, cast(rows)[None])[0][0].astype(jnp.float64)
 
         return logits
 

@@ -3,13 +3,21 @@
 The values agree with scikit-learn's, whose checks of its inputs would outlast a small run's steps.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 BINS = 10  # of confidence, all of one width
+
+TaskName = Literal["classification", "regression"]
+# The metrics that each task's records always hold. The first is its default.
+RECORDED: dict[TaskName, tuple[str, ...]] = {
+    "classification": ("accuracy",),
+    "regression": ("mae", "rmse", "r2", "pearson"),
+}
 
 
 class Unit(NamedTuple):
@@ -17,27 +25,35 @@ class Unit(NamedTuple):
 
     name: str
     scale: float
-    format: str
+    decimals: (
+        int | None
+    )  # None: the unit is the user's, so it has three digits and relative margins
     margin: float  # scores closer than this are not told apart
 
     def text(self, shown: float, sign: str = "") -> str:
-        return f"{shown:{sign}{self.format}}"
+        size = math.floor(math.log10(abs(shown))) if 0 < abs(shown) < math.inf else 2
+        return f"{shown:{sign}.{max(0, 2 - size) if self.decimals is None else self.decimals}f}"
+
+    def margin_at(self, score: float) -> float:
+        return self.margin * (abs(score) if self.decimals is None else 1)
 
 
 # A margin is about two standard errors on 10,000 examples.
-PER_CENT = Unit("%", 100, ".1f", 0.01)
-NATS = Unit("nats", 1, ".3f", 0.01)
-PLAIN = Unit("", 1, ".3f", 0.005)
+PER_CENT = Unit("%", 100, 1, 0.01)
+NATS = Unit("nats", 1, 3, 0.01)
+PLAIN = Unit("", 1, 3, 0.005)
+OF_TARGET = Unit("", 1, None, 0.01)
 
 
 class Metric(NamedTuple):
     title: str  # as prose
     about: str
-    compute: Callable[[np.ndarray, np.ndarray], float | None]  # of labels and logits
+    compute: Callable[[np.ndarray, np.ndarray], float | None]  # of y and the outputs
     unit: Unit = PER_CENT
     lower_is_better: bool = False
     # The metric that shows whether a model has learned, if a trivial one does well on this one
     audited_by: str | None = None
+    task: TaskName = "classification"
 
     @property
     def heading(self) -> str:
@@ -156,6 +172,29 @@ def _calibration_error(y: np.ndarray, logits: np.ndarray) -> float:
     return float(np.abs(confidence - hits).sum() / len(y))
 
 
+def _absolute_error(y: np.ndarray, said: np.ndarray) -> float:
+    return float(np.abs(said - y).mean())
+
+
+def _root_squared_error(y: np.ndarray, said: np.ndarray) -> float:
+    return float(np.sqrt(np.square(said - y).mean(axis=0)).mean())
+
+
+def _explained(y: np.ndarray, said: np.ndarray) -> float | None:
+    if not np.ptp(y, axis=0).all():
+        return None
+    return float(np.mean(1 - np.square(said - y).mean(axis=0) / y.var(axis=0)))
+
+
+def _correlation(y: np.ndarray, said: np.ndarray) -> float | None:
+    if not (np.ptp(y, axis=0).all() and np.ptp(said, axis=0).all()):
+        return None
+    a, b = ((part - part.mean(axis=0)) / part.std(axis=0) for part in (y, said))
+    return float(np.mean(a * b))
+
+
+_of_quantities = partial(Metric, task="regression")  # of several targets, each is their mean
+
 METRICS = {
     "accuracy": Metric("accuracy", "The share of right predictions", _accuracy),
     "balanced-accuracy": Metric(
@@ -179,4 +218,18 @@ METRICS = {
         lower_is_better=True,
         audited_by="accuracy",
     ),
+    "mae": _of_quantities("MAE", "The mean absolute error", _absolute_error, OF_TARGET, True),
+    "rmse": _of_quantities(
+        "RMSE", "The root of the mean squared error", _root_squared_error, OF_TARGET, True
+    ),
+    "r2": _of_quantities(
+        "R²", "The share of a domain's variance that is explained", _explained, PLAIN
+    ),
+    "pearson": _of_quantities(
+        "correlation", "Pearson's r of predictions and targets", _correlation, PLAIN, False, "rmse"
+    ),
 }
+
+
+def metrics_of(task: str) -> dict[str, Metric]:
+    return {name: metric for name, metric in METRICS.items() if metric.task == task}

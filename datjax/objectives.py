@@ -1,19 +1,27 @@
-"""The ERM, IRM, AT, UAT and DAT losses, and their penalties.
+"""The ERM, IRM, AT, UAT and DAT losses, their penalties, and other ways to compare domains.
 
 `f` is a pure function from inputs `[n, ...]` to logits `[n, classes]`, with its parameters bound.
-It sees all domains in one call. `x` is `[domain, example, ...]` and `y` is `[domain, example]`,
-of integers. One logit per example means the logistic loss, with labels 0/1 or ±1.
+It sees all domains in one call. `x` is `[domain, example, ...]`, or a pytree of such arrays, and
+`y` is `[domain, example]`, of integers. One logit per example means the logistic loss, with labels
+0/1 or ±1. Every function also takes these keywords:
 
-Losses are means over domains: the paper's sums divided by the number of domains. With
-`has_aux=True`, `f` returns `(logits, aux)` and a loss returns `(loss, aux)`. `clip=(low, high)`
-bounds the perturbed input; each bound is a number, or an array such as one value per channel.
+- `domains`: for a flat batch `[row, ...]`, each row's domain as a number from 0. An absent domain
+  adds nothing. Under `jit`, give `num_domains` too, unless δs tell it.
+- `weights`: of each example, or of each of its tokens. 0 is padding, which may hold anything.
+- `loss`: `(outputs, y) -> [n]` or `[n, token]`, on rows as `f` gave them, for other targets.
+- `axis_name`: under `pmap` or `shard_map`, the axis whose replicas make up one batch.
+
+A loss is the mean over domains of each one's weighted mean: the paper's sum divided by the number
+of domains. With `has_aux=True`, `f` returns `(logits, aux)` and a loss returns `(loss, aux)`.
+`clip=(low, high)` bounds the perturbed input; each bound is a number, an array such as one value
+per channel, or a dictionary of those by the leaves' names.
 
 Equation numbers are those of "Domain-wise Adversarial Training for Out-of-Distribution
 Generalization".
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypedDict, Unpack, get_args
 
 import chex
 import jax
@@ -21,50 +29,72 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from datjax.perturbations import Norm, ascend, check_norm, l2_norm
+from datjax.batches import SHAPES, Layout, Model, PyTree, average, lay_out, leading, ratio, widened
+from datjax.losses import ExampleLoss, Targets, cross_entropy
+from datjax.perturbations import (
+    Bounds,
+    Norm,
+    Shapes,
+    ascend,
+    check_norm,
+    l2_norm,
+    leaves_like,
+    shifted,
+)
 
 __all__ = [
     "at_loss",
     "at_penalty",
+    "coral_penalty",
     "cross_entropy",
     "dat_loss",
     "dat_penalty",
     "erm_loss",
+    "groupdro_risk",
     "irm_loss",
     "irm_penalty",
     "linearized_dat_penalty",
+    "mmd_penalty",
     "risks",
     "uat_loss",
     "uat_penalty",
+    "vrex_penalty",
 ]
 
-Model = Callable[[Array], Any]
-Bounds = tuple[ArrayLike, ArrayLike]
 Estimator = Literal["squared", "split"]
+PRECISIONS = (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3)  # MMD's kernel is a sum of Gaussians
+
+
+class Rows(TypedDict, total=False):
+    domains: ArrayLike | None
+    num_domains: int | None
+    weights: ArrayLike | None
+
+
+class Replicated(Rows, total=False):
+    axis_name: Hashable | None
+
+
+class Labelled(Rows, total=False):
+    loss: ExampleLoss | None
+
+
+class Options(Labelled, Replicated, total=False):
+    pass
 
 
 # On logits
 
 
-def cross_entropy(logits: Array, y: Array) -> Array:
-    """ℓ of each example, for logits `[..., classes]`. A label that is no class gives NaN.
-
-    >>> cross_entropy(jnp.zeros((1, 4)), jnp.array([2])).round(3)  # log 4
-    Array([1.386...], dtype=float32)
-    """
-    logits, y = _as_multiclass(logits, y)
-    log_p = jnp.take_along_axis(jax.nn.log_softmax(logits), y[..., None], axis=-1)[..., 0]
-    return jnp.where((y >= 0) & (y < logits.shape[-1]), -log_p, jnp.nan)
-
-
-def risks(logits: Array, y: Array, *, clamp: ArrayLike | None = None) -> Array:
-    """R_e, the mean ℓ of each domain, for logits `[domain, example, classes]`.
+def risks(
+    logits: Array, y: Array, *, clamp: ArrayLike | None = None, **options: Unpack[Options]
+) -> Array:
+    """R_e, the mean ℓ of each domain, for logits `[domain, example, classes]`. 0 if it is absent.
 
     With `clamp`, an example counts at most that much, and above it gives no gradient.
     """
-    chex.assert_rank(y, 2)
-    losses = cross_entropy(logits, y)
-    return clipped(losses, None if clamp is None else (0.0, clamp)).mean(axis=1)
+    targets = Targets(y, **options)
+    return targets.layout.means(targets.losses(logits, clamp))
 
 
 def irm_penalty(
@@ -74,67 +104,137 @@ def irm_penalty(
     estimator: Estimator = "squared",
     axis_name: Hashable | None = None,
     reduce: bool = True,
+    **options: Unpack[Labelled],
 ) -> Array:
     """Eq 4: (d/dw R_e(w·logits))² at w = 1, averaged over domains unless `reduce` is false.
 
     On a batch the square is biased upwards. `estimator="split"` multiplies the slopes of the even
-    and the odd examples instead, as DomainBed does: unbiased, and at times negative. Under `pmap`
-    or `shard_map`, `axis_name` averages the slopes over replicas before they are multiplied.
+    and the odd examples instead, as DomainBed does: unbiased, and at times negative. A domain with
+    one example is then absent. `axis_name` averages the slopes before they are multiplied.
 
     >>> irm_penalty(jnp.log(jnp.array([[[3.0]]])), jnp.array([[1]])).round(4)  # (log(3) / 4)²
     Array(0.075..., dtype=float32)
     """
-    chex.assert_rank(y, 2)
+    targets = Targets(y, axis_name=axis_name, **options)
+    layout = targets.layout
     if estimator not in get_args(Estimator):
         raise ValueError(f"estimator must be one of {get_args(Estimator)}, not {estimator!r}")
-    if estimator == "split" and y.shape[1] < 2:
+    if estimator == "split" and layout.shape[-1] < 2:
         raise ValueError("The split estimator needs at least 2 examples per domain")
-    logits, y = _as_multiclass(logits, y)
-    # In closed form: under shard_map, the gradient of a dummy scale is summed over the replicas.
-    onehot = jax.nn.one_hot(y, logits.shape[-1], dtype=logits.dtype)
-    slopes = ((jax.nn.softmax(logits) - onehot) * logits).sum(axis=-1)
-    halves = (slopes[:, ::2], slopes[:, 1::2]) if estimator == "split" else (slopes, slopes)
-    first, second = (half.mean(axis=1) for half in halves)
-    if axis_name is not None:
-        first, second = jax.lax.pmean((first, second), axis_name)
-    return _reduced(first * second, reduce)
+    slopes = targets.slopes(logits)
+    halves = layout.halves(slopes) if estimator == "split" else [(layout, slopes)] * 2
+    first, second = (half.means(values) for half, values in halves)
+    return average(first * second, halves[1][0].present()) if reduce else first * second
+
+
+def vrex_penalty(logits: Array, y: Array, **options: Unpack[Options]) -> Array:
+    """V-REx (Krueger et al., 2021): the biased variance of R_e over the domains."""
+    return _variance(risks(logits, y, **options), Targets(y, **options).layout.present(), ddof=0)
+
+
+def groupdro_risk(
+    logits: Array, y: Array, log_q: Array, *, eta: ArrayLike, **options: Unpack[Options]
+) -> tuple[Array, Array]:
+    """GroupDRO (Sagawa et al., 2020): Σ_e q_e·R_e after the step q_e ∝ q_e·exp(η·R_e); and log q.
+
+    Keep `log_q`, which is `[domain]` and may start at zeros, from step to step. As logarithms, no
+    weight can underflow for good. An absent domain keeps its weight, and has no part in the sum.
+    """
+    options = {"num_domains": len(log_q), **options}
+    losses, present = risks(logits, y, **options), Targets(y, **options).layout.present()
+    raised = log_q + eta * jax.lax.stop_gradient(losses)
+    if present is None:
+        log_q = jax.nn.log_softmax(raised)
+        return (jnp.exp(log_q) * losses).sum(), log_q
+    among, held = jax.nn.log_softmax(raised, where=present), jax.nn.logsumexp(log_q, where=present)
+    shares = jnp.where(present, jnp.exp(among), 0)
+    return (shares * losses).sum(), jnp.where(present, among + held, log_q)
+
+
+# On features `[domain, example, feature]`. With fewer than two domains, these are 0.
+
+
+def coral_penalty(features: Array, **options: Unpack[Replicated]) -> Array:
+    """Deep CORAL (Sun and Saenko, 2016), as DomainBed has it.
+
+    The mean over pairs of domains of the mean squared differences of their means and of their
+    unbiased covariances. A domain with one example has no covariance, and is absent.
+    """
+    layout = lay_out(features, **options)
+    features = layout.finite(widened(features))
+    means, weights = layout.means(features), layout.example_weights(features.dtype)
+    unbiased = 1 - ratio(layout.sums(weights**2), layout.sums(weights) ** 2)  # (n − 1) / n
+    present = layout.sums((weights != 0).astype(jnp.int32)) > 1
+    scatter = layout.products(features - layout.of_examples(means))
+    covariances = ratio(scatter, leading(jnp.where(present, unbiased, 0), scatter))
+    # The mean squared difference over pairs of domains is twice the unbiased variance over domains.
+    of_means, of_covariances = (_variance(part, present, ddof=1) for part in (means, covariances))
+    return 2 * (of_means.mean() + of_covariances.mean())
+
+
+def mmd_penalty(features: Array, **options: Unpack[Replicated]) -> Array:
+    """The squared maximum mean discrepancy (Li et al., 2018), averaged over pairs of domains.
+
+    As in DomainBed, the kernel is Σ exp(−γ·distance²) over γ = 0.001, 0.01, …, 1000.
+    """
+    own = lay_out(features, **options)
+    layout, features = own.gathered(own.finite(widened(features)))
+    # The narrowest Gaussian magnifies rounding a thousandfold. Hence the full precision, and norms
+    # from the same products, which put an example at exactly 0 from itself.
+    rows = layout.rows(features)
+    products = jnp.matmul(rows, rows.T, precision="highest")
+    norms = jnp.diagonal(products)
+    distances = jnp.maximum(norms[:, None] + norms[None] - 2 * products, 1e-30)
+    kernel = sum(jnp.exp(-g * distances) for g in PRECISIONS)
+    means = layout.means(layout.examples(layout.means(layout.examples(kernel)).T))
+    a, b = jnp.triu_indices(layout.size, k=1)
+    present = jnp.ones(layout.size, bool) if (found := layout.present()) is None else found
+    value = average(means[a, a] + means[b, b] - 2 * means[a, b], present[a] & present[b])
+    return value if own.axis_name is None else jax.lax.pmean(value, own.axis_name)
 
 
 # Losses
 
 
-def erm_loss(f: Model, x: Array, y: Array, *, has_aux: bool = False) -> Any:
+def erm_loss(
+    f: Model, x: PyTree, y: Array, *, has_aux: bool = False, **options: Unpack[Options]
+) -> Any:
     """Eq 2: mean_e R_e.
 
     >>> x, y = jnp.ones((2, 5, 3)), jnp.zeros((2, 5), int)
     >>> erm_loss(lambda rows: rows, x, y).round(3)  # log 3
     Array(1.099..., dtype=float32)
+    >>> x, y, site = jnp.zeros(3), jnp.array([1.0, 3.0, 1.0]), jnp.array([0, 0, 2])
+    >>> erm_loss(lambda rows: rows, x, y, domains=site, loss=lambda out, y: abs(out - y)).item()
+    1.5
     """
-    return _loss(lambda logits: risks(logits, y).mean(), f, x, y, has_aux)
+    return Targets(y, **options).mean_risk(f, x, has_aux)
 
 
 def irm_loss(
     f: Model,
-    x: Array,
+    x: PyTree,
     y: Array,
     weight: ArrayLike = 1.0,
     *,
     estimator: Estimator = "squared",
     axis_name: Hashable | None = None,
     has_aux: bool = False,
+    **options: Unpack[Labelled],
 ) -> Any:
     """Eq 4, IRMv1 (Arjovsky et al., 2019): mean_e R_e + `weight`·`irm_penalty`."""
-
-    def penalised(logits: Array) -> Array:
-        penalty = irm_penalty(logits, y, estimator=estimator, axis_name=axis_name)
-        return risks(logits, y).mean() + weight * penalty
-
-    return _loss(penalised, f, x, y, has_aux)
+    # In an even batch the risk is this replica's own, whose mean over the replicas is the whole.
+    is_even = Targets(y, **options).layout.is_even
+    targets = Targets(y, axis_name=None if is_even else axis_name, **options)
+    logits, aux = targets.outputs(f, x, has_aux)
+    penalty = irm_penalty(logits, y, estimator=estimator, axis_name=axis_name, **options)
+    value = targets.layout.mean(targets.losses(logits)) + weight * penalty
+    return (value, aux) if has_aux else value
 
 
 def at_loss(
     f: Model,
-    x: Array,
+    x: PyTree,
     y: Array,
     *,
     eps: ArrayLike,
@@ -143,59 +243,69 @@ def at_loss(
     norm: Norm = "l2",
     clip: Bounds | None = None,
     has_aux: bool = False,
+    delta_shape: Shapes = None,
+    **options: Unpack[Options],
 ) -> Any:
     """Eq 5, adversarial training (Madry et al., 2018): mean ℓ(f(x + δ_x), y).
 
     Each example has its own δ_x, found from zero by `steps` projected ascents of size `alpha` in
     the ball of radius `eps`, and constant to the gradient. `aux` is that of the last pass.
+    δ_x covers every floating leaf of an input, unless `delta_shape` gives its shape or shapes.
     """
-    check_batch(x, y)
+    targets = Targets(y, **options)
+    x, dims, is_whole = targets.layout.finite(x), len(targets.layout.shape), delta_shape is None
 
-    def loss(deltas: Array) -> Any:
-        return erm_loss(f, x + deltas, y, has_aux=has_aux)
+    def loss(deltas: PyTree) -> Any:
+        return targets.mean_risk(f, shifted(x, deltas, dims, None if is_whole else clip), has_aux)
 
-    def attack(deltas: Array) -> Array:
+    def attack(deltas: PyTree) -> PyTree:
         deltas = ascend(
-            loss, deltas, eps=eps, alpha=alpha, norm=norm, batch_dims=2, has_aux=has_aux
+            loss, deltas, eps=eps, alpha=alpha, norm=norm, batch_dims=dims, has_aux=has_aux
         )
-        return (deltas if clip is None else clipped(x + deltas, clip) - x).astype(x.dtype)
+        if clip is not None and is_whole:  # a δ with a value for each input can itself be cut
+            moved = leaves_like(shifted(x, deltas, dims, clip), deltas)
+            deltas = jax.tree.map(jnp.subtract, moved, leaves_like(x, deltas))
+        return jax.tree.map(lambda new, old: new.astype(old.dtype), deltas, start)
 
-    return loss(jax.lax.stop_gradient(iterate(attack, jnp.zeros_like(x), steps)))
+    start = _zero_deltas(targets.layout, x, delta_shape)
+    return loss(jax.lax.stop_gradient(iterate(attack, start, steps)))
 
 
 def uat_loss(
     f: Model,
-    x: Array,
+    x: PyTree,
     y: Array,
-    delta: Array,
+    delta: PyTree,
     *,
     clip: Bounds | None = None,
     clamp: ArrayLike | None = None,
     has_aux: bool = False,
+    **options: Unpack[Options],
 ) -> Any:
     """Eq 6, universal adversarial training (Shafahi et al., 2020): DAT with one δ for all domains.
 
-    `delta` has the shape of one input. Move it with `ascend(..., batch_dims=0)`.
+    `delta` is one of DAT's δs. Move it with `ascend(..., batch_dims=0)`.
     """
-    check_batch(x, y)
-    chex.assert_shape(delta, x.shape[2:])
-    deltas = jnp.broadcast_to(delta, (len(x), *delta.shape))
-    return dat_loss(f, x, y, deltas, clip=clip, clamp=clamp, has_aux=has_aux)
+    size = Targets(y, **options).layout.size
+    deltas = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (size, *leaf.shape)), delta)
+    return dat_loss(f, x, y, deltas, clip=clip, clamp=clamp, has_aux=has_aux, **options)
 
 
 def dat_loss(
     f: Model,
-    x: Array,
+    x: PyTree,
     y: Array,
-    deltas: Array,
+    deltas: PyTree,
     *,
     clip: Bounds | None = None,
     clamp: ArrayLike | None = None,
     has_aux: bool = False,
+    **options: Unpack[Options],
 ) -> Any:
     """Eq 9, domain-wise adversarial training: mean_e mean ℓ(f(x + δ_e), y).
 
-    `deltas` is `[domain, ...]`. Raise this loss in `deltas` with `ascend`, then lower it in the
+    `deltas` is `[domain, ...]`, and each δ broadcasts to an input. For a pytree `x`, it has the
+    leaves that are to move. Raise this loss in `deltas` with `ascend`, then lower it in the
     parameters. `clamp` caps each example's loss; the paper uses 2 in the ascent on NICO.
 
     >>> from datjax.perturbations import ascend
@@ -204,72 +314,109 @@ def dat_loss(
     >>> ascend(lambda d: dat_loss(f, x, y, d), jnp.zeros((2, 1)), eps=1.0, alpha=0.5).tolist()
     [[-0.5], [0.5]]
     """
-    check_batch(x, y)
-    chex.assert_shape(deltas, (len(x), *x.shape[2:]))
-    perturbed = clipped(x + deltas[:, None], clip)
-    return _loss(lambda logits: risks(logits, y, clamp=clamp).mean(), f, perturbed, y, has_aux)
+    leaves = jax.tree.leaves(deltas)
+    if options.get("domains") is not None and options.get("num_domains") is None and leaves:
+        options["num_domains"] = len(leaves[0])
+    targets = Targets(y, **options)
+    layout = targets.layout
+    layout.check(x)
+    chex.assert_shape(leaves, (layout.size, ...), custom_message="deltas must be [domain, ...]")
+    perturbed = shifted(x, jax.tree.map(layout.of_examples, deltas), len(layout.shape), clip)
+    return targets.mean_risk(f, perturbed, has_aux, clamp)
 
 
 # Penalties on the input gradient. To first order, an adversarial loss is ERM's + ε·penalty.
 # `norm` names the ball of δ; the gradient is measured in its dual, so in l1 for `linf`.
+# `delta_shape` is as in `at_loss`.
 
 
-def at_penalty(f: Model, x: Array, y: Array, *, norm: Norm = "l2", reduce: bool = True) -> Array:
+def at_penalty(
+    f: Model,
+    x: PyTree,
+    y: Array,
+    *,
+    norm: Norm = "l2",
+    reduce: bool = True,
+    delta_shape: Shapes = None,
+    **options: Unpack[Options],
+) -> Array:
     """Eq 7: the mean of ‖∇_x ℓ‖ over examples, or with `reduce` false each example's."""
-    return _reduced(_dual_norm(input_gradients(f, x, y), norm, batch_dims=2), reduce)
+    layout = Targets(y, **options).layout
+    norms = _dual_norm(input_gradients(f, x, y, delta_shape, **options), norm, len(layout.shape))
+    return layout.mean(norms) if reduce else norms
 
 
-def uat_penalty(f: Model, x: Array, y: Array, *, norm: Norm = "l2") -> Array:
+def uat_penalty(
+    f: Model,
+    x: PyTree,
+    y: Array,
+    *,
+    norm: Norm = "l2",
+    delta_shape: Shapes = None,
+    **options: Unpack[Options],
+) -> Array:
     """Eq 8: ‖mean ∇_x ℓ‖, with the mean over the examples of all domains."""
-    return _dual_norm(input_gradients(f, x, y).mean(axis=(0, 1)), norm, batch_dims=0)
+    gradients = input_gradients(f, x, y, delta_shape, **options)
+    return _dual_norm(jax.tree.map(Targets(y, **options).layout.mean, gradients), norm, 0)
 
 
-def dat_penalty(f: Model, x: Array, y: Array, *, norm: Norm = "l2", reduce: bool = True) -> Array:
+def dat_penalty(
+    f: Model,
+    x: PyTree,
+    y: Array,
+    *,
+    norm: Norm = "l2",
+    reduce: bool = True,
+    delta_shape: Shapes = None,
+    **options: Unpack[Options],
+) -> Array:
     """Eq 10: ‖mean ∇_x ℓ‖ within a domain, averaged over domains unless `reduce` is false."""
-    return _reduced(_dual_norm(input_gradients(f, x, y).mean(axis=1), norm, batch_dims=1), reduce)
+    layout, gradients = (
+        Targets(y, **options).layout,
+        input_gradients(f, x, y, delta_shape, **options),
+    )
+    norms = _dual_norm(jax.tree.map(layout.means, gradients), norm, batch_dims=1)
+    return average(norms, layout.present()) if reduce else norms
 
 
 def linearized_dat_penalty(
-    f: Model, x: Array, y: Array, *, eps: ArrayLike, reduce: bool = True
+    f: Model,
+    x: PyTree,
+    y: Array,
+    *,
+    eps: ArrayLike,
+    reduce: bool = True,
+    delta_shape: Shapes = None,
+    **options: Unpack[Options],
 ) -> Array:
     """Eq 12: ⟨∇_x ℓ, δ⟩ for the worse of δ = ±εx, that is ε·|∇_x ℓ · x|.
 
     Averaged over examples, or with `reduce` false each example's. The paper calls it LDAT.
+    Here `delta_shape` only chooses the leaves.
     """
-    along_x = (input_gradients(f, x, y) * x).reshape(*y.shape, -1).sum(axis=-1)
-    return _reduced(jnp.abs(along_x) * eps, reduce)
+    layout = Targets(y, **options).layout
+    moving = leaves_like(layout.finite(x), _zero_deltas(layout, x, delta_shape))
+    whole = jax.tree.map(lambda leaf: leaf.shape[len(layout.shape) :], moving)
+    products = jax.tree.map(jnp.multiply, input_gradients(f, x, y, whole, **options), moving)
+    terms = jnp.abs(_sum_within(products, len(layout.shape))) * eps
+    return layout.mean(terms) if reduce else terms
 
 
 # Shared with the algorithms and the identities
 
 
-def over_domains(f: Model, x: Array, has_aux: bool = False) -> tuple[Array, Any]:
-    """One call of `f` on all of `x`: its output as `[domain, example, ...]`, and `aux` or None."""
-    domains, examples = x.shape[:2]
-    # Example-major rows keep a batch that is sharded over examples sharded.
-    result = f(x.swapaxes(0, 1).reshape(examples * domains, *x.shape[2:]))
-    if has_aux and not isinstance(result, tuple):
-        raise TypeError("With has_aux=True, f must return (logits, aux).")
-    rows, aux = result if has_aux else (result, None)
-    if isinstance(rows, tuple):
-        raise TypeError("f returned a tuple. A loss takes (logits, aux) with has_aux=True.")
-    chex.assert_axis_dimension(rows, 0, examples * domains)
-    rows = rows[:, None] if rows.ndim == 1 else rows
-    return rows.reshape(examples, domains, *rows.shape[1:]).swapaxes(0, 1), aux
-
-
-def input_gradients(f: Model, x: Array, y: Array) -> Array:
+def input_gradients(
+    f: Model, x: PyTree, y: Array, delta_shape: Shapes = None, **options: Unpack[Options]
+) -> PyTree:
     """∇_x ℓ of each example. Where `f` mixes examples, the gradient of their summed loss."""
-    check_batch(x, y)
-    return jax.grad(lambda inputs: cross_entropy(over_domains(f, inputs)[0], y).sum())(x)
+    targets = Targets(y, **options)
+    layout = targets.layout
 
+    def total(deltas: PyTree) -> Array:
+        losses = targets.losses(targets.outputs(f, shifted(x, deltas, len(layout.shape)))[0])
+        return jnp.where(layout.example_weights(losses.dtype) == 0, 0, losses).sum()
 
-def clipped(x: Array, bounds: Bounds | None) -> Array:
-    """`x` within `bounds`. On a bound the gradient is whole, where `jnp.clip` halves it."""
-    if bounds is None:
-        return x
-    low, high = (jnp.broadcast_to(jnp.asarray(bound, x.dtype), x.shape) for bound in bounds)
-    return jnp.where(x < low, low, jnp.where(x > high, high, x))
+    return jax.grad(total)(_zero_deltas(layout, x, delta_shape))
 
 
 def iterate(update: Callable[[Any], Any], start: Any, times: int) -> Any:
@@ -281,33 +428,42 @@ def iterate(update: Callable[[Any], Any], start: Any, times: int) -> Any:
 
 
 def check_batch(x: Array, y: Array) -> None:
-    shapes = "x must be [domain, example, ...] and y [domain, example]"
-    chex.assert_rank(y, 2, custom_message=shapes)
-    chex.assert_shape(x, (*y.shape, ...), custom_message=shapes)
+    """Of a rectangular batch with one label an example."""
+    chex.assert_rank(y, 2, custom_message=SHAPES)
+    lay_out(y).check(x)
 
 
-def _loss(of_logits: Callable[[Array], Array], f: Model, x: Array, y: Array, has_aux: bool) -> Any:
-    check_batch(x, y)
-    logits, aux = over_domains(f, x, has_aux)
-    return (of_logits(logits), aux) if has_aux else of_logits(logits)
+def _zero_deltas(layout: Layout, x: PyTree, shapes: Shapes) -> PyTree:
+    """One for each example, made from `x` so that under `shard_map` they vary as it does."""
+    layout.check(x)
+    if shapes is None:
+        return jax.tree.map(
+            lambda leaf: jnp.zeros_like(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else None,
+            x,
+        )
+    return jax.tree.map(
+        lambda leaf, shape: jnp.zeros_like(leaf, shape=(*layout.shape, *shape)),
+        leaves_like(x, shapes),
+        shapes,
+    )
 
 
-def _as_multiclass(logits: Array, y: Array) -> tuple[Array, Array]:
-    """Logits in at least float32. One logit z becomes (0, z), whose softmax is the sigmoid."""
-    chex.assert_shape(logits, (*y.shape, None), custom_message="logits must be [*y.shape, classes]")
-    chex.assert_type(y, jnp.integer, custom_message="labels must be integers")
-    logits = logits.astype(jnp.float64 if logits.dtype == jnp.float64 else jnp.float32)
-    if logits.shape[-1] > 1:
-        return logits, y
-    return jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1), jnp.where(y == -1, 0, y)
-
-
-def _dual_norm(gradient: Array, norm: Norm, batch_dims: int) -> Array:
+def _dual_norm(gradient: PyTree, norm: Norm, batch_dims: int) -> Array:
     check_norm(norm)
     if norm == "l2":
-        return l2_norm(gradient, batch_dims)
-    return jnp.abs(gradient).sum(axis=tuple(range(batch_dims, gradient.ndim)))
+        # An input may be one number, which has no axis for a ball.
+        return l2_norm(jax.tree.map(lambda leaf: leaf[..., None], gradient), batch_dims)
+    return _sum_within(jax.tree.map(jnp.abs, gradient), batch_dims)
 
 
-def _reduced(terms: Array, reduce: bool) -> Array:
-    return terms.mean() if reduce else terms
+def _sum_within(tree: PyTree, batch_dims: int) -> Any:
+    return sum(leaf.sum(axis=tuple(range(batch_dims, leaf.ndim))) for leaf in jax.tree.leaves(tree))
+
+
+def _variance(values: Array, present: Array | None, ddof: int) -> Array:
+    """Over the domains that are present."""
+    if present is None:
+        return values.var(axis=0, ddof=ddof)
+    count = present.sum().astype(values.dtype)
+    spread = average(jnp.square(values - average(values, present)[None]), present)
+    return spread * count / jnp.maximum(count - ddof, 1)

@@ -6,8 +6,10 @@ A perturbation δ is an array, or a pytree of arrays whose leaves share one ball
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+import numbers
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, TypeVar, get_args
 
 import chex
@@ -16,24 +18,38 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from datjax.batches import leading
+
 __all__ = ["ascend", "ascent_step", "init_deltas", "project"]
 
 Norm = Literal["l2", "linf"]
 Deltas = TypeVar("Deltas")
+Shapes = Any  # a shape, or a pytree of them
+Bounds = tuple[Any, Any]
 
 
 def init_deltas(
-    key: Array, shape: Sequence[int], eps: ArrayLike, norm: Norm = "l2", *, batch_dims: int = 1
-) -> Array:
+    key: Array, shape: Shapes, eps: ArrayLike, norm: Norm = "l2", *, batch_dims: int = 1
+) -> Any:
     """Perturbations drawn uniformly from the ball of radius `eps`.
 
-    For DAT, `shape` is `(domains, *input_shape)`.
+    For DAT, `shape` is `(domains, *input_shape)`, or `(domains, channels)` for one value a channel.
+    A pytree of shapes gives that pytree of arrays, which share one ball.
 
     >>> deltas = init_deltas(jax.random.key(0), (3, 28, 28, 2), eps=0.5)
     >>> bool((jnp.linalg.norm(deltas.reshape(3, -1), axis=1) <= 0.5).all())
     True
     """
     check_norm(norm)
+    if not is_shape(shape):
+        shapes, structure = jax.tree.flatten(shape, is_shape)
+        if len(batches := {tuple(one[:batch_dims]) for one in shapes}) != 1:
+            raise ValueError(f"The shapes {shapes} must share their first {batch_dims} axes.")
+        ends = list(itertools.accumulate(math.prod(one[batch_dims:]) for one in shapes))
+        joined = init_deltas(key, (*batches.pop(), ends[-1]), eps, norm, batch_dims=batch_dims)
+        return jax.tree.unflatten(
+            structure, map(jnp.reshape, jnp.split(joined, ends[:-1], -1), shapes)
+        )
     if norm == "linf":
         return jax.random.uniform(key, shape, minval=-1.0, maxval=1.0) * eps
     direction_key, radius_key = jax.random.split(key)
@@ -52,7 +68,8 @@ def project(deltas: Deltas, eps: ArrayLike, norm: Norm = "l2", *, batch_dims: in
     if norm == "linf":
         return jax.tree.map(lambda leaf: jnp.clip(leaf, jnp.negative(eps), eps), deltas)
     length = l2_norm(deltas, batch_dims)
-    outside = length > eps
+    # What rounding has left just outside stays, so that the δ of an absent domain does.
+    outside = length > eps * (1 + 4 * float(min(jnp.finfo(length.dtype).eps, jnp.finfo("f4").eps)))
     shrink = jnp.where(outside, eps / jnp.where(outside, length, 1), 1)
     return jax.tree.map(lambda leaf: leaf * _per_entry(shrink, leaf), deltas)
 
@@ -116,6 +133,49 @@ def unit(tree: Deltas, batch_dims: int = 1) -> Deltas:
     return jax.tree.map(lambda leaf: leaf / _per_entry(length, leaf), scaled)
 
 
+def shifted(x: Any, deltas: Any, batch_dims: int, clip: Bounds | None = None) -> Any:
+    """x + δ within `clip`, on the leaves that `deltas` has. After `batch_dims`, a δ broadcasts."""
+    by_name = dict(zip(_names(deltas), jax.tree.leaves(deltas), strict=True))
+    leaves_like(x, deltas)
+
+    def moved(name: str, leaf: Array) -> Array:
+        if (delta := by_name.get(name)) is None:
+            return leaf
+        own, whole = delta.shape[batch_dims:], leaf.shape[batch_dims:]
+        chex.assert_is_broadcastable(own, whole, custom_message="δ must fit the shape of an input")
+        delta = jnp.expand_dims(delta, range(batch_dims, batch_dims + len(whole) - len(own)))
+        bounds = clip and tuple(b[name] if isinstance(b, Mapping) else b for b in clip)
+        return clipped(leaf + delta, bounds)
+
+    leaves, structure = jax.tree.flatten(x)
+    return jax.tree.unflatten(structure, map(moved, _names(x), leaves))
+
+
+def leaves_like(x: Any, tree: Any) -> Any:
+    """`tree`, of perturbations or of their shapes, with the leaves of `x` at the same places."""
+    inputs, wanted = dict(zip(_names(x), jax.tree.leaves(x), strict=True)), _names(tree, is_shape)
+    if not wanted or not inputs.keys() >= set(wanted):
+        raise ValueError(f"δ has the leaves {wanted}, which must be among x's: {list(inputs)}.")
+    return jax.tree.unflatten(jax.tree.structure(tree, is_shape), map(inputs.get, wanted))
+
+
+def clipped(x: Array, bounds: Any) -> Array:
+    """`x` within `bounds`. On a bound the gradient is whole, where `jnp.clip` halves it."""
+    if bounds is None:
+        return x
+    low, high = (jnp.broadcast_to(jnp.asarray(bound, x.dtype), x.shape) for bound in bounds)
+    return jnp.where(x < low, low, jnp.where(x > high, high, x))
+
+
+def is_shape(node: Any) -> bool:
+    return isinstance(node, tuple | list) and all(isinstance(n, numbers.Integral) for n in node)
+
+
+def _names(tree: Any, is_leaf: Any = None) -> list[str]:
+    paths = (path for path, _ in jax.tree.leaves_with_path(tree, is_leaf))
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+
+
 def check_norm(norm: str) -> None:
     if norm not in get_args(Norm):
         raise ValueError(f"norm must be one of {get_args(Norm)}, not {norm!r}")
@@ -147,4 +207,4 @@ def _rescaled(tree: Deltas, batch_dims: int) -> tuple[Array, Deltas, Array]:
 
 
 def _per_entry(values: Array, like: Array) -> Array:
-    return jnp.expand_dims(values, tuple(range(values.ndim, like.ndim))).astype(like.dtype)
+    return leading(values, like).astype(like.dtype)

@@ -14,6 +14,7 @@ import numpy as np
 import pydantic
 
 from datjax.errors import UserError, choose
+from datjax.plugins import is_code
 
 Value = bool | int | float | str | None
 T = TypeVar("T")
@@ -99,12 +100,22 @@ def hparam(
     return dataclasses.field(default=default, metadata=about)
 
 
+def or_code(default: str) -> Any:
+    """Declares a choice in whose place a user's own code may stand."""
+    return dataclasses.field(default=default, metadata={"takes_code": True})
+
+
 @dataclass(frozen=True)
 class Range:
     """The values that one setting takes in a study: `default` in draw 0, then from `search`."""
 
     default: Value
     search: Distribution | None = None
+
+    @property
+    def named(self) -> tuple[Value, ...]:
+        """The default, and any choices."""
+        return self.default, *(self.search.values if self.search else ())
 
     def __str__(self) -> str:
         return f"{self.default}" + (f", searched in {self.search}" if self.search else "")
@@ -121,9 +132,12 @@ class Setting:
     limits: tuple[float, float] = (0, math.inf)
     like: str | None = None
     static: bool = False
+    takes_code: bool = False
 
     def parse(self, value: Any) -> Any:
         """`value`, which may be text as typed, as this setting's type."""
+        if self.takes_code and is_code(str(value)):
+            return str(value)
         if typing.get_origin(self.kind) is Literal:
             return choose(str(value), typing.get_args(self.kind), self.name)
         kinds = typing.get_args(self.kind) or (self.kind,)

@@ -3,10 +3,11 @@
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import (
+    check_array,
     check_consistent_length,
     check_is_fitted,
     column_or_1d,
@@ -18,12 +19,13 @@ from datjax.data.arrays import per_row
 from datjax.data.tabular.cells import as_texts
 from datjax.data.tabular.frames import as_frame
 from datjax.errors import UserError
+from datjax.inference import prediction
 from datjax.logs import without_repeats
 from datjax.metrics import log_probabilities
 from datjax.phrases import some
 from datjax.progress import without_bars
 
-__all__ = ["DomainClassifier"]
+__all__ = ["DomainClassifier", "DomainRegressor"]
 
 SEEDS = 2**31  # a study's seeds are below this
 
@@ -83,8 +85,8 @@ class _DomainEstimator(BaseEstimator):
             allow_nd=True,
         )
 
-    def _train(self, x: Any, y: np.ndarray, domains: Any, groups: Any) -> datjax.Model:
-        settings = self.get_params()
+    def _train(self, x: Any, y: np.ndarray, domains: Any, groups: Any, task: str) -> datjax.Model:
+        settings: dict[str, Any] = self.get_params() | {"task": task}
         if "seed" in settings:
             raise UserError("An estimator takes its seed as random_state.")
         if settings["steps"] is None:
@@ -151,7 +153,7 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
         classes = np.unique(y)
         if len(classes) < 2:
             raise UserError("y has only one class. A classifier needs two or more.")
-        model = self._train(x, y, domains, groups)
+        model = self._train(x, y, domains, groups, "classification")
         self._columns, self.classes_, self.model_ = _columns(model, classes), classes, model
         return self
 
@@ -166,6 +168,32 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
         """The likeliest of `classes_` for each example."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
+
+
+class DomainRegressor(MultiOutputMixin, RegressorMixin, _DomainEstimator):
+    """`datjax.fit(task="regression")` as a scikit-learn regressor, of one target or several.
+
+    Its arguments and attributes are those of `DomainClassifier`, without `classes_`.
+    """
+
+    def fit(self, X: Any, y: Any, domains: Any = None, groups: Any = None) -> Self:
+        """As `DomainClassifier.fit`, where `y` is numbers: `[n]` or `[n, target]`."""
+        x = self._inputs(X, reset=True)
+        if y is None:
+            raise UserError("DomainRegressor requires y to be passed, but the target y is None.")
+        values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        check_consistent_length(x, values)
+        self.model_, self._shape = (
+            self._train(x, values, domains, groups, "regression"),
+            values.shape[1:],
+        )
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """In the units of `y`, and with as many axes."""
+        check_is_fitted(self)
+        raw = self.model_._raw(self._inputs(X, reset=False))  # without a warning of drift
+        return prediction.logits(self.model_._saved, raw).reshape(-1, *self._shape)
 
 
 def _is_parameter(name: str) -> bool:

@@ -36,6 +36,13 @@ def test_nnx_learns_and_keeps_its_batch_statistics(capsys):
     assert np.all(run("nnx", capsys)["model"].layers[1].mean[...] != 0)
 
 
+def test_the_regression_on_flat_batches_nears_the_noise_in_an_unseen_domain(capsys):
+    variables = runpy.run_path(str(EXAMPLES / "dat_regression.py"), run_name="__main__")
+    # The noise alone gives 0.08, and predicting 0 gives 0.8.
+    assert float(re.search(r"unseen domain (\S+)", capsys.readouterr().out)[1]) < 0.2
+    assert (np.linalg.norm(variables["deltas"]["readings"], axis=-1) > 0.5 * variables["EPS"]).all()
+
+
 def test_equinox_learns(capsys):
     assert run("equinox", capsys)["deltas"].shape == (3, 8)
 

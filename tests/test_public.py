@@ -19,6 +19,7 @@ from datjax.algorithms import ALGORITHMS
 from datjax.cli import app
 from datjax.data.sources import BENCHMARKS
 from datjax.models import MODELS
+from datjax.models.layers import GlobalPool
 from datjax.settings import declared
 from datjax.study.planning.config import Config, preset_summaries
 from datjax.study.planning.spaces import DataSettings
@@ -28,7 +29,7 @@ PINNED = Path(__file__).with_name("public.json")
 
 
 def parameters(function):
-    if not callable(function) or function is datjax.UserError:
+    if not callable(function) or function in (datjax.UserError, GlobalPool):
         return ""
     signature = inspect.signature(function)
     plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]

@@ -24,7 +24,7 @@ from sklearn.utils.estimator_checks import (
 
 from datjax import UserError, fit, progress
 from datjax.algorithms import ALGORITHMS
-from datjax.sklearn import DomainClassifier
+from datjax.sklearn import DomainClassifier, DomainRegressor
 from tests.shipping import patients
 
 SETTINGS = {"steps": 20, "width": 8, "eval_every": 10, "lr": 0.02}
@@ -53,7 +53,7 @@ def calls(monkeypatch):
 
 
 @slow
-@parametrize_with_checks([DomainClassifier(steps=40)])
+@parametrize_with_checks([DomainClassifier(steps=40), DomainRegressor(steps=40, lr=0.01)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

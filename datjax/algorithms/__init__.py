@@ -13,6 +13,7 @@ from datjax.algorithms import (
     coral,
     dann,
     dat,
+    dsu,
     ensemble_uat,
     eqrm,
     erm,
@@ -24,6 +25,7 @@ from datjax.algorithms import (
     irm,
     ldat,
     mat,
+    mixstyle,
     mixup,
     mldg,
     mmd,
@@ -36,7 +38,7 @@ from datjax.algorithms import (
     wrm,
 )
 from datjax.algorithms.base import Batch, HParams, Output, Task, TrainState
-from datjax.algorithms.network import bind_network, forward
+from datjax.algorithms.network import bind_network, forward, loss_for
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.penalised import from_penalty
 from datjax.algorithms.record import Algorithm, init_state, start_state
@@ -59,6 +61,7 @@ __all__ = [
     "from_penalty",
     "hparam",
     "init_state",
+    "loss_for",
     "start_state",
 ]
 
@@ -92,6 +95,8 @@ _SOURCES = {
     "ib-irm": (ib_irm, "IB_IRM"),
     "mat": (mat, "MAT"),
     "ldat": (ldat, "LDAT"),
+    "mixstyle": (mixstyle, "MixStyle"),
+    "dsu": (dsu, "DSU"),
     "colour-dat": (colour_dat, "ColourDAT"),
     "ensemble-uat": (ensemble_uat, "EnsembleUAT"),
     "auto": (auto, "Auto"),

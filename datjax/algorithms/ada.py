@@ -9,11 +9,12 @@ from jax import Array
 
 from datjax.algorithms import erm
 from datjax.algorithms.base import Batch, HParams, Metrics, Output, PyTree, Task, TrainState
-from datjax.algorithms.network import forward, init_network
+from datjax.algorithms.network import forward, init_network, mean_risk
 from datjax.algorithms.record import Algorithm, Refresh, start_state
 from datjax.algorithms.requirements import require_numeric
+from datjax.batches import leading
 from datjax.errors import UserError
-from datjax.objectives import iterate, risks
+from datjax.objectives import iterate
 from datjax.settings import Choice, LogUniform, Uniform, hparam
 
 
@@ -49,18 +50,19 @@ def init(task: Task, hp: ADAParams, key: Array) -> TrainState:
     ever = hp.ada_rounds * batches_per_round(task, hp, task.num_domains * max(task.domain_size, 1))
     slots = (task.num_domains, min(ever, batches_that_fit(task, hp)) * hp.batch_size)
     counts = (jnp.zeros((), jnp.int32) for _ in range(2))
-    pool = Pool(jnp.zeros((*slots, *task.input_shape)), jnp.zeros(slots, jnp.int32), *counts)
+    pool = Pool(jnp.zeros((*slots, *task.input_shape)), task.blank_targets(*slots), *counts)
     return start_state(*init_network(task, key), pool)
 
 
 def mix_in(pool: Pool, batch: Batch) -> Batch:
     """A sample of the grown data, of which r / (r + 1) are copies after r rounds."""
     source_key, slot_key, key = jax.random.split(batch.key, 3)
-    copied = jax.random.randint(source_key, batch.y.shape, 0, pool.rounds + 1) > 0
+    copied = jax.random.randint(source_key, batch.x.shape[:2], 0, pool.rounds + 1) > 0
     filled = jnp.minimum(pool.written, pool.y.shape[1])
     slots = jnp.arange(len(pool.y))[:, None], jax.random.randint(slot_key, copied.shape, 0, filled)
-    x = jnp.where(jnp.expand_dims(copied, range(2, batch.x.ndim)), pool.x[slots], batch.x)
-    return Batch(x, jnp.where(copied, pool.y[slots], batch.y), key)
+    pairs = (pool.x, batch.x), (pool.y, batch.y)
+    x, y = (jnp.where(leading(copied, own), ring[slots], own) for ring, own in pairs)
+    return Batch(x, y, key)
 
 
 def step(
@@ -79,7 +81,7 @@ def harden(task: Task, hp: ADAParams, state: TrainState, batch: Batch) -> Array:
 
     def objective(x: Array) -> Array:
         logits, features, _ = run(x)
-        return risks(logits, batch.y).mean() - hp.ada_gamma * jnp.square(features - anchor).mean()
+        return mean_risk(logits, batch.y) - hp.ada_gamma * jnp.square(features - anchor).mean()
 
     return iterate(lambda x: x + hp.ada_lr * jax.grad(objective)(x), batch.x, hp.ada_steps)
 

@@ -1,7 +1,7 @@
 """Adversarial training (Madry et al., 2018): a new perturbation for each example, by PGD."""
 
 from datjax.algorithms.base import Batch, Loss, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import bind_network
+from datjax.algorithms.network import bind_network, loss_for
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.perturbed import BallParams
 from datjax.algorithms.record import Algorithm
@@ -30,6 +30,7 @@ def step(
             norm=hp.norm,
             clip=hp.bounds(task),
             has_aux=True,
+            loss=loss_for(batch.y),
         )
         return value, (stats, {})
 

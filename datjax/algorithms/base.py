@@ -1,13 +1,16 @@
 """What the functions of an algorithm take and return."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from flax import struct
 from jax import Array
 
+from datjax.models.places import editing
 from datjax.settings import LogUniform, hparam
 
 PyTree = Any
@@ -20,8 +23,8 @@ class HParams(struct.PyTreeNode):
     """The settings of every algorithm. Subclass it to add an algorithm's own, with `hparam`.
 
     Attributes:
-        lr: Adam's learning rate.
-        weight_decay: Added to the gradient before Adam's moments, as in PyTorch.
+        lr: The learning rate.
+        weight_decay: As in PyTorch: it joins the gradient, except under `adamw`.
         batch_size: Examples of each domain in a batch.
     """
 
@@ -37,7 +40,7 @@ class Task:
     Attributes:
         featurizer: The Linen module from inputs to features. An NNX model is wrapped as one.
         input_shape: Of one example, after preprocessing. Images are channels-last.
-        num_classes: The number of logits.
+        num_classes: The number of logits, or of a regression's targets.
         num_domains: The number of domains that are trained on.
         domain_size: Examples in the largest domain.
         bounds: The lowest and highest legal input of each channel, or None if there are none.
@@ -45,6 +48,7 @@ class Task:
         numeric: Of a table, how many inputs are numbers. They come first, and no gradient reaches
             the others. None for other data.
         whole_gradient: The gradient reaches those others too, as in a trained `Model`.
+        regression: The targets are numbers, which training has standardised.
     """
 
     featurizer: nn.Module
@@ -56,6 +60,39 @@ class Task:
     live_batch_norm: bool = False
     numeric: int | None = None
     whole_gradient: bool = False
+    regression: bool = False
+
+    @property
+    def places(self) -> dict[str, tuple[int, ...]]:
+        """Where `forward` can read or change activations, in order, with one example's shape.
+
+        The first is `input` and the last is `features`. A network marks those between.
+        """
+        return dict(_places(self.featurizer, self.input_shape))
+
+    def blank_targets(self, *examples: int) -> Array:
+        """Zeros in the form of `Batch.y`."""
+        if self.regression:
+            return jnp.zeros((*examples, self.num_classes))
+        return jnp.zeros(examples, jnp.int32)
+
+
+@functools.lru_cache(maxsize=64)
+def _places(featurizer: nn.Module, input_shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    shapes = {"input": input_shape}
+
+    def note(name: str, x: Array) -> Array:
+        shapes[name] = x.shape[1:]
+        return x
+
+    def run() -> Any:
+        return featurizer.init_with_output(
+            jax.random.key(0), jnp.zeros((2, *input_shape)), train=False
+        )
+
+    with editing(note):
+        features, _ = jax.eval_shape(run)
+    return shapes | {"features": features.shape[1:]}
 
 
 class TrainState(struct.PyTreeNode):
@@ -66,7 +103,7 @@ class TrainState(struct.PyTreeNode):
         params: `{"featurizer": ..., "classifier": {"kernel": [feature, class], "bias": [class]}}`,
             and any further networks under names of their own.
         stats: Batch-norm statistics, as `{"featurizer": ...}`.
-        opt_state: Adam's moments, for `descend`.
+        opt_state: The optimiser's, for `descend`. By default, Adam's moments.
         extra: The algorithm's own pytree, such as DAT's δs.
     """
 
@@ -82,7 +119,8 @@ class Batch(NamedTuple):
 
     Attributes:
         x: Inputs after preprocessing and augmentation, as float32 `[domain, example, ...]`.
-        y: Indices of classes, as `[domain, example]`.
+        y: Indices of classes, as `[domain, example]`; in a regression, standardised numbers as
+            `[domain, example, target]`.
         key: For dropout.
     """
 

@@ -8,12 +8,13 @@ import optax
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import feature_count, forward, init_network
-from datjax.algorithms.optimiser import adam_init, adam_step
+from datjax.algorithms.network import feature_count, forward, init_network, mean_risk
+from datjax.algorithms.optimiser import adam_init, update
 from datjax.algorithms.record import Algorithm, start_state
 from datjax.algorithms.requirements import needs
+from datjax.losses import over_domains
 from datjax.models.mlp import MLP
-from datjax.objectives import cross_entropy, input_gradients, over_domains, risks
+from datjax.objectives import cross_entropy, input_gradients
 from datjax.settings import Choice, LogUniform, hparam
 
 GENERATOR = ("featurizer", "classifier")  # all other parameters are the discriminator's
@@ -57,7 +58,7 @@ def init(task: Task, hp: DANNParams, key: Array, conditional: bool = False) -> T
 def discriminator_loss(
     task: Task, hp: DANNParams, params: PyTree, features: Array, batch: Batch
 ) -> Array:
-    domains = jnp.indices(batch.y.shape)[0]
+    domains = jnp.indices(features.shape[:2])[0]
     weights = jnp.full(domains.shape, 1 / domains.size)
     if "class_embedding" in params:  # CDANN, in which every class weighs the same
         features += params["class_embedding"][batch.y]
@@ -82,7 +83,7 @@ def step(
 
     def loss(params: PyTree) -> Loss:
         output = forward(task, params, state.stats, batch)
-        nll = risks(output.logits, batch.y).mean()
+        nll = mean_risk(output.logits, batch.y)
         disc_loss = discriminator_loss(task, hp, params, output.features, batch)
         metrics = {"loss": nll - hp.lambda_ * disc_loss, "nll": nll, "disc_loss": disc_loss}
         return jnp.where(discriminating, disc_loss, metrics["loss"]), (output.stats, metrics)
@@ -92,7 +93,8 @@ def step(
     # Both players compute a move and one keeps it: `cond` is slow around convolutions on a CPU.
     def play(index: int, turn: Array, lr: float, decay: float) -> tuple[PyTree, PyTree]:
         own, opt_state = players(state.params)[index], state.opt_state[index]
-        moved = adam_step(own, players(gradient)[index], opt_state, lr, decay, (hp.beta1, BETA2))
+        slope = players(gradient)[index]
+        moved = update(own, slope, opt_state, state.step, lr, decay, (hp.beta1, BETA2))
         return optax.tree.where(turn, moved, (own, opt_state))
 
     ours, our_adam = play(0, ~discriminating, hp.lr_g, hp.weight_decay_g)

@@ -41,11 +41,16 @@ def step(
 
 
 def predict(task: Task, hp: uat.UATParams, params: PyTree, stats: PyTree, x: Array) -> Array:
-    """log((votes + mean probability) / (members + 1)). The probability can only break a tie."""
+    """log((votes + mean probability) / (members + 1)). The probability can only break a tie.
+
+    A regression has the mean of the members.
+    """
     count = task.num_domains
     logits = stack(
         [predict_logits(task, hp, member(params, i), member(stats, i), x) for i in range(count)]
     )
+    if task.regression:
+        return logits.mean(axis=0)
     votes = jax.nn.one_hot(logits.argmax(axis=-1), task.num_classes).sum(axis=0)
     log_mean = jax.nn.logsumexp(jax.nn.log_softmax(logits), axis=0) - math.log(count)
     return jnp.logaddexp(jnp.log(votes), log_mean) - math.log(count + 1)

@@ -8,11 +8,10 @@ from jax import Array
 from jax.scipy.stats import norm
 
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import forward
-from datjax.algorithms.optimiser import descend, restart_adam
+from datjax.algorithms.network import domain_risks, forward
+from datjax.algorithms.optimiser import descend, restart_optimiser
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import needs
-from datjax.objectives import risks
 from datjax.perturbations import l2_norm
 from datjax.settings import LogUniform, Uniform, hparam
 
@@ -47,12 +46,12 @@ def step(
 
     def loss(params: PyTree) -> Loss:
         output = forward(task, params, state.stats, batch, separately=True)
-        losses = risks(output.logits, batch.y)
+        losses = domain_risks(output.logits, batch.y)
         value = jnp.where(burning_in, losses.mean(), smoothed_quantile(losses, hp.eqrm_quantile))
         return value, (output.stats, {})
 
     current = hp.replace(lr=jnp.where(burning_in, hp.lr, hp.eqrm_lr))
-    return descend(current, restart_adam(state, at=hp.eqrm_burnin_iters), loss)
+    return descend(current, restart_optimiser(state, at=hp.eqrm_burnin_iters), loss)
 
 
 EQRM = Algorithm(

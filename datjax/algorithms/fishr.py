@@ -5,11 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, Output, PyTree, Task, TrainState
-from datjax.algorithms.network import feature_count, forward, init_network
-from datjax.algorithms.optimiser import descend, restart_adam
+from datjax.algorithms.network import feature_count, forward, init_network, loss_for, mean_risk
+from datjax.algorithms.optimiser import descend, restart_optimiser
 from datjax.algorithms.record import Algorithm, start_state
 from datjax.algorithms.requirements import needs
-from datjax.objectives import risks
 from datjax.settings import LogUniform, Uniform, hparam
 
 
@@ -30,7 +29,7 @@ def gradient_variances(output: Output, y: Array) -> Array:
 
     An example's gradient is an outer product, so its moments need no array of all the gradients.
     """
-    errors = jax.nn.softmax(output.logits) - jax.nn.one_hot(y, output.logits.shape[-1])
+    errors = jax.grad(lambda logits: loss_for(y)(logits, y).sum())(output.logits)
     inputs = jnp.pad(output.features, ((0, 0), (0, 0), (0, 1)), constant_values=1)
     mean, mean_square = (
         jnp.einsum("eif,eic->efc", inputs**power, errors**power, precision="highest") / y.shape[1]
@@ -46,12 +45,12 @@ def step(
 
     def loss(params: PyTree) -> Loss:
         output = forward(task, params, state.stats, batch)
-        nll = risks(output.logits, batch.y).mean()
+        nll = mean_risk(output.logits, batch.y)
         averages = hp.ema * state.extra + (1 - hp.ema) * gradient_variances(output, batch.y)
         penalty = (averages / (1 - hp.ema)).var(axis=0).mean()
         return nll + weight * penalty, (output.stats, {"nll": nll, "penalty": penalty}, averages)
 
-    return descend(hp, restart_adam(state, at=hp.penalty_anneal_iters), loss)
+    return descend(hp, restart_optimiser(state, at=hp.penalty_anneal_iters), loss)
 
 
 check = needs(domains=2, examples=2, why="it compares the variances of gradients in each domain")

@@ -3,14 +3,13 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import stop_gradient
 
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import forward, init_network
+from datjax.algorithms.network import forward, init_network, loss_for
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm, start_state
 from datjax.algorithms.requirements import needs
-from datjax.objectives import risks
+from datjax.objectives import groupdro_risk
 from datjax.settings import LogUniform, hparam
 
 
@@ -19,7 +18,6 @@ class GroupDROParams(HParams):
 
 
 def init(task: Task, hp: GroupDROParams, key: Array) -> TrainState:
-    # The weights are kept as logarithms: one that underflowed to 0 could never recover.
     return start_state(*init_network(task, key), jax.nn.log_softmax(jnp.zeros(task.num_domains)))
 
 
@@ -28,9 +26,10 @@ def step(
 ) -> tuple[TrainState, Metrics]:
     def loss(params: PyTree) -> Loss:
         output = forward(task, params, state.stats, batch, separately=True)
-        losses = risks(output.logits, batch.y)
-        log_q = jax.nn.log_softmax(state.extra + hp.groupdro_eta * stop_gradient(losses))
-        return (jnp.exp(log_q) * losses).sum(), (output.stats, {}, log_q)
+        value, log_q = groupdro_risk(
+            output.logits, batch.y, state.extra, eta=hp.groupdro_eta, loss=loss_for(batch.y)
+        )
+        return value, (output.stats, {}, log_q)
 
     return descend(hp, state, loss)
 

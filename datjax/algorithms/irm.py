@@ -3,6 +3,7 @@
 from jax import Array
 
 from datjax.algorithms.base import HParams, Output, Task
+from datjax.algorithms.network import loss_for
 from datjax.algorithms.penalised import Penalty, from_penalties
 from datjax.algorithms.requirements import require
 from datjax.objectives import Estimator, irm_penalty
@@ -16,7 +17,7 @@ class IRMParams(HParams):
 
 
 def penalty(hp: IRMParams, output: Output, y: Array) -> Array:
-    return irm_penalty(output.logits, y, estimator=hp.estimator)
+    return irm_penalty(output.logits, y, estimator=hp.estimator, loss=loss_for(y))
 
 
 def check(task: Task, hp: IRMParams) -> None:

@@ -5,11 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import forward
+from datjax.algorithms.network import domain_risks, forward
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import needs
-from datjax.objectives import risks
 from datjax.settings import LogUniform, hparam
 
 
@@ -39,7 +38,7 @@ def step(
 
     def loss(params: PyTree) -> Loss:
         logits, _, stats = forward(task, params, state.stats, blended, separately=True)
-        losses = blend(risks(logits, batch.y[first]), risks(logits, batch.y[second]))
+        losses = blend(domain_risks(logits, batch.y[first]), domain_risks(logits, batch.y[second]))
         return losses.mean(), (stats, {})
 
     return descend(hp, state, loss)

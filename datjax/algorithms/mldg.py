@@ -6,7 +6,7 @@ from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
 from datjax.algorithms.network import bind_risk
-from datjax.algorithms.optimiser import adam_init, adam_step, apply_gradient
+from datjax.algorithms.optimiser import apply_gradient, restarted, update
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require
 from datjax.settings import LogUniform, hparam
@@ -38,10 +38,10 @@ def step(
         (value, stats), gradient = jax.value_and_grad(risk, has_aux=True)(params)
         return (value, gradient), stats
 
-    terms = []
+    terms, fresh = [], restarted(state.opt_state, state.params)
     for train, test in pairs(task.num_domains, hp.n_meta_test):
         here, stats = risk_and_gradient(state.params, stats, train)
-        ahead, _ = adam_step(state.params, here[1], adam_init(state.params), hp.lr, hp.weight_decay)
+        ahead, _ = update(state.params, here[1], fresh, state.step, hp.lr, hp.weight_decay)
         there, stats = risk_and_gradient(ahead, stats, test)
         terms.append(optax.tree.add_scale(here, hp.mldg_beta, there))
     loss, gradient = jax.tree.map(lambda *parts: sum(parts) / task.num_domains, *terms)

@@ -7,6 +7,7 @@ from jax import Array
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
 from datjax.algorithms.network import (
     classify,
+    domain_risks,
     encode,
     feature_count,
     featurize,
@@ -15,7 +16,6 @@ from datjax.algorithms.network import (
 )
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm, start_state
-from datjax.objectives import risks
 from datjax.settings import Choice, hparam
 
 
@@ -43,7 +43,7 @@ def step(
         features, stats = featurize(task, params, state.stats, batch, separately=True)
         embeddings = hp.mtl_ema * features.mean(axis=1) + (1 - hp.mtl_ema) * state.extra
         logits = classify_beside(params, features, embeddings)
-        return risks(logits, batch.y).sum(), (stats, {}, embeddings)
+        return domain_risks(logits, batch.y).sum(), (stats, {}, embeddings)
 
     return descend(hp, state, loss)
 

@@ -1,7 +1,9 @@
 """The network that algorithms train: a featurizer, then a linear classifier."""
 
+import functools
 from collections.abc import Callable
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
@@ -9,8 +11,28 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from datjax.algorithms.base import Batch, Output, PyTree, Task
-from datjax.models.layers import Dense, per_channel
-from datjax.objectives import erm_loss, over_domains
+from datjax.batches import Layout, lay_out
+from datjax.losses import ExampleLoss, over_domains
+from datjax.models.layers import Dense, per_channel, widen
+from datjax.models.places import Edit, editing, place
+from datjax.objectives import cross_entropy, erm_loss, risks
+
+
+def loss_for(y: Array) -> ExampleLoss:
+    """The `loss=` for a batch's `y`: the cross-entropy for classes, or else the squared error."""
+    return squared_error if jnp.issubdtype(y.dtype, jnp.floating) else cross_entropy
+
+
+def squared_error(outputs: Array, y: Array) -> Array:
+    return jnp.square(outputs - y).mean(axis=-1)
+
+
+def domain_risks(outputs: Array, y: Array) -> Array:
+    return risks(outputs, y, loss=loss_for(y))
+
+
+def mean_risk(outputs: Array, y: Array) -> Array:
+    return domain_risks(outputs, y).mean()
 
 
 def init_head(key: Array, features: int, classes: int) -> PyTree:
@@ -55,7 +77,9 @@ def encode(
     if task.numeric is not None and not task.whole_gradient:
         # No gradient reaches a category or a flag, so no ascent moves one.
         rows = jnp.where(jnp.arange(rows.shape[-1])[None] < task.numeric, rows, stop_gradient(rows))
-    return run_module(task.featurizer, "featurizer", params, stats, rows, key)
+    rows = place("input", rows)
+    features, stats = run_module(task.featurizer, "featurizer", params, stats, rows, key)
+    return place("features", features), stats
 
 
 def bind_network(
@@ -96,7 +120,12 @@ def featurize(
 
 
 def forward(
-    task: Task, params: PyTree, stats: PyTree, batch: Batch, separately: bool = False
+    task: Task,
+    params: PyTree,
+    stats: PyTree,
+    batch: Batch,
+    separately: bool = False,
+    edit: Edit | None = None,
 ) -> Output:
     """The network in training, on every domain of a batch.
 
@@ -106,13 +135,26 @@ def forward(
         stats: As in `TrainState`.
         batch: The step's, or one with other inputs: `batch._replace(x=...)`.
         separately: Live batch norm sees one domain at a time.
+        edit: `(name, x) -> x`, called at each of `task.places` with the activations there, as
+            `[domain, example, ...]` in at least float32. The network goes on with what it returns.
     """
-    features, stats = featurize(task, params, stats, batch, separately)
+    if edit and separately:
+        raise ValueError("edit sees all domains at once, so it cannot be used with separately.")
+    with editing(edit and functools.partial(_on_rows, edit, lay_out(batch.x))):
+        features, stats = featurize(task, params, stats, batch, separately)
     return Output(classify(params["classifier"], features), features, stats)
+
+
+def _on_rows(edit: Edit, layout: Layout, name: str, rows: Array) -> Array:
+    x = widen(layout.examples(rows))
+    edited = edit(name, x)
+    chex.assert_equal_shape([x, edited], custom_message="edit must keep the activations' shape")
+    return layout.rows(edited)
 
 
 def bind_risk(task: Task, stats: PyTree, batch: Batch) -> Callable[[PyTree], tuple[Array, PyTree]]:
     """params -> the mean risk on `batch`, and new statistics."""
+    x, y, key = batch
     return lambda params: erm_loss(
-        bind_network(task, params, stats, batch.key), batch.x, batch.y, has_aux=True
+        bind_network(task, params, stats, key), x, y, has_aux=True, loss=loss_for(y)
     )

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, Output, PyTree, Task, TrainState
-from datjax.algorithms.network import forward
-from datjax.algorithms.optimiser import descend, restart_adam
+from datjax.algorithms.network import forward, mean_risk
+from datjax.algorithms.optimiser import descend, restart_optimiser
 from datjax.algorithms.record import Algorithm
-from datjax.objectives import risks
 
 
 class Penalty(NamedTuple):
@@ -40,11 +39,11 @@ def penalised_step(
 ) -> tuple[TrainState, Metrics]:
     for penalty in penalties.values():
         if penalty.start is not None:
-            state = restart_adam(state, at=getattr(hp, penalty.start))
+            state = restart_optimiser(state, at=getattr(hp, penalty.start))
 
     def loss(params: PyTree) -> Loss:
         output = forward(task, params, state.stats, batch, separately)
-        nll = risks(output.logits, batch.y).mean()
+        nll = mean_risk(output.logits, batch.y)
         values = {name: penalty.value(hp, output, batch.y) for name, penalty in penalties.items()}
         weighted = (penalties[name].weight_at(hp, state.step) * values[name] for name in values)
         return nll + sum(weighted), (output.stats, {"nll": nll, **values})
@@ -80,8 +79,8 @@ def from_penalty(
         hparams: The subclass of `HParams` with the algorithm's settings.
         penalty: From the settings, an `Output` and the labels `[domain, example]` to a scalar.
         weight: The name of the setting that holds w.
-        start: The name of the setting that holds the penalty's first step. Adam restarts there,
-            and it is the algorithm's `penalty_starts`.
+        start: The name of the setting that holds the penalty's first step. The optimiser restarts
+            there, and it is the algorithm's `penalty_starts`.
         early_weight: The penalty's weight before `start`.
         separately: As in `forward`.
         **rest: Other fields of `Algorithm`, such as `name`.

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import bind_network
+from datjax.algorithms.network import bind_network, loss_for
 from datjax.algorithms.optimiser import apply_gradient, descend
 from datjax.algorithms.record import Algorithm, init_state
 from datjax.algorithms.requirements import require_numeric
+from datjax.batches import Model
 from datjax.errors import UserError
 from datjax.models.layers import per_channel
-from datjax.objectives import Bounds, Model, dat_loss
-from datjax.perturbations import Norm, ascent_step, init_deltas
+from datjax.objectives import dat_loss
+from datjax.perturbations import Bounds, Norm, ascent_step, init_deltas
 from datjax.settings import Choice, LogUniform, hparam
 
 
@@ -114,9 +115,8 @@ def bind_loss(
 ) -> Callable[..., tuple[Array, PyTree]]:
     def loss(params: PyTree, deltas: PyTree, clamp: float | None = None) -> tuple[Array, PyTree]:
         f = bind_network(task, params, stats, batch.key)
-        return shape.loss(task, hp)(
-            f, batch.x, batch.y, deltas, clip=hp.bounds(task), clamp=clamp, has_aux=True
-        )
+        options = {"clip": hp.bounds(task), "clamp": clamp, "loss": loss_for(batch.y)}
+        return shape.loss(task, hp)(f, batch.x, batch.y, deltas, has_aux=True, **options)
 
     return loss
 
@@ -124,7 +124,7 @@ def bind_loss(
 def joint(
     shape: Perturbation, task: Task, hp: AscentParams, state: TrainState, batch: Batch
 ) -> tuple[TrainState, Metrics]:
-    """Every δ ascends, then one Adam step is taken at the new δ."""
+    """Every δ ascends, then the network takes one step at the new δ."""
     loss = bind_loss(shape, task, hp, state.stats, batch)
     gradient, _ = jax.grad(loss, argnums=1, has_aux=True)(state.params, state.extra, hp.loss_clamp)
     deltas = shape.move(hp, state.extra, gradient)
@@ -139,7 +139,7 @@ def joint(
 def sequential(
     shape: Perturbation, task: Task, hp: AscentParams, state: TrainState, batch: Batch
 ) -> tuple[TrainState, Metrics]:
-    """Algorithm 1: an ascent and an Adam step for each domain in turn."""
+    """Algorithm 1: an ascent and a descent for each domain in turn."""
     before, after, losses = state.extra, [], []
     for index in range(len(batch.x)):
         own = jax.tree.map(lambda leaf, index=index: leaf[index][None], before)

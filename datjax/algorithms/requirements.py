@@ -26,6 +26,11 @@ def require_images(task: Task, why: str) -> None:
         raise UserError(f"it needs images, because {why}.")
 
 
+def require_classes(task: Task, why: str) -> None:
+    if task.regression:
+        raise UserError(f"it needs classes, because {why}.")
+
+
 def require_numeric(task: Task, hp: HParams) -> None:
     if task.numeric == 0:
         raise UserError("it perturbs numeric columns, and this table has none.")

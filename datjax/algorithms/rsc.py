@@ -4,10 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import classify, featurize
+from datjax.algorithms.network import classify, featurize, mean_risk
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm
-from datjax.objectives import cross_entropy, risks
+from datjax.algorithms.requirements import require_classes
+from datjax.objectives import cross_entropy
 from datjax.settings import Uniform, hparam
 
 
@@ -34,9 +35,13 @@ def step(
         head = params["classifier"]
         features, stats = featurize(task, params, state.stats, batch)
         muted = jnp.where(kept_features(hp, head, features, batch.y), features, 0)
-        return risks(classify(head, muted), batch.y).mean(), (stats, {})
+        return mean_risk(classify(head, muted), batch.y), (stats, {})
 
     return descend(hp, state, loss)
 
 
-RSC = Algorithm(RSCParams, step)
+def check(task: Task, hp: RSCParams) -> None:
+    require_classes(task, why="it mutes the features that speak for the true class")
+
+
+RSC = Algorithm(RSCParams, step, check=check)

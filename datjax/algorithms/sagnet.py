@@ -10,8 +10,9 @@ from jax.lax import stop_gradient
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
 from datjax.algorithms.network import classify, feature_count, featurize, init_head, init_network
-from datjax.algorithms.optimiser import adam_init, adam_step
+from datjax.algorithms.optimiser import adam_init, update
 from datjax.algorithms.record import Algorithm, start_state
+from datjax.algorithms.requirements import require_classes
 from datjax.errors import UserError
 from datjax.objectives import cross_entropy
 from datjax.settings import LogUniform, hparam
@@ -72,10 +73,10 @@ def step(
         logits = style_logits("content_perm_adversary", *inputs)
         return -hp.sag_w_adv * jax.nn.log_softmax(logits).mean()
 
-    def update(
+    def train(
         state: TrainState, key: Array, loss: Callable[..., Array], *names: str
     ) -> tuple[TrainState, Array]:
-        """A forward pass, and an Adam step of each network in `names`."""
+        """A forward pass, and a step of each network in `names`."""
 
         def of_params(params: PyTree) -> tuple[Array, PyTree]:
             features, stats = featurize(task, params, state.stats, batch._replace(key=key))
@@ -84,19 +85,20 @@ def step(
         (value, stats), gradient = jax.value_and_grad(of_params, has_aux=True)(state.params)
         params, adams = dict(state.params), dict(state.opt_state)
         for name in names:
-            params[name], adams[name] = adam_step(
-                params[name], gradient[name], adams[name], hp.lr, hp.weight_decay
+            params[name], adams[name] = update(
+                params[name], gradient[name], adams[name], state.step, hp.lr, hp.weight_decay
             )
         return state.replace(params=params, stats=stats, opt_state=adams), value
 
     keys = jax.random.split(batch.key, 3)
-    state, loss = update(state, keys[0], content_loss, "featurizer", "classifier")
-    state, loss_s = update(state, keys[1], style_loss, "style_classifier")
-    state, loss_adv = update(state, keys[2], adversarial_loss, "featurizer")
+    state, loss = train(state, keys[0], content_loss, "featurizer", "classifier")
+    state, loss_s = train(state, keys[1], style_loss, "style_classifier")
+    state, loss_adv = train(state, keys[2], adversarial_loss, "featurizer")
     return state, {"loss": loss, "loss_s": loss_s, "loss_adv": loss_adv}
 
 
 def check(task: Task, hp: SagNetParams) -> None:
+    require_classes(task, why="it trains the styles to make every class equally likely")
     params, _ = jax.eval_shape(lambda: init_network(task, jax.random.key(0)))
     if feature_count(params) < 2:
         raise UserError(

@@ -3,9 +3,10 @@
 from jax import Array
 
 from datjax.algorithms.base import HParams, Output
+from datjax.algorithms.network import loss_for
 from datjax.algorithms.penalised import from_penalty
 from datjax.algorithms.requirements import needs
-from datjax.objectives import risks
+from datjax.objectives import vrex_penalty
 from datjax.settings import LogUniform, hparam
 
 
@@ -15,7 +16,7 @@ class VRExParams(HParams):
 
 
 def penalty(hp: VRExParams, output: Output, y: Array) -> Array:
-    return risks(output.logits, y).var()
+    return vrex_penalty(output.logits, y, loss=loss_for(y))
 
 
 VREx = from_penalty(

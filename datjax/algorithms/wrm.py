@@ -4,7 +4,7 @@ from jax import Array
 
 from datjax.algorithms import erm
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.network import bind_network
+from datjax.algorithms.network import bind_network, loss_for
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require_numeric
 from datjax.objectives import input_gradients, iterate
@@ -24,7 +24,7 @@ def step(
 
     def climb(x: Array) -> Array:
         """A step up ℓ(x) − γ‖x − x₀‖², for each example."""
-        slope = input_gradients(lambda rows: f(rows)[0], x, batch.y)
+        slope = input_gradients(lambda rows: f(rows)[0], x, batch.y, loss=loss_for(batch.y))
         return x + hp.wrm_lr * (slope - 2 * hp.wrm_gamma * (x - batch.x))
 
     return erm.step(task, hp, state, batch._replace(x=iterate(climb, batch.x, hp.wrm_steps)))

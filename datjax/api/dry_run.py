@@ -8,24 +8,23 @@ from datjax.api.request import Request
 from datjax.study.execution.worker import unfinished
 from datjax.study.planning.footprint import footprint
 from datjax.study.planning.merging import continued
-from datjax.study.planning.plan import Plan
 from datjax.study.records import Result, StoredStudy
 from datjax.terms import option
 
 
-def _continued(request: Request) -> Plan:
-    return continued(request.folder, request.plan) if request.folder else request.plan
-
-
 def foreseen(request: Request) -> StoredStudy:
-    spec, folder = _continued(request).spec, request.folder or Path("study")
+    spec, folder = continued(request.folder, request.plan).spec, request.folder or Path("study")
     return StoredStudy(
         folder, spec, [Result(run, folder / run.name, "waiting", []) for run in spec.runs]
     )
 
 
 def describe(request: Request) -> str:
-    plan, folder, keep = _continued(request), request.folder, request.machine.keep
+    plan, folder, keep = (
+        continued(request.folder, request.plan),
+        request.folder,
+        request.machine.keep,
+    )
     spec = plan.spec
     missing = set(unfinished(folder, spec.runs) if folder else spec.runs)
     missing |= {run for run in spec.runs if run.method in plan.redo}

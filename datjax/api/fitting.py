@@ -20,6 +20,7 @@ def fit(
     algorithm: str | Algorithm = "dat",
     *,
     groups: Any = None,
+    task: str | None = None,
     draws: int = 1,
     seed: int = 0,
     metric: str = "accuracy",
@@ -32,25 +33,29 @@ def fit(
 
     Args:
         x: A data frame, uint8 images `[n, height, width, channel]`, or numbers `[n, ...]`.
-        y: Each row's class, as a number, a boolean or text.
+        y: Each row's class, as a number, a boolean or text. In a regression, its number, or a row
+            of numbers.
         domains: Each row's site, device or source.
         algorithm: One name from `datjax list`, FILE.py:NAME, or an `Algorithm`.
         groups: Rows that share a value, such as a patient's, stay on one side of each split.
+        task: `"regression"` or `"classification"`. By default `y` holds classes, and is refused if
+            it looks like a quantity.
         draws: Draws of the settings. The first is the defaults.
         seed: Of the splits, the draws and the weights.
-        metric: What chooses the model, as with `--metric`.
+        metric: What chooses the model, as with `--metric`. A regression's default is `mae`.
         select: The rule that chooses draw and checkpoint, as with `--select`.
         devices: How many to train on.
         out: A folder in which to keep the study, without the data. The same call resumes it.
         **settings: As with `--set`: `steps=500`, `eps=0.5`, `model="mlp"`, `frozen=True`, ...
-            `model` may also be a Linen or NNX module.
+            `model` may also be a Linen or NNX module, and `optimizer` an Optax transformation.
     """
     asked: dict[str, Any] = {
         "data": (x, y, domains, groups),
         "algorithm": algorithm,
         "test_domain": "none",
     }
-    asked |= {"draws": draws, "seed": seed, "metric": metric, "select": select, "set": settings}
+    asked |= {"draws": draws, "seed": seed, "select": select, "set": settings, "task": task}
+    asked["metric"] = None if metric == "accuracy" else metric  # which leaves the task its default
     request = read_request(asked | {"devices": devices, "out": out})
     ((name, dataset),) = request.plan.spec.datasets.items()
     if len(methods := list({run.method for run in request.plan.spec.runs})) != 1:

@@ -18,7 +18,6 @@ from datjax.files import user_path
 from datjax.inference import adapting, drift, prediction, scoring, temperature
 from datjax.inference.network import Network
 from datjax.inference.saved import SavedModel, write_model
-from datjax.metrics import METRICS
 from datjax.study.calibration import held_out_losses
 from datjax.study.finding import Wanted
 from datjax.study.opening import open_models
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """A trained classifier with its preprocessing, as `datjax.fit` and `datjax.load` return it.
+    """A classifier or a regression with its preprocessing, from `datjax.fit` or `datjax.load`.
 
     An `x` is like the data that it trained on. For a table: a data frame, whose columns are found
     by name. For images: a uint8 array `[n, height, width, channel]`, or a list of paths, Pillow
@@ -47,23 +46,38 @@ class Model:
     @property
     def classes(self) -> np.ndarray:
         """The labels, in the order of the columns of `predict_proba` and `logits`."""
+        self._saved.spec.require_classes("model.classes")
         labels = self._saved.labels or self._saved.spec.classes
         return np.array(labels, None if len(set(map(type, labels))) == 1 else object)
 
+    @property
+    def targets(self) -> list[str] | None:
+        """The names of what a regression predicts, in the order of its columns; otherwise None."""
+        quantities = self._saved.spec.quantities
+        return list(quantities.names) if quantities else None
+
     @python_api
     def predict(self, x: Any) -> np.ndarray:
-        """The likeliest of `classes` for each example. It warns if `drift` finds any."""
-        raw = self._raw(x, watch=True)
-        return self.classes[prediction.logits(self._saved, raw).argmax(axis=-1)]
+        """The likeliest of `classes` for each example. It warns if `drift` finds any.
+
+        A regression gives float64 numbers in your units: `[example]`, or `[example, target]` for
+        several targets.
+        """
+        found = prediction.logits(self._saved, self._raw(x, watch=True))
+        if self.targets:
+            return found if len(self.targets) > 1 else found[:, 0]
+        return self.classes[found.argmax(axis=-1)]
 
     @python_api
     def predict_proba(self, x: Any) -> np.ndarray:
         """Probabilities, as `[example, class]`. It warns if `drift` finds any."""
+        self._saved.spec.require_classes("predict_proba")
         return prediction.probabilities(self._saved, self._raw(x, watch=True))
 
     @python_api
     def logits(self, x: Any) -> np.ndarray:
         """The scores whose softmax is `predict_proba`, as float32 `[example, class]`."""
+        self._saved.spec.require_classes("logits")
         return prediction.logits(self._saved, self._raw(x))
 
     @python_api
@@ -71,11 +85,12 @@ class Model:
         """Every metric on labelled examples: a row for each domain, and one for their `average`.
 
         The columns are `domain`, `rows`, `trained_on`, the metrics by name, and the mean
-        `confidence`. As in reports, all but `log-loss` and `brier` are in per cent.
+        `confidence`. As in reports, all but `log-loss` and `brier` are in per cent. A
+        regression has its own metrics, in your units.
 
         Args:
             x: The examples.
-            y: Each one's class, or the name of that column of a frame.
+            y: Each one's class or targets, or the names of those columns of a frame.
             domains: Likewise each one's domain. Without it, they are one domain, `all`.
 
         Raises:
@@ -83,8 +98,8 @@ class Model:
         """
         import pandas as pd
 
-        frame = pd.DataFrame(self._scored(x, y, domains).rows())
-        return frame.astype(dict.fromkeys(METRICS, float))
+        scored = self._scored(x, y, domains)
+        return pd.DataFrame(scored.rows()).astype(dict.fromkeys(scored.units, float))
 
     @python_api
     def drift(self, x: Any) -> "pd.DataFrame":
@@ -133,7 +148,7 @@ class Model:
 
         The keys are `method`, the number of `rows` that were used, their `source` if they had a
         name, any `shares` that were given, whether it was `forced`, and the share of those rows'
-        predictions that `changed`.
+        predictions that `changed`; in a regression, their mean change in standard deviations.
         """
         return copy.deepcopy(self._saved.origin.get("adapted"))
 
@@ -195,7 +210,7 @@ class Model:
             inputs: `prepare(x)`, or an array of such rows.
 
         Returns:
-            Logits, as `[example, class]`.
+            Logits, as `[example, class]`; or a regression's `[example, target]` in your units.
 
         Examples:
             ```python

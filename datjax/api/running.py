@@ -28,7 +28,7 @@ Named = str | Algorithm
 def run(
     data: Any = None,
     *,
-    label: str | None = None,
+    label: str | Sequence[str] | None = None,
     domain: str | None = None,
     algorithm: Named | Sequence[Named] | Mapping[str, Named] | None = None,
     test_domain: str | Sequence[str] | None = None,
@@ -50,7 +50,8 @@ def run(
         data: A benchmark's name or a path, or a list of them; a pandas, Polars or Arrow frame;
             `(x, y, domains)`, with `groups` as an optional fourth; or a study file. Without
             any, this runs the demo.
-        label: The column to predict.
+        label: The column to predict. With `task="regression"` it holds numbers, and there may be
+            several.
         domain: The column that names each row's site, device or source.
         algorithm: Names, `"all"`, FILE.py:NAME or `Algorithm` objects, as a list or by label.
             By default ERM and DAT.

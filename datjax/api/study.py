@@ -65,7 +65,7 @@ class Study:
         """A row for each algorithm and test domain, and for its `average` over them.
 
         The columns are those of a cell in the report's JSON. `mean` and `stderr` are in the
-        metric's unit: per cent, except for `log-loss` and `brier`.
+        metric's unit: per cent, except for `log-loss`, `brier` and a regression's.
 
         Args:
             select: The rule that chooses draw and checkpoint, if not the study's own.

@@ -51,6 +51,7 @@ def check(
     format: Annotated[
         Format, typer.Option(case_sensitive=False, help="How to print the results.")
     ] = Format.TABLE,
+    task: flags.Task = None,
     label: flags.Label = None,
     domain: flags.Domain = None,
     ignore: flags.Ignore = None,

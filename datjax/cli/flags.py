@@ -32,7 +32,8 @@ def flag(panel: str, text: str, metavar: str | None = None, *names: str, **rest:
 
 _own = functools.partial(flag, "Your own data")
 
-Label = Annotated[Text, _own("The column to predict.", "COLUMN")]
+Task = Annotated[Text, _own("Is the label a class or a number?", "classification|regression")]
+Label = Annotated[Text, _own("The column to predict; in a regression, also several.", "COLUMN")]
 Domain = Annotated[Text, _own("The column that names the domain.", "COLUMN")]
 Ignore = Annotated[Texts, _own("Columns to leave out.", "COLUMNS")]
 Group = Annotated[Text, _own("Rows that share it stay on one side of a split.", "COLUMN")]

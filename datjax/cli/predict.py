@@ -1,4 +1,4 @@
-"""`datjax predict`: classes and probabilities for new images, tables or arrays."""
+"""`datjax predict`: classes and probabilities, or quantities, for new images, tables or arrays."""
 
 import enum
 import logging
@@ -54,8 +54,15 @@ def predict(
     cache_dir: flags.CacheDir = None,
 ) -> None:
     """Label new data with a trained model."""
-    from datjax.inference.prediction import watched_probabilities
-    from datjax.reporting.predictions import Predictions, as_csv, as_json, as_table
+    from datjax.inference.prediction import watched_predictions
+    from datjax.reporting.predictions import (
+        ClassColumns,
+        Predictions,
+        TargetColumns,
+        as_csv,
+        as_json,
+        as_table,
+    )
 
     adapting = adapt is not None and adapt.lower() != "none"
     if (shares or force) and not adapting:
@@ -65,10 +72,14 @@ def predict(
     names, raw = model.spec.preprocessing.read(inputs, options, log.warning)
     if adapting:
         model = adapted(model, raw, inputs, adapt, shares, force)
-    found = watched_probabilities(model, raw, log.warning)
+    found = watched_predictions(model, raw, log.warning)
 
     render = {Format.TABLE: as_table, Format.CSV: as_csv, Format.JSON: as_json}[format]
-    lines = render(Predictions(model.origin, model.spec.classes, names, found))
+    targets = model.spec.quantities
+    columns = (
+        TargetColumns(targets.names, targets.std) if targets else ClassColumns(model.spec.classes)
+    )
+    lines = render(Predictions(model.origin, columns, names, found))
     # UTF-8 whatever the locale; a file's name keeps its bytes even where they are no text.
     sys.stdout.buffer.writelines(line.encode(errors="surrogateescape") for line in lines)
     sys.stdout.buffer.flush()

@@ -45,7 +45,9 @@ def run(
     trials: Annotated[Count, _study("Repeats with other splits and seeds.", "N")] = None,
     seed: Annotated[Count, _study("Of the first trial.", "N")] = None,
     select: Annotated[Text, _study("The rule that chooses draw and checkpoint.", "RULE")] = None,
-    metric: Annotated[Text, _study("Selects and is reported. Default: accuracy.", "NAME")] = None,
+    metric: Annotated[
+        Text, _study("Selects and is reported. Default: accuracy or mae.", "NAME")
+    ] = None,
     adapt: Annotated[
         Texts, _study("Add rows adapted to the test domain's inputs.", "none,infomax,centre,prior")
     ] = None,
@@ -77,6 +79,7 @@ def run(
     set_: Annotated[
         Texts, _model("Any setting: lr=1e-4, or dat.eps=1 for one algorithm.", "KEY=VALUE", "--set")
     ] = None,
+    task: flags.Task = None,
     label: flags.Label = None,
     domain: flags.Domain = None,
     ignore: flags.Ignore = None,

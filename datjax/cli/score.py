@@ -25,7 +25,7 @@ def score(
     ] = Format.TABLE,
     plot: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Draw confusion and reliability: .png, .pdf or .svg."),
+        typer.Option(metavar="FILE", help="Draw the mistakes: .png, .pdf or .svg."),
     ] = None,
     trust: choosing.Trust = False,
     algorithm: choosing.Algorithm = None,

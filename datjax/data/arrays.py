@@ -13,10 +13,11 @@ import numpy as np
 from datjax.data.domains import IMAGENET, DomainData
 from datjax.data.offsets import centred, rounded
 from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
-from datjax.data.tabular.cells import as_texts, code
-from datjax.data.tabular.encoding import LARGEST
+from datjax.data.tabular.cells import Coded, as_texts, code
 from datjax.data.tabular.frames import as_frame
 from datjax.data.tabular.labels import labelled, make_labels
+from datjax.data.tabular.numbers import LARGEST
+from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError
 from datjax.phrases import some
 
@@ -27,15 +28,16 @@ MAX_DENSE = 250_000_000  # entries of a sparse array, zeros included
 def load_arrays(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> DomainData:
     """Of x, y, domains and any groups. An x that is uint8 images or float32 is not copied."""
     x = _inputs(arrays["x"], origin)
-    coded = {
-        name: code(as_texts(per_row(values, name, len(x))).tolist())
-        for name, values in arrays.items()
-        if name != "x"
-    }
-    for name in ("y", "domains"):
-        if (empty := np.flatnonzero(coded[name].codes < 0)).size:
+
+    def coded(name: str) -> Coded:
+        found = code(as_texts(per_row(arrays[name], name, len(x))).tolist())
+        if name != "groups" and (empty := np.flatnonzero(found.codes < 0)).size:
             raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows from the arrays.")
-    labels = make_labels(coded["y"], coded["domains"], coded.get("groups"), options, origin)
+        return found
+
+    y = complete(measured(arrays["y"], len(x))) if options.is_regression else coded("y")
+    groups = coded("groups") if "groups" in arrays else None
+    labels = make_labels(y, coded("domains"), groups, options, origin)
     if not _are_images(x):
         return centred(labelled(rounded(x), labels), x)
     data = labelled(x, labels)
@@ -136,6 +138,33 @@ def _inputs(x: np.ndarray, origin: str) -> np.ndarray:
             f"{MAX_IMAGE_SIZE} pixels a side. Resize them."
         )
     return x
+
+
+def measured(y: Any, rows: int) -> Measured:
+    """A frame's columns and a series give the targets their names."""
+    values = as_array(y, "y")
+    if values.ndim > 2 or len(values) != rows or not values.size:
+        raise UserError(
+            f"y must hold a number, or a row of them, for each of the {rows:,} rows of x, but its "
+            f"shape is {values.shape}."
+        )
+    try:
+        if values.dtype.kind in "OUT":
+            values = np.array([float(cell or "nan") for cell in as_texts(values.ravel())])
+    except ValueError as error:
+        raise UserError(f"For a regression y must hold numbers, but {error}.") from None
+    values = as_numbers(values, "y").astype(np.float64).reshape(rows, -1)
+    frame, count = as_frame(y), values.shape[1]
+    names = [getattr(y, "name", None)] if frame is None else list(frame.columns)
+    if not all(name and isinstance(name, str) for name in names) or len(set(names)) != count:
+        names = [f"y{number}" for number in range(count)] if count > 1 else ["y"]
+    return Measured(tuple(map(str, names)), values)
+
+
+def complete(y: Measured) -> Measured:
+    if (empty := np.argwhere(np.isnan(y.values))).size:
+        raise UserError(f"y[{empty[0, 0]}] is missing. Remove such rows from the arrays.")
+    return y
 
 
 def per_row(values: Any, name: str, rows: int) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
 from datjax.data.sources import Source
+from datjax.phrases import some
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,20 @@ def take_inventory(source: Source, options: DataOptions) -> Inventory:
     """Reads all of the data, as the first trial of a study would."""
     data = source.load(options, 0)
     counts = np.zeros((len(data.domains), len(data.classes)), int)
-    np.add.at(counts, (data.domain, data.y), 1)
+    if data.classes:
+        np.add.at(counts, (data.domain, data.y), 1)
     published = source.counts if source.benchmark else None
     return Inventory(
         name=source.name,
         fingerprint=data.fingerprint,
         counts={
-            domain: dict(zip(data.classes, row, strict=True))
-            for domain, row in zip(data.domains, counts.tolist(), strict=True)
+            domain: dict(zip(data.classes, counts[i].tolist(), strict=True))
+            or {"Rows": len(data.rows(i))}
+            for i, domain in enumerate(data.domains)
         },
         expected=dict(zip(data.domains, published, strict=True)) if published else None,
         duplicates=[[_copy(data, row) for row in rows] for rows in duplicate_rows(data)],
-        notes=data.notes,
+        notes=(*data.notes, *([source.doubt.message] if source.doubt else [])),
     )
 
 
@@ -61,4 +64,5 @@ def duplicate_rows(data: DomainData) -> list[list[int]]:
 
 def _copy(data: DomainData, row: int) -> Copy:
     place = str(data.files[row]) if data.files else f"example {row + 1}"
-    return Copy(data.domains[data.domain[row]], data.classes[data.y[row]], place)
+    label = data.classes[data.y[row]] if data.classes else some([f"{v:g}" for v in data.y[row]])
+    return Copy(data.domains[data.domain[row]], label, place)

@@ -45,7 +45,7 @@ class DomainData:
     domains: tuple[str, ...]
     classes: tuple[str, ...]
     x: np.ndarray  # uint8 [row, height, width, channel], maybe memory-mapped; or float32 [row, ...]
-    y: np.ndarray  # int32 [row], an index into `classes`
+    y: np.ndarray  # int32 [row], an index into `classes`; or float64 [row, target]
     domain: np.ndarray  # int32 [row], an index into `domains`
     pixels: Pixels = Pixels()
     aspect: np.ndarray | None = None  # float32 [row]: width / height before resizing; None is 1
@@ -56,6 +56,14 @@ class DomainData:
     groups: np.ndarray | None = None  # int32 [row]: a group's rows stay on one side of a split
     columns: tuple[Column, ...] | None = None  # of a table: what each column of `x` holds
     offset: tuple[float, ...] = ()  # taken off each entry of `x`'s last axis before rounding
+    targets: tuple[str, ...] = ()  # of a regression, which has no classes
+
+    @cached_property
+    def strata(self) -> np.ndarray:
+        """Each row's class, or the quarter of the first target's values in which it lies."""
+        if not self.targets:
+            return self.y
+        return np.searchsorted(np.quantile(self.y[:, 0], [0.25, 0.5, 0.75]), self.y[:, 0])
 
     @cached_property
     def fine_fingerprint(self) -> str:

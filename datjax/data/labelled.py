@@ -1,4 +1,4 @@
-"""Labelled examples on which a trained model is scored, with its own numbers for the classes."""
+"""Labelled examples on which a trained model is scored, with its own numbers for any classes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,10 +10,12 @@ import numpy as np
 from datjax.data import arrays
 from datjax.data.images import folders, manifests
 from datjax.data.inputs import Warn, existing
-from datjax.data.options import DataOptions
+from datjax.data.options import DEFAULTS, DataOptions, label_spellings
 from datjax.data.preprocessing import ImagePreprocessing, Preprocessing, TablePreprocessing
 from datjax.data.tabular import frames, sheets
 from datjax.data.tabular.cells import Coded, as_texts, categorise, code, key
+from datjax.data.tabular.labels import has_values, label_columns, read_targets
+from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError
 from datjax.phrases import counted, some
 
@@ -23,7 +25,7 @@ WHOLE = "all"  # the one domain of data that name none
 
 class Examples(NamedTuple):
     raw: np.ndarray
-    y: np.ndarray  # an index into the model's classes
+    y: np.ndarray  # an index into the model's classes, or its targets' values
     domain: Coded
 
 
@@ -34,6 +36,7 @@ class Reader(NamedTuple):
     classes: Sequence[str]
     roles: dict[str, Any]  # as its training data were read
     warn: Warn
+    targets: Sequence[str] = ()  # of a regression
 
     def from_memory(self, x: Any, y: Any, domains: Any, origin: str = "y") -> Examples:
         """`y` and `domains` have a value for each row, or name columns of a frame."""
@@ -52,7 +55,14 @@ class Reader(NamedTuple):
             return found
 
         domain = _whole(len(raw)) if domains is None else coded(domains, "domains")
-        return Examples(raw, self._numbered(coded(y, "y"), origin), domain)
+        if not self.targets:
+            return Examples(raw, self._numbered(coded(y, "y"), origin), domain)
+        names = [y] if isinstance(y, str) else y if isinstance(y, list | tuple) else [None]
+        if (frame := frames.as_frame(x)) is not None and all(isinstance(n, str) for n in names):
+            sheet = sheets.from_frame(frame, frames.ORIGIN)
+            found = label_columns(sheet, y, True, "for y")
+            y = frames.from_rows(read_targets(sheet, found, DEFAULTS), found)
+        return Examples(raw, self._in_order(arrays.complete(arrays.measured(y, len(raw)))), domain)
 
     def from_file(self, location: str | Path, options: DataOptions) -> Examples:
         """A table, a manifest, a folder of images, or an .npz file with x, y and any domains."""
@@ -64,11 +74,11 @@ class Reader(NamedTuple):
         is_table = sheets.is_table(path) and not path.is_dir()
         if isinstance(self.form, TablePreprocessing) or (images and is_table):
             return reader._from_table(path, options)
-        if images and path.is_dir():
+        if images and path.is_dir() and not self.targets:
             options.refuse(("label", "domain", "path_column"), f"{path} is a folder of images")
             return reader._from_folder(path, options)
         if path.suffix.lower() not in arrays.SUFFIXES:
-            wanted = "a folder of images, a manifest or " * images
+            wanted = ("a folder of images, " * (not self.targets) + "a manifest or ") * images
             raise UserError(
                 f"To score this model, give {wanted}an .npz file of x and y: not {path}."
             )
@@ -79,12 +89,11 @@ class Reader(NamedTuple):
     def _from_table(self, path: Path, options: DataOptions) -> Examples:
         roles = self.roles
         inputs = [column.name for column in getattr(self.form, "columns", ())]
-        wanted = [*inputs, *filter(None, [roles.get("label")])]
+        wanted = [*inputs, *label_spellings(roles.get("label", self.targets))[-1]]
         sheet = sheets.read_sheet(path, options, wanted)
         for note in sheet.notes:
             self.warn(note)
-        sheet, label, domain = self._labels(sheet, options)
-        y = self._numbered(label, sheet.origin)
+        sheet, y, domain = self._labels(sheet, options)
         if isinstance(self.form, TablePreprocessing):
             return Examples(self.form.encode(sheet, options, self.warn), y, domain)
         named = options.path_column or sheet.find(roles.get("path_column", ""))
@@ -97,29 +106,33 @@ class Reader(NamedTuple):
 
     def _labels(
         self, sheet: sheets.Sheet, options: DataOptions
-    ) -> tuple[sheets.Sheet, Coded, Coded]:
+    ) -> tuple[sheets.Sheet, np.ndarray, Coded]:
         """The rows that have a label and a domain, and those two."""
-        if "label" not in (roles := self.roles):
+        roles = self.roles
+        if not (label := roles.get("label", self.targets)):
             raise UserError(
                 f"The model does not know which column of {sheet.origin} holds the labels. Name it "
                 f"with --label COLUMN. {sheet.contents}"
             )
         why = "for --label" if options.label else "of labels, as in training. Name it with --label"
-        names = sheet.require([roles["label"]], why)
+        labels, domains = label_columns(sheet, label, bool(self.targets), why), []
         if options.domain or sheet.find(roles.get("domain", "")):
-            names += sheet.require([roles["domain"]], "for --domain")
+            domains = sheet.require([roles["domain"]], "for --domain")
         elif "domain" in roles:
             self.warn(f"{sheet.origin} has no column {roles['domain']!r}, so it is one domain.")
-        keep = np.logical_and.reduce([categorise(sheet.columns[n]).codes >= 0 for n in names])
+        values = read_targets(sheet, labels, options) if self.targets else None
+        keep = has_values(sheet, labels, values) & has_values(sheet, domains)
         if not keep.any():
-            listed = " and ".join(map(repr, names))
+            listed = " and ".join(map(repr, labels + domains))
             raise UserError(f"No row of {sheet.origin} has a value in {listed}.")
         if not keep.all():
             dropped = sheets.row_numbers(sheet.rows[~keep].tolist())
-            self.warn(f"Dropped {dropped} without a label{' or a domain' * (len(names) > 1)}.")
+            self.warn(f"Dropped {dropped} without a label{' or a domain' * len(domains)}.")
             sheet = sheet.select(keep)
-        label, *domain = (categorise(sheet.columns[name]) for name in names)
-        return sheet, label, domain[0] if domain else _whole(len(sheet.rows))
+        domain = categorise(sheet.columns[domains[0]]) if domains else _whole(len(sheet.rows))
+        if values is None:
+            return sheet, self._numbered(categorise(sheet.columns[labels[0]]), sheet.origin), domain
+        return sheet, self._in_order(Measured(tuple(labels), values[keep])), domain
 
     def _from_folder(self, root: Path, options: DataOptions) -> Examples:
         """As domain/class/image, or for one domain as class/image."""
@@ -144,6 +157,17 @@ class Reader(NamedTuple):
         readable = set(names)
         kept = [str(file) in readable for file in files]
         return Examples(raw, y[kept], code([domain.names[i] for i in domain.codes[kept]]))
+
+    def _in_order(self, given: Measured) -> np.ndarray:
+        """By name if they have the model's names, and otherwise as they come."""
+        if len(given.names) != len(self.targets):
+            raise UserError(
+                f"The model predicts {some(self.targets)}, and the labels have "
+                f"{counted(len(given.names), 'column')}."
+            )
+        names, wanted = (list(map(key, each)) for each in (given.names, self.targets))
+        is_named = sorted(names) == sorted(wanted)
+        return given.values[:, list(map(names.index, wanted))] if is_named else given.values
 
     def _numbered(self, label: Coded, origin: str) -> np.ndarray:
         if negative := self.roles.get("negative"):

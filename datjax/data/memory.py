@@ -12,6 +12,7 @@ from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.own import Opened, open_arrays, open_sheet
 from datjax.data.tabular import frames
 from datjax.data.tabular.cells import as_texts, key
+from datjax.data.tabular.labels import label_columns
 from datjax.data.tabular.sheets import Sheet, from_frame
 from datjax.errors import UserError
 
@@ -45,7 +46,7 @@ def original_labels(classes: Sequence[str], data: Any, options: DataOptions) -> 
         values = arrays.as_array(data[1], "y").ravel()
     else:
         sheet = _sheet(data, options)
-        values = sheet.columns[sheet.require([options.label or ""], "for --label")[0]]
+        values = sheet.columns[label_columns(sheet, options.label or "", False, "for --label")[0]]
     names, first = np.unique(as_texts(values), return_index=True)
     row = dict(zip(names, first, strict=True))
     if values.dtype.kind in "mM" or not row.keys() >= set(classes):  # times would come as integers
@@ -74,11 +75,19 @@ def _joined(sheet: Sheet, given: dict[str, Any], options: DataOptions) -> tuple[
         for name, cells in sheet.columns.items()
     }
     names: dict[str, Any] = {}
-    for role, (name, values) in zip(ROLES, given.items(), strict=False):
-        cells = as_texts(arrays.per_row(values, name, len(sheet.rows)))
+
+    def added(name: str, cells: np.ndarray) -> str:
         while key(name) in map(key, columns):
             name += "'"
-        columns[name], names[role] = cells, name
+        columns[name] = cells
+        return name
+
+    for role, (name, values) in zip(ROLES, given.items(), strict=False):
+        if role == "label" and options.is_regression:
+            targets = arrays.measured(values, len(sheet.rows))
+            names[role] = tuple(map(added, targets.names, targets.values.T))
+        else:
+            names[role] = added(name, as_texts(arrays.per_row(values, name, len(sheet.rows))))
     return replace(sheet, columns=columns), replace(options, **names)
 
 

@@ -1,12 +1,13 @@
 """What a user can set about loading data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from datjax.data.cache import default_cache_dir, default_data_dir
-from datjax.errors import UserError
+from datjax.errors import UserError, choose
 from datjax.files import user_path
+from datjax.metrics import RECORDED
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
 COLUMNS = ("label", "domain", "group", "ignore", "path_column", "categorical")
@@ -23,7 +24,8 @@ class DataOptions:
     grey: bool = False  # the coloured digits without their colour, as a baseline
 
     # Columns of a table or a manifest, or features of a TFDS data set
-    label: str | None = None
+    task: str | None = None  # unless it is given, labels that look like a quantity are doubted
+    label: str | tuple[str, ...] | None = None  # a regression may have several
     domain: str | None = None
     ignore: tuple[str, ...] = ()
     group: str | None = None  # rows that share its value stay on one side of a split
@@ -54,6 +56,10 @@ class DataOptions:
                 f"The separator must be one character, such as ';', or the word tab, not "
                 f"{self.separator!r}."
             )
+        if self.task:
+            object.__setattr__(self, "task", choose(self.task, RECORDED, "task"))
+        if self.is_regression and self.negative:
+            raise UserError("--negative makes two classes, so it does not apply to a regression.")
         if self.skip_rows < 0:
             raise UserError(f"The number of rows to skip cannot be {self.skip_rows}.")
 
@@ -65,9 +71,14 @@ class DataOptions:
                 raise UserError(f"{flag} does not apply: {because}. Leave it out, or use a table.")
 
     @property
+    def is_regression(self) -> bool:
+        return self.task == "regression"
+
+    @property
     def columns(self) -> list[str]:
         """Those that a table's header must name."""
-        named = [self.label, self.domain, self.group, self.path_column, *self.ignore]
+        labels = (name for spelling in label_spellings(self.label) for name in spelling)
+        named = [*labels, self.domain, self.group, self.path_column, *self.ignore]
         return list(filter(None, named))
 
     @property
@@ -81,6 +92,13 @@ class DataOptions:
     @property
     def cache_root(self) -> Path:
         return user_path(self.cache_dir or default_cache_dir())
+
+
+def label_spellings(label: str | Sequence[str] | None) -> list[list[str]]:
+    """The columns that `label` may mean. One column's name may hold a comma, and then it wins."""
+    if not isinstance(label, str):
+        return [list(label or ())]
+    return [[label], *[[name.strip() for name in label.split(",")]] * ("," in label)]
 
 
 DEFAULTS = DataOptions()

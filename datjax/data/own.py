@@ -44,6 +44,8 @@ def open_data(location: str, options: DataOptions) -> Opened:
         return open_sheet(sheets.read_sheet(path, options, options.columns), path, options)
     if path.is_dir():
         options.refuse(COLUMNS, f"{path} is a folder of images")
+        if options.is_regression:
+            raise UserError(f"A regression needs a manifest of {path}'s images with their targets.")
         return _open_folder(path, options)
     if path.suffix.lower() in arrays.SUFFIXES:
         options.refuse(COLUMNS, f"{path} holds arrays")
@@ -75,7 +77,7 @@ def _open_folder(root: Path, options: DataOptions) -> Opened:
     label, domain, _ = make_labels(code(classes), code(domains), None, options, str(root))
     examples = [
         example._replace(label=label.names[y])
-        for example, y in zip(listing.examples, label.codes, strict=True)
+        for example, y in zip(listing.examples, label[1], strict=True)
     ]
     notes = (*listing.notes, *lookalike_notes(label=code(classes), domain=domain))
     listing = Listing(root, domain.names, label.names, examples, notes)

@@ -14,6 +14,7 @@ from datjax.data.domains import DomainData
 from datjax.data.memory import open_memory, original_labels
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.own import Opened, open_data
+from datjax.data.tabular.quantities import Doubt, doubt_about
 from datjax.data.tabular.sheets import uncompressed
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
@@ -44,6 +45,8 @@ class Source:
     by_trial: bool = False  # whether each trial generates other examples
     origin: str | None = None  # of a user's own data: an absolute path, tfds:NAME or IN_MEMORY
     of_arrays: bool = False  # whose images keep their size
+    regression: bool = False
+    doubt: Doubt | None = None  # that its labels are classes
     # From the classes' names to the values that they stand for, where the data have such
     labels: Callable[[tuple[str, ...]], list[Any]] | None = None
 
@@ -267,7 +270,12 @@ def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
 def memory_source(data: Any, options: DataOptions = DEFAULTS) -> Source:
     """A frame whose columns `options` names, or (x, y, domains) or (x, y, domains, groups)."""
     source = _own_source("data", IN_MEMORY, options, partial(open_memory, data))
-    return replace(source, labels=cache(lambda classes: original_labels(classes, data, options)))
+    return replace(
+        source,
+        labels=None
+        if source.regression
+        else cache(partial(original_labels, data=data, options=options)),
+    )
 
 
 def _stored_source(name: str, location: str, options: DataOptions) -> Source:
@@ -282,6 +290,7 @@ def _own_source(
     def load(given: DataOptions, trial: int) -> DomainData:
         return (opened if given == options else open_with(given)).load()
 
+    is_settled = options.task or os.path.isdir(location)  # noqa: PTH112
     noun = "images" if opened.kind == "images" else "rows"
     return Source(
         name=name,
@@ -294,4 +303,6 @@ def _own_source(
         kind=opened.kind,
         origin=location,
         of_arrays=opened.of_arrays,
+        regression=options.is_regression,
+        doubt=None if is_settled else doubt_about(opened.classes, sum(opened.counts), name),
     )

@@ -28,6 +28,7 @@ METHODS: dict[str, Callable[..., Adaptation]] = {
 }
 # More rows add time and little else: there are two numbers to fit for each input.
 MOST_ROWS, MOST_ROWS_A_CLASS = 4096, 32
+MOST_BETWEEN = 0.05  # of the variance of a regression's targets
 BATCH = 256  # rows are padded to this times a power of two, so that few shapes are compiled
 
 
@@ -46,10 +47,11 @@ class Outcome(NamedTuple):
         if self.declined:
             return spoken(f"Not adapted, because {self.declined}. The model is unchanged.")
         adapted = self.model.origin["adapted"]
-        return (
-            f"Adapted by {adapted['method']} to {counted(adapted['rows'], 'row')}. That changes "
-            f"{adapted['changed']:.1%} of their predictions."
-        )
+        change = f"{adapted['changed']:.1%} of their predictions"
+        if self.model.spec.quantities:
+            change = f"their predictions by {adapted['changed']:.2f} standard deviations"
+        rows = counted(adapted["rows"], "row")
+        return f"Adapted by {adapted['method']} to {rows}. That changes {change}."
 
 
 def adapt(model: SavedModel, raw: np.ndarray, request: Request) -> Outcome:
@@ -63,12 +65,16 @@ def adapt(model: SavedModel, raw: np.ndarray, request: Request) -> Outcome:
 def checked(model: SavedModel, request: Request) -> Request:
     """With the method's name as it is spelt here, and the shares as an array."""
     centred = model.spec.settings.get("centre", False)
-    method = request.method or ("centre" if centred else "infomax")
+    method = request.method or ("centre" if centred or model.spec.quantities else "infomax")
     method = choose(str(method), METHODS, "method of adapting")
+    if method != "centre" or request.shares is not None:
+        model.spec.require_classes("--shares" if method == "centre" else method)
     if method == "centre" and not centred:
         raise UserError(
             "centre needs a model that was trained on centred domains, and this one was not. "
-            f"Train it with {option('adapt', 'centre')}, or adapt it by infomax."
+            f"Train it with {option('adapt', 'centre')}."
+            + " Or adapt it by infomax."
+            * bool(model.spec.classes)
         )
     shares = None if request.shares is None else _in_order(model, request.shares)
     return request._replace(method=method, shares=shares)
@@ -99,17 +105,21 @@ def adapt_at_cut(model: SavedModel, rows: np.ndarray, request: Request) -> Outco
     spec, method = model.spec, request.method
     if reason := _objection(model, request):
         return Outcome(model, reason)
-    shares = np.array(spec.class_shares or request.shares, np.float32)
     size = BATCH << (-(-len(rows) // BATCH) - 1).bit_length()
     options: dict[str, Any] = {"weights": np.arange(size) < len(rows), "guard": not request.force}
-    options |= {"new_shares": request.shares}
     if method != "prior":
-        accuracy = model.origin.get("accuracy") or 0.0
-        options |= {"movable": movable(model.trained.task), "accuracy": accuracy}
+        options["movable"] = movable(model.trained.task)
+    if spec.quantities:
+        fit: Callable[..., Adaptation] = adaptation.centre_quantities
+        options["explained"] = model.origin["r2"] or 0.0
+    else:
+        fit, shares = METHODS[str(method)], np.array(spec.class_shares or request.shares, "f4")
+        options |= {"shares": shares, "new_shares": request.shares}
+        options |= {} if method == "prior" else {"accuracy": model.origin.get("accuracy") or 0.0}
     # The other guards' limits are for the logits as they were trained.
     temperature = spec.temperature if method == "prior" else 1.0
     given = spec.hparams(), model.weights, temperature, np.resize(rows, (size, *rows.shape[1:]))
-    found, changed = _fit(method, model.trained, *given, shares, options)
+    found, changed = _fit(fit, model.trained, *given, options)
     if found.declined:
         hint = " If you know those, give them with --shares" * ("expected" in found.declined)
         return Outcome(model, found.declined + "." * bool(hint) + hint)
@@ -135,7 +145,13 @@ def movable(task: Task) -> np.ndarray:
 
 
 def _objection(model: SavedModel, request: Request) -> str | None:
-    if model.spec.class_shares is None and (request.shares is None or request.method == "prior"):
+    quantities, lacks_shares = model.spec.quantities, request.shares is None
+    if quantities and quantities.between > MOST_BETWEEN and not request.force:
+        return (
+            "centring gives a new domain the targets' mean in training, and the training domains "
+            f"differ in theirs: that is {quantities.between:.0%} of their variance"
+        )
+    if not (quantities or model.spec.class_shares) and (lacks_shares or request.method == "prior"):
         return (
             "a model of format 1 does not record its classes' shares in training. Train it again"
             + ", or give the new domain's with --shares" * (request.method != "prior")
@@ -155,22 +171,23 @@ def _objection(model: SavedModel, request: Request) -> str | None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _fit(
-    method: str,
+    method: Callable[..., Adaptation],
     trained: Trained,
     hp: HParams,
     weights: Weights,
     temperature: float,
     rows: Array,
-    shares: Array,
     options: dict[str, Any],
 ) -> tuple[Adaptation, Array]:
-    """And the share of the predictions that it changes."""
+    """And the share of the predictions that it changes, or in a regression their mean change."""
 
     def f(rows: Array) -> Array:
         return trained.from_cut(hp, weights, rows) / temperature
 
-    found = METHODS[method](f, rows, shares, **options)
-    changed = found.apply(f, rows).argmax(axis=-1) != f(rows).argmax(axis=-1)
+    found = method(f, rows, **options)
+    before, after = f(rows), found.apply(f, rows)
+    moved, flipped = abs(after - before).mean(axis=-1), after.argmax(-1) != before.argmax(-1)
+    changed = moved if trained.task.regression else flipped
     return found, changed.mean(where=options["weights"])
 
 

@@ -45,7 +45,7 @@ def summarise(form: Preprocessing, data: DomainData, envs: Sequence[int]) -> Arr
 
     def by_class(env: int) -> Iterator[Totals]:
         rows = data.rows(env)
-        for label in np.unique(y := data.y[rows]):
+        for label in np.unique(y := data.strata[rows]):
             yield measures.totals(data.x, rows[y == label], centre)
 
     domains = [Totals(*map(np.array, zip(*by_class(env), strict=True))) for env in envs]

@@ -22,7 +22,9 @@ from datjax.inference.saved import SavedModel
 
 log = logging.getLogger(__name__)
 PLATFORMS = ("cpu", "cuda", "tpu")
-TOLERANCE = 1e-3  # of a probability; an accelerator's products are not exact to float32
+TOLERANCE = (
+    1e-3  # of a probability, or relative; an accelerator's products are not exact to float32
+)
 CHECKED_ROWS = 7
 
 
@@ -35,7 +37,7 @@ def exported(model: SavedModel) -> Exported:
     """Checked against the model. Says what a caller could get wrong."""
     artefact = serialized(model)
     difference = checked_difference(model, artefact)
-    log.info("Read back, its probabilities differ from the model's by at most %.1e.", difference)
+    log.info("Read back, its outputs differ from the model's by at most %.1e.", difference)
     if size := model.algorithm.eval_batch:
         log.warning("Its inputs affect each other, so it takes exactly %d, of one domain.", size)
     if model.spec.preprocessing.offset:
@@ -44,18 +46,16 @@ def exported(model: SavedModel) -> Exported:
 
 
 def serialized(model: SavedModel) -> bytes:
-    """Raw rows -> probabilities. Where examples affect each other, the batch size is fixed."""
+    """Raw rows -> `_outputs`. Where examples affect each other, the batch size is fixed."""
 
-    def probabilities(raw: Array) -> Array:
-        return jax.nn.softmax(model.logits(model.variables, raw))
+    def predictions(raw: Array) -> Array:
+        return _outputs(model, model.logits(model.variables, raw))
 
     form = model.spec.preprocessing
     batch = model.algorithm.eval_batch or jax.export.symbolic_shape("batch")[0]
     raw = jax.ShapeDtypeStruct((batch, *form.raw_shape), form.raw_dtype)
     try:
-        return bytes(
-            jax.export.export(jax.jit(probabilities), platforms=PLATFORMS)(raw).serialize()
-        )
+        return bytes(jax.export.export(jax.jit(predictions), platforms=PLATFORMS)(raw).serialize())
     except Exception as error:  # a user's own code can fail in any way
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -65,13 +65,14 @@ def serialized(model: SavedModel) -> bytes:
 
 
 def checked_difference(model: SavedModel, artefact: bytes) -> float:
-    """The largest difference between the probabilities of the two, on random inputs."""
+    """The largest difference between the outputs of the two, on random inputs."""
     raw = _random_rows(model.spec.preprocessing, model.algorithm.eval_batch or CHECKED_ROWS)
     found = jax.export.deserialize(bytearray(artefact)).call(raw)
-    expected = jax.nn.softmax(model.compiled(model.variables, raw))
-    if not (largest := float(np.abs(np.subtract(found, expected)).max())) <= TOLERANCE:
+    expected = np.asarray(_outputs(model, model.compiled(model.variables, raw)))
+    unit = np.abs(expected) + model.spec.quantities.std if model.spec.quantities else 1
+    if not (largest := float(np.abs(np.subtract(found, expected) / unit).max())) <= TOLERANCE:
         raise UserError(
-            f"The exported model's probabilities differ from the model's by {largest:.2g}, so it "
+            f"The exported model's outputs differ from the model's by {largest:.2g}, so it "
             "was not written. Use `datjax predict` or `datjax.load`."
         )
     return largest
@@ -90,11 +91,16 @@ def description(model: SavedModel) -> dict[str, Any]:
         given["offset"] = form.offset
     return {
         "input": given,
-        "classes": model.labels or model.spec.classes,
+        "classes" if model.spec.classes else "targets": model.labels or model.spec.target.names,
         "platforms": PLATFORMS,
         "model": model.origin,
         "versions": {"datjax": __version__, "jax": jax.__version__},
     }
+
+
+def _outputs(model: SavedModel, logits: Array) -> Array:
+    """Probabilities, or a regression's quantities."""
+    return jax.nn.softmax(logits) if model.spec.classes else model.spec.target.decode(logits)
 
 
 def _random_rows(form: Preprocessing, count: int) -> np.ndarray:

@@ -18,12 +18,13 @@ class Network:
 
     def __init__(self, model: SavedModel) -> None:
         self._model, self._form = model, model.spec.preprocessing
-        self._apply = jax.jit(model.apply)
+        self._apply = jax.jit(lambda *given: model.spec.target.decode(model.apply(*given)))
         self.features = jax.jit(self._features)
 
     @property
     def classes(self) -> np.ndarray:
         """Their numbers."""
+        self._model.spec.require_classes("Proposition 1")
         return np.arange(len(self._model.spec.classes))
 
     @property

@@ -1,4 +1,4 @@
-"""A saved model's logits and class probabilities, a batch at a time."""
+"""A saved model's logits, probabilities or quantities, a batch at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -54,14 +54,18 @@ def in_batches(
 def logits(
     model: SavedModel, raw: np.ndarray, on_rows: Callable[[int], object] = lambda done: None
 ) -> np.ndarray:
-    """`[row, class]`."""
+    """`[row, class]`, or of a regression `[row, target]` in the user's units."""
     found = in_batches(model, model.compiled, raw, on_rows)
-    if (wild := np.flatnonzero(~np.isfinite(found.max(axis=-1)))).size:
+    if (
+        wild := np.flatnonzero(
+            ~np.isfinite((abs(found) if model.spec.quantities else found).max(axis=-1))
+        )
+    ).size:
         raise UserError(
             f"The model overflows on input {wild[0] + 1:,} of {len(raw):,}, whose values lie far "
             "outside those that it trained on. Check their units."
         )
-    return found
+    return model.spec.target.decode(found)
 
 
 def probabilities(
@@ -71,12 +75,12 @@ def probabilities(
     return np.exp(log_probabilities(logits(model, raw, on_rows)))
 
 
-def watched_probabilities(model: SavedModel, raw: np.ndarray, warn: Warn) -> np.ndarray:
-    """With progress, and with any reason to doubt them."""
+def watched_predictions(model: SavedModel, raw: np.ndarray, warn: Warn) -> np.ndarray:
+    """Probabilities or quantities, with progress and with any reason to doubt them."""
     for caveat in filter(None, [batch_caveat(model), drift.warning(model, raw)]):
         warn(caveat)
     with counting("Predicting", len(raw)) as on_rows:
-        return probabilities(model, raw, on_rows)
+        return (probabilities if model.spec.classes else logits)(model, raw, on_rows)
 
 
 def batch_caveat(model: SavedModel) -> str | None:

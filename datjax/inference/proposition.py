@@ -40,6 +40,7 @@ def from_data(
     model: SavedModel, data: DomainData, rows: Sequence[np.ndarray], count: int | None, seed: int
 ) -> Sample:
     """`rows` are those of each of the model's training domains."""
+    model.spec.require_classes("Proposition 1")
     chosen = [part[_some(model, len(part), count, seed)] for part in rows]
     raw, y = ([values[part] for part in chosen] for values in (data.x, data.y))
     return Sample(model.spec.training_domains, raw, y, "true")

@@ -11,7 +11,7 @@ from datjax.data.labelled import Examples, Reader
 from datjax.data.tabular.cells import Coded, key
 from datjax.inference import drift, prediction
 from datjax.inference.saved import SavedModel
-from datjax.metrics import METRICS, PER_CENT, reliability
+from datjax.metrics import METRICS, PER_CENT, Unit, metrics_of, reliability, score
 from datjax.progress import counting
 
 AVERAGE = "average"
@@ -19,7 +19,7 @@ AVERAGE = "average"
 
 class Scored(NamedTuple):
     model: SavedModel
-    logits: np.ndarray
+    logits: np.ndarray  # or a regression's predictions
     y: np.ndarray
     domain: Coded
 
@@ -32,16 +32,32 @@ class Scored(NamedTuple):
     def trained_on(self, domain: str) -> bool:
         return key(domain) in map(key, self.model.spec.training_domains)
 
+    @property
+    def units(self) -> dict[str, Unit]:
+        """Of the scores, by name."""
+        units = {name: m.unit for name, m in metrics_of(self.model.spec.target.task).items()}
+        return units | {"confidence": PER_CENT} if self.model.spec.classes else units
+
+    def _scores(self, y: np.ndarray, logits: np.ndarray) -> dict[str, float | None]:
+        return {
+            name: (
+                _confidence(y, logits)
+                if name == "confidence"
+                else METRICS[name].shown(score(name, y, logits))
+            )
+            for name in self.units
+        }
+
     def rows(self) -> list[dict[str, Any]]:
         """Each domain's scores in the reports' units, and then the mean of several."""
-        found = {name: (len(y), _scores(y, logits)) for name, y, logits in self.by_domain()}
+        found = {name: (len(y), self._scores(y, logits)) for name, y, logits in self.by_domain()}
         rows: list[dict[str, Any]] = [
             {"domain": name, "rows": count, "trained_on": self.trained_on(name)} | scores
             for name, (count, scores) in found.items()
         ]
         if len(rows) > 1:
             seen = any(row["trained_on"] for row in rows)
-            means = {name: _mean([row[name] for row in rows]) for name in (*METRICS, "confidence")}
+            means = {name: _mean([row[name] for row in rows]) for name in self.units}
             rows.append({"domain": AVERAGE, "rows": len(self.y), "trained_on": seen} | means)
         return rows
 
@@ -53,7 +69,9 @@ class Scored(NamedTuple):
 
 
 def reader(model: SavedModel, warn: Warn) -> Reader:
-    return Reader(model.spec.preprocessing, model.spec.classes, model.roles or {}, warn)
+    spec = model.spec
+    targets = spec.quantities.names if spec.quantities else ()
+    return Reader(spec.preprocessing, spec.classes, model.roles or {}, warn, targets)
 
 
 def scored(model: SavedModel, examples: Examples, warn: Warn) -> Scored:
@@ -64,16 +82,14 @@ def scored(model: SavedModel, examples: Examples, warn: Warn) -> Scored:
         with counting("Predicting", len(raw)) as on_rows:
             return Scored(model, prediction.logits(model, raw, on_rows), y, domain)
     # Its examples affect each other, so it sees one domain at a time, as in evaluation.
-    logits = np.empty((len(y), len(model.spec.classes)), np.float32)
+    logits = np.empty((len(y), len(model.spec.target.names)))
     for number in range(len(domain.names)):
         logits[domain.codes == number] = prediction.logits(model, raw[domain.codes == number])
     return Scored(model, logits, y, domain)
 
 
-def _scores(y: np.ndarray, logits: np.ndarray) -> dict[str, float | None]:
-    confidence = float(reliability(y, logits).confidence.sum() / len(y))
-    scores = {name: metric.shown(metric.compute(y, logits)) for name, metric in METRICS.items()}
-    return scores | {"confidence": PER_CENT.scale * confidence}
+def _confidence(y: np.ndarray, logits: np.ndarray) -> float:
+    return PER_CENT.scale * float(reliability(y, logits).confidence.sum() / len(y))
 
 
 def _mean(scores: Sequence[float | None]) -> float | None:

@@ -31,6 +31,7 @@ def losses(y: np.ndarray, logits: np.ndarray) -> list[float]:
 
 def losses_by_domain(scored: Scored) -> dict[str, Losses]:
     """Of the model without the temperature that it has."""
+    scored.model.spec.require_classes("A temperature")
     if seen := [repr(name) for name in scored.domain.names if scored.trained_on(name)]:
         raise UserError(
             f"The model trained on {some(seen)}, where its confidence says nothing of a new "

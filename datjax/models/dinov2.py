@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from datjax.errors import UserError
 from datjax.models.layers import Dense, cast, parameter, per_channel, widen
+from datjax.models.places import place
 
 WIDTH = 384
 HEADS = 6
@@ -132,5 +133,6 @@ class DinoV2(nn.Module):
         for index in range(BLOCKS):
             outputs = last_outputs if index == BLOCKS - 1 else ALL_TOKENS
             tokens = Block(x.dtype, name=f"encoder.layer.{index}")(tokens, outputs)
+            tokens = place(f"block{index + 1}", tokens) if index < BLOCKS - 1 else tokens
         features = LayerNorm(name="layernorm")(tokens)[:, 0]
         return nn.Dropout(self.dropout, deterministic=not train)(features)

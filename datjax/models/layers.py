@@ -14,6 +14,10 @@ from jax import Array, lax
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
+from datjax.models.places import place
+
+__all__ = ["GlobalPool", "place"]
+
 NORM_EPS = 1e-5
 MOMENTUM = 0.1  # the weight of the new batch in the running statistics
 

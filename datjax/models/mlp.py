@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from datjax.models.layers import Dense, cast, default_kernel_init, widen
+from datjax.models.places import place
 
 glorot_relu_init = nn.initializers.variance_scaling(2.0, "fan_avg", "uniform")  # gain √2
 
@@ -35,4 +36,5 @@ class MLP(nn.Module):
             )(x)
             if self.final_relu or not last:
                 x = nn.relu(nn.Dropout(self.dropout, deterministic=not train)(x))
+                x = place(f"block{index + 1}", x)
         return widen(x)

@@ -5,6 +5,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from datjax.models.layers import Conv, GlobalPool, GroupNorm, cast
+from datjax.models.places import place
 
 WIDTHS_AND_STRIDES = ((64, 1), (128, 2), (128, 1), (128, 1))
 
@@ -19,5 +20,5 @@ class MnistCNN(nn.Module):
         x = cast(x, self.dtype)
         for index, (width, stride) in enumerate(WIDTHS_AND_STRIDES):
             x = nn.relu(Conv(width, 3, stride, name=f"conv{index}")(x))
-            x = GroupNorm(groups=8, name=f"norm{index}")(x)
+            x = place(f"block{index + 1}", GroupNorm(groups=8, name=f"norm{index}")(x))
         return GlobalPool()(x)

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from datjax.models.layers import BatchNorm, Conv, GlobalPool, cast, per_channel
+from datjax.models.places import place
 from datjax.models.stem import StemConv, max_pool
 
 he_init = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
@@ -83,4 +84,5 @@ class ResNet(nn.Module):
                     bottleneck=self.depth == 50,
                     name=f"layer{stage + 1}.{index}",
                 )(x, live)
+            x = place(f"block{stage + 1}", x)
         return nn.Dropout(self.dropout, deterministic=not train)(GlobalPool()(x))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from datjax.metrics import METRICS, PER_CENT, Unit, record_key
-from datjax.reporting.scores import Cell, Leaderboard, knows_majority, trivial_score
+from datjax.reporting.scores import Cell, Leaderboard, trivial_label, trivial_score
 from datjax.study.selection import mean_score
 from datjax.terms import option
 
@@ -57,11 +57,12 @@ def _learned_nothing(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
         trivial = trivial_score(chosen.result, envs, "out", name)
         if score is None or trivial is None:
             continue
-        if merit(score) <= merit(trivial) + unit.margin:
+        if merit(score) <= merit(trivial) + unit.margin_at(trivial):
             found.append((score, trivial))
     if found:
         scores, trivials = zip(*found, strict=True)
-        candidate = "the majority class" if knows_majority(cell.chosen[0].result) else "chance"
+        label = trivial_label(cell.chosen[0].result, name)
+        candidate = {"majority": "the majority class", "mean": "the mean"}.get(label, label)
         which = f"{name} " if board.metric.audited_by else ""
         yield Finding(
             f"The chosen model is no better than {candidate} on its training domains",

@@ -36,6 +36,7 @@ def grad_cam(maps: Array, gradient: Array) -> Array:
 
 def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanation]:
     """(one raw image, a class or else the predicted one) -> its explanation."""
+    model.spec.require_classes("Grad-CAM")
     form = model.spec.preprocessing
 
     def tapped(variables: Any, image: Any, offset: Any = 0.0) -> tuple[Array, list[Array]]:

@@ -11,26 +11,61 @@ from rich.cells import cell_len, set_cell_size
 
 from datjax.reporting.document import inert, printable
 
-DIGITS = 6  # of a probability; float32 holds no more
+DIGITS = 6  # of a probability, or of a target's deviation; float32 holds no more
+
+
+class ClassColumns(NamedTuple):
+    """Of a row of probabilities."""
+
+    names: Sequence[str]
+
+    def headings(self, brief: bool) -> list[str]:
+        return ["prediction", *(["probability"] if brief else (f"p({n})" for n in self.names))]
+
+    def cells(self, row: np.ndarray, brief: bool) -> list[Any]:
+        shares = [float(f"{p:.{DIGITS}g}") for p in row]
+        return [self.names[int(row.argmax())], *([f"{max(shares):11.3f}"] if brief else shares)]
+
+    def entry(self, row: np.ndarray) -> dict[str, Any]:
+        label, *shares = self.cells(row, brief=False)
+        return {"prediction": label, "probabilities": dict(zip(self.names, shares, strict=True))}
+
+
+class TargetColumns(NamedTuple):
+    """Of a row of quantities. A lone target is the `prediction`."""
+
+    names: Sequence[str]
+    std: Sequence[float]
+
+    def headings(self, brief: bool) -> list[str]:
+        return list(self.names) if len(self.names) > 1 else ["prediction"]
+
+    def cells(self, row: np.ndarray, brief: bool) -> list[Any]:
+        decimals = (3 if brief else DIGITS) - np.floor(np.log10(self.std)).astype(int)
+        return list(map(round, row.tolist(), decimals.tolist()))
+
+    def entry(self, row: np.ndarray) -> dict[str, Any]:
+        first, *rest = values = self.cells(row, brief=False)
+        return {"prediction": dict(zip(self.names, values, strict=True)) if rest else first}
 
 
 class Predictions(NamedTuple):
     model: dict[str, Any]  # where it comes from
-    classes: Sequence[str]
+    columns: ClassColumns | TargetColumns
     inputs: Sequence[str]
-    probabilities: np.ndarray  # [input, class]
+    values: np.ndarray  # [input, class or target]
 
-    def rows(self) -> Iterator[tuple[str, str, list[float]]]:
-        for name, row in zip(self.inputs, self.probabilities, strict=True):
-            yield name, self.classes[row.argmax()], [float(f"{p:.{DIGITS}g}") for p in row]
+    def lines(self, brief: bool) -> Iterator[list[Any]]:
+        yield ["input", *self.columns.headings(brief)]
+        for name, row in zip(self.inputs, self.values, strict=True):
+            yield [name, *self.columns.cells(row, brief)]
 
 
 def as_table(found: Predictions) -> Iterator[str]:
-    lines = [("input", "prediction", "probability")]
-    lines += [(printable(n), printable(label), f"{max(p):.3f}") for n, label, p in found.rows()]
-    names, labels = (max(cell_len(line[column]) for line in lines) for column in (0, 1))
-    for name, label, share in lines:
-        yield f"{set_cell_size(name, names)}  {set_cell_size(label, labels)}  {share:>11}\n"
+    lines = [[printable(str(cell)) for cell in line] for line in found.lines(brief=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        yield "  ".join(map(set_cell_size, line, widths)).rstrip() + "\n"
 
 
 def as_csv(found: Predictions) -> Iterator[str]:
@@ -38,15 +73,11 @@ def as_csv(found: Predictions) -> Iterator[str]:
         csv.writer(text := io.StringIO()).writerow(map(inert, cells))
         return text.getvalue().removesuffix("\r\n") + "\n"
 
-    yield line(["input", "prediction", *(f"p({name})" for name in found.classes)])
-    for name, label, shares in found.rows():
-        yield line([name, label, *shares])
+    return map(line, found.lines(brief=False))
 
 
 def as_json(found: Predictions) -> Iterator[str]:
     yield f'{{\n  "model": {json.dumps(found.model)},\n  "predictions": ['
-    for index, (name, label, shares) in enumerate(found.rows()):
-        by_class = dict(zip(found.classes, shares, strict=True))
-        entry = {"input": name, "prediction": label, "probabilities": by_class}
-        yield f"{',' * bool(index)}\n    {json.dumps(entry)}"
+    for index, (name, row) in enumerate(zip(found.inputs, found.values, strict=True)):
+        yield f"{',' * bool(index)}\n    {json.dumps({'input': name} | found.columns.entry(row))}"
     yield "\n  ]\n}\n"

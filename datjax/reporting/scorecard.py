@@ -19,19 +19,19 @@ MISTAKES = 10
 
 
 def as_table(scored: Scored) -> str:
-    few = len(scored.model.spec.classes) <= MOST_CLASSES
-    tables = _scores(scored), (_confusion if few else _mistakes)(scored), _reliability(scored)
-    return terminal.as_text(tables, styled=True)
+    spec = scored.model.spec
+    confusion = _confusion if len(spec.classes) <= MOST_CLASSES else _mistakes
+    details = [confusion, _reliability] if spec.classes else [_by_target] * (scored.y.shape[1] > 1)
+    return terminal.as_text([table(scored) for table in (_scores, *details)], styled=True)
 
 
 def as_json(scored: Scored) -> str:
-    content = {
-        "model": scored.model.origin,
-        "classes": scored.model.spec.classes,
-        "scores": scored.rows(),
-        "confusion": scored.confusion().tolist(),
-        "reliability": bins(scored.y, scored.logits),
-    }
+    content: dict[str, Any] = {"model": scored.model.origin, "scores": scored.rows()}
+    if classes := scored.model.spec.classes:
+        content |= {"classes": classes, "confusion": scored.confusion().tolist()}
+        content |= {"reliability": bins(scored.y, scored.logits)}
+    else:
+        content["targets"] = _of_targets(scored)
     return json.dumps(content, indent=2) + "\n"
 
 
@@ -55,24 +55,44 @@ def bins(y: np.ndarray, logits: np.ndarray) -> list[dict[str, Any]]:
 
 
 def _scores(scored: Scored) -> Table:
-    units = {name: metric.unit for name, metric in METRICS.items()} | {"confidence": PER_CENT}
-    lines = []
+    units, lines = scored.units, []
     for row in scored.rows():
-        entries = [MISSING if row[n] is None else Entry(units[n].text(row[n])) for n in units]
+        entries = _entries(scored, row)
         count = Entry(f"{row['rows']:,}", flagged=row["trained_on"])
         lines.append(Line(row["domain"], [count, *entries]))
     seen = [repr(name) for name in scored.domain.names if scored.trained_on(name)]
     warning = f"The model trained on {some(seen)}, so these scores overrate it for a new domain."
-    lower = [name for name, metric in METRICS.items() if metric.lower_is_better]
+    lower = [name for name, metric in METRICS.items() if name in units and metric.lower_is_better]
     plain = [name for name, unit in units.items() if unit != PER_CENT]
+    kind = f"in per cent, except {', '.join(plain)}"
+    if not scored.model.spec.classes:
+        kind = f"of {some(scored.model.spec.target.names)}"
     return Table(
         "Scores",
-        f"in per cent, except {', '.join(plain)} · lower is better for {', '.join(lower)}",
+        f"{kind} · lower is better for {', '.join(lower)}",
         ["domain", "rows", *units],
         lines,
         warnings=[warning] * bool(seen),
         notes=[f"In the {AVERAGE}, every domain counts alike."] * (len(lines) > 1),
     )
+
+
+def _entries(scored: Scored, row: dict[str, Any]) -> list[Entry]:
+    return [MISSING if row[n] is None else Entry(u.text(row[n])) for n, u in scored.units.items()]
+
+
+def _of_targets(scored: Scored) -> dict[str, dict[str, Any]]:
+    """Each target's own scores, as the mean over the domains."""
+    return {
+        name: {key: found[key] for key in scored.units}
+        for i, name in enumerate(scored.model.spec.target.names)
+        for found in scored._replace(y=scored.y[:, [i]], logits=scored.logits[:, [i]]).rows()[-1:]
+    }
+
+
+def _by_target(scored: Scored) -> Table:
+    lines = [Line(name, _entries(scored, row)) for name, row in _of_targets(scored).items()]
+    return Table("Targets", "the mean over the domains", ["target", *scored.units], lines)
 
 
 def _confusion(scored: Scored) -> Table:

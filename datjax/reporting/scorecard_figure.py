@@ -1,7 +1,8 @@
-"""A model's confusion matrix beside its reliability plot."""
+"""A model's confusion matrix beside its reliability plot, or its predictions against targets."""
 
 import io
 import textwrap
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,15 +14,21 @@ from datjax.reporting.figures import GREY, PALETTE, styled
 from datjax.reporting.scorecard import MOST_CLASSES, bins
 
 COUNTED_CLASSES = 12  # with more, a cell is too small for its count
+MOST_TARGETS, MOST_DOTS = 3, 1000  # panels; and rows of a domain in one
 WIDTH = 18  # of a name, in characters
 
 
 def picture(scored: Scored, format: str) -> bytes:
     with styled():
         figure = Figure((10, 4.6), layout="constrained")
-        left, right = figure.subplots(1, 2)
-        _confusion(left, scored)
-        _reliability(right, scored)
+        if scored.model.spec.classes:
+            left, right = figure.subplots(1, 2)
+            _confusion(left, scored)
+            _reliability(right, scored)
+        else:
+            (panels,) = figure.subplots(1, min(scored.y.shape[1], MOST_TARGETS), squeeze=False)
+            drawn = [_against_target(panel, scored, index) for index, panel in enumerate(panels)]
+            _legend(panels[-1], drawn[-1], ["exact", *(name for name, _, _ in _domains(scored))])
         figure.suptitle(textwrap.fill(printable(str(scored.model)), 110), fontsize=10)
         figure.savefig(file := io.BytesIO(), format=format)
     return file.getvalue()
@@ -45,10 +52,7 @@ def _confusion(panel: Axes, scored: Scored) -> None:
 
 
 def _reliability(panel: Axes, scored: Scored) -> None:
-    """A line for each domain, if their colours can be told apart."""
-    domains = list(scored.by_domain())
-    if len(domains) > len(PALETTE):
-        domains = [(f"all {len(domains)} domains", scored.y, scored.logits)]
+    domains = _domains(scored)
     marks = panel.plot([0, 100], [0, 100], color=GREY, linestyle=":")
     for (_, y, logits), colour in zip(domains, PALETTE, strict=False):
         found = bins(y, logits)
@@ -60,9 +64,30 @@ def _reliability(panel: Axes, scored: Scored) -> None:
         )
     panel.set(title="Reliability; a larger dot holds more rows", xlim=(0, 100), ylim=(0, 100))
     panel.set(xlabel="confidence (%)", ylabel="accuracy (%)", aspect="equal")
+    _legend(panel, marks, ["calibrated", *(name for name, _, _ in domains)])
+
+
+def _against_target(panel: Axes, scored: Scored, index: int) -> list[Any]:
+    ends = [f([scored.y[:, index], scored.logits[:, index]]) for f in (np.min, np.max)]
+    marks: list[Any] = panel.plot(ends, ends, color=GREY, linestyle=":")
+    for (_, y, said), colour in zip(_domains(scored), PALETTE, strict=False):
+        rows = np.random.default_rng(0).permutation(len(y))[:MOST_DOTS]
+        marks.append(panel.scatter(y[rows, index], said[rows, index], 8, colour, alpha=0.5, lw=0))
+    name = _short(scored.model.spec.target.names[index])
+    panel.set(xlabel=f"true {name}", ylabel=f"predicted {name}", aspect="equal")
+    return marks
+
+
+def _domains(scored: Scored) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    """Each one, if their colours can be told apart."""
+    domains = list(scored.by_domain())
+    pooled = [(f"all {len(domains)} domains", scored.y, scored.logits)]
+    return pooled if len(domains) > len(PALETTE) else domains
+
+
+def _legend(panel: Axes, marks: list[Any], names: list[str]) -> None:
     # Set afterwards, as a legend drops the labels that start with an underscore.
     legend = panel.legend(marks, [" "] * len(marks), loc="upper left", bbox_to_anchor=(1.03, 1))
-    names = "calibrated", *(name for name, _, _ in domains)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(_short(name))
 

@@ -74,7 +74,7 @@ class Leaderboard:
     rule: Rule
     columns: dict[str, Run]  # for each domain, a run that shows the roles of all the domains
     rows: list[Row]
-    trivial: Row | None  # the majority class, or else chance
+    trivial: Row | None  # the majority class, the mean, or else chance
     adapted: bool = False  # its methods have seen the test domain's inputs, so they stand apart
 
     @property
@@ -115,15 +115,16 @@ def names(dataset: Dataset, envs: Iterable[int]) -> str:
 
 
 def trivial_score(result: Result, envs: Iterable[int], split: str, metric: str) -> float | None:
-    """Of always predicting the training classes' shares, or of chance where those are unknown."""
-    if knows_majority(result):
+    """Of always predicting the training shares or mean, or of chance where those are unknown."""
+    if "baseline" in result.outcome:
         return mean_score(result.outcome["baseline"], envs, split, metric)
     return result.outcome.get("chance")
 
 
-def knows_majority(result: Result) -> bool:
-    """DomainBed does not record it."""
-    return "baseline" in result.outcome
+def trivial_label(result: Result, metric: str) -> str:
+    if "baseline" not in result.outcome:  # DomainBed does not record it
+        return "chance"
+    return {"classification": "majority", "regression": "mean"}[METRICS[metric].task]
 
 
 def scored_on(run: Run, dataset: Dataset, rule: Rule) -> tuple[tuple[int, ...], str]:
@@ -252,7 +253,7 @@ def _trivial_row(
     known = [one for row in rows for one in row.average.chosen if score(one) is not None]
     if not known:
         return None
-    label, cells = "majority" if knows_majority(known[0].result) else "chance", []
+    label, cells = trivial_label(known[0].result, metric), []
     for column in zip(*(row.cells for row in rows), strict=True):
         chosen = [one for cell in column for one in cell.chosen]
         cells.append(Cell(label, column[0].domain, _by_trial(chosen, score, metric), chosen=chosen))

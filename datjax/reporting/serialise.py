@@ -38,7 +38,7 @@ def as_json(report: Report) -> str:
         "unfinished": [run_data(report.study, result) for result in report.unfinished],
         "unread": [folder.name for folder in report.study.unread],
         "datasets": {
-            name: dataset.model_dump(include={"domains", "counts", "classes", "notes"})
+            name: dataset.model_dump(include={"domains", "counts", "classes", "targets", "notes"})
             for name, dataset in report.study.spec.datasets.items()
         },
         "strategy": report.study.spec.strategy,

@@ -49,7 +49,8 @@ def detail_tables(report: Report) -> Iterator[Table]:
     for name, dataset in report.study.spec.datasets.items():
         counts = zip(dataset.domains, dataset.counts, strict=False)
         lines = [Line(domain, [Entry(f"{count:,}")]) for domain, count in counts]
-        notes = [f"Classes: {', '.join(dataset.classes)}."] if dataset.classes else []
+        outputs = {"Classes": dataset.classes, "Targets": dataset.targets}
+        notes = [f"{kind}: {', '.join(found)}." for kind, found in outputs.items() if found]
         if lines or notes:
             notes += dataset.notes
             yield Table(f"{name}: the data", "", ["domain", "examples"], lines, notes=notes)

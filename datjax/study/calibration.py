@@ -26,6 +26,7 @@ def held_out_losses(study: StoredStudy, model: SavedModel) -> dict[str, Losses]:
 
     The model's own test domains are left out, so that it can still be scored on them.
     """
+    model.spec.require_classes("A temperature")
     if model.adaptation:
         raise UserError(
             "A study's runs say nothing of the confidence of an adapted model. Calibrate it on "

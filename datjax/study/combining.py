@@ -10,7 +10,7 @@ from datjax.errors import UserError
 from datjax.study.records import FINAL, Result, StoredStudy
 from datjax.study.spec import Dataset, Method, Run
 
-SAME_DATA = {"domains", "classes", "counts", "fingerprint", "metric"}
+SAME_DATA = {"domains", "classes", "targets", "counts", "fingerprint", "metric"}
 
 
 def combined(studies: Sequence[StoredStudy]) -> StoredStudy:

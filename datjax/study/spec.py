@@ -12,10 +12,12 @@ import pydantic
 
 from datjax.errors import UserError
 from datjax.files import FORMAT, check_format, write_text
+from datjax.plugins import is_code
 from datjax.settings import Choice, Range, Value, draw_values
 from datjax.study import archives
 
 FILE_NAME = "study.json"
+CODE_SETTINGS = frozenset({"model", "optimizer"})  # which may name a user's own code
 
 Rule = Literal["training-domain", "leave-one-out", "oracle", "ood-validation", "last"]
 Strategy = Literal["random", "halving"]
@@ -36,6 +38,7 @@ class Dataset(Frozen, frozen=True):
     metric: str = "accuracy"
     options: dict[str, Any] = {}  # how a user's files are read: label, domain, ...
     classes: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()  # of a regression
     counts: tuple[int, ...] = ()  # of the examples found in each domain
     fingerprint: str = ""
     fine_fingerprint: str = ""  # also of digits that float32 loses; format 1 has none
@@ -66,6 +69,14 @@ class Method(Frozen, frozen=True):
     def is_auxiliary(self) -> bool:
         """It is trained only to be adapted."""
         return bool(self.source and not self.derived)
+
+    @property
+    def code(self) -> list[str]:
+        """The names of the user's own code that it may need."""
+        names = [self.algorithm]
+        for key in CODE_SETTINGS & self.space.keys():
+            names += map(str, (*self.space[key].named, *self.grid.get(key, ())))
+        return list(filter(is_code, names))
 
     @property
     def grid_size(self) -> int:

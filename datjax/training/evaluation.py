@@ -14,7 +14,7 @@ from datjax.algorithms.base import HParams, Task
 from datjax.algorithms.record import predict_logits
 from datjax.data.domains import Pixels
 from datjax.data.splits import Split
-from datjax.metrics import record_key, score
+from datjax.metrics import METRICS, RECORDED, record_key, score
 from datjax.training.compiled import call
 from datjax.training.loader import Examples, Loader, receive
 from datjax.training.placement import Placement
@@ -137,25 +137,13 @@ def of_in_splits(
 def score_splits(
     logits: Iterable[np.ndarray], y: np.ndarray, splits: Mapping[int, Split], metric: str
 ) -> Scores:
-    """Accuracy and `metric` under the records' keys, from the logits of `scored_parts`."""
+    """`metric` and its task's usual ones, as in a record, from the logits of `scored_parts`."""
     scores: Scores = {}
     each = iter(logits)
     for env, split in splits.items():
         sides = [(y[rows], next(each)) for rows in _sides(split)]
-        for name in {"accuracy", metric}:
+        for name in {*RECORDED[METRICS[metric].task], metric}:
             found = [score(name, *side) if len(side[0]) else None for side in sides]
             scores[record_key(env, "in", name)] = found[0]
             scores[record_key(env, "out", name)] = found[-1]
     return scores
-
-
-def majority_scores(
-    training_y: np.ndarray, classes: int, y: np.ndarray, splits: Mapping[int, Split], metric: str
-) -> Scores:
-    """Of the model that always answers with the classes' shares in training, so the commonest wins.
-
-    Each class counts one more row, which keeps the log loss of an unseen one finite.
-    """
-    prior = np.log1p(np.bincount(training_y, minlength=classes))
-    logits = (np.broadcast_to(prior, (len(rows), classes)) for rows in scored_parts(splits))
-    return score_splits(logits, y, splits, metric)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,10 @@ import jax
 import numpy as np
 
 from datjax.algorithms.base import HParams, Metrics
+from datjax.algorithms.optimiser import Optimiser, filled
 from datjax.data.sampling import Sampler
 from datjax.data.splits import Split
-from datjax.metrics import log_loss
+from datjax.data.targets import Target
 from datjax.timing import phase
 from datjax.training import checkpoints, evaluation, hosts
 from datjax.training.averaging import Segments, shares
@@ -42,9 +43,23 @@ class Job:
     sampler: Sampler
     splits: Mapping[int, Split]  # what is scored, by domain
     swad_envs: Sequence[int]  # the domains whose held-back loss SWAD follows
+    target: Target
     metric: str = "accuracy"
     pretrained: Mapping[str, Any] | None = None
     steps_per_call: int | None = None
+    optimiser: Optimiser | None = None  # None is plain Adam
+
+    def scores(self, outputs: Iterable[np.ndarray], envs: Iterable[int] = ()) -> evaluation.Scores:
+        """From the network's outputs on the `scored_parts` of these domains, or of all."""
+        splits = {env: self.splits[env] for env in envs or self.splits}
+        y = self.target.decode(self.loader.examples.y)
+        return evaluation.score_splits(map(self.target.decode, outputs), y, splits, self.metric)
+
+    def trivial_scores(self, training_rows: np.ndarray) -> evaluation.Scores:
+        """Of the model that reads no input."""
+        answer = self.target.trivial(self.loader.examples.y[training_rows])
+        parts = evaluation.scored_parts(self.splits)
+        return self.scores(np.broadcast_to(answer, (len(rows), len(answer))) for rows in parts)
 
 
 @dataclass(frozen=True)
@@ -88,7 +103,8 @@ class Training:
         self.table = job.loader.table(self.placement)
         self.carry: Carry
         seed = np.uint32(job.sampler.seed)
-        self.carry, self.keys = call(start, job.program, self.hp, seed, job.pretrained, once=True)
+        given = self.hp, seed, job.pretrained, jax.tree.map(np.asarray, job.optimiser)
+        self.carry, self.keys = call(start, job.program, *given, once=True)
         self.length = job.steps_per_call or self.placement.steps_per_call(
             job.settings.interval, self.carry.state.params
         )
@@ -196,7 +212,7 @@ class Training:
             y, held_out = job.loader.examples.y, [job.splits[e].out_rows for e in job.swad_envs]
             evaluator = evaluation.Evaluator(job.program, job.loader, held_out)
             found = zip(self._logits(evaluator, self.carry.weights), held_out, strict=True)
-            loss = np.mean([log_loss(y[rows], logits) for logits, rows in found])
+            loss = np.mean([job.target.loss(y[rows], logits) for logits, rows in found])
             self.segments.add(to_arrays(self.carry.average), float(loss))
         else:
             self._record(self.carry.average or self.carry.weights, progress.done - 1)
@@ -215,10 +231,12 @@ class Training:
 
     def _record(self, weights: Weights, step: int) -> None:
         job, progress = self.job, self.progress
+        if job.optimiser:  # averaging rounds even the weights that never move
+            moving = job.optimiser.moving(weights.params)
+            weights = weights._replace(params=filled(moving, self.carry.state.params))
         logits = self._logits(self._evaluator, weights)
-        scores = evaluation.score_splits(logits, job.loader.examples.y, job.splits, job.metric)
         count = progress.done - (progress.records[-1]["step"] + 1 if progress.records else 0)
-        record = scores | {
+        record = job.scores(logits) | {
             **{
                 name: t / count if math.isfinite(t) else None for name, t in progress.totals.items()
             },

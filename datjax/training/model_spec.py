@@ -14,6 +14,7 @@ from datjax.algorithms import ALGORITHMS
 from datjax.algorithms.base import HParams, Task
 from datjax.algorithms.record import Algorithm
 from datjax.data.preprocessing import ArrayPreprocessing, Preprocessing
+from datjax.data.targets import Classes, Quantities, Target
 from datjax.errors import UserError
 from datjax.models import MODELS, Perceptron
 from datjax.models.own import own_featurizer
@@ -34,7 +35,16 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     training_domains: tuple[str, ...]
     domain_size: int
     class_shares: tuple[float, ...] | None = None  # of the training batches; format 1 has none
+    quantities: Quantities | None = None  # of a regression, which has no classes
     temperature: pydantic.PositiveFloat = 1.0  # divides a saved model's logits
+
+    @property
+    def target(self) -> Target:
+        return self.quantities or Classes(names=self.classes)
+
+    def require_classes(self, what: str) -> None:
+        if self.quantities:
+            raise UserError(f"{what} needs a model of classes, and this one is a regression.")
 
     def hparams(self) -> HParams:
         return fill(find_algorithm(self.algorithm).hparams, self.algorithm_settings)
@@ -50,12 +60,13 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
         return Task(
             featurizer=featurizer,
             input_shape=inputs.input_shape,
-            num_classes=len(self.classes),
+            num_classes=len(self.target.names),
             num_domains=len(self.training_domains),
             domain_size=self.domain_size,
             bounds=inputs.bounds,
             live_batch_norm=has_statistics and self.settings.get("batch_norm") != "frozen",
             numeric=inputs.numeric,
+            regression=bool(self.quantities),
         )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from datjax.settings import hparam
+from datjax.settings import hparam, or_code
 
 EVALUATIONS = 20  # in a run that does not set `eval_every`
 
@@ -33,6 +33,12 @@ class RunSettings:
     centre: bool = hparam(False)  # also train on each domain standardised by its own rows
     rehearse: bool = hparam(False)  # find out on held-out training domains whether infomax helps
     swad_tolerance: float = hparam(0.3)
+    optimizer: Literal["adam", "adamw", "sgd"] = or_code("adam")
+    momentum: float = hparam(0.0, high=0.9999)  # of sgd
+    schedule: Literal["constant", "cosine", "linear"] = hparam("constant")
+    warmup: int = hparam(0)  # steps
+    clip_norm: float | None = hparam(None, low=1e-12)
+    freeze: str | None = hparam(None)  # patterns of the parameters' names, with commas between
     precision: Precision = hparam("auto")
     run_seed: int | None = hparam(None)  # in place of the one that DomainBed's rule gives
 

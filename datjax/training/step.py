@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.algorithms.record import Algorithm, take_step
 from datjax.data.augment import Augmentation, augment, normalise
 from datjax.data.domains import Pixels
@@ -60,7 +61,11 @@ class Keys(NamedTuple):
 
 
 def start(
-    program: Program, hp: HParams, seed: Array, pretrained: Mapping[str, Any] | None
+    program: Program,
+    hp: HParams,
+    seed: Array,
+    pretrained: Mapping[str, Any] | None,
+    optimiser: Optimiser | None = None,
 ) -> tuple[Carry, Keys]:
     key, *later = jax.random.split(jax.random.key(seed), 3)
     state = program.algorithm.init(program.task, hp, key)
@@ -69,6 +74,7 @@ def start(
             params=_graft(state.params, pretrained["params"]),
             stats=_graft(state.stats, pretrained.get("batch_stats", {})),
         )
+    state = with_optimiser(state, optimiser) if optimiser else state
     average = Weights(state.params, state.stats) if program.averaging else None
     return program.placement.constrain((Carry(state, average), Keys(*later)))
 
@@ -106,8 +112,8 @@ def make_batch(program: Program, examples: Examples, key: Array) -> Batch:
     augment_key, dropout_key = jax.random.split(key)
     rows = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), examples)
     x = network_inputs(rows, program.pixels, program.augmentation, augment_key)
-    x = x.reshape(*examples.y.shape, *x.shape[1:]).swapaxes(0, 1)
-    x, y = program.placement.constrain((x, examples.y.T), axis=1)
+    x = x.reshape(*examples.y.shape[:2], *x.shape[1:]).swapaxes(0, 1)
+    x, y = program.placement.constrain((x, examples.y.swapaxes(0, 1)), axis=1)
     return Batch(x, y, dropout_key)
 
 

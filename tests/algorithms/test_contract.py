@@ -13,6 +13,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from datjax.algorithms import ALGORITHMS, summary
+from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.errors import UserError
 from datjax.settings import Range, declared, draw_values
 from tests.algorithms import toy
@@ -24,6 +25,7 @@ COMPARE_DOMAINS = {"vrex", "groupdro", "dann", "cdann", "mmd", "coral", "mldg", 
 COMPARE_DOMAINS |= {"fish", "fishr", "andmask", "eqrm"}
 COMPARE_EXAMPLES = {"irm", "coral", "fishr", "ib-erm", "ib-irm"}
 NEED_IMAGES = {"arm", "ldat", "colour-dat"}
+NEED_CLASSES = {"rsc", "sagnet", "cdann"}
 PERTURB_TABLES = {"at", "uat", "dat", "wrm", "ada", "mat", "ensemble-uat"}
 
 # The forward passes of one step on 2 domains that reach the statistics, where there is not just one
@@ -139,6 +141,29 @@ def test_tables(name):
     with jax.numpy_rank_promotion("raise"):
         after, _ = toy.step.eval_shape(name, task, hp, state, *examples(task, 8))
     chex.assert_trees_all_equal_shapes_and_dtypes(state, after)
+
+
+@pytest.mark.slow
+def test_regression_under_another_optimiser_with_frozen_parameters(name):
+    task, hp = dataclasses.replace(TASK, regression=True), settings(name)
+    if name in NEED_CLASSES:
+        assert "needs classes, because" in refused(name, task, hp)
+        task = TASK
+
+    def data(task, count, seed):
+        x, y = examples(task, count, seed)
+        return x, 2 * np.eye(3, dtype=np.float32)[y] if task.regression else y
+
+    first, _ = train(name, task, hp, steps=0)
+    optimiser = Optimiser("adamw", "cosine", "layer0/bias", steps=150, warmup=3, clip_norm=5.0)
+    state = with_optimiser(first, toy.as_arrays(optimiser))
+    state, _ = train(name, task, hp, 120, data, state=state)
+    before, after = (one.params["featurizer"]["layer0"] for one in (first, state))
+    np.testing.assert_array_equal(after["bias"], before["bias"])
+    assert (after["kernel"] != before["kernel"]).all()
+    x, y = examples(task, 64)
+    outputs = np.asarray(toy.predict(name, task, hp, state, x[0]))
+    assert (outputs.argmax(axis=1) == y[0]).mean() > 0.9
 
 
 @pytest.mark.slow

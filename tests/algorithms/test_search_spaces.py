@@ -23,6 +23,7 @@ ASCENT = {"clip": (True, None), "loss_clamp": (None, None), "order": ("joint", N
 DAT = ASCENT | {"eps": (1.0, LU(-1, 2)), "alpha": (0.1, LU(-2, 1)), "norm": ("l2", None)}
 PIXEL = ASCENT | {"at_eps": (1.0, Choice(0.1)), "at_alpha": (0.1, LU(-2, 1))}
 PIXEL |= {"loss_clamp": (2.0, None)}
+STYLE = {"style_chance": (0.5, Choice(0.25, 0.5, 1)), "places": (None, None)}
 DANN = {
     "lambda": (1.0, LU(-2, 2)),
     "d_steps_per_g_step": (1, LU(0, 3, 2)),
@@ -39,6 +40,8 @@ DANN = {
 
 EXPECTED = {
     "ERM": {},
+    "DSU": STYLE,
+    "MixStyle": STYLE | {"mixstyle_alpha": (0.1, U(0.1, 0.4))},
     "IRM": IRM,
     "VREx": {"vrex_lambda": (10.0, LU(-1, 5)), "vrex_penalty_anneal_iters": ANNEAL},
     "GroupDRO": {"groupdro_eta": (0.01, LU(-3, -1))},

@@ -10,7 +10,7 @@ import numpy as np
 
 from datjax.algorithms import ALGORITHMS, Batch, Task
 from datjax.algorithms.record import take_step
-from datjax.models.layers import BatchNorm, Conv, cast, widen
+from datjax.models.layers import BatchNorm, Conv, cast, place, widen
 from datjax.models.mlp import MLP
 from datjax.settings import fill
 
@@ -28,7 +28,7 @@ class ConvNet(nn.Module):
     def __call__(self, x, train):
         self.variable("batch_stats", "passes", jax.numpy.zeros, ()).value += float(train)
         x = Conv(4, 3, use_bias=False)(cast(x, self.dtype))
-        x = nn.tanh(BatchNorm(name="norm")(x, train))
+        x = place("block1", nn.tanh(BatchNorm(name="norm")(x, train)))
         return widen(nn.Dropout(0.1, deterministic=not train)(x)).reshape(x.shape[0], -1)
 
 

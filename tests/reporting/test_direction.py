@@ -5,10 +5,11 @@ import pytest
 
 from datjax import Study
 from datjax.data.splits import Split
+from datjax.data.targets import Classes
 from datjax.study.planning.final import best_settings
 from datjax.study.records import read_study
 from datjax.study.selection import select
-from datjax.training.evaluation import majority_scores
+from datjax.training.evaluation import score_splits
 from tests.reporting.studies import Builder, dataset, read_cells, words
 from tests.studies import TINY, write_blobs
 
@@ -71,6 +72,7 @@ def test_training_keeps_the_weights_of_the_least_loss(datjax, tmp_path):
 def test_the_majority_answers_with_the_training_shares():
     """Each class counts one more row, so the shares are 4, 2 and 1 in 7."""
     y, rows = np.array([0, 2]), np.arange(2)
-    scores = majority_scores(np.array([0, 0, 0, 1]), 3, y, {0: Split(rows, rows)}, "log-loss")
+    answer = Classes(names=("a", "b", "c")).trivial(np.array([0, 0, 0, 1]))
+    scores = score_splits([np.tile(answer, (2, 1))], y, {0: Split(rows, rows)}, "log-loss")
     assert scores["env0_in_acc"] == 0.5
     assert scores["env0_in_log_loss"] == pytest.approx(-np.log([4 / 7, 1 / 7]).mean())

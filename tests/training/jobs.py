@@ -9,6 +9,7 @@ from datjax.data.augment import AUGMENTATIONS
 from datjax.data.domains import Pixels
 from datjax.data.sampling import make_sampler
 from datjax.data.splits import Split
+from datjax.data.targets import Classes
 from datjax.models.layers import BatchNorm, Conv
 from datjax.models.mlp import MLP
 from datjax.settings import declared, fill
@@ -54,7 +55,15 @@ def job(name="dat", devices=1, normed=False, steps_per_call=None, stream=False, 
     rows = [SPLITS[env].in_rows for env in (0, 1)]
     sampler = make_sampler(rows, Y, hp.batch_size, seed=7, balanced=False)
     return Job(
-        program, hp, settings, loader, sampler, SPLITS, (0, 1), steps_per_call=steps_per_call
+        program,
+        hp,
+        settings,
+        loader,
+        sampler,
+        SPLITS,
+        (0, 1),
+        Classes(names=tuple(map(str, range(program.task.num_classes)))),
+        steps_per_call=steps_per_call,
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from datjax.data.domains import IMAGENET, MAX_CLASSES, DomainData, fingerprint
 from datjax.data.options import DataOptions
+from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError, plain
 from datjax.phrases import counted, some
 
@@ -35,6 +36,7 @@ class Listing:
     classes: tuple[str, ...]
     examples: Sequence[Example]
     notes: tuple[str, ...] = ()
+    measured: Measured | None = None  # each example's targets, in place of classes
 
 
 def load_listing(
@@ -43,29 +45,35 @@ def load_listing(
     from datjax.data.images.decoding import decode
 
     domains, classes = listing.domains, listing.classes
-    check_classes(listing)
+    if not listing.measured:
+        check_classes(listing)
     paths = [example.path for example in listing.examples]
     decoded = decode(paths, options, listing.origin, accept_truncated=accept_truncated)
     examples = [listing.examples[i] for i in decoded.kept]
-    y = _numbered([example.label for example in examples], classes)
+    if listing.measured:
+        targets, y = listing.measured.names, listing.measured.values[decoded.kept]
+    else:
+        targets, y = (), _numbered([example.label for example in examples], classes)
     domain = _numbered([example.domain for example in examples], domains)
 
     notes = [*listing.notes, *decoded.notes]
     for i, name in enumerate(domains):
-        present = np.bincount(y[domain == i], minlength=len(classes))
-        if not present.any():
+        if i not in domain:
             raise UserError(f"Domain {name!r} of {listing.origin} has no image that can be read.")
-        if missing := [repr(classes[c]) for c in np.flatnonzero(present == 0)]:
+        if missing := [
+            repr(classes[c]) for c in np.setdiff1d(np.arange(len(classes)), y[domain == i])
+        ]:
             notes.append(f"Domain {name!r} has no image of class {some(missing)}.")
     return DomainData(
         domains=domains,
         classes=classes,
+        targets=targets,
         x=decoded.x,
         y=y,
         domain=domain,
         pixels=IMAGENET,
         aspect=decoded.aspect,
-        fingerprint=fingerprint(domains, classes, decoded.digests, y, domain),
+        fingerprint=fingerprint(domains, classes or targets, decoded.digests, y, domain),
         notes=tuple(notes),
         files=tuple(example.path for example in examples),
         value_range=decoded.value_range,

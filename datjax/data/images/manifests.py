@@ -9,7 +9,7 @@ import numpy as np
 from datjax.data.domains import DomainData
 from datjax.data.images.folders import Example, Listing, is_image, load_listing
 from datjax.data.options import DataOptions
-from datjax.data.tabular.cells import text
+from datjax.data.tabular.cells import Coded, text
 from datjax.data.tabular.labels import Labels, with_groups
 from datjax.data.tabular.sheets import Sheet
 from datjax.errors import UserError
@@ -51,16 +51,17 @@ def image_paths(sheet: Sheet, column: str, folder: Path) -> list[Path]:
 def list_manifest(path: Path, sheet: Sheet, column: str, labels: Labels) -> Listing:
     paths, notes = image_paths(sheet, column, path.parent), list(sheet.notes)
     label, domain, _ = labels
-    examples = [
-        Example(file, domain.names[d], label.names[y])
-        for file, d, y in zip(paths, domain.codes, label.codes, strict=True)
-    ]
+    is_class = isinstance(label, Coded)
+    names = np.take(label.names, label[1]).tolist() if is_class else [""] * len(paths)
+    examples = list(map(Example, paths, (domain.names[d] for d in domain.codes), names))
     if repeated := [file for file, count in Counter(paths).items() if count > 1]:
         notes.append(
             f"{sheet.origin} lists {counted(len(repeated), 'image')} more than once, so a model "
             f"may be scored on what it has trained on: {some(repeated)}."
         )
-    return Listing(path, domain.names, label.names, examples, tuple(notes))
+    if isinstance(label, Coded):
+        return Listing(path, domain.names, label.names, examples, tuple(notes))
+    return Listing(path, domain.names, (), examples, tuple(notes), label)
 
 
 def load_manifest(listing: Listing, groups: np.ndarray | None, options: DataOptions) -> DomainData:

@@ -25,7 +25,7 @@ def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
         order = ties[np.argsort(values[ties], kind="stable")]
         if _identifies(column, values):
             identifiers.append(name)
-        if _foretells(data.y[order]) >= GIVES_AWAY:
+        if _foretells(data.strata[order]) >= GIVES_AWAY:
             labels.append(name)
         if _foretells(data.domain[order]) >= GIVES_AWAY:
             domains.append(name)

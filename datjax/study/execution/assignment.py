@@ -12,7 +12,7 @@ import pydantic
 from datjax.errors import UserError
 from datjax.files import write_text
 from datjax.logs import log_to_standard_error
-from datjax.plugins import Plugin, is_code, read_stored
+from datjax.plugins import Plugin, read_stored
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
 from datjax.study.execution.precision import settle
@@ -67,6 +67,5 @@ def carry_out(text: str) -> None:
 
 
 def _plugins(study: Path, spec: StudySpec, runs: tuple[Run, ...]) -> dict[str, Plugin]:
-    methods = map(spec.method, runs)
-    names = {name for m in methods for name in (m.algorithm, str(m.space["model"].default))}
-    return {name: read_stored(name, study) for name in names if is_code(name)}
+    names = {name for run in runs for name in spec.method(run).code}
+    return {name: read_stored(name, study) for name in names}

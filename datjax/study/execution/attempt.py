@@ -27,7 +27,6 @@ from datjax.study.spec import Run, StudySpec
 from datjax.terms import spoken
 from datjax.timing import phase
 from datjax.training import hosts
-from datjax.training.evaluation import majority_scores
 from datjax.training.loop import Diverged, Hooks, Job, Training
 
 log = logging.getLogger(__name__)
@@ -107,15 +106,13 @@ def _train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> Non
 
     with phase("saving"):
         keep_model(study, builder, run, model_spec, training)
-        y, classes = job.loader.examples.y, len(model_spec.classes)
-        trained_on = y[np.concatenate(job.sampler.rows)]
         outcome = {
             "records": len(training.progress.records),
             "seconds": round(time.monotonic() - began, 2),
             "devices": str(builder.placement),
             "keep": machine.keep,
-            "baseline": majority_scores(trained_on, classes, y, job.splits, job.metric),
-            LOSSES: _losses(builder.spec, run, training),
+            "baseline": job.trivial_scores(np.concatenate(job.sampler.rows)),
+            LOSSES: _losses(builder.spec, run, training) if model_spec.classes else {},
         }
         write_text(folder / DONE, json.dumps(outcome, sort_keys=True) + "\n")
         if machine.keep != "all":

@@ -9,7 +9,7 @@ MOST_INPUTS = 10_000
 LEAST = 1e-12  # as the probability of a class that training lacked
 
 
-def fitted(
+def classifier(
     name: str, x: np.ndarray, y: np.ndarray, classes: int, balanced: bool, seed: int
 ) -> Callable[[np.ndarray], np.ndarray]:
     """A function from rows to the logits of all `classes`."""
@@ -35,3 +35,19 @@ def fitted(
         return np.log(np.maximum(shares, LEAST))
 
     return logits
+
+
+def regressor(
+    name: str, x: np.ndarray, y: np.ndarray, targets: int, balanced: bool, seed: int
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from rows to `[row, target]`."""
+    from sklearn.ensemble import HistGradientBoostingRegressor
+    from sklearn.linear_model import Ridge
+    from sklearn.multioutput import MultiOutputRegressor
+
+    trees = MultiOutputRegressor(HistGradientBoostingRegressor(random_state=seed))
+    model = {"linear": Ridge(), "trees": trees}[name].fit(x.astype(np.float64), y)
+    return lambda rows: np.reshape(model.predict(rows) if len(rows) else (), (len(rows), targets))
+
+
+FITTED = {"classification": classifier, "regression": regressor}

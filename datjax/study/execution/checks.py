@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from datjax.algorithms.base import Batch, HParams, Task
+from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.algorithms.record import Algorithm, take_step
 from datjax.data.preprocessing import ArrayPreprocessing
 from datjax.errors import UserError
@@ -23,7 +25,8 @@ from datjax.study.planning.plan import Plan
 from datjax.study.spec import Dataset, Method, Run, StudySpec
 from datjax.terms import option, spoken
 from datjax.training import hosts
-from datjax.training.model_spec import ModelSpec, find_algorithm
+from datjax.training.model_spec import ModelSpec, by_owner, find_algorithm
+from datjax.training.optimising import check_fit, find_optimiser
 from datjax.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -44,7 +47,8 @@ def checked(plan: Plan, builder: JobBuilder) -> StudySpec:
     for (name, label), runs in groups.items():
         if name not in datasets:
             datasets[name] = _described(builder, runs[0])
-            warnings += datasets[name].notes
+            doubt = plan.sources[name].doubt
+            warnings += [*([doubt.message] if doubt else []), *datasets[name].notes]
         model_spec = builder.model_spec(runs[0])
         pretrained(model_spec)
         warnings += _settings_warnings(builder, model_spec, datasets[name])
@@ -80,6 +84,7 @@ def _described(builder: JobBuilder, run: Run) -> Dataset:
     data = builder.data(run)
     facts = {
         "classes": data.classes,
+        "targets": data.targets,
         "counts": tuple(np.bincount(data.domain).tolist()),
         "fingerprint": data.fingerprint,
         "fine_fingerprint": data.fine_fingerprint,
@@ -101,6 +106,8 @@ def _settings_warnings(
     colour_images = inputs.pixels and inputs.input_shape[-1] == 3
     if settings.augment != "none" and (settings.frozen or not colour_images):
         raise UserError("Augmentation needs RGB images, and a model that is not frozen.")
+    if settings.balance == "classes":
+        model_spec.require_classes("--balance")
     if settings.frozen and model_spec.settings["weights"] is None:
         raise UserError("--frozen needs pretrained weights.")
     for recipe, (low, high) in SUITABLE_RATES.items():
@@ -119,6 +126,8 @@ def _check_adapting(builder: JobBuilder, model_spec: ModelSpec, method: Method) 
         )
     if method.is_adapted and builder.machine.keep == "none":
         raise UserError(f"it needs the trained models. Leave out {option('keep', 'none')}.")
+    if model_spec.quantities and (settings.rehearse or method.derived in ("infomax", "prior")):
+        raise UserError("infomax and prior need classes. A regression can be adapted by centre.")
     if settings.centre and on_pixels:
         raise UserError("centre needs a table, arrays or frozen features, and not pixels.")
     if settings.centre and inputs.numeric == 0:
@@ -134,6 +143,7 @@ def _algorithm_warnings(
     algorithm, task = find_algorithm(model_spec.algorithm), trained_part(model_spec)
     dataset = spec.datasets[runs[0].dataset]
     own = [part for part in (model_spec.algorithm, model_spec.model) if isinstance(part, Code)]
+    optimisers = {}
     for draw, trial, domains in {(r.draw, r.trial, len(r.train_envs(dataset))) for r in runs}:
         values = spec.method(runs[0]).values(draw, trial)
         hp = fill(algorithm.hparams, values)
@@ -143,9 +153,19 @@ def _algorithm_warnings(
             warning = algorithm.check(dataclasses.replace(task, num_domains=domains), hp)
         if warning:
             yield f"{label}: {warning}"
-    if own:
+        settings = fill(RunSettings, by_owner(algorithm, values)["settings"])
+        if optimiser := find_optimiser(settings, builder.plugins):
+            optimisers[settings.optimizer, settings.freeze] = optimiser
+    if own and not optimisers:
         with _blamed_on(own):
             _trace(algorithm, task, model_spec.hparams())
+    for (name, _), optimiser in optimisers.items():
+        blamed = [*filter(None, [builder.plugins.get(name)]), *own]
+        with _blamed_on(blamed):
+            start = functools.partial(algorithm.init, task, model_spec.hparams())
+            check_fit(optimiser, jax.eval_shape(start, jax.eval_shape(jax.random.key, 0)))
+            if blamed:
+                _trace(algorithm, task, model_spec.hparams(), optimiser)
 
 
 @contextlib.contextmanager
@@ -158,11 +178,14 @@ def _blamed_on(own: Sequence[Code]) -> Iterator[None]:
         raise UserError(failure(own[0], error)) from error
 
 
-def _trace(algorithm: Algorithm, task: Task, hp: HParams) -> None:
+def _trace(
+    algorithm: Algorithm, task: Task, hp: HParams, optimiser: Optimiser | None = None
+) -> None:
     def first_step(hp: HParams, key: jax.Array) -> None:
-        y = jnp.zeros((task.num_domains, hp.batch_size), jnp.int32)
-        batch = Batch(jnp.zeros((*y.shape, *task.input_shape)), y, key)
+        shape = task.num_domains, hp.batch_size
+        batch = Batch(jnp.zeros((*shape, *task.input_shape)), task.blank_targets(*shape), key)
         state, draws = algorithm.init(task, hp, key), algorithm.draw(task, hp, key)
+        state = with_optimiser(state, jax.tree.map(jnp.asarray, optimiser)) if optimiser else state
         after, metrics = take_step(algorithm, task, hp, state, batch, draws)
         if "loss" not in metrics or any(jnp.ndim(value) for value in metrics.values()):
             raise ValueError("a step's metrics must be scalars, and include the loss")

@@ -6,14 +6,13 @@ Each leaves one record, so the rest of a study treats it as any other run.
 import json
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from datjax.algorithms import record_name
-from datjax.data.splits import Split
 from datjax.files import write_text
 from datjax.inference import adapting
 from datjax.inference.saved import SavedModel, read_model, write_model
@@ -26,7 +25,7 @@ from datjax.study.records import DONE, MODEL, RECORDS, Record, StoredStudy
 from datjax.study.selection import Chosen
 from datjax.study.spec import Run, StudySpec
 from datjax.timing import phase
-from datjax.training.evaluation import Scores, majority_scores, score_splits, scored_parts
+from datjax.training.evaluation import Scores, scored_parts
 from datjax.training.loop import Job
 
 
@@ -73,7 +72,7 @@ def adapted_scores(
 
     There are no scores if it declines, since the model's own stand.
     """
-    x, y, splits = job.loader.examples.x, job.loader.examples.y, {env: job.splits[env]}
+    x, splits = job.loader.examples.x, {env: job.splits[env]}
     # The loader holds prepared inputs, except for pixels.
     parts = [
         adapting.at_cut(model, x[rows]) if job.program.pixels else x[rows]
@@ -83,7 +82,7 @@ def adapted_scores(
     if outcome.declined:
         return outcome, {}
     logits = (adapting.logits_from_cut(outcome.model, part) for part in parts)
-    return outcome, score_splits(logits, y, splits, job.metric)
+    return outcome, job.scores(logits, [env])
 
 
 def _adapted(study: Path, builder: JobBuilder, run: Run) -> Derived:
@@ -112,7 +111,7 @@ def _adapted(study: Path, builder: JobBuilder, run: Run) -> Derived:
 
 def _baseline(study: Path, builder: JobBuilder, run: Run) -> Derived:
     (job, model_spec), dataset = builder.job(run), builder.spec.datasets[run.dataset]
-    x, y, classes = job.loader.examples.x, job.loader.examples.y, len(model_spec.classes)
+    x, y = job.loader.examples.x, job.loader.examples.y
 
     def inputs(rows: np.ndarray) -> np.ndarray:
         found = model_spec.preprocessing.apply(x[rows], np) if job.program.pixels else x[rows]
@@ -120,14 +119,13 @@ def _baseline(study: Path, builder: JobBuilder, run: Run) -> Derived:
 
     rows, name = np.concatenate(builder.training_rows(run)), builder.spec.method(run).derived
     balanced = job.settings.balance == "classes"
-    logits_of = baselines.fitted(str(name), inputs(rows), y[rows], classes, balanced, run.trial)
-    splits: Mapping[int, Split] = job.splits
-    scores = score_splits(map(logits_of, map(inputs, scored_parts(splits))), y, splits, job.metric)
+    fitted = baselines.FITTED[job.target.task]
+    outputs = fitted(str(name), inputs(rows), y[rows], len(job.target.names), balanced, run.trial)
+    scores = job.scores(map(outputs, map(inputs, scored_parts(job.splits))))
     args = {"dataset": dataset.record_name, "test_envs": list(run.test_envs)}
     record = scores | {"step": 0, "hparams": {}, "args": args | {"trial_seed": run.trial}}
     validation = selection.mean_score(record, run.train_envs(dataset), "out", job.metric)
-    majority = majority_scores(y[rows], classes, y, splits, job.metric)
-    return Derived(record, {"validation": validation or 0.0, "baseline": majority})
+    return Derived(record, {"validation": validation or 0.0, "baseline": job.trivial_scores(rows)})
 
 
 def _chosen(study: Path, spec: StudySpec, run: Run) -> Chosen | None:

@@ -19,6 +19,7 @@ from datjax.data.preprocessing import ArrayPreprocessing, Preprocessing, fit_pre
 from datjax.data.sampling import make_sampler
 from datjax.data.sources import Source, find_source
 from datjax.data.splits import Split, split_domain
+from datjax.data.targets import Quantities, Target
 from datjax.errors import UserError
 from datjax.inference.adapting import movable
 from datjax.inference.drift import summarise
@@ -42,6 +43,7 @@ from datjax.training.model_spec import (
     find_featurizer,
     pretrained_variables,
 )
+from datjax.training.optimising import find_optimiser
 from datjax.training.placement import Placement, on_devices
 from datjax.training.settings import FrozenSettings, RunSettings
 from datjax.training.step import Program
@@ -163,6 +165,7 @@ class JobBuilder:
             **by_owner(self.algorithm(run), values),
             preprocessing=self._fitted("preprocessing", data, run),
             classes=data.classes,
+            quantities=Quantities.fitted(data, self.training_rows(run)) if data.targets else None,
             training_domains=tuple(data.domains[env] for env in train_envs),
             domain_size=int(np.bincount(data.domain).max()),
         )
@@ -202,26 +205,33 @@ class JobBuilder:
         hp, settings = model_spec.hparams(), fill(RunSettings, model_spec.settings)
         seed, balanced = self.seed(run), settings.balance == "classes"
         sampler = make_sampler(rows, data.y, hp.batch_size, seed, balanced)
-        shares = sampler.class_shares(data.y, len(data.classes))
-        model_spec = model_spec.model_copy(update={"class_shares": tuple(shares.tolist())})
+        if data.classes:
+            shares = tuple(sampler.class_shares(data.y, len(data.classes)).tolist())
+            model_spec = model_spec.model_copy(update={"class_shares": shares})
+        target = model_spec.target
 
         def loader() -> Loader:
-            examples = _prepared(data, inputs)
+            examples = _prepared(data, inputs, target)
             if settings.centre:
-                examples = with_centred_copy(examples, rows, shares, movable(model_spec.task()))
+                given = rows, model_spec.class_shares, movable(model_spec.task())
+                examples = with_centred_copy(examples, *given)
             return Loader(examples, self.placement, self.machine.stream)
 
         job = Job(
             program=self._program(model_spec, hp, settings),
             hp=hp,
             settings=settings,
-            loader=self._remember("loader", (data, inputs, settings.centre and run), loader),
+            loader=self._remember(
+                "loader", (data, inputs, target, settings.centre and run), loader
+            ),
             sampler=sampler.with_copy(len(data.y)) if settings.centre else sampler,
             splits={
                 env: Split(*(part[: settings.eval_limit] for part in split))
                 for env, split in self.splits(run).items()
             },
             swad_envs=run.val_envs or run.train_envs(self.spec.datasets[run.dataset]),
+            target=target,
+            optimiser=find_optimiser(settings, self.plugins),
             metric=self.spec.datasets[run.dataset].metric,
             pretrained=None if settings.frozen else pretrained(model_spec),
             steps_per_call=self.machine.steps_per_call,
@@ -253,11 +263,11 @@ class JobBuilder:
         return self._remember("features", (data, backbone, model_spec.settings["weights"]), compute)
 
 
-def _prepared(data: DomainData, inputs: Preprocessing) -> Examples:
+def _prepared(data: DomainData, inputs: Preprocessing, target: Target) -> Examples:
     """What was fitted is applied here, so that it is no part of the compiled step."""
     x = data.x if inputs.pixels else np.asarray(inputs.apply(data.x, np))
     aspect = np.ones(len(x), np.float32) if data.aspect is None else data.aspect
-    return Examples(x, data.y, aspect)
+    return Examples(x, target.encode(data.y), aspect)
 
 
 def pretrained(model_spec: ModelSpec) -> dict[str, Any] | None:

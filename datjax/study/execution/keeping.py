@@ -31,8 +31,9 @@ def keep_model(
         "trial": run.trial,
         "step": training.progress.best_step,
         "rule": dataset.rule,
-        "accuracy": selection.mean_score(kept, run.train_envs(dataset), "out", "accuracy"),
     }
+    skill = "r2" if model_spec.quantities else "accuracy"  # for the guards of adapting
+    origin[skill] = selection.mean_score(kept, run.train_envs(dataset), "out", skill)
     if training.job.settings.rehearse:
         training.save()  # so that a stop in the rehearsal loses none of the run
         origin["rehearsal"] = rehearse(builder, run)

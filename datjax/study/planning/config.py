@@ -11,10 +11,10 @@ from pydantic import BeforeValidator, Field
 from datjax.algorithms import ALGORITHMS, Algorithm
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
-from datjax.metrics import METRICS
+from datjax.metrics import METRICS, RECORDED
 from datjax.plugins import is_code
 from datjax.settings import Distribution
-from datjax.study.spec import Adapter, Baseline, Rule, Strategy
+from datjax.study.spec import CODE_SETTINGS, Adapter, Baseline, Rule, Strategy
 
 PRESETS = Path(__file__).parent / "presets"
 # Settings that have a flag, and so may also stand at the top of a file.
@@ -29,6 +29,10 @@ L = TypeVar("L", bound="Layer")
 def _names(value: Any) -> Any:
     listed = value if isinstance(value, list | tuple) else [value]
     return [str(item) if isinstance(item, int | float) else item for item in listed]
+
+
+def _one_or_more(value: Any) -> Any:
+    return names[0] if len(names := _names(value)) == 1 else names
 
 
 def _algorithm(value: Any) -> Any:
@@ -158,7 +162,8 @@ class Config(Layer, frozen=True):
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 
     # How a user's own files are read, under the names of `DataOptions`
-    label: Text | None = None
+    task: Annotated[str, _one_of(RECORDED, "task")] | None = None
+    label: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_more)] | None = None
     domain: Text | None = None
     ignore: Names | None = None
     group: Text | None = None
@@ -212,8 +217,9 @@ def _anchored(layer: L, folder: Path) -> L:
         is_path = not file.replace("-", "_").isidentifier() and user_path(folder / file).exists()
         return str(folder / name) if is_path else name
 
+    paths = {*CODE_SETTINGS, "weights"}
     changed: dict[str, Any] = {
-        "set": {k: place(v) if k[1] in ("model", "weights") else v for k, v in layer.set.items()},
+        "set": {k: place(v) if k[1] in paths else v for k, v in layer.set.items()},
         "on": {tag: _anchored(inner, folder) for tag, inner in layer.on.items()},
     }
     if isinstance(layer, Variant):

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from datjax.errors import UserError, choose, plain
 from datjax.metrics import METRICS
-from datjax.plugins import Object, is_code, locate_stored, read_stored
+from datjax.plugins import Object, locate_stored, read_stored
 from datjax.study import archives
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.rerun import rerun_config
 from datjax.study.records import Result, StoredStudy
 from datjax.study.selection import Chosen, best_checkpoints
+from datjax.study.spec import CODE_SETTINGS
 from datjax.terms import option
 
 
@@ -79,8 +80,7 @@ def check_final(domains: Sequence[str]) -> None:
 
 def check_code(study: StoredStudy, result: Result, trust: bool) -> None:
     """A study may come from anyone, so the code that it holds runs only with `trust`."""
-    parts = study.spec.method(result.run).algorithm, result.hparams.get("model", "")
-    for part in filter(is_code, parts):
+    for part in study.spec.method(result.run).code:
         archives.check_unpacked(study.folder, "your own algorithm or model")
         read_stored(part, study.folder)
         if not trust:
@@ -99,6 +99,7 @@ def final_config(study: StoredStudy, result: Result, objects: Sequence[Object] =
     table = rerun_config(study, result, rule)
     table["test_domain"] = table["set"]["run_seed"] = "none"
     held = {code.stored: code.value for code in objects}
-    for place, key in ((table, "algorithm"), (table["set"], "model")):
+    settings = ((table["set"], key) for key in CODE_SETTINGS & table["set"].keys())
+    for place, key in ((table, "algorithm"), *settings):
         place[key] = held.get(place[key], place[key])
     return parse(Config, table, study.folder)

@@ -43,9 +43,13 @@ def existing(folder: Path) -> StudySpec | None:
     return None
 
 
-def continued(folder: Path, plan: Plan) -> Plan:
+def continued(folder: Path | None, plan: Plan) -> Plan:
     """`plan` in the terms of the study in `folder`, unless it changes that. Nothing is written."""
-    if (old := existing(folder)) is None:
+    old = existing(folder) if folder else None
+    for name, source in plan.sources.items():
+        if source.doubt and source.doubt.stops and not (old and name in old.datasets):
+            raise UserError(source.doubt.message)
+    if not (folder and old):
         return plan
     plan = dataclasses.replace(plan, redo=_with_dependants(old, plan.redo))
     old = _without(old, plan.redo)
@@ -211,15 +215,18 @@ def _study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
         before, after = old.datasets[name], new.datasets[name]
         facts = {"domains", "metric"}
         if after.fingerprint:  # the data have been read
-            facts |= {"classes", "counts", "fingerprint"}
+            facts |= {"classes", "targets", "counts", "fingerprint"}
         if before.fine_fingerprint and before.fingerprint == after.fingerprint:
             facts |= {"fine_fingerprint"}
         found = before.model_dump(include=facts), after.model_dump(include=facts)
         yield from _changes(f"the data {name}: ", *found)
         # Format 1 passed (x, y, domains) through a table, and stored the names of those columns.
         stale = set(ROLES) - after.options.keys() if after.location == IN_MEMORY else set()
-        options = {key: value for key, value in before.options.items() if key not in stale}
-        yield from _changes(f"the data {name}: ", options, after.options)
+        stale.add("task")  # the metric tells whether that has changed
+        was, now = (
+            {k: v for k, v in one.options.items() if k not in stale} for one in (before, after)
+        )
+        yield from _changes(f"the data {name}: ", was, now)
 
 
 def _differences(was: Method, now: Method, lacking: Mapping[str, Value]) -> Iterator[str]:

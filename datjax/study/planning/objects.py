@@ -3,15 +3,19 @@
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
+
+import optax
 
 from datjax.algorithms import ALGORITHMS, Algorithm
 from datjax.errors import UserError, plain
 from datjax.plugins import Object, is_code
 from datjax.plugins.installed import is_library
+from datjax.settings import Distribution
 from datjax.study.planning.config import Config, Key, L, Variant
+from datjax.study.spec import CODE_SETTINGS
 from datjax.training.model_spec import as_object
 
 
@@ -28,6 +32,11 @@ class Objects:
         changed: dict[str, Any] = {
             "set": self._settings(layer.set),
             "default": self._settings(layer.default),
+            "grid": {key: self._each(key, values) for key, values in layer.grid.items()},
+            "search": {
+                key: Distribution(search.kind, self._each(key, search.values))
+                for key, search in layer.search.items()
+            },
             "on": {tag: self.named(inner) for tag, inner in layer.on.items()},
         }
         if isinstance(layer, Variant):
@@ -42,11 +51,14 @@ class Objects:
         return layer.model_copy(update=changed)
 
     def _settings(self, values: dict[Key, Any]) -> dict[Key, Any]:
-        return values | {
-            key: self._add(as_object(value))
-            for key, value in values.items()
-            if plain(key[1]) == "model" and callable(value)
-        }
+        return {key: self._each(key, [value])[0] for key, value in values.items()}
+
+    def _each(self, key: Key, values: Sequence[Any]) -> tuple[Any, ...]:
+        def is_object(value: Any) -> bool:
+            runs = callable(value) or isinstance(value, optax.GradientTransformation)
+            return runs and plain(key[1]) in CODE_SETTINGS
+
+        return tuple(self._add(as_object(one)) if is_object(one) else one for one in values)
 
     def _algorithm(self, algorithm: str | Algorithm) -> str:
         if isinstance(algorithm, str):

@@ -14,6 +14,7 @@ from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.sources import BENCHMARKS, Source, find_source, memory_source
 from datjax.errors import UserError, choose, plain
 from datjax.files import FORMAT, user_path
+from datjax.metrics import METRICS, RECORDED, TaskName, metrics_of
 from datjax.models import MODELS
 from datjax.plugins import Code, Object, is_code, read_plugin
 from datjax.settings import Range, Value, declared
@@ -24,6 +25,7 @@ from datjax.study.planning.objects import Objects
 from datjax.study.planning.roles import roles
 from datjax.study.selection import pair_runs
 from datjax.study.spec import Dataset, Method, Rule, Run, StudySpec
+from datjax.terms import option
 from datjax.training.model_spec import find_algorithm
 from datjax.training.settings import FrozenSettings, RunSettings
 
@@ -84,6 +86,14 @@ def plan_study(
     config = overlaid([*presets, file, flags])
     algorithms, optional = _algorithms(config, read)
     plugins = {found.stored: found for found in algorithms.values() if isinstance(found, Code)}
+
+    def stored(value: Value) -> Value:
+        if not is_code(str(value)):
+            return value
+        code = read(str(value))
+        plugins[code.stored] = code
+        return code.stored
+
     data_dir = config.data_dir and str(user_path(config.data_dir).resolve())
     reading = {
         field.name: getattr(config, field.name)
@@ -95,19 +105,20 @@ def plan_study(
     sources, datasets, runs = _sources(config, options, data), {}, []
     methods: dict[str, dict[str, Method]] = {}
     fallbacks = {}
+    own = (find_algorithm(code) for code in algorithms.values() if isinstance(code, Code))
+    claimed = {name for found in own for name in declared(found.hparams)}
+    claimed &= declared(RunSettings).keys()
     for name, source in sources.items():
         defaults = [read_config(DEFAULTS), _sized(source)]
         # A baseline has the settings of ERM, of which it reads those that shape the data.
         found, baselines = {}, dict.fromkeys(config.baselines or (), "erm")
         for label, algorithm in (algorithms | baselines).items():
             variant = [config.variant[label]] if label in config.variant else []
-            layers = spaces.Layers(defaults, presets, [file, *variant, flags])
+            layers = spaces.Layers(defaults, presets, [file, *variant, flags], claimed)
             names = [algorithm if isinstance(algorithm, str) else algorithm.name, label]
             names = [label] if label in baselines else names
             space = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers)
-            if is_code(model := str(space.ranges["model"].default)):
-                code = read(model)
-                plugins[code.stored], space.ranges["model"] = code, Range(code.stored)
+            space = space.renamed(stored)
             # A preset keeps DomainBed's exact draws.
             found[label] = _method(source, algorithm, space, exact=bool(presets))
             fallbacks[name, label] = {key: s.default for key, s in space.settings.items()}
@@ -218,12 +229,24 @@ def _dataset(source: Source, config: Config, reading: dict[str, Any], rule: Rule
         location=source.location,
         domains=source.domains,
         rule=rule or ("ood-validation" if source.validation_domain else "training-domain"),
-        metric=config.metric or "accuracy",
+        metric=_metric(source, config),
         options={key: list(v) if isinstance(v, tuple) else v for key, v in reading.items()},
         benchmark=source.benchmark,
         ceiling=source.ceiling,
         shift=source.shift,
     )
+
+
+def _metric(source: Source, config: Config) -> str:
+    task: TaskName = "regression" if source.regression else "classification"
+    if config.task not in (None, task):
+        raise UserError(f"{source.name} is a benchmark of classes. Leave out --task.")
+    if config.metric and (needed := METRICS[config.metric].task) != task:
+        raise UserError(
+            f"The metric {config.metric} needs {option('task', needed)}. For a {task}, choose "
+            f"from: {', '.join(metrics_of(task))}."
+        )
+    return config.metric or RECORDED[task][0]
 
 
 def _runs(
@@ -298,7 +321,7 @@ def _known(layers: Sequence[Layer], settings: Mapping[str, Mapping[str, Any]]) -
 def _check_tags(layer: Layer, may_select: bool) -> None:
     if layer.select and not may_select:
         raise UserError("One rule serves a whole data set: a variant or a model cannot set select.")
-    of_data = [*BENCHMARKS, "digits", "images", "table", "arrays", "benchmark", "own"]
+    of_data = [*BENCHMARKS, "digits", "images", "table", "arrays", "benchmark", "own", "regression"]
     for tag, inner in layer.on.items():
         tag = choose(tag, [*of_data, *MODELS, "frozen"], "name after on:")
         _check_tags(inner, may_select and tag in of_data)

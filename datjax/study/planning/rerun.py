@@ -2,18 +2,19 @@
 
 from typing import Any
 
+from datjax.metrics import METRICS
 from datjax.plugins import is_code, locate_stored
 from datjax.study import archives
 from datjax.study.records import Result, StoredStudy
-from datjax.study.spec import Rule
+from datjax.study.spec import CODE_SETTINGS, Rule
 
 
 def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -> dict[str, Any]:
     """The content of a study file for `datjax run`. `rule` is by default the data set's own."""
     run, dataset, record = result.run, study.dataset(result), result.records[-1]
 
-    def located(name: str) -> str:
-        if not is_code(name):
+    def located(name: Any) -> Any:
+        if not is_code(str(name)):
             return name
         archives.check_unpacked(result.folder.parent, "your own algorithm or model")
         return locate_stored(name, result.folder.parent.resolve())
@@ -24,6 +25,7 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
     config = {
         "data": dataset.location,
         "data_dir": study.spec.data_dir,
+        "task": METRICS[dataset.metric].task,
         **dataset.options,
         "algorithm": located(study.spec.method(run).algorithm),
         **{key: names or "none" for key, names in domains.items()},
@@ -33,7 +35,6 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
     }
     # TOML has no null: an option that is not set is left out, and a setting is spelt "none".
     settings = {name: "none" if value is None else value for name, value in result.hparams.items()}
-    if "model" in settings:
-        settings["model"] = located(settings["model"])
+    settings |= {key: located(settings[key]) for key in CODE_SETTINGS & settings.keys()}
     given = {key: value for key, value in config.items() if value is not None}
     return given | {"set": settings | {"run_seed": record["args"]["seed"]}}

@@ -1,7 +1,7 @@
 """From layers of settings to the values that one method takes on one data set."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ from datjax.data.sources import Source
 from datjax.errors import UserError, choose, plain
 from datjax.models import MODELS, Perceptron
 from datjax.plugins import is_code
-from datjax.settings import Range, Setting, Value, declared, hparam
+from datjax.settings import Distribution, Range, Setting, Value, declared, hparam
 from datjax.study.planning.config import Key, Layer
+from datjax.study.spec import CODE_SETTINGS
 from datjax.training.settings import FIRST_SETTINGS, FrozenSettings, RunSettings
 
 # The tables of a layer, in the order in which they apply, and the parts of a `Range` that each sets
@@ -39,6 +40,8 @@ class Layers(NamedTuple):
     defaults: Sequence[Layer]
     presets: Sequence[Layer]
     users: Sequence[Layer]
+    # Settings of every run whose names a user's algorithm has too. A bare key means that one's.
+    claimed: Set[str] = frozenset()
 
 
 class Space(NamedTuple):
@@ -47,6 +50,16 @@ class Space(NamedTuple):
     grid: dict[str, tuple[Value, ...]]
     follows: dict[str, str]
     given: set[str]  # as in `Method`
+
+    def renamed(self, stored: Callable[[Value], Value]) -> "Space":
+        """With the user's own code under the names that a study gives it."""
+        ranges, grid = dict(self.ranges), dict(self.grid)
+        for key in sorted(CODE_SETTINGS):
+            default, *choices = map(stored, ranges[key].named)
+            search = ranges[key].search
+            ranges[key] = Range(default, search and Distribution(search.kind, tuple(choices)))
+            grid |= {key: tuple(map(stored, grid[key]))} if key in grid else {}
+        return self._replace(ranges=ranges, grid=grid)
 
     def few(self) -> dict[str, tuple[Value, ...]]:
         """A few values from each static setting's range, since every value costs a compilation."""
@@ -61,7 +74,7 @@ def data_tags(source: Source) -> list[str]:
     """The names by which an `on` table can reach this data set."""
     if source.benchmark:
         return [source.kind, "benchmark", source.name]
-    return [source.kind, "own", *(["npz"] if source.of_arrays else [])]
+    return [source.kind, "own", *["npz"] * source.of_arrays, *["regression"] * source.regression]
 
 
 def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:
@@ -145,14 +158,15 @@ def _apply(
             return current(setting.like)
         return Range(setting.parse(setting.default), setting.search)
 
-    for group in layers:
+    for group in (layers.defaults, layers.presets, layers.users):
         for layer in applying(group, tags):
             for how, (target, key), value in _entries(layer):
                 name = spelling.get(plain(key))
                 reaches = (
                     plain(target) in meant if target else group is layers.users or name not in kept
                 )
-                if name and reaches:
+                is_anothers = not target and name in layers.claimed and name not in kept
+                if name and reaches and not is_anothers:
                     space.ranges[name] = _changed(settings[name], current(name), how, value)
                     space.grid.pop(name, None)
                     if group is not layers.defaults:

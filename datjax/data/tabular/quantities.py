@@ -1,0 +1,52 @@
+"""A regression's targets as they are read, and labels that look as if they were such."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datjax.data.tabular.cells import MISSING, read_numbers
+from datjax.errors import UserError
+from datjax.phrases import some
+from datjax.terms import option
+
+MAX_TARGETS = 1000
+MOST_GRADES = 20  # more different numbers than these are seldom classes
+FEWEST_VALUES = 8  # that are a quantity if hardly any of them repeats
+
+
+class Measured(NamedTuple):
+    names: tuple[str, ...]
+    values: np.ndarray  # float64 [row, target]
+
+    def checked(self, origin: str) -> "Measured":
+        if len(self.names) > MAX_TARGETS:
+            raise UserError(
+                f"The limit is {MAX_TARGETS:,} targets, and {origin} has {len(self.names):,}."
+            )
+        if constant := np.compress(np.ptp(self.values, axis=0) == 0, self.names).tolist():
+            raise UserError(
+                f"The target {some(list(map(repr, constant)))} of {origin} has one value in all of "
+                f"its {len(self.values):,} samples, so there is nothing to learn."
+            )
+        return self
+
+
+class Doubt(NamedTuple):
+    message: str
+    stops: bool
+
+
+def doubt_about(classes: Sequence[str], rows: int, origin: str) -> Doubt | None:
+    """Fractions stop a study. Whole numbers only warn, since classes are often numbered."""
+    numbers = read_numbers(np.array([c for c in classes if c.casefold() not in MISSING], object))
+    values = np.fmin(*numbers.numbers.values())
+    many = len(values) > MOST_GRADES or len(values) >= max(FEWEST_VALUES, rows / 2)
+    if not (many and numbers.numeric):
+        return None
+    return Doubt(
+        f"The labels of {origin} look like a quantity: they are {len(values):,} different numbers "
+        f"({some(classes)}). To predict a number, pass {option('task', 'regression')}. If each is "
+        f"a class, pass {option('task', 'classification')}.",
+        stops=bool((values % 1 > 0).any()),
+    )

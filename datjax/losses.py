@@ -1,0 +1,92 @@
+"""The loss of each example: the cross-entropy, or a user's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from datjax.batches import SHAPES, Model, PyTree, lay_out, widened
+from datjax.perturbations import clipped
+
+ExampleLoss = Callable[[Any, Any], Array]
+
+
+def cross_entropy(logits: Array, y: Array) -> Array:
+    """ℓ of each example, for logits `[..., classes]`. A label that is no class gives NaN.
+
+    >>> cross_entropy(jnp.zeros((1, 4)), jnp.array([2])).round(3)  # log 4
+    Array([1.386...], dtype=float32)
+    """
+    logits, y = _as_multiclass(logits, y)
+    log_p = jnp.take_along_axis(jax.nn.log_softmax(logits), y[..., None], axis=-1)[..., 0]
+    return jnp.where((y >= 0) & (y < logits.shape[-1]), -log_p, jnp.nan)
+
+
+class Targets:
+    """A batch's labels, with its layout and its loss."""
+
+    def __init__(self, y: PyTree, loss: ExampleLoss | None = None, **options: Any) -> None:
+        self.layout = lay_out(y, **options)
+        self._y, self._loss = self.layout.finite(y), None if loss is cross_entropy else loss
+
+    def outputs(self, f: Model, x: PyTree, has_aux: bool = False) -> tuple[PyTree, Any]:
+        outputs, aux = self.layout.outputs(f, x, has_aux)
+        if self._loss is None and isinstance(outputs, tuple):
+            raise TypeError("f returned a tuple. A loss takes (logits, aux) with has_aux=True.")
+        is_one_logit = self._loss is None and outputs.shape == self.layout.shape
+        return outputs[..., None] if is_one_logit else outputs, aux
+
+    def mean_risk(self, f: Model, x: PyTree, has_aux: bool, clamp: ArrayLike | None = None) -> Any:
+        outputs, aux = self.outputs(f, x, has_aux)
+        value = self.layout.mean(self.losses(outputs, clamp))
+        return (value, aux) if has_aux else value
+
+    def losses(self, outputs: PyTree, clamp: ArrayLike | None = None) -> Array:
+        """ℓ of each example."""
+        layout, outputs = self.layout, self.layout.finite(outputs)
+        if self._loss is None:
+            losses = cross_entropy(outputs, self._y)
+        else:
+            given = layout.rows((outputs, self._y))
+            found = self._loss(*given)
+            shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
+            if not (found.ndim and any(shape[: found.ndim] == found.shape for shape in shapes)):
+                raise ValueError(
+                    f"loss must give a value for each row or token, but for outputs and targets of "
+                    f"the shapes {shapes} it gave {found.shape}. Take no mean over the rows."
+                )
+            losses = widened(layout.examples(found))
+        return clipped(layout.over_tokens(losses), None if clamp is None else (-jnp.inf, clamp))
+
+    def slopes(self, outputs: PyTree) -> Array:
+        """d/dw ℓ(w·outputs) at w = 1, of each example.
+
+        There is no dummy scale, since `shard_map` would sum its gradient over the replicas.
+        """
+        outputs = self.layout.finite(outputs)
+        if self._loss is not None:
+            return jax.jvp(self.losses, (outputs,), (outputs,))[1]
+        logits, y = _as_multiclass(outputs, self._y)
+        onehot = jax.nn.one_hot(y, logits.shape[-1], dtype=logits.dtype)
+        return self.layout.over_tokens(((jax.nn.softmax(logits) - onehot) * logits).sum(axis=-1))
+
+
+def over_domains(f: Model, x: Array, has_aux: bool = False) -> tuple[Array, Any]:
+    """One call of `f` on all of `x`: its output as `[domain, example, ...]`, and `aux` or None."""
+    return Targets(x).outputs(f, x, has_aux)
+
+
+def _as_multiclass(logits: Array, y: Array) -> tuple[Array, Array]:
+    """Logits in at least float32. One logit z becomes (0, z), whose softmax is the sigmoid."""
+    message = "labels must be integers, unless you pass another loss="
+    chex.assert_type(y, jnp.integer, custom_message=message)
+    message = f"logits must be [*y.shape, classes], and {SHAPES}"
+    chex.assert_shape(logits, (*y.shape, None), custom_message=message)
+    logits = widened(logits)
+    if logits.shape[-1] > 1:
+        return logits, y
+    return jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1), jnp.where(y == -1, 0, y)
