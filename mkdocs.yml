@@ -14,6 +14,7 @@ nav:
       - From DomainBed: docs/domainbed.md
   - Data:
       - Your own: docs/own-data.md
+      - Regression: docs/regression.md
       - Benchmarks and images: docs/data.md
   - Training:
       - Studies: docs/studies.md

@@ -105,3 +105,26 @@ def test_all_the_algorithms_run_on_the_demos_data(datjax, tmp_path):
     small = "width=4", "depth=1", "batch_size=4", "eval_every=1", "eval_limit=16"
     datjax("run", "--algorithm", "all", "--steps", 2, "--out", tmp_path, "--set", *small)
     assert {cell["algorithm"] for cell in cells(datjax, tmp_path)} == set(ALGORITHMS) - {"auto"}
+
+
+@pytest.mark.slow
+def test_the_table_of_new_sites_and_that_of_harm(real_data, tmp_path, monkeypatch):
+    sites, harm = (
+        runpy.run_path(str(FOLDER.parent / script))
+        for script in ("experiments/new_sites.py", "benchmarks/harm.py")
+    )
+    small = {"steps": 60, "width": 8, "lr": 0.02, "test_domain": "Cleveland"}
+    monkeypatch.setitem(sites["DATA"], "heart", sites["DATA"]["heart"] | small)
+    study = sites["measured"]("heart", real_data / "heart", tmp_path, trials=1)
+    lines = [line.split(" | ") for line in sites["table"]({"heart": study}).splitlines()[2:]]
+    shown = {line[0].strip("|` "): float(line[1]) for line in lines}
+    assert shown.keys() >= {"erm", "erm+infomax", "erm+centre", "dat", "coral", "auto", "trees"}
+    assert 84 < shown["linear"] < 91  # scikit-learn's own pipeline has 87.6
+
+    batches = list(harm["measured"](tmp_path / "heart", ["infomax"]))
+    (whole,) = (batch for batch in batches if batch["case"] == "whole domain")
+    model = study.model("erm")
+    accuracy = model.history.set_index("step").Cleveland_in_acc[model.history.attrs["step"]]
+    assert whole["before"] == pytest.approx(100 * accuracy)
+    one_class = [batch for batch in batches if batch["case"] == "two classes"]
+    assert all(batch["declined"] and batch["guarded"] == batch["before"] for batch in one_class)

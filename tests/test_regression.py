@@ -127,9 +127,7 @@ def test_what_needs_classes_says_so(settings, message):
 def test_from_a_table_to_an_export(tmp_path, datjax):
     frame, file, folder = houses(), tmp_path / "t.csv", tmp_path / "study"
     frame.to_csv(file, index=False)
-    study = run(
-        file, **ROLES, **SMALL, algorithm="auto", eps=0.1, baselines="linear,trees", out=folder
-    )
+    study = run(file, **ROLES, **SMALL, algorithm="auto", baselines="linear,trees", out=folder)
     cells = study.scores().query("test_domain == 'c'").set_index("algorithm")
     data, x, y = loaded(file), frame[["area", "age"]].to_numpy(), frame.price.to_numpy()
     *training, tested = (split_domain(data, env, 0.2, 0).in_rows for env in range(3))
