@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 BINS = 10  # of confidence, all of one width
+WORST_GROUP = "worst-group"  # its y also tells the subgroups: see `by_subgroup`
 
 TaskName = Literal["classification", "regression"]
 # The metrics that each task's records always hold. The first is its default.
@@ -172,6 +173,18 @@ def _calibration_error(y: np.ndarray, logits: np.ndarray) -> float:
     return float(np.abs(confidence - hits).sum() / len(y))
 
 
+def by_subgroup(groups: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's hits and rows. A group's number is its subgroup's × classes + its class."""
+    return np.bincount(groups, logits.argmax(axis=-1) == groups % logits.shape[-1]), np.bincount(
+        groups
+    )
+
+
+def _worst_group(groups: np.ndarray, logits: np.ndarray) -> float:
+    hits, rows = by_subgroup(groups, logits)
+    return float(np.min(hits[rows > 0] / rows[rows > 0]))
+
+
 def _absolute_error(y: np.ndarray, said: np.ndarray) -> float:
     return float(np.abs(said - y).mean())
 
@@ -218,6 +231,11 @@ METRICS = {
         lower_is_better=True,
         audited_by="accuracy",
     ),
+    WORST_GROUP: Metric(
+        "worst-group accuracy",
+        "The lowest accuracy of any class within a value of --subgroup",
+        _worst_group,
+    ),
     "mae": _of_quantities("MAE", "The mean absolute error", _absolute_error, OF_TARGET, True),
     "rmse": _of_quantities(
         "RMSE", "The root of the mean squared error", _root_squared_error, OF_TARGET, True
@@ -232,4 +250,5 @@ METRICS = {
 
 
 def metrics_of(task: str) -> dict[str, Metric]:
-    return {name: metric for name, metric in METRICS.items() if metric.task == task}
+    """Those that need only labels."""
+    return {name: m for name, m in METRICS.items() if m.task == task and name != WORST_GROUP}

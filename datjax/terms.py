@@ -23,6 +23,7 @@ SWITCHES = {
     "dry_run",
     "force",
     "frozen",
+    "pool",
     "skip_corrupt",
     "stream",
     "trust",

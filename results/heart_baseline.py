@@ -13,7 +13,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from datjax.data.options import DataOptions
 from datjax.data.sources import find_source
-from datjax.data.splits import split_domain
+from datjax.data.splits import split_domains
 
 options = DataOptions(label="num", negative=("0",), domain="dataset", ignore=("id",))
 data = find_source(sys.argv[1], options).load(options, 0)
@@ -31,7 +31,7 @@ model = make_pipeline(
 
 scores = np.zeros((3, len(data.domains)))
 for trial, test in np.ndindex(scores.shape):
-    rows = [split_domain(data, env, 0.2, trial).in_rows for env in range(len(data.domains))]
+    rows = [split_domains(data, 0.2, trial)[env].in_rows for env in range(len(data.domains))]
     tested, trained = rows.pop(test), np.concatenate(rows)
     model.fit(x.iloc[trained], data.y[trained])
     scores[trial, test] = 100 * roc_auc_score(

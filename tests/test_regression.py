@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from datjax import Study, UserError, fit, load, run
 from datjax.data.options import DataOptions
 from datjax.data.sources import find_source
-from datjax.data.splits import split_domain
+from datjax.data.splits import split_domains
 from datjax.metrics import METRICS, score
 from tests.layouts import write_image
 from tests.shipping import read_csv
@@ -130,7 +130,7 @@ def test_from_a_table_to_an_export(tmp_path, datjax):
     study = run(file, **ROLES, **SMALL, algorithm="auto", baselines="linear,trees", out=folder)
     cells = study.scores().query("test_domain == 'c'").set_index("algorithm")
     data, x, y = loaded(file), frame[["area", "age"]].to_numpy(), frame.price.to_numpy()
-    *training, tested = (split_domain(data, env, 0.2, 0).in_rows for env in range(3))
+    *training, tested = (split_domains(data, 0.2, 0)[env].in_rows for env in range(3))
     rows, model = np.concatenate(training), study.model("auto", "c")
     clipped = x.clip(*np.quantile(x[rows], [0.01, 0.99], axis=0))
     ridge = make_pipeline(StandardScaler(), Ridge()).fit(clipped[rows], y[rows])

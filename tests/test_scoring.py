@@ -17,7 +17,7 @@ from sklearn import metrics
 from datjax import Model, Study, UserError, load
 from datjax.data.options import DataOptions
 from datjax.data.sources import find_source
-from datjax.data.splits import split_domain
+from datjax.data.splits import split_domains
 from datjax.inference.saved import SavedModel
 from datjax.inference.temperature import calibrated, losses
 from datjax.training.loop import Training
@@ -215,7 +215,7 @@ def test_a_final_model_takes_the_temperature_of_the_held_out_runs(datjax, folder
     data = find_source(str(folder / "patients.csv"), options).load(options, 0)
     held_out = []
     for env, site in enumerate("abc"):
-        rows = FRAME.iloc[split_domain(data, env, 0.2, 0).in_rows]
+        rows = FRAME.iloc[split_domains(data, 0.2, 0)[env].in_rows]
         held_out.append((rows.y > 0, load(folder / "study", test_domain=site).logits(rows)))
     datjax("calibrate", folder / "final", folder / "study", "--out", tmp_path / "m.safetensors")
     final, found = load(folder / "final"), load(tmp_path / "m.safetensors")

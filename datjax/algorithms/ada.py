@@ -108,6 +108,10 @@ def round_steps(hp: ADAParams) -> list[int]:
 
 def check(task: Task, hp: ADAParams) -> None:
     require_numeric(task, hp)
+    if task.domains_per_step:
+        raise UserError(
+            "its pool of copies is filled for all domains at once. Unset domains_per_step."
+        )
     if not batches_that_fit(task, hp):
         raise UserError("its pool of copies cannot hold one batch. Raise ada_pool_mib.")
 
@@ -118,5 +122,6 @@ ADA = Algorithm(
     init,
     refresh=Refresh(round_steps, batches_per_round, add_copies),
     check=check,
+    pools=True,
     penalty_starts=lambda hp: [hp.ada_interval],
 )

@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.in_turn import in_turn
 from datjax.algorithms.network import bind_risk
 from datjax.algorithms.optimiser import apply_gradient
 from datjax.algorithms.record import Algorithm
@@ -19,22 +21,22 @@ class ANDMaskParams(HParams):
 def step(
     task: Task, hp: ANDMaskParams, state: TrainState, batch: Batch, draws: PyTree
 ) -> tuple[TrainState, Metrics]:
-    def where_agreed(*leaves: Array) -> Array:
-        stacked = jnp.stack(leaves)
-        # A sum of signs is exact, where their mean could fall just short of τ = 1.
-        mask = (jnp.abs(jnp.sign(stacked).sum(axis=0)) >= hp.tau * len(leaves)).astype(
-            stacked.dtype
-        )
-        return mask * stacked.mean(axis=0) / (mask.mean() + 1e-10)
-
-    stats, losses, gradients = state.stats, [], []
-    for index in range(task.num_domains):
+    def add_domain(carry: PyTree, index: int) -> tuple[PyTree, Array]:
+        total, signs, stats = carry
         risk = bind_risk(task, stats, batch.domain(index))
         (loss, stats), gradient = jax.value_and_grad(risk, has_aux=True)(state.params)
-        losses.append(loss)
-        gradients.append(gradient)
-    state = apply_gradient(hp, state, jax.tree.map(where_agreed, *gradients), stats)
-    return state, {"loss": jnp.stack(losses).mean()}
+        signs = optax.tree.add(signs, jax.tree.map(jnp.sign, gradient))
+        return (optax.tree.add(total, gradient), signs, stats), loss
+
+    def where_agreed(total: Array, signs: Array) -> Array:
+        # A sum of signs is exact, where their mean could fall just short of τ = 1.
+        mask = (jnp.abs(signs) >= hp.tau * task.num_domains).astype(total.dtype)
+        return mask * (total / task.num_domains) / (mask.mean() + 1e-10)
+
+    zero = optax.tree.zeros_like(state.params)
+    (*sums, stats), losses = in_turn(add_domain, (zero, zero, state.stats), task.num_domains)
+    state = apply_gradient(hp, state, jax.tree.map(where_agreed, *sums), stats)
+    return state, {"loss": losses.mean()}
 
 
 ANDMask = Algorithm(ANDMaskParams, step, check=needs(domains=2, why="it compares their gradients"))

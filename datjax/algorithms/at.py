@@ -37,4 +37,4 @@ def step(
     return descend(hp, state, loss)
 
 
-AT = Algorithm(ATParams, step, check=require_numeric)
+AT = Algorithm(ATParams, step, check=require_numeric, pools=True)

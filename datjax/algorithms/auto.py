@@ -7,8 +7,8 @@ from jax import Array
 from datjax.algorithms.base import Batch, Metrics, PyTree, Task, TrainState
 from datjax.algorithms.coral import CORAL
 from datjax.algorithms.dat import DAT
-from datjax.algorithms.ensemble_uat import member, stack
 from datjax.algorithms.erm import ERM
+from datjax.algorithms.in_turn import member, of_a_step, stack
 from datjax.algorithms.mmd import MMDParams
 from datjax.algorithms.perturbed import DATParams, check_order
 from datjax.algorithms.record import Algorithm, predict_logits
@@ -22,7 +22,10 @@ class AutoParams(DATParams, MMDParams):
 
 def portfolio(task: Task, hp: AutoParams) -> tuple[Algorithm, ...]:
     """ERM stands in for a member that cannot work on the data."""
-    has_numbers, has_covariances = task.numeric != 0, min(task.num_domains, hp.batch_size) > 1
+    has_numbers, has_covariances = (
+        task.numeric != 0,
+        min(of_a_step(task).num_domains, hp.batch_size) > 1,
+    )
     return ERM, DAT if has_numbers else ERM, CORAL if has_covariances else ERM
 
 
@@ -59,4 +62,6 @@ def _joined(states: list[TrainState]) -> TrainState:
     return stacked.replace(step=states[0].step, extra=tuple(state.extra for state in states))
 
 
-Auto = Algorithm(AutoParams, step, init, predict=predict, check=check)
+Auto = Algorithm(
+    AutoParams, step, init, predict=predict, check=check, by_domain=(False, True, False)
+)

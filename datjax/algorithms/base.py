@@ -49,6 +49,7 @@ class Task:
             the others. None for other data.
         whole_gradient: The gradient reaches those others too, as in a trained `Model`.
         regression: The targets are numbers, which training has standardised.
+        domains_per_step: If domains are sampled, how many. That is then a step's `num_domains`.
     """
 
     featurizer: nn.Module
@@ -61,6 +62,7 @@ class Task:
     numeric: int | None = None
     whole_gradient: bool = False
     regression: bool = False
+    domains_per_step: int | None = None
 
     @property
     def places(self) -> dict[str, tuple[int, ...]]:

@@ -35,8 +35,8 @@ class DANNParams(HParams):
     mlp_dropout: float = hparam(0.0, Choice(0.0, 0.1, 0.5), static=True, high=0.99)
 
 
-def discriminator(task: Task, hp: DANNParams) -> MLP:
-    return MLP(hp.mlp_width, hp.mlp_depth, task.num_domains, hp.mlp_dropout, final_relu=False)
+def discriminator(hp: DANNParams, domains: int) -> MLP:
+    return MLP(hp.mlp_width, hp.mlp_depth, domains, hp.mlp_dropout, final_relu=False)
 
 
 def players(tree: PyTree) -> tuple[PyTree, PyTree]:
@@ -49,16 +49,21 @@ def init(task: Task, hp: DANNParams, key: Array, conditional: bool = False) -> T
     network_key, mlp_key, embedding_key = jax.random.split(key, 3)
     params, stats = init_network(task, network_key)
     features = jnp.zeros((task.num_classes, feature_count(params)))
-    params["discriminator"] = discriminator(task, hp).init(mlp_key, features, False)["params"]
+    params["discriminator"] = discriminator(hp, task.num_domains).init(mlp_key, features, False)[
+        "params"
+    ]
     if conditional:
         params["class_embedding"] = jax.random.normal(embedding_key, features.shape)
-    return start_state(params, stats).replace(opt_state=tuple(map(adam_init, players(params))))
+    numbers = jnp.arange(task.num_domains) if task.domains_per_step else ()  # to know a sample by
+    return start_state(params, stats, numbers).replace(
+        opt_state=tuple(map(adam_init, players(params)))
+    )
 
 
 def discriminator_loss(
-    task: Task, hp: DANNParams, params: PyTree, features: Array, batch: Batch
+    task: Task, hp: DANNParams, params: PyTree, features: Array, batch: Batch, numbers: Array
 ) -> Array:
-    domains = jnp.indices(features.shape[:2])[0]
+    domains = jnp.broadcast_to(numbers[:, None], features.shape[:2])
     weights = jnp.full(domains.shape, 1 / domains.size)
     if "class_embedding" in params:  # CDANN, in which every class weighs the same
         features += params["class_embedding"][batch.y]
@@ -67,7 +72,8 @@ def discriminator_loss(
 
     def guess(rows: Array) -> Any:
         variables = {"params": params["discriminator"]}
-        return discriminator(task, hp).apply(
+        last = params["discriminator"][f"layer{hp.mlp_depth - 1}"]
+        return discriminator(hp, len(last["bias"])).apply(
             variables, rows, True, rngs=jax.random.fold_in(batch.key, len(domains))
         )
 
@@ -80,11 +86,12 @@ def step(
     task: Task, hp: DANNParams, state: TrainState, batch: Batch, draws: PyTree
 ) -> tuple[TrainState, Metrics]:
     discriminating = (state.step + 1) % (1 + hp.d_steps_per_g_step) < hp.d_steps_per_g_step
+    numbers = state.extra if task.domains_per_step else jnp.arange(task.num_domains)
 
     def loss(params: PyTree) -> Loss:
         output = forward(task, params, state.stats, batch)
         nll = mean_risk(output.logits, batch.y)
-        disc_loss = discriminator_loss(task, hp, params, output.features, batch)
+        disc_loss = discriminator_loss(task, hp, params, output.features, batch, numbers)
         metrics = {"loss": nll - hp.lambda_ * disc_loss, "nll": nll, "disc_loss": disc_loss}
         return jnp.where(discriminating, disc_loss, metrics["loss"]), (output.stats, metrics)
 
@@ -103,4 +110,10 @@ def step(
     return state, metrics
 
 
-DANN = Algorithm(DANNParams, step, init, check=needs(domains=2, why="it learns to tell them apart"))
+DANN = Algorithm(
+    DANNParams,
+    step,
+    init,
+    by_domain=True,
+    check=needs(domains=2, why="it learns to tell them apart"),
+)

@@ -12,4 +12,4 @@ def exchange(hp: StyleParams, style: Array, key: Array) -> tuple[Array, Array]:
     return style, style + spread * jax.random.normal(key, style.shape, style.dtype)
 
 
-DSU = Restyling(exchange, default_places=list).algorithm(StyleParams)
+DSU = Restyling(exchange, default_places=list).algorithm(StyleParams)._replace(pools=True)

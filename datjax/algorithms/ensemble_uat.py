@@ -8,16 +8,10 @@ from jax import Array
 
 from datjax.algorithms import uat
 from datjax.algorithms.base import Batch, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.in_turn import in_turn, member, stack
 from datjax.algorithms.perturbed import check_order
 from datjax.algorithms.record import Algorithm, predict_logits
-
-
-def member(tree: PyTree, index: int) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[index], tree)
-
-
-def stack(trees: list[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+from datjax.errors import UserError
 
 
 def init(task: Task, hp: uat.UATParams, key: Array) -> TrainState:
@@ -32,11 +26,11 @@ def step(
 ) -> tuple[TrainState, Metrics]:
     members = state.replace(step=jnp.full(task.num_domains, state.step))
 
-    def train(index: int) -> tuple[TrainState, Metrics]:
-        return uat.UAT.step(task, hp, member(members, index), batch.domain(index), ())
+    def train(_: None, index: int) -> tuple[None, PyTree]:
+        return None, uat.UAT.step(task, hp, member(members, index), batch.domain(index), ())
 
     # Not `vmap`, whose grouped convolutions are several times slower on a CPU.
-    members, metrics = stack([train(index) for index in range(task.num_domains)])
+    _, (members, metrics) = in_turn(train, None, task.num_domains)
     return members.replace(step=state.step), jax.tree.map(jnp.mean, metrics)
 
 
@@ -58,6 +52,8 @@ def predict(task: Task, hp: uat.UATParams, params: PyTree, stats: PyTree, x: Arr
 
 def check(task: Task, hp: uat.UATParams) -> str | None:
     check_order(task, hp)
+    if task.domains_per_step:
+        raise UserError("it trains a network for each domain, so it cannot sample them.")
     if task.live_batch_norm:
         return (
             "each member shows live batch norm one domain, which cancels much of a δ that all its "

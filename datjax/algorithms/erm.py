@@ -16,4 +16,4 @@ def step(
     return descend(hp, state, loss)
 
 
-ERM = Algorithm(HParams, step)
+ERM = Algorithm(HParams, step, pools=True)

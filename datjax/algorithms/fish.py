@@ -4,6 +4,7 @@ import jax
 
 from datjax.algorithms import erm
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.in_turn import in_turn, member
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import needs
 from datjax.settings import Choice, hparam
@@ -16,15 +17,15 @@ class FishParams(HParams):
 def step(
     task: Task, hp: FishParams, state: TrainState, batch: Batch, draws: PyTree
 ) -> tuple[TrainState, Metrics]:
-    inner = state
-    for index in range(task.num_domains):
-        inner, metrics = erm.step(task, hp, inner, batch.domain(index))
+    inner, metrics = in_turn(
+        lambda inner, index: erm.step(task, hp, inner, batch.domain(index)), state, task.num_domains
+    )
     params, stats = jax.tree.map(
         lambda old, new: old + hp.meta_lr * (new - old),
         (state.params, state.stats),
         (inner.params, inner.stats),
     )
-    return inner.replace(params=params, stats=stats), metrics
+    return inner.replace(params=params, stats=stats), member(metrics, -1)
 
 
 Fish = Algorithm(FishParams, step, check=needs(domains=2, why="it aligns their gradients"))

@@ -55,5 +55,10 @@ def step(
 
 check = needs(domains=2, examples=2, why="it compares the variances of gradients in each domain")
 Fishr = Algorithm(
-    FishrParams, step, init, check=check, penalty_starts=lambda hp: [hp.penalty_anneal_iters]
+    FishrParams,
+    step,
+    init,
+    check=check,
+    by_domain=True,
+    penalty_starts=lambda hp: [hp.penalty_anneal_iters],
 )

@@ -29,9 +29,12 @@ def step(
         value, log_q = groupdro_risk(
             output.logits, batch.y, state.extra, eta=hp.groupdro_eta, loss=loss_for(batch.y)
         )
-        return value, (output.stats, {}, log_q)
+        # A sample of the domains keeps the share of the weight that it had.
+        return value, (output.stats, {}, log_q + jax.nn.logsumexp(state.extra))
 
     return descend(hp, state, loss)
 
 
-GroupDRO = Algorithm(GroupDROParams, step, init, check=needs(domains=2, why="it reweighs them"))
+GroupDRO = Algorithm(
+    GroupDROParams, step, init, by_domain=True, check=needs(domains=2, why="it reweighs them")
+)

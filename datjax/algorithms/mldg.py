@@ -1,10 +1,12 @@
 """Meta-learning (Li et al., 2018): a step on one domain should help on another."""
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.in_turn import in_turn
 from datjax.algorithms.network import bind_risk
 from datjax.algorithms.optimiser import apply_gradient, restarted, update
 from datjax.algorithms.record import Algorithm
@@ -31,20 +33,27 @@ def pairs(domains: int, tests: int | None) -> list[tuple[int, int]]:
 def step(
     task: Task, hp: MLDGParams, state: TrainState, batch: Batch, draws: PyTree
 ) -> tuple[TrainState, Metrics]:
-    order, stats = draws["domain_order"], state.stats
+    places = jnp.array(pairs(task.num_domains, hp.n_meta_test))
+    domains, fresh = (
+        jnp.asarray(draws["domain_order"])[places],
+        restarted(state.opt_state, state.params),
+    )
 
-    def risk_and_gradient(params: PyTree, stats: PyTree, place: int) -> tuple[PyTree, PyTree]:
-        risk = bind_risk(task, stats, batch.domain(order[place]))
+    def risk_and_gradient(params: PyTree, stats: PyTree, domain: Array) -> tuple[PyTree, PyTree]:
+        risk = bind_risk(task, stats, batch.domain(domain))
         (value, stats), gradient = jax.value_and_grad(risk, has_aux=True)(params)
         return (value, gradient), stats
 
-    terms, fresh = [], restarted(state.opt_state, state.params)
-    for train, test in pairs(task.num_domains, hp.n_meta_test):
+    def add_pair(carry: PyTree, index: int) -> tuple[PyTree, None]:
+        (total, stats), (train, test) = carry, domains[index]
         here, stats = risk_and_gradient(state.params, stats, train)
         ahead, _ = update(state.params, here[1], fresh, state.step, hp.lr, hp.weight_decay)
         there, stats = risk_and_gradient(ahead, stats, test)
-        terms.append(optax.tree.add_scale(here, hp.mldg_beta, there))
-    loss, gradient = jax.tree.map(lambda *parts: sum(parts) / task.num_domains, *terms)
+        return (optax.tree.add(total, optax.tree.add_scale(here, hp.mldg_beta, there)), stats), None
+
+    zero = 0.0, optax.tree.zeros_like(state.params)
+    (total, stats), _ = in_turn(add_pair, (zero, state.stats), len(places))
+    loss, gradient = jax.tree.map(lambda part: part / task.num_domains, total)
     return apply_gradient(hp, state, gradient, stats), {"loss": loss}
 
 

@@ -53,4 +53,4 @@ def predict(task: Task, hp: MTLParams, params: PyTree, stats: PyTree, x: Array) 
     return classify_beside(params, features, features.mean(axis=0))
 
 
-MTL = Algorithm(MTLParams, step, init, predict=predict, eval_batch=64)
+MTL = Algorithm(MTLParams, step, init, predict=predict, eval_batch=64, by_domain=True)

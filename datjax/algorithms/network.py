@@ -11,6 +11,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from datjax.algorithms.base import Batch, Output, PyTree, Task
+from datjax.algorithms.in_turn import in_turn
 from datjax.batches import Layout, lay_out
 from datjax.losses import ExampleLoss, over_domains
 from datjax.models.layers import Dense, per_channel, widen
@@ -112,11 +113,13 @@ def featurize(
         return over_domains(
             lambda rows: encode(task, params, stats, rows, batch.key), batch.x, True
         )
-    parts = []
-    for index in range(len(batch.x)):
+
+    def one_domain(stats: PyTree, index: int) -> tuple[PyTree, Array]:
         features, stats = featurize(task, params, stats, batch.domain(index))
-        parts.append(features)
-    return jnp.concatenate(parts), stats
+        return stats, features[0]
+
+    stats, features = in_turn(one_domain, stats, len(batch.x))
+    return features, stats
 
 
 def forward(

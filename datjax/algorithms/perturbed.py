@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.in_turn import in_turn, member
 from datjax.algorithms.network import bind_network, loss_for
 from datjax.algorithms.optimiser import apply_gradient, descend
 from datjax.algorithms.record import Algorithm, init_state
@@ -107,7 +108,9 @@ class Perturbation(NamedTuple):
         return ORDERS[hp.order](self, task, hp, state, batch)
 
     def algorithm(self, hparams: type[AscentParams], **rest: Any) -> Algorithm:
-        return Algorithm(hparams, self.step, self.init, check=check_order)._replace(**rest)
+        return Algorithm(hparams, self.step, self.init, check=check_order, by_domain=True)._replace(
+            **rest
+        )
 
 
 def bind_loss(
@@ -140,14 +143,14 @@ def sequential(
     shape: Perturbation, task: Task, hp: AscentParams, state: TrainState, batch: Batch
 ) -> tuple[TrainState, Metrics]:
     """Algorithm 1: an ascent and a descent for each domain in turn."""
-    before, after, losses = state.extra, [], []
-    for index in range(len(batch.x)):
-        own = jax.tree.map(lambda leaf, index=index: leaf[index][None], before)
-        state, metrics = joint(shape, task, hp, state.replace(extra=own), batch.domain(index))
-        after.append(state.extra)
-        losses.append(metrics["loss"])
-    deltas = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *after)
-    return state.replace(extra=deltas), {"loss": jnp.stack(losses).mean()}
+
+    def one_domain(inner: TrainState, index: int) -> tuple[TrainState, PyTree]:
+        own = jax.tree.map(lambda leaf: leaf[index][None], state.extra)
+        inner, metrics = joint(shape, task, hp, inner.replace(extra=own), batch.domain(index))
+        return inner.replace(extra=()), (member(inner.extra, 0), metrics["loss"])
+
+    after, (deltas, losses) = in_turn(one_domain, state.replace(extra=()), len(batch.x))
+    return after.replace(extra=deltas), {"loss": losses.mean()}
 
 
 def simultaneous(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.in_turn import of_a_step, on_sample
 from datjax.algorithms.network import bind_network, init_network
 from datjax.algorithms.optimiser import adam_init
 
@@ -76,6 +77,9 @@ class Algorithm(NamedTuple):
         penalty_starts: `hp ->` the steps at which its penalties start. Successive halving cuts no
             draw before one of them that falls within the run.
         name: Its label in a study, where it is passed as an object.
+        by_domain: True if each array of `extra` has a first axis of domains, and False if all are
+            shared; or a tuple of those for a tuple. Any `extra` needs it for sampling domains.
+        pools: It never tells domains apart, so it can train on pooled rows (`balance=rows`).
     """
 
     hparams: type[HParams]
@@ -89,10 +93,25 @@ class Algorithm(NamedTuple):
     deltas: Callable[[Task, Any, PyTree], Array] | None = None
     penalty_starts: Callable[[Any], Sequence[int]] = no_starts
     name: str | None = None
+    by_domain: PyTree = None
+    pools: bool = False
 
 
 def take_step(
-    algorithm: Algorithm, task: Task, hp: HParams, state: TrainState, batch: Batch, draws: PyTree
+    algorithm: Algorithm,
+    task: Task,
+    hp: HParams,
+    state: TrainState,
+    batch: Batch,
+    draws: PyTree,
+    domains: Array | None = None,
 ) -> tuple[TrainState, Metrics]:
-    state, metrics = algorithm.step(task, hp, state, batch, draws)
+    """`domains` are those of the batch, if they were sampled."""
+
+    def step(state: TrainState) -> tuple[TrainState, Metrics]:
+        return algorithm.step(of_a_step(task), hp, state, batch, draws)
+
+    state, metrics = (
+        step(state) if domains is None else on_sample(step, algorithm.by_domain, state, domains)
+    )
     return state.replace(step=state.step + 1), metrics

@@ -44,4 +44,4 @@ def check(task: Task, hp: RSCParams) -> None:
     require_classes(task, why="it mutes the features that speak for the true class")
 
 
-RSC = Algorithm(RSCParams, step, check=check)
+RSC = Algorithm(RSCParams, step, check=check, pools=True)

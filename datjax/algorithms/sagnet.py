@@ -106,4 +106,4 @@ def check(task: Task, hp: SagNetParams) -> None:
         )
 
 
-SagNet = Algorithm(SagNetParams, step, init, draw, check=check)
+SagNet = Algorithm(SagNetParams, step, init, draw, check=check, pools=True)

@@ -16,4 +16,4 @@ def penalty(hp: SDParams, output: Output, y: Array) -> Array:
     return jnp.square(output.logits).mean()
 
 
-SD = from_penalty(SDParams, penalty, weight="sd_reg")
+SD = from_penalty(SDParams, penalty, weight="sd_reg", pools=True)

@@ -24,4 +24,4 @@ UAT = Perturbation(
     start=lambda task, hp, key: random_deltas(task, key, 1, hp.eps, hp.norm)[0],
     loss=lambda task, hp: uat_loss,
     move=functools.partial(move_in_ball, batch_dims=0),
-).algorithm(UATParams, deltas=for_each_domain)
+).algorithm(UATParams, deltas=for_each_domain, by_domain=False, pools=True)

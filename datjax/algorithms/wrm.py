@@ -30,4 +30,4 @@ def step(
     return erm.step(task, hp, state, batch._replace(x=iterate(climb, batch.x, hp.wrm_steps)))
 
 
-WRM = Algorithm(WRMParams, step, check=require_numeric)
+WRM = Algorithm(WRMParams, step, check=require_numeric, pools=True)

@@ -55,7 +55,8 @@ def run(
         domain: The column that names each row's site, device or source.
         algorithm: Names, `"all"`, FILE.py:NAME or `Algorithm` objects, as a list or by label.
             By default ERM and DAT.
-        test_domain: The domains to hold out in turn, `"each"`, or `"none"` for a final model.
+        test_domain: The domains to hold out in turn, `"each"`, `"next"` for each after those
+            before it, or `"none"` for a final model.
         draws: Draws of the settings. The first is the defaults.
         trials: Repeats with other splits and seeds.
         out: The study's folder, or `True` for `runs/NAME`. The same call resumes it, and trains

@@ -32,6 +32,7 @@ def calibrate(
     domain: flags.Domain = None,
     negative: flags.Negative = None,
     path_column: flags.PathColumn = None,
+    path_template: flags.PathTemplate = None,
     encoding: flags.Encoding = None,
     separator: flags.Separator = None,
     decimal: flags.DecimalMark = None,

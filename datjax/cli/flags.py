@@ -16,7 +16,7 @@ Text = str | None
 Texts = list[str] | None
 Count = int | None
 
-LISTS = ("ignore", "categorical", "negative")
+LISTS = ("ignore", "categorical", "negative", "split_roles")
 
 
 class Format(enum.StrEnum):
@@ -40,6 +40,11 @@ Group = Annotated[Text, _own("Rows that share it stay on one side of a split.", 
 Categorical = Annotated[Texts, _own("Columns whose numbers are codes.", "COLUMNS")]
 Negative = Annotated[Texts, _own("Make the label binary: these against the rest.", "LABELS")]
 PathColumn = Annotated[Text, _own("A manifest's column of image files.", "COLUMN")]
+PathTemplate = Annotated[Text, _own("In its place, such as images/{site}/{id}.png.", "TEXT")]
+Period = Annotated[Text, _own("The domain is a date: take it by this.", "year|quarter|month")]
+Split = Annotated[Text, _own("The column that says train, val or test.", "COLUMN")]
+SplitRoles = Annotated[Texts, _own("Its other values, as train=0,test=1.", "ROLE=VALUE")]
+Subgroup = Annotated[Text, _own("Score each class within each of its values.", "COLUMN")]
 Encoding = Annotated[Text, _own("Default: UTF-8.", "NAME")]
 Separator = Annotated[Text, _own("One character, or tab.", "CHAR")]
 DecimalMark = Annotated[Text, _own("The decimal mark.", ".|,")]

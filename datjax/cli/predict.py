@@ -45,6 +45,7 @@ def predict(
     trial: choosing.Trial = None,
     data: choosing.Data = None,
     path_column: flags.PathColumn = None,
+    path_template: flags.PathTemplate = None,
     encoding: flags.Encoding = None,
     separator: flags.Separator = None,
     decimal: flags.DecimalMark = None,

@@ -33,9 +33,15 @@ def run(
         Texts, _study("Names, auto, all, or FILE.py:NAME. Default: erm,dat.", "NAMES")
     ] = None,
     test_domain: Annotated[
-        Texts, _study("Held out in turn. Default: each.", "NAMES|each|none")
+        Texts, _study("Held out in turn. Default: each.", "NAMES|each|next|none")
     ] = None,
     train_domain: Annotated[Texts, _study("Train on one domain at a time.", "NAMES|each")] = None,
+    val_domain: Annotated[Texts, _study("Choose models on these domains.", "NAMES")] = None,
+    pool: Annotated[
+        bool | None, _study("Take the training and the test domains as two sets.", None, "--pool")
+    ] = None,
+    folds: Annotated[Count, _study("Hold out this many sets of domains in turn.", "K")] = None,
+    domain_order: Annotated[Texts, _study("Their order in time, for next.", "NAMES")] = None,
     draws: Annotated[
         Count, _study("Draws of the settings; the first is the defaults.", "N")
     ] = None,
@@ -75,7 +81,9 @@ def run(
     image_size: Annotated[Count, _model("In pixels. Default: 224.", "N")] = None,
     augment: Annotated[Text, _model("How images are varied.", "none|domainbed|jigen")] = None,
     average: Annotated[Text, _model("Weight averaging.", "none|ema|swad")] = None,
-    balance: Annotated[Text, _model("Draw each class equally often.", "none|classes")] = None,
+    balance: Annotated[
+        Text, _model("What is drawn equally often.", "none|classes|groups|rows")
+    ] = None,
     set_: Annotated[
         Texts, _model("Any setting: lr=1e-4, or dat.eps=1 for one algorithm.", "KEY=VALUE", "--set")
     ] = None,
@@ -87,6 +95,11 @@ def run(
     categorical: flags.Categorical = None,
     negative: flags.Negative = None,
     path_column: flags.PathColumn = None,
+    path_template: flags.PathTemplate = None,
+    period: flags.Period = None,
+    split: flags.Split = None,
+    split_roles: flags.SplitRoles = None,
+    subgroup: flags.Subgroup = None,
     encoding: flags.Encoding = None,
     separator: flags.Separator = None,
     decimal: flags.DecimalMark = None,

@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from datjax.phrases import some
+
 MAX_CLASSES = 1000
+MOST_NOTES = 3  # of one kind
 
 
 @dataclass(frozen=True)
@@ -58,12 +62,8 @@ class DomainData:
     offset: tuple[float, ...] = ()  # taken off each entry of `x`'s last axis before rounding
     targets: tuple[str, ...] = ()  # of a regression, which has no classes
 
-    @cached_property
-    def strata(self) -> np.ndarray:
-        """Each row's class, or the quarter of the first target's values in which it lies."""
-        if not self.targets:
-            return self.y
-        return np.searchsorted(np.quantile(self.y[:, 0], [0.25, 0.5, 0.75]), self.y[:, 0])
+    subgroups: np.ndarray | None = None  # [row]: its subgroup's number × classes + its class
+    subgroup_names: tuple[str, ...] = ()  # by those numbers, as "subgroup, class"
 
     @cached_property
     def fine_fingerprint(self) -> str:
@@ -74,6 +74,26 @@ class DomainData:
 
     def rows(self, domain: int) -> np.ndarray:
         return np.flatnonzero(self.domain == domain)
+
+
+def strata(y: np.ndarray) -> np.ndarray:
+    """Each row's class, or the quarter of the first target's values in which it lies."""
+    return y if y.ndim == 1 else np.searchsorted(np.quantile(y[:, 0], [0.25, 0.5, 0.75]), y[:, 0])
+
+
+def absence_notes(
+    present: np.ndarray, domains: Sequence[str], classes: Sequence[str], noun: str
+) -> list[str]:
+    """Of the classes that domains lack, from `[domain, class]`. Many notes become one."""
+    lacking = {
+        repr(name): some([repr(classes[i]) for i in np.flatnonzero(~row).tolist()])
+        for name, row in zip(domains, present, strict=True)
+        if not row.all()
+    }
+    if len(lacking) <= MOST_NOTES:
+        return [f"Domain {name} has no {noun} of class {which}." for name, which in lacking.items()]
+    cases = some([f"{name} lacks {which}" for name, which in lacking.items()], MOST_NOTES, "; ")
+    return [f"{len(lacking)} domains have no {noun} of some class: {cases}."]
 
 
 def fingerprint(*parts: np.ndarray | tuple[str, ...]) -> str:

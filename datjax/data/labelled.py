@@ -10,16 +10,30 @@ import numpy as np
 from datjax.data import arrays
 from datjax.data.images import folders, manifests
 from datjax.data.inputs import Warn, existing
-from datjax.data.options import DEFAULTS, DataOptions, label_spellings
+from datjax.data.options import DEFAULTS, DataOptions, spellings
 from datjax.data.preprocessing import ImagePreprocessing, Preprocessing, TablePreprocessing
 from datjax.data.tabular import frames, sheets
 from datjax.data.tabular.cells import Coded, as_texts, categorise, code, key
-from datjax.data.tabular.labels import has_values, label_columns, read_targets
+from datjax.data.tabular.labels import (
+    has_values,
+    label_columns,
+    named_columns,
+    read_domains,
+    read_subgroups,
+    read_targets,
+)
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError
 from datjax.phrases import counted, some
 
-ROLES = ("label", "domain", "negative", "path_column")  # the options that a model remembers
+ROLES = (
+    "label",
+    "domain",
+    "negative",
+    "path_column",
+    "period",
+    "subgroup",
+)  # the options that a model remembers
 WHOLE = "all"  # the one domain of data that name none
 
 
@@ -27,6 +41,7 @@ class Examples(NamedTuple):
     raw: np.ndarray
     y: np.ndarray  # an index into the model's classes, or its targets' values
     domain: Coded
+    subgroup: np.ndarray | None = None  # its number
 
 
 class Reader(NamedTuple):
@@ -89,20 +104,24 @@ class Reader(NamedTuple):
     def _from_table(self, path: Path, options: DataOptions) -> Examples:
         roles = self.roles
         inputs = [column.name for column in getattr(self.form, "columns", ())]
-        wanted = [*inputs, *label_spellings(roles.get("label", self.targets))[-1]]
+        wanted = [*inputs, *spellings(roles.get("label", self.targets))[-1]]
         sheet = sheets.read_sheet(path, options, wanted)
         for note in sheet.notes:
             self.warn(note)
         sheet, y, domain = self._labels(sheet, options)
+        of_subgroup = _present(sheet, roles.get("subgroup"), options.subgroup, "for --subgroup")
+        subgroup = read_subgroups(sheet, of_subgroup).codes if of_subgroup else None
         if isinstance(self.form, TablePreprocessing):
-            return Examples(self.form.encode(sheet, options, self.warn), y, domain)
+            return Examples(self.form.encode(sheet, options, self.warn), y, domain, subgroup)
         named = options.path_column or sheet.find(roles.get("path_column", ""))
         if not (column := manifests.path_column(sheet, replace(options, path_column=named))):
             raise UserError(
                 f"The model takes images, so {path} needs a column of image files. Choose it with "
                 f"--path-column. {sheet.contents}"
             )
-        return self._decoded(manifests.image_paths(sheet, column, path.parent), y, domain, options)
+        return self._decoded(
+            manifests.image_paths(sheet, column, path.parent), y, domain, options, subgroup
+        )
 
     def _labels(
         self, sheet: sheets.Sheet, options: DataOptions
@@ -115,10 +134,9 @@ class Reader(NamedTuple):
                 f"with --label COLUMN. {sheet.contents}"
             )
         why = "for --label" if options.label else "of labels, as in training. Name it with --label"
-        labels, domains = label_columns(sheet, label, bool(self.targets), why), []
-        if options.domain or sheet.find(roles.get("domain", "")):
-            domains = sheet.require([roles["domain"]], "for --domain")
-        elif "domain" in roles:
+        labels = label_columns(sheet, label, bool(self.targets), why)
+        domains = _present(sheet, roles.get("domain"), options.domain, "for --domain")
+        if "domain" in roles and not domains:
             self.warn(f"{sheet.origin} has no column {roles['domain']!r}, so it is one domain.")
         values = read_targets(sheet, labels, options) if self.targets else None
         keep = has_values(sheet, labels, values) & has_values(sheet, domains)
@@ -127,9 +145,10 @@ class Reader(NamedTuple):
             raise UserError(f"No row of {sheet.origin} has a value in {listed}.")
         if not keep.all():
             dropped = sheets.row_numbers(sheet.rows[~keep].tolist())
-            self.warn(f"Dropped {dropped} without a label{' or a domain' * len(domains)}.")
+            self.warn(f"Dropped {dropped} without a label{' or a domain' * bool(domains)}.")
             sheet = sheet.select(keep)
-        domain = categorise(sheet.columns[domains[0]]) if domains else _whole(len(sheet.rows))
+        period = options.period or (None if options.domain else roles.get("period"))
+        domain = read_domains(sheet, domains, period) if domains else _whole(len(sheet.rows))
         if values is None:
             return sheet, self._numbered(categorise(sheet.columns[labels[0]]), sheet.origin), domain
         return sheet, self._in_order(Measured(tuple(labels), values[keep])), domain
@@ -151,12 +170,18 @@ class Reader(NamedTuple):
         return self._decoded(files, self._numbered(code(labels), str(root)), code(domains), options)
 
     def _decoded(
-        self, files: Sequence[Path], y: np.ndarray, domain: Coded, options: DataOptions
+        self,
+        files: Sequence[Path],
+        y: np.ndarray,
+        domain: Coded,
+        options: DataOptions,
+        subgroup: np.ndarray | None = None,
     ) -> Examples:
         names, raw = self.form.read(files, options, self.warn)
         readable = set(names)
         kept = [str(file) in readable for file in files]
-        return Examples(raw, y[kept], code([domain.names[i] for i in domain.codes[kept]]))
+        domain = code([domain.names[i] for i in domain.codes[kept]])
+        return Examples(raw, y[kept], domain, None if subgroup is None else subgroup[kept])
 
     def _in_order(self, given: Measured) -> np.ndarray:
         """By name if they have the model's names, and otherwise as they come."""
@@ -195,6 +220,12 @@ class Reader(NamedTuple):
 
 def roles_in(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in ROLES if options.get(name)}
+
+
+def _present(sheet: sheets.Sheet, role: str | None, asked: str | None, why: str) -> list[str]:
+    """The columns of a role. Unless the user has asked for them, the table may lack them."""
+    is_there = any(all(map(sheet.find, names)) for names in spellings(role))
+    return named_columns(sheet, role, why) if asked or is_there else []
 
 
 def _whole(rows: int) -> Coded:

@@ -13,7 +13,7 @@ from datjax.data.own import Opened, open_arrays, open_sheet
 from datjax.data.tabular import frames
 from datjax.data.tabular.cells import as_texts, key
 from datjax.data.tabular.labels import label_columns
-from datjax.data.tabular.sheets import Sheet, from_frame
+from datjax.data.tabular.sheets import Sheet, from_frame, with_paths
 from datjax.errors import UserError
 
 ROLES = ("label", "domain", "group")  # the options that y, domains and groups stand for
@@ -64,7 +64,8 @@ def _sheet(data: Any, options: DataOptions) -> Sheet:
         )
     named = {key(name) for name in options.columns} - set(map(key, frame.columns))
     levels = [name for name in frame.index.names if key(name) in named]
-    return from_frame(frame.reset_index(levels) if levels else frame, frames.ORIGIN)
+    sheet = from_frame(frame.reset_index(levels) if levels else frame, frames.ORIGIN)
+    return with_paths(sheet, options)
 
 
 def _joined(sheet: Sheet, given: dict[str, Any], options: DataOptions) -> tuple[Sheet, DataOptions]:

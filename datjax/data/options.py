@@ -1,5 +1,6 @@
 """What a user can set about loading data."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,22 @@ from datjax.files import user_path
 from datjax.metrics import RECORDED
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
-COLUMNS = ("label", "domain", "group", "ignore", "path_column", "categorical")
+COLUMNS = (
+    "label",
+    "domain",
+    "group",
+    "ignore",
+    "path_column",
+    "categorical",
+    "split",
+    "subgroup",
+    "period",
+    "path_template",
+)
+PERIODS = "year", "quarter", "month"
+FIELD = re.compile(
+    r"\{([^{}:]+)(?::0(\d)d?)?\}"
+)  # of a path template: a column, and digits to fill
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,11 @@ class DataOptions:
     ignore: tuple[str, ...] = ()
     group: str | None = None  # rows that share its value stay on one side of a split
     path_column: str | None = None  # of a manifest
+    path_template: str | None = None  # in its place, such as images/{site}/{number}.png
+    period: str | None = None  # by which the domain's column of dates is taken
+    split: str | None = None  # each row's official role
+    split_roles: tuple[str, ...] = ()  # which of its values is which, as in train=0
+    subgroup: str | None = None  # each of its values is scored, in each class
     categorical: tuple[str, ...] = ()  # columns whose numbers are codes
     negative: tuple[str, ...] = ()  # these labels become class 0, and all others class 1
     missing_flags: bool = False  # an input for each numeric column that says whether it is missing
@@ -58,8 +79,13 @@ class DataOptions:
             )
         if self.task:
             object.__setattr__(self, "task", choose(self.task, RECORDED, "task"))
-        if self.is_regression and self.negative:
-            raise UserError("--negative makes two classes, so it does not apply to a regression.")
+        if self.period:
+            object.__setattr__(self, "period", choose(self.period, PERIODS, "period"))
+        if self.is_regression and (self.negative or self.subgroup):
+            flag = "--negative" if self.negative else "--subgroup"
+            raise UserError(f"{flag} is about classes, so it does not apply to a regression.")
+        if self.split_roles and not self.split:
+            raise UserError("--split-roles needs --split.")
         if self.skip_rows < 0:
             raise UserError(f"The number of rows to skip cannot be {self.skip_rows}.")
 
@@ -77,8 +103,10 @@ class DataOptions:
     @property
     def columns(self) -> list[str]:
         """Those that a table's header must name."""
-        labels = (name for spelling in label_spellings(self.label) for name in spelling)
-        named = [*labels, self.domain, self.group, self.path_column, *self.ignore]
+        lists = map(spellings, (self.label, self.domain, self.split, self.subgroup))
+        listed = (name for each in lists for spelling in each for name in spelling)
+        fields = (name for name, _ in FIELD.findall(self.path_template or ""))
+        named = [*listed, *fields, self.group, self.path_column, *self.ignore]
         return list(filter(None, named))
 
     @property
@@ -94,8 +122,8 @@ class DataOptions:
         return user_path(self.cache_dir or default_cache_dir())
 
 
-def label_spellings(label: str | Sequence[str] | None) -> list[list[str]]:
-    """The columns that `label` may mean. One column's name may hold a comma, and then it wins."""
+def spellings(label: str | Sequence[str] | None) -> list[list[str]]:
+    """The columns that an option may mean. One column's name may hold a comma, and then it wins."""
     if not isinstance(label, str):
         return [list(label or ())]
     return [[label], *[[name.strip() for name in label.split(",")]] * ("," in label)]

@@ -17,7 +17,7 @@ from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.tabular import sheets
 from datjax.data.tabular.cells import code
 from datjax.data.tabular.encoding import load_table
-from datjax.data.tabular.labels import lookalike_notes, make_labels, read_labels
+from datjax.data.tabular.labels import Labels, lookalike_notes, make_labels, read_labels
 from datjax.errors import UserError
 
 Kind = Literal["images", "table", "arrays"]
@@ -68,13 +68,13 @@ def open_sheet(sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
     column = manifests.path_column(sheet, options)
     if column is None:
         return _loaded("table", load_table(sheet, labels, options))
-    return _listed(manifests.list_manifest(path, sheet, column, labels), labels.groups, options)
+    return _listed(manifests.list_manifest(path, sheet, column, labels), labels, options)
 
 
 def _open_folder(root: Path, options: DataOptions) -> Opened:
     listing = list_folder(root)
     _, domains, classes = zip(*listing.examples, strict=True)
-    label, domain, _ = make_labels(code(classes), code(domains), None, options, str(root))
+    label, domain, *_ = make_labels(code(classes), code(domains), None, options, str(root))
     examples = [
         example._replace(label=label.names[y])
         for example, y in zip(listing.examples, label[1], strict=True)
@@ -84,10 +84,10 @@ def _open_folder(root: Path, options: DataOptions) -> Opened:
     return _listed(listing, None, options)
 
 
-def _listed(listing: Listing, groups: np.ndarray | None, options: DataOptions) -> Opened:
+def _listed(listing: Listing, labels: Labels | None, options: DataOptions) -> Opened:
     tally = Counter(example.domain for example in listing.examples)
     counts = tuple(tally[domain] for domain in listing.domains)
-    load = partial(manifests.load_manifest, listing, groups, options)
+    load = partial(manifests.load_manifest, listing, labels, options)
     return Opened("images", listing.domains, listing.classes, counts, load)
 
 

@@ -14,6 +14,7 @@ from datjax.data.domains import DomainData
 from datjax.data.memory import open_memory, original_labels
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.own import Opened, open_data
+from datjax.data.tabular.partitions import TEST, VAL
 from datjax.data.tabular.quantities import Doubt, doubt_about
 from datjax.data.tabular.sheets import uncompressed
 from datjax.errors import UserError, choose, plain
@@ -304,5 +305,7 @@ def _own_source(
         origin=location,
         of_arrays=opened.of_arrays,
         regression=options.is_regression,
+        validation_domain=VAL if options.split and VAL in opened.domains else None,
+        test_domains=(TEST,) if options.split else None,
         doubt=None if is_settled else doubt_about(opened.classes, sum(opened.counts), name),
     )

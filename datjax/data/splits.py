@@ -15,17 +15,21 @@ class Split(NamedTuple):
     out_rows: np.ndarray
 
 
-def split_domain(data: DomainData, domain: int, holdout: float, trial: int) -> Split:
-    """DomainBed's split, except that groups stay whole and that a small domain holds out a row."""
+def split_domains(data: DomainData, holdout: float, trial: int) -> list[Split]:
+    """DomainBed's, except that groups stay whole and that all but a lone row hold one out."""
     if not 0 <= holdout < 1:
         raise UserError(f"The holdout must be at least 0 and less than 1, not {holdout}.")
+    held = None if data.groups is None else _held_out_groups(data, holdout, trial)[data.groups]
+    return [_split(data, domain, holdout, trial, held) for domain in range(len(data.domains))]
+
+
+def _split(
+    data: DomainData, domain: int, holdout: float, trial: int, held: np.ndarray | None
+) -> Split:
     rows = _shuffled(data.rows(domain), domain, trial)
-    if holdout == 0:
+    if holdout == 0 or len(rows) == 1:
         return Split(rows, rows[:0])
-    if data.groups is None:
-        out = np.arange(len(rows)) < _quota(len(rows), holdout)
-    else:
-        out = _held_out_groups(data, data.groups, holdout, trial)[data.groups[rows]]
+    out = np.arange(len(rows)) < _quota(len(rows), holdout) if held is None else held[rows]
     if out.all() or not out.any():
         raise UserError(
             f"Domain {data.domains[domain]!r} cannot be split into training and validation rows: "
@@ -43,10 +47,9 @@ def _quota(size: int, holdout: float) -> int:
     return max(1, int(size * holdout))
 
 
-def _held_out_groups(
-    data: DomainData, groups: np.ndarray, holdout: float, trial: int
-) -> np.ndarray:
+def _held_out_groups(data: DomainData, holdout: float, trial: int) -> np.ndarray:
     """A mask over the groups of all domains, as one group may have rows in several."""
+    groups = np.asarray(data.groups)
     out, placed = np.zeros((2, groups.max() + 1), bool)
     tallies = [
         np.unique(groups[data.rows(domain)], return_counts=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datjax.data.domains import DomainData
+from datjax.data.domains import DomainData, strata
 from datjax.data.preprocessing import Preprocessing
 from datjax.errors import UserError
 from datjax.inference.measures import Measures, Summary, Totals
@@ -45,7 +45,7 @@ def summarise(form: Preprocessing, data: DomainData, envs: Sequence[int]) -> Arr
 
     def by_class(env: int) -> Iterator[Totals]:
         rows = data.rows(env)
-        for label in np.unique(y := data.strata[rows]):
+        for label in np.unique(y := strata(data.y[rows])):
             yield measures.totals(data.x, rows[y == label], centre)
 
     domains = [Totals(*map(np.array, zip(*by_class(env), strict=True))) for env in envs]

@@ -11,7 +11,7 @@ from datjax.data.labelled import Examples, Reader
 from datjax.data.tabular.cells import Coded, key
 from datjax.inference import drift, prediction
 from datjax.inference.saved import SavedModel
-from datjax.metrics import METRICS, PER_CENT, Unit, metrics_of, reliability, score
+from datjax.metrics import METRICS, PER_CENT, WORST_GROUP, Unit, metrics_of, reliability, score
 from datjax.progress import counting
 
 AVERAGE = "average"
@@ -22,6 +22,7 @@ class Scored(NamedTuple):
     logits: np.ndarray  # or a regression's predictions
     y: np.ndarray
     domain: Coded
+    subgroup: np.ndarray | None = None
 
     def by_domain(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """Each one's name, labels and logits."""
@@ -36,21 +37,27 @@ class Scored(NamedTuple):
     def units(self) -> dict[str, Unit]:
         """Of the scores, by name."""
         units = {name: m.unit for name, m in metrics_of(self.model.spec.target.task).items()}
+        units |= {} if self.subgroup is None else {WORST_GROUP: PER_CENT}
         return units | {"confidence": PER_CENT} if self.model.spec.classes else units
 
-    def _scores(self, y: np.ndarray, logits: np.ndarray) -> dict[str, float | None]:
-        return {
-            name: (
-                _confidence(y, logits)
-                if name == "confidence"
-                else METRICS[name].shown(score(name, y, logits))
-            )
-            for name in self.units
-        }
+    def _scores(self, rows: np.ndarray) -> dict[str, float | None]:
+        y, logits = self.y[rows], self.logits[rows]
+
+        def shown(name: str) -> float | None:
+            if name == "confidence":
+                return _confidence(y, logits)
+            if name == WORST_GROUP and self.subgroup is not None:
+                return METRICS[name].shown(
+                    score(name, self.subgroup[rows] * logits.shape[1] + y, logits)
+                )
+            return METRICS[name].shown(score(name, y, logits))
+
+        return {name: shown(name) for name in self.units}
 
     def rows(self) -> list[dict[str, Any]]:
         """Each domain's scores in the reports' units, and then the mean of several."""
-        found = {name: (len(y), self._scores(y, logits)) for name, y, logits in self.by_domain()}
+        parts = {n: np.flatnonzero(self.domain.codes == i) for i, n in enumerate(self.domain.names)}
+        found = {name: (len(part), self._scores(part)) for name, part in parts.items()}
         rows: list[dict[str, Any]] = [
             {"domain": name, "rows": count, "trained_on": self.trained_on(name)} | scores
             for name, (count, scores) in found.items()
@@ -75,17 +82,17 @@ def reader(model: SavedModel, warn: Warn) -> Reader:
 
 
 def scored(model: SavedModel, examples: Examples, warn: Warn) -> Scored:
-    raw, y, domain = examples
+    raw, y, domain, subgroup = examples
     if message := drift.warning(model, raw):
         warn(message)
     if not model.algorithm.eval_batch:
         with counting("Predicting", len(raw)) as on_rows:
-            return Scored(model, prediction.logits(model, raw, on_rows), y, domain)
+            return Scored(model, prediction.logits(model, raw, on_rows), y, domain, subgroup)
     # Its examples affect each other, so it sees one domain at a time, as in evaluation.
     logits = np.empty((len(y), len(model.spec.target.names)))
     for number in range(len(domain.names)):
         logits[domain.codes == number] = prediction.logits(model, raw[domain.codes == number])
-    return Scored(model, logits, y, domain)
+    return Scored(model, logits, y, domain, subgroup)
 
 
 def _confidence(y: np.ndarray, logits: np.ndarray) -> float:

@@ -1,12 +1,16 @@
 """Reasons not to take a score at its face value."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from datjax.metrics import METRICS, PER_CENT, Unit, record_key
+from datjax.phrases import counted
 from datjax.reporting.scores import Cell, Leaderboard, trivial_label, trivial_score
 from datjax.study.selection import mean_score
 from datjax.terms import option
+
+FEW_ROWS = 20
 
 
 class Finding(NamedTuple):
@@ -25,6 +29,9 @@ def warnings(board: Leaderboard, cell: Cell) -> list[str]:
     if not cell.parts:
         return [*board_warnings(board), *map(str, findings(board, cell))]
     inherited = [f"{part.domain}: {one}" for part in cell.parts for one in findings(board, part)]
+    if board.is_wide:
+        claims = Counter(one.claim for part in cell.parts for one in findings(board, part))
+        inherited = [f"{claim}, on {counted(n, 'domain')}." for claim, n in claims.items()]
     return [*board_warnings(board), *inherited]
 
 
@@ -43,7 +50,7 @@ def board_warnings(board: Leaderboard) -> list[str]:
 
 
 def findings(board: Leaderboard, cell: Cell) -> list[Finding]:
-    checks = (_learned_nothing, _beats_the_ceiling, _gaps)
+    checks = (_learned_nothing, _beats_the_ceiling, _few_rows, _gaps)
     return [finding for check in checks for finding in check(board, cell)]
 
 
@@ -84,6 +91,12 @@ def _beats_the_ceiling(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
             "the spurious one",
             f"{_span(above, PER_CENT)}{_share(len(above), cell)}",
         )
+
+
+def _few_rows(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
+    if (rows := board.rows_scored(cell)) is not None and rows < FEW_ROWS:
+        claim = f"The score rests on fewer than {FEW_ROWS} rows, so it says little"
+        yield Finding(claim, counted(rows, "row"))
 
 
 def _gaps(board: Leaderboard, cell: Cell) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -125,7 +126,11 @@ def _drawings(report: Report, board: Leaderboard) -> Iterator[Drawing]:
     rows = [row for row in board.rows if any(cell.scores for cell in row.cells)]
     if rows and board.kind != "final":
         about = f"{title(board)}: the mean and its standard error, with a tick for each trial."
-        yield Drawing("domains", about, partial(by_domain, board, rows, report.ddof))
+        plot = by_domain
+        if board.kind == "forward" or board.is_wide:
+            order = "in time" if board.kind == "forward" else "from its worst"
+            plot, about = across_domains, f"{title(board)}: each method's domains, {order}."
+        yield Drawing("domains", about, partial(plot, board, rows, report.ddof))
     rows = [row for row in rows if not (row.method and row.method.derived)]  # those have no steps
     if rows:
         about = f"{title(board)}: the chosen runs, a line for each trial; a dot is the chosen step."
@@ -163,9 +168,29 @@ def by_domain(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
     return _finish(figure, title(board), marks)
 
 
+def across_domains(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
+    """A line for each method: over time, or else through its domains from the worst to the best."""
+    figure, (panel,) = _panels(1, 1, (6.5, 3))
+    in_time, marks = board.kind == "forward", {}
+    for index, row in enumerate([*rows, *filter(None, [board.trivial])]):
+        cells = row.cells if in_time else board.ranked(row)
+        found = np.array([estimate(cell.scores, ddof)[:2] for cell in cells], float).reshape(-1, 2)
+        style = {"color": PALETTE[index % len(PALETTE)], "marker": "" if board.is_wide else "o"}
+        style = {"color": GREY, "linestyle": ":"} if row is board.trivial else style
+        (marks[row.label],) = panel.plot(found[:, 0], markersize=4, **style)  # type: ignore[arg-type]
+        low, high = found[:, 0] - found[:, 1], found.sum(axis=1)
+        panel.fill_between(range(len(found)), low, high, color=style["color"], alpha=0.15, lw=0)
+    if in_time:
+        ticks = range(0, len(board.columns), -(-len(board.columns) // 8))
+        panel.set_xticks(ticks, [_label(list(board.columns)[tick]) for tick in ticks])
+    about = "after training on those before it" if in_time else "from each method's worst"
+    panel.set(xlabel=f"test domain, {about}", ylabel=board.metric.heading)
+    return _finish(figure, title(board), marks)
+
+
 def curves(board: Leaderboard, rows: Sequence[Row]) -> Figure:
     """With one domain the methods fill the grid; with more, each method has a line of it."""
-    cells = [cell for row in rows for cell in row.cells]
+    cells = [cell for row in rows for cell in row.cells[: 6 if board.is_wide else None]]
     across = min(len(board.columns), 6) if len(board.columns) > 1 else 5
     figure, panels = _panels(len(cells), across, (1.9, 1.6))
     marks = {}
@@ -173,7 +198,7 @@ def curves(board: Leaderboard, rows: Sequence[Row]) -> Figure:
         for chosen in cell.chosen:
             run, records = chosen.result.run, chosen.result.records
             splits = (run.train_envs(board.dataset), "out"), (run.val_envs, "out")
-            for role, (envs, split) in zip(ROLES, (*splits, (run.test_envs, "in")), strict=True):
+            for role, (envs, split) in zip(ROLES, (*splits, (cell.envs, "in")), strict=True):
                 if not envs:
                     continue
                 (marks[role],) = panel.plot(
@@ -198,7 +223,9 @@ def against_settings(study: StoredStudy, board: Leaderboard, row: Row) -> Figure
         cell: best_checkpoints(
             StoredStudy(study.folder, study.spec, list(cell.results)), board.rule
         )
-        for cell in row.cells
+        for cell in {
+            cell.results[0].run.test_envs: cell for cell in row.cells if cell.results
+        }.values()
     }
     settings = searched([chosen.result for runs in best.values() for chosen in runs])
     if not settings:
@@ -209,14 +236,14 @@ def against_settings(study: StoredStudy, board: Leaderboard, row: Row) -> Figure
         return _height(board, chosen.record, *where)
 
     figure, panels = _panels(len(settings), PANELS_ACROSS, (2.2, 1.9))
-    marks = {}
+    marks, told_apart = {}, len(best) == len(row.cells) <= len(PALETTE)
     for panel, (name, values) in zip(panels, settings.items(), strict=True):
         place, points = _scale(panel, values), defaultdict(list)
         for index, (cell, runs) in enumerate(best.items()):
             winners = [chosen.result for chosen in cell.chosen]
             xs = [place(chosen.result.hparams.get(name)) for chosen in runs]
-            colour = PALETTE[index % len(PALETTE)]
-            (marks[cell.domain],) = panel.plot(
+            colour, mark = (PALETTE[index], cell.domain) if told_apart else (BLUE, "a run")
+            (marks[mark],) = panel.plot(
                 xs, list(map(score, runs)), "o", markersize=3.5, alpha=0.8, color=colour
             )
             for x, chosen in zip(xs, runs, strict=True):

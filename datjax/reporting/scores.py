@@ -1,11 +1,12 @@
 """The chosen models' scores by algorithm, domain and trial, in the unit that reports show."""
 
+import functools
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from datjax.errors import UserError
 from datjax.metrics import METRICS, Metric, record_key
@@ -17,8 +18,9 @@ from datjax.terms import option
 AVERAGE = "average"
 
 # A final model trains on every domain, so it has only a validation score.
-Kind = Literal["held-out", "single-source", "final"]
-KINDS: tuple[Kind, ...] = ("held-out", "single-source", "final")
+Kind = Literal["held-out", "pooled", "forward", "single-source", "final"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+WIDE = 12  # domains, above which tables and figures show their distribution
 
 
 class Estimate(NamedTuple):
@@ -46,6 +48,7 @@ class Cell:
     results: Sequence[Result] = ()  # all that the choice should have drawn on
     chosen: Sequence[Chosen] = ()
     parts: Sequence["Cell"] = ()
+    envs: tuple[int, ...] = ()  # the test domains that it scores; its runs may have more
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +84,44 @@ class Leaderboard:
     def metric(self) -> Metric:
         return METRICS[self.dataset.metric]
 
-    def worst(self, row: Row) -> Cell | None:
-        """The domain with the worst mean, once the row is whole."""
+    @property
+    def is_wide(self) -> bool:
+        return len(self.columns) > WIDE
+
+    def ranked(self, row: Row) -> list[Cell]:
+        """The domains from the worst mean to the best, once the row is whole."""
         scored = [cell for cell in row.cells if cell.scores and row.average.scores]
-        means = {cell: statistics.fmean(cell.scores.values()) for cell in scored}
-        return min(scored, key=lambda cell: self.metric.merit(means[cell]), default=None)
+        return sorted(
+            scored, key=lambda cell: self.metric.merit(statistics.fmean(cell.scores.values()))
+        )
+
+    def worst(self, row: Row) -> Cell | None:
+        return next(iter(self.ranked(row)), None)
+
+    def tenth_percentile(self, row: Row) -> float | None:
+        """A tenth of the domains are worse, whichever way that is. It interpolates."""
+        means = [self.metric.merit(statistics.fmean(c.scores.values())) for c in self.ranked(row)]
+        if len(means) < 2:
+            return None
+        return self.metric.merit(statistics.quantiles(means, n=10, method="inclusive")[0])
+
+    def rows_scored(self, cell: Cell) -> int | None:
+        """In one trial. Format 1 did not note them, and there they follow from the holdout."""
+        if cell.parts:
+            counts = list(map(self.rows_scored, cell.parts))
+            return None if None in counts else sum(filter(None, counts))
+        if not (cell.chosen and cell.envs):
+            return None
+        result, dataset = cell.chosen[0].result, self.dataset
+        if noted := result.outcome.get("rows"):
+            return sum(noted[dataset.domains[env]] for env in cell.envs)
+        if not dataset.counts or "holdout" not in result.hparams:
+            return None
+        holdout = 0 if result.run.val_envs else result.hparams["holdout"]
+        sizes = (
+            n - max(holdout > 0, int(n * holdout)) for n in (dataset.counts[e] for e in cell.envs)
+        )
+        return sum(min(size, result.hparams.get("eval_limit") or size) for size in sizes)
 
 
 def boards(study: StoredStudy, rule: Rule | None = None) -> list[Leaderboard]:
@@ -107,7 +143,7 @@ def boards(study: StoredStudy, rule: Rule | None = None) -> list[Leaderboard]:
 def kind_of(run: Run) -> Kind:
     if not run.test_envs:
         return "final"
-    return "single-source" if run.kind == "single-source" else "held-out"
+    return "held-out" if run.kind == "pair" else run.kind
 
 
 def names(dataset: Dataset, envs: Iterable[int]) -> str:
@@ -157,6 +193,36 @@ def check_rule(study: StoredStudy, rule: Rule) -> None:
         )
 
 
+class Place(NamedTuple):
+    """A column of a board. They sort by their first field."""
+
+    position: tuple[int, ...]
+    named: tuple[int, ...]  # the domains in its title
+    envs: tuple[int, ...]  # those that it scores
+    sources: tuple[int, ...] = ()  # those trained on, where a board's runs can differ in them
+
+
+def _places(run: Run, dataset: Dataset) -> list[Place]:
+    """Domains that are held out together get a column each."""
+    trained = run.train_envs(dataset)
+    if run.kind == "single-source":
+        return [Place(trained, trained, run.test_envs)]
+    if run.kind == "held-out" or not run.test_envs:
+        return [Place(run.test_envs, run.test_envs, run.test_envs, trained if run.idle else ())]
+    in_time = (len(trained),) if run.kind == "forward" else ()
+    return [Place((*in_time, env), (env,), (env,), trained) for env in run.test_envs]
+
+
+def _titles(places: Iterable[Place], dataset: Dataset) -> dict[Place, str]:
+    plain = {place: names(dataset, place.named) or "validation" for place in places}
+    uses = Counter(plain.values())
+    return {
+        place: title
+        + f" from {names(dataset, place.sources)}" * bool(uses[title] > 1 and place.sources)
+        for place, title in plain.items()
+    }
+
+
 def _board(
     study: StoredStudy, name: str, kind: Kind, asked: Rule | None, results: Sequence[Result]
 ) -> Leaderboard:
@@ -168,17 +234,16 @@ def _board(
     only_these = StoredStudy(study.folder, study.spec, [*results, *pairs.values()])
     winners = {search_of(chosen.result.run): chosen for chosen in select(only_these, rule)}
 
-    def envs(run: Run) -> tuple[int, ...]:
-        return run.train_envs(dataset) if kind == "single-source" else run.test_envs
-
-    places = dict(sorted({envs(result.run): result.run for result in results}.items()))
-    titles = {place: names(dataset, place) or "validation" for place in places}
+    places = {place: result.run for result in results for place in _places(result.run, dataset)}
+    places = dict(sorted(places.items()))
+    titles = _titles(places, dataset)
     candidates = defaultdict(list)
     for result in sorted(results, key=lambda result: (result.run.trial, result.run.draw)):
         if rule != "last" or result.run.draw == 0:
-            candidates[result.run.method, envs(result.run)].append(result)
+            for place in _places(result.run, dataset):
+                candidates[result.run.method, place].append(result)
 
-    def cell(label: str, place: tuple[int, ...]) -> Cell:
+    def cell(label: str, place: Place) -> Cell:
         own = candidates[label, place]
         searches = dict.fromkeys(search_of(result.run) for result in own)
         chosen = [winners[run] for run in searches if run in winners]
@@ -188,11 +253,14 @@ def _board(
             for run in pair_runs(dataset, result.run).values()
             if run in pairs
         ]
-        scores = _by_trial(chosen, lambda one: mean_score(one.record, *where(one), metric), metric)
-        return Cell(label, titles[place], scores, [*own, *helpers], chosen)
+        found = Cell(label, titles[place], {}, [*own, *helpers], chosen, envs=place.envs)
+        scores = _by_trial(
+            chosen, lambda one: mean_score(one.record, *where(found, one), metric), metric
+        )
+        return replace(found, scores=scores)
 
-    def where(chosen: Chosen) -> tuple[tuple[int, ...], str]:
-        return scored_on(chosen.result.run, dataset, rule)
+    def where(cell: Cell, chosen: Chosen) -> tuple[tuple[int, ...], str]:
+        return (cell.envs, "in") if cell.envs else scored_on(chosen.result.run, dataset, rule)
 
     present = {result.run.method for result in results}
     rows = [
@@ -200,26 +268,55 @@ def _board(
         for label, method in study.spec.methods[name].items()
         if label in present
     ]
-    trivial = _trivial_row(rows, lambda one: trivial_score(one.result, *where(one), metric), metric)
+    trivial = _trivial_row(
+        rows, lambda cell, one: trivial_score(one.result, *where(cell, one), metric), metric
+    )
     columns = {titles[place]: run for place, run in places.items()}
     adapted = study.spec.method(results[0].run).is_adapted
     return Leaderboard(name, dataset, kind, rule, columns, rows, trivial, adapted)
 
 
-def on_other_rows(cell: Cell, metric: str) -> dict[int, float]:
+def on_other_rows(cell: Cell, dataset: Dataset) -> dict[int, float]:
     """An adapted cell's scores on the rows of its test domains that it was not adapted to."""
     if cell.parts:
-        parts = [replace(part, scores=on_other_rows(part, metric)) for part in cell.parts]
+        parts = [replace(part, scores=on_other_rows(part, dataset)) for part in cell.parts]
         return _average(parts).scores
-    split = [one for one in cell.chosen if not one.result.run.val_envs]
-    return _by_trial(
-        split, lambda one: mean_score(one.record, one.result.run.test_envs, "out", metric), metric
-    )
+    split = [
+        one for one in cell.chosen if not (one.result.run.val_envs or dataset.options.get("split"))
+    ]
+    metric = dataset.metric
+    return _by_trial(split, lambda one: mean_score(one.record, cell.envs, "out", metric), metric)
 
 
-def declined(cell: Cell) -> list[str]:
+def declined(cell: Cell, dataset: Dataset) -> list[str]:
     """The guard's reason, each time that it left a model of an adapted cell unchanged."""
-    return [why for one in cell.chosen for why in one.result.outcome["declined"].values()]
+    return _noted(cell, dataset, "declined")
+
+
+def by_subgroup(board: Leaderboard, cell: Cell) -> dict[str, tuple[float, float]]:
+    """Each subgroup's accuracy over the cell's domains and trials, and its rows in one trial."""
+    totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+    # They are noted of the weights that were kept.
+    for noted in (
+        _noted(cell, board.dataset, "subgroups") if board.rule == board.dataset.rule else ()
+    ):
+        for name, (hits, rows) in noted.items():
+            totals[name] = [totals[name][0] + hits, totals[name][1] + rows]
+    trials = len({one.result.run.trial for one in cell.chosen})
+    return {
+        name: (100 * hits / rows, rows / trials) for name, (hits, rows) in sorted(totals.items())
+    }
+
+
+def _noted(cell: Cell, dataset: Dataset, key: str) -> list[Any]:
+    """What the chosen runs' outcomes hold under `key`, for each of the cell's domains."""
+    return [
+        found
+        for part in cell.parts or [cell]
+        for one in part.chosen
+        for env in part.envs
+        if (found := one.result.outcome.get(key, {}).get(dataset.domains[env]))
+    ]
 
 
 def on_one_domain(cell: Cell, env: int, metric: str) -> dict[int, float]:
@@ -243,18 +340,20 @@ def _average(cells: Sequence[Cell]) -> Cell:
         if (found := [cell.scores[trial] for cell in cells if trial in cell.scores])
     }
     results = dict.fromkeys(result for cell in cells for result in cell.results)
-    chosen = [one for cell in cells for one in cell.chosen]
-    return Cell(cells[0].method, AVERAGE, scores, list(results), chosen, cells)
+    chosen = {one.result: one for cell in cells for one in cell.chosen}
+    return Cell(cells[0].method, AVERAGE, scores, list(results), list(chosen.values()), cells)
 
 
 def _trivial_row(
-    rows: Sequence[Row], score: Callable[[Chosen], float | None], metric: str
+    rows: Sequence[Row], score: Callable[[Cell, Chosen], float | None], metric: str
 ) -> Row | None:
-    known = [one for row in rows for one in row.average.chosen if score(one) is not None]
+    each = ((cell, one) for row in rows for cell in row.cells for one in cell.chosen)
+    known = [one for cell, one in each if score(cell, one) is not None]
     if not known:
         return None
     label, cells = trivial_label(known[0].result, metric), []
     for column in zip(*(row.cells for row in rows), strict=True):
         chosen = [one for cell in column for one in cell.chosen]
-        cells.append(Cell(label, column[0].domain, _by_trial(chosen, score, metric), chosen=chosen))
+        scores = _by_trial(chosen, functools.partial(score, column[0]), metric)
+        cells.append(Cell(label, column[0].domain, scores, chosen=chosen))
     return Row(label, _average(cells))

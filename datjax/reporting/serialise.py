@@ -14,6 +14,7 @@ from datjax.reporting.scores import (
     Cell,
     Leaderboard,
     Row,
+    by_subgroup,
     declined,
     estimate,
     names,
@@ -53,7 +54,10 @@ def as_csv(report: Report) -> str:
     extra += ["adapted", "other_rows", "declined"] * any(board.adapted for board in report.boards)
     text = io.StringIO()
     writer = csv.DictWriter(
-        text, [*CSV_COLUMNS, *extra, "warnings"], extrasaction="ignore", lineterminator="\n"
+        text,
+        [*CSV_COLUMNS, *extra, "warnings", "rows", "protocol"],
+        extrasaction="ignore",
+        lineterminator="\n",
     )
     writer.writeheader()
     for cell in cells(report):
@@ -87,14 +91,19 @@ def _cell(report: Report, board: Leaderboard, row: Row, column: int) -> dict[str
         "metric": dataset.metric,
         **estimate(cell.scores, report.ddof)._asdict(),
         "by_trial": cell.scores,
+        "rows": board.rows_scored(cell),
+        "protocol": board.kind,
         "majority": estimate(_at(board.trivial, column).scores).mean if board.trivial else None,
         "warnings": audits.warnings(board, cell),
         "adapted": board.adapted,
     }
     if board.adapted:
-        content["other_rows"] = estimate(on_other_rows(cell, dataset.metric)).mean
-        content["declined"] = len(declined(cell))
+        content["other_rows"] = estimate(on_other_rows(cell, dataset)).mean
+        content["declined"] = len(declined(cell, dataset))
+    if subgroups := by_subgroup(board, cell):
+        content["subgroups"] = {n: {"accuracy": a, "rows": r} for n, (a, r) in subgroups.items()}
     if cell.parts:
+        content["tenth_percentile"] = board.tenth_percentile(row)
         worst = board.worst(row)
         content["worst"] = worst and {"domain": worst.domain, "mean": estimate(worst.scores).mean}
     if board.kind == "single-source":

@@ -11,9 +11,11 @@ from datjax.reporting.differences import Difference, budget_warning, difference
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.report import Report, is_flagged, overall, rows_across, searched
 from datjax.reporting.scores import (
+    WIDE,
     Cell,
     Leaderboard,
     Row,
+    by_subgroup,
     declined,
     estimate,
     on_one_domain,
@@ -31,7 +33,7 @@ PLACES = 12  # that one warning names; the table flags them all
 def summary_tables(report: Report) -> list[Table]:
     tables = []
     for board in report.boards:
-        tables.append(_scores(report, board))
+        tables += [_scores(report, board), *_subgroups(board)]
         if (baseline := report.baseline_row(board)) and board.rows != [baseline]:
             tables.append(_differences(board, baseline))
     tables += [_across(report, group) for group in report.comparable_boards()]
@@ -43,9 +45,10 @@ def summary_tables(report: Report) -> list[Table]:
 def detail_tables(report: Report) -> Iterator[Table]:
     """For a page, where there is room."""
     for board in report.boards:
-        if board.kind == "single-source":
+        if board.kind == "single-source" and not board.is_wide:
             yield _by_test_domain(report, board)
-        yield _chosen(board)
+        if not board.is_wide:
+            yield _chosen(board)
     for name, dataset in report.study.spec.datasets.items():
         counts = zip(dataset.domains, dataset.counts, strict=False)
         lines = [Line(domain, [Entry(f"{count:,}")]) for domain, count in counts]
@@ -58,6 +61,7 @@ def detail_tables(report: Report) -> Iterator[Table]:
 
 def title(board: Leaderboard) -> str:
     kinds = {"held-out": "", "single-source": ", single source", "final": ", final model"}
+    kinds |= {"pooled": ", in sets", "forward": ", forward in time"}
     return board.name + kinds[board.kind] + ", adapted" * board.adapted
 
 
@@ -66,29 +70,40 @@ def number(value: object) -> str:
 
 
 def _scores(report: Report, board: Leaderboard) -> Table:
-    several, unit = len(board.columns) > 1, board.metric.unit
-    header = ["algorithm", *board.columns, *(["average", "worst"] if several else [])]
-    rivals = list(zip(*(row.shown for row in board.rows), strict=True))
+    several, unit, columns = len(board.columns) > 1, board.metric.unit, _shown(board)
+    header = [cell.domain for cell in board.rows[0].shown[columns]]
+    header = ["algorithm", *header, *["10th percentile"] * board.is_wide, *["worst"] * several]
+    rivals = list(zip(*(row.shown[columns] for row in board.rows), strict=True))
+
+    def tail(row: Row) -> list[Entry]:
+        tenth = [_figure(unit, board.tenth_percentile(row))] if board.is_wide else []
+        return [*tenth, _mean(unit, board.worst(row))] if several else []
+
+    def aside(line: Line) -> Line:
+        return line._replace(
+            entries=[*line.entries[columns], *[Entry()] * (board.is_wide + several)]
+        )
+
     lines = []
     for row in board.rows:
         entries = [
             _entry(unit, cell.scores, report.ddof)._replace(
                 best=_is_best(board.metric, cell, column), flagged=is_flagged(board, cell)
             )
-            for cell, column in zip(row.shown, rivals, strict=True)
+            for cell, column in zip(row.shown[columns], rivals, strict=True)
         ]
-        worst = [_mean(unit, board.worst(row))] if several else []
-        lines.append(Line(row.label, [*entries, *worst]))
+        lines.append(Line(row.label, [*entries, *tail(row)]))
         if board.adapted:
-            lines.append(_other_rows(report, board, row))
+            lines.append(aside(_other_rows(report, board, row)))
         if report.against_paper:
-            lines += _published_lines(board, row)
+            lines += map(aside, _published_lines(board, row))
     if (trivial := board.trivial) and not board.adapted:
-        cells = [*trivial.shown, *([board.worst(trivial)] if several else [])]
-        lines.append(Line(trivial.label, [_mean(unit, cell) for cell in cells], aside=True))
+        entries = [_mean(unit, cell) for cell in trivial.shown[columns]]
+        lines.append(Line(trivial.label, [*entries, *tail(trivial)], aside=True))
 
-    where = {"held-out": " by test domain", "single-source": " on the rest, by training domain"}
-    what = f"{board.metric.heading}{where.get(board.kind, '')}"
+    where = {"final": "", "single-source": " on the rest, by training domain"}
+    usual = f" over {len(board.columns)} test domains" if board.is_wide else " by test domain"
+    what = f"{board.metric.heading}{where.get(board.kind, usual)}"
     caption = f"{what} · rule {board.rule} · {_trials([board])}"
     notes = list(_notes(board))
     if report.study.spec.strategy == "halving":
@@ -97,6 +112,38 @@ def _scores(report: Report, board: Leaderboard) -> Table:
     if report.against_paper and not board.adapted:
         notes += _protocol_notes(board)
     return Table(title(board), caption, header, lines, warnings=_warnings(board), notes=notes)
+
+
+def _shown(board: Leaderboard) -> slice:
+    """Of a row's cells. A wide table has only their average."""
+    return slice(-1, None) if board.is_wide else slice(None)
+
+
+def _subgroups(board: Leaderboard) -> Iterator[Table]:
+    found = {row.label: by_subgroup(board, row.average) for row in board.rows}
+    sizes = {name: rows for scores in found.values() for name, (_, rows) in scores.items()}
+    if not sizes:
+        return
+
+    def lowest(name: str) -> float:
+        return min(scores[name][0] for scores in found.values() if name in scores)
+
+    shown = sorted(sorted(sizes, key=lowest)[:WIDE])
+    lines = [
+        Line(label, [_figure(PER_CENT, scores[n][0]) if n in scores else MISSING for n in shown])
+        for label, scores in found.items()
+    ]
+    counts = [Entry(f"{sizes[n]:,.0f}", flagged=sizes[n] < audits.FEW_ROWS) for n in shown]
+    few = f"A score on fewer than {audits.FEW_ROWS} rows says little."
+    column = board.dataset.options["subgroup"]
+    yield Table(
+        f"{title(board)}, by subgroup",
+        f"accuracy (%) by {column} and class, over all test rows"
+        + f" · the worst {WIDE} of {len(sizes)}" * (len(sizes) > WIDE),
+        ["algorithm", *shown],
+        [*lines, Line("rows", counts, aside=True)],
+        warnings=[few] * any(entry.flagged for entry in counts),
+    )
 
 
 def _entry(unit: Unit, scores: Mapping[int, float], ddof: int) -> Entry:
@@ -141,6 +188,8 @@ def _warnings(board: Leaderboard) -> list[str]:
 def _notes(board: Leaderboard) -> Iterator[str]:
     if board.kind == "final":
         yield "A final model trains on every domain, so it has no test score."
+    if board.is_wide:
+        yield "The formats csv and json have each domain's score."
     if board.adapted:
         yield from _adapted_notes(board)
     untrained = [
@@ -155,10 +204,9 @@ def _notes(board: Leaderboard) -> Iterator[str]:
 
 
 def _other_rows(report: Report, board: Leaderboard, row: Row) -> Line:
-    scores = (on_other_rows(cell, board.dataset.metric) for cell in row.shown)
+    scores = (on_other_rows(cell, board.dataset) for cell in row.shown)
     entries = [_entry(board.metric.unit, found, report.ddof) for found in scores]
-    worst = [Entry()] if len(board.columns) > 1 else []
-    return Line("other rows", [*entries, *worst], aside=True, indented=True)
+    return Line("other rows", entries, aside=True, indented=True)
 
 
 def _adapted_notes(board: Leaderboard) -> Iterator[str]:
@@ -171,7 +219,7 @@ def _adapted_notes(board: Leaderboard) -> Iterator[str]:
     for row in board.rows:
         places = defaultdict(list)
         for cell in row.cells:
-            for reason, count in Counter(declined(cell)).items():
+            for reason, count in Counter(declined(cell, board.dataset)).items():
                 times = f" ({count} of {len(cell.chosen)})" * (count < len(cell.chosen))
                 places[reason].append(cell.domain + times)
         for reason, found in places.items():
@@ -199,8 +247,7 @@ def _published_lines(board: Leaderboard, row: Row) -> Iterator[Line]:
             for cell in row.shown
         ]
         if any(entry.value for entry in entries):
-            worst = [Entry()] if len(board.columns) > 1 else []
-            yield Line(one.source, [*entries, *worst], aside=True, indented=True)
+            yield Line(one.source, entries, aside=True, indented=True)
 
 
 def _protocol_notes(board: Leaderboard) -> list[str]:
@@ -226,7 +273,7 @@ def _protocol_notes(board: Leaderboard) -> list[str]:
 
 def _differences(board: Leaderboard, baseline: Row) -> Table:
     rows = [row for row in board.rows if row is not baseline]
-    found = [list(map(difference, row.shown, baseline.shown)) for row in rows]
+    found = [list(map(difference, row.shown, baseline.shown))[_shown(board)] for row in rows]
     lines = [
         Line(row.label, [_gap(board.metric.unit, gap) for gap in gaps])
         for row, gaps in zip(rows, found, strict=True)
@@ -240,7 +287,7 @@ def _differences(board: Leaderboard, baseline: Row) -> Table:
         f"{title(board)}, against {baseline.label}",
         "paired difference ± its 95% interval"
         + " · below 0 is better" * board.metric.lower_is_better,
-        ["algorithm", *(cell.domain for cell in baseline.shown)],
+        ["algorithm", *(cell.domain for cell in baseline.shown[_shown(board)])],
         lines,
         warnings=list(filter(None, budgets)),
         notes=[note],

@@ -35,7 +35,7 @@ def held_out_losses(study: StoredStudy, model: SavedModel) -> dict[str, Losses]:
     runs = [
         result
         for result in study.results
-        if result.status == "done" and result.run.kind == "held-out" and result.run.test_envs
+        if result.status == "done" and result.run.is_estimate
         if not study.spec.method(result.run).derived
     ]
     if not runs:

@@ -61,6 +61,8 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
             typed = [str(value)]
             if several and name == "algorithm" and value not in choices:
                 typed = value.split(",")
+            if name == "test_domain" and str(value) not in choices:  # one of several, in any order
+                typed = [c for c in choices if {*str(value).split(",")} <= {*c.split(",")}] or typed
             chosen = [choose(one, choices, name.replace("_", " ")) for one in typed]
             places = {
                 p: marks for one in chosen for p, marks in places.items() if marks[name] == one
@@ -82,7 +84,8 @@ def _flag(name: str) -> str:
 def _marks(spec: StudySpec, run: Run) -> dict[str, str]:
     """What each field of `Wanted` would have to say to mean `run`."""
     dataset = spec.datasets[run.dataset]
-    trained = dataset.domains[run.train_envs(dataset)[0]] if run.kind == "single-source" else "all"
+    sources = ",".join(dataset.domains[env] for env in run.train_envs(dataset))
+    trained = sources if run.kind == "single-source" or run.idle else "all"
     tested = ",".join(dataset.domains[env] for env in run.test_envs) or "none"
     marks = run.dataset, run.method, tested, trained, str(run.trial)
     return dict(zip(Wanted._fields, marks, strict=True))

@@ -12,6 +12,7 @@ import pydantic
 
 from datjax.errors import UserError
 from datjax.files import FORMAT, check_format, write_text
+from datjax.phrases import some
 from datjax.plugins import is_code
 from datjax.settings import Choice, Range, Value, draw_values
 from datjax.study import archives
@@ -21,6 +22,8 @@ CODE_SETTINGS = frozenset({"model", "optimizer"})  # which may name a user's own
 
 Rule = Literal["training-domain", "leave-one-out", "oracle", "ood-validation", "last"]
 Strategy = Literal["random", "halving"]
+# A pair run holds out one more domain than another run, and only serves the leave-one-out rule.
+Kind = Literal["held-out", "single-source", "pooled", "forward", "pair"]
 Adapter = Literal["infomax", "centre", "prior"]
 Baseline = Literal["linear", "trees"]
 
@@ -46,6 +49,7 @@ class Dataset(Frozen, frozen=True):
     ceiling: float | None = None
     shift: str | None = None
     notes: tuple[str, ...] = ()
+    val_domains: tuple[str, ...] = ()  # that the user named
 
 
 class Method(Frozen, frozen=True):
@@ -106,18 +110,24 @@ class Run(Frozen, frozen=True):
     draw: int
     trial: int
     val_envs: tuple[int, ...] = ()
-    idle: tuple[int, ...] = ()  # domains that a single-source run neither trains nor is tested on
-    # A pair run holds out two domains, and only serves the leave-one-out rule.
-    kind: Literal["held-out", "single-source", "pair"] = "held-out"
+    idle: tuple[int, ...] = ()  # domains that it neither trains nor is tested on
+    kind: Kind = "held-out"
+    apart: bool = False  # no training row shares a group with a test or validation row
+
+    @property
+    def is_estimate(self) -> bool:
+        """Of how a model of all domains would do in a new one."""
+        return bool(self.test_envs) and self.kind not in ("single-source", "pair")
 
     def train_envs(self, dataset: Dataset) -> tuple[int, ...]:
-        others = self.test_envs + self.val_envs + self.idle
+        others = {*self.test_envs, *self.val_envs, *self.idle}
         return tuple(index for index in range(len(dataset.domains)) if index not in others)
 
     @property
     def name(self) -> str:
         """Of its folder."""
         role = {"held-out": "test", "single-source": "single-source-test", "pair": "pair"}
+        role |= {"pooled": "pooled-test", "forward": "forward-test"}
         held_out = role[self.kind] + ("+".join(map(str, self.test_envs)) or "-none")
         held_out += "-without" + "+".join(map(str, self.idle)) if self.idle else ""
         held_out = slug(held_out) if len(held_out) > 60 else held_out
@@ -146,7 +156,7 @@ class StudySpec(Frozen, frozen=True):
     def title(self, run: Run) -> str:
         dataset = self.datasets[run.dataset]
         envs = run.train_envs(dataset) if run.kind == "single-source" else run.test_envs
-        names = " and ".join(dataset.domains[env] for env in envs)
+        names = some([dataset.domains[env] for env in envs], 3, " and " if len(envs) < 4 else ", ")
         role = f"from {names}" if run.kind == "single-source" else f"without {names}" * bool(names)
         numbers = [f"draw {run.draw}"] * bool(run.draw) + [f"trial {run.trial}"] * bool(run.trial)
         return ", ".join([f"{run.method} on {run.dataset} {role}".strip(), *numbers])

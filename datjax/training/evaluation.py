@@ -14,7 +14,7 @@ from datjax.algorithms.base import HParams, Task
 from datjax.algorithms.record import predict_logits
 from datjax.data.domains import Pixels
 from datjax.data.splits import Split
-from datjax.metrics import METRICS, RECORDED, record_key, score
+from datjax.metrics import METRICS, RECORDED, WORST_GROUP, record_key, score
 from datjax.training.compiled import call
 from datjax.training.loader import Examples, Loader, receive
 from datjax.training.placement import Placement
@@ -135,15 +135,21 @@ def of_in_splits(
 
 
 def score_splits(
-    logits: Iterable[np.ndarray], y: np.ndarray, splits: Mapping[int, Split], metric: str
+    logits: Iterable[np.ndarray],
+    y: np.ndarray,
+    splits: Mapping[int, Split],
+    metric: str,
+    subgroups: np.ndarray | None = None,
 ) -> Scores:
     """`metric` and its task's usual ones, as in a record, from the logits of `scored_parts`."""
+    truths = dict.fromkeys((*RECORDED[METRICS[metric].task], metric), y)
+    truths |= {} if subgroups is None else {WORST_GROUP: subgroups}
     scores: Scores = {}
     each = iter(logits)
     for env, split in splits.items():
-        sides = [(y[rows], next(each)) for rows in _sides(split)]
-        for name in {*RECORDED[METRICS[metric].task], metric}:
-            found = [score(name, *side) if len(side[0]) else None for side in sides]
+        sides = [(rows, next(each)) for rows in _sides(split)]
+        for name, truth in truths.items():
+            found = [score(name, truth[rows], said) if len(rows) else None for rows, said in sides]
             scores[record_key(env, "in", name)] = found[0]
             scores[record_key(env, "out", name)] = found[-1]
     return scores

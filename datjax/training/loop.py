@@ -48,12 +48,15 @@ class Job:
     pretrained: Mapping[str, Any] | None = None
     steps_per_call: int | None = None
     optimiser: Optimiser | None = None  # None is plain Adam
+    subgroups: np.ndarray | None = None  # of each row: its subgroup's number × classes + its class
 
     def scores(self, outputs: Iterable[np.ndarray], envs: Iterable[int] = ()) -> evaluation.Scores:
         """From the network's outputs on the `scored_parts` of these domains, or of all."""
         splits = {env: self.splits[env] for env in envs or self.splits}
         y = self.target.decode(self.loader.examples.y)
-        return evaluation.score_splits(map(self.target.decode, outputs), y, splits, self.metric)
+        return evaluation.score_splits(
+            map(self.target.decode, outputs), y, splits, self.metric, self.subgroups
+        )
 
     def trivial_scores(self, training_rows: np.ndarray) -> evaluation.Scores:
         """Of the model that reads no input."""
@@ -164,7 +167,8 @@ class Training:
     def _advance(
         self, program: Program, carry: Carry, part: range, examples: Any, share: np.ndarray
     ) -> tuple[Carry, Metrics]:
-        steps, count = Steps(examples, share.astype(np.float32)), np.int32(len(part))
+        domains = self.job.sampler.domains(self._padded(part).tolist())
+        steps, count = Steps(examples, share.astype(np.float32), domains), np.int32(len(part))
         given = self.hp, self.keys.step, self.table, carry, steps, count
         return call(advance, program, *given, donate=(3,))
 
@@ -212,7 +216,9 @@ class Training:
             y, held_out = job.loader.examples.y, [job.splits[e].out_rows for e in job.swad_envs]
             evaluator = evaluation.Evaluator(job.program, job.loader, held_out)
             found = zip(self._logits(evaluator, self.carry.weights), held_out, strict=True)
-            loss = np.mean([job.target.loss(y[rows], logits) for logits, rows in found])
+            loss = np.mean(
+                [job.target.loss(y[rows], logits) for logits, rows in found if len(rows)]
+            )
             self.segments.add(to_arrays(self.carry.average), float(loss))
         else:
             self._record(self.carry.average or self.carry.weights, progress.done - 1)

@@ -42,6 +42,12 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     def target(self) -> Target:
         return self.quantities or Classes(names=self.classes)
 
+    @property
+    def domains_per_step(self) -> int | None:
+        """None where a step has them all."""
+        asked = self.settings.get("domains_per_step")
+        return asked if asked and asked < len(self.training_domains) else None
+
     def require_classes(self, what: str) -> None:
         if self.quantities:
             raise UserError(f"{what} needs a model of classes, and this one is a regression.")
@@ -67,6 +73,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
             live_batch_norm=has_statistics and self.settings.get("batch_norm") != "frozen",
             numeric=inputs.numeric,
             regression=bool(self.quantities),
+            domains_per_step=self.domains_per_step,
         )
 
 

@@ -28,7 +28,8 @@ class RunSettings:
     eval_limit: int | None = hparam(None, low=1)  # examples scored in each split
     holdout: float = hparam(0.2, high=0.99)
     augment: Literal["none", "domainbed", "jigen"] = hparam("none")
-    balance: Literal["none", "classes"] = hparam("none")
+    balance: Literal["none", "classes", "groups", "rows"] = hparam("none")
+    domains_per_step: int | None = hparam(None, static=True, low=1)
     average: Literal["none", "ema", "swad"] = hparam("none")
     centre: bool = hparam(False)  # also train on each domain standardised by its own rows
     rehearse: bool = hparam(False)  # find out on held-out training domains whether infomax helps

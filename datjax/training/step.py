@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.in_turn import of_a_step
 from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.algorithms.record import Algorithm, take_step
 from datjax.data.augment import Augmentation, augment, normalise
@@ -53,6 +54,7 @@ class Steps(NamedTuple):
 
     examples: Any  # from `Loader.send`, as [step, example, domain]
     share: Any  # of each step's weights in the running average
+    domains: Any = None  # of each step, if they are sampled
 
 
 class Keys(NamedTuple):
@@ -134,8 +136,8 @@ def advance(
         step = jax.tree.map(lambda leaf: leaf[index], steps)
         batch_key, draw_key = jax.random.split(jax.random.fold_in(key, carry.state.step))
         batch = make_batch(program, receive(table, step.examples), batch_key)
-        draws = algorithm.draw(task, hp, draw_key)
-        state, metrics = take_step(algorithm, task, hp, carry.state, batch, draws)
+        draws = algorithm.draw(of_a_step(task), hp, draw_key)
+        state, metrics = take_step(algorithm, task, hp, carry.state, batch, draws, step.domains)
         if not program.learning:
             state = carry.state.replace(step=state.step, stats=state.stats)
         moved = Carry(state, carry.average)

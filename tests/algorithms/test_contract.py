@@ -167,6 +167,34 @@ def test_regression_under_another_optimiser_with_frozen_parameters(name):
 
 
 @pytest.mark.slow
+def test_sampled_domains_keep_their_own_state(name):
+    task, hp = dataclasses.replace(TASK, num_domains=5, domains_per_step=2), settings(name)
+    if name in ("ada", "ensemble-uat"):
+        assert refused(name, task, hp)
+        return
+    first, (x, y), domains = toy.start(name, task, hp), examples(task, 8), np.array([1, 3])
+    after, _ = toy.step(name, task, toy.as_arrays(hp), first, x[domains], y[domains], domains)
+    assert_finite(after)
+    for old, new in zip(*(jax.tree.leaves(one.extra) for one in (first, after)), strict=True):
+        assert ALGORITHMS[name].by_domain is not None
+        if ALGORITHMS[name].by_domain and "dann" not in name:
+            moved = (old != new).reshape(5, -1).any(axis=1)
+            assert np.flatnonzero(moved).tolist() == [1, 3]
+    if name == "groupdro":
+        np.testing.assert_allclose(np.exp(after.extra).sum(), 1, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_program_does_not_grow_with_the_domains(name):
+    def size(domains):
+        task, hp = dataclasses.replace(LIVE_TASK, num_domains=domains), settings(name)
+        state = toy.start.eval_shape(name, task, hp)
+        return len(toy.step.lower(name, task, hp, state, *examples(task, 8)).as_text().splitlines())
+
+    assert size(100) < 1.1 * size(10)
+
+
+@pytest.mark.slow
 def test_live_batch_norm_in_bfloat16(name):
     task, hp = dataclasses.replace(LIVE_TASK, featurizer=toy.ConvNet(jnp.bfloat16)), settings(name)
     state, history = train(name, task, hp, steps=4)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from datjax.algorithms import ALGORITHMS, Batch, Task
+from datjax.algorithms.in_turn import of_a_step
 from datjax.algorithms.record import take_step
 from datjax.models.layers import BatchNorm, Conv, cast, place, widen
 from datjax.models.mlp import MLP
@@ -77,12 +78,12 @@ def start(name, task, hp):
 
 
 @functools.partial(quick_jit, static_argnums=(0, 1))
-def step(name, task, hp, state, x, y):
+def step(name, task, hp, state, x, y, domains=None):
     TRACES[name, task, jax.tree.structure(hp)] += 1
     algorithm = ALGORITHMS[name]
     batch_key, draw_key = jax.random.split(jax.random.fold_in(KEY, state.step))
-    draws = algorithm.draw(task, hp, draw_key)
-    return take_step(algorithm, task, hp, state, Batch(x, y, batch_key), draws)
+    draws = algorithm.draw(of_a_step(task), hp, draw_key)
+    return take_step(algorithm, task, hp, state, Batch(x, y, batch_key), draws, domains)
 
 
 @functools.partial(quick_jit, static_argnums=(0, 1))

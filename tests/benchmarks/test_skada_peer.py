@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from datjax import run
 from datjax.data.options import DataOptions
 from datjax.data.sources import find_source
-from datjax.data.splits import split_domain
+from datjax.data.splits import split_domains
 
 pytest.importorskip("skada", reason="needs skada (see CONTRIBUTING.md)")
 
@@ -38,7 +38,7 @@ def test_the_peer_works_on_the_studys_splits_and_undoes_a_shift(tmp_path, monkey
     means, data = printed(), find_source(str(file), DataOptions()).load(DataOptions(), 0)
     expected = []
     for trial in (0, 1):
-        *training, tested = (split_domain(data, env, 0.2, trial).in_rows for env in range(3))
+        *training, tested = (split_domains(data, 0.2, trial)[env].in_rows for env in range(3))
         model, rows = make_pipeline(StandardScaler(), LogisticRegression()), np.hstack(training)
         expected.append(model.fit(x[rows], y[rows]).score(x[tested], y[tested]))
     stored = json.loads(out.read_text()).values()

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from datjax import UserError, load, plugins
 from datjax.data.options import DataOptions
 from datjax.data.sources import find_source
-from datjax.data.splits import split_domain
+from datjax.data.splits import split_domains
 from datjax.inference.prediction import batches, probabilities
 from datjax.inference.saved import read_model, without_needless_code, write_model
 from datjax.study.records import read_study
@@ -71,7 +71,7 @@ def assert_predicts_as_evaluated(datjax, study, table, tmp_path, method="erm", *
     data = find_source(str(table), options := DataOptions(label="y", domain="site")).load(
         options, 0
     )
-    held_out = pd.read_csv(table).iloc[split_domain(data, 2, 0.2, 0).in_rows]
+    held_out = pd.read_csv(table).iloc[split_domains(data, 0.2, 0)[2].in_rows]
     held_out.to_csv(tmp_path / "c.csv", index=False)
     which = ("--algorithm", method, "--test-domain", "c", *flags)
     printed = datjax("predict", study, tmp_path / "c.csv", *which, "--format", "json")
@@ -246,7 +246,7 @@ def test_arm_predicts_as_evaluated_given_the_same_batches(datjax, photos, tmp_pa
 
     data = find_source(str(photos), options := DataOptions(image_size=8)).load(options, 0)
     best = chosen(tmp_path, "arm")
-    rows, model = split_domain(data, 2, 0.2, 0).in_rows, best.result.folder / "model.safetensors"
+    rows, model = split_domains(data, 0.2, 0)[2].in_rows, best.result.folder / "model.safetensors"
     rows = rows[np.argsort(np.concatenate(batches(read_model(model), len(rows))))]
     with pytest.warns(UserWarning, match="depend on the other inputs"):
         shares = load(model).predict_proba([data.files[row] for row in rows])

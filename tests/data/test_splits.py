@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from datjax.data.domains import DomainData
-from datjax.data.splits import split_domain
+from datjax.data.splits import split_domains
 from datjax.errors import UserError
 
 
@@ -14,19 +14,19 @@ def rows_of(domain, groups=None):
 
 @pytest.mark.parametrize("groups", [None, range(20)])
 def test_the_split_is_domainbeds(groups):
-    split = split_domain(rows_of([0, 1] * 10, groups), np.int32(0), 0.2, np.int64(0))
+    split = split_domains(rows_of([0, 1] * 10, groups), 0.2, np.int64(0))[0]
     assert (split.out_rows // 2).tolist() == [2, 3]
     assert (split.in_rows // 2).tolist() == [8, 1, 4, 5, 0, 9, 6, 7]
 
 
 def test_a_small_domain_has_rows_on_both_sides():
     data = rows_of([0, 0, 1])
-    assert list(map(len, split_domain(data, 0, 0.1, 0))) == [1, 1]
-    assert list(map(len, split_domain(data, 1, 0, 0))) == [1, 0]
+    assert list(map(len, split_domains(data, 0.1, 0)[0])) == [1, 1]
+    assert list(map(len, split_domains(data, 0, 0)[1])) == [1, 0]
     with pytest.raises(UserError, match=r"Domain 'b' .* 1 row\."):
-        split_domain(data, 1, 0.2, 0)
+        split_domains(data, 0.2, 0)[1]
     with pytest.raises(UserError, match="holdout"):
-        split_domain(data, 0, 1, 0)
+        split_domains(data, 1, 0)[0]
 
 
 @pytest.mark.parametrize("trial", range(10))
@@ -34,7 +34,7 @@ def test_no_group_is_on_both_sides_even_across_domains(trial):
     random = np.random.default_rng(trial)
     domain = random.integers(4, size=800)
     groups = np.where(np.arange(800) < 200, 0, 50 * domain) + random.integers(50, size=800)
-    splits = [split_domain(rows_of(domain, groups), i, 0.2, trial) for i in range(4)]
+    splits = [split_domains(rows_of(domain, groups), 0.2, trial)[i] for i in range(4)]
     in_rows, out_rows = map(np.concatenate, zip(*splits, strict=True))
     assert sorted([*in_rows, *out_rows]) == list(range(800))
     assert not set(groups[in_rows]) & set(groups[out_rows])
@@ -46,9 +46,9 @@ def test_no_group_is_on_both_sides_even_across_domains(trial):
 def test_few_groups_are_split_where_that_is_possible(trial):
     data = rows_of([0] * 6 + [1] * 21, [0, 1, 2, 3, 4, 5] + [0] + [1] * 20)
     for domain in range(2):
-        assert all(map(len, split_domain(data, domain, 0.2, trial)))
+        assert all(map(len, split_domains(data, 0.2, trial)[domain]))
 
 
 def test_a_domain_of_one_group_cannot_be_split():
     with pytest.raises(UserError, match="it has 1 group"):
-        split_domain(rows_of([0, 0, 0], [4, 4, 4]), 0, 0.2, 0)
+        split_domains(rows_of([0, 0, 0], [4, 4, 4]), 0.2, 0)[0]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datjax.data.domains import IMAGENET, MAX_CLASSES, DomainData, fingerprint
+from datjax.data.domains import IMAGENET, MAX_CLASSES, DomainData, absence_notes, fingerprint
 from datjax.data.options import DataOptions
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError, plain
@@ -60,10 +60,10 @@ def load_listing(
     for i, name in enumerate(domains):
         if i not in domain:
             raise UserError(f"Domain {name!r} of {listing.origin} has no image that can be read.")
-        if missing := [
-            repr(classes[c]) for c in np.setdiff1d(np.arange(len(classes)), y[domain == i])
-        ]:
-            notes.append(f"Domain {name!r} has no image of class {some(missing)}.")
+    if classes:
+        present = np.zeros((len(domains), len(classes)), bool)
+        present[domain, y] = True
+        notes += absence_notes(present, domains, classes, "image")
     return DomainData(
         domains=domains,
         classes=classes,

@@ -11,7 +11,7 @@ from datjax.data.images.folders import Example, Listing, is_image, load_listing
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, text
 from datjax.data.tabular.labels import Labels, with_groups
-from datjax.data.tabular.sheets import Sheet
+from datjax.data.tabular.sheets import PATHS, Sheet
 from datjax.errors import UserError
 from datjax.phrases import counted, some
 
@@ -20,6 +20,8 @@ SAMPLE = 100  # rows that tell whether a column holds images
 
 def path_column(sheet: Sheet, options: DataOptions) -> str | None:
     """The column of image files, if the table is a manifest."""
+    if options.path_template:
+        return PATHS
     if options.path_column:
         return sheet.require([options.path_column], "for --path-column")[0]
     found = [name for name, cells in sheet.columns.items() if _holds_images(cells[:SAMPLE])]
@@ -50,7 +52,7 @@ def image_paths(sheet: Sheet, column: str, folder: Path) -> list[Path]:
 
 def list_manifest(path: Path, sheet: Sheet, column: str, labels: Labels) -> Listing:
     paths, notes = image_paths(sheet, column, path.parent), list(sheet.notes)
-    label, domain, _ = labels
+    label, domain = labels[:2]
     is_class = isinstance(label, Coded)
     names = np.take(label.names, label[1]).tolist() if is_class else [""] * len(paths)
     examples = list(map(Example, paths, (domain.names[d] for d in domain.codes), names))
@@ -64,12 +66,12 @@ def list_manifest(path: Path, sheet: Sheet, column: str, labels: Labels) -> List
     return Listing(path, domain.names, (), examples, tuple(notes), label)
 
 
-def load_manifest(listing: Listing, groups: np.ndarray | None, options: DataOptions) -> DomainData:
+def load_manifest(listing: Listing, labels: Labels | None, options: DataOptions) -> DomainData:
     data = load_listing(listing, options)
-    if groups is None:
+    if labels is None:
         return data
     readable = set(data.files or ())
-    return with_groups(data, groups[[example.path in readable for example in listing.examples]])
+    return with_groups(data, labels, [example.path in readable for example in listing.examples])
 
 
 def _holds_images(cells: np.ndarray) -> bool:

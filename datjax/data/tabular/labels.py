@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from datjax.data.domains import MAX_CLASSES, DomainData, fingerprint
-from datjax.data.options import DataOptions, label_spellings
-from datjax.data.tabular.cells import MISSING, Coded, categorise, key, lookalikes
+from datjax.data.domains import MAX_CLASSES, DomainData, absence_notes, fingerprint
+from datjax.data.options import DataOptions, spellings
+from datjax.data.tabular.cells import MISSING, Coded, categorise, code, key, lookalikes
 from datjax.data.tabular.numbers import column_values
+from datjax.data.tabular.partitions import TRAIN, by_period, combined, official_domains, row_roles
 from datjax.data.tabular.quantities import Measured
 from datjax.data.tabular.sheets import Sheet, row_numbers
 from datjax.errors import UserError
@@ -17,12 +18,14 @@ from datjax.phrases import counted, some
 from datjax.terms import option
 
 MAX_DOMAINS = 500
+MAX_SUBGROUPS = 200
 
 
 class Labels(NamedTuple):
     label: Coded | Measured
     domain: Coded
     groups: np.ndarray | None = None
+    subgroup: Coded | None = None
 
 
 def make_labels(
@@ -35,7 +38,8 @@ def make_labels(
     if len(domain.names) > MAX_DOMAINS:
         raise UserError(
             f"There can be at most {MAX_DOMAINS} domains, and {origin} has {len(domain.names):,}: "
-            f"{some(domain.names)}. A domain is a site or a device; for patients, use --group."
+            f"{some(domain.names)}. A domain is a site or a device; for patients, use --group, "
+            "and for dates --period."
         )
     if group is None:
         return Labels(label, domain)
@@ -46,57 +50,99 @@ def make_labels(
 
 def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     """The labels, and the other columns that are not ignored, of the rows that have labels."""
-    if options.label is None or options.domain is None:
+    if options.label is None or not (options.domain or options.split):
         raise UserError(
             f"Name two columns of {sheet.origin}: the class to predict, with --label COLUMN, and "
             f"the site or source of each row, with --domain COLUMN. {sheet.contents}"
         )
     targets = label_columns(sheet, options.label, options.is_regression, "for --label")
-    roles = {"domain": options.domain, "group": options.group}
-    taken = {
-        role: sheet.require([name], f"for --{role}")[0] for role, name in roles.items() if name
-    }
-    if taken["domain"] in targets:
-        raise UserError(f"--label and --domain must differ, but both are {taken['domain']!r}.")
-    unused = {*targets, *taken.values(), *sheet.require(options.ignore, "to --ignore")}
+    of_domain, of_split, of_group, of_subgroup = (
+        named_columns(sheet, getattr(options, role), f"for --{role}")
+        for role in ("domain", "split", "group", "subgroup")
+    )
+    # Within an official split, the class may be part of a training domain, as GroupDRO has it.
+    if set(targets) & set(of_domain) and not (of_split and len(of_domain) > 1):
+        raise UserError(f"--label and --domain must differ, but both have {targets[0]!r}.")
+    unused = {*targets, *of_domain, *of_split, *of_group}
+    unused.update(sheet.require(options.ignore, "to --ignore"))
 
     notes = list(sheet.notes)
     values = read_targets(sheet, targets, options) if options.is_regression else None
-    keep = has_values(sheet, targets, values) & has_values(sheet, [taken["domain"]])
+    keep = has_values(sheet, targets, values) & has_values(sheet, of_domain or of_split)
     if not keep.any():
         raise UserError(
             f"No row of {sheet.origin} has a value in both {some(list(map(repr, targets)))} and "
-            f"{taken['domain']!r}. Check --label and --domain."
+            f"{(of_domain or of_split)[0]!r}. Check --label and --domain."
         )
     if not keep.all():
-        dropped = row_numbers(sheet.rows[~keep].tolist())
-        notes.append(f"Dropped {dropped} without a label or a domain.")
-        sheet = sheet.select(keep)
+        notes.append(
+            f"Dropped {row_numbers(sheet.rows[~keep].tolist())} without a label or a domain."
+        )
+    if of_split:
+        roles, remarks = row_roles(
+            combined(sheet.select(keep), of_split), options.split_roles, sheet.origin
+        )
+        keep[keep], notes = roles != "", notes + remarks
+    sheet = sheet if keep.all() else sheet.select(keep)
 
-    coded = {
-        role: categorise(sheet.columns[name], MISSING if role == "group" else frozenset())
-        for role, name in (({"label": targets[0]} if values is None else {}) | taken).items()
-    }
-    named = {role: found for role, found in coded.items() if role != "group"}
-    for role in named:
-        if odd := [repr(name) for name in coded[role].names if name.casefold() in MISSING]:
-            notes.append(f"The {role} {some(odd)} is kept as text. Only an empty one is missing.")
-    notes += lookalike_notes(**named)
-    if "group" in coded and (alone := sheet.rows[coded["group"].codes < 0].tolist()):
+    label = combined(sheet, targets) if values is None else Measured(tuple(targets), values[keep])
+    domain = (
+        read_domains(sheet, of_domain, options.period) if of_domain else code([TRAIN] * keep.sum())
+    )
+    notes += _spelling_notes({"label": label, "domain": domain})
+    if of_split:
+        domain = official_domains(domain, roles[roles != ""], sheet.origin)
+    group = _groups(sheet, of_group) if of_group else None
+    if group and (alone := sheet.rows[group.codes < 0].tolist()):
         notes.append(f"Without a group, each of {row_numbers(alone)} is a group of its own.")
-    label = coded["label"] if values is None else Measured(tuple(targets), values[keep])
-    labels = make_labels(label, coded["domain"], coded.get("group"), options, sheet.origin)
+    labels = make_labels(label, domain, group, options, sheet.origin)
+    if of_subgroup:
+        labels = labels._replace(subgroup=read_subgroups(sheet, of_subgroup))
     columns = {name: cells for name, cells in sheet.columns.items() if name not in unused}
     return labels, replace(sheet, columns=columns, notes=tuple(notes))
 
 
+def named_columns(sheet: Sheet, option: str | Sequence[str] | None, why: str) -> list[str]:
+    """One, or several with commas between."""
+    whole, *parts = spellings(option)
+    is_list = parts and not sheet.find(whole[0]) and any(map(sheet.find, parts[0]))
+    return list(dict.fromkeys(sheet.require(parts[0] if is_list else whole, why)))
+
+
 def label_columns(sheet: Sheet, label: str | Sequence[str], several: bool, why: str) -> list[str]:
-    whole, *parts = label_spellings(label)
-    is_list = parts and not sheet.find(whole[0]) and (several or all(map(sheet.find, parts[0])))
-    found = list(dict.fromkeys(sheet.require(parts[0] if is_list else whole, why)))
-    if len(found) > 1 and not several:
+    if len(found := named_columns(sheet, label, why)) > 1 and not several:
         raise UserError(f"Several columns in --label need {option('task', 'regression')}.")
     return found
+
+
+def read_domains(sheet: Sheet, names: Sequence[str], period: str | None) -> Coded:
+    found = combined(sheet, names)
+    return by_period(found, period, f"column {names[0]!r} of {sheet.origin}") if period else found
+
+
+def read_subgroups(sheet: Sheet, names: Sequence[str]) -> Coded:
+    """Rows without a value are a subgroup too."""
+    values, codes = combined(sheet, names)
+    if len(values) > MAX_SUBGROUPS:
+        raise UserError(
+            f"--subgroup has {len(values):,} values in {sheet.origin}, and the limit is "
+            f"{MAX_SUBGROUPS}. Make bands of them."
+        )
+    return Coded((*values, "(empty)"), np.where(codes < 0, len(values), codes))
+
+
+def _groups(sheet: Sheet, names: Sequence[str]) -> Coded:
+    return (
+        categorise(sheet.columns[names[0]], MISSING) if len(names) == 1 else combined(sheet, names)
+    )
+
+
+def _spelling_notes(by_role: dict[str, Any]) -> Iterator[str]:
+    texts = {role: found for role, found in by_role.items() if isinstance(found, Coded)}
+    for role, found in texts.items():
+        if odd := [repr(name) for name in found.names if name.casefold() in MISSING]:
+            yield f"The {role} {some(odd)} is kept as text. Only an empty one is missing."
+    yield from lookalike_notes(**texts)
 
 
 def read_targets(sheet: Sheet, names: Sequence[str], options: DataOptions) -> np.ndarray:
@@ -119,7 +165,7 @@ def lookalike_notes(**by_role: Coded) -> Iterator[str]:
 
 def labelled(x: np.ndarray, labels: Labels, *content: tuple[str, ...]) -> DomainData:
     """Rows in memory as data. `content` is whatever else tells them from other data."""
-    label, domain, groups = labels
+    label, domain = labels[:2]
     names = [tuple(map(key, coded.names)) for coded in (label, domain)]
     y, is_class = label[1], isinstance(label, Coded)
     data = DomainData(
@@ -132,18 +178,26 @@ def labelled(x: np.ndarray, labels: Labels, *content: tuple[str, ...]) -> Domain
         fingerprint=fingerprint(*names, *content, x, y, domain.codes),
         notes=tuple(_absent_classes(label, domain)) if isinstance(label, Coded) else (),
     )
-    return with_groups(data, groups)
+    return with_groups(data, labels)
 
 
-def with_groups(data: DomainData, groups: np.ndarray | None) -> DomainData:
-    if groups is None:
+def with_groups(data: DomainData, labels: Labels, kept: Any = ...) -> DomainData:
+    """And any subgroups. `kept` are those of the labels' rows that `data` has."""
+    if subgroup := labels.subgroup:
+        numbers = subgroup.codes[kept] * len(data.classes) + data.y
+        names = tuple(f"{one}, {label}" for one in subgroup.names for label in data.classes)
+        whole = fingerprint((data.fingerprint,), numbers)
+        data = replace(data, subgroups=numbers, subgroup_names=names, fingerprint=whole)
+    if labels.groups is None:
         return data
+    groups = labels.groups[kept]
     pairs = np.unique(groups.astype(np.int64) * len(data.domains) + data.domain)
     notes = data.notes
     if spread := int((np.bincount(pairs // len(data.domains)) > 1).sum()):
         notes += (
-            f"Rows of {counted(spread, 'group')} lie in several domains. A model is then tested on "
-            "groups that it has trained on, so its score may be too high.",
+            f"Rows of {counted(spread, 'group')} lie in several domains. Where each domain is held "
+            "out alone, a model is tested on groups that it has trained on, so its score may be "
+            "too high. Other protocols leave such rows out of training.",
         )
     return replace(
         data, groups=groups, notes=notes, fingerprint=fingerprint((data.fingerprint,), groups)
@@ -176,9 +230,7 @@ def _binary(label: Coded, negative: tuple[str, ...], origin: str) -> Coded:
     return Coded((name, f"not {name}"), positive[label.codes])
 
 
-def _absent_classes(label: Coded, domain: Coded) -> Iterator[str]:
+def _absent_classes(label: Coded, domain: Coded) -> list[str]:
     present = np.zeros((len(domain.names), len(label.names)), bool)
     present[domain.codes, label.codes] = True
-    for name, row in zip(domain.names, present, strict=True):
-        if absent := [repr(label.names[i]) for i in np.flatnonzero(~row)]:
-            yield f"Domain {name!r} has no row of class {some(absent)}."
+    return absence_notes(present, domain.names, label.names, "row")

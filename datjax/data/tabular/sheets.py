@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 
-from datjax.data.options import DataOptions
+from datjax.data.options import FIELD, DataOptions
 from datjax.data.tabular.cells import key, text
 from datjax.data.tabular.frames import from_arrow
 from datjax.errors import UserError, plain
@@ -35,6 +35,7 @@ COMPRESSIONS: dict[str, Callable[[bytes], bytes]] = {
 ENDINGS = f"{', '.join(TEXT + EXCEL + PARQUET)}; text may add {', '.join(COMPRESSIONS)}"
 SEPARATORS = ",;\t|"
 MAX_COLUMNS = 10_000
+PATHS = "<path>"  # the column that a template makes
 HEADER_LINES = 100  # how far down the header may be
 
 Row = tuple[int, list[Any]]  # the row's number as an editor shows it, and its cells
@@ -95,10 +96,27 @@ def read_sheet(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet
         raise UserError(f"{path} is not a table: its name must end in {ENDINGS}.")
     try:
         if suffix in PARQUET:
-            return _read_parquet(path)
-        return (_read_excel if suffix in EXCEL else _read_text)(path, options, wanted)
+            return with_paths(_read_parquet(path), options)
+        read = _read_excel if suffix in EXCEL else _read_text
+        return with_paths(read(path, options, wanted), options)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def with_paths(sheet: Sheet, options: DataOptions) -> Sheet:
+    """And a column of files that a path template makes of the others."""
+    if not (template := options.path_template):
+        return sheet
+    if not (fields := FIELD.findall(template)):
+        raise UserError("--path-template must name a column in braces, as in images/{id}.png.")
+    names = sheet.require([name for name, _ in fields], "for --path-template")
+
+    def path(*cells: object) -> str:
+        texts = iter(map(text, cells))
+        return FIELD.sub(lambda field: next(texts).zfill(int(field[2] or 0)), template)
+
+    paths = np.array(list(map(path, *(sheet.columns[name] for name in names))), object)
+    return replace(sheet, columns=sheet.columns | {PATHS: paths})
 
 
 def from_frame(frame: Any, origin: str) -> Sheet:

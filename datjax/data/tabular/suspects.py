@@ -6,7 +6,7 @@ from itertools import compress
 
 import numpy as np
 
-from datjax.data.domains import Column, DomainData
+from datjax.data.domains import Column, DomainData, strata
 from datjax.data.tabular.cells import lookalikes
 from datjax.phrases import some
 
@@ -19,13 +19,14 @@ def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
     """`x` holds the numbers as the table has them: not rounded, and with any offset."""
     columns = data.columns or ()
     ties = np.random.RandomState(0).permutation(len(x))  # files are often sorted by label
+    classes = strata(data.y)
     identifiers, labels, domains, slips = [], [], [], []
     for column, values in zip(columns, x.T, strict=True):
         name = repr(column.name)
         order = ties[np.argsort(values[ties], kind="stable")]
         if _identifies(column, values):
             identifiers.append(name)
-        if _foretells(data.strata[order]) >= GIVES_AWAY:
+        if _foretells(classes[order]) >= GIVES_AWAY:
             labels.append(name)
         if _foretells(data.domain[order]) >= GIVES_AWAY:
             domains.append(name)

@@ -22,6 +22,7 @@ from datjax.study.calibration import LOSSES
 from datjax.study.execution.deriving import derive
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.keeping import discard_beaten, keep_model
+from datjax.study.execution.outcomes import facts_of_tests
 from datjax.study.records import CHECKPOINTS, DONE, RECORDS, STOPPED, Record, Result
 from datjax.study.spec import Run, StudySpec
 from datjax.terms import spoken
@@ -114,6 +115,8 @@ def _train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> Non
             "baseline": job.trivial_scores(np.concatenate(job.sampler.rows)),
             LOSSES: _losses(builder.spec, run, training) if model_spec.classes else {},
         }
+        has_groups = training.best and job.subgroups is not None
+        outcome |= facts_of_tests(builder, run, job, training.best_logits() if has_groups else {})
         write_text(folder / DONE, json.dumps(outcome, sort_keys=True) + "\n")
         if machine.keep != "all":
             shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
@@ -123,7 +126,7 @@ def _train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> Non
 
 def _losses(spec: StudySpec, run: Run, training: Training) -> dict[str, list[float]]:
     """Of the kept weights on each test domain, from which another model can get a temperature."""
-    if not (training.best and run.test_envs and run.kind == "held-out"):
+    if not (training.best and run.is_estimate):
         return {}
     job, logits, names = training.job, training.best_logits(), spec.datasets[run.dataset].domains
     labels = {env: job.loader.examples.y[job.splits[env].in_rows] for env in run.test_envs}

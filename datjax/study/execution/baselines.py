@@ -10,7 +10,7 @@ LEAST = 1e-12  # as the probability of a class that training lacked
 
 
 def classifier(
-    name: str, x: np.ndarray, y: np.ndarray, classes: int, balanced: bool, seed: int
+    name: str, x: np.ndarray, y: np.ndarray, classes: int, weights: np.ndarray | None, seed: int
 ) -> Callable[[np.ndarray], np.ndarray]:
     """A function from rows to the logits of all `classes`."""
     from sklearn.dummy import DummyClassifier
@@ -18,15 +18,14 @@ def classifier(
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    shared = {"class_weight": "balanced" if balanced else None, "random_state": seed}
     models = {
-        "linear": LogisticRegression(max_iter=1000, **shared),
-        "trees": HistGradientBoostingClassifier(**shared),
+        "linear": LogisticRegression(max_iter=1000, random_state=seed),
+        "trees": HistGradientBoostingClassifier(random_state=seed),
     }
     model = models[name] if len(np.unique(y)) > 1 else DummyClassifier()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # on separable classes it never does
-        model.fit(x, y)
+        model.fit(x, y, sample_weight=weights)
 
     def logits(rows: np.ndarray) -> np.ndarray:
         shares = np.zeros((len(rows), classes))
@@ -38,7 +37,7 @@ def classifier(
 
 
 def regressor(
-    name: str, x: np.ndarray, y: np.ndarray, targets: int, balanced: bool, seed: int
+    name: str, x: np.ndarray, y: np.ndarray, targets: int, weights: np.ndarray | None, seed: int
 ) -> Callable[[np.ndarray], np.ndarray]:
     """A function from rows to `[row, target]`."""
     from sklearn.ensemble import HistGradientBoostingRegressor
@@ -46,7 +45,7 @@ def regressor(
     from sklearn.multioutput import MultiOutputRegressor
 
     trees = MultiOutputRegressor(HistGradientBoostingRegressor(random_state=seed))
-    model = {"linear": Ridge(), "trees": trees}[name].fit(x.astype(np.float64), y)
+    model = {"linear": Ridge(), "trees": trees}[name].fit(x.astype(np.float64), y, weights)
     return lambda rows: np.reshape(model.predict(rows) if len(rows) else (), (len(rows), targets))
 
 

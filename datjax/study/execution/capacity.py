@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 
+from datjax.algorithms.in_turn import of_a_step
 from datjax.study.execution.checks import trained_part
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.spec import Run
@@ -68,7 +69,7 @@ def _demand(builder: JobBuilder, runs: Sequence[Run]) -> Demand:
     parameters = sum(leaf.size for leaf in jax.tree.leaves(variables))
 
     def of_step(batch_size: int) -> float:
-        return 4 * (COPIES * parameters + activations * batch_size * task.num_domains)
+        return 4 * (COPIES * parameters + activations * batch_size * of_a_step(task).num_domains)
 
     draws = [builder.spec.values(run) for run in {(r.draw, r.trial): r for r in runs}.values()]
     work = sum(values["steps"] * of_step(values["batch_size"]) for values in draws)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from datjax.algorithms.base import Batch, HParams, Task
+from datjax.algorithms.in_turn import of_a_step
 from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.algorithms.record import Algorithm, take_step
 from datjax.data.preprocessing import ArrayPreprocessing
@@ -38,8 +39,7 @@ ANY_FEATURES = ArrayPreprocessing(raw_shape=(1,), mean=(0,), std=(1,))
 
 def checked(plan: Plan, builder: JobBuilder) -> StudySpec:
     """The plan's spec with the facts of its data, less optional methods that cannot work."""
-    spec, datasets = plan.spec, {}
-    warnings: list[str] = []
+    (spec, warnings), datasets = _without_early_tests(plan.spec, builder), {}
     methods = {name: dict(by_label) for name, by_label in spec.methods.items()}
     groups: dict[tuple[str, str], list[Run]] = {}
     for run in spec.runs:
@@ -47,6 +47,7 @@ def checked(plan: Plan, builder: JobBuilder) -> StudySpec:
     for (name, label), runs in groups.items():
         if name not in datasets:
             datasets[name] = _described(builder, runs[0])
+            _check_rows(builder, [run for run in spec.runs if run.dataset == name])
             doubt = plan.sources[name].doubt
             warnings += [*([doubt.message] if doubt else []), *datasets[name].notes]
         model_spec = builder.model_spec(runs[0])
@@ -64,6 +65,38 @@ def checked(plan: Plan, builder: JobBuilder) -> StudySpec:
         log.warning("%s", spoken(warning))
     kept = tuple(run for run in spec.runs if run.method in methods[run.dataset])
     return spec.model_copy(update={"datasets": datasets, "methods": methods, "runs": kept})
+
+
+def _without_early_tests(spec: StudySpec, builder: JobBuilder) -> tuple[StudySpec, list[str]]:
+    """Going forward, the first test has one training domain, which some algorithms cannot use."""
+    early = [
+        run
+        for run in spec.runs
+        if run.kind == "forward" and len(run.train_envs(spec.datasets[run.dataset])) == 1
+    ]
+    for run in {run.method: run for run in early}.values():
+        try:
+            model_spec = builder.model_spec(run)
+            builder.algorithm(run).check(trained_part(model_spec), model_spec.hparams())
+        except UserError:
+            dropped = set(early)
+            if later := tuple(one for one in spec.runs if one not in dropped):
+                note = f"{run.method} needs two training domains, so the tests begin one later."
+                return spec.model_copy(update={"runs": later}), [note]
+    return spec, []
+
+
+def _check_rows(builder: JobBuilder, runs: Sequence[Run]) -> None:
+    dataset = builder.spec.datasets[runs[0].dataset]
+    counts = np.bincount(builder.data(runs[0]).domain)
+    for run in {(r.test_envs, r.idle, r.trial): r for r in runs}.values():
+        if dataset.rule == "training-domain" and counts[list(run.train_envs(dataset))].max() < 2:
+            raise UserError(
+                f"No training domain of {builder.spec.title(run)} has a second row to choose a "
+                f"model by. Pass {option('select', 'last')}, or choose other domains."
+            )
+        if run.apart:
+            builder.splits(run)
 
 
 def check_devices(builder: JobBuilder, runs: Sequence[Run]) -> None:
@@ -108,6 +141,8 @@ def _settings_warnings(
         raise UserError("Augmentation needs RGB images, and a model that is not frozen.")
     if settings.balance == "classes":
         model_spec.require_classes("--balance")
+    if settings.balance == "groups" and not dataset.options.get("subgroup"):
+        raise UserError(f"{option('balance', 'groups')} needs --subgroup COLUMN.")
     if settings.frozen and model_spec.settings["weights"] is None:
         raise UserError("--frozen needs pretrained weights.")
     for recipe, (low, high) in SUITABLE_RATES.items():
@@ -149,11 +184,16 @@ def _algorithm_warnings(
         hp = fill(algorithm.hparams, values)
         if spec.strategy == "halving" and values["average"] == "swad":
             raise UserError("SWAD has one score, at its end, so halving cannot rank it.")
+        settings = fill(RunSettings, by_owner(algorithm, values)["settings"])
+        sampled = (
+            settings.domains_per_step if (settings.domains_per_step or domains) < domains else None
+        )
+        tried = dataclasses.replace(task, num_domains=domains, domains_per_step=sampled)
         with _blamed_on(own):
-            warning = algorithm.check(dataclasses.replace(task, num_domains=domains), hp)
+            warning = algorithm.check(of_a_step(tried), hp)
+            _check_sampling(algorithm, tried, hp, settings)
         if warning:
             yield f"{label}: {warning}"
-        settings = fill(RunSettings, by_owner(algorithm, values)["settings"])
         if optimiser := find_optimiser(settings, builder.plugins):
             optimisers[settings.optimizer, settings.freeze] = optimiser
     if own and not optimisers:
@@ -166,6 +206,21 @@ def _algorithm_warnings(
             check_fit(optimiser, jax.eval_shape(start, jax.eval_shape(jax.random.key, 0)))
             if blamed:
                 _trace(algorithm, task, model_spec.hparams(), optimiser)
+
+
+def _check_sampling(algorithm: Algorithm, task: Task, hp: HParams, settings: RunSettings) -> None:
+    if settings.balance == "rows" and not algorithm.pools:
+        raise UserError(
+            f"it needs as many rows of each domain, apart, and {option('balance', 'rows')} pools "
+            "them. Set that for ERM alone, as erm.balance."
+        )
+    if task.domains_per_step and algorithm.by_domain is None:
+        start = functools.partial(algorithm.init, task, hp)
+        if jax.tree.leaves(jax.eval_shape(start, jax.eval_shape(jax.random.key, 0)).extra):
+            raise UserError(
+                "domains_per_step must know which of its state.extra belongs to each domain. "
+                "Declare that as the algorithm's by_domain."
+            )
 
 
 @contextlib.contextmanager
@@ -182,11 +237,12 @@ def _trace(
     algorithm: Algorithm, task: Task, hp: HParams, optimiser: Optimiser | None = None
 ) -> None:
     def first_step(hp: HParams, key: jax.Array) -> None:
-        shape = task.num_domains, hp.batch_size
+        shape = of_a_step(task).num_domains, hp.batch_size
+        domains = jnp.arange(shape[0]) if task.domains_per_step else None
         batch = Batch(jnp.zeros((*shape, *task.input_shape)), task.blank_targets(*shape), key)
-        state, draws = algorithm.init(task, hp, key), algorithm.draw(task, hp, key)
+        state, draws = algorithm.init(task, hp, key), algorithm.draw(of_a_step(task), hp, key)
         state = with_optimiser(state, jax.tree.map(jnp.asarray, optimiser)) if optimiser else state
-        after, metrics = take_step(algorithm, task, hp, state, batch, draws)
+        after, metrics = take_step(algorithm, task, hp, state, batch, draws, domains)
         if "loss" not in metrics or any(jnp.ndim(value) for value in metrics.values()):
             raise ValueError("a step's metrics must be scalars, and include the loss")
         chex.assert_trees_all_equal_shapes_and_dtypes(state, after)

@@ -20,12 +20,13 @@ from datjax.plugins import Object
 from datjax.study import records, selection
 from datjax.study.execution import baselines
 from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.outcomes import facts_of_tests
 from datjax.study.finding import model_of_run
 from datjax.study.records import DONE, MODEL, RECORDS, Record, StoredStudy
 from datjax.study.selection import Chosen
 from datjax.study.spec import Run, StudySpec
 from datjax.timing import phase
-from datjax.training.evaluation import Scores, scored_parts
+from datjax.training.evaluation import Scores, of_in_splits, scored_parts
 from datjax.training.loop import Job
 
 
@@ -67,10 +68,10 @@ def derive(study: Path, builder: JobBuilder, run: Run) -> None:
 
 def adapted_scores(
     model: SavedModel, job: Job, env: int, request: adapting.Request
-) -> tuple[adapting.Outcome, Scores]:
+) -> tuple[adapting.Outcome, Scores, np.ndarray | None]:
     """Adapts to the inputs of a domain's `in` split, and scores both of its splits.
 
-    There are no scores if it declines, since the model's own stand.
+    Last come the logits of that split. If it declines there are none, since the model's own stand.
     """
     x, splits = job.loader.examples.x, {env: job.splits[env]}
     # The loader holds prepared inputs, except for pixels.
@@ -80,9 +81,9 @@ def adapted_scores(
     ]
     outcome = adapting.adapt_at_cut(model, parts[0][adapting.sample(model, len(parts[0]))], request)
     if outcome.declined:
-        return outcome, {}
-    logits = (adapting.logits_from_cut(outcome.model, part) for part in parts)
-    return outcome, job.scores(logits, [env])
+        return outcome, {}, None
+    logits = [adapting.logits_from_cut(outcome.model, part) for part in parts]
+    return outcome, job.scores(logits, [env]), logits[0]
 
 
 def _adapted(study: Path, builder: JobBuilder, run: Run) -> Derived:
@@ -95,9 +96,11 @@ def _adapted(study: Path, builder: JobBuilder, run: Run) -> Derived:
     model = model.with_spec(class_shares=today.class_shares)  # format 1 has none
     record = dict(chosen.record)
     declined: dict[str, str] = {}
+    logits: dict[int, np.ndarray] = {}
     for env in run.test_envs:
         request = adapting.Request(method.derived, source=dataset.domains[env])
-        outcome, scores = adapted_scores(model, job, env, request)
+        outcome, scores, found = adapted_scores(model, job, env, request)
+        logits |= {} if found is None else {env: found}
         record |= scores
         declined |= {dataset.domains[env]: outcome.declined} if outcome.declined else {}
     facts: dict[str, Any] = {
@@ -106,10 +109,15 @@ def _adapted(study: Path, builder: JobBuilder, run: Run) -> Derived:
         "declined": declined,
     }
     facts |= {"validation": chosen.validation, "baseline": chosen.result.outcome["baseline"]}
+    facts |= facts_of_tests(builder, run, job, logits)
+    if before := chosen.result.outcome.get("subgroups"):
+        facts["subgroups"] = before | facts["subgroups"]
     return Derived(record, facts, outcome.model if len(run.test_envs) == 1 else None)
 
 
 def _baseline(study: Path, builder: JobBuilder, run: Run) -> Derived:
+    from sklearn.utils.class_weight import compute_sample_weight
+
     (job, model_spec), dataset = builder.job(run), builder.spec.datasets[run.dataset]
     x, y = job.loader.examples.x, job.loader.examples.y
 
@@ -118,14 +126,21 @@ def _baseline(study: Path, builder: JobBuilder, run: Run) -> Derived:
         return np.reshape(found, (len(rows), x[0].size))
 
     rows, name = np.concatenate(builder.training_rows(run)), builder.spec.method(run).derived
-    balanced = job.settings.balance == "classes"
+    by = {"classes": y, "groups": job.subgroups}.get(job.settings.balance)
+    weights = None if by is None else compute_sample_weight("balanced", by[rows])
     fitted = baselines.FITTED[job.target.task]
-    outputs = fitted(str(name), inputs(rows), y[rows], len(job.target.names), balanced, run.trial)
-    scores = job.scores(map(outputs, map(inputs, scored_parts(job.splits))))
+    outputs = fitted(str(name), inputs(rows), y[rows], len(job.target.names), weights, run.trial)
+    said = [outputs(inputs(part)) for part in scored_parts(job.splits)]
+    scores, facts = (
+        job.scores(said),
+        facts_of_tests(builder, run, job, of_in_splits(said, job.splits)),
+    )
     args = {"dataset": dataset.record_name, "test_envs": list(run.test_envs)}
     record = scores | {"step": 0, "hparams": {}, "args": args | {"trial_seed": run.trial}}
     validation = selection.mean_score(record, run.train_envs(dataset), "out", job.metric)
-    return Derived(record, {"validation": validation or 0.0, "baseline": job.trivial_scores(rows)})
+    return Derived(
+        record, facts | {"validation": validation or 0.0, "baseline": job.trivial_scores(rows)}
+    )
 
 
 def _chosen(study: Path, spec: StudySpec, run: Run) -> Chosen | None:

@@ -18,7 +18,7 @@ from datjax.data.options import DataOptions
 from datjax.data.preprocessing import ArrayPreprocessing, Preprocessing, fit_preprocessing
 from datjax.data.sampling import make_sampler
 from datjax.data.sources import Source, find_source
-from datjax.data.splits import Split, split_domain
+from datjax.data.splits import Split, split_domains
 from datjax.data.targets import Quantities, Target
 from datjax.errors import UserError
 from datjax.inference.adapting import movable
@@ -28,6 +28,7 @@ from datjax.progress import counting
 from datjax.settings import declared, fill, seed_hash
 from datjax.study.execution.machine import Machine
 from datjax.study.execution.precision import resolved
+from datjax.study.execution.rows import run_splits
 from datjax.study.planning.spaces import DataSettings
 from datjax.study.spec import Run, StudySpec
 from datjax.timing import phase
@@ -122,19 +123,12 @@ class JobBuilder:
         return labels if all(isinstance(one, bool | int | float | str) for one in labels) else None
 
     def splits(self, run: Run) -> dict[int, Split]:
-        """With a validation domain nothing is held back, and `out` is a sample of what is seen."""
-        data, holdout = self.data(run), self.values(run)["holdout"]
-
-        def split(env: int) -> Split:
-            split = split_domain(data, env, holdout, run.trial)
-            if not run.val_envs:
-                return split
-            whole = np.concatenate([split.out_rows, split.in_rows])
-            return Split(whole, whole if env in run.val_envs + run.test_envs else split.out_rows)
-
-        key = data, holdout, run.trial, run.val_envs, run.test_envs
+        given = data, _, _ = self.data(run), self.values(run)["holdout"], run.trial
+        plain = self._remember("plain splits", given, lambda: split_domains(*given))
+        roles = run.val_envs, run.test_envs, run.idle, run.apart
+        official = bool(self.options(run).split)
         return self._remember(
-            "splits", key, lambda: {e: split(e) for e in range(len(data.domains))}
+            "splits", (given, roles), lambda: run_splits(data, plain, run, official)
         )
 
     def training_rows(self, run: Run) -> list[np.ndarray]:
@@ -203,8 +197,13 @@ class JobBuilder:
             model_spec = model_spec.model_copy(update={"feature_scaling": scaling})
         inputs = model_spec.feature_scaling or model_spec.preprocessing
         hp, settings = model_spec.hparams(), fill(RunSettings, model_spec.settings)
-        seed, balanced = self.seed(run), settings.balance == "classes"
-        sampler = make_sampler(rows, data.y, hp.batch_size, seed, balanced)
+        by = data.subgroups if settings.balance == "groups" else data.y
+        balanced = settings.balance in ("classes", "groups")
+        sampler = dataclasses.replace(
+            make_sampler(rows, np.asarray(by), hp.batch_size, self.seed(run), balanced),
+            per_step=model_spec.domains_per_step,
+            pooled=settings.balance == "rows",
+        )
         if data.classes:
             shares = tuple(sampler.class_shares(data.y, len(data.classes)).tolist())
             model_spec = model_spec.model_copy(update={"class_shares": shares})
@@ -231,6 +230,7 @@ class JobBuilder:
             },
             swad_envs=run.val_envs or run.train_envs(self.spec.datasets[run.dataset]),
             target=target,
+            subgroups=data.subgroups,
             optimiser=find_optimiser(settings, self.plugins),
             metric=self.spec.datasets[run.dataset].metric,
             pretrained=None if settings.frozen else pretrained(model_spec),

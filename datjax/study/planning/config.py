@@ -35,6 +35,13 @@ def _one_or_more(value: Any) -> Any:
     return names[0] if len(names := _names(value)) == 1 else names
 
 
+def _assignments(value: Any) -> list[str]:
+    """`{train = [0, 1], test = 2}` or `"train=0,train=1,test=2"`, as a list of such parts."""
+    if isinstance(value, Mapping):
+        return [f"{role}={one}" for role, values in value.items() for one in _names(values)]
+    return value.split(",") if isinstance(value, str) else value
+
+
 def _algorithm(value: Any) -> Any:
     if isinstance(value, str | Algorithm):
         return value
@@ -151,6 +158,10 @@ class Config(Layer, frozen=True):
     variant: dict[str, Variant] = {}
     test_domain: Names | None = None
     train_domain: Names | None = None
+    val_domain: Names | None = None
+    pool: bool | None = None
+    folds: Annotated[int, Field(ge=2)] | None = None
+    domain_order: Names | None = None
     metric: Annotated[str, _one_of(METRICS, "metric")] | None = None
     draws: Annotated[int, Field(ge=1, le=10_000)] | None = None
     strategy: Annotated[Strategy, _one_of(get_args(Strategy), "strategy")] | None = None
@@ -168,6 +179,11 @@ class Config(Layer, frozen=True):
     ignore: Names | None = None
     group: Text | None = None
     path_column: Text | None = None
+    path_template: str | None = None
+    period: str | None = None
+    split: Text | None = None
+    split_roles: Annotated[tuple[str, ...], BeforeValidator(_assignments)] | None = None
+    subgroup: Text | None = None
     categorical: Names | None = None
     negative: Names | None = None
     encoding: str | None = None
@@ -266,5 +282,6 @@ def overlaid(configs: list[Config]) -> Config:
     }
     said["variant"] = {label: v for config in configs for label, v in config.variant.items()}
     if list(map(plain, configs[-1].test_domain or ())) == ["none"] and not configs[-1].train_domain:
-        said.pop("train_domain", None)
+        for name in ("train_domain", "folds", "domain_order"):
+            said.pop(name, None)
     return Config.model_construct(**said)

@@ -26,7 +26,7 @@ class Winner(NamedTuple):
 
 def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Winner:
     """The method and values with the best mean score, of those tried on every held-out domain."""
-    runs = [run for run in study.spec.runs if run.kind == "held-out" and run.test_envs]
+    runs = [run for run in study.spec.runs if run.is_estimate]
     if not runs:
         raise UserError(
             f"{study.folder} holds no domain out, so it has no score to choose by. --from needs a "
@@ -97,6 +97,7 @@ def final_config(study: StoredStudy, result: Result, objects: Sequence[Object] =
     # These two rules need a test domain. The oracle's checkpoint is the last.
     rule = {"oracle": "last", "leave-one-out": "training-domain"}.get(rule, rule)  # type: ignore[assignment]
     table = rerun_config(study, result, rule)
+    table = {key: value for key, value in table.items() if key not in ("pool", "train_domain")}
     table["test_domain"] = table["set"]["run_seed"] = "none"
     held = {code.stored: code.value for code in objects}
     settings = ((table["set"], key) for key in CODE_SETTINGS & table["set"].keys())

@@ -213,7 +213,7 @@ def _study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
     yield from _changes("", *(spec.model_dump(include={"seed", "strategy"}) for spec in (old, new)))
     for name in (name for name in new.datasets if name in old.datasets):
         before, after = old.datasets[name], new.datasets[name]
-        facts = {"domains", "metric"}
+        facts = {"domains", "metric", "val_domains"}
         if after.fingerprint:  # the data have been read
             facts |= {"classes", "targets", "counts", "fingerprint"}
         if before.fine_fingerprint and before.fingerprint == after.fingerprint:

@@ -14,7 +14,7 @@ from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.sources import BENCHMARKS, Source, find_source, memory_source
 from datjax.errors import UserError, choose, plain
 from datjax.files import FORMAT, user_path
-from datjax.metrics import METRICS, RECORDED, TaskName, metrics_of
+from datjax.metrics import METRICS, RECORDED, WORST_GROUP, TaskName, metrics_of
 from datjax.models import MODELS
 from datjax.plugins import Code, Object, is_code, read_plugin
 from datjax.settings import Range, Value, declared
@@ -22,7 +22,7 @@ from datjax.study.planning import spaces
 from datjax.study.planning.config import Config, Layer, overlaid, parse, read_config, read_presets
 from datjax.study.planning.derived import derived, with_adapted
 from datjax.study.planning.objects import Objects
-from datjax.study.planning.roles import roles
+from datjax.study.planning.roles import roles, validation_domains
 from datjax.study.selection import pair_runs
 from datjax.study.spec import Dataset, Method, Rule, Run, StudySpec
 from datjax.terms import option
@@ -223,12 +223,14 @@ def _method(source: Source, algorithm: str | Code, space: spaces.Space, exact: b
 
 
 def _dataset(source: Source, config: Config, reading: dict[str, Any], rule: Rule | None) -> Dataset:
+    validation = validation_domains(source, config)
     return Dataset(
         record_name=source.record_name,
         seed_name=None if source.benchmark else "data",  # a file's name must change no result
         location=source.location,
         domains=source.domains,
-        rule=rule or ("ood-validation" if source.validation_domain else "training-domain"),
+        rule=rule or ("ood-validation" if validation else "training-domain"),
+        val_domains=tuple(source.domains[env] for env in validation if config.val_domain),
         metric=_metric(source, config),
         options={key: list(v) if isinstance(v, tuple) else v for key, v in reading.items()},
         benchmark=source.benchmark,
@@ -241,6 +243,8 @@ def _metric(source: Source, config: Config) -> str:
     task: TaskName = "regression" if source.regression else "classification"
     if config.task not in (None, task):
         raise UserError(f"{source.name} is a benchmark of classes. Leave out --task.")
+    if config.metric == WORST_GROUP and not config.subgroup:
+        raise UserError(f"The metric {WORST_GROUP} needs --subgroup COLUMN.")
     if config.metric and (needed := METRICS[config.metric].task) != task:
         raise UserError(
             f"The metric {config.metric} needs {option('task', needed)}. For a {task}, choose "
@@ -253,7 +257,11 @@ def _runs(
     config: Config, source: Source, dataset: Dataset, methods: Mapping[str, Method]
 ) -> list[Run]:
     """Early trials and draws come first, so that a study in progress already has a whole table."""
-    parts = roles(source, dataset.rule, config.test_domain, config.train_domain)
+    parts = roles(source, dataset.rule, config)
+    for part in parts if config.group else ():  # a lone held-out domain stays as released
+        part["apart"] = part["kind"] in ("pooled", "forward") or bool(
+            part["val_envs"] or config.split
+        )
     draws = config.draws or 1
     if dataset.rule == "last" and draws > 1:
         log.warning("The rule last chooses nothing, so only the first of %d draws runs.", draws)

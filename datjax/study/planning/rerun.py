@@ -20,7 +20,7 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
         return locate_stored(name, result.folder.parent.resolve())
 
     domains = {"test_domain": [dataset.domains[env] for env in run.test_envs]}
-    if run.kind == "single-source":
+    if run.kind != "held-out":
         domains["train_domain"] = [dataset.domains[env] for env in run.train_envs(dataset)]
     config = {
         "data": dataset.location,
@@ -29,6 +29,8 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
         **dataset.options,
         "algorithm": located(study.spec.method(run).algorithm),
         **{key: names or "none" for key, names in domains.items()},
+        "pool": run.kind in ("pooled", "forward") or None,
+        "val_domain": list(dataset.val_domains) or None,
         "select": rule or dataset.rule,
         "metric": dataset.metric,
         "seed": run.trial,

@@ -1,43 +1,166 @@
-"""Which domains a run trains on, validates on and is tested on."""
+"""Which domains a run trains on, validates on and is tested on.
 
-from collections.abc import Sequence
-from typing import Any
+A protocol only lists its `Roles`. All that follows, from the rows to the report, reads those.
+"""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from datjax.data.sources import Source
 from datjax.errors import UserError, choose, plain
-from datjax.study.spec import Rule
-from datjax.terms import option
+from datjax.phrases import some
+from datjax.study.planning.config import Config
+from datjax.study.spec import Kind, Rule
+from datjax.terms import option, spoken
+
+log = logging.getLogger(__name__)
+MANY = 20  # domains, above which holding out each alone takes long
 
 
-def roles(
-    source: Source, rule: Rule, test: Sequence[str] | None, train: Sequence[str] | None
-) -> list[dict[str, Any]]:
+class Roles(NamedTuple):
+    kind: Kind
+    train: Sequence[int]
+    test: Sequence[int]
+
+
+class Domains(NamedTuple):
+    source: Source
+    config: Config
+    val: tuple[int, ...]
+
+    @property
+    def free(self) -> list[int]:
+        return self.without(())
+
+    def without(self, taken: Sequence[int]) -> list[int]:
+        return sorted(set(range(len(self.source.domains))) - {*self.val, *taken})
+
+    def named(self, names: Sequence[str] | None, each: Sequence[int], kind: str) -> list[int]:
+        envs = _named(self.source, names or ["each"], each, kind)
+        if clash := [self.source.domains[env] for env in envs if env in self.val]:
+            raise UserError(
+                f"{clash[0]} is the validation domain of {self.source.name}, not a {kind}."
+            )
+        return envs
+
+    def tested(self, each: Sequence[int]) -> list[int]:
+        """By default, those that the data fix, or else `each`."""
+        fixed = [self.source.domains.index(name) for name in self.source.test_domains or ()]
+        return self.named(self.config.test_domain, fixed or each, "test domain")
+
+    def trained(self, each: Sequence[int]) -> list[int]:
+        return self.named(self.config.train_domain, each, "training domain")
+
+
+def validation_domains(source: Source, config: Config) -> tuple[int, ...]:
+    names = config.val_domain or filter(None, [source.validation_domain])
+    return tuple(sorted(_named(source, list(names), (), "validation domain")))
+
+
+def roles(source: Source, rule: Rule, config: Config) -> list[dict[str, Any]]:
     """The fields of `Run` for each way of holding domains out."""
-    domains = source.domains
-    val_envs = (domains.index(source.validation_domain),) if source.validation_domain else ()
-    free = [env for env in range(len(domains)) if env not in val_envs]
-    fixed = [domains.index(name) for name in source.test_domains or ()]
-    if train:
-        tested = _named(source, test or ["each"], fixed, "test domain")
-        sources = _named(source, train, [e for e in free if e not in tested], "training domain")
-        found = [_single_source(env, free, tested, val_envs) for env in sources]
-    else:
-        tested = _named(source, test or ["each"], fixed or free, "test domain")
-        found = [{"test_envs": (env,), "val_envs": val_envs} for env in tested]
-        found = found or [{"test_envs": (), "val_envs": val_envs}]
+    domains = Domains(source, config, validation_domains(source, config))
+    is_forward = list(map(plain, config.test_domain or ())) == ["next"]
+    asked = {
+        _forward: is_forward and "next" not in map(plain, source.domains),
+        _folds: config.folds,
+        _pooled: config.pool,
+    }
+    protocol, *others = [one for one, said in asked.items() if said] or [_one_at_a_time]
+    if others:
+        raise UserError(f"Choose one of --pool, --folds and {option('test_domain', 'next')}.")
+    if config.domain_order and protocol is not _forward:
+        raise UserError(f"--domain-order is for {option('test_domain', 'next')}.")
+    found = list(protocol(domains))
+    if protocol is _forward and rule == "leave-one-out":
+        found = [role for role in found if len(role.train) > 1] or found
     if not found:
         raise UserError("Name a domain to train on, or leave out --train-domain.")
     for role in found:
-        _check(source, rule, role)
-    return found
+        _check(domains, rule, role)
+    return [
+        {"kind": kind, "test_envs": tuple(test), "val_envs": domains.val}
+        | {"idle": tuple(domains.without([*train, *test]))}
+        for kind, train, test in found
+    ]
 
 
-def _single_source(
-    env: int, free: Sequence[int], tested: Sequence[int], val_envs: tuple[int, ...]
-) -> dict[str, Any]:
-    test_envs = tuple(other for other in tested or free if other != env)
-    idle = tuple(other for other in free if other != env and other not in test_envs)
-    return {"kind": "single-source", "test_envs": test_envs, "val_envs": val_envs, "idle": idle}
+def _one_at_a_time(domains: Domains) -> Iterator[Roles]:
+    if domains.config.train_domain:
+        tested = domains.tested(())
+        for env in domains.trained(domains.without(tested)):
+            yield Roles("single-source", [env], [e for e in tested or domains.free if e != env])
+        return
+    tested = domains.tested(domains.free)
+    if len(tested) > MANY:
+        advice = (
+            f"Holding out each of {len(tested)} domains takes as many runs. With "
+            f"{option('folds', 5)}, five runs test them all; and the setting domains_per_step=8 "
+            "keeps a step quick."
+        )
+        log.warning("%s", spoken(advice))
+    for test in [[env] for env in tested] or [[]]:
+        yield Roles("held-out", domains.without(test), test)
+
+
+def _pooled(domains: Domains) -> Iterator[Roles]:
+    """Either set is by default all that the other leaves."""
+    config = domains.config
+    if not (config.train_domain or config.test_domain or domains.source.test_domains):
+        raise UserError("--pool needs the domains of --train-domain, --test-domain or both.")
+    if config.train_domain:
+        train = domains.trained(domains.without(domains.tested(())))
+        test = domains.tested(domains.without(train))
+    else:
+        train = domains.without(test := domains.tested(domains.free))
+    if both := [domains.source.domains[env] for env in test if env in train]:
+        raise UserError(f"{some(both)} cannot be in both --train-domain and --test-domain.")
+    yield Roles("pooled", sorted(train), sorted(test))
+
+
+def _folds(domains: Domains) -> Iterator[Roles]:
+    """The domains are dealt in turn, so every trial has the same folds."""
+    tested, count = sorted(domains.tested(domains.free)), domains.config.folds or 0
+    if domains.config.train_domain or count > len(tested):
+        raise UserError(
+            f"--folds deals the {len(tested)} test domains into at most as many sets, and trains "
+            "on all the others. Lower it, and leave out --train-domain."
+        )
+    for test in (tested[first::count] for first in range(count)):
+        yield Roles("pooled", domains.without(test), test)
+
+
+def _forward(domains: Domains) -> Iterator[Roles]:
+    """The tests begin after any domains that are named for training or validation."""
+    order = _in_order(domains.source, domains.config.domain_order)
+    earlier = [order[0], *domains.val, *domains.trained(())]
+    if not set(earlier) <= set(order):
+        raise UserError("--domain-order must name the training and validation domains too.")
+    places = range(1 + max(map(order.index, earlier)), len(order))
+    pasts = ([env for env in order[:place] if env not in domains.val] for place in places)
+    found = [Roles("forward", past, [order[p]]) for past, p in zip(pasts, places, strict=True)]
+    if not any(role.train for role in found):
+        raise UserError(f"{domains.source.name} has no later domain to test on.")
+    yield from (role for role in found if role.train)
+
+
+def _in_order(source: Source, given: Sequence[str] | None) -> list[int]:
+    """Names that differ only in their numbers are in the order of those: batch2, then batch10."""
+    if given:
+        return _named(source, given, (), "domain")
+    parts = [re.split(r"(\d+)", name) for name in source.domains]
+    if all(re.fullmatch(r"[-+]?[\d.]+", name) and name.count(".") < 2 for name in source.domains):
+        return list(range(len(parts)))  # numbers, which are in order already
+    keys = [[int(p) if i % 2 else p.casefold() for i, p in enumerate(one)] for one in parts]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    alike = len({tuple(key[::2]) for key in keys}) == 1
+    if not (alike and all(len(one) == 3 or len(one[1]) == 4 for one in parts)):
+        names = some([source.domains[env] for env in order], 8)
+        advice = "If that is not their order in time, give --domain-order, or for dates --period."
+        log.warning("The domains are taken in the order %s. %s", names, spoken(advice))
+    return order
 
 
 def _named(source: Source, names: Sequence[str], each: Sequence[int], kind: str) -> list[int]:
@@ -48,8 +171,6 @@ def _named(source: Source, names: Sequence[str], each: Sequence[int], kind: str)
             envs += _named(source, name.split(","), each, kind)
             continue
         name = name if name in source.domains else choose(name, _choices(source), kind)
-        if name == source.validation_domain:
-            raise UserError(f"{name} is the validation domain of {source.name}, not a {kind}.")
         if name in source.domains:
             envs.append(source.domains.index(name))
         elif name == "each":
@@ -64,18 +185,17 @@ def _choices(source: Source) -> list[str]:
     return [*source.domains, *(word for word in ("each", "none") if word not in taken)]
 
 
-def _check(source: Source, rule: Rule, role: dict[str, Any]) -> None:
-    others = role["test_envs"] + role["val_envs"] + role.get("idle", ())
-    training = len(source.domains) - len(others)
-    if training < 1 or (role.get("kind") and not role["test_envs"]):
+def _check(domains: Domains, rule: Rule, role: Roles) -> None:
+    source = domains.source
+    if not role.train or (role.kind == "single-source" and not role.test):
         raise UserError(
-            f"{source.name} has too few domains to hold one out: {', '.join(source.domains)}. "
+            f"{source.name} has too few domains to hold one out: {some(source.domains, 20)}. "
             f"Add a domain, or pass {option('test_domain', 'none')}."
         )
     needs = {
-        "leave-one-out": (training > 1 and role["test_envs"], "a test and two training domains"),
-        "oracle": (role["test_envs"], "a test domain"),
-        "ood-validation": (role["val_envs"], f"a validation domain, which {source.name} lacks"),
+        "leave-one-out": (len(role.train) > 1 and role.test, "a test and two training domains"),
+        "oracle": (role.test, "a test domain"),
+        "ood-validation": (domains.val, f"a validation domain, which {source.name} lacks"),
     }
     met, need = needs.get(rule, (True, ""))
     if not met:

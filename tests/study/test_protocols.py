@@ -1,0 +1,334 @@
+"""Sets of domains, official splits, the future, subgroups and many domains."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from datjax import UserError, fit, run
+from datjax.algorithms import ALGORITHMS, Algorithm, HParams, init_state
+from datjax.api.request import read_request
+from datjax.data.sampling import make_sampler
+from datjax.data.tabular.cells import code
+from datjax.data.tabular.partitions import by_period
+from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.machine import Machine
+from tests.algorithms import toy
+from tests.layouts import write_image
+from tests.studies import records
+
+slow = pytest.mark.slow
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+COLUMNS = {"label": "y", "domain": "site", "ignore": ["part", "person", "sex"]}
+SMALL = {"algorithm": "erm", "steps": 30, "width": 8, "lr": 0.03, "eval_every": 15}
+PROTOCOLS = {
+    "sets": {"pool": True, "train_domain": "s1,s2", "test_domain": "s5,s10"},
+    "validated": {"val_domain": "s2", "test_domain": "s5"},
+    "folds": {"folds": 2, "val_domain": "s1"},
+    "next": {"test_domain": "next"},
+    "next, left out": {"test_domain": "next", "select": "leave-one-out"},
+    "official": {"split": "part"},
+    "official, no val": {
+        "split": "part",
+        "split_roles": {"train": ["train", "val"], "test": "test"},
+    },
+}
+
+
+def visits(rows=600, seed=0, sites=("s1", "s2", "s3", "s5", "s10")):
+    """People, sites and parts all cross each other."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame({"x": random.normal(size=rows), "site": np.resize(sites, rows)})
+    frame["sex"] = random.choice(["f", "m"], rows, p=[0.3, 0.7])
+    frame["y"] = (frame.x + random.normal(0, 0.7, rows) > (frame.sex == "f")).astype(int)
+    frame["part"] = random.choice(["train", "val", "test"], rows, p=[0.6, 0.15, 0.25])
+    return frame.assign(person=random.integers(rows // 2, size=rows))
+
+
+def planned(data, **asked):
+    plan = read_request({"data": data, **asked}).plan
+    return plan.spec, JobBuilder(plan.spec, plan.plugins, Machine(devices=1), plan.sources)
+
+
+def roles(**asked):
+    spec, _ = planned(visits(), **COLUMNS, algorithm="erm", **asked)
+    (dataset,) = spec.datasets.values()
+    parts = ((one.train_envs(dataset), one.val_envs, one.test_envs) for one in spec.runs)
+    return [[{dataset.domains[env] for env in envs} for envs in part] for part in parts]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_no_test_row_or_its_group_reaches_training_scaling_or_selection(protocol, seed):
+    frame = visits(seed=seed)
+    frame["x"] += 3 * (frame.site == "s10") + 2 * (frame.part == "test")
+    asked = COLUMNS | PROTOCOLS[protocol] | {"group": "person", "seed": seed, "algorithm": "erm"}
+    spec, builder = planned(frame, **asked)
+    (dataset,), time = spec.datasets.values(), frame.site.str[1:].astype(int)
+    for one in spec.runs:
+        job, model = builder.job(one)
+        trained = np.unique(job.sampler.batches(range(200)))
+        judges = one.val_envs or one.train_envs(dataset)
+        choosing = np.concatenate([job.splits[env].out_rows for env in judges])
+        tested = frame.site.isin([dataset.domains[env] for env in one.test_envs])
+        tested = frame.part == "test" if "split" in asked else tested
+        sides = [set(frame.person[rows]) for rows in (trained, choosing, tested)]
+        assert all(sides) and sum(map(len, sides)) == len(set().union(*sides))
+        scored = np.concatenate([job.splits[env].in_rows for env in one.test_envs])
+        assert tested[scored].all() and ("split" not in asked or len(scored) == tested.sum())
+        x = frame.x[trained]
+        assert model.preprocessing.columns[0].mean == pytest.approx(
+            x.clip(*x.quantile([0.01, 0.99])).mean(), abs=1e-5
+        )
+        if protocol.startswith("next"):
+            assert time[[*trained, *choosing]].max() < time[tested].max()
+
+
+def test_each_protocol_gives_its_roles():
+    assert roles(pool=True, train_domain="s1,s2") == [[{"s1", "s2"}, set(), {"s3", "s5", "s10"}]]
+    assert roles(pool=True, test_domain="s1", val_domain="s2,s3") == [
+        [{"s5", "s10"}, {"s2", "s3"}, {"s1"}]
+    ]
+    assert roles(test_domain="next", train_domain="s3") == [
+        [{"s1", "s2", "s3"}, set(), {"s5"}],
+        [{"s1", "s2", "s3", "s5"}, set(), {"s10"}],
+    ]
+    assert roles(test_domain="next", domain_order="s5,s1") == [[{"s5"}, set(), {"s1"}]]
+    first, second = roles(folds=2)
+    assert first[0] == second[2] and second[0] == first[2] and len(first[0] | first[2]) == 5
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"pool": True, "train_domain": "s1,s2", "test_domain": "s2"}, "s2 cannot be in both"),
+        ({"pool": True, "folds": 2}, "Choose one of"),
+        ({"folds": 6}, "5 test domains"),
+        ({"val_domain": "s1", "test_domain": "s1"}, "is the validation domain"),
+        ({"test_domain": "next", "val_domain": "s10"}, "no later domain"),
+        ({"split": "sex"}, "its values are: f, m"),
+        ({"split": "part", "split_roles": "train=trian"}, "Did you mean 'train'"),
+        ({"metric": "worst-group"}, "needs subgroup="),
+        ({"balance": "groups"}, "needs subgroup="),
+        ({"balance": "rows", "algorithm": "groupdro"}, "as many rows of each domain"),
+        ({"domains_per_step": 1, "algorithm": "coral"}, "at least 2"),
+        ({"test_domain": "next", "group": "sex", "select": "last", "holdout": 0}, "Every group of"),
+    ],
+)
+def test_what_cannot_work_is_refused(asked, message):
+    with pytest.raises(UserError, match=message):
+        run(visits(), **COLUMNS | SMALL | asked)
+
+
+@pytest.mark.parametrize(
+    ("dates", "period", "expected"),
+    [
+        (
+            ["2024-11-30 08:00:00", "2024/2/1", "20231231"],
+            "quarter",
+            ["2024-Q4", "2024-Q1", "2023-Q4"],
+        ),
+        (["01.02.2024", "03.04.2024"], "month", ["2024-02", "2024-04"]),
+        (["1/2/2024", "1/13/2024"], "month", ["2024-01", "2024-01"]),
+        (["1/2/2024", "2023"], "year", ["2024", "2023"]),
+        (["1/2/2024", "3/4/2024"], "month", "tells the day from the month"),
+        (["2024-13-01"], "month", "must hold dates"),
+    ],
+)
+def test_dates_become_periods_unless_they_are_ambiguous(dates, period, expected):
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            by_period(code(dates), period, "t")
+    else:
+        found = by_period(code(dates), period, "t")
+        assert [found.names[i] for i in found.codes] == expected
+
+
+@pytest.mark.parametrize("name", ["camelyon17", "iwildcam", "waterbirds"])
+def test_the_study_files_read_the_published_layouts(name, tmp_path):
+    """The columns and the paths are those that the package wilds 2.0.0 reads."""
+    n = np.arange(60)
+    if name == "camelyon17":
+        frame = pd.DataFrame(
+            {"patient": "004", "node": 4, "x_coord": n, "y_coord": 7, "tumor": n % 2}
+        )
+        frame = frame.assign(slide=0, center=n % 5, split=n // 50)
+        files = [f"patches/patient_004_node_4/patch_patient_004_node_4_x_{i}_y_7.png" for i in n]
+        expected = {"0": 10, "3": 10, "4": 10, "val": 12, "test": 12}
+    elif name == "iwildcam":
+        parts = np.repeat(["train", "val", "test", "id_val", "id_test"], 12)
+        frame = pd.DataFrame({"split": parts, "location_remapped": n // 6, "y": n % 2})
+        frame["filename"] = [f"{i}.jpg" for i in n]
+        files, expected = "train/" + frame.filename, {"0": 6, "1": 6, "val": 12, "test": 12}
+    else:
+        files = [f"001.Albatross/{i}.jpg" for i in n]
+        frame = pd.DataFrame(
+            {"img_filename": files, "y": n % 2, "split": n // 20, "place": n // 2 % 2}
+        )
+        frame["place_filename"] = "/o/ocean/1.jpg"
+        expected = dict.fromkeys(["0/0", "0/1", "1/0", "1/1"], 5) | {"val": 20, "test": 20}
+    for file in files:
+        write_image(tmp_path / file)
+    frame.to_csv(tmp_path / "metadata.csv", index=name == "camelyon17")
+    asked = {"file": EXPERIMENTS / f"wilds/{name}.toml", "image_size": 8, "cache_dir": tmp_path}
+    spec, builder = planned(tmp_path / "metadata.csv", **asked)
+    data = builder.data(spec.runs[0])
+    assert dict(zip(data.domains, np.bincount(data.domain), strict=True)) == expected
+    assert {(one.val_envs, one.test_envs) for one in spec.runs} == {
+        ((len(expected) - 2,), (len(expected) - 1,))
+    }
+
+
+def test_each_balance_and_a_sample_of_domains_draw_as_they_say():
+    frame = pd.concat(
+        [visits(900, sites=["big"]), visits(300, 1, ["a", "b", "c"])], ignore_index=True
+    )
+
+    def drawn(**settings):
+        spec, builder = planned(
+            frame, **COLUMNS, algorithm="erm", subgroup="sex", test_domain="c", **settings
+        )
+        sampler = builder.job(spec.runs[0])[0].sampler
+        return sampler, frame.iloc[sampler.batches(range(300)).ravel()]
+
+    assert_allclose((drawn()[1].site == "big").mean(), 1 / 3)
+    assert_allclose((drawn(balance="rows")[1].site == "big").mean(), 9 / 11, atol=0.01)
+    assert_allclose(
+        drawn(balance="groups")[1].value_counts(["sex", "y"], normalize=True), 0.25, atol=0.01
+    )
+    sampler, rows = drawn(domains_per_step=2)
+    domains = sampler.domains(range(300))
+    assert_array_equal(
+        rows.site.to_numpy().reshape(300, -1, 2)[:, 5], np.array(["a", "b", "big"])[domains]
+    )
+    assert_allclose(np.bincount(domains.ravel()) / 600, 1 / 3, atol=0.04)
+    assert (domains[:, 0] != domains[:, 1]).all() and rows.index.nunique() > 850
+    assert make_sampler([np.arange(3)], np.zeros(3, int), 2, 0, False).domains([0]) is None
+
+
+@slow
+@pytest.mark.parametrize("name", ["fish", "mldg", "andmask", "groupdro", "dat", "ensemble-uat"])
+def test_domains_in_a_loop_equal_domains_written_out(name, monkeypatch):
+    hp = toy.settings(name, order="sequential" if name == "dat" else "joint")
+    state, given = toy.start(name, toy.LIVE_TASK, hp), toy.examples(toy.LIVE_TASK, 8)
+    found = []
+    for unrolled in (8, 0):
+        monkeypatch.setattr("datjax.algorithms.in_turn.UNROLLED", unrolled)
+        step = toy.quick_jit(lambda *given: toy.step.__wrapped__(name, toy.LIVE_TASK, *given))
+        found.append(jax.tree.leaves(step(hp, state, *given)))
+    for written, looped in zip(*found, strict=True):
+        assert_allclose(written, looped, atol=1e-5)
+
+
+@slow
+def test_subgroup_scores_are_those_that_pandas_counts(tmp_path, datjax):
+    frame = visits(1200)
+    frame.to_csv(file := tmp_path / "t.csv", index=False)
+    asked = COLUMNS | SMALL | {"split": "part", "subgroup": "sex", "metric": "worst-group"}
+    study = run(
+        file,
+        **asked,
+        balance="groups",
+        baselines="linear",
+        adapt="none,infomax",
+        out=tmp_path / "s",
+    )
+    test, model = frame[frame.part == "test"], study.model("erm")
+    counted = 100 * (model.predict(test).astype(int) == test.y).groupby([test.sex, test.y]).mean()
+    cells = study.scores().query("test_domain == 'test'").set_index("algorithm")
+    assert cells["mean"]["erm"] == pytest.approx(counted.min())
+    assert [one["accuracy"] for one in cells.subgroups["erm"].values()] == pytest.approx(
+        list(counted)
+    )
+    for label in ("linear", "erm+infomax"):
+        assert min(one["accuracy"] for one in cells.subgroups[label].values()) == pytest.approx(
+            cells["mean"][label]
+        )
+    assert set(cells.rows) == {len(test)} and "f, 1" in study.report()
+    assert (
+        model.history.attrs["step"]
+        == model.history.step[model.history.val_out_worst_group.idxmax()]
+    )
+    test.drop(columns="site").to_csv(file := tmp_path / "test.csv", index=False)
+    scored = datjax("score", study.folder, file, "--algorithm", "erm", "--format", "json").out
+    assert json.loads(scored)["scores"][0]["worst-group"] == pytest.approx(counted.min())
+
+
+@slow
+def test_going_forward_is_searched_resumed_adapted_rerun_and_made_final(tmp_path, datjax):
+    frame = visits().assign(
+        site=lambda f: pd.to_datetime("2020-01-15") + pd.to_timedelta(f.index % 4 * 92, "D")
+    )
+    frame.to_csv(file := tmp_path / "t.csv", index=False)
+    asked = (
+        COLUMNS
+        | SMALL
+        | {
+            "period": "quarter",
+            "test_domain": "next",
+            "adapt": "none,infomax",
+            "out": tmp_path / "s",
+        }
+    )
+    asked |= {"algorithm": "coral"}
+    run(file, **asked)
+    study = run(file, **asked, draws=2)
+    assert list(study.scores().query("algorithm == 'coral'").test_domain) == [
+        "2020-Q3",
+        "2020-Q4",
+        "average",
+    ]
+    assert len(study.plot().axes[0].lines[0].get_ydata()) == 2
+    datjax(
+        "report", study.folder, "--settings", tmp_path / "chosen", "--figures", tmp_path / "figures"
+    )
+    settings = min((tmp_path / "chosen").glob("*_coral_*.toml"))
+    (again,) = records(run(settings, out=tmp_path / "again").folder).values()
+    assert [r["loss"] for r in again] in [
+        [r["loss"] for r in one] for one in records(study.folder).values()
+    ]
+    final = run(from_=study, test_domain="none")
+    assert final.runs().train_domains[0].count("2020") == 4
+
+
+@slow
+def test_many_small_domains_are_folded_and_told(tmp_path, caplog):
+    frame = visits(700, sites=[f"d{n}" for n in range(30)])
+    frame.loc[:2, "site"] = "one", "two", "two"
+    frame.loc[frame.site.isin(["d1", "d2", "d3", "d4"]), "y"] = 0
+    study = run(frame, **COLUMNS | SMALL | {"algorithm": "dat"}, folds=2, domains_per_step=4)
+    assert caplog.text.count("no row of") == 1
+    *cells, average = json.loads(study.report("json"))["cells"]
+    means, by_name = [cell["mean"] for cell in cells], {cell["test_domain"]: cell for cell in cells}
+    assert len(cells) == 32 and (by_name["one"]["rows"], by_name["two"]["rows"]) == (1, 1)
+    assert "fewer than 20 rows" in by_name["two"]["warnings"][-1]
+    assert average["tenth_percentile"] == pytest.approx(np.percentile(means, 10))
+    assert "average 10th percentile worst" in " ".join(study.report().split())
+    assert study.report("html").count("<img") == 2
+    model = study.model(test_domain="d7")
+    assert len(model.deltas) == 16 and "d7" not in model.deltas
+
+
+@slow
+def test_sampling_all_domains_is_plain_dat_and_undeclared_state_refuses_it():
+    frame, small = visits(), SMALL | {"algorithm": "dat"}
+    data = frame[["x"]], frame.y, frame.site
+    plain, sampled = (fit(*data, **small, **more) for more in ({}, {"domains_per_step": 5}))
+    assert_array_equal(plain.logits(frame), sampled.logits(frame))
+
+    def init(task, hp, key):
+        return init_state(task, hp, key).replace(extra=jax.numpy.zeros(task.num_domains))
+
+    def step(task, hp, state, batch, draws):
+        return ALGORITHMS["erm"].step(task, hp, state.replace(extra=state.extra + 1), batch)
+
+    counting = Algorithm(HParams, step, init, deltas=lambda task, hp, extra: extra[:, None])
+    options = SMALL | {"domains_per_step": 2, "select": "last"}
+    with pytest.raises(UserError, match="by_domain"):
+        fit(*data, **options | {"algorithm": counting})
+    counts = fit(*data, **options | {"algorithm": counting._replace(by_domain=True)}).deltas
+    assert sum(counts.values()) == 2 * 30 and min(counts.values()) > 5
