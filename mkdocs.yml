@@ -18,6 +18,7 @@ nav:
       - Benchmarks and images: docs/data.md
   - Training:
       - Studies: docs/studies.md
+      - Splits: docs/protocols.md
       - Reports: docs/reports.md
       - Algorithms: docs/algorithms.md
       - Models: docs/models.md

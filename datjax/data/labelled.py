@@ -84,6 +84,8 @@ class Reader(NamedTuple):
         (path,) = existing([location])
         if options.negative and len(self.classes) != 2:
             raise UserError(f"--negative needs a model of two classes, not {len(self.classes)}.")
+        if options.subgroup and self.targets:
+            raise UserError("--subgroup is about classes, so it does not apply to a regression.")
         reader = self._replace(roles=self.roles | roles_in(vars(options)))
         images = isinstance(self.form, ImagePreprocessing)
         is_table = sheets.is_table(path) and not path.is_dir()
@@ -136,7 +138,8 @@ class Reader(NamedTuple):
         why = "for --label" if options.label else "of labels, as in training. Name it with --label"
         labels = label_columns(sheet, label, bool(self.targets), why)
         domains = _present(sheet, roles.get("domain"), options.domain, "for --domain")
-        if "domain" in roles and not domains:
+        has_column, domains = bool(domains), [name for name in domains if name not in labels]
+        if "domain" in roles and not has_column:
             self.warn(f"{sheet.origin} has no column {roles['domain']!r}, so it is one domain.")
         values = read_targets(sheet, labels, options) if self.targets else None
         keep = has_values(sheet, labels, values) & has_values(sheet, domains)

@@ -29,6 +29,7 @@ class Opened(NamedTuple):
     classes: tuple[str, ...]
     counts: tuple[int, ...]
     load: Callable[[], DomainData]  # images are decoded only then
+    has_groups: bool
     of_arrays: bool = False
 
 
@@ -88,9 +89,9 @@ def _listed(listing: Listing, labels: Labels | None, options: DataOptions) -> Op
     tally = Counter(example.domain for example in listing.examples)
     counts = tuple(tally[domain] for domain in listing.domains)
     load = partial(manifests.load_manifest, listing, labels, options)
-    return Opened("images", listing.domains, listing.classes, counts, load)
+    return Opened("images", listing.domains, listing.classes, counts, load, bool(options.group))
 
 
 def _loaded(kind: Kind, data: DomainData) -> Opened:
     counts = tuple(np.bincount(data.domain).tolist())
-    return Opened(kind, data.domains, data.classes, counts, lambda: data)
+    return Opened(kind, data.domains, data.classes, counts, lambda: data, data.groups is not None)

@@ -13,7 +13,7 @@ from datjax.data.benchmarks.folder_sets import FolderSet
 from datjax.data.domains import DomainData
 from datjax.data.memory import open_memory, original_labels
 from datjax.data.options import DEFAULTS, DataOptions
-from datjax.data.own import Opened, open_data
+from datjax.data.own import Kind, Opened, open_data
 from datjax.data.tabular.partitions import TEST, VAL
 from datjax.data.tabular.quantities import Doubt, doubt_about
 from datjax.data.tabular.sheets import uncompressed
@@ -21,7 +21,6 @@ from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
 
 Shift = Literal["correlation", "diversity"]
-Kind = Literal["digits", "images", "table", "arrays"]
 OWN = "a folder of images, a table, a manifest or an .npz file"
 IN_MEMORY = "<memory>"  # the location of data that no other process can find
 
@@ -42,10 +41,11 @@ class Source:
     shift: Shift | None = None
     counts: tuple[int, ...] | None = None  # of examples in each domain, as published or listed
     download: Callable[[Path], Path] | None = None  # from the data folder to the set's own
-    kind: Kind = "images"
+    kind: Kind | Literal["digits"] = "images"
     by_trial: bool = False  # whether each trial generates other examples
     origin: str | None = None  # of a user's own data: an absolute path, tfds:NAME or IN_MEMORY
     of_arrays: bool = False  # whose images keep their size
+    has_groups: bool = False
     regression: bool = False
     doubt: Doubt | None = None  # that its labels are classes
     # From the classes' names to the values that they stand for, where the data have such
@@ -304,6 +304,7 @@ def _own_source(
         kind=opened.kind,
         origin=location,
         of_arrays=opened.of_arrays,
+        has_groups=opened.has_groups,
         regression=options.is_regression,
         validation_domain=VAL if options.split and VAL in opened.domains else None,
         test_domains=(TEST,) if options.split else None,

@@ -15,22 +15,27 @@ class Split(NamedTuple):
     out_rows: np.ndarray
 
 
-def split_domains(data: DomainData, holdout: float, trial: int) -> list[Split]:
-    """DomainBed's, except that groups stay whole and that all but a lone row hold one out."""
+def split_domains(data: DomainData, holdout: float, trial: int, needed: bool = True) -> list[Split]:
+    """DomainBed's, except that groups stay whole and that all but a lone row hold one out.
+
+    Unless the split is `needed`, a domain whose groups allow none stays whole.
+    """
     if not 0 <= holdout < 1:
         raise UserError(f"The holdout must be at least 0 and less than 1, not {holdout}.")
     held = None if data.groups is None else _held_out_groups(data, holdout, trial)[data.groups]
-    return [_split(data, domain, holdout, trial, held) for domain in range(len(data.domains))]
+    return [
+        _split(data, domain, holdout, trial, held, needed) for domain in range(len(data.domains))
+    ]
 
 
 def _split(
-    data: DomainData, domain: int, holdout: float, trial: int, held: np.ndarray | None
+    data: DomainData, domain: int, holdout: float, trial: int, held: np.ndarray | None, needed: bool
 ) -> Split:
     rows = _shuffled(data.rows(domain), domain, trial)
     if holdout == 0 or len(rows) == 1:
         return Split(rows, rows[:0])
     out = np.arange(len(rows)) < _quota(len(rows), holdout) if held is None else held[rows]
-    if out.all() or not out.any():
+    if needed and (out.all() or not out.any()):
         raise UserError(
             f"Domain {data.domains[domain]!r} cannot be split into training and validation rows: "
             f"it has {_size(data, rows)}. Remove it, or merge it with another domain."

@@ -236,6 +236,10 @@ def _board(
 
     places = {place: result.run for result in results for place in _places(result.run, dataset)}
     places = dict(sorted(places.items()))
+    if kind == "forward":  # an algorithm that needs two training domains begins later
+        firsts = {r.run.method: r.run for r in sorted(results, key=lambda r: len(r.run.idle))}
+        latest = min(len(run.idle) for run in firsts.values())
+        places = {place: run for place, run in places.items() if len(run.idle) <= latest}
     titles = _titles(places, dataset)
     candidates = defaultdict(list)
     for result in sorted(results, key=lambda result: (result.run.trial, result.run.draw)):

@@ -69,7 +69,7 @@ def _differences(one: Dataset, other: Dataset) -> list[str]:
     """DomainBed's records say nothing of some of these."""
     facts = (dataset.model_dump(include=SAME_DATA) for dataset in (one, other))
     (ours, theirs), words = facts, {"fingerprint": "content"}
-    return [
+    return ["validation domains"] * (one.val_domains != other.val_domains) + [
         words.get(key, key)
         for key in ours
         if ours[key] and theirs[key] and ours[key] != theirs[key]

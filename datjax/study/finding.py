@@ -54,7 +54,10 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
 
     study = read_study(path)
     runs = (run for run in study.spec.runs if run.kind != "pair" and _has_model(study.spec, run))
-    places = {place: _marks(study.spec, place) for place in dict.fromkeys(map(search_of, runs))}
+    by_marks: dict[tuple[str, ...], Run] = {}
+    for place in dict.fromkeys(map(search_of, runs)):  # two protocols may give the same roles
+        by_marks.setdefault(tuple(_marks(study.spec, place).values()), place)
+    places = {place: _marks(study.spec, place) for place in by_marks.values()}
     for name, value in wanted._asdict().items():
         if value is not None:
             choices = list(dict.fromkeys(marks[name] for marks in places.values()))

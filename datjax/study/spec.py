@@ -50,6 +50,7 @@ class Dataset(Frozen, frozen=True):
     shift: str | None = None
     notes: tuple[str, ...] = ()
     val_domains: tuple[str, ...] = ()  # that the user named
+    folds: int | None = None
 
 
 class Method(Frozen, frozen=True):
@@ -130,6 +131,7 @@ class Run(Frozen, frozen=True):
         role |= {"pooled": "pooled-test", "forward": "forward-test"}
         held_out = role[self.kind] + ("+".join(map(str, self.test_envs)) or "-none")
         held_out += "-without" + "+".join(map(str, self.idle)) if self.idle else ""
+        held_out += "-apart" * (self.apart and self.kind == "pair")
         held_out = slug(held_out) if len(held_out) > 60 else held_out
         parts = slug(self.dataset), slug(self.method), held_out
         return "_".join([*parts, f"draw{self.draw}", f"trial{self.trial}"])

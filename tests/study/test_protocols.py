@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from datjax import UserError, fit, run
+from datjax import Study, UserError, fit, run
 from datjax.algorithms import ALGORITHMS, Algorithm, HParams, init_state
 from datjax.api.request import read_request
 from datjax.data.sampling import make_sampler
@@ -88,6 +88,44 @@ def test_no_test_row_or_its_group_reaches_training_scaling_or_selection(protocol
             assert time[[*trained, *choosing]].max() < time[tested].max()
 
 
+def test_groups_beside_arrays_are_kept_apart_and_a_validation_domain_may_be_one_group():
+    frame = visits()
+    groups = frame.person.where(frame.site != "s1", -1)
+    data = frame[["x"]].to_numpy(), frame.y, frame.site, groups
+    spec, builder = planned(data, algorithm="erm", folds=2, val_domain="s1")
+    for one in spec.runs:
+        tested = np.isin(builder.data(one).domain, one.test_envs)
+        assert set(groups[np.concatenate(builder.training_rows(one))]).isdisjoint(groups[tested])
+
+
+def test_an_order_that_may_not_be_that_of_time_is_told(caplog):
+    planned(visits(), **COLUMNS, test_domain="next")
+    assert "in the order" not in caplog.text
+    planned(visits(sites=["11.2023", "12.2023", "01.2024"]), **COLUMNS, test_domain="next")
+    assert "in the order 01.2024, 11.2023" in caplog.text
+
+
+@slow
+def test_protocols_and_algorithms_join_a_study(tmp_path):
+    frame = visits(sites=["s1", "s2", "s3"])
+    asked = COLUMNS | SMALL | {"out": tmp_path / "s", "devices": 1}
+    run(frame, **asked, test_domain="next")
+    study = run(frame, **asked | {"algorithm": ["erm", "coral"]}, test_domain="next")
+    scores = study.scores()
+    assert list(scores.test_domain) == ["s3", "average"] * 2 and scores["mean"].notna().all()
+    assert (
+        run(from_=study, test_domain="none", algorithm="coral", dry_run=True).runs().algorithm[0]
+        == "coral"
+    )
+    assert run(frame, **asked, test_domain="s3").model("erm", "s3").history.step.max() == 29
+    run(frame, **asked, folds=2)
+    with pytest.raises(UserError, match="folds was 2"):
+        run(frame, **asked, folds=3)
+    run(frame, **asked | {"out": tmp_path / "v"}, val_domain="s1", test_domain="s3")
+    with pytest.raises(UserError, match="validation domains"):
+        Study(tmp_path / "s", tmp_path / "v")
+
+
 def test_each_protocol_gives_its_roles():
     assert roles(pool=True, train_domain="s1,s2") == [[{"s1", "s2"}, set(), {"s3", "s5", "s10"}]]
     assert roles(pool=True, test_domain="s1", val_domain="s2,s3") == [
@@ -110,6 +148,9 @@ def test_each_protocol_gives_its_roles():
         ({"folds": 6}, "5 test domains"),
         ({"val_domain": "s1", "test_domain": "s1"}, "is the validation domain"),
         ({"test_domain": "next", "val_domain": "s10"}, "no later domain"),
+        ({"split": "part", "test_domain": "s1"}, "decides which rows"),
+        ({"split": "part", "val_domain": "s1"}, "decides which rows"),
+        ({"val_domain": "none"}, "takes the names of domains"),
         ({"split": "sex"}, "its values are: f, m"),
         ({"split": "part", "split_roles": "train=trian"}, "Did you mean 'train'"),
         ({"metric": "worst-group"}, "needs subgroup="),

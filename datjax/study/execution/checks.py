@@ -69,19 +69,17 @@ def checked(plan: Plan, builder: JobBuilder) -> StudySpec:
 
 def _without_early_tests(spec: StudySpec, builder: JobBuilder) -> tuple[StudySpec, list[str]]:
     """Going forward, the first test has one training domain, which some algorithms cannot use."""
-    early = [
-        run
-        for run in spec.runs
-        if run.kind == "forward" and len(run.train_envs(spec.datasets[run.dataset])) == 1
-    ]
-    for run in {run.method: run for run in early}.values():
+    if not any(run.kind == "forward" for run in spec.runs):
+        return spec, []
+    lone = [run for run in spec.runs if len(run.train_envs(spec.datasets[run.dataset])) == 1]
+    early = {(run.dataset, run.idle) for run in lone}  # which a test shares with its pair runs
+    for run in {run.method: run for run in lone}.values():
         try:
             model_spec = builder.model_spec(run)
             builder.algorithm(run).check(trained_part(model_spec), model_spec.hparams())
         except UserError:
-            dropped = set(early)
-            if later := tuple(one for one in spec.runs if one not in dropped):
-                note = f"{run.method} needs two training domains, so the tests begin one later."
+            if later := tuple(one for one in spec.runs if (one.dataset, one.idle) not in early):
+                note = f"{run.method} cannot train on one domain, so the tests begin one later."
                 return spec.model_copy(update={"runs": later}), [note]
     return spec, []
 

@@ -123,7 +123,8 @@ class JobBuilder:
         return labels if all(isinstance(one, bool | int | float | str) for one in labels) else None
 
     def splits(self, run: Run) -> dict[int, Split]:
-        given = data, _, _ = self.data(run), self.values(run)["holdout"], run.trial
+        data = self.data(run)
+        given = data, self.values(run)["holdout"], run.trial, not run.val_envs
         plain = self._remember("plain splits", given, lambda: split_domains(*given))
         roles = run.val_envs, run.test_envs, run.idle, run.apart
         official = bool(self.options(run).split)

@@ -44,7 +44,13 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
 
     # Draw 0 is the same in every trial, so its trials are pooled. Other draws differ by trial.
     candidates: dict[str, list[Chosen]] = defaultdict(list)
-    eligible, domains = set(runs), {run.test_envs for run in runs}
+    tests = [
+        {run.test_envs for run in runs if run.method == label} for label in {r.method for r in runs}
+    ]
+    # Going forward, an algorithm that needs two training domains begins later.
+    is_forward = all(run.kind == "forward" for run in runs)
+    domains = set.intersection(*tests) if is_forward else set.union(*tests)
+    eligible = {run for run in runs if run.test_envs in domains}
     for chosen in (chosen for chosen in best_checkpoints(study) if chosen.result.run in eligible):
         candidates[json.dumps([chosen.result.run.method, chosen.result.hparams])].append(chosen)
     whole = [

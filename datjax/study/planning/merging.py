@@ -171,8 +171,9 @@ def _merged(folder: Path, asked: StudySpec, redo: Collection[str]) -> StudySpec:
     _refuse(folder, [*_study_differences(old, asked), *raced])
     # The saved models were chosen by the first rule, so that one stays.
     datasets = old.datasets | {
-        name: dataset.model_copy(update={"rule": old.datasets.get(name, dataset).rule})
+        name: dataset.model_copy(update={"rule": was.rule, "folds": was.folds or dataset.folds})
         for name, dataset in asked.datasets.items()
+        for was in [old.datasets.get(name, dataset)]
     }
     changed = {
         "format": FORMAT,
@@ -214,6 +215,8 @@ def _study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
     for name in (name for name in new.datasets if name in old.datasets):
         before, after = old.datasets[name], new.datasets[name]
         facts = {"domains", "metric", "val_domains"}
+        if before.folds and after.folds:
+            facts |= {"folds"}
         if after.fingerprint:  # the data have been read
             facts |= {"classes", "targets", "counts", "fingerprint"}
         if before.fine_fingerprint and before.fingerprint == after.fingerprint:

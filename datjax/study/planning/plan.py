@@ -230,6 +230,7 @@ def _dataset(source: Source, config: Config, reading: dict[str, Any], rule: Rule
         location=source.location,
         domains=source.domains,
         rule=rule or ("ood-validation" if validation else "training-domain"),
+        folds=config.folds,
         val_domains=tuple(source.domains[env] for env in validation if config.val_domain),
         metric=_metric(source, config),
         options={key: list(v) if isinstance(v, tuple) else v for key, v in reading.items()},
@@ -258,10 +259,6 @@ def _runs(
 ) -> list[Run]:
     """Early trials and draws come first, so that a study in progress already has a whole table."""
     parts = roles(source, dataset.rule, config)
-    for part in parts if config.group else ():  # a lone held-out domain stays as released
-        part["apart"] = part["kind"] in ("pooled", "forward") or bool(
-            part["val_envs"] or config.split
-        )
     draws = config.draws or 1
     if dataset.rule == "last" and draws > 1:
         log.warning("The rule last chooses nothing, so only the first of %d draws runs.", draws)

@@ -56,7 +56,10 @@ class Domains(NamedTuple):
 
 def validation_domains(source: Source, config: Config) -> tuple[int, ...]:
     names = config.val_domain or filter(None, [source.validation_domain])
-    return tuple(sorted(_named(source, list(names), (), "validation domain")))
+    envs = tuple(sorted(_named(source, list(names), (), "validation domain")))
+    if config.val_domain and not envs:
+        raise UserError("--val-domain takes the names of domains. Leave it out to have none.")
+    return envs
 
 
 def roles(source: Source, rule: Rule, config: Config) -> list[dict[str, Any]]:
@@ -74,6 +77,8 @@ def roles(source: Source, rule: Rule, config: Config) -> list[dict[str, Any]]:
     if config.domain_order and protocol is not _forward:
         raise UserError(f"--domain-order is for {option('test_domain', 'next')}.")
     found = list(protocol(domains))
+    if config.split:
+        _check_official(domains, found)
     if protocol is _forward and rule == "leave-one-out":
         found = [role for role in found if len(role.train) > 1] or found
     if not found:
@@ -83,6 +88,11 @@ def roles(source: Source, rule: Rule, config: Config) -> list[dict[str, Any]]:
     return [
         {"kind": kind, "test_envs": tuple(test), "val_envs": domains.val}
         | {"idle": tuple(domains.without([*train, *test]))}
+        # Domains that are held out alone keep the rows that they had in the first release.
+        | {
+            "apart": source.has_groups
+            and bool(protocol is not _one_at_a_time or domains.val or config.split)
+        }
         for kind, train, test in found
     ]
 
@@ -151,8 +161,8 @@ def _in_order(source: Source, given: Sequence[str] | None) -> list[int]:
     if given:
         return _named(source, given, (), "domain")
     parts = [re.split(r"(\d+)", name) for name in source.domains]
-    if all(re.fullmatch(r"[-+]?[\d.]+", name) and name.count(".") < 2 for name in source.domains):
-        return list(range(len(parts)))  # numbers, which are in order already
+    if all(re.fullmatch(r"[-+]?\d+", name) for name in source.domains):
+        return list(range(len(parts)))  # whole numbers, which are in order already
     keys = [[int(p) if i % 2 else p.casefold() for i, p in enumerate(one)] for one in parts]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     alike = len({tuple(key[::2]) for key in keys}) == 1
@@ -183,6 +193,19 @@ def _named(source: Source, names: Sequence[str], each: Sequence[int], kind: str)
 def _choices(source: Source) -> list[str]:
     taken = set(map(plain, source.domains))
     return [*source.domains, *(word for word in ("each", "none") if word not in taken)]
+
+
+def _check_official(domains: Domains, found: Sequence[Roles]) -> None:
+    """Its `val` and `test` may hold rows of any domain, so no other can stand in for them."""
+    source = domains.source
+    tested = {source.domains[env] for role in found for env in role.test}
+    if tested - {*(source.test_domains or ())} or (
+        domains.config.val_domain and source.validation_domain
+    ):
+        raise UserError(
+            "--split decides which rows validate and test. Leave out --test-domain and "
+            "--val-domain, or else --split."
+        )
 
 
 def _check(domains: Domains, rule: Rule, role: Roles) -> None:
