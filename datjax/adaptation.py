@@ -32,7 +32,7 @@ FEWEST_ROWS, ROWS_A_CLASS = 50, 10
 MOST_ENTROPY = 0.45  # of the predictions, over that of the classes' shares
 MOST_ERROR = 0.1  # these three are shares of `_room`
 MOST_GAP_AFTER = 0.22
-LEAST_CHANGE = 0.5
+LEAST_CHANGE = 0.3
 SPREADS = 0.75, 1.33  # of a regression's predictions, over that in training
 PULL = 1 / 3  # of `prior`'s estimate towards the training shares
 
