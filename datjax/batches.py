@@ -158,7 +158,7 @@ class Layout(NamedTuple):
         """The even and the odd examples of each domain, not counting the padding."""
         if self.is_even:
             return [(self, values[:, first::2]) for first in (0, 1)]
-        weights = self.example_weights("float32")
+        weights = self.example_weights(values.dtype)
         counts = (weights != 0).astype(jnp.int32)
         if self.domains is None:
             rank = counts.cumsum(axis=1)

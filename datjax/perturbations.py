@@ -184,7 +184,7 @@ def check_norm(norm: str) -> None:
 def _rescaled(tree: Deltas, batch_dims: int) -> tuple[Array, Deltas, Array]:
     """Each entry's peak magnitude, the entry divided by it, and the norm of that (1 at 0)."""
     leaves = jax.tree.leaves(tree)
-    if any(leaf.ndim <= batch_dims for leaf in leaves):
+    if all(leaf.ndim <= batch_dims for leaf in leaves):
         raise ValueError(
             f"Shapes {[leaf.shape for leaf in leaves]} leave no axis for the ball after "
             f"batch_dims={batch_dims}. For a single perturbation pass batch_dims=0."

@@ -64,11 +64,7 @@ def test_targets_are_read_as_other_numbers_are(tmp_path):
     data = loaded(file, label="price, EUR")
     assert (data.targets, data.y.tolist()) == (("price, EUR",), [[1234], [2000]])
     assert "Dropped 1 row (4)" in data.notes[0]
-    assert loaded(file, label="days,X", ignore=("price, EUR",)).y.tolist() == [
-        [1, 1.5],
-        [2, 2],
-        [3, 3],
-    ]
+    assert loaded(file, label="days,X").y.tolist() == [[1, 1.5], [2, 2], [3, 3]]
     with pytest.raises(UserError, match="Several columns in --label need"):
         loaded(file, label="days,x", task=None)
     file.write_text("site,x,price\na,1,12\nb,2,cheap\n")

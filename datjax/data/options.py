@@ -8,7 +8,6 @@ from pathlib import Path
 from datjax.data.cache import default_cache_dir, default_data_dir
 from datjax.errors import UserError, choose
 from datjax.files import user_path
-from datjax.metrics import RECORDED
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
 COLUMNS = (
@@ -23,6 +22,7 @@ COLUMNS = (
     "period",
     "path_template",
 )
+TASKS = "classification", "regression"
 PERIODS = "year", "quarter", "month"
 FIELD = re.compile(
     r"\{([^{}:]+)(?::0(\d)d?)?\}"
@@ -78,7 +78,7 @@ class DataOptions:
                 f"{self.separator!r}."
             )
         if self.task:
-            object.__setattr__(self, "task", choose(self.task, RECORDED, "task"))
+            object.__setattr__(self, "task", choose(self.task, TASKS, "task"))
         if self.period:
             object.__setattr__(self, "period", choose(self.period, PERIODS, "period"))
         if self.is_regression and (self.negative or self.subgroup):

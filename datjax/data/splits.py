@@ -6,7 +6,6 @@ import numpy as np
 
 from datjax.data.domains import DomainData
 from datjax.errors import UserError
-from datjax.phrases import counted
 from datjax.settings import seed_hash
 
 
@@ -73,7 +72,5 @@ def _held_out_groups(data: DomainData, holdout: float, trial: int) -> np.ndarray
 
 
 def _size(data: DomainData, rows: np.ndarray) -> str:
-    if data.groups is None:
-        return counted(len(rows), "row")
-    count = len(np.unique(data.groups[rows]))
+    count = len(np.unique(np.asarray(data.groups)[rows]))
     return "1 group" if count == 1 else f"{count:,} groups, which other domains put on one side"

@@ -126,5 +126,5 @@ def _reliability(scored: Scored) -> Table:
         )
         for one in bins(scored.y, scored.logits)
     ]
-    caption = "by the probability of the predicted class (%) · --plot FILE draws it"
+    caption = "by the probability of the predicted class (%)"
     return Table("Reliability", caption, ["bin", "rows", *shares], lines)

@@ -19,7 +19,11 @@ from datjax.settings import Range, declared, draw_values
 from tests.algorithms import toy
 from tests.algorithms.toy import LIVE_TASK, TASK, examples, settings, train
 
-pytestmark = pytest.mark.parametrize("name", ALGORITHMS)
+QUICK = {"erm", "irm", "dat", "dann", "coral"}
+pytestmark = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in ALGORITHMS],
+)
 
 COMPARE_DOMAINS = {"vrex", "groupdro", "dann", "cdann", "mmd", "coral", "mldg", "mixup"}
 COMPARE_DOMAINS |= {"fish", "fishr", "andmask", "eqrm"}

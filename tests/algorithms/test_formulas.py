@@ -167,6 +167,7 @@ def test_orders_that_cannot_work_are_refused_or_warned_of():
     assert "live batch norm" in ensemble.check(live, ensemble.hparams())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dat", "uat", "mat", "ensemble-uat"])
 def test_a_tables_delta_stays_on_its_numeric_columns(name):
     task = dataclasses.replace(TASK, input_shape=(12,), bounds=None, numeric=5)

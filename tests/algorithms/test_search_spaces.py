@@ -40,8 +40,6 @@ DANN = {
 
 EXPECTED = {
     "ERM": {},
-    "DSU": STYLE,
-    "MixStyle": STYLE | {"mixstyle_alpha": (0.1, U(0.1, 0.4))},
     "IRM": IRM,
     "VREx": {"vrex_lambda": (10.0, LU(-1, 5)), "vrex_penalty_anneal_iters": ANNEAL},
     "GroupDRO": {"groupdro_eta": (0.01, LU(-3, -1))},
@@ -95,6 +93,8 @@ EXPECTED = {
     "MAT": PIXEL | {"at_delta_num": (8, U(4, 8)), "kat_alpha_step": (1.0, LU(-2, 1))},
     "LDAT": PIXEL
     | {"at_cb_rank": (8, U(4, 8)), "A_lr": (0.1, LU(-2, 1)), "B_lr": (0.1, LU(-2, 1))},
+    "MixStyle": STYLE | {"mixstyle_alpha": (0.1, U(0.1, 0.4))},
+    "DSU": STYLE,
     "ColourDAT": DAT | {"eps": (2.0, LU(0, 0.5)), "alpha": (0.3, LU(-1.5, 0))},
     "EnsembleUAT": DAT,
     "Auto": DAT | {"mmd_gamma": (1.0, LU(-1, 1))},

@@ -19,14 +19,13 @@ def test_the_split_is_domainbeds(groups):
     assert (split.in_rows // 2).tolist() == [8, 1, 4, 5, 0, 9, 6, 7]
 
 
-def test_a_small_domain_has_rows_on_both_sides():
+def test_a_small_domain_has_rows_on_both_sides_and_a_lone_row_trains():
     data = rows_of([0, 0, 1])
     assert list(map(len, split_domains(data, 0.1, 0)[0])) == [1, 1]
     assert list(map(len, split_domains(data, 0, 0)[1])) == [1, 0]
-    with pytest.raises(UserError, match=r"Domain 'b' .* 1 row\."):
-        split_domains(data, 0.2, 0)[1]
+    assert list(map(len, split_domains(data, 0.2, 0)[1])) == [1, 0]
     with pytest.raises(UserError, match="holdout"):
-        split_domains(data, 1, 0)[0]
+        split_domains(data, 1, 0)
 
 
 @pytest.mark.parametrize("trial", range(10))

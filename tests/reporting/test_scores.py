@@ -130,7 +130,7 @@ def test_refuses_what_cannot_be_done(datjax, tmp_path, monkeypatch, arguments, m
 
 
 def test_domainbeds_settings_are_not_offered_for_a_rerun(datjax, tmp_path):
-    assert "report as JSON" in datjax("report", SWEEP, "--settings", tmp_path, status=2).err
+    assert "--format json lists" in datjax("report", SWEEP, "--settings", tmp_path, status=2).err
 
 
 def test_a_report_loads_no_heavy_library():

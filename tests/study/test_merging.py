@@ -30,15 +30,15 @@ def run(datjax, tmp_path):
 
 @pytest.fixture
 def later_release(tmp_path, monkeypatch):
-    """Has the run setting `warmup`, which is 5 in new studies, and another rate and range."""
+    """Has the run setting `patience`, which is 5 in new studies, and another rate and range."""
 
     @dataclasses.dataclass(frozen=True)
     class Later(RunSettings):
-        warmup: int = hparam(0)
+        patience: int = hparam(0)
 
     def install():
         changed = (
-            "\n[on.own]\nset.warmup = 5\ndefault.lr = 0.02\nsearch.lr = { log10 = [-2, -1] }\n"
+            "\n[on.own]\nset.patience = 5\ndefault.lr = 0.02\nsearch.lr = { log10 = [-2, -1] }\n"
         )
         (tmp_path / "defaults.toml").write_text(
             planning.DEFAULTS.read_text("utf-8") + changed, "utf-8"
@@ -63,18 +63,18 @@ def test_a_study_keeps_its_defaults_and_ranges_and_lacks_later_settings(
     assert "keeps what it began with" in run("--draws", 2, algorithm="erm,dat").err
     found = records(tmp_path / "study")
     for lines in found.values():
-        assert lines[0]["hparams"].pop("warmup", 0) == 0
+        assert lines[0]["hparams"].pop("patience", 0) == 0
     assert found == records(tmp_path / "at once")
     run(out="new")
     (new,) = settings(tmp_path / "new").values()
-    assert (new["warmup"], new["lr"]) == (5, 0.02)
+    assert (new["patience"], new["lr"]) == (5, 0.02)
 
 
 def test_only_what_the_user_changes_is_a_change(run, later_release):
     run("--set", "dropout=0.1")
     later_release()
-    assert "0 of 1 runs" in run("--set", "dropout=0.1", "warmup=0").err
-    assert "warmup was 0, and is now 5" in run("--set", "dropout=0.1", "warmup=5", status=2).err
+    assert "0 of 1 runs" in run("--set", "dropout=0.1", "patience=0").err
+    assert "patience was 0, and is now 5" in run("--set", "dropout=0.1", "patience=5", status=2).err
     refused = run(status=2).err
     assert "dropout was 0.1, and is now 0.0" in refused and "lr" not in refused.partition("\n")[2]
 
@@ -90,13 +90,13 @@ Mine = from_penalty(Params, lambda hp, output, y: output.logits.var(), weight="{
 
 
 def test_a_plugin_may_own_a_name_that_runs_gain_later(run, later_release, tmp_path):
-    (tmp_path / "mine.py").write_text(PLUGIN.format(name="warmup"))
+    (tmp_path / "mine.py").write_text(PLUGIN.format(name="patience"))
     mine = f"{tmp_path / 'mine.py'}:Mine"
     run(algorithm=mine)
     later_release()
     run("--trials", 2, algorithm=mine)
-    assert {found["warmup"] for found in settings(tmp_path / "study").values()} == {0.25}
-    assert "warmup" not in package.load(tmp_path / "study", trial=1)._saved.spec.settings
+    assert {found["patience"] for found in settings(tmp_path / "study").values()} == {0.25}
+    assert "patience" not in package.load(tmp_path / "study", trial=1)._saved.spec.settings
 
     (tmp_path / "mine.py").write_text(PLUGIN.format(name="holdout"))
     assert "every run has that one" in run(algorithm=mine, out="other", status=2).err

@@ -27,6 +27,7 @@ def test_a_file_is_written_for_the_chosen_draw_alone(datjax, tmp_path):
         "algorithm": f"{tmp_path}/study/plugins/0/mine.py:MINE",
         "test_domain": ["b"],
         "select": "training-domain",
+        "task": "classification",
         "metric": "accuracy",
         "seed": 4,
         "set": {"lr": 0.1 / 3, "loss_clamp": "none", "run_seed": 8},

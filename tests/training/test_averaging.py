@@ -79,6 +79,7 @@ def test_swad_reports_the_mean_of_its_segments_once():
     assert [record["step"] for record in training.progress.records] == [20]
 
 
+@pytest.mark.slow
 def test_swad_estimates_batch_norm_statistics_for_the_averaged_weights():
     made = job(normed=True, average="swad", steps=300, eval_every=100, lr=0.1, eps=0.0)
     training = train(made)

@@ -76,6 +76,7 @@ def test_the_best_ranked_weights_are_kept_and_ties_go_to_the_earliest():
     assert best.best["deltas"].shape == (2, 4, 4, 3)
 
 
+@pytest.mark.slow
 def test_the_accelerator_path_equals_the_cpu_path():
     settings = {"normed": True, "augment": "domainbed", "average": "ema"}
     single, scanned = train(job(**settings)), train(job(steps_per_call=3, **settings))
@@ -83,6 +84,7 @@ def test_the_accelerator_path_equals_the_cpu_path():
     chex.assert_trees_all_close(to_arrays(scanned.carry), to_arrays(single.carry), atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [4, 6])
 def test_four_devices_equal_one(batch_size):
     one, four = (train(job("irm", n, normed=True, batch_size=batch_size)) for n in (1, 4))
