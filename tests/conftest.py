@@ -1,3 +1,5 @@
+import gc
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -6,6 +8,9 @@ import jax
 import pytest
 
 from datjax.cli import main
+from datjax.training.compiled import _compile
+
+TESTS = itertools.count()
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -25,6 +30,16 @@ def cache_dir(tmp_path_factory):
     path = tmp_path_factory.mktemp("cache")
     os.environ["DATJAX_CACHE_DIR"] = str(path)
     return path
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled kernel is mapped into memory, and Linux allows a process 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if next(TESTS) % 5 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        _compile.cache_clear()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -72,7 +72,8 @@ def number(value: object) -> str:
 def _scores(report: Report, board: Leaderboard) -> Table:
     several, unit, columns = len(board.columns) > 1, board.metric.unit, _shown(board)
     header = [cell.domain for cell in board.rows[0].shown[columns]]
-    header = ["algorithm", *header, *["10th percentile"] * board.is_wide, *["worst"] * several]
+    percentile = f"{90 if board.metric.lower_is_better else 10}th percentile"
+    header = ["algorithm", *header, *[percentile] * board.is_wide, *["worst"] * several]
     rivals = list(zip(*(row.shown[columns] for row in board.rows), strict=True))
 
     def tail(row: Row) -> list[Entry]:

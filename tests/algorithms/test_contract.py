@@ -78,11 +78,13 @@ def test_state_keeps_its_structure_and_metrics_are_scalars(name):
 def test_new_draws_anneals_and_turns_do_not_retrace(name):
     known = declared(ALGORITHMS[name].hparams)
     space = {key: Range(known[key].default, known[key].search) for key in traced_settings(name)}
+    traced_before = toy.TRACES.total()
     train(name, TASK, settings(name), steps=6)
+    traced = toy.TRACES.total()
+    assert traced - traced_before <= (2 if ALGORITHMS[name].refresh else 1)
     for draw in range(3):
         assert_finite(train(name, TASK, settings(name, **draw_values(space, draw, 0)), steps=2))
-    programs = 2 if ALGORITHMS[name].refresh else 1
-    assert toy.TRACES[name, TASK, jax.tree.structure(settings(name))] == programs
+    assert toy.TRACES.total() == traced
 
 
 def test_every_rate_weight_and_schedule_changes_the_update(name):
