@@ -32,8 +32,8 @@ FEWEST_ROWS, ROWS_A_CLASS = 50, 10
 MOST_ENTROPY = 0.45  # of the predictions, over that of the classes' shares
 MOST_ERROR = 0.1  # these three are shares of `_room`
 MOST_GAP_AFTER = 0.22
-LEAST_CHANGE = 0.3
-SPREADS = 0.75, 1.33  # of a regression's predictions, over that in training
+LEAST_CHANGE = 0.45
+SPREADS = 0.7, 1.4  # of a regression's predictions, over that in training
 PULL = 1 / 3  # of `prior`'s estimate towards the training shares
 
 
@@ -177,17 +177,19 @@ def centre_quantities(
 ) -> Adaptation:
     """`centre` for a model of standardised targets, of whose variance it `explained` that share.
 
-    Centring gives the rows the mean target of training. If their predictions then spread as they
-    did there, the rows are at least no narrow part of the targets' range.
+    Centring gives the rows the mean target of training. If their predictions spread as they did
+    there, the rows are at least no narrow part of the targets' range.
     """
     rows, counted = jnp.asarray(x), weights.astype(float)
     gain, shift = standardising(rows, counted, movable)
     found = Adaptation(gain, shift, jnp.zeros(jax.eval_shape(f, rows).shape[1:]), jnp.int32(0))
-    variance = found.apply(f, rows).var(axis=0, where=weights[:, None]).mean()
-    spread = jnp.sqrt(variance / jnp.maximum(explained, 0))
+    before, after = (
+        jnp.sqrt(said.var(axis=0, where=weights[:, None]).mean() / jnp.maximum(explained, 0))
+        for said in (f(rows), found.apply(f, rows))
+    )
     doubts = {
         Verdict.FEW_ROWS: counted.sum() < FEWEST_ROWS,
-        Verdict.OTHER_RANGE: ~((SPREADS[0] <= spread) & (spread <= SPREADS[1])),
+        Verdict.OTHER_RANGE: ~((jnp.minimum(before, after) >= SPREADS[0]) & (after <= SPREADS[1])),
     }
     return _unless(doubts, found, guard)
 

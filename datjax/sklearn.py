@@ -72,8 +72,8 @@ class _DomainEstimator(BaseEstimator):
         return hasattr(self, "model_")
 
     def _inputs(self, x: Any, reset: bool) -> Any:
-        """A frame stays one, with its names and its text."""
-        if (frame := as_frame(x)) is not None:
+        """A frame stays one, with its names and its text. With neither, it is an array."""
+        if (frame := as_frame(x)) is not None and not _is_bare(frame):
             return validate_data(self, frame, reset=reset, skip_check_array=True)
         return validate_data(
             self,
@@ -198,6 +198,11 @@ class DomainRegressor(MultiOutputMixin, RegressorMixin, _DomainEstimator):
 
 def _is_parameter(name: str) -> bool:
     return not (name.startswith("_") or name.endswith("_") or "__" in name)
+
+
+def _is_bare(frame: Any) -> bool:
+    has_names = any(isinstance(name, str) for name in frame.columns)
+    return not has_names and all(dtype.kind in "iuf" for dtype in frame.dtypes)
 
 
 def _holds_text(x: Any) -> bool:

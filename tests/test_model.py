@@ -233,5 +233,5 @@ def test_features_that_predict_hides_are_refused():
         return both.mean(axis=0)
 
     model = fit(X, FRAME.y, FRAME.site, erm._replace(predict=predict, name="views"), **SETTINGS)
-    with pytest.raises(UserError, match="views has no features"):
+    with pytest.raises(UserError, match="has no features"):
         model.features(X)

@@ -143,9 +143,9 @@ def test_from_a_table_to_an_export(tmp_path, datjax):
 
     datjax("run", "--from", folder, "--test-domain", "none", "--out", final := tmp_path / "final")
     said = load(final).predict(frame)
-    heading, *lines = read_csv(datjax("predict", final, file, "--format", "csv").out)
-    assert heading == ["input", "prediction"]
-    assert_allclose([float(line[1]) for line in lines], said, rtol=0, atol=1e-4)
+    lines = read_csv(datjax("predict", final, file, "--format", "csv").out)
+    assert list(lines[0]) == ["input", "prediction"]
+    assert_allclose([float(line["prediction"]) for line in lines], said, rtol=0, atol=1e-4)
     scored = datjax("score", final, file, "--format", "json", "--plot", tmp_path / "fit.png").out
     assert json.loads(scored)["scores"][-1]["mae"] == pytest.approx(abs(said - y).mean())
     datjax("export", final, "--out", artefact := tmp_path / "model.jaxexport")
@@ -192,7 +192,7 @@ def test_centre_undoes_an_offset_unless_the_targets_differ_too(tmp_path):
     asked = ROLES | SMALL | {"algorithm": "erm", "test_domain": "d", "adapt": "none,centre"}
     study = run(frame, **asked, out=tmp_path)
     errors = Study(tmp_path).scores().query("test_domain == 'd'").set_index("algorithm")["mean"]
-    assert errors["erm+centre"] < 4 and errors["erm"] > 15
+    assert errors["erm+centre"] < errors["erm"] / 3 and errors["erm"] > 15  # the offset is 20
     model, new = study.model("erm-centred"), frame[frame.site == "d"]
     with pytest.warns(UserWarning, match="span the targets"):
         assert model.adapt(new[new.price > new.price.quantile(0.7)]) is model

@@ -58,13 +58,16 @@ def assert_kept(found, expected, where=""):
     if isinstance(expected, dict):
         for key in expected.keys() - set(TIMINGS):
             assert_kept(found[key], expected[key], f"{where}/{key}")
+    elif where.endswith("/warnings"):  # a score on few rows has gained one
+        assert [one for one in found if "fewer than 20 rows" not in one] == expected, where
     elif isinstance(expected, list):
         assert len(found) == len(expected), where
         for index, pair in enumerate(zip(found, expected, strict=True)):
             assert_kept(*pair, f"{where}/{index}")
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-6), where
     else:
-        near = pytest.approx(expected, rel=1e-4, abs=1e-6)
-        assert found == (near if isinstance(expected, float) else expected), where
+        assert found == expected, where
 
 
 def stored_records(study):
@@ -150,4 +153,7 @@ def test_a_program_for_the_release_prints_the_same(release, tmp_path):
 
     expected = results(release, tmp_path / "then")
     assert all(line in expected for line in ({"run": [0]}, {"mistake": [2]}, {"refused": [True]}))
+    for record in (record for records in expected[-1].values() for record in records):
+        assert record["hparams"]["precision"] == "auto"
+        record["hparams"]["precision"] = "float32"  # a new study records what that meant
     assert_kept(results(ROOT, tmp_path / "now"), expected)

@@ -53,7 +53,7 @@ def calls(monkeypatch):
 
 
 @slow
-@parametrize_with_checks([DomainClassifier(steps=40), DomainRegressor(steps=40, lr=0.01)])
+@parametrize_with_checks([DomainClassifier(steps=40), DomainRegressor(steps=300)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

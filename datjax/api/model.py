@@ -161,7 +161,8 @@ class Model:
         Args:
             held_out: A `Study`, or its path, whose runs with this model's algorithm and settings
                 each held a domain out. Or else examples of domains that the model has not seen.
-            y, domains: Of those examples, as for `score`.
+            y: Those examples' labels, as for `score`.
+            domains: Likewise their domains.
         """
         if y is not None:
             losses = temperature.losses_by_domain(self._scored(held_out, y, domains))

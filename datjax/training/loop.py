@@ -140,6 +140,9 @@ class Training:
                 self._report()
                 raise
             self._report()
+        # Process 0 cannot evaluate alone later. Weights from before a stop are on every host.
+        if hosts.several() and hosts.from_leader(bool(self.best) and self._best_logits is None):
+            self.best_logits()
 
     def _to_next_evaluation(self, refreshes: set[int]) -> None:
         progress = self.progress

@@ -162,7 +162,7 @@ Unrelated()
 def test_reads_that_orbax_abandons_are_quiet_and_other_faults_are_not(tmp_path):
     (stored,) = Path(__file__).parents[1].glob("format1/study/*/checkpoints")
     folder = shutil.copytree(stored, tmp_path / "checkpoints")
-    for path in folder.glob("1/arrays/ocdbt.process_0/d/*"):
+    for path in folder.glob("1/arrays/**/d/*"):
         path.write_bytes(b"")
     script = [sys.executable, "-c", DAMAGED_FORMAT_1, folder]
     ended = subprocess.run(script, capture_output=True, text=True, check=True)

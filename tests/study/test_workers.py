@@ -86,11 +86,11 @@ def test_by_default_workers_give_the_serial_records_and_compile_each_program_onc
 ):
     study = "--data", write_blobs(tmp_path / "blobs.npz"), "--algorithm", "dat", "--draws", 4
     study += "--strategy", strategy, "--steps", 1500, "--cache-dir", tmp_path / "cache"
-    logged = {"JAX_DEBUG_LOG_MODULES": "jax._src.compiler", "DATJAX_WORKERS": ""}
+    logged = {"JAX_EXPLAIN_CACHE_MISSES": "1", "DATJAX_WORKERS": ""}
     err = start("run", *study, "--out", tmp_path / "workers", **logged).communicate()[1]
     if capacity.cores() > 1:
         assert re.search(r"12 runs to train with \d+ workers", err)
-    misses = re.findall(r"CACHE MISS for '(\S+)' with key '(\S+)'", err)
+    misses = re.findall(r"COMPILATION CACHE MISS for '(\S+)' with key '(\S+)'", err)
     assert {name for name, _ in misses} == {"jit_start", "jit_advance", "jit_predict"}
     assert len(misses) == len(set(misses))
     assert (
