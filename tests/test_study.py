@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import inspect
 import json
 import re
 import shutil
@@ -251,6 +252,7 @@ def test_warnings_name_arguments_in_python_and_flags_in_a_shell(
 
 def test_each_flag_that_a_message_names_is_an_argument_in_python():
     arguments = KEYWORDS | {"figures", "settings", "ddof", "deltas"}
+    arguments |= set(inspect.signature(package.Model.adapt).parameters)
     for file in Path(package.__file__).parent.rglob("*.py"):
         if file.parent.name == "cli" or file.name in ("launch_slurm.py", "terms.py"):
             continue

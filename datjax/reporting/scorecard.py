@@ -113,7 +113,7 @@ def _mistakes(scored: Scored) -> Table:
         for true, said in zip(*order, strict=True)
         if counts[true, said]
     ]
-    caption = "the commonest mistakes; --format json has the matrix" if lines else "no mistakes"
+    caption = "the commonest mistakes; the format json has the matrix" if lines else "no mistakes"
     return Table("Confusion", caption, ["true", "predicted", "rows"], lines)
 
 
