@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
+from datjax.study.planning.final import best_settings
 from datjax.study.records import read_study, write_records
 from tests.shipping import COLUMNS, SMALL, patients, train
 
@@ -29,6 +30,15 @@ def study(trained, tmp_path):
         records = [record | {f"env{env}_in_acc": score} for record in result.records]
         write_records(result.folder / "results.jsonl", records)
     return folder
+
+
+def test_a_draw_that_halving_cut_on_one_domain_counts_with_its_last_score(study):
+    for result in read_study(study).results:
+        if result.run.method == "mtl" or result.run.test_envs == (1 + result.run.draw,):
+            (result.folder / "done").unlink()
+            (result.folder / "stopped.json").write_text('{"status": "pruned"}')
+    result, score, candidates = best_settings(read_study(study))
+    assert (result.run.draw, result.status, score, candidates) == (1, "done", 0.75, 2)
 
 
 def test_the_best_mean_is_retrained_on_all_domains(datjax, study, tmp_path):

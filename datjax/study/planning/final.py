@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from datjax.errors import UserError, choose, plain
@@ -13,7 +13,7 @@ from datjax.study import archives
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.rerun import rerun_config
 from datjax.study.records import Result, StoredStudy
-from datjax.study.selection import Chosen, best_checkpoints
+from datjax.study.selection import Chosen, best_checkpoints, mean_score
 from datjax.study.spec import CODE_SETTINGS
 from datjax.terms import option
 
@@ -51,12 +51,14 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
     is_forward = all(run.kind == "forward" for run in runs)
     domains = set.intersection(*tests) if is_forward else set.union(*tests)
     eligible = {run for run in runs if run.test_envs in domains}
-    for chosen in (chosen for chosen in best_checkpoints(study) if chosen.result.run in eligible):
+    scored = [*best_checkpoints(study), *_cut_short(study)]  # a finished run stands for its draw
+    for chosen in (chosen for chosen in scored if chosen.result.run in eligible):
         candidates[json.dumps([chosen.result.run.method, chosen.result.hparams])].append(chosen)
     whole = [
         (statistics.fmean(scores), found[0].result)
         for found in candidates.values()
         if {chosen.result.run.test_envs for chosen in found} == domains
+        and found[0].result.status == "done"
         and (scores := _domain_means(found))
     ]
     if not whole:
@@ -67,6 +69,14 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
     merit = METRICS[study.spec.datasets[runs[0].dataset].metric].merit
     score, result = max(whole, key=lambda scored: merit(scored[0]))
     return Winner(result, score, len(whole))
+
+
+def _cut_short(study: StoredStudy) -> Iterator[Chosen]:
+    """Halving keeps other draws for each test domain. Where it cut one, its last score counts."""
+    for result in (result for result in study.results if result.status == "pruned"):
+        for last in result.records[-1:]:
+            score = mean_score(last, result.run.test_envs, "in", study.dataset(result).metric)
+            yield Chosen(result, last, 0.0, score)
 
 
 def _domain_means(runs: Sequence[Chosen]) -> list[float]:
