@@ -20,9 +20,11 @@ from tests.algorithms import toy
 from tests.algorithms.toy import LIVE_TASK, TASK, examples, settings, train
 
 QUICK = {"erm", "irm", "dat", "dann", "coral"}
+# The scope keeps an algorithm's tests together, so that they share its compiled steps.
 pytestmark = pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in ALGORITHMS],
+    scope="module",
 )
 
 COMPARE_DOMAINS = {"vrex", "groupdro", "dann", "cdann", "mmd", "coral", "mldg", "mixup"}
