@@ -57,6 +57,7 @@ def check(
     ignore: flags.Ignore = None,
     group: flags.Group = None,
     categorical: flags.Categorical = None,
+    text: flags.FreeText = None,
     negative: flags.Negative = None,
     path_column: flags.PathColumn = None,
     path_template: flags.PathTemplate = None,

@@ -16,7 +16,7 @@ Text = str | None
 Texts = list[str] | None
 Count = int | None
 
-LISTS = ("ignore", "categorical", "negative", "split_roles")
+LISTS = ("ignore", "categorical", "text", "negative", "split_roles")
 
 
 class Format(enum.StrEnum):
@@ -38,8 +38,9 @@ Domain = Annotated[Text, _own("The column that names the domain.", "COLUMN")]
 Ignore = Annotated[Texts, _own("Columns to leave out.", "COLUMNS")]
 Group = Annotated[Text, _own("Rows that share it stay on one side of a split.", "COLUMN")]
 Categorical = Annotated[Texts, _own("Columns whose numbers are codes.", "COLUMNS")]
+FreeText = Annotated[Texts, _own("Columns of free text.", "COLUMNS")]
 Negative = Annotated[Texts, _own("Make the label binary: these against the rest.", "LABELS")]
-PathColumn = Annotated[Text, _own("A manifest's column of image files.", "COLUMN")]
+PathColumn = Annotated[Text, _own("A manifest's column of image or audio files.", "COLUMN")]
 PathTemplate = Annotated[Text, _own("In its place, such as images/{site}/{id}.png.", "TEXT")]
 Period = Annotated[Text, _own("The domain is a date: take it by this.", "year|quarter|month")]
 Split = Annotated[Text, _own("The column that says train, val or test.", "COLUMN")]
@@ -51,7 +52,7 @@ DecimalMark = Annotated[Text, _own("The decimal mark.", ".|,")]
 SkipRows = Annotated[Count, _own("Lines above the header.", "N")]
 Sheet = Annotated[Text, _own("Of a workbook.", "NAME|N")]
 SkipCorrupt = Annotated[
-    bool | None, _own("Leave out images that cannot be read.", None, "--skip-corrupt")
+    bool | None, _own("Leave out files that cannot be read.", None, "--skip-corrupt")
 ]
 CacheDir = Annotated[
     Path | None, flag("This machine", "For decoded images, features and compiled steps.", "DIR")

@@ -25,7 +25,7 @@ def predict(
     location: choosing.Location,
     inputs: Annotated[
         list[str],
-        typer.Argument(metavar="INPUT...", help="Images, folders, manifests, tables or arrays."),
+        typer.Argument(metavar="INPUT...", help="Images, sounds, folders, tables or arrays."),
     ],
     format: Annotated[
         Format, typer.Option(case_sensitive=False, help="CSV and JSON give every probability.")

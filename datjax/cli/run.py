@@ -72,7 +72,9 @@ def run(
     dry_run: Annotated[
         bool, _study("Print the runs and their disk space.", None, "--dry-run")
     ] = False,
-    model: Annotated[Text, _model("A name or FILE.py:NAME.", "NAME")] = None,
+    model: Annotated[
+        Text, _model("A name, hf:OWNER/NAME, a folder, or FILE.py:NAME.", "NAME")
+    ] = None,
     weights: Annotated[
         Text, _model("A safetensors file, a hub repository or none.", "FILE")
     ] = None,
@@ -93,6 +95,7 @@ def run(
     ignore: flags.Ignore = None,
     group: flags.Group = None,
     categorical: flags.Categorical = None,
+    text: flags.FreeText = None,
     negative: flags.Negative = None,
     path_column: flags.PathColumn = None,
     path_template: flags.PathTemplate = None,

@@ -11,7 +11,8 @@ from datjax.data import arrays
 from datjax.data.images import folders, manifests
 from datjax.data.inputs import Warn, existing
 from datjax.data.options import DEFAULTS, DataOptions, spellings
-from datjax.data.preprocessing import ImagePreprocessing, Preprocessing, TablePreprocessing
+from datjax.data.preprocessing import ImagePreprocessing, Preprocessing
+from datjax.data.preprocessing.tables import TablePreprocessing
 from datjax.data.tabular import frames, sheets
 from datjax.data.tabular.cells import Coded, as_texts, categorise, code, key
 from datjax.data.tabular.labels import (

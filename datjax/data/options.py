@@ -17,6 +17,7 @@ COLUMNS = (
     "ignore",
     "path_column",
     "categorical",
+    "text",
     "split",
     "subgroup",
     "period",
@@ -36,6 +37,7 @@ class DataOptions:
     image_size: int = 224  # of image files; digits keep their own size
     skip_corrupt: bool = False
     center_crop: bool = False  # resize to 256/224 of the size, then keep the centre
+    seconds: float | None = None  # to which recordings are cut; by default, as they suggest
     tint: float = 0.05  # the strength of tinted-digits' cue
     grey: bool = False  # the coloured digits without their colour, as a baseline
 
@@ -52,8 +54,10 @@ class DataOptions:
     split_roles: tuple[str, ...] = ()  # which of its values is which, as in train=0
     subgroup: str | None = None  # each of its values is scored, in each class
     categorical: tuple[str, ...] = ()  # columns whose numbers are codes
+    text: tuple[str, ...] = ()  # columns of free text, which are read as one
     negative: tuple[str, ...] = ()  # these labels become class 0, and all others class 1
     missing_flags: bool = False  # an input for each numeric column that says whether it is missing
+    scale: str = "standard"  # or "none", which leaves numbers as they are
 
     # How a table was saved
     encoding: str | None = None  # UTF-8 by default
@@ -106,7 +110,7 @@ class DataOptions:
         lists = map(spellings, (self.label, self.domain, self.split, self.subgroup))
         listed = (name for each in lists for spelling in each for name in spelling)
         fields = (name for name, _ in FIELD.findall(self.path_template or ""))
-        named = [*listed, *fields, self.group, self.path_column, *self.ignore]
+        named = [*listed, *fields, self.group, self.path_column, *self.text, *self.ignore]
         return list(filter(None, named))
 
     @property

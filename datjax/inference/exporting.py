@@ -9,14 +9,8 @@ import numpy as np
 from jax import Array
 
 from datjax import __version__
-from datjax.data.preprocessing import (
-    ArrayPreprocessing,
-    Categorical,
-    ImagePreprocessing,
-    Numeric,
-    Preprocessing,
-    TablePreprocessing,
-)
+from datjax.data.preprocessing import ArrayPreprocessing, ImagePreprocessing, Preprocessing
+from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
 from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
 

@@ -6,12 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datjax.data.preprocessing import (
-    Categorical,
-    ImagePreprocessing,
-    Preprocessing,
-    TablePreprocessing,
-)
+from datjax.data.preprocessing import ImagePreprocessing, Preprocessing
+from datjax.data.preprocessing.tables import Categorical, TablePreprocessing
 
 MOST_ROWS, MOST_IMAGES = 10_000, 256  # of one set of rows, a sample of this size is measured
 NUMBERS_AT_ONCE = 2**20

@@ -62,8 +62,7 @@ class SavedModel:
     @cached_property
     def trained(self) -> Trained:
         task = dataclasses.replace(self.spec.task(), whole_gradient=True)
-        on_pixels = (self.spec.feature_scaling or self.spec.preprocessing).pixels is not None
-        return Trained(self.algorithm.predict, task, on_features=on_pixels)
+        return Trained(self.algorithm.predict, task, on_features=self.spec.adapts_features)
 
     @cached_property
     def weights(self) -> Weights:

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
 from datjax.data.options import DEFAULTS, DataOptions
-from datjax.data.preprocessing import TablePreprocessing
+from datjax.data.preprocessing.tables import TablePreprocessing
 from datjax.errors import UserError, choose
 from datjax.inference.prediction import batch_caveat
 from datjax.inference.saved import SavedModel

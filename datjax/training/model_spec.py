@@ -48,6 +48,11 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
         asked = self.settings.get("domains_per_step")
         return asked if asked and asked < len(self.training_domains) else None
 
+    @property
+    def adapts_features(self) -> bool:
+        """Whether an adaptation acts on the last features, and not on the inputs."""
+        return (self.feature_scaling or self.preprocessing).pixels is not None
+
     def require_classes(self, what: str) -> None:
         if self.quantities:
             raise UserError(f"{what} needs a model of classes, and this one is a regression.")

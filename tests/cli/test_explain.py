@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from datjax.data.domains import IMAGENET
-from datjax.data.preprocessing import Categorical, Numeric, TablePreprocessing
+from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
 from datjax.inference.saved import read_model, write_model
 from datjax.reporting.explanations import delta_part, gradcam_part
 from tests.shipping import SQUARED_MEANS, untrained, write_photos

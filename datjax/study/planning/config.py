@@ -185,6 +185,7 @@ class Config(Layer, frozen=True):
     split_roles: Annotated[tuple[str, ...], BeforeValidator(_assignments)] | None = None
     subgroup: Text | None = None
     categorical: Names | None = None
+    text: Names | None = None
     negative: Names | None = None
     encoding: str | None = None
     separator: str | None = None

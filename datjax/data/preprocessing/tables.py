@@ -1,0 +1,164 @@
+"""From a table's raw row to the network's input."""
+
+import warnings
+from types import ModuleType
+from typing import Any, ClassVar, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from datjax.data import inputs
+from datjax.data.domains import Column, DomainData
+from datjax.data.inputs import Paths, Warn
+from datjax.data.offsets import TAIL, rounded
+from datjax.data.options import DEFAULTS, DataOptions
+from datjax.data.preprocessing.scaling import Stored, along_last_axis, moments, present, standardise
+from datjax.data.tabular import encoding
+from datjax.data.tabular.sheets import Sheet
+
+LARGEST = float(np.finfo(np.float32).max)
+
+
+class Numeric(Stored, frozen=True):
+    """Clipped, then standardised. A missing value becomes the mean."""
+
+    name: str
+    low: float
+    high: float
+    mean: float
+    std: float
+    ever_missing: bool  # in training
+
+    categories: ClassVar[None] = None
+    known: ClassVar[None] = None
+
+
+class Categorical(Stored, frozen=True):
+    """One-hot. A missing value sets no input, and nor does one that training never saw."""
+
+    name: str
+    categories: tuple[str, ...]  # of all domains, so that every test domain has one input shape
+    seen: tuple[bool, ...]
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        """`categories`, with a blank for each that training never saw."""
+        return tuple(name * seen for name, seen in zip(self.categories, self.seen, strict=True))
+
+
+class TablePreprocessing(Stored, frozen=True):
+    """The inputs are the numeric columns, then the categories, then any missing flags."""
+
+    kind: Literal["table"] = "table"
+    columns: tuple[Numeric | Categorical, ...]  # in the order of a raw row
+    missing_flags: bool = False
+    decimal_comma: bool = False  # in the training file, so a lone 1.234 may be a thousand
+    offset: tuple[float, ...] = ()  # a raw row, and so all that is fitted, is the numbers less this
+
+    raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+    bounds: ClassVar[None] = None
+    pixels: ClassVar[None] = None
+
+    @property
+    def raw_shape(self) -> tuple[int, ...]:
+        return (len(self.columns),)
+
+    @property
+    def numeric(self) -> int:
+        return sum(isinstance(column, Numeric) for column in self.columns)
+
+    @property
+    def numeric_names(self) -> list[str]:
+        """Of the first inputs, in their order."""
+        return [column.name for _, column in self._by_name if isinstance(column, Numeric)]
+
+    @property
+    def input_names(self) -> list[str]:
+        categories = [f"{c.name}={one}" for _, c in self._by_name for one in c.categories or ()]
+        flags = [f"{name} is missing" for name in self.numeric_names if self.missing_flags]
+        return [*self.numeric_names, *categories, *flags]
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        categories = sum(len(column.categories or ()) for column in self.columns)
+        return (self.numeric * (2 if self.missing_flags else 1) + categories,)
+
+    def apply(self, raw: ArrayLike, xp: ModuleType = jnp) -> Array:
+        rows = xp.asarray(raw, np.float32)
+        numeric = {i: c for i, c in self._by_name if isinstance(c, Numeric)}
+        low, high, mean, std, ever_missing = (
+            along_last_axis([getattr(column, field) for column in numeric.values()], rows)
+            for field in ("low", "high", "mean", "std", "ever_missing")
+        )
+        numbers = xp.take(rows, np.array(list(numeric), int), axis=-1)
+        missing = xp.isnan(numbers)
+        standard = standardise(numbers.clip(low, high), mean, std)
+        parts = [xp.where(missing, 0, standard), self._one_hot(rows)]
+        if self.missing_flags:
+            parts.append(xp.where(missing, ever_missing, 0))
+        return xp.concatenate(parts, axis=-1)
+
+    def read(
+        self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
+    ) -> inputs.Inputs:
+        """Tables with the model's columns, in any order and among others."""
+        names, exact = inputs.read_tables(paths, self._schema, options, warn)
+        return inputs.Inputs(names, rounded(exact, self.offset))
+
+    def encode(self, sheet: Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
+        """A table that has been read."""
+        return rounded(encoding.encode(sheet, self._schema, options, warn), self.offset)
+
+    def convert(self, x: Any) -> np.ndarray:
+        """A data frame, by its columns' names, or an array with the columns in their order."""
+        return rounded(inputs.convert_table(x, self._schema, warnings.warn), self.offset)
+
+    @property
+    def _by_name(self) -> list[tuple[int, Numeric | Categorical]]:
+        """Columns and their places, so that a table gives one model whatever their order."""
+        return sorted(enumerate(self.columns), key=lambda item: item[1].name.casefold())
+
+    @property
+    def _schema(self) -> list[Column]:
+        return [Column(column.name, column.known, self.decimal_comma) for column in self.columns]
+
+    def _one_hot(self, raw: Array) -> Array:
+        slots = [
+            (i, code if seen else np.nan)  # NaN equals nothing
+            for i, column in self._by_name
+            if isinstance(column, Categorical)
+            for code, seen in enumerate(column.seen)
+        ]
+        codes = raw[..., np.array([i for i, _ in slots], int)]
+        return (codes == along_last_axis([code for _, code in slots], raw)).astype(np.float32)
+
+
+def fit_table(data: DomainData, x: np.ndarray, options: DataOptions) -> TablePreprocessing:
+    """`x` are the training rows of `data`."""
+    columns, scaled = data.columns or (), options.scale != "none"
+    return TablePreprocessing(
+        columns=tuple(_fit_column(*given, scaled) for given in zip(columns, x.T, strict=True)),
+        missing_flags=options.missing_flags,
+        decimal_comma=any(column.decimal_comma for column in columns),
+        offset=data.offset,
+    )
+
+
+def _fit_column(column: Column, values: np.ndarray, scaled: bool) -> Numeric | Categorical:
+    known = present(values)
+    if column.categories is not None:
+        seen = np.isin(np.arange(len(column.categories)), known)
+        return Categorical(name=column.name, categories=column.categories, seen=seen.tolist())
+    shares = [0, TAIL, 1 - TAIL, 1]
+    least, low, high, most = np.quantile(known, shares) if len(known) else np.zeros(4)
+    if low == high:  # the tails are all that varies, as in a flag for something rare
+        low, high = least, most
+    mean, std = moments(known.clip(low, high))
+    if not scaled:
+        low, high, mean, std = -LARGEST, LARGEST, 0, 1
+    ever_missing = len(known) < len(values)
+    return Numeric(
+        name=column.name, low=low, high=high, mean=mean, std=std, ever_missing=ever_missing
+    )
