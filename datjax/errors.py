@@ -1,8 +1,10 @@
 """Mistakes that a user can mend, and the lookup of a name that a user typed."""
 
 import difflib
+import importlib
 import re
 from collections.abc import Iterable
+from typing import Any
 
 __all__ = ["UserError"]
 
@@ -27,3 +29,14 @@ def choose(name: str, choices: Iterable[str], kind: str) -> str:
     close = matches or difflib.get_close_matches(name.casefold(), choices, n=1)
     hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
     raise UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def optional(module: str, extra: str) -> Any:
+    """A library that only one kind of data needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"This needs {module}, which cannot be imported ({error}). In datjax's folder, run "
+            f"`pip install '.[{extra}]'` or `uv sync --extra {extra}`."
+        ) from None
