@@ -43,13 +43,21 @@ def validator(
         return lambda record: 0.0
     if rule == "leave-one-out":
         by_step = _left_out_scores(dataset, run, pairs)
-        return lambda record: by_step.get(record["step"])
+        return lambda record: None if _is_too_early(record) else by_step.get(record["step"])
     envs = {
         "training-domain": run.train_envs(dataset),
         "ood-validation": run.val_envs,
         "oracle": run.test_envs,
     }[rule]
-    return lambda record: mean_score(record, envs, "out", dataset.metric)
+    return lambda record: (
+        None if _is_too_early(record) else mean_score(record, envs, "out", dataset.metric)
+    )
+
+
+def _is_too_early(record: Record) -> bool:
+    """A run of one step has no other record."""
+    settings = record.get("hparams", {})
+    return record["step"] == 0 and settings.get("select_step0") is False and settings["steps"] > 1
 
 
 def pair_runs(dataset: Dataset, run: Run) -> dict[int, Run]:

@@ -26,6 +26,7 @@ class RunSettings:
     steps: int = hparam(5001, low=1)
     eval_every: int | None = hparam(None, low=1)
     eval_limit: int | None = hparam(None, low=1)  # examples scored in each split
+    select_step0: bool = hparam(True)  # the network after one step may be chosen, as in DomainBed
     holdout: float = hparam(0.2, high=0.99)
     augment: Literal["none", "domainbed", "jigen"] = hparam("none")
     balance: Literal["none", "classes", "groups", "rows"] = hparam("none")

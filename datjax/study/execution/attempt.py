@@ -96,7 +96,7 @@ def _train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> Non
             _write_curves(folder, found[-new:])
 
     with counting(builder.spec.title(run), job.settings.steps) as on_step:
-        rank = _ranking(study, builder.spec, run, until)
+        rank = _ranking(study, builder.spec, run, until, constant)
         hooks = Hooks(rank, on_step, on_records, folder / CHECKPOINTS, machine.checkpoint_every)
         training = Training(job, hooks)
         training.run(until)
@@ -134,7 +134,7 @@ def _losses(spec: StudySpec, run: Run, training: Training) -> dict[str, list[flo
 
 
 def _ranking(
-    study: Path, spec: StudySpec, run: Run, until: int | None
+    study: Path, spec: StudySpec, run: Run, until: int | None, constant: Record
 ) -> Callable[[Record], float | None]:
     """Makes the engine keep the checkpoint that the data set's rule will choose."""
     dataset = spec.datasets[run.dataset]
@@ -149,7 +149,7 @@ def _ranking(
             raise RuntimeError(f"its checkpoint is chosen by {pair.run.name}, which has not ended")
     validate = selection.validator(dataset.rule, dataset, run, results)
     merit = METRICS[dataset.metric].merit
-    return lambda record: None if (score := validate(record)) is None else merit(score)
+    return lambda record: None if (score := validate(record | constant)) is None else merit(score)
 
 
 def _arguments(builder: JobBuilder, run: Run, job: Job) -> dict[str, Any]:
