@@ -1,12 +1,16 @@
-"""`datjax export`: a trained model as a file that runs with JAX alone."""
+"""`datjax export`: a trained model as a file that runs with onnxruntime or JAX alone."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from datjax.cli import choosing
-from datjax.errors import UserError
+from datjax.errors import UserError, optional
+
+if TYPE_CHECKING:
+    from datjax.inference.saved import SavedModel
 
 
 def export(
@@ -14,7 +18,11 @@ def export(
     location: choosing.Location,
     out: Annotated[
         Path,
-        typer.Option(metavar="FILE", help="The artefact. FILE.json gets its classes and input."),
+        typer.Option(
+            metavar="FILE",
+            help="NAME.onnx, for a model of a table or arrays. Any other name gets a jax.export "
+            "artefact, with its classes and input in FILE.json.",
+        ),
     ],
     trust: choosing.Trust = False,
     algorithm: choosing.Algorithm = None,
@@ -23,14 +31,33 @@ def export(
     trial: choosing.Trial = None,
     data: choosing.Data = None,
 ) -> None:
-    """Write a model, with its preprocessing, as a jax.export artefact."""
-    from datjax.inference.exporting import exported
+    """Write a model, with its preprocessing, as ONNX or as a jax.export artefact."""
     from datjax.reporting.outputs import output_file, write_file
 
-    if out.suffix.lower() in (".onnx", ".safetensors", ".json", ".jsonl"):
-        raise UserError(f"The artefact is no {out.suffix} file. Name it like model.jaxexport.")
-    paths = output_file(out), output_file(Path(f"{out}.json"))
-    (model,) = choosing.open_models(context, location, trust)
-    for path, content in zip(paths, exported(model), strict=True):
+    if (suffix := out.suffix.lower()) in (".safetensors", ".json", ".jsonl"):
+        raise UserError(
+            f"An export is no {out.suffix} file. Name it like model.onnx or model.jaxexport."
+        )
+    as_onnx = suffix == ".onnx"
+    paths = [output_file(out)] if as_onnx else [output_file(out), output_file(Path(f"{out}.json"))]
+    ((model, file),) = choosing.find(context, location, trust)
+    for path in paths:
+        if path.exists() and path.samefile(file):
+            raise UserError(f"Writing {path} would replace the model itself. Use another --out.")
+    for path, content in zip(paths, (_onnx if as_onnx else _for_jax)(model), strict=True):
         write_file(path, content)
         typer.echo(path)
+
+
+def _onnx(model: "SavedModel") -> Sequence[bytes]:
+    for library in ("onnx", "onnxruntime"):
+        optional(library, "onnx")
+    from datjax.inference.onnx.exporting import exported
+
+    return [exported(model)]
+
+
+def _for_jax(model: "SavedModel") -> Sequence[bytes]:
+    from datjax.inference.exporting import exported
+
+    return exported(model)

@@ -60,14 +60,19 @@ def serialized(model: SavedModel) -> bytes:
 
 def checked_difference(model: SavedModel, artefact: bytes) -> float:
     """The largest difference between the outputs of the two, on random inputs."""
-    raw = _random_rows(model.spec.preprocessing, model.algorithm.eval_batch or CHECKED_ROWS)
+    raw = random_rows(model.spec.preprocessing, model.algorithm.eval_batch or CHECKED_ROWS)
     found = jax.export.deserialize(bytearray(artefact)).call(raw)
+    return check_outputs(model, raw, found, "Use `datjax predict` or `datjax.load`.")
+
+
+def check_outputs(model: SavedModel, raw: np.ndarray, found: np.ndarray, remedy: str) -> float:
+    """Refuses an export whose outputs for `raw` are not the model's. Returns their distance."""
     expected = np.asarray(_outputs(model, model.compiled(model.variables, raw)))
     unit = np.abs(expected) + model.spec.quantities.std if model.spec.quantities else 1
     if not (largest := float(np.abs(np.subtract(found, expected) / unit).max())) <= TOLERANCE:
         raise UserError(
             f"The exported model's outputs differ from the model's by {largest:.2g}, so it "
-            "was not written. Use `datjax predict` or `datjax.load`."
+            f"was not written. {remedy}"
         )
     return largest
 
@@ -97,7 +102,7 @@ def _outputs(model: SavedModel, logits: Array) -> Array:
     return jax.nn.softmax(logits) if model.spec.classes else model.spec.target.decode(logits)
 
 
-def _random_rows(form: Preprocessing, count: int) -> np.ndarray:
+def random_rows(form: Preprocessing, count: int) -> np.ndarray:
     random, shape = np.random.default_rng(count), (count, *form.raw_shape)
 
     def cells(column: Numeric | Categorical) -> np.ndarray:

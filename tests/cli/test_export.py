@@ -63,8 +63,16 @@ def test_an_artefact_that_differs_is_refused():
         checked_difference(untrained("mlp", width=4), serialized(untrained("mlp", width=5)))
 
 
-def test_out_cannot_replace_a_model_or_pose_as_onnx(datjax, tmp_path):
+def test_out_cannot_replace_a_model_or_results(datjax, tmp_path):
     write_model(file := tmp_path / "model.safetensors", untrained("mlp", width=4))
-    for out in (file, tmp_path / "model.onnx"):
-        assert f"no {out.suffix} file" in datjax("export", file, "--out", out, status=2).err
+    assert "no .safetensors file" in datjax("export", file, "--out", file, status=2).err
     assert "place of results" in datjax("export", file, "--out", tmp_path / "study", status=2).err
+
+
+@pytest.mark.parametrize(("name", "out"), [("m", "m"), ("m.onnx", "m.onnx"), ("m.json", "m")])
+def test_out_cannot_replace_the_input_whatever_its_name(datjax, tmp_path, name, out):
+    write_model(file := tmp_path / name, untrained("mlp", width=4))
+    (link := tmp_path / "link").symlink_to(file)
+    before = file.read_bytes()
+    assert "model itself" in datjax("export", link, "--out", tmp_path / out, status=2).err
+    assert file.read_bytes() == before

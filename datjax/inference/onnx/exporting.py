@@ -1,0 +1,105 @@
+"""A saved model of a table or of arrays as an ONNX file, which runs with onnxruntime alone."""
+
+import json
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+import onnxruntime
+
+from datjax import __version__
+from datjax.data.preprocessing.tables import TablePreprocessing
+from datjax.errors import UserError
+from datjax.inference.exporting import check_outputs, random_rows
+from datjax.inference.onnx import inputs
+from datjax.inference.onnx.graph import Graph, Tensor
+from datjax.inference.onnx.tracing import traced
+from datjax.inference.saved import SavedModel
+
+log = logging.getLogger(__name__)
+OPSET = 20  # the first with RegexFullMatch
+CHECKED_ROWS = 64
+OTHER_FORMAT = "Export it for JAX instead, with a name such as --out model.jaxexport."
+USAGE = {
+    "table": "Each input is a column. A missing number is NaN, and a missing category is the empty "
+    "string. Case and spacing do not matter in a category, and an unknown one counts as missing.",
+    "arrays": "The input is a batch of arrays in the units of training. A missing number is NaN.",
+}
+
+
+def exported(model: SavedModel) -> bytes:
+    """Checked against the model."""
+    content = serialized(model)
+    difference = checked_difference(model, content)
+    log.info("Under onnxruntime, its outputs differ from the model's by at most %.1e.", difference)
+    return content
+
+
+def serialized(model: SavedModel) -> bytes:
+    form = model.spec.preprocessing
+    if form.kind not in USAGE:
+        raise _refusal(f"it takes {form.kind}, and only tables and arrays are served")
+    if model.algorithm.eval_batch:
+        raise _refusal(f"the inputs of {model.origin['method']} affect each other")
+    graph = Graph(inputs.declared(form))
+    try:
+        file = onnx.helper.make_model_gen_version(
+            graph.finished(_outputs(graph, model, inputs.raw_rows(graph, form))),
+            opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+            producer_name="datjax",
+            producer_version=__version__,
+            doc_string=f"{model}. {USAGE[form.kind]}",
+        )
+        onnx.helper.set_model_props(file, {k: json.dumps(v) for k, v in _metadata(model).items()})
+        return file.SerializeToString()
+    except NotImplementedError as error:
+        raise _refusal(f"it uses JAX's {error}, which datjax does not translate") from error
+    except Exception as error:  # a user's own code can fail in any way
+        raise _refusal(error) from error
+
+
+def checked_difference(model: SavedModel, content: bytes) -> float:
+    """The largest difference between the outputs of the two, on random inputs."""
+    form = model.spec.preprocessing
+    raw = random_rows(form, CHECKED_ROWS)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # what goes wrong is raised too
+    try:
+        onnx.checker.check_model(content)
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        # One row and then the others, to show that neither a batch's size nor its company matters.
+        found = [session.run(None, inputs.feed(form, rows))[-1] for rows in np.split(raw, [1])]
+    except Exception as error:  # these libraries' errors share no base class
+        raise _refusal(error) from error
+    return check_outputs(model, raw, np.concatenate(found), OTHER_FORMAT)
+
+
+def _outputs(graph: Graph, model: SavedModel, raw: Tensor) -> dict[str, Tensor]:
+    (logits,) = traced(graph, lambda rows: model.logits(model.variables, rows), raw)
+    if model.spec.quantities:
+        with jax.enable_x64():  # float32 would blur a large target, such as a time in seconds
+            wide = Tensor(graph.cast(logits, float), logits.shape, np.dtype(float))
+            return {"predictions": traced(graph, model.spec.quantities.decode, wide)[0]}
+    classes = np.array(model.labels or model.spec.classes)
+    label = graph.op("Gather", classes, graph.op("ArgMax", logits, axis=1, keepdims=0))
+    return {
+        "label": Tensor(label, logits.shape[:1], classes.dtype),
+        "probabilities": logits._replace(name=graph.op("Softmax", logits)),
+    }
+
+
+def _metadata(model: SavedModel) -> dict[str, Any]:
+    """What the names and types of the inputs and outputs do not say."""
+    spec, form = model.spec, model.spec.preprocessing
+    about = {"classes" if spec.classes else "targets": model.labels or spec.target.names}
+    if isinstance(form, TablePreprocessing):
+        known = {c.name: list(filter(None, c.known)) for c in form.columns if c.known is not None}
+        return about | {"categories": known, "model": model.origin}
+    return about | {"model": model.origin}
+
+
+def _refusal(cause: object) -> UserError:
+    line = str(cause).strip().partition("\n")[0].rstrip(".")
+    return UserError(f"This model cannot be written as ONNX: {line[:300]}. {OTHER_FORMAT}")

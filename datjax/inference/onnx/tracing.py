@@ -1,0 +1,57 @@
+"""A JAX function as ONNX nodes: its jaxpr, one primitive at a time.
+
+So preprocessing, networks, algorithms and adaptations each keep their one definition.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from datjax.inference.onnx.graph import Graph, Tensor, Value
+from datjax.inference.onnx.primitives import RULES
+
+# Primitives that only call a jaxpr, and the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def traced(graph: Graph, function: Callable[..., Any], x: Tensor) -> list[Tensor]:
+    """The outputs of `function(x)`. Raises `NotImplementedError` with a primitive's name."""
+    return _call(graph, jax.make_jaxpr(function)(jax.ShapeDtypeStruct(x.shape, x.dtype)), [x])
+
+
+def _call(graph: Graph, called: Any, inputs: Sequence[Value]) -> list[Any]:
+    jaxpr, constants = getattr(called, "jaxpr", called), getattr(called, "consts", ())
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+    def read(atom: Any) -> Value:
+        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        outputs = _apply(graph, equation, [read(atom) for atom in equation.invars])
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _apply(graph: Graph, equation: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+    primitive, params = equation.primitive, equation.params
+    if primitive.name in CALLS:
+        return _call(graph, params[CALLS[primitive.name]], inputs)
+    types: list[Any] = [variable.aval for variable in equation.outvars]
+    has_batch = any(jax.export.is_symbolic_dim(size) for like in types for size in like.shape)
+    if not (has_batch or "dim" in params or any(isinstance(x, Tensor) for x in inputs)):
+        found = primitive.bind(*inputs, **params)  # of the weights alone, so it is computed now
+        return found if primitive.multiple_results else [found]
+    if primitive.name not in RULES:
+        raise NotImplementedError(primitive.name)
+    found = RULES[primitive.name](graph, *inputs, **params)
+    names = found if primitive.multiple_results else [found]
+    return [Tensor(name, like.shape, like.dtype) for name, like in zip(names, types, strict=True)]
