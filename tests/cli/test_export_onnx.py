@@ -20,6 +20,7 @@ from datjax.adaptation import Adaptation
 from datjax.algorithms import ALGORITHMS
 from datjax.data.preprocessing import ArrayPreprocessing
 from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
+from datjax.data.tabular.encoding import MAX_CATEGORIES
 from datjax.data.targets import Quantities
 from datjax.inference.onnx.exporting import OPSET, checked_difference, exported, serialized
 from datjax.inference.onnx.graph import BATCH, Graph, Tensor
@@ -120,6 +121,15 @@ def test_categories_may_be_spelled_as_for_predict():
     _, found = serve(exported(saved), frame)
     assert_allclose(found, Model(saved).predict_proba(frame), atol=1e-6)
     assert len(np.unique(found.round(5), axis=0)) == len(names) + 1
+
+
+@slow
+def test_a_column_may_have_as_many_long_categories_as_training_allows(capfd):
+    names = [f"{i} " + "long words " * 10 + str(i) for i in range(MAX_CATEGORIES)]
+    saved = model_of(TablePreprocessing(columns=(category("c", *names),)))
+    frame = pd.DataFrame({"c": [name.upper() for name in names[::37]]})
+    assert_allclose(serve(exported(saved), frame)[1], Model(saved).predict_proba(frame), atol=1e-6)
+    assert "re2" not in capfd.readouterr().err
 
 
 def test_columns_may_have_any_names():

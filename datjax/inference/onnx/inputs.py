@@ -29,11 +29,8 @@ def raw_rows(graph: Graph, form: Preprocessing) -> Tensor:
     inputs = declared(form)
     exact = inputs[0].name
     if isinstance(form, TablePreprocessing):
-        columns = [
-            cells if column.categories is None else _codes(graph, cells, column.categories)
-            for cells, column in zip(inputs, form.columns, strict=True)
-        ]
-        exact = graph.op("Concat", *(graph.op("Unsqueeze", c, [1]) for c in columns), axis=1)
+        pairs = zip(inputs, form.columns, strict=True)
+        exact = graph.op("Concat", *(_column(graph, x, c.categories) for x, c in pairs), axis=1)
     if form.offset:
         exact = graph.op("Sub", exact, np.array(form.offset))
     return Tensor(graph.cast(exact, form.raw_dtype), (BATCH, *form.raw_shape), form.raw_dtype)
@@ -55,23 +52,24 @@ def feed(form: Preprocessing, raw: np.ndarray) -> dict[str, np.ndarray]:
     return {x.name: part.astype(x.dtype) for x, part in zip(declared(form), parts, strict=True)}
 
 
-def _codes(graph: Graph, cells: Tensor, categories: Sequence[str]) -> str:
-    """Each cell's index in `categories`, or -1.
+def _column(graph: Graph, given: Tensor, categories: Sequence[str] | None) -> str:
+    """`[row, 1]`: the numbers, or each cell's index in `categories` and otherwise -1.
 
-    ONNX can only look up exact strings, and lower their case only with a locale that a server may
-    lack. So cells are matched, with one pattern for each bit of the index plus one.
+    Cells are matched to patterns, because ONNX looks up only exact strings, and lowers their case
+    only with a locale that a server may lack. One pattern for many would outgrow RE2's memory.
     """
-    patterns, terms = [_spellings(category) for category in categories], []
-    for bit in (1 << place for place in range(len(categories).bit_length())):
-        either = "|".join(one for number, one in enumerate(patterns, 1) if number & bit)
-        matches = graph.op("RegexFullMatch", cells, pattern=f"(?i){SPACE}*(?:{either}){SPACE}*")
-        terms.append(graph.op("Where", matches, np.array(float(bit)), np.array(0.0)))
-    return graph.op("Sum", graph.op("Expand", np.array(-1.0), graph.sizes([BATCH])), *terms)
+    cells = graph.op("Unsqueeze", given, [1])
+    if categories is None:
+        return cells
+    matches = [graph.op("RegexFullMatch", cells, pattern=_pattern(c)) for c in ("", *categories)]
+    first = graph.op("ArgMax", graph.cast(graph.op("Concat", *matches, axis=1), np.uint8), axis=1)
+    return graph.cast(graph.op("Sub", first, [1]), float)
 
 
-def _spellings(category: str) -> str:
-    """A pattern for the texts that have its `key`, but for case and the spaces around them."""
-    forms = {category, key(category), *(category + end for end in (".0", ".00", ",0", ",00"))}
-    forms |= {unicodedata.normalize("NFD", category)}
+def _pattern(category: str) -> str:
+    """Matches the spellings that `key` takes for `category`."""
+    forms = {key(category), unicodedata.normalize("NFD", category)}
+    forms |= {category + end for end in ("", ".0", ".00", ",0", ",00")}
     same = sorted(form for form in forms if key(form) == key(category))
-    return "|".join(f"{SPACE}+".join(map(re.escape, form.split())) for form in same)
+    either = "|".join(f"{SPACE}+".join(map(re.escape, form.split())) for form in same)
+    return f"(?i){SPACE}*(?:{either}){SPACE}*"
