@@ -33,7 +33,8 @@ def _call(graph: Graph, called: Any, inputs: Sequence[Value]) -> list[Any]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
     def read(atom: Any) -> Value:
-        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+        like = atom.aval
+        return np.asarray(atom.val, like.dtype) if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
         outputs = _apply(graph, equation, [read(atom) for atom in equation.invars])
@@ -47,7 +48,8 @@ def _apply(graph: Graph, equation: JaxprEqn, inputs: Sequence[Value]) -> Sequenc
         return _call(graph, params[CALLS[primitive.name]], inputs)
     types: list[Any] = [variable.aval for variable in equation.outvars]
     has_batch = any(jax.export.is_symbolic_dim(size) for like in types for size in like.shape)
-    if not (has_batch or "dim" in params or any(isinstance(x, Tensor) for x in inputs)):
+    has_batch |= primitive.name == "dim_as_value"
+    if not has_batch and not any(isinstance(x, Tensor) for x in inputs):
         found = primitive.bind(*inputs, **params)  # of the weights alone, so it is computed now
         return found if primitive.multiple_results else [found]
     if primitive.name not in RULES:
