@@ -1,4 +1,12 @@
-from datjax.cli import main
+from datjax.stopping import exit_on_signals
+
+
+def main() -> None:
+    exit_on_signals()  # before the imports, which take a while
+    from datjax import cli
+
+    cli.main()
+
 
 if __name__ == "__main__":
     main()

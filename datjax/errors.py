@@ -20,7 +20,7 @@ def plain(name: str) -> str:
 
 def choose(name: str, choices: Iterable[str], kind: str) -> str:
     """The one of `choices` that `name` spells, or an error that lists them."""
-    choices = list(choices)
+    choices, name = list(choices), str(name)
     if name in choices:
         return name
     matches = [choice for choice in choices if plain(choice) == plain(name)]

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import filelock
 
 from datjax import __version__
 from datjax.errors import UserError
+from datjax.stopping import on_stop
 
 FORMAT = 2  # of studies, with their checkpoints, and of saved models
 
@@ -30,6 +32,8 @@ def user_path(text: str | os.PathLike[str]) -> Path:
         path = Path(text).expanduser()
         path.resolve()  # fails on a loop of links, and the next on too long a name
         path.exists()
+    except TypeError:
+        raise UserError(f"A path is a str or a Path, not {type(text).__name__}.") from None
     except (OSError, RuntimeError, ValueError) as error:
         raise UserError(
             f"{str(text)[:200]!r} is no usable path: {str(error)[:60].rstrip('.')}."
@@ -37,15 +41,31 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     return path
 
 
+def check_writable(file: Path) -> None:
+    """Before any work is done for it. Its folder need not exist yet."""
+    nearest = next(folder for folder in file.absolute().parents if os.path.lexists(folder))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {nearest}: {error.strerror}.") from None
+    if file.exists() and not os.access(file, os.W_OK):
+        raise UserError(f"Cannot write {file}: it is read-only.")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary file name. What is written there becomes `path` if the block succeeds."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        with on_stop(temporary.unlink):
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):  # a full disk names no file
+            error.filename = str(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,8 +18,11 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from datjax.stopping import on_stop
+
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LINES = 30
+SHOW_CURSOR = b"\x1b[?25h"
 _WITH_BARS = ContextVar("with_bars", default=True)
 
 
@@ -73,7 +77,8 @@ def counting(
     if shown:
         bars.start()
     try:
-        yield update
+        with on_stop(lambda: shown and os.write(2, SHOW_CURSOR)):
+            yield update
     finally:
         bars.remove_task(task)
         if shown and not bars.tasks:

@@ -5,26 +5,35 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from datjax.api.request import Request
+from datjax.errors import UserError
 from datjax.study.execution.worker import unfinished
 from datjax.study.planning.footprint import footprint
 from datjax.study.planning.merging import continued
+from datjax.study.planning.plan import Plan
 from datjax.study.records import Result, StoredStudy
-from datjax.terms import option
+from datjax.terms import option, spoken
+
+
+def _placed(request: Request) -> tuple[Plan, Path | None]:
+    """Another study in the default folder is no reason to withhold the plan."""
+    try:
+        return continued(request.folder, request.plan), request.folder
+    except UserError:
+        if not request.is_default:
+            raise
+        return continued(None, request.plan), None
 
 
 def foreseen(request: Request) -> StoredStudy:
-    spec, folder = continued(request.folder, request.plan).spec, request.folder or Path("study")
+    plan, folder = _placed(request)
+    spec, folder = plan.spec, folder or Path("study")
     return StoredStudy(
         folder, spec, [Result(run, folder / run.name, "waiting", []) for run in spec.runs]
     )
 
 
 def describe(request: Request) -> str:
-    plan, folder, keep = (
-        continued(request.folder, request.plan),
-        request.folder,
-        request.machine.keep,
-    )
+    (plan, folder), keep = _placed(request), request.machine.keep
     spec = plan.spec
     missing = set(unfinished(folder, spec.runs) if folder else spec.runs)
     missing |= {run for run in spec.runs if run.method in plan.redo}
@@ -46,5 +55,9 @@ def describe(request: Request) -> str:
     stored, cached = footprint(plan, keep)
     cache = f", and the decoded images {decimal(cached)} in the cache" if cached else ""
     lines += ["", f"{len(spec.runs):,} runs, {len(missing):,} to do."]
+    if folder != request.folder:
+        lines += [
+            f"{request.folder} holds something else. " + spoken("Choose a folder with --out.")
+        ]
     size = f"will take about {decimal(stored)}{cache}"
     return "\n".join([*lines, f"With {option('keep', keep)}, {folder or 'the study'} {size}."])

@@ -4,7 +4,6 @@ import copy
 import functools
 import os
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -18,6 +17,7 @@ from datjax.files import user_path
 from datjax.inference import adapting, drift, prediction, scoring, temperature
 from datjax.inference.network import Network
 from datjax.inference.saved import SavedModel, write_model
+from datjax.reporting.outputs import output_file
 from datjax.study.calibration import held_out_losses
 from datjax.study.finding import Wanted
 from datjax.study.opening import open_models
@@ -273,9 +273,7 @@ class Model:
     @python_api
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file, for `datjax.load` and the commands. Nothing is pickled."""
-        file = user_path(path)
-        if file.is_dir():
-            raise UserError(f"{file} is a folder. Name a file, such as model.safetensors.")
+        file = output_file(path, is_model=True).resolve()
         file.parent.mkdir(parents=True, exist_ok=True)
         write_model(file, self._saved)
 
@@ -332,5 +330,5 @@ def load(
     """
     wanted = Wanted(data, algorithm, test_domain, train_domain, trial)
     objects = list(map(as_object, code if type(code) in (list, tuple) else [code]))
-    (found,) = open_models(Path(path), wanted, trust, objects=objects)
+    (found,) = open_models(user_path(path), wanted, trust, objects=objects)
     return Model(found.model)

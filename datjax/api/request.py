@@ -12,7 +12,7 @@ import pydantic
 
 from datjax.api.study import Study
 from datjax.errors import UserError, choose
-from datjax.files import user_path
+from datjax.files import check_writable, user_path
 from datjax.metrics import METRICS
 from datjax.study import archives
 from datjax.study.execution.launch_hosts import Hosts
@@ -40,6 +40,7 @@ class Request:
     machine: Machine
     hosts: Hosts | None
     folder: Path | None  # None is one that goes with the `Study`
+    is_default: bool  # the user did not name the folder
     data: Any  # if they are in memory
     about: str | None  # the study file's remark
     studied: str | None  # with `from_`, the fingerprint of the data that were scored
@@ -79,13 +80,12 @@ def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Req
     machine, hosts = _machine(given), _hosts(given)
     plan = plan_study(file, said, machine.cache_dir, in_memory).redoing(given.get("redo", ()))
     out, datasets = given.get("out"), "+".join(plan.spec.datasets)
-    if out is True:
+    if is_default := out is True:
         out = Path("runs") / (name or (datasets if datasets.strip(".") else slug(datasets)))
     # The remark is left out where flags have changed the task that it speaks of.
     about = None if said.data or said.keys() else file.about
-    return Request(
-        plan, machine, hosts, user_path(out) if out else None, in_memory, about, studied, began
-    )
+    folder = user_path(out) if out else None
+    return Request(plan, machine, hosts, folder, is_default, in_memory, about, studied, began)
 
 
 def _is_named(data: Any) -> bool:
@@ -114,6 +114,8 @@ def _machine(given: Mapping[str, Any]) -> Machine:
         raise UserError(f"--slurm needs {option('launcher', 'slurm')}.")
     if "cache_dir" in said:
         said["cache_dir"] = user_path(said["cache_dir"])
+        if not said["cache_dir"].is_dir():
+            check_writable(said["cache_dir"] / "compiled")
     # A call from Python stays in its own process unless it asks for more.
     workers = said.get("workers", "auto" if in_shell() or said["launcher"] == "slurm" else 1)
     if _hosts(given):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from datjax.errors import UserError
 from datjax.files import user_path
 from datjax.reporting.formats import render, write_report
+from datjax.reporting.outputs import sparing
 from datjax.reporting.report import make_report
 from datjax.study.combining import combined
 from datjax.study.domainbed import read_results
@@ -151,7 +152,8 @@ class Study:
         """
         report = make_report(self._stored, select, ddof, baseline, against)
         targets = (user_path(path) if path else None for path in (out, figures, settings))
-        return write_report(report, format, *targets)
+        with sparing(self._stored.folders):
+            return write_report(report, format, *targets)
 
     @python_api
     def plot(

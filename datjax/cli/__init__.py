@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,7 +24,21 @@ from datjax.cli import (
 from datjax.cli.help import Command, Group
 from datjax.errors import UserError
 from datjax.logs import log_to_standard_error
+from datjax.stopping import exit_on_signals
 from datjax.terms import called_from
+
+
+class Writing(Command):
+    """A command that writes files. Its arguments are its inputs, which it leaves as they are."""
+
+    def invoke(self, ctx: Any) -> Any:
+        from datjax.reporting.outputs import sparing
+
+        given = (ctx.params[p.name] for p in self.params if p.param_type_name == "argument")
+        lists = (one if isinstance(one, list | tuple) else [one] for one in given if one)
+        with sparing(path for paths in lists for path in paths):
+            return super().invoke(ctx)
+
 
 app = typer.Typer(
     cls=Group,
@@ -37,11 +51,11 @@ app.command(cls=Command)(run.run)
 app.command(cls=Command)(report.report)
 app.command(cls=Command)(status.status)
 app.command(cls=Command)(predict.predict)
-app.command(cls=Command)(adapt.adapt)
-app.command(cls=Command)(score.score)
-app.command(cls=Command)(calibrate.calibrate)
-app.command(cls=Command)(export.export)
-app.command(cls=Command)(explain.explain)
+app.command(cls=Writing)(adapt.adapt)
+app.command(cls=Writing)(score.score)
+app.command(cls=Writing)(calibrate.calibrate)
+app.command(cls=Writing)(export.export)
+app.command(cls=Writing)(explain.explain)
 app.command(cls=Command)(identities.identities)
 app.command("list", cls=Command)(names.list_names)
 app.add_typer(data.app, name="data")
@@ -64,6 +78,8 @@ def _options(
 
 @called_from("shell")
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:  # a caller who gives some keeps the process
+        exit_on_signals()
     log_to_standard_error()
     try:
         app(args=arguments, prog_name="datjax")

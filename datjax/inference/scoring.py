@@ -12,6 +12,7 @@ from datjax.data.tabular.cells import Coded, key
 from datjax.inference import drift, prediction
 from datjax.inference.saved import SavedModel
 from datjax.metrics import METRICS, PER_CENT, WORST_GROUP, Unit, metrics_of, reliability, score
+from datjax.phrases import apart
 from datjax.progress import counting
 
 AVERAGE = "average"
@@ -59,7 +60,12 @@ class Scored(NamedTuple):
         parts = {n: np.flatnonzero(self.domain.codes == i) for i, n in enumerate(self.domain.names)}
         found = {name: (len(part), self._scores(part)) for name, part in parts.items()}
         rows: list[dict[str, Any]] = [
-            {"domain": name, "rows": count, "trained_on": self.trained_on(name)} | scores
+            {
+                "domain": apart(name, "domain", [AVERAGE], found),
+                "rows": count,
+                "trained_on": self.trained_on(name),
+            }
+            | scores
             for name, (count, scores) in found.items()
         ]
         if len(rows) > 1:

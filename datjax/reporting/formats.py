@@ -89,8 +89,8 @@ def _check_targets(
     report: Report, out: Path | None, figures: Path | None, settings: Path | None
 ) -> None:
     sources = report.study.folders
-    if out and output_file(out).resolve() in (source.resolve() for source in sources):
-        raise UserError(f"A report in {out} would take the place of results. Use another --out.")
+    if out:
+        output_file(out)
     for flag, target in {"--figures": figures, "--settings": settings}.items():
         if target and target.is_file():
             raise UserError(f"{flag} needs a folder, and {target} is a file.")
@@ -104,7 +104,6 @@ def _check_targets(
 def _write_settings(report: Report, folder: Path) -> None:
     import tomli_w
 
-    folder.mkdir(parents=True, exist_ok=True)
     chosen = [c for c in report.chosen() if not report.study.spec.method(c[2].result.run).derived]
     for board, _, one in chosen:
         config = rerun_config(report.study, one.result, board.rule)

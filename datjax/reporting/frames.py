@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from datjax.metrics import METRICS
+from datjax.phrases import apart
 from datjax.reporting.report import Report
 from datjax.reporting.scores import names
 from datjax.reporting.serialise import cells
@@ -57,7 +58,8 @@ def records(study: StoredStudy) -> pd.DataFrame:
 
 def _identity(study: StoredStudy, result: Result) -> dict[str, Any]:
     run, dataset = result.run, study.dataset(result)
-    roles = names(dataset, run.test_envs) or "none", names(dataset, run.train_envs(dataset))
+    tested = apart(names(dataset, run.test_envs), "domain", ["none"], dataset.domains)
+    roles = tested or "none", names(dataset, run.train_envs(dataset))
     values = run.dataset, run.method, *roles, run.draw, run.trial, run.name
     return dict(zip(RUN, values, strict=True))
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from datjax.errors import UserError
 from datjax.metrics import METRICS, Metric, record_key
+from datjax.phrases import apart
 from datjax.study.records import Result, StoredStudy
 from datjax.study.selection import Chosen, mean_score, pair_runs, search_of, select
 from datjax.study.spec import Dataset, Method, Rule, Run
@@ -214,7 +215,11 @@ def _places(run: Run, dataset: Dataset) -> list[Place]:
 
 
 def _titles(places: Iterable[Place], dataset: Dataset) -> dict[Place, str]:
-    plain = {place: names(dataset, place.named) or "validation" for place in places}
+    plain = {
+        place: apart(names(dataset, place.named), "domain", [AVERAGE], dataset.domains)
+        or "validation"
+        for place in places
+    }
     uses = Counter(plain.values())
     return {
         place: title

@@ -5,12 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from datjax.metrics import PER_CENT, Metric, Unit
-from datjax.phrases import counted, some
+from datjax.phrases import apart, counted, some
 from datjax.reporting import audits, published
 from datjax.reporting.differences import Difference, budget_warning, difference
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.report import Report, is_flagged, overall, rows_across, searched
 from datjax.reporting.scores import (
+    AVERAGE,
     WIDE,
     Cell,
     Leaderboard,
@@ -71,9 +72,8 @@ def number(value: object) -> str:
 
 def _scores(report: Report, board: Leaderboard) -> Table:
     several, unit, columns = len(board.columns) > 1, board.metric.unit, _shown(board)
-    header = [cell.domain for cell in board.rows[0].shown[columns]]
     percentile = f"{90 if board.metric.lower_is_better else 10}th percentile"
-    header = ["algorithm", *header, *[percentile] * board.is_wide, *["worst"] * several]
+    header = ["algorithm", *_headings(board), *[percentile] * board.is_wide, *["worst"] * several]
     rivals = list(zip(*(row.shown[columns] for row in board.rows), strict=True))
 
     def tail(row: Row) -> list[Entry]:
@@ -93,7 +93,7 @@ def _scores(report: Report, board: Leaderboard) -> Table:
             )
             for cell, column in zip(row.shown[columns], rivals, strict=True)
         ]
-        lines.append(Line(row.label, [*entries, *tail(row)]))
+        lines.append(Line(_label(row.label), [*entries, *tail(row)]))
         if board.adapted:
             lines.append(aside(_other_rows(report, board, row)))
         if report.against_paper:
@@ -115,6 +115,15 @@ def _scores(report: Report, board: Leaderboard) -> Table:
     return Table(title(board), caption, header, lines, warnings=_warnings(board), notes=notes)
 
 
+def _headings(board: Leaderboard) -> list[str]:
+    cells = board.rows[0].shown[_shown(board)]
+    return [apart(cell.domain, "domain", ["algorithm", "worst"], board.columns) for cell in cells]
+
+
+def _label(method: str) -> str:
+    return apart(method, "method", ["majority", "mean", "chance", "paper", "rows", "other rows"])
+
+
 def _shown(board: Leaderboard) -> slice:
     """Of a row's cells. A wide table has only their average."""
     return slice(-1, None) if board.is_wide else slice(None)
@@ -131,7 +140,10 @@ def _subgroups(board: Leaderboard) -> Iterator[Table]:
 
     shown = sorted(sorted(sizes, key=lowest)[:WIDE])
     lines = [
-        Line(label, [_figure(PER_CENT, scores[n][0]) if n in scores else MISSING for n in shown])
+        Line(
+            _label(label),
+            [_figure(PER_CENT, scores[n][0]) if n in scores else MISSING for n in shown],
+        )
         for label, scores in found.items()
     ]
     counts = [Entry(f"{sizes[n]:,.0f}", flagged=sizes[n] < audits.FEW_ROWS) for n in shown]
@@ -168,10 +180,11 @@ def _is_best(metric: Metric, cell: Cell, rivals: Sequence[Cell]) -> bool:
     return len(set(means.values())) > 1 and means.get(cell) == metric.best(means.values())
 
 
-def _trials(boards: Sequence[Leaderboard]) -> str:
+def _trials(boards: Sequence[Leaderboard], spread: str = "mean ± standard error over ") -> str:
     cells = (cell for board in boards for row in board.rows for cell in row.shown)
     counts = sorted({len(cell.scores) for cell in cells} - {0}) or [0]
-    return (f"{counts[0]} to " if len(counts) > 1 else "") + counted(counts[-1], "trial")
+    least = f"{counts[0]} to " * (len(counts) > 1)
+    return spread * (counts[-1] > 1) + least + counted(counts[-1], "trial")
 
 
 def _warnings(board: Leaderboard) -> list[str]:
@@ -269,7 +282,11 @@ def _protocol_notes(board: Leaderboard) -> list[str]:
     notes = [f"The protocol differs: {'; '.join(shared)}."] if shared else []
     notes += [f"The protocol differs for {', '.join(who)}: {text}." for text, who in others.items()]
     notes = notes or ["The protocol is the same, as far as the records tell."]
-    return ["Indented rows are the paper's.", *notes, *filter(None, [published.caveat(board)])]
+    return [
+        "Indented rows are the paper's, with its own ±.",
+        *notes,
+        *filter(None, [published.caveat(board)]),
+    ]
 
 
 def _differences(board: Leaderboard, baseline: Row) -> Table:
@@ -286,9 +303,9 @@ def _differences(board: Leaderboard, baseline: Row) -> Table:
         note = spoken("One trial gives no interval: run more with --trials.")
     return Table(
         f"{title(board)}, against {baseline.label}",
-        "paired difference ± its 95% interval"
+        f"paired difference ± Student's 95% interval · {_trials([board], spread='')}"
         + " · below 0 is better" * board.metric.lower_is_better,
-        ["algorithm", *(cell.domain for cell in baseline.shown[_shown(board)])],
+        ["algorithm", *_headings(board)],
         lines,
         warnings=list(filter(None, budgets)),
         notes=[note],
@@ -321,7 +338,7 @@ def _across(report: Report, group: Sequence[Leaderboard]) -> Table:
         ]
         mean = _figure(metric.unit, overall(rows))
         is_best = best is not None and overall(rows) == best
-        lines.append(Line(label, [*entries, mean._replace(best=is_best)]))
+        lines.append(Line(_label(label), [*entries, mean._replace(best=is_best)]))
         if report.against_paper:
             lines += _published_averages(group, rows)
 
@@ -334,7 +351,7 @@ def _across(report: Report, group: Sequence[Leaderboard]) -> Table:
     return Table(
         "All data sets" + title(group[0]).removeprefix(group[0].name),
         f"average {metric.heading}{' by kind of shift' * any(shifts)} · {_trials(group)}",
-        ["algorithm", *(board.name for board in group), "average"],
+        ["algorithm", *(apart(b.name, "data", ["algorithm", AVERAGE]) for b in group), AVERAGE],
         lines,
         groups=[*shifts, ""] if any(shifts) else (),
         warnings=["See the warnings under that data set's table."] if flagged else [],
@@ -374,7 +391,8 @@ def _by_test_domain(report: Report, board: Leaderboard) -> Table:
         for cell in row.cells
     ]
     header = ["algorithm", *(board.dataset.domains[env] for env in envs)]
-    return Table(title(board), f"{board.metric.heading} by test domain", header, lines)
+    caption = f"{board.metric.heading} by test domain · {_trials([board])}"
+    return Table(title(board), caption, header, lines)
 
 
 def _chosen(board: Leaderboard) -> Table:

@@ -38,3 +38,12 @@ class HeldSignals:
     def _hold(self, number: int, frame: FrameType | None) -> None:
         if number not in self.waiting:
             self.waiting.append(number)
+
+
+class Interruptible(HeldSignals):
+    """A signal first unwinds the block, as Ctrl-C does, so that it can stop other processes."""
+
+    def _hold(self, number: int, frame: FrameType | None) -> None:
+        if self._handlers.get(number) != signal.SIG_IGN:
+            super()._hold(number, frame)
+            raise KeyboardInterrupt

@@ -109,7 +109,7 @@ def test_a_write_that_fails_is_named_and_earlier_results_stay(command, unbroken,
     full = start(*again, *flags, within=["prlimit", "--fsize=5000"])
     err = full.communicate()[1]
     assert full.returncode == 1
-    assert "File too large" in err.splitlines()[-1] and "Traceback" not in err
+    assert f"File too large: '{tmp_path}/" in err.splitlines()[-1] and "Traceback" not in err
     assert records(tmp_path).items() >= earlier.items()
     assert (finish(*again)[0], records(tmp_path)) == unbroken
 
@@ -127,7 +127,7 @@ def test_a_read_only_study_can_be_reported_and_not_extended(command, tmp_path):
     reported, err = report.communicate()[0], extend.communicate()[1]
     subprocess.run(["chmod", "-R", "u+w", out], check=True)
     assert reported == table
-    assert extend.returncode == 1
+    assert extend.returncode == 2
     assert "Permission denied" in err and "Traceback" not in err
 
 

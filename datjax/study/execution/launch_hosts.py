@@ -9,6 +9,7 @@ import jax
 
 from datjax.errors import UserError
 from datjax.progress import hide_bars
+from datjax.stopping import on_stop
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
 from datjax.study.planning.plan import Plan
@@ -59,7 +60,8 @@ def connected(where: Hosts) -> Iterator[bool]:
     if not hosts.leading():
         logging.getLogger("datjax").setLevel(logging.ERROR)
         hide_bars()
-    yield hosts.leading()
+    with on_stop(jax.distributed.shutdown):  # a host whose coordinator has gone would abort
+        yield hosts.leading()
     hosts.meet()
     jax.distributed.shutdown()
 

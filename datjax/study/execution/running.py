@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 
 from datjax.errors import UserError
+from datjax.files import check_writable
 from datjax.progress import counting
 from datjax.study.execution import deriving, launch_hosts, launch_local
 from datjax.study.execution.assignment import Assignment
@@ -23,10 +24,11 @@ from datjax.study.execution.worker import Worker, unfinished
 from datjax.study.planning import merging
 from datjax.study.planning.plan import Plan
 from datjax.study.records import FINAL, read_status, run_lock
-from datjax.study.spec import Run
+from datjax.study.spec import FILE_NAME, Run
 from datjax.timing import summary, timed
 from datjax.training import hosts
 from datjax.training.compile_cache import keep_compilations
+from datjax.training.signals import Interruptible
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +81,8 @@ def _work(
         return {}
     builder.forget()
     work = Assignment(study=folder.absolute(), machine=builder.machine, runs=missing, since=since)
-    launcher.launch(work)
+    with Interruptible():
+        launcher.launch(work)
     _check_ended(folder, missing)
     return work.mean_seconds(time.time())
 
@@ -144,6 +147,7 @@ def _opened(
     """Checks the plan against the folder and the data, and then adds it to the folder."""
     try:
         plan = merging.continued(folder, plan)  # refuses a change before data are read
+        check_writable(folder / FILE_NAME)
         builder = JobBuilder(plan.spec, plan.plugins, machine, plan.sources)
         asked = checked(plan, builder)
         if training:
