@@ -27,6 +27,7 @@ SWITCHES = {
     "skip_corrupt",
     "stream",
     "trust",
+    "verbatim",
 }
 # What stands in quotes is the user's own text, or a command that is meant for a shell.
 FLAG = re.compile(r"""(?<!\w)(['"`]).*?\1|(?<![\w/=-])--([a-z][a-z-]*)(?![\w=/-])( [A-Z]{3,}\b)?""")

@@ -59,6 +59,7 @@ def check(
     categorical: flags.Categorical = None,
     text: flags.FreeText = None,
     negative: flags.Negative = None,
+    verbatim: flags.Verbatim = None,
     path_column: flags.PathColumn = None,
     path_template: flags.PathTemplate = None,
     period: flags.Period = None,

@@ -40,6 +40,9 @@ Group = Annotated[Text, _own("Rows that share it stay on one side of a split.", 
 Categorical = Annotated[Texts, _own("Columns whose numbers are codes.", "COLUMNS")]
 FreeText = Annotated[Texts, _own("Columns of free text.", "COLUMNS")]
 Negative = Annotated[Texts, _own("Make the label binary: these against the rest.", "LABELS")]
+Verbatim = Annotated[
+    bool | None, _own("Keep Aa and aa apart, and NA as a category.", None, "--verbatim")
+]
 PathColumn = Annotated[Text, _own("A manifest's column of image or audio files.", "COLUMN")]
 PathTemplate = Annotated[Text, _own("In its place, such as images/{site}/{id}.png.", "TEXT")]
 Period = Annotated[Text, _own("The domain is a date: take it by this.", "year|quarter|month")]

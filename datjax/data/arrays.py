@@ -3,21 +3,24 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 
 from datjax.data.domains import IMAGENET, DomainData
 from datjax.data.offsets import centred, rounded
 from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
-from datjax.data.tabular.cells import Coded, as_texts, code
+from datjax.data.room import require_room, within_memory
+from datjax.data.tabular.cells import Coded, as_texts, categorise, code
 from datjax.data.tabular.frames import as_frame
 from datjax.data.tabular.labels import labelled, make_labels
+from datjax.data.tabular.losses import loss, loss_notes
 from datjax.data.tabular.numbers import LARGEST
-from datjax.data.tabular.quantities import Measured
+from datjax.data.tabular.quantities import Measured, check_targets
 from datjax.errors import UserError
 from datjax.phrases import some
 
@@ -27,10 +30,17 @@ MAX_DENSE = 250_000_000  # entries of a sparse array, zeros included
 
 def load_arrays(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> DomainData:
     """Of x, y, domains and any groups. An x that is uint8 images or float32 is not copied."""
-    x = _inputs(arrays["x"], origin)
+    with within_memory(origin):
+        return _load(arrays, options, origin)
+
+
+def _load(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> DomainData:
+    x, losses = _inputs(arrays["x"], origin), []
 
     def coded(name: str) -> Coded:
-        found = code(as_texts(per_row(arrays[name], name, len(x))).tolist())
+        cells = per_row(arrays[name], name, len(x))
+        found = as_coded(cells, options.verbatim)
+        losses.append(loss(name, cells, found))
         if name != "groups" and (empty := np.flatnonzero(found.codes < 0)).size:
             raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows from the arrays.")
         return found
@@ -38,10 +48,14 @@ def load_arrays(arrays: Mapping[str, Any], options: DataOptions, origin: str) ->
     y = complete(measured(arrays["y"], len(x))) if options.is_regression else coded("y")
     groups = coded("groups") if "groups" in arrays else None
     labels = make_labels(y, coded("domains"), groups, options, origin)
-    if not _are_images(x):
-        return centred(labelled(rounded(x), labels), x)
-    data = labelled(x, labels)
+    data = labelled(x, labels) if _are_images(x) else centred(labelled(rounded(x), labels), x)
+    data = replace(data, notes=(*data.notes, *loss_notes(losses)))
     return replace(data, pixels=IMAGENET) if is_rgb(x) else data
+
+
+def as_coded(cells: np.ndarray, verbatim: bool) -> Coded:
+    """A program has written these, so their case is meant."""
+    return categorise(cells, verbatim=True) if verbatim else code(as_texts(cells).tolist())
 
 
 def is_rgb(x: np.ndarray) -> bool:
@@ -53,11 +67,15 @@ def read_archive(
 ) -> dict[str, np.ndarray]:
     """The named arrays of an .npz file. An .npy file holds `x` alone."""
     try:
-        with path.open("rb") as file:
+        with within_memory(path), path.open("rb") as file:
+            require_room(sum(map(_declared_bytes, _members(file, [*names, *optional]))), path)
+            file.seek(0)
             stored = np.load(file, allow_pickle=False)
             stored = {"x": stored} if isinstance(stored, np.ndarray) else stored
             found = list(stored)
             arrays = {name: stored[name] for name in (*names, *optional) if name in found}
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
@@ -71,6 +89,25 @@ def read_archive(
             f"numpy.savez(file, {', '.join(f'{name}=...' for name in names)})."
         )
     return arrays
+
+
+def _members(file: IO[bytes], names: Sequence[str]) -> Iterator[IO[bytes]]:
+    is_npy = file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
+    file.seek(0)
+    if is_npy:
+        yield file
+        return
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.namelist():
+            if member.removesuffix(".npy") in names:
+                with archive.open(member) as stream:
+                    yield stream
+
+
+def _declared_bytes(stream: IO[bytes]) -> int:
+    is_first = npy.read_magic(stream) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(stream)
+    return math.prod(shape) * dtype.itemsize
 
 
 def as_array(x: Any, origin: str = "x") -> np.ndarray:
@@ -148,6 +185,7 @@ def measured(y: Any, rows: int) -> Measured:
             f"y must hold a number, or a row of them, for each of the {rows:,} rows of x, but its "
             f"shape is {values.shape}."
         )
+    check_targets(values.size // rows, "y")
     try:
         if values.dtype.kind in "OUT":
             values = np.array([float(cell or "nan") for cell in as_texts(values.ravel())])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from datjax.phrases import some
 
 MAX_CLASSES = 1000
 MOST_NOTES = 3  # of one kind
+
+# Dates, with the order of 01/02/2024 where they show one; or times of day and durations
+TimeForm = Literal["date", "day first", "month first", "time"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Column:
     name: str
     categories: tuple[str, ...] | None = None
     decimal_comma: bool = field(default=False, compare=False)  # as the file wrote its numbers
+    verbatim: bool = False  # each spelling is a category of its own
+    time: TimeForm | None = None  # its numbers are days
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +61,7 @@ class DomainData:
     aspect: np.ndarray | None = None  # float32 [row]: width / height before resizing; None is 1
     fingerprint: str = ""  # of the source's content: not of its place, the trial or the options
     notes: tuple[str, ...] = ()  # warnings for the user
+    refusal: str = ""  # why nothing can be fitted to the data, though they can be described
     files: tuple[Path, ...] | None = None  # each row's image file, if it has one
     value_range: tuple[float, float] | None = None  # black and white of 16-bit and float images
     groups: np.ndarray | None = None  # int32 [row]: a group's rows stay on one side of a split

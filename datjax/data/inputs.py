@@ -1,6 +1,7 @@
 """What a trained model is asked about, from files or from memory, as rows."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,8 @@ def read_tables(
 ) -> Inputs:
     names, parts = list[str](), []
     for path in existing(paths):
-        sheet = sheets.read_sheet(path, options, [column.name for column in columns])
+        wanted, vet = [column.name for column in columns], partial(encoding.needed, columns=columns)
+        sheet = sheets.read_sheet(path, options, wanted, vet)
         parts.append(encoding.encode(sheet, columns, options, warn))
         names += [f"{path}:{row}" for row in sheet.rows]
         for note in sheet.notes:

@@ -10,6 +10,9 @@ from datjax.errors import UserError, choose
 from datjax.files import user_path
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
+# Of the rules by which files become values. Studies and models keep the edition that they began
+# with. The first ignores dates, merged cells, and most that an image declares about its values.
+READING = 2
 COLUMNS = (
     "label",
     "domain",
@@ -56,6 +59,7 @@ class DataOptions:
     categorical: tuple[str, ...] = ()  # columns whose numbers are codes
     text: tuple[str, ...] = ()  # columns of free text, which are read as one
     negative: tuple[str, ...] = ()  # these labels become class 0, and all others class 1
+    verbatim: bool = False  # no two spellings are one category, and only an empty cell is missing
     missing_flags: bool = False  # an input for each numeric column that says whether it is missing
     scale: str = "standard"  # or "none", which leaves numbers as they are
 
@@ -65,6 +69,7 @@ class DataOptions:
     decimal: str | None = None
     skip_rows: int = 0
     sheet: str | None = None  # a name, or a number from 1
+    reading: int = READING
 
     def __post_init__(self) -> None:
         if not MIN_IMAGE_SIZE <= self.image_size <= MAX_IMAGE_SIZE:

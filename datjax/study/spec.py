@@ -176,7 +176,7 @@ def read_spec(folder: Path) -> StudySpec:
     try:
         content = json.loads(archives.read_bytes(path))
         check_format(dict(content).get("format"), f"The study {folder}")
-        return StudySpec.model_validate(content)
+        return _migrated(StudySpec.model_validate(content))
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{folder} is not a study: there is no {path}.") from None
     except UserError:
@@ -184,6 +184,16 @@ def read_spec(folder: Path) -> StudySpec:
     except (ValueError, TypeError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{path} is damaged ({cause}). Restore it from a copy.") from None
+
+
+def _migrated(spec: StudySpec) -> StudySpec:
+    """Format 1 read a user's files by the first rules, and did not say so."""
+    datasets = {
+        name: one.model_copy(update={"options": one.options | {"reading": 1}})
+        for name, one in spec.datasets.items()
+        if spec.format == 1 and not one.benchmark
+    }
+    return spec.model_copy(update={"datasets": spec.datasets | datasets})
 
 
 def write_spec(folder: Path, spec: StudySpec) -> None:

@@ -1,6 +1,7 @@
 """From a table's raw row to the network's input."""
 
 import warnings
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, ClassVar, Literal
 
@@ -10,13 +11,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from datjax.data import inputs
-from datjax.data.domains import Column, DomainData
+from datjax.data.domains import Column, DomainData, TimeForm
 from datjax.data.inputs import Paths, Warn
 from datjax.data.offsets import TAIL, rounded
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.preprocessing.scaling import Stored, along_last_axis, moments, present, standardise
 from datjax.data.tabular import encoding
 from datjax.data.tabular.sheets import Sheet
+from datjax.errors import UserError
 
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -30,7 +32,9 @@ class Numeric(Stored, frozen=True):
     mean: float
     std: float
     ever_missing: bool  # in training
+    time: TimeForm | None = None  # its numbers are days, and a date's are those since 1970
 
+    verbatim: ClassVar[bool] = False
     categories: ClassVar[None] = None
     known: ClassVar[None] = None
 
@@ -41,6 +45,9 @@ class Categorical(Stored, frozen=True):
     name: str
     categories: tuple[str, ...]  # of all domains, so that every test domain has one input shape
     seen: tuple[bool, ...]
+    verbatim: bool = False  # each spelling is a category of its own
+
+    time: ClassVar[None] = None
 
     @property
     def known(self) -> tuple[str, ...]:
@@ -56,6 +63,7 @@ class TablePreprocessing(Stored, frozen=True):
     missing_flags: bool = False
     decimal_comma: bool = False  # in the training file, so a lone 1.234 may be a thousand
     offset: tuple[float, ...] = ()  # a raw row, and so all that is fitted, is the numbers less this
+    reading: int = 1  # the edition of the rules by which its training file was read
 
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
     bounds: ClassVar[None] = None
@@ -104,6 +112,7 @@ class TablePreprocessing(Stored, frozen=True):
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
     ) -> inputs.Inputs:
         """Tables with the model's columns, in any order and among others."""
+        options = replace(options, reading=self.reading)
         names, exact = inputs.read_tables(paths, self._schema, options, warn)
         return inputs.Inputs(names, rounded(exact, self.offset))
 
@@ -122,7 +131,9 @@ class TablePreprocessing(Stored, frozen=True):
 
     @property
     def _schema(self) -> list[Column]:
-        return [Column(column.name, column.known, self.decimal_comma) for column in self.columns]
+        return [
+            Column(c.name, c.known, self.decimal_comma, c.verbatim, c.time) for c in self.columns
+        ]
 
     def _one_hot(self, raw: Array) -> Array:
         slots = [
@@ -137,12 +148,15 @@ class TablePreprocessing(Stored, frozen=True):
 
 def fit_table(data: DomainData, x: np.ndarray, options: DataOptions) -> TablePreprocessing:
     """`x` are the training rows of `data`."""
+    if data.refusal:
+        raise UserError(data.refusal)
     columns, scaled = data.columns or (), options.scale != "none"
     return TablePreprocessing(
         columns=tuple(_fit_column(*given, scaled) for given in zip(columns, x.T, strict=True)),
         missing_flags=options.missing_flags,
         decimal_comma=any(column.decimal_comma for column in columns),
         offset=data.offset,
+        reading=options.reading,
     )
 
 
@@ -150,7 +164,12 @@ def _fit_column(column: Column, values: np.ndarray, scaled: bool) -> Numeric | C
     known = present(values)
     if column.categories is not None:
         seen = np.isin(np.arange(len(column.categories)), known)
-        return Categorical(name=column.name, categories=column.categories, seen=seen.tolist())
+        return Categorical(
+            name=column.name,
+            categories=column.categories,
+            seen=seen.tolist(),
+            verbatim=column.verbatim,
+        )
     shares = [0, TAIL, 1 - TAIL, 1]
     least, low, high, most = np.quantile(known, shares) if len(known) else np.zeros(4)
     if low == high:  # the tails are all that varies, as in a flag for something rare
@@ -160,5 +179,11 @@ def _fit_column(column: Column, values: np.ndarray, scaled: bool) -> Numeric | C
         low, high, mean, std = -LARGEST, LARGEST, 0, 1
     ever_missing = len(known) < len(values)
     return Numeric(
-        name=column.name, low=low, high=high, mean=mean, std=std, ever_missing=ever_missing
+        name=column.name,
+        low=low,
+        high=high,
+        mean=mean,
+        std=std,
+        ever_missing=ever_missing,
+        time=column.time,
     )

@@ -41,11 +41,16 @@ class Coded(NamedTuple):
     names: tuple[str, ...]
     codes: np.ndarray  # int32 [row]
 
+    @property
+    def numbers(self) -> np.ndarray:
+        return np.where(self.codes < 0, np.nan, self.codes)
+
 
 class Reading(NamedTuple):
     """A column's distinct cells, as numbers under each decimal mark: NaN where they are none."""
 
     codes: np.ndarray  # [row], an index into the other fields
+    distinct: Sequence[Any] | np.ndarray
     missing: np.ndarray
     numbers: dict[str, np.ndarray]
     numeric: bool  # whether the column is meant to hold numbers
@@ -64,8 +69,15 @@ def text(cell: object) -> str:
     return whole[1] if whole else tidy
 
 
+def spelling(cell: object) -> str:
+    """As `text`, but only what no reader can see is lost: padding, and how accents are encoded."""
+    if isinstance(cell, bytes):
+        cell = cell.decode(errors="backslashreplace")
+    return _tidy(cell) if isinstance(cell, str) else text(cell)
+
+
 def as_texts(cells: np.ndarray) -> np.ndarray:
-    codes, distinct = _factorise(cells)
+    codes, distinct = factorise(cells)
     return np.array([text(cell) for cell in distinct], object)[codes]
 
 
@@ -97,22 +109,27 @@ def code(names: Sequence[str]) -> Coded:
     return Coded(choices, np.array([number.get(name, -1) for name in names], np.int32))
 
 
-def categorise(cells: np.ndarray, missing: frozenset[str] = frozenset()) -> Coded:
-    """Cells that differ only in case or spacing are one value, under its commonest spelling."""
-    codes, distinct = _factorise(cells)
-    texts = [text(cell) for cell in distinct]
-    spelling = dict.fromkeys(missing, "")
-    for _, name in sorted(zip(-np.bincount(codes), texts, strict=True)):
-        spelling.setdefault(key(name), name)
-    coded = code([spelling[key(name)] for name in texts])
+def categorise(
+    cells: np.ndarray, missing: frozenset[str] = frozenset(), verbatim: bool = False
+) -> Coded:
+    """Unless `verbatim`, cells of one `key` are one value, under its commonest spelling."""
+    codes, distinct = factorise(cells)
+    texts = list(map(spelling if verbatim else text, distinct))
+    if not verbatim:
+        commonest = dict.fromkeys(missing, "")
+        for _, name in sorted(zip(-np.bincount(codes), texts, strict=True)):
+            commonest.setdefault(key(name), name)
+        texts = [commonest[key(name)] for name in texts]
+    coded = code(texts)
     return Coded(coded.names, coded.codes[codes])
 
 
 def read_numbers(cells: np.ndarray) -> Reading:
     if cells.dtype.kind in "iuf":
         typed = cells.astype(np.float64)
-        return Reading(np.arange(len(cells)), np.isnan(typed), dict.fromkeys(".,", typed), True)
-    codes, distinct = _factorise(cells)
+        either = dict.fromkeys(".,", typed)
+        return Reading(np.arange(len(cells)), cells, np.isnan(typed), either, True)
+    codes, distinct = factorise(cells)
     # Most distinct cells of a large table are plain fractions, which need no second look.
     fractions = [isinstance(cell, str) and bool(_FRACTION.fullmatch(cell)) for cell in distinct]
     values = [
@@ -129,7 +146,7 @@ def read_numbers(cells: np.ndarray) -> Reading:
     numeric = any(
         2 * like_number[chosen].sum() >= (~missing[chosen]).sum() for chosen in (codes, ...)
     )
-    return Reading(codes, missing, numbers, numeric)
+    return Reading(codes, distinct, missing, numbers, numeric)
 
 
 def _tidy(cell: object) -> str:
@@ -146,7 +163,7 @@ def _is_absent(cell: object) -> bool:
     return cell is None or not (isinstance(same, bool | np.bool_) and same)
 
 
-def _factorise(cells: np.ndarray) -> tuple[np.ndarray, Sequence[Any] | np.ndarray]:
+def factorise(cells: np.ndarray) -> tuple[np.ndarray, Sequence[Any] | np.ndarray]:
     """Each cell's index among the distinct cells, and those."""
     if cells.dtype.kind not in "OT":
         _, first, codes = np.unique(cells, return_index=True, return_inverse=True)

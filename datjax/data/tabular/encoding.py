@@ -8,17 +8,22 @@ import numpy as np
 from datjax.data.domains import Column, DomainData
 from datjax.data.offsets import centred, rounded
 from datjax.data.options import DataOptions
-from datjax.data.tabular.cells import MISSING, categorise, key, read_numbers
+from datjax.data.room import within_memory
+from datjax.data.tabular.cells import MISSING, Coded, categorise, key, read_numbers
 from datjax.data.tabular.labels import Labels, labelled
+from datjax.data.tabular.losses import Loss, loss, loss_notes
 from datjax.data.tabular.numbers import numbers_of, shown_marks
 from datjax.data.tabular.sheets import Sheet
 from datjax.data.tabular.suspects import suspects
+from datjax.data.tabular.times import days_of, time_form
 from datjax.errors import UserError
 from datjax.phrases import counted, some
 
 MAX_CATEGORIES = 1000  # of one column
 MAX_INPUTS = 20_000  # numeric columns and categories, together
 UNSEEN = -1
+
+Read = Coded | np.ndarray  # a column as categories, or as numbers
 
 
 def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData:
@@ -27,55 +32,111 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
             f"{sheet.origin} has no column to learn from, besides the label, the domain and those "
             "that are ignored."
         )
-    declared = {*sheet.categorical, *sheet.require(options.categorical, "for --categorical")}
-    readings = {
-        name: reading
-        for name, cells in sheet.columns.items()
-        if name not in declared and (reading := read_numbers(cells)).numeric
-    }
-    remedy = "Mend or empty the cell, or pass the column to --categorical or --ignore."
-    values, columns = numbers_of(sheet, readings, options.decimal, remedy), []
-    comma = "," in ({options.decimal} if options.decimal else shown_marks(readings))
-    for name, cells in sheet.columns.items():
-        categories = None
-        if name not in readings:
-            categories, codes = categorise(cells, MISSING)
-            values[name] = np.where(codes < 0, np.nan, codes)
-        columns.append(Column(name, categories, comma))
-    _check_width(columns, sheet.origin)
+    with within_memory(sheet.origin):
+        columns, values, doubts = _read_columns(sheet, options)
+        _check_width(columns, sheet.origin)
+        exact = _stack(values)
+        content = [tuple(map(key, (one.name, *(one.categories or ())))) for one in columns]
+        data = labelled(rounded(exact) + 0, labels, *content)  # no -0
+        data = replace(data, columns=tuple(columns), refusal=" ".join(doubts))
+        losses = (
+            loss(one.name, sheet.columns[one.name], read)
+            for one, read in zip(columns, values, strict=True)
+            if not one.time
+        )
+        notes = (*sheet.notes, *data.notes, *doubts, *loss_notes(losses), *suspects(data, exact))
+        return centred(replace(data, notes=notes), exact)
 
-    exact = _stack([values[name] for name in sheet.columns])
-    content = [tuple(map(key, (column.name, *(column.categories or ())))) for column in columns]
-    data = replace(labelled(rounded(exact) + 0, labels, *content), columns=tuple(columns))  # no -0
-    notes = (*sheet.notes, *data.notes, *suspects(data, exact))
-    return centred(replace(data, notes=notes), exact)
+
+def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], list[Read], list[str]]:
+    """And why any times cannot be read. Those stop no study that has them as categories."""
+    declared = {*sheet.categorical, *sheet.require(options.categorical, "for --categorical")}
+    remedy = "Mend or empty the cell, or pass the column to --categorical or --ignore."
+    values: dict[str, Read] = {}
+    readings, times, doubts = {}, {}, []
+    for name in (name for name in sheet.columns if name not in declared):
+        reading = read_numbers(sheet.columns[name])
+        if options.reading > 1 and (form := time_form(reading)):
+            try:
+                values[name], times[name] = days_of(sheet, name, reading, form, remedy)
+                continue
+            except UserError as error:
+                if reading.numeric:
+                    raise
+                doubts.append(str(error))
+        if reading.numeric:
+            readings[name] = reading
+    values.update(numbers_of(sheet, readings, options.decimal, remedy))
+    comma = "," in ({options.decimal} if options.decimal else shown_marks(readings))
+
+    columns = []
+    for name, cells in sheet.columns.items():
+        if name in values:
+            columns.append(Column(name, None, comma, time=times.get(name)))
+            continue
+        found, verbatim = categorise(cells, MISSING, options.verbatim), options.verbatim
+        if name in sheet.categorical and options.reading > 1:  # the format lists its categories
+            listed = categorise(cells, verbatim=True)
+            if len(listed.names) > len(found.names):
+                found, verbatim = listed, True
+        values[name] = found
+        columns.append(Column(name, found.names, comma, verbatim))
+    return columns, [values[name] for name in sheet.columns], doubts
+
+
+def needed(sheet: Sheet, columns: Sequence[Column]) -> list[str]:
+    return sheet.require([column.name for column in columns], "that the model needs")
 
 
 def encode(
     sheet: Sheet, columns: Sequence[Column], options: DataOptions, warn: Callable[[str], object]
 ) -> np.ndarray:
     """The rows of `sheet` in the `columns` of a model's training data, not yet rounded."""
-    names = sheet.require([column.name for column in columns], "that the model needs")
+    named, remedy = (
+        list(zip(needed(sheet, columns), columns, strict=True)),
+        "Mend or empty the cell.",
+    )
     readings = {
         name: read_numbers(sheet.columns[name])
-        for name, column in zip(names, columns, strict=True)
-        if column.categories is None
+        for name, column in named
+        if column.categories is None and not column.time
     }
     comma = any(column.decimal_comma for column in columns)
-    values = numbers_of(sheet, readings, options.decimal, "Mend or empty the cell.", comma)
-    for name, column in zip(names, columns, strict=True):
-        if column.categories is not None:
-            known = {key(category): i for i, category in enumerate(column.categories)}
-            found, codes = categorise(sheet.columns[name], MISSING)
-            values[name] = np.array([*(known.get(key(c), UNSEEN) for c in found), np.nan])[codes]
-            if unseen := [repr(category) for category in found if key(category) not in known]:
-                rows = counted(int((values[name] == UNSEEN).sum()), "row")
-                warn(f"The model does not know {some(unseen)} in column {name!r} ({rows}).")
-    return _stack([values[name] for name in names])
+    values = numbers_of(sheet, readings, options.decimal, remedy, comma)
+    losses = [loss(name, sheet.columns[name], read) for name, read in values.items()]
+    for name, column in named:
+        cells = sheet.columns[name]
+        if column.time:
+            values[name], _ = days_of(sheet, name, read_numbers(cells), column.time, remedy)
+        elif column.categories is not None:
+            values[name], lost = _known(name, cells, column, warn)
+            losses.append(lost)
+    for note in loss_notes(losses, trained=True):
+        warn(note)
+    return _stack([values[name] for name, _ in named])
 
 
-def _stack(values: Sequence[np.ndarray]) -> np.ndarray:
-    x = np.stack(values, axis=1, dtype=np.float64)
+def _known(
+    name: str, cells: np.ndarray, column: Column, warn: Callable[[str], object]
+) -> tuple[np.ndarray, Loss]:
+    """The model's number for each cell. Its own spellings count among those that may be merged."""
+    categories = np.array(column.categories, object)
+    both = np.concatenate([categories, np.fromiter(cells, object, len(cells))])
+    found = categorise(both, MISSING, column.verbatim)
+    of_model, codes = np.split(found.codes, [len(categories)])
+    numbers = np.full(len(found.names) + 1, float(UNSEEN))
+    numbers[of_model] = np.arange(len(categories))
+    numbers[-1] = np.nan  # of an empty cell, and of a category that training never saw
+    values = numbers[codes]
+    if unseen := [repr(found.names[i]) for i in np.flatnonzero(numbers == UNSEEN)]:
+        rows = counted(int((values == UNSEEN).sum()), "row")
+        warn(f"The model does not know {some(unseen)} in column {name!r} ({rows}).")
+    return values, loss(name, both, found)
+
+
+def _stack(values: Sequence[Read]) -> np.ndarray:
+    numbers = [read.numbers if isinstance(read, Coded) else read for read in values]
+    x = np.stack(numbers, axis=1, dtype=np.float64)
     x[np.isnan(x)] = np.nan  # one NaN, bit for bit
     return x
 
@@ -85,8 +146,8 @@ def _check_width(columns: Sequence[Column], origin: str) -> None:
     if (count := len(widest.categories or ())) > MAX_CATEGORIES:
         raise UserError(
             f"Column {widest.name!r} of {origin} has {count:,} different texts, and the limit is "
-            f"{MAX_CATEGORIES:,} categories. If it is an identifier, a date or free text, pass it "
-            "to --ignore."
+            f"{MAX_CATEGORIES:,} categories. If it is free text, pass it to --text, and if it is "
+            "an identifier, to --ignore."
         )
     if (width := sum(len(column.categories or [0]) for column in columns)) > MAX_INPUTS:
         raise UserError(

@@ -1,17 +1,18 @@
 """The class or targets, domain and group of each row of a user's own data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from datjax.data.domains import MAX_CLASSES, DomainData, absence_notes, fingerprint
-from datjax.data.options import DataOptions, spellings
-from datjax.data.tabular.cells import MISSING, Coded, categorise, code, key, lookalikes
+from datjax.data.options import DataOptions
+from datjax.data.tabular.cells import MISSING, Coded, code, key, lookalikes, spelling
+from datjax.data.tabular.losses import Loss, loss, loss_notes
 from datjax.data.tabular.numbers import column_values
 from datjax.data.tabular.partitions import TRAIN, by_period, combined, official_domains, row_roles
-from datjax.data.tabular.quantities import Measured
+from datjax.data.tabular.quantities import Measured, check_targets
 from datjax.data.tabular.sheets import Sheet, row_numbers
 from datjax.errors import UserError
 from datjax.phrases import counted, some
@@ -48,16 +49,21 @@ def make_labels(
     return Labels(label, domain, groups)
 
 
-def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
-    """The labels, and the other columns that are not ignored, of the rows that have labels."""
+def target_columns(sheet: Sheet, options: DataOptions) -> list[str]:
+    """Of data to train on. It needs only the header."""
     if options.label is None or not (options.domain or options.split):
         raise UserError(
             f"Name two columns of {sheet.origin}: the class to predict, with --label COLUMN, and "
             f"the site or source of each row, with --domain COLUMN. {sheet.contents}"
         )
-    targets = label_columns(sheet, options.label, options.is_regression, "for --label")
+    return label_columns(sheet, options.label, options.is_regression, "for --label")
+
+
+def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
+    """The labels, and the other columns that are not ignored, of the rows that have labels."""
+    sheet, targets = replace(sheet, verbatim=options.verbatim), target_columns(sheet, options)
     of_domain, of_split, of_group, of_subgroup = (
-        named_columns(sheet, getattr(options, role), f"for --{role}")
+        sheet.named(getattr(options, role), f"for --{role}")
         for role in ("domain", "split", "group", "subgroup")
     )
     # Within an official split, the class may be part of a training domain, as GroupDRO has it.
@@ -78,6 +84,8 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
         notes.append(
             f"Dropped {row_numbers(sheet.rows[~keep].tolist())} without a label or a domain."
         )
+    if values is not None:
+        notes += target_notes(sheet, targets, values)
     if of_split:
         roles, remarks = row_roles(
             combined(sheet.select(keep), of_split), options.split_roles, sheet.origin
@@ -95,23 +103,41 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     group = _groups(sheet, of_group) if of_group else None
     if group and (alone := sheet.rows[group.codes < 0].tolist()):
         notes.append(f"Without a group, each of {row_numbers(alone)} is a group of its own.")
-    labels = make_labels(label, domain, group, options, sheet.origin)
+    losses = role_losses(sheet, [*targets * (values is None), *of_domain, *of_split, *of_subgroup])
+    if len(of_group) == 1 and group:
+        losses.append(loss(of_group[0], sheet.columns[of_group[0]], group))
+    else:
+        losses += role_losses(sheet, of_group)
+    lost = list(loss_notes(losses))
+    try:
+        labels = make_labels(label, domain, group, options, sheet.origin)
+    except UserError as error:  # a merge may be what has left one class
+        raise UserError(" ".join([str(error), *lost])) from None
     if of_subgroup:
         labels = labels._replace(subgroup=read_subgroups(sheet, of_subgroup))
     columns = {name: cells for name, cells in sheet.columns.items() if name not in unused}
-    return labels, replace(sheet, columns=columns, notes=tuple(notes))
+    return labels, replace(sheet, columns=columns, notes=(*notes, *lost))
 
 
-def named_columns(sheet: Sheet, option: str | Sequence[str] | None, why: str) -> list[str]:
-    """One, or several with commas between."""
-    whole, *parts = spellings(option)
-    is_list = parts and not sheet.find(whole[0]) and any(map(sheet.find, parts[0]))
-    return list(dict.fromkeys(sheet.require(parts[0] if is_list else whole, why)))
+named_columns = Sheet.named
+
+
+def role_losses(sheet: Sheet, names: Sequence[str]) -> list[Loss]:
+    return [loss(name, sheet.columns[name], sheet.coded(name)) for name in dict.fromkeys(names)]
+
+
+def target_notes(sheet: Sheet, names: Sequence[str], values: np.ndarray) -> Iterator[str]:
+    """A target cannot be codes, so only what became missing is worth a word."""
+    for name, read in zip(names, values.T, strict=True):
+        gaps = np.isnan(read)
+        if dropped := loss(name, sheet.columns[name][gaps], read[gaps]).dropped:
+            yield f"Read as a missing target: column {name!r} ({some(list(map(repr, dropped)))})."
 
 
 def label_columns(sheet: Sheet, label: str | Sequence[str], several: bool, why: str) -> list[str]:
-    if len(found := named_columns(sheet, label, why)) > 1 and not several:
+    if len(found := sheet.named(label, why)) > 1 and not several:
         raise UserError(f"Several columns in --label need {option('task', 'regression')}.")
+    check_targets(len(found), sheet.origin)
     return found
 
 
@@ -132,9 +158,7 @@ def read_subgroups(sheet: Sheet, names: Sequence[str]) -> Coded:
 
 
 def _groups(sheet: Sheet, names: Sequence[str]) -> Coded:
-    return (
-        categorise(sheet.columns[names[0]], MISSING) if len(names) == 1 else combined(sheet, names)
-    )
+    return sheet.coded(names[0], MISSING) if len(names) == 1 else combined(sheet, names)
 
 
 def _spelling_notes(by_role: dict[str, Any]) -> Iterator[str]:
@@ -154,7 +178,7 @@ def has_values(sheet: Sheet, names: Sequence[str], numbers: np.ndarray | None = 
     """Which rows have one in each of these columns, whose `numbers` may have been read."""
     if numbers is not None:
         return ~np.isnan(numbers).any(axis=1)
-    return np.logical_and.reduce([categorise(sheet.columns[name]).codes >= 0 for name in names])
+    return np.logical_and.reduce([sheet.coded(name).codes >= 0 for name in names])
 
 
 def lookalike_notes(**by_role: Coded) -> Iterator[str]:
@@ -206,7 +230,7 @@ def with_groups(data: DomainData, labels: Labels, kept: Any = ...) -> DomainData
 
 def _classes(label: Coded, options: DataOptions, origin: str) -> Coded:
     if options.negative:
-        label = _binary(label, options.negative, origin)
+        label = _binary(label, options.negative, spelling if options.verbatim else key, origin)
     if not 2 <= len(label.names) <= MAX_CLASSES:
         raise UserError(
             f"There must be from 2 to {MAX_CLASSES:,} classes, and {origin} has "
@@ -216,17 +240,19 @@ def _classes(label: Coded, options: DataOptions, origin: str) -> Coded:
     return label
 
 
-def _binary(label: Coded, negative: tuple[str, ...], origin: str) -> Coded:
-    present, chosen = set(map(key, label.names)), set(map(key, negative))
-    if unknown := [repr(name) for name in negative if key(name) not in present]:
+def _binary(
+    label: Coded, negative: tuple[str, ...], same: Callable[[str], str], origin: str
+) -> Coded:
+    present, chosen = set(map(same, label.names)), set(map(same, negative))
+    if unknown := [repr(name) for name in negative if same(name) not in present]:
         raise UserError(
             f"{origin} has no label {some(unknown)} for --negative. Its labels are: "
             f"{some(label.names, 20)}."
         )
     if chosen == present:
         raise UserError(f"--negative names every label of {origin}. Leave out the positive ones.")
-    positive = np.array([key(name) not in chosen for name in label.names], np.int32)
-    name = " or ".join(name for name in label.names if key(name) in chosen)
+    positive = np.array([same(name) not in chosen for name in label.names], np.int32)
+    name = " or ".join(name for name in label.names if same(name) in chosen)
     return Coded((name, f"not {name}"), positive[label.codes])
 
 

@@ -52,7 +52,7 @@ def numbers_of(
         for sign, doubtful in doubts.items():
             if len(marks) != 1 and doubtful.any():
                 raise UserError(
-                    f"{_cell(sheet, name, doubtful[reading.codes])}, whose {sign} may mark "
+                    f"{cell_in(sheet, name, doubtful[reading.codes])}, whose {sign} may mark "
                     f"decimals or thousands. Give the decimal mark: {option('decimal', ',')} or "
                     f"{option('decimal', '.')}"
                 )
@@ -60,14 +60,14 @@ def numbers_of(
         if (wrong := ~reading.missing & ~(np.abs(numbers) <= LARGEST)).any():
             mark = f" with the decimal mark {min(marks, key='.,'.index)!r}" if reading.marks else ""
             raise UserError(
-                f"{_cell(sheet, name, wrong[reading.codes])}, which is not a plain number"
+                f"{cell_in(sheet, name, wrong[reading.codes])}, which is not a plain number"
                 f"{mark}. {remedy}"
             )
         values[name] = numbers[reading.codes]
     return values
 
 
-def _cell(sheet: Sheet, name: str, rows: np.ndarray) -> str:
+def cell_in(sheet: Sheet, name: str, rows: np.ndarray) -> str:
     first = rows.argmax()
     value = text(sheet.columns[name][first])[:60]
     return f"Column {name!r} of {sheet.origin} holds {value!r} in row {sheet.rows[first]:,}"

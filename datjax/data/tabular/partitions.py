@@ -1,11 +1,12 @@
 """Columns that divide a table's rows: several as one, dates by period, and an official split."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from datjax.data.tabular.cells import Coded, categorise, code, key
+from datjax.data.tabular.cells import Coded, code, key
 from datjax.data.tabular.sheets import Sheet
 from datjax.errors import UserError, choose
 from datjax.phrases import counted, some
@@ -20,11 +21,18 @@ YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4})(?:[ T,].*)?")
 
 def combined(sheet: Sheet, names: Sequence[str]) -> Coded:
     """Each row's values in these columns, with / between. With an empty one, it has none."""
-    first, *others = (categorise(sheet.columns[name]) for name in names)
+    first, *others = map(sheet.coded, names)
     if not others:
         return first
     columns = [np.array([*coded.names, ""], object)[coded.codes] for coded in (first, *others)]
-    return code(["/".join(values) * all(values) for values in zip(*columns, strict=True)])
+    rows = list(zip(*columns, strict=True))
+    joined = {values: "/".join(values) * all(values) for values in dict.fromkeys(rows)}
+    if twice := [name for name, count in Counter(joined.values()).items() if name and count > 1]:
+        raise UserError(
+            f"Different values of the columns {some(list(map(repr, names)))} of {sheet.origin} "
+            f"join to {twice[0]!r}. Replace the / in them."
+        )
+    return code([joined[values] for values in rows])
 
 
 def by_period(dates: Coded, period: str, origin: str) -> Coded:
@@ -58,12 +66,13 @@ def by_period(dates: Coded, period: str, origin: str) -> Coded:
 
 def row_roles(split: Coded, mapping: Sequence[str], origin: str) -> tuple[np.ndarray, list[str]]:
     """Each row's role, or "" for none; and notes. An entry of `mapping` is like `train=0`."""
-    values, notes = list(map(key, split.names)), []
-    if not mapping and values == ["0", "1", "2"]:
-        mapping = [f"{role}={value}" for role, value in zip(ROLES, values, strict=True)]
+    notes = []
+    if not mapping and list(map(key, split.names)) == ["0", "1", "2"]:
+        mapping = [f"{role}={value}" for role, value in zip(ROLES, split.names, strict=True)]
         notes.append(f"The split is read as {', '.join(mapping)}. --split-roles can change that.")
-    known = _given_roles(mapping, split.names, origin) if mapping else USUAL
-    roles = np.array([*(known.get(value, "") for value in values), ""])[split.codes]
+    usual = {name: USUAL[key(name)] for name in split.names if key(name) in USUAL}
+    known = _given_roles(mapping, split.names, origin) if mapping else usual
+    roles = np.array([*(known.get(name, "") for name in split.names), ""])[split.codes]
     if not {TRAIN, TEST} <= set(roles):
         raise UserError(
             f"The split of {origin} needs rows for train and for test, and its values are: "
@@ -71,7 +80,7 @@ def row_roles(split: Coded, mapping: Sequence[str], origin: str) -> tuple[np.nda
             f"{option('split_roles', 'train=A,val=B,test=C')}."
         )
     if unused := int((roles == "").sum()):
-        names = [repr(name) for name in split.names if key(name) not in known] or ["empty"]
+        names = [repr(name) for name in split.names if name not in known] or ["empty"]
         notes.append(f"Left out {counted(unused, 'row')} whose split is {some(names)}.")
     return roles, notes
 
@@ -93,6 +102,6 @@ def _given_roles(mapping: Sequence[str], values: Sequence[str], origin: str) -> 
     for role, _, value in (entry.partition("=") for entry in mapping):
         role = choose(USUAL.get(key(role), role), ROLES, "role of a split:")
         value = choose(value.strip(), values, f"value in the split of {origin}:")
-        if known.setdefault(key(value), role) != role:
+        if known.setdefault(value, role) != role:
             raise UserError(f"--split-roles gives {value!r} two roles.")
     return known

@@ -15,15 +15,16 @@ MOST_GRADES = 20  # more different numbers than these are seldom classes
 FEWEST_VALUES = 8  # that are a quantity if hardly any of them repeats
 
 
+def check_targets(count: int, origin: str) -> None:
+    if count > MAX_TARGETS:
+        raise UserError(f"The limit is {MAX_TARGETS:,} targets, and {origin} has {count:,}.")
+
+
 class Measured(NamedTuple):
     names: tuple[str, ...]
     values: np.ndarray  # float64 [row, target]
 
     def checked(self, origin: str) -> "Measured":
-        if len(self.names) > MAX_TARGETS:
-            raise UserError(
-                f"The limit is {MAX_TARGETS:,} targets, and {origin} has {len(self.names):,}."
-            )
         if constant := np.compress(np.ptp(self.values, axis=0) == 0, self.names).tolist():
             raise UserError(
                 f"The target {some(list(map(repr, constant)))} of {origin} has one value in all of "

@@ -17,8 +17,9 @@ from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 
-from datjax.data.options import FIELD, DataOptions
-from datjax.data.tabular.cells import key, text
+from datjax.data.options import FIELD, DataOptions, spellings
+from datjax.data.room import REMEDY, require_room, room, within_memory
+from datjax.data.tabular.cells import Coded, categorise, key, text
 from datjax.data.tabular.frames import from_arrow
 from datjax.errors import UserError, plain
 from datjax.phrases import counted, some
@@ -27,16 +28,18 @@ from datjax.terms import option
 TEXT = (".csv", ".tsv", ".tab", ".txt")
 EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
-COMPRESSIONS: dict[str, Callable[[bytes], bytes]] = {
-    ".gz": gzip.decompress,
-    ".bz2": bz2.decompress,
-    ".xz": lzma.decompress,
+COMPRESSIONS: dict[str, Callable[[BinaryIO], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
 }
 ENDINGS = f"{', '.join(TEXT + EXCEL + PARQUET)}; text may add {', '.join(COMPRESSIONS)}"
 SEPARATORS = ",;\t|"
 MAX_COLUMNS = 10_000
 PATHS = "<path>"  # the column that a template makes
 HEADER_LINES = 100  # how far down the header may be
+CELL, ROW = 16, 120  # the least bytes of memory that each takes while a table is read
+CHUNK = 2**20  # bytes
 
 Row = tuple[int, list[Any]]  # the row's number as an editor shows it, and its cells
 
@@ -49,6 +52,10 @@ class Sheet:
     categorical: frozenset[str] = frozenset()  # the columns that the format itself declares so
     notes: tuple[str, ...] = ()
     advice: str = ""  # the settings that help when a column is not found
+    verbatim: bool = False
+
+    def coded(self, name: str, missing: frozenset[str] = frozenset()) -> Coded:
+        return categorise(self.columns[name], missing, self.verbatim)
 
     def find(self, name: str) -> str | None:
         """The column that `name` spells, if it is the only one."""
@@ -69,6 +76,12 @@ class Sheet:
             )
         return [name for name in found if name is not None]
 
+    def named(self, option: str | Sequence[str] | None, purpose: str) -> list[str]:
+        """One column, or several with commas between."""
+        whole, *parts = spellings(option)
+        is_list = parts and not self.find(whole[0]) and any(map(self.find, parts[0]))
+        return list(dict.fromkeys(self.require(parts[0] if is_list else whole, purpose)))
+
     @property
     def contents(self) -> str:
         names = some([repr(name[:60]) for name in self.columns], 30) or "none"
@@ -77,6 +90,9 @@ class Sheet:
     def select(self, keep: np.ndarray) -> "Sheet":
         columns = {name: cells[keep] for name, cells in self.columns.items()}
         return replace(self, columns=columns, rows=self.rows[keep])
+
+
+Vet = Callable[[Sheet], object]  # raises if a sheet, which has no rows yet, lacks a column
 
 
 def uncompressed(path: Path) -> Path:
@@ -89,18 +105,29 @@ def is_table(path: Path) -> bool:
     return uncompressed(path).suffix.lower() in TEXT + EXCEL + PARQUET
 
 
-def read_sheet(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet:
-    """The table under the first line that names the `wanted` columns, or the most of them."""
-    suffix = path.suffix.lower()
+def read_sheet(
+    path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet = lambda _: None
+) -> Sheet:
+    """The table under the first line that names the `wanted` columns, or the most of them.
+
+    A header that lacks what `options` name, or that `vet` refuses, stops it before any row is read.
+    """
     if not is_table(path):
         raise UserError(f"{path} is not a table: its name must end in {ENDINGS}.")
+
+    def check(head: Sheet) -> None:
+        vet(head)
+        for role in ("label", "domain", "split", "group", "subgroup", "categorical", "text"):
+            head.named(getattr(options, role), f"for --{role}")
+        head.require([name for name in options.ignore if name != PATHS], "to --ignore")
+
+    readers = dict.fromkeys(EXCEL, _read_excel) | dict.fromkeys(PARQUET, _read_parquet)
     try:
-        if suffix in PARQUET:
-            return with_paths(_read_parquet(path), options)
-        read = _read_excel if suffix in EXCEL else _read_text
-        return with_paths(read(path, options, wanted), options)
+        with within_memory(path):
+            sheet = readers.get(path.suffix.lower(), _read_text)(path, options, wanted, check)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+    return with_paths(replace(sheet, verbatim=options.verbatim), options)
 
 
 def with_paths(sheet: Sheet, options: DataOptions) -> Sheet:
@@ -133,13 +160,15 @@ def from_frame(frame: Any, origin: str) -> Sheet:
         if series.dtype == object and not all(map(pd.api.types.is_scalar, columns[name])):
             columns[name] = series.astype(str).to_numpy(object)  # lists cannot be compared
     columns.pop("", None)
-    return Sheet(origin, columns, np.arange(1, len(frame) + 1), frozenset(categorical))
+    notes = _unnamed_notes([i for i, name in enumerate(names, 1) if not name])
+    return Sheet(origin, columns, np.arange(1, len(frame) + 1), frozenset(categorical), notes)
 
 
-def _read_text(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet:
+def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet) -> Sheet:
     encoding = options.encoding or "UTF-8"
     try:
         with _open(path) as stream, io.TextIOWrapper(stream, encoding, newline="") as file:
+            start, size = stream.read(CHUNK), stream.seek(0, io.SEEK_END)
             headers = {
                 separator: _header(_split(file, separator, options.skip_rows), wanted)
                 for separator in options.delimiter or SEPARATORS
@@ -150,7 +179,11 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet
                 raise UnicodeError
             rows = _split(file, separator, number - 1, strictly_from=path)
             advice = "If the file was misread, set --separator, --skip-rows or --encoding."
-            return _assemble(rows, str(path), wanted, advice)
+            head = _head(rows, str(path), wanted, advice, vet)
+            lines = start.count(b"\n")
+            cells = start.count(separator.encode()) + lines
+            require_room((CELL * cells + ROW * lines) * size / len(start), path)
+            return _assemble(*head, rows)
     except UnicodeError:
         raise UserError(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
@@ -162,16 +195,25 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet
 
 def _open(path: Path) -> BinaryIO:
     """An archive is unpacked whole, so that its checksum finds damage before any row is read."""
-    if not (decompress := COMPRESSIONS.get(path.suffix.lower())):
+    if not (unpacking := COMPRESSIONS.get(path.suffix.lower())):
         return path.open("rb")
-    packed = path.read_bytes()
-    try:
-        return io.BytesIO(decompress(packed))
-    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+    unpacked, most = io.BytesIO(), room() // 3  # it is held as bytes, as cells and as values
+    with path.open("rb") as file:
+        try:
+            with unpacking(file) as stream:
+                while unpacked.tell() <= most and unpacked.write(stream.read(CHUNK)):
+                    pass
+        except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+            raise UserError(
+                f"Cannot unpack {path}: it is damaged, cut short or no {path.suffix} file "
+                f"({error}). Copy or compress it again."
+            ) from error
+    if unpacked.tell() > most:
         raise UserError(
-            f"Cannot unpack {path}: it is damaged, cut short or no {path.suffix} file ({error}). "
-            "Copy or compress it again."
-        ) from error
+            f"{path} unpacks to over {most / 1e9:,.1f} GB, which does not fit in memory. {REMEDY}"
+        )
+    unpacked.seek(0)
+    return unpacked
 
 
 def _split(
@@ -197,33 +239,40 @@ def _split(
             ) from None
 
 
-def _read_excel(path: Path, options: DataOptions, wanted: Sequence[str]) -> Sheet:
-    from datjax.data.tabular.workbooks import read_grid
+def _read_excel(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet) -> Sheet:
+    from datjax.data.tabular.workbooks import read_grid, spread_merged
 
-    name, names, grid = read_grid(path, options.sheet)
-    rows = [row for row in enumerate(grid, 1) if any(map(text, row[1]))]
+    grid = read_grid(path, options.sheet, options.reading)
+    rows = [row for row in enumerate(grid.rows, 1) if any(map(text, row[1]))]
     start, _ = _header((row for row in rows if row[0] > options.skip_rows), wanted)
-    advice = f"Its sheets are {some(list(map(repr, names)), 20)}; choose one with --sheet."
-    origin = f"{path}, sheet {name!r}," if len(names) > 1 else str(path)
+    advice = f"Its sheets are {some(list(map(repr, grid.names)), 20)}; choose one with --sheet."
+    origin = f"{path}, sheet {grid.name!r}," if len(grid.names) > 1 else str(path)
     below = (row for row in rows if row[0] >= max(start, options.skip_rows + 1))
-    return _assemble(below, origin, wanted, advice)
+    names, head = _head(below, origin, wanted, advice, vet)
+    spread_merged(grid, start, left=next((i for i, name in enumerate(names) if name), 0))
+    return _assemble(names, replace(head, notes=grid.notes), below)
 
 
-def _read_parquet(path: Path) -> Sheet:
+def _read_parquet(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet) -> Sheet:
     import pyarrow
     from pyarrow import parquet
+
+    def as_sheet(table: Any) -> Sheet:
+        frame = from_arrow(table)
+        named = [name for name in frame.index.names if name is not None and name not in frame]
+        return from_frame(frame.reset_index(named) if named else frame, str(path))
 
     try:
         with path.open("rb") as file:
             stored = parquet.ParquetFile(file)
             _check_names(stored.schema_arrow.names, str(path))
-            frame = from_arrow(stored.read())
-    except UserError:
+            vet(as_sheet(stored.schema_arrow.empty_table()))
+            require_room(CELL * stored.metadata.num_rows * len(stored.schema_arrow), path)
+            return as_sheet(stored.read())
+    except (UserError, MemoryError):
         raise
     except (pyarrow.ArrowException, ValueError, KeyError) as error:  # or pandas' part is damaged
         raise UserError(f"Cannot read {path} as Parquet: {error}") from error
-    named = [name for name in frame.index.names if name is not None and name not in frame]
-    return from_frame(frame.reset_index(named) if named else frame, str(path))
 
 
 def _key(name: object) -> str:
@@ -257,16 +306,28 @@ def _check_names(names: Sequence[str], origin: str) -> None:
         raise UserError(f"{origin} has more than one column {some(repeated)}. Rename all but one.")
 
 
-def _assemble(rows: Iterator[Row], origin: str, wanted: Sequence[str], advice: str) -> Sheet:
-    """The first of `rows` is the header."""
+def _head(
+    rows: Iterator[Row], origin: str, wanted: Sequence[str], advice: str, vet: Vet
+) -> tuple[list[str], Sheet]:
+    """Takes the first of `rows`: its names, blank ones too, and the sheet that has only those."""
     _, header = next(rows, (0, []))
     names = [text(cell) for cell in header]
-    if not names:
+    if not any(names):
         raise UserError(f"{origin} is empty. It needs a row of names, then the data. {advice}")
-    if wanted and not _fit(names, wanted)[0]:  # no header, so the caller will list these names
-        return Sheet(origin, dict.fromkeys(names, np.empty(0)), np.empty(0), advice=advice)
-    _check_names(names, origin)
-    body = list(rows)
+    head = Sheet(
+        origin, dict.fromkeys(filter(None, names), np.empty(0)), np.empty(0), advice=advice
+    )
+    is_header = not wanted or _fit(names, wanted)[0]
+    if is_header:
+        _check_names(names, origin)
+    vet(head)
+    return names if is_header else [], head
+
+
+def _assemble(names: list[str], head: Sheet, rows: Iterator[Row]) -> Sheet:
+    if not names:  # no header, so the caller will list the first line's cells
+        return head
+    body, origin = list(rows), head.origin
     if not body:
         raise UserError(f"{origin} has no rows under its header.")
 
@@ -282,15 +343,19 @@ def _assemble(rows: Iterator[Row], origin: str, wanted: Sequence[str], advice: s
             )
         grid[i, : len(cells)] = cells[: len(names)]
 
-    notes = []
+    notes = list(head.notes)
     named = [i for i, name in enumerate(names) if name]
     if short := [number for number, cells in body if len(cells) <= named[-1]]:
         notes.append(f"The last cells of {row_numbers(short)} are absent, and count as missing.")
-    if unnamed := [i + 1 for i, name in enumerate(names) if not name and any(grid[:, i])]:
-        notes.append(f"Ignored {counted(len(unnamed), 'column')} without a name ({some(unnamed)}).")
+    notes += _unnamed_notes([i + 1 for i, name in enumerate(names) if not name and any(grid[:, i])])
     columns = {names[i]: grid[:, i] for i in named}
     numbers = np.array([number for number, _ in body])
-    return Sheet(origin, columns, numbers, notes=tuple(notes), advice=advice)
+    return replace(head, columns=columns, rows=numbers, notes=tuple(notes))
+
+
+def _unnamed_notes(numbers: Sequence[int]) -> tuple[str, ...]:
+    note = f"Ignored {counted(len(numbers), 'column')} without a name ({some(numbers)})."
+    return (note,) if numbers else ()
 
 
 def row_numbers(numbers: Sequence[int]) -> str:

@@ -20,12 +20,12 @@ def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
     columns = data.columns or ()
     ties = np.random.RandomState(0).permutation(len(x))  # files are often sorted by label
     classes = strata(data.y)
-    identifiers, labels, domains, slips = [], [], [], []
+    identifiers, labels, domains, slips, texts = [], [], [], [], []
     for column, values in zip(columns, x.T, strict=True):
         name = repr(column.name)
         order = ties[np.argsort(values[ties], kind="stable")]
         if _identifies(column, values):
-            identifiers.append(name)
+            (texts if _is_prose(column) else identifiers).append(name)
         if _foretells(classes[order]) >= GIVES_AWAY:
             labels.append(name)
         if _foretells(data.domain[order]) >= GIVES_AWAY:
@@ -44,6 +44,7 @@ def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
     constant, missing = by_domain(_is_constant), by_domain(lambda x: np.isnan(x).mean(0) > 0.5)
     for finding, names, remedy in [
         ("Looks like an identifier", identifiers, "Pass it to --ignore, or to --group."),
+        ("Looks like free text", texts, "Pass it to --text, or to --ignore."),
         ("Gives the label away", labels, "If it is known only afterwards, pass it to --ignore."),
         ("Gives the domain away", domains, "It may mean nothing in a new one; see --ignore."),
         ("Constant in a domain", constant, "If the value means 'not measured', empty the cells."),
@@ -54,9 +55,16 @@ def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
             yield f"{finding}: column {some(names, 8)}. {remedy}".strip()
 
 
+def _is_prose(column: Column) -> bool:
+    """Most of it has three words or more, or is long in a script that has no spaces."""
+    texts = column.categories or ()
+    long = sum(one.count(" ") >= 2 or (len(one) >= 10 and not one.isascii()) for one in texts)
+    return 2 * long > len(texts)
+
+
 def _identifies(column: Column, values: np.ndarray) -> bool:
     present = values[~np.isnan(values)]
-    if len(present) < FEWEST_ROWS:
+    if len(present) < FEWEST_ROWS or column.time:
         return False
     distinct = len(np.unique(present))
     if ID_NAME.search(column.name) and distinct >= FEWEST_ROWS and (present % 1 == 0).all():

@@ -1,18 +1,20 @@
 """One sheet of an Excel or OpenDocument workbook, as rows of typed cells."""
 
-import re
 import zipfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import python_calamine as calamine
 
+from datjax.data.room import require_room
+from datjax.data.tabular.cells import text
+from datjax.data.tabular.markings import Markings, Merged, read_markings
 from datjax.errors import UserError, choose
+from datjax.phrases import counted, some
 
-_ERROR_CELL = re.compile(rb'<c r="([A-Z]+)(\d+)"[^<>]* t="e"[^<>]*>(?:(?!</c>).)*?<v>([^<]*)</v>')
+CELL = 32  # bytes that calamine takes for each, empty or not, up to the last one
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ElementTree.ParseError, LookupError, RuntimeError)
 
 
@@ -20,36 +22,63 @@ class Grid(NamedTuple):
     name: str
     names: list[str]  # of all the sheets
     rows: list[list[Any]]  # from the cell A1
+    merged: list[Merged]
+    notes: tuple[str, ...]
 
 
-def read_grid(path: Path, sheet: str | None) -> Grid:
+def read_grid(path: Path, sheet: str | None, reading: int) -> Grid:
     """`sheet` is a name, or a number from 1."""
     try:
-        with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
-            names = book.sheet_names
-            numbered = {str(i): name for i, name in enumerate(names, 1) if sheet not in names}
-            name = numbered.get(str(sheet or 1)) or choose(str(sheet), names, "sheet")
-            rows: list[list[Any]] = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-        if path.suffix.lower() in (".xlsx", ".xlsm") and zipfile.is_zipfile(path):
-            for row, column, error in _errors(path, names.index(name)):
-                rows[row][column] = error
-    except (calamine.CalamineError, *_DAMAGE) as error:
+        with path.open("rb") as file:
+            _check_unpacked_size(path)
+            with calamine.CalamineWorkbook.from_filelike(file) as book:
+                names = book.sheet_names
+                numbered = {str(i): name for i, name in enumerate(names, 1) if sheet not in names}
+                name = numbered.get(str(sheet or 1)) or choose(str(sheet), names, "sheet")
+                marked = read_markings(path, names.index(name))
+                _check_extent(path, marked)
+                found = book.get_sheet_by_name(name)
+                rows: list[list[Any]] = found.to_python(skip_empty_area=False)
+                merged = found.merged_cell_ranges or marked.merged
+        if reading > 1 or path.suffix.lower() in (".xlsx", ".xlsm"):
+            for (row, column), error in marked.errors.items():
+                if row < len(rows) and column < len(rows[row]):
+                    rows[row][column] = error
+    except UserError:
+        raise
+    except (calamine.CalamineError, ValueError, EOFError, *_DAMAGE) as error:
         raise UserError(
             f"Cannot read {path} as a workbook: {error}. Save it again, as xlsx or CSV."
         ) from error
-    return Grid(name, names, rows)
+    note = (
+        f"{path} has no result of {counted(len(marked.uncomputed), 'formula')} "
+        f"({some(marked.uncomputed)}), so those cells are empty. Open and save it in a spreadsheet."
+    )
+    return Grid(name, names, rows, merged * (reading > 1), (note,) * bool(marked.uncomputed))
 
 
-def _errors(path: Path, sheet: int) -> Iterator[tuple[int, int, str]]:
-    """Cells such as #DIV/0!, which calamine gives as empty, so that they would pass for missing."""
-    with zipfile.ZipFile(path) as archive:
-        entry = ElementTree.fromstring(archive.read("xl/workbook.xml")).findall(".//{*}sheet")[
-            sheet
-        ]
-        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-        targets = {link.attrib["Id"]: link.attrib["Target"] for link in links}
-        [target] = [targets[value] for name, value in entry.items() if name.endswith("}id")]
-        cells = archive.read(target[1:] if target.startswith("/") else f"xl/{target}")
-    for letters, row, error in _ERROR_CELL.findall(cells):
-        column = sum((letter - ord("A") + 1) * 26**i for i, letter in enumerate(letters[::-1]))
-        yield int(row) - 1, column - 1, error.decode(errors="replace")
+def spread_merged(grid: Grid, header: int, left: int) -> None:
+    """Gives each cell of a merged range the value, below the row whose number is `header`.
+
+    Text that runs across the table from its `left` column is a caption, such as "Total".
+    """
+    for (top, first), (bottom, last) in grid.merged:
+        if not header <= top < len(grid.rows) or first >= len(grid.rows[top]):
+            continue
+        value = grid.rows[top][first]
+        if text(value) and not (first <= left and last > first and isinstance(value, str)):
+            for row in grid.rows[top : bottom + 1]:
+                row[first : last + 1] = [value] * len(row[first : last + 1])
+
+
+def _check_unpacked_size(path: Path) -> None:
+    """Where calamine runs out of memory, it ends the process."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            require_room(max((one.file_size for one in archive.infolist()), default=0), path)
+
+
+def _check_extent(path: Path, marked: Markings) -> None:
+    rows, columns = marked.extent
+    remedy = f"It spans {rows:,} rows and {columns:,} columns. Clear any cell far from the table."
+    require_room(CELL * rows * columns, path, remedy)

@@ -9,17 +9,20 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from datjax.algorithms import ALGORITHMS, Algorithm
+from datjax.data.options import READING
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
 from datjax.metrics import METRICS, RECORDED
 from datjax.plugins import is_code
 from datjax.settings import Distribution
 from datjax.study.spec import CODE_SETTINGS, Adapter, Baseline, Rule, Strategy
+from datjax.terms import option
 
 PRESETS = Path(__file__).parent / "presets"
 # Settings that have a flag, and so may also stand at the top of a file.
 SHORTCUTS = ("model", "weights", "frozen", "steps", "image_size", "augment", "average", "balance")
 DISTRIBUTIONS = ("uniform", "log10", "log2", "choice")
+LARGEST = 10**7  # bytes of a study file
 PASTED = set("“”‘’\N{NO-BREAK SPACE}")  # from a word processor or a web page
 
 Key = tuple[str | None, str]  # the algorithm or variant that is meant, if only one; the setting
@@ -187,12 +190,14 @@ class Config(Layer, frozen=True):
     categorical: Names | None = None
     text: Names | None = None
     negative: Names | None = None
+    verbatim: bool | None = None
     encoding: str | None = None
     separator: str | None = None
     decimal: str | None = None
     skip_rows: int | None = None
     sheet: Text | None = None
     skip_corrupt: bool | None = None
+    reading: Annotated[int, Field(ge=1, le=READING)] | None = None
 
 
 def parse(kind: type[L], table: Mapping[str, Any], where: object) -> L:
@@ -212,16 +217,26 @@ def _spelt(part: int | str) -> str:
 
 def read_config(path: Path) -> Config:
     """Paths in the file are relative to it."""
+    hint = (
+        ""
+        if path.suffix.lower() == ".toml"
+        else f" If it is data, pass {option('data', str(path))}."
+    )
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file:
+            if len(content := file.read(LARGEST + 1)) > LARGEST:
+                raise UserError(f"{path} is too large for a study file.{hint}")
+        text = content.decode("utf-8-sig")
         table = tomllib.loads(text)
     except (FileNotFoundError, IsADirectoryError):
-        raise UserError(f"There is no study file {path}.") from None
+        raise UserError(f"There is no study file {path}.{hint}") from None
     except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+        raise UserError(
+            f"{path} is not UTF-8 text, as TOML must be.{hint or ' Save it as UTF-8.'}"
+        ) from None
     except tomllib.TOMLDecodeError as error:
         pasted = " Replace its curly quotes and non-breaking spaces." * bool(set(text) & PASTED)
-        raise UserError(f"{path} is not valid TOML: {error}.{pasted}") from None
+        raise UserError(f"{path} is not valid TOML: {error}.{hint or pasted}") from None
     return _anchored(parse(Config, table, path), path.resolve().parent)
 
 

@@ -1,0 +1,116 @@
+"""Dates as days since 1970, and times of day and durations as days."""
+
+import math
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import numpy as np
+
+from datjax.data.domains import TimeForm
+from datjax.data.tabular.cells import Reading, text
+from datjax.data.tabular.numbers import cell_in
+from datjax.data.tabular.sheets import Sheet
+from datjax.errors import UserError
+
+DAY = 86_400
+SAMPLE = 200  # distinct cells that tell whether a column holds times
+MONTHS = "january february march april may june july august september october november december"
+_MONTH = {n[:end]: i for i, n in enumerate(MONTHS.split(), 1) for end in (3, 4, None)}
+_NAME = rf"(?P<m>{'|'.join(_MONTH)})\.?"
+_CLOCK = r"(?P<H>\d{1,6}):(?P<M>[0-5]\d)(?::(?P<S>[0-5]\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?"
+_ZONE = r" ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<zH>\d\d):?(?P<zM>\d\d)?)?"
+_DATES = [
+    re.compile(rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?{date}(?:,?[ t]{_CLOCK}{_ZONE})?")
+    for date in (
+        r"(?P<y>\d{4})([-/.])(?P<m>\d\d?)\2(?P<d>\d\d?)",
+        r"(?P<y>\d{4})-(?P<m>0[1-9]|1[0-2])",
+        r"(?P<a>\d\d?)(?P<between>[-/.])(?P<b>\d\d?)(?P=between)(?P<y>\d{4})",
+        r"(?P<a>\d\d?)(?P<between>/)(?P<b>\d\d?)/(?P<y>\d\d)",
+        r"(?P<a>\d\d)(?P<between>[-.])(?P<b>\d\d)(?P=between)(?P<y>\d\d)",
+        rf"(?P<d>\d\d?)(?:st|nd|rd|th|\.)?[-/ ]?{_NAME},?[-/ ]?(?P<y>\d{{4}}|\d\d)",
+        rf"{_NAME}[- ](?:(?P<d>\d\d?)(?:st|nd|rd|th)?,?[- ])?(?P<y>\d{{4}})",
+    )
+]
+_SPAN = re.compile(rf"(?:(?P<days>-?\d{1, 9}) days?,? \+?)?{_CLOCK}")
+_RATIO = re.compile(r"\d:\d+")  # a titre of 1:40 is no sign of a clock
+
+
+def time_form(reading: Reading) -> TimeForm | None:
+    """What a column holds, if most of it is times."""
+    sample = [_written(reading.distinct[i]) for i in np.flatnonzero(~reading.missing)[:SAMPLE]]
+    if 2 * sum(_date(cell) is not None for cell in sample) > len(sample):
+        return "date"
+    clocks = [cell for cell in sample if _SPAN.fullmatch(cell)]
+    is_time = 2 * len(clocks) > len(sample) and not all(map(_RATIO.fullmatch, clocks))
+    return "time" if is_time else None
+
+
+def days_of(
+    sheet: Sheet, name: str, reading: Reading, form: TimeForm, remedy: str
+) -> tuple[np.ndarray, TimeForm]:
+    """Each row's number, and the order of day and month that the column, or else `form`, shows."""
+    cells = list(map(_written, reading.distinct))
+    forms: dict[TimeForm, np.ndarray]
+    if form == "time":
+        spans = map(_SPAN.fullmatch, cells)
+        forms = {form: np.array([_seconds(m.groupdict()) if m else np.nan for m in spans])}
+    else:
+        forms = _by_order(cells, form)
+    faults = {one: np.isnan(seconds) & ~reading.missing for one, seconds in forms.items()}
+    best = min(forms, key=lambda one: (faults[one].sum(), one != form))
+    if faults[best].any():
+        example = "time such as 14:30" if form == "time" else "date such as 2024-03-31"
+        where = cell_in(sheet, name, faults[best][reading.codes])
+        raise UserError(f"{where}, which is no {example}. {remedy}")
+    if form == "date" and len(forms) > 1 and not any(map(np.any, faults.values())):
+        if (doubtful := np.not_equal(*forms.values()) & ~reading.missing).any():
+            raise UserError(
+                f"{cell_in(sheet, name, doubtful[reading.codes])}, and no date there tells the "
+                f"day from the month. Write dates as 2024-03-31. {remedy}"
+            )
+        best = form
+    return forms[best][reading.codes] / DAY, best
+
+
+def _by_order(cells: Sequence[str], form: TimeForm) -> dict[TimeForm, np.ndarray]:
+    """The seconds of each date, under each order that it may have."""
+    seconds, between = np.full((2, len(cells)), np.nan), set()
+    for i, match in enumerate(map(_date, cells)):
+        if match and "between" in (date := match.groupdict()):
+            between.add(date["between"])
+            seconds[:, i] = _moment(date, date["a"], date["b"]), _moment(date, date["b"], date["a"])
+        elif match:
+            seconds[:, i] = _moment(date, date.get("d") or "1", date["m"])
+    if between - {"."}:
+        return {"day first": seconds[0], "month first": seconds[1]}
+    return {"day first" if between else form: seconds[0]}  # nobody writes 12.31.2024
+
+
+def _written(cell: object) -> str:
+    return text(cell).casefold()
+
+
+def _date(cell: str) -> re.Match[str] | None:
+    return next(filter(None, (pattern.fullmatch(cell) for pattern in _DATES)), None)
+
+
+def _moment(date: dict[str, str], day: str, month: str) -> float:
+    year = int(date["y"])
+    if len(date["y"]) == 2:
+        year += 1900 if year > 68 else 2000  # as POSIX has it
+    try:
+        midnight = datetime(year, _MONTH.get(month) or int(month), int(day), tzinfo=UTC)
+    except ValueError:
+        return math.nan
+    zone = 3600 * int(date["zH"] or 0) + 60 * int(date["zM"] or 0)
+    local = midnight.timestamp() + (_seconds(date) if date["H"] else 0)
+    return local + zone if date["sign"] == "-" else local - zone
+
+
+def _seconds(clock: dict[str, str]) -> float:
+    hours = int(clock["H"])
+    if clock["half"]:
+        hours = hours % 12 + 12 * (clock["half"] == "pm")
+    seconds = 3600 * hours + 60 * int(clock["M"]) + float((clock["S"] or "0").replace(",", "."))
+    return DAY * int(clock.get("days") or 0) + seconds
