@@ -25,7 +25,7 @@ from datjax.errors import UserError
 from datjax.files import Lock, replacing
 from datjax.phrases import counted, some
 
-VERSION = 1  # of the entry's layout, and of how a file becomes pixels
+VERSION = 1  # of the entry's layout
 CHUNK = 64  # images in memory at once
 THREADS = min(8, os.cpu_count() or 1)
 
@@ -60,7 +60,9 @@ def decode(
     """
     size = options.image_size
     settings = (VERSION, origin.resolve(), size, options.center_crop, accept_truncated, value_range)
-    entry = options.cache_root / "images" / fingerprint(tuple(map(str, settings)))[:24]
+    rules = options.reading, options.reading == 1 and options.skip_corrupt
+    name = fingerprint(tuple(map(str, (*settings, rules))))[:24]
+    entry = options.cache_root / "images" / name
     pixel_file, index_file = entry / "pixels", entry / "index.npz"
     stamp = fingerprint(tuple(f"{path.absolute()} {_stamp(path)}" for path in paths))
     try:
@@ -127,7 +129,13 @@ def _build(
     pixel_file: Path, paths: Sequence[Path], options: DataOptions, scaling: Scaling
 ) -> Index:
     faults: dict[int, str] = {}
-    surveys = dict(_each(formats.survey, paths, range(len(paths)), faults, "Reading"))
+
+    def look(path: Path) -> formats.Survey:
+        if options.reading == 1 and options.skip_corrupt:
+            formats.check_as_at_first(path)
+        return formats.survey(path, options.reading)
+
+    surveys = dict(_each(look, paths, range(len(paths)), faults, "Reading"))
     ranges = [survey.value_range for survey in surveys.values() if survey.value_range]
     value_range = None if isinstance(scaling, str) else scaling
     if ranges and scaling == "all":
@@ -138,6 +146,7 @@ def _build(
         size=options.image_size,
         center_crop=options.center_crop,
         value_range=value_range,
+        edition=options.reading,
     )
     aspects = {}
     with pixel_file.open("wb") as file:

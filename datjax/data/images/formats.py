@@ -1,6 +1,8 @@
 """One image file, in whatever form people have it, as upright 8-bit RGB."""
 
 import hashlib
+import math
+import struct
 import threading
 import warnings
 from collections.abc import Iterator
@@ -9,14 +11,28 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin, UnidentifiedImageError
+
+from datjax.data.images import samples
+from datjax.data.images.samples import Samples
+from datjax.data.options import READING
 
 Range = tuple[float, float]
 
-# Recognised by content, whatever the extension. Pillow's other readers include one that runs
-# Ghostscript.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# Recognised by content, whatever the extension. Of the readers that are left out, one runs
+# Ghostscript, and the others only name their files.
+FIRST_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+NO_PICTURES = ("EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC")
 LARGE_JPEG = 8_000_000  # pixels
+TURNS = {  # that undo each orientation of EXIF
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 _pillow_settings = threading.Lock()
 
@@ -32,26 +48,57 @@ class Picture(NamedTuple):
     aspect: float
 
 
-def survey(path: Path) -> Survey:
+def survey(path: Path, edition: int = READING) -> Survey:
     """What must be known of every file before any is converted."""
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
-    with Image.open(path, formats=FORMATS) as image:
+    with _open(path) as image:
         # A camera's MPO is a JPEG with a preview or a depth map attached.
         animated = image.format != "MPO" and getattr(image, "is_animated", False)
-        return Survey(digest, animated, _own_range(image) if _is_deep(image) else None)
+        deep = _samples(path, image, edition)
+    return Survey(digest, animated, _own_range(deep) if deep else None)
 
 
-def read(file: Path | BinaryIO, size: int, center_crop: bool, value_range: Range | None) -> Picture:
+def read(
+    file: Path | BinaryIO,
+    size: int,
+    center_crop: bool,
+    value_range: Range | None,
+    edition: int = READING,
+) -> Picture:
     """The benchmark's evaluation transform. `value_range` is black and white of deep images."""
     resized = round(size * 256 / 224) if center_crop else size
-    with Image.open(file, formats=FORMATS) as image:
+    with _open(file) as image:
         if image.width * image.height > LARGE_JPEG:
             image.draft("RGB", (4 * resized, 4 * resized))  # only JPEG can decode at a lower scale
-        upright = _to_rgb(ImageOps.exif_transpose(image), value_range)
-    pixels = np.asarray(upright.resize((resized, resized), Image.Resampling.BILINEAR))
+        if deep := _samples(file, image, edition):
+            shallow = _scaled(deep, value_range)
+        else:
+            shallow = samples.as_declared(image) if edition > 1 else image
+        picture = _turned(_on_white(shallow), image)
+    pixels = np.asarray(picture.resize((resized, resized), Image.Resampling.BILINEAR))
     start = round((resized - size) / 2)
-    return Picture(pixels[start:, start:][:size, :size], upright.width / upright.height)
+    return Picture(pixels[start:, start:][:size, :size], picture.width / picture.height)
+
+
+def upright(image: Image.Image) -> Image.Image:
+    turned = _turned(image.copy(), image)
+    turned.info = {key: image.info[key] for key in ("transparency",) if key in image.info}
+    return turned
+
+
+def check_as_at_first(path: Path) -> None:
+    """Raises for what the first edition could not read, so that its studies skip the same files."""
+    with Image.open(path, formats=FIRST_FORMATS) as image:
+        ImageOps.exif_transpose(image)
+        if samples.is_deep(image) and not np.isfinite(image).any():
+            raise ValueError("no pixel has a finite value")
+
+
+def readers() -> list[str]:
+    """Those of this Pillow, the usual ones first."""
+    Image.init()
+    return [name for name in dict.fromkeys([*FIRST_FORMATS, *Image.ID]) if name not in NO_PICTURES]
 
 
 def fault(error: Exception) -> str:
@@ -74,24 +121,64 @@ def reading(accept_truncated: bool) -> Iterator[None]:
             ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
-def _is_deep(image: Image.Image) -> bool:
-    return image.mode == "F" or image.mode.startswith("I")
+def _open(file: Path | BinaryIO) -> ImageFile.ImageFile:
+    try:
+        return Image.open(file, formats=readers())
+    except UnidentifiedImageError as unknown:
+        if not isinstance(file, Path):
+            file.seek(0)
+        try:
+            image = _Jpeg(file)
+        except SyntaxError:
+            raise unknown from None
+    if image.width * image.height > 2 * (Image.MAX_IMAGE_PIXELS or math.inf):  # as `open` checks
+        image.close()
+        raise Image.DecompressionBombError(f"{image.width}×{image.height} exceeds the limit")
+    return image
 
 
-def _own_range(image: Image.Image) -> Range:
-    values = np.asarray(image)
+class _Jpeg(JpegImagePlugin.JpegImageFile):
+    """Pillow takes a JPEG for none if it trips over the resolution in its EXIF."""
+
+    def _read_dpi_from_exif(self) -> None:
+        pass
+
+
+def _turned(pixels: Image.Image, source: Image.Image) -> Image.Image:
+    """By the orientation alone: Pillow's own function fails on any odd entry beside it."""
+    if source.format == "TIFF":  # which Pillow turns as it loads
+        return pixels
+    try:
+        turn = TURNS.get(int(source.getexif().get(ExifTags.Base.Orientation, 1)))
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return pixels
+    return pixels if turn is None else pixels.transpose(turn)
+
+
+def _samples(file: Path | BinaryIO, image: ImageFile.ImageFile, edition: int) -> Samples | None:
+    if edition > 1 and image.format in ("PNG", "TIFF"):
+        return samples.deep_samples(image, lambda: _open(file))
+    return Samples(np.atleast_3d(np.asarray(image, np.float64))) if samples.is_deep(image) else None
+
+
+def _own_range(deep: Samples) -> Range | None:
+    """None if it shows nothing, as a tile beyond the edge of a map does."""
+    values = deep.values if deep.opacity is None else deep.values[deep.opacity > 0]
     values = values[np.isfinite(values)]
-    if not values.size:
-        raise ValueError("no pixel has a finite value")
-    return float(values.min()), float(values.max())
+    return (float(values.min()), float(values.max())) if values.size else None
 
 
-def _to_rgb(image: Image.Image, value_range: Range | None) -> Image.Image:
-    if _is_deep(image):  # `convert` would clip, not scale
-        low, high = value_range or _own_range(image)
-        levels = (np.asarray(image, np.float64) - low) * 255 / ((high - low) or 1)
-        image = Image.fromarray(np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8))
-    elif image.has_transparency_data:
+def _scaled(deep: Samples, value_range: Range | None) -> Image.Image:
+    """`convert` would clip, not scale. No data is black."""
+    low, high = value_range or _own_range(deep) or (0, 1)
+    levels = np.nan_to_num((deep.values - low) * 255 / ((high - low) or 1))
+    bands = [*np.moveaxis(levels, 2, 0), *([] if deep.opacity is None else [255 * deep.opacity])]
+    pixels = np.stack(bands, axis=2).clip(0, 255).round().astype(np.uint8)
+    return Image.fromarray(pixels if len(bands) > 1 else pixels[..., 0])
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
