@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import random
 import tarfile
 import threading
 import zipfile
@@ -26,10 +27,19 @@ class Handler(BaseHTTPRequestHandler):
         if name not in server.files:
             self.send_error(404)
             return
-        self.send_response(200)
-        self.send_header("Content-Length", len(server.files[name]) + server.withheld)
+        content, start = server.files[name], int(self.headers.get("Range", "bytes=0-")[6:-1])
+        size = len(content) + server.withheld
+        server.starts.append(start)
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", size - start)
+        if start:
+            self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}")
         self.end_headers()
-        self.wfile.write(server.files[name])
+        if server.stall_at and not start:
+            self.wfile.write(content[: server.stall_at])
+            self.rfile.read()  # until the client gives up
+        else:
+            self.wfile.write(content[start:])
 
     def log_message(self, *_):
         pass
@@ -39,8 +49,10 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     """Stands in for the address of every data set."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(random, "uniform", lambda low, high: low)  # the pause before a retry
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.withheld = {}, [], 0
+        server.starts, server.stall_at = [], None
         server.url = f"http://127.0.0.1:{server.server_port}"
         for folder, remotes in downloads.REMOTES.items():
             local = tuple(remote._replace(url=f"{server.url}/{remote.name}") for remote in remotes)
@@ -179,7 +191,7 @@ def flipped(content, place):
     return bytes(content)
 
 
-@pytest.mark.parametrize("name", ["pacs", "imagenet9"], ids=["zip by gdown", "tar by pooch"])
+@pytest.mark.parametrize("name", ["pacs", "imagenet9"], ids=["zip", "tar"])
 @pytest.mark.parametrize(
     "fault", ["dead link", "web page", "empty", "half", "flipped byte", "hung up", "other data"]
 )
@@ -206,6 +218,33 @@ def test_a_failed_download_names_address_and_folder_and_keeps_nothing(
     assert f"{server.url}/{file}" in str(caught.value)
     assert str(tmp_path / FOLDERS[name][0]) in str(caught.value)
     assert files_in(tmp_path) == {}
+
+
+@pytest.mark.parametrize("name", ["pacs", "imagenet9"])
+def test_a_stalled_download_goes_on_from_where_it_stopped(server, tmp_path, name, monkeypatch):
+    monkeypatch.setattr(downloads, "TIMEOUT", 0.5)
+    file, top = ARCHIVES[name]
+    files = layout(name, top) | {f"{top}noise": random.Random(0).randbytes(1_500_000)}
+    server.files[file], server.stall_at = archive(file, files), 1_200_000
+    assert (download(name, tmp_path) / "noise").read_bytes() == files[f"{top}noise"]
+    assert server.starts[0] == 0 < server.starts[-1] <= server.stall_at
+
+
+@pytest.mark.parametrize(
+    ("name", "page"), [("pacs", "dali-dl"), ("vlcs", "dali-dl"), ("office-home", "hemanthdv.org")]
+)
+def test_a_dead_drive_link_names_the_authors_page(tmp_path, name, page):
+    with pytest.raises(UserError, match=f"404.*authors' page, https://.*{page}"):
+        download(name, tmp_path)
+
+
+def test_a_tar_is_unpacked_without_the_filters_that_python_3_11_2_lacks(tmp_path, monkeypatch):
+    for name in ("data_filter", "FilterError"):
+        monkeypatch.delattr(tarfile, name, raising=False)
+    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path: None)
+    (file := tmp_path / "a.tar.gz").write_bytes(archive(".tar.gz", {"./a/b": b"c"}))
+    downloads.unpack(file, tmp_path / "out")
+    assert files_in(tmp_path / "out") == {"a/b": b"c"}
 
 
 def test_an_archive_saved_by_hand_is_used_and_kept(server, tmp_path):

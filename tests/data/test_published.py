@@ -2,6 +2,7 @@
 
 import collections
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -31,6 +32,14 @@ def test_each_layout_loads_in_the_published_order(name, tmp_path):
     assert [file.parent for file in data.files] == places
     assert len(places) == len(list(folder.rglob("*.jpg")))
     assert ("duplicates" if name == "domainnet" else "differ from the published") in data.notes[0]
+
+
+def test_another_cut_that_is_in_use_gives_no_warning(tmp_path):
+    count = len(list(write_tiny("terra", tmp_path).rglob("*.jpg")))
+    options = DataOptions(data_dir=tmp_path, image_size=8)
+    files = BENCHMARKS["terra"].load.__self__
+    assert replace(files, other_total=count).load(options, 0).notes == ()
+    assert "differ" in replace(files, other_total=count + 1).load(options, 0).notes[0]
 
 
 def test_a_copy_may_have_other_spellings_extra_folders_and_cut_files(tmp_path):

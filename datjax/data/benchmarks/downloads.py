@@ -13,6 +13,7 @@ from datjax.errors import UserError
 from datjax.files import Lock
 
 TIMEOUT = 30  # seconds of silence from the server
+RETRIES = 5  # of one file, each from where it stopped
 DAMAGED = (
     *(zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError),
     RuntimeError,  # a zip with a password, or with an unknown compression
@@ -23,16 +24,19 @@ DAMAGED = (
 class Remote(NamedTuple):
     name: str
     url: str
-    drive: bool = False  # Google Drive puts a confirmation page before a large file
+    page: str = ""  # of the authors, where the address is a copy that may go dead
 
 
 def _under(prefix: str, *paths: str) -> tuple[Remote, ...]:
     return tuple(Remote(path.rpartition("/")[2], prefix + path) for path in paths)
 
 
-def _drive(name: str, identifier: str) -> tuple[Remote, ...]:
-    return (Remote(name, f"https://drive.google.com/uc?id={identifier}", drive=True),)
+def _drive(name: str, identifier: str, page: str) -> tuple[Remote, ...]:
+    return (Remote(name, f"https://drive.google.com/uc?id={identifier}", page),)
 
+
+_LI = "https://dali-dl.github.io/project_iccv2017.html"
+_VENKATESWARA = "https://www.hemanthdv.org/officeHomeDataset.html"
 
 # By the name of the data set's folder.
 REMOTES: dict[str, tuple[Remote, ...]] = {
@@ -43,9 +47,9 @@ REMOTES: dict[str, tuple[Remote, ...]] = {
         "t10k-images-idx3-ubyte.gz",
         "t10k-labels-idx1-ubyte.gz",
     ),
-    "PACS": _drive("PACS.zip", "1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd"),
-    "VLCS": _drive("VLCS.tar.gz", "1skwblH1_okBwxWxmRsp9_qi15hyPpxg8"),
-    "office_home": _drive("office_home.zip", "1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC"),
+    "PACS": _drive("PACS.zip", "1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", _LI),
+    "VLCS": _drive("VLCS.tar.gz", "1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", _LI),
+    "office_home": _drive("office_home.zip", "1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC", _VENKATESWARA),
     "domain_net": _under(
         "http://csr.bu.edu/ftp/visda/2019/multi-source/",
         "groundtruth/clipart.zip",
@@ -101,14 +105,9 @@ def _occupied(folder: Path) -> bool:
 
 def fetch(remote: Remote, path: Path) -> None:
     import gdown
-    import pooch
 
     try:
-        if remote.drive:
-            gdown.download(remote.url, str(path), use_cookies=False, timeout=TIMEOUT)
-        else:
-            downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=TIMEOUT)
-            downloader(remote.url, path, None)
+        gdown.download(remote.url, str(path), use_cookies=False, timeout=TIMEOUT, retries=RETRIES)
     except (OSError, gdown.exceptions.DownloadError) as error:  # requests' errors are OSErrors
         raise BadDownload(" ".join(str(error).split())) from error
     with path.open("rb") as file:
@@ -124,17 +123,25 @@ def unpack(archive: Path, folder: Path) -> None:
                 zipped.extractall(folder)  # drops roots and `..` from names, and makes no links
         else:
             with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
-                tar.extractall(folder, filter=_without_symlinks)
+                for member in tar:
+                    _extract(tar, member, folder)
                 while stream.read(2**20):  # gzip's checksum comes after the tar's end
                     pass
-    except tarfile.FilterError as error:
-        raise BadDownload(f"the archive is unsafe to unpack: {error}") from error
     except DAMAGED as error:
         raise BadDownload(f"the archive is incomplete or damaged ({error})") from error
 
 
-def _without_symlinks(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
-    """No data set has one, and a link that stays inside could leave once its folder is moved."""
-    if member.issym():
-        raise tarfile.FilterError(f"{member.name!r} is a symbolic link")
-    return tarfile.data_filter(member, folder)
+def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
+    """Only folders and the content of files: `tarfile` has no filters before Python 3.11.4."""
+    path = folder / member.name.lstrip("/")
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise BadDownload(f"the archive is unsafe to unpack: {member.name!r} leads out of it")
+    if member.isdir():
+        path.mkdir(parents=True, exist_ok=True)
+        return
+    content = tar.extractfile(member) if member.isfile() or member.islnk() else None
+    if content is None:
+        raise BadDownload(f"the archive is unsafe to unpack: {member.name!r} is no plain file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with content, path.open("wb") as file:
+        shutil.copyfileobj(content, file)

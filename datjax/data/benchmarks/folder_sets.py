@@ -19,6 +19,7 @@ class FolderSet:
     domains: tuple[str, ...]
     classes: tuple[str, ...] | int  # their names, or only how many there are
     counts: tuple[int, ...] | None  # of images in each domain, as published
+    other_total: int | None = None  # of another cut that is in use
     below: str = ""  # a level between domain and class
     notes: tuple[str, ...] = ()
     arrange: Callable[[Path], None] | None = None  # files the unpacked archives by domain and class
@@ -101,7 +102,7 @@ class FolderSet:
             for i, published in enumerate(self.counts or ())
             if (found := len(data.rows(i))) != published
         ]
-        if not differences:
+        if not differences or len(data.y) == self.other_total:
             return []
         return [f"The image counts differ from the published ones: {'; '.join(differences)}."]
 
@@ -116,8 +117,9 @@ def _fetch_and_unpack(
         downloads.unpack(by_hand if at_hand else fetched, unpacked)
     except downloads.BadDownload as error:
         problem = f"unpack {by_hand}" if at_hand else f"download {remote.url}"
+        page = f" If the link is dead, see the authors' page, {remote.page}" * bool(remote.page)
         raise UserError(
             f"Cannot {problem}: {error}. Nothing was kept. Save {remote.url} as {by_hand} by hand "
-            f"and run this command again, or put an unpacked copy in {target}."
+            f"and run this command again, or put an unpacked copy in {target}.{page}"
         ) from error
     fetched.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ CLASSES = (
     *("bird", "bobcat", "cat", "coyote", "dog"),
     *("empty", "opossum", "rabbit", "raccoon", "squirrel"),
 )
+LATER_TOTAL = 24_330  # of images, by the annotations as they were revised
 IMAGES, ANNOTATIONS = "eccv_18_all_images_sm", "eccv_18_annotation_files"
 PARTS = ("cis_test", "cis_val", "train", "trans_test", "trans_val")
 
