@@ -30,6 +30,12 @@ def predict(
     format: Annotated[
         Format, typer.Option(case_sensitive=False, help="CSV and JSON give every probability.")
     ] = Format.TABLE,
+    id_: Annotated[
+        flags.Text,
+        typer.Option(
+            "--id", metavar="COLUMN", help="Of a table or manifest, to print with each row."
+        ),
+    ] = None,
     adapt: Annotated[
         flags.Text,
         flags.flag(
@@ -55,6 +61,7 @@ def predict(
     cache_dir: flags.CacheDir = None,
 ) -> None:
     """Label new data with a trained model."""
+    from datjax.data.identifiers import read_identifiers
     from datjax.inference.prediction import watched_predictions
     from datjax.reporting.predictions import (
         ClassColumns,
@@ -70,7 +77,10 @@ def predict(
         raise UserError("--shares and --force need --adapt.")
     options = flags.data_options(context.params)
     (model,) = choosing.open_models(context, location, trust)
-    names, raw = model.spec.preprocessing.read(inputs, options, log.warning)
+    form = model.spec.preprocessing
+    needed = [column.name for column in getattr(form, "columns", ())]
+    ids = None if id_ is None else read_identifiers(inputs, id_, needed, options)
+    names, raw = form.read(inputs, options, log.warning)
     if adapting:
         model = adapted(model, raw, inputs, adapt, shares, force)
     found = watched_predictions(model, raw, log.warning)
@@ -80,7 +90,8 @@ def predict(
     columns = (
         TargetColumns(targets.names, targets.std) if targets else ClassColumns(model.spec.classes)
     )
-    lines = render(Predictions(model.origin, columns, names, found))
+    own = (ids.column, ids.of(names)) if ids else ()
+    lines = render(Predictions(model.origin, columns, names, found, *own))
     # UTF-8 whatever the locale; a file's name keeps its bytes even where they are no text.
     sys.stdout.buffer.writelines(line.encode(errors="surrogateescape") for line in lines)
     sys.stdout.buffer.flush()

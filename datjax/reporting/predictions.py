@@ -54,11 +54,20 @@ class Predictions(NamedTuple):
     columns: ClassColumns | TargetColumns
     inputs: Sequence[str]
     values: np.ndarray  # [input, class or target]
+    id_column: str | None = None
+    ids: Sequence[str] = ()
+
+    def names(self) -> Iterator[dict[str, str]]:
+        """Of each input: ours, and any of the user's."""
+        for index, name in enumerate(self.inputs):
+            yield {"input": name} | ({"id": self.ids[index]} if self.id_column else {})
 
     def lines(self, brief: bool) -> Iterator[list[Any]]:
-        yield ["input", *self.columns.headings(brief)]
-        for name, row in zip(self.inputs, self.values, strict=True):
-            yield [name, *self.columns.cells(row, brief)]
+        headings = self.columns.headings(brief)
+        own = "id" if self.id_column in ("input", *headings) else self.id_column
+        yield ["input", *filter(None, [own]), *headings]
+        for names, row in zip(self.names(), self.values, strict=True):
+            yield [*names.values(), *self.columns.cells(row, brief)]
 
 
 def as_table(found: Predictions) -> Iterator[str]:
@@ -78,6 +87,6 @@ def as_csv(found: Predictions) -> Iterator[str]:
 
 def as_json(found: Predictions) -> Iterator[str]:
     yield f'{{\n  "model": {json.dumps(found.model)},\n  "predictions": ['
-    for index, (name, row) in enumerate(zip(found.inputs, found.values, strict=True)):
-        yield f"{',' * bool(index)}\n    {json.dumps({'input': name} | found.columns.entry(row))}"
+    for index, (names, row) in enumerate(zip(found.names(), found.values, strict=True)):
+        yield f"{',' * bool(index)}\n    {json.dumps(names | found.columns.entry(row))}"
     yield "\n  ]\n}\n"

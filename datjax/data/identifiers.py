@@ -1,0 +1,46 @@
+"""The user's own name for each row that a model is asked about."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from datjax.data.images import manifests
+from datjax.data.inputs import Paths, existing
+from datjax.data.options import DataOptions
+from datjax.data.tabular import sheets
+from datjax.data.tabular.cells import text
+from datjax.errors import UserError
+
+
+class Identifiers(NamedTuple):
+    column: str
+    values: list[str]  # as the tables have them
+    files: list[Path]  # that the rows name, where unreadable ones may be skipped
+
+    def of(self, inputs: Sequence[str]) -> list[str]:
+        """For the `inputs` that have been read from the same tables."""
+        if len(inputs) == len(self.values):
+            return self.values
+        kept = set(inputs)
+        return [one for one, file in zip(self.values, self.files, strict=True) if str(file) in kept]
+
+
+def read_identifiers(
+    paths: Paths, column: str, inputs: Sequence[str], options: DataOptions
+) -> Identifiers:
+    """`inputs` are the columns that the model takes, if it takes any."""
+    found = Identifiers(column, [], [])
+
+    def named(sheet: sheets.Sheet) -> str:
+        return sheet.require([column], "for --id")[0]
+
+    for path in existing(paths):
+        if path.is_dir() or not sheets.is_table(path):
+            raise UserError(f"--id names a column of a table or a manifest, and {path} is neither.")
+        wanted = [*inputs, *filter(None, [options.path_column])]
+        sheet = sheets.read_sheet(path, options, wanted, named)
+        cells = sheet.columns[named(sheet)]
+        found.values.extend(cell if isinstance(cell, str) else text(cell) for cell in cells)
+        if options.skip_corrupt and not inputs and (files := manifests.path_column(sheet, options)):
+            found.files.extend(manifests.image_paths(sheet, files, path.parent))
+    return found

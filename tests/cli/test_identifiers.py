@@ -1,0 +1,47 @@
+"""`predict --id`."""
+
+import csv
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from datjax.data.identifiers import read_identifiers
+from datjax.data.images.inputs import ImageForm, read_images
+from datjax.data.options import DataOptions
+from datjax.errors import UserError
+from tests.layouts import write_image
+
+STORED = Path(__file__).parents[1] / "format1"
+MODEL = STORED / "study" / "visits_erm_test2_draw0_trial0" / "model.safetensors"
+IDS = ["007", "1.0", "NA", "=1+1", ""]
+
+
+def test_each_format_carries_the_users_own_names(datjax, tmp_path):
+    path = tmp_path / "new.csv"
+    pd.read_csv(STORED / "visits.csv")[:5].assign(Record=IDS).to_csv(path, index=False)
+
+    def predict(*flags, status=0):
+        return datjax("predict", MODEL, path, *flags, status=status)
+
+    plain, named = (
+        json.loads(predict("--format", "json", *flags).out)["predictions"]
+        for flags in ([], ["--id", "Record"])
+    )
+    assert named == [row | {"id": name} for row, name in zip(plain, IDS, strict=True)]
+    rows = csv.DictReader(predict("--format", "csv", "--id", "Record").out.splitlines())
+    assert [row["Record"] for row in rows] == ["007", "1.0", "NA", "'=1+1", ""]
+    lines = predict("--id", "record").out.splitlines()
+    assert [line.split()[1] for line in lines[:3]] == ["record", "007", "1.0"]
+    assert "no column 'typo' for --id" in predict("--id", "typo", status=2).err
+
+
+def test_a_manifests_names_stay_with_their_images_when_one_is_skipped(tmp_path):
+    write_image(tmp_path / "a.png")
+    (path := tmp_path / "m.csv").write_text("id,file\nx,a.png\ny,absent.png\nz,a.png\n")
+    options = DataOptions(skip_corrupt=True)
+    read = read_images([path], ImageForm((8, 8, 3), False, None), options, print)
+    assert read_identifiers([path], "id", [], options).of(read.names) == ["x", "z"]
+    with pytest.raises(UserError, match=r"--id names a column .*a\.png is neither"):
+        read_identifiers([tmp_path / "a.png"], "id", [], options)
