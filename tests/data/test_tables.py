@@ -335,7 +335,7 @@ def test_limits(read, monkeypatch):
         read(many)
     with pytest.raises(UserError, match=r"at most 500 domains.*--group"):
         read(many, negative=("0",))
-    with pytest.raises(UserError, match=r"'v' .* 1,001 different texts.*--ignore"):
+    with pytest.raises(UserError, match=r"'v' .* 1,001 different texts.*--text.*--ignore"):
         read("site,v,outcome\n" + "".join(f"s,t{i},{i % 2}\n" for i in range(1001)))
     monkeypatch.setattr(encoding, "MAX_INPUTS", 5)
     with pytest.raises(UserError, match="6 numeric columns and categories"):

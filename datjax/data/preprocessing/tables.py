@@ -19,6 +19,7 @@ from datjax.data.preprocessing.scaling import Stored, along_last_axis, moments, 
 from datjax.data.tabular import encoding
 from datjax.data.tabular.sheets import Sheet
 from datjax.errors import UserError
+from datjax.terms import spoken
 
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -122,7 +123,10 @@ class TablePreprocessing(Stored, frozen=True):
 
     def convert(self, x: Any) -> np.ndarray:
         """A data frame, by its columns' names, or an array with the columns in their order."""
-        return rounded(inputs.convert_table(x, self._schema, warnings.warn), self.offset)
+        exact = inputs.convert_table(
+            x, self._schema, lambda note: warnings.warn(spoken(note), stacklevel=1)
+        )
+        return rounded(exact, self.offset)
 
     @property
     def _by_name(self) -> list[tuple[int, Numeric | Categorical]]:

@@ -1,0 +1,367 @@
+"""Cells that reading could merge, drop or misread: spellings, times and merged ranges."""
+
+import datetime as dt
+import json
+import struct
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from datjax.data.domains import Column
+from datjax.data.options import DataOptions
+from datjax.data.preprocessing import fit_preprocessing
+from datjax.data.preprocessing.tables import TablePreprocessing
+from datjax.data.sources import memory_source
+from datjax.errors import UserError
+from datjax.study.spec import read_spec
+from tests.tables import as_text, load, write, write_xlsx
+
+nan = np.nan
+GENOTYPES = ["AA", "Aa", "aa"]
+
+
+@pytest.fixture
+def table(tmp_path):
+    """A file of 12 rows, in which each column repeats its values."""
+
+    def table(name="t.csv", **columns):
+        columns = {"site": "aab", "outcome": "01", "v": "1234"} | columns
+        rows = [[values[i % len(values)] for values in columns.values()] for i in range(12)]
+        return write(tmp_path / name, as_text([list(columns), *rows], ";"))
+
+    return table
+
+
+def fitted(data, **options):
+    """As a saved model has it."""
+    form = fit_preprocessing(data, DataOptions(**options), np.arange(len(data.x)))
+    return TablePreprocessing.model_validate_json(form.model_dump_json())
+
+
+def from_memory(values):
+    given = pd.DataFrame({"v": values}), np.arange(len(values)) % 2, [0] * len(values)
+    return memory_source(given).load(DataOptions(), 0)
+
+
+# Spellings
+
+
+@pytest.mark.parametrize(
+    "values", [GENOTYPES, ["m2", "m²"], ["250", "250.0", "250.00"], ["Maße", "Masse"]]
+)
+@pytest.mark.parametrize("role", ["categorical", "label", "domain", "group", "subgroup"])
+def test_every_merge_is_named_and_can_be_turned_off(role, values, table):
+    def count(data):
+        found = {"label": data.y, "domain": data.domain, "group": data.groups}
+        found |= {"subgroup": role == "subgroup" and data.subgroups // 2}
+        return len(np.unique(found.get(role, data.x[:, -1])))
+
+    path = table(g=[*values, "other"])
+    options = {role: ("g",) if role == "categorical" else "g", "categorical": ("g",)}
+    options["categorical"] *= role in ("categorical", "subgroup")
+    merged, apart = load(path, **options), load(path, verbatim=True, **options)
+    assert (count(merged), count(apart)) == (2, len(values) + 1)
+    spellings = " = ".join(map(repr, sorted(values)))
+    note = f"Read as one value: column 'g' ({spellings}). To keep them apart, pass --verbatim."
+    assert note in merged.notes
+    assert not any("Read as" in note for note in apart.notes)
+
+
+def test_labels_that_merge_into_one_class_name_the_switch(table):
+    with pytest.raises(UserError, match=r"has 1: AA.*'AA' = 'Aa' = 'aa'.*--verbatim"):
+        load(table(outcome=GENOTYPES))
+    data = load(table(outcome=GENOTYPES), verbatim=True, negative=("aa",))
+    assert (data.classes, data.y[:3].tolist()) == (("aa", "not aa"), [1, 1, 0])
+
+
+def test_a_split_keeps_its_spellings_apart_too(table):
+    options = {"split": "part", "split_roles": ("train=A", "test=a"), "verbatim": True}
+    assert np.bincount(load(table(part="AAa", site="s"), **options).domain).tolist() == [8, 4]
+
+
+def test_columns_that_would_join_to_one_name_stop(table):
+    with pytest.raises(UserError, match="join to 'a/b/c'"):
+        load(table(site=["a/b", "a"], ward=["c", "b/c"]), domain="site,ward")
+
+
+@pytest.mark.parametrize(
+    "codes", [["0117", "117"], ["1.1", "1.10"], ["2000", "2E3"], [str(2**53), str(2**53 + 1)]]
+)
+def test_codes_that_are_one_number_are_named(codes, table):
+    path = table(v=[*codes, "5"])
+    [note] = [note for note in load(path).notes if "Read as" in note]
+    assert f"one number: column 'v' ('{codes[0]}' = '{codes[1]}')" in note
+    assert "--categorical" in note
+    assert set(load(path, categorical=("v",)).columns[0].categories) == {*codes, "5"}
+
+
+def test_what_a_program_writes_gives_no_note(table):
+    assert load(table(v=["0.0", "-0.0", "", "1.5"], w=["a", " a", "", "b"])).notes == ()
+
+
+def test_what_became_missing_is_named_and_can_be_kept(table):
+    path = table(region=["EU", "AS", "NA"], v=["1", "?", "2"], patient=["Null", "Li"])
+    options = {"categorical": ("region",), "group": "patient"}
+    notes = "\n".join(load(path, **options).notes)
+    assert "missing value: column 'region' ('NA'). To keep such cells, pass --verbatim." in notes
+    assert "missing value: column 'patient' ('Null')" in notes
+    assert "missing number: column 'v' ('?')" in notes
+    kept = load(path, verbatim=True, **options)
+    assert kept.columns[1].categories == ("AS", "EU", "NA")
+    assert (kept.groups.max(), np.isnan(kept.x[1, 0])) == (1, True)
+    notes = load(table(outcome=["1", "n/a", "2"]), task="regression").notes
+    assert "Read as a missing target: column 'outcome' ('n/a')." in notes
+
+
+def test_categories_that_the_format_lists_stay_apart(tmp_path):
+    values = pd.Categorical([*GENOTYPES, "NA", None])
+    frame = pd.DataFrame({"v": values, "site": 0, "outcome": [0, 1, 0, 1, 0]})
+    frame.to_parquet(path := tmp_path / "t.parquet")
+    for data in (from_memory(values), load(path)):
+        assert data.columns == (Column("v", (*GENOTYPES, "NA"), verbatim=True),)
+        assert_array_equal(fitted(data).convert(frame)[:, 0], [0, 1, 2, 3, nan])
+    assert load(path, reading=1).columns == (Column("v", ("AA",)),)
+
+
+def test_arrays_name_their_merges_too(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.eye(3), y=["1", "1.0", "2"], domains=[0] * 3)
+    merged, apart = (
+        load(path, label=None, domain=None, verbatim=verbatim) for verbatim in (False, True)
+    )
+    assert "column 'y' ('1' = '1.0')" in merged.notes[0]
+    assert apart.classes == ("1", "1.0", "2")
+
+
+def test_a_model_reads_new_rows_as_it_read_its_own(table):
+    new, notes = table("new.csv", v=["aa", "NA", "aA"]), []
+    exact = fitted(load(table(v=[*GENOTYPES, "NA"]), verbatim=True))
+    assert exact.read([new], warn=notes.append).raw[:3, 0].tolist() == [2, 3, -1]
+    assert notes == ["The model does not know 'aA' in column 'v' (4 rows)."]
+    loose = fitted(load(table(v=["AA", "B"])))
+    assert_array_equal(loose.read([new], warn=notes.append).raw[:3, 0], [0, nan, 0])
+    assert "('AA' = 'aA' = 'aa'). To keep them apart, train with --verbatim." in notes[1]
+    assert "missing value: column 'v' ('NA')" in notes[2]
+
+
+def test_free_text_is_pointed_to_its_flag(table):
+    notes = load(table(v=[f"seen on day {i}" for i in range(12)])).notes
+    assert notes == ("Looks like free text: column 'v'. Pass it to --text, or to --ignore.",)
+
+
+# Times
+
+DAYS = [dt.datetime(2020, 2, 1), dt.datetime(1999, 12, 31)]
+MOMENTS = [dt.datetime(2020, 2, 1, 18), dt.datetime(1999, 12, 31, 0, 30)]
+
+
+def days(moments):
+    return [(moment - dt.datetime(1970, 1, 1)) / dt.timedelta(days=1) for moment in moments]
+
+
+def numbers(data):
+    return data.x[:, 0].astype(float) + (data.offset or [0])[0]
+
+
+@pytest.mark.parametrize(
+    ("form", "moments"),
+    [(form, DAYS) for form in ("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y")]
+    + [(form, DAYS) for form in ("%d-%b-%y", "%B %d, %Y", "%a %d %B %Y", "%d%b%Y")]
+    + [(form, MOMENTS) for form in ("%Y-%m-%dT%H:%M:%S.%fZ", "%m/%d/%Y %I:%M %p")],
+)
+def test_dates_as_people_write_them_are_days_since_1970(form, moments, table):
+    data = load(table(v=[*(moment.strftime(form) for moment in moments), ""]))
+    assert_allclose(numbers(data)[:3], [*days(moments), nan], atol=2e-3)
+    assert_array_equal(fitted(data).read([table(v=list(map(str, moments)))]).raw[:2], data.x[:2])
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (pd.to_datetime([*MOMENTS, None]), [*days(MOMENTS), nan]),
+        (pd.to_datetime(MOMENTS, utc=True).tz_convert("Etc/GMT+5"), days(MOMENTS)),
+        ([day.date() for day in DAYS], days(DAYS)),
+        (pd.period_range("1970-01", periods=2, freq="M"), [0, 31]),
+        (pd.to_timedelta(["36h", "-6h"]), [1.5, -0.25]),
+        ([dt.time(6), dt.time(18)], [0.25, 0.75]),
+        (["6:00", "18:00"], [0.25, 0.75]),
+    ],
+)
+def test_a_frames_times_are_numbers(values, expected):
+    data = from_memory(values)
+    assert_allclose(numbers(data), expected, atol=2e-3)
+    assert_array_equal(fitted(data).convert(pd.DataFrame({"v": values})), data.x)
+
+
+def test_seconds_of_one_day_stay_apart():
+    data = from_memory(pd.date_range("2024-05-01", periods=60, freq="s"))
+    assert_allclose(data.x[:, 0] * 86_400, np.arange(60), atol=1e-3)
+
+
+def test_a_model_remembers_the_order_of_day_and_month(table):
+    form = fitted(load(table(v=["12/31/1999", "02/01/2020"])))
+    assert form.read([table(v=["02/01/2020"])]).raw[0] == days(DAYS)[0]
+    assert form.read([table(v=["31/12/1999"])]).raw[0] == days(DAYS)[1]
+    with pytest.raises(UserError, match="holds '43862' in row 2, which is no date"):
+        form.read([table(v=["43862"])])
+    with pytest.raises(UserError, match="tells the day from the month"):
+        fitted(load(table(v=["2020-02-01", "2020-02-02"]))).read([table(v=["02/01/2020"])])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["01/02/2020", "01/03/2020"], "'01/02/2020' in row 2, and no date there tells the day"),
+        (["2020-02-01", "2020-02-02", "soon"], "'soon' in row 4, which is no date"),
+        (["2020-02-01", "2020-02-30"], "'2020-02-30' in row 3, which is no date"),
+        (["13/01/2020", "01/13/2020"], "which is no date"),
+    ],
+)
+def test_doubtful_dates_stop_a_new_study_and_no_old_one(values, message, table):
+    with pytest.raises(UserError, match=f"{message}.*--categorical"):
+        fitted(load(table(v=values)))
+    for options in ({"reading": 1}, {"categorical": ("v",)}):
+        assert set(fitted(load(table(v=values), **options)).columns[0].categories) == set(values)
+
+
+@pytest.mark.parametrize("values", [["1:10", "1:40", "1:160"], ["May", "June"], ["1-2", "3-4"]])
+def test_what_only_resembles_times_stays_categories(values, table):
+    assert set(load(table(v=values)).columns[0].categories) == set(values)
+
+
+@pytest.mark.slow
+def test_a_study_of_the_first_release_keeps_its_dates_as_categories(datjax, table, tmp_path):
+    path, out = table(v=["01/02/2020", "01/03/2020"]), tmp_path / "study"
+    (tmp_path / "first.toml").write_text("reading = 1")
+    run = "--data", path, "--label", "outcome", "--domain", "site", "--algorithm", "erm"
+    run += "--test-domain", "b", "--steps", 2, "--out", out
+    assert "tells the day from the month" in datjax("run", *run, status=2).err
+    datjax("run", tmp_path / "first.toml", *run)
+    stored = json.loads((out / "study.json").read_text())
+    del stored["datasets"]["t"]["options"]["reading"]
+    (out / "study.json").write_text(json.dumps(stored | {"format": 1}))
+    assert "1 of 2 runs" in datjax("run", *run, "--trials", 2).err
+    assert read_spec(out).datasets["t"].fingerprint == stored["datasets"]["t"]["fingerprint"]
+
+
+# Workbooks
+
+CELLS = [
+    ["Visits", "", "", "", ""],
+    ["site", "patient", "left", "right", "outcome"],
+    ["a", "p", 70, 1, 0],
+    ["", "", "", 2, 1],
+    ["b", "q", 80, "", 0],
+    ["b", "", 90, "#DIV/0!", 1],
+    ["Total", "", "", "", ""],
+]
+MERGED = [(0, 0, 0, 4), (2, 3, 0, 0), (2, 3, 1, 1), (2, 3, 2, 2), (4, 4, 2, 3), (4, 5, 1, 1)]
+MERGED += [(6, 6, 0, 4)]  # top, bottom, left, right
+
+
+def rewritten(path, old, new):
+    with zipfile.ZipFile(path) as book:
+        parts = {name: book.read(name).decode().replace(old, new) for name in book.namelist()}
+    return zipped(path, parts)
+
+
+def zipped(path, parts):
+    with zipfile.ZipFile(path, "w") as book:
+        for name, content in parts.items():
+            book.writestr(name, content)
+    return path
+
+
+def xlsx(path):
+    spans = (f"{'ABCDE'[c]}{a + 1}:{'ABCDE'[d]}{b + 1}" for a, b, c, d in MERGED)
+    merges = "".join(f'<mergeCell ref="{span}"/>' for span in spans)
+    end = "</worksheet>"
+    return rewritten(write_xlsx(path, a=CELLS), end, f"<mergeCells>{merges}</mergeCells>{end}")
+
+
+def ods(path):
+    def cell(row, column, value):
+        spans = "".join(
+            f' table:number-rows-spanned="{b - a + 1}" table:number-columns-spanned="{d - c + 1}"'
+            for a, b, c, d in MERGED
+            if (a, c) == (row, column)
+        )
+        kind = f'office:value-type="float" office:value="{value}"'
+        if isinstance(value, str):
+            kind = 'office:value-type="string"'
+            kind += ' office:string-value="" calcext:value-type="error"' * value.startswith("#")
+        filled = f"<table:table-cell {kind}{spans}><text:p>{value}</text:p></table:table-cell>"
+        return "<table:covered-table-cell/>" if value == "" else filled
+
+    rows = ("".join(cell(i, *one) for one in enumerate(row)) for i, row in enumerate(CELLS))
+    body = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "table", "text")
+    )
+    spaces += (
+        ' xmlns:calcext="urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0"'
+    )
+    content = f'<office:document-content {spaces}><table:table table:name="a">{body}</table:table>'
+    parts = {"mimetype": "application/vnd.oasis.opendocument.spreadsheet"}
+    parts |= {
+        "content.xml": f"{content}</office:document-content>",
+        "META-INF/manifest.xml": "<m/>",
+    }
+    return zipped(path, parts)
+
+
+def xlsb(path):
+    def record(kind, content=b""):
+        number = [kind] if kind < 128 else [kind & 127 | 128, kind >> 7]
+        return bytes([*number, len(content)]) + content
+
+    def wide(text):
+        return struct.pack("<I", len(text)) + text.encode("utf-16-le")
+
+    def cell(column, value):
+        place = struct.pack("<II", column, 0)
+        if not isinstance(value, str):
+            return record(5, place + struct.pack("<d", value))
+        return record(3, place + b"\x07") if value[0] == "#" else record(6, place + wide(value))
+
+    rows = b"".join(
+        record(0, struct.pack("<I13x", i))
+        + b"".join(cell(*c) for c in enumerate(row) if c[1] != "")
+        for i, row in enumerate(CELLS)
+    )
+    sheet = record(148, struct.pack("<4I", 0, 6, 0, 4)) + record(145) + rows + record(146)
+    sheet += b"".join(record(176, struct.pack("<4I", *span)) for span in MERGED)
+    book = (
+        record(156, struct.pack("<II", 0, 1) + wide("r1") + wide("a")) + record(144) + record(132)
+    )
+    link = '<Relationships><Relationship Id="r1" Target="worksheets/sheet1.bin"/></Relationships>'
+    parts = {"xl/workbook.bin": book, "xl/_rels/workbook.bin.rels": link}
+    return zipped(path, parts | {"xl/worksheets/sheet1.bin": sheet})
+
+
+@pytest.mark.parametrize("writer", [xlsx, ods, xlsb])
+def test_each_row_of_a_merged_range_has_its_value_and_an_error_is_no_gap(writer, tmp_path):
+    path = writer(tmp_path / f"t.{writer.__name__}")
+    data = load(path, group="patient", categorical=("right",))
+    assert (data.domain.tolist(), data.groups.tolist()) == ([0, 0, 1, 1], [0, 0, 1, 1])
+    assert data.x[:, 0].tolist() == [70, 70, 80, 90]
+    assert data.columns[1].categories == ("#DIV/0!", "1", "2", "80")
+    assert len(load(path, ignore=("right",), reading=1).x) == 3
+
+
+def test_a_workbooks_dates_are_numbers(tmp_path):
+    rows = [["site", "v", "outcome"], ["a", 1, 0], ["a", 2, 1]]
+    path = write_xlsx(tmp_path / "t.xlsx", a=rows)
+    for number, moment in enumerate(MOMENTS, 2):
+        typed = f'"B{number}" t="d"><v>{moment.isoformat()}'
+        rewritten(path, f'"B{number}" t="n"><v>{number - 1}', typed)
+    assert_allclose(numbers(load(path)), days(MOMENTS), atol=2e-3)
+
+
+def test_a_formula_without_a_result_is_named(tmp_path):
+    path = write_xlsx(tmp_path / "t.xlsx", a=[["site", "v", "outcome"], ["a", 5, 0], ["a", 7, 1]])
+    rewritten(path, ' t="n"><v>7</v>', "><f>B2+2</f><v/>")
+    assert "no result of 1 formula (B3)" in load(path).notes[0]
