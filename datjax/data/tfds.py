@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from PIL import Image
+from pyarrow import parquet
 
 from datjax.data.domains import fingerprint
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import text
+from datjax.data.tabular.sheets import Sheet, require_named
 from datjax.errors import UserError
 from datjax.files import Lock, replacing, user_path
 
@@ -45,6 +47,8 @@ def export(name: str, options: DataOptions) -> tuple[Path, DataOptions]:
         options = replace(options, path_column=options.path_column or images[0])
     if SPLIT not in features:
         options = replace(options, ignore=(*options.ignore, SPLIT))
+    columns = dict.fromkeys(parquet.read_schema(table).names, np.empty(0))
+    require_named(Sheet(f"tfds:{name}", columns, np.empty(0)), options)
     return table, options
 
 

@@ -117,9 +117,7 @@ def read_sheet(
 
     def check(head: Sheet) -> None:
         vet(head)
-        for role in ("label", "domain", "split", "group", "subgroup", "categorical", "text"):
-            head.named(getattr(options, role), f"for --{role}")
-        head.require([name for name in options.ignore if name != PATHS], "to --ignore")
+        require_named(head, options)
 
     readers = dict.fromkeys(EXCEL, _read_excel) | dict.fromkeys(PARQUET, _read_parquet)
     try:
@@ -128,6 +126,14 @@ def read_sheet(
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
     return with_paths(replace(sheet, verbatim=options.verbatim), options)
+
+
+def require_named(head: Sheet, options: DataOptions) -> None:
+    head = with_paths(head, options)
+    for role in ("label", "domain", "split", "group", "subgroup", "categorical", "text"):
+        head.named(getattr(options, role), f"for --{role}")
+    head.require(options.ignore, "to --ignore")
+    head.require([options.path_column] if options.path_column else [], "for --path-column")
 
 
 def with_paths(sheet: Sheet, options: DataOptions) -> Sheet:

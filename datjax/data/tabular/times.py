@@ -32,7 +32,7 @@ _DATES = [
         rf"{_NAME}[- ](?:(?P<d>\d\d?)(?:st|nd|rd|th)?,?[- ])?(?P<y>\d{{4}})",
     )
 ]
-_SPAN = re.compile(rf"(?:(?P<days>-?\d{1, 9}) days?,? \+?)?{_CLOCK}")
+_SPAN = re.compile(rf"(?:(?P<days>-?\d{{1,9}}) days?,? \+?)?{_CLOCK}")
 _RATIO = re.compile(r"\d:\d+")  # a titre of 1:40 is no sign of a clock
 
 
