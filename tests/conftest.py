@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from datjax.cli import main
+from datjax.training.compile_cache import keep_compilations
 from datjax.training.compiled import _compile
 
 TESTS = itertools.count()
@@ -22,13 +23,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+jax.config.update("jax_traceback_in_locations_limit", 0)  # source lines, in each lowered operation
+gc.set_threshold(50_000)  # tracing makes many objects that live on
 
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_dir(tmp_path_factory):
-    """Keeps decoded images and compiled steps out of the user's own cache."""
-    path = tmp_path_factory.mktemp("cache")
+    """In place of the user's own. All workers and their children share each compiled program."""
+    base = tmp_path_factory.getbasetemp()
+    path = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ["DATJAX_CACHE_DIR"] = str(path)
+    keep_compilations(path)
+    gc.freeze()  # the imported modules
     return path
 
 

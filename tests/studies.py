@@ -50,11 +50,11 @@ def write_blobs(path, shuffle_domain=None, size=60):
 
 
 def start(*arguments, within=(), **environment):
-    """`datjax` as a process of its own, compiled as a user's is. `within` starts it."""
+    """`datjax` as a process of its own. `within` starts it."""
     return subprocess.Popen(
         [*within, sys.executable, "-m", "datjax", *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        env=os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""} | environment,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment,
     )

@@ -17,6 +17,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(<!-- needs: .+ -->\n)?```(bash|python)\n((?s:.*?))^```$", re.MULTILINE)
 SHOWN = re.compile(r"^<!-- prints, within (\S+) -->\n```text\n((?s:.*?))^```$", re.MULTILINE)
+# As a command does, so that the pages share their compiled programs.
+SHARING = "import datjax.training.compile_cache as _cache; _cache.keep_compilations(None)"
 FIGURE = re.compile(r"\d+\.\d+(?:e[-+]\d+)?")
 
 
@@ -51,6 +53,8 @@ def test_the_blocks_do_what_the_page_says(page, tmp_path):
     for folder in ("examples", "experiments", "results"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     script = ["import subprocess"]
+    if "python" in dict(blocks(page)):
+        script.append(SHARING)
     for language, code in blocks(page):
         in_shell = f"subprocess.run(['bash', '-euo', 'pipefail', '-c', {code!r}], check=True)"
         script.append(in_shell if language == "bash" else code)

@@ -13,6 +13,7 @@ from datjax.study.execution.assignment import Assignment, carry_out
 from datjax.study.execution.launch_local import Accelerators, on_gpus
 from datjax.study.execution.machine import Machine
 from datjax.study.spec import read_spec
+from tests.shipping import train
 from tests.studies import cells, records, start, statuses, write_blobs
 from tests.study.launching import Study, saved, under_way, wait_for
 from tests.study.slurm import ask, free_port, running_slurm
@@ -25,9 +26,8 @@ def study(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def serial(study, tmp_path_factory):
-    """In a process, like the studies that must equal it: this one compiles with other flags."""
     folder = tmp_path_factory.mktemp("serial")
-    ended(start(*study.command, "--out", folder))
+    train(*study.command[1:], "--out", folder)
     return folder
 
 
