@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from datjax import objectives as o
 from datjax.perturbations import ascend, init_deltas
+from tests.uncompiled import op_by_op
 
 pytestmark = pytest.mark.usefixtures("x64", "strict")
 
@@ -51,6 +52,7 @@ OBJECTIVES = {
     "coral": on_outputs(o.coral_penalty, labelled=False),
     "mmd": on_outputs(o.mmd_penalty, labelled=False),
 }
+QUICK = {"erm", "irm", "uat", "dat"}
 
 
 def squared(out, y):
@@ -120,7 +122,7 @@ def value_and_gradient(name, x, y, loss=None, **batch):
     def objective(w, x, y, batch):
         return OBJECTIVES[name](network(w), x, y, loss=loss, num_domains=DOMAINS, **batch)
 
-    return jax.jit(jax.value_and_grad(objective))(W, x, y, batch)
+    return op_by_op(jax.value_and_grad(objective))(W, x, y, batch)
 
 
 def assert_same(found, expected):
@@ -130,7 +132,9 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in OBJECTIVES]
+)
 def test_unequal_domains_equal_a_loop_in_value_and_gradient(name, real):
     x, y, ids, weights = sample(list(OBJECTIVES).index(name), real)
     loss = squared if real else optax.softmax_cross_entropy_with_integer_labels
@@ -140,7 +144,7 @@ def test_unequal_domains_equal_a_loop_in_value_and_gradient(name, real):
             return by_loop(name, network(w), x, y, ids, weights, loss)
 
     found = value_and_gradient(name, x, y, squared if real else None, domains=ids, weights=weights)
-    assert_same(found, jax.jit(jax.value_and_grad(looped))(W))
+    assert_same(found, op_by_op(jax.value_and_grad(looped))(W))
 
 
 @pytest.mark.slow
@@ -176,9 +180,9 @@ def test_shard_map_and_vmap_equal_plain_calls(name):
         in_specs=(P(), *[P("rows")] * 4),
         out_specs=P(),
     )
-    plain, batches = jax.jit(both), [sample(2), sample(3)]
+    plain, batches = op_by_op(both), [sample(2), sample(3)]
     assert_same(jax.jit(sharded)(W, *batches[0]), plain(W, *batches[0]))
-    stacked = jax.jit(jax.vmap(functools.partial(both, W)))(
+    stacked = op_by_op(jax.vmap(functools.partial(both, W)))(
         *map(np.stack, zip(*batches, strict=True))
     )
     assert_same([part[1] for part in stacked], plain(W, *batches[1]))
@@ -222,6 +226,7 @@ def test_each_token_counts_by_its_weight():
         assert_array_equal(np.abs(gradient).sum(axis=-1) > 0, mask)
 
 
+@pytest.mark.slow
 def test_delta_broadcasts_on_the_leaves_that_it_has():
     x = {"image": rng.normal(size=(6, 2, 2, 3)), "age": rng.normal(size=6), "ward": np.arange(6)}
     y, batch = np.arange(6) % 2, {"domains": np.array([0, 0, 0, 0, 1, 1])}
@@ -246,6 +251,7 @@ def test_delta_broadcasts_on_the_leaves_that_it_has():
         assert_allclose(found, risk(f(x) + (1 - 2 * y) * 0.1 * reach))
 
 
+@pytest.mark.slow
 def test_a_tree_of_deltas_is_drawn_from_one_ball():
     deltas = init_deltas(jax.random.key(0), {"a": (2000, 1), "b": [(2000, 1, 2)]}, 2.0)
     lengths = np.sqrt(deltas["a"][:, 0] ** 2 + np.square(deltas["b"][0]).sum(axis=(1, 2)))

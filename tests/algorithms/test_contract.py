@@ -17,9 +17,9 @@ from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.errors import UserError
 from datjax.settings import Range, declared, draw_values
 from tests.algorithms import toy
-from tests.algorithms.toy import LIVE_TASK, TASK, examples, settings, train
+from tests.algorithms.toy import LIVE_TASK, TASK, examples, settings, train, train_briefly
 
-QUICK = {"erm", "irm", "dat", "dann", "coral"}
+QUICK = {"erm", "irm", "dat"}
 # The scope keeps an algorithm's tests together, so that they share its compiled steps.
 pytestmark = pytest.mark.parametrize(
     "name",
@@ -124,7 +124,7 @@ def test_one_domain(name):
         assert "2 training domains, because" in refused(name, task, settings(name))
     else:
         assert not refused(name, task, settings(name))
-        assert_finite(train(name, task, settings(name), steps=4))
+        assert_finite(train_briefly(name, task, settings(name), steps=4))
 
 
 @pytest.mark.slow
@@ -134,7 +134,7 @@ def test_batch_of_one(name):
         assert "batch_size of at least 2, because" in refused(name, TASK, hp)
     else:
         assert not refused(name, TASK, hp)
-        assert_finite(train(name, TASK, hp, steps=4))
+        assert_finite(train_briefly(name, TASK, hp, steps=4))
 
 
 @pytest.mark.slow
@@ -145,9 +145,9 @@ def test_tables(name):
         return
     assert not refused(name, task, hp)
     assert bool(refused(name, dataclasses.replace(task, numeric=0), hp)) == (name in PERTURB_TABLES)
-    state = toy.start.eval_shape(name, task, hp)
+    state = toy.shapes(name, task, hp)
     with jax.numpy_rank_promotion("raise"):
-        after, _ = toy.step.eval_shape(name, task, hp, state, *examples(task, 8))
+        after, _ = toy.step.eval_shape(name, task, hp, state, *examples(task, 8), toy.keys())
     chex.assert_trees_all_equal_shapes_and_dtypes(state, after)
 
 
@@ -180,8 +180,10 @@ def test_sampled_domains_keep_their_own_state(name):
     if name in ("ada", "ensemble-uat"):
         assert refused(name, task, hp)
         return
-    first, (x, y), domains = toy.start(name, task, hp), examples(task, 8), np.array([1, 3])
-    after, _ = toy.step(name, task, toy.as_arrays(hp), first, x[domains], y[domains], domains)
+    first, _ = train(name, task, hp, steps=0)
+    (x, y), domains = examples(task, 8), np.array([1, 3])
+    batch = x[domains], y[domains], toy.keys(), domains
+    after, _ = jax.device_get(toy.uncompiled_step(name, task, toy.as_arrays(hp), first, *batch))
     assert_finite(after)
     for old, new in zip(*(jax.tree.leaves(one.extra) for one in (first, after)), strict=True):
         assert ALGORITHMS[name].by_domain is not None
@@ -196,8 +198,9 @@ def test_sampled_domains_keep_their_own_state(name):
 def test_the_program_does_not_grow_with_the_domains(name):
     def size(domains):
         task, hp = dataclasses.replace(LIVE_TASK, num_domains=domains), settings(name)
-        state = toy.start.eval_shape(name, task, hp)
-        return len(toy.step.lower(name, task, hp, state, *examples(task, 8)).as_text().splitlines())
+        state = toy.shapes(name, task, hp)
+        lowered = toy.step.lower(name, task, hp, state, *examples(task, 8), toy.keys())
+        return len(lowered.as_text().splitlines())
 
     assert size(100) < 1.1 * size(10)
 
@@ -205,12 +208,12 @@ def test_the_program_does_not_grow_with_the_domains(name):
 @pytest.mark.slow
 def test_live_batch_norm_in_bfloat16(name):
     task, hp = dataclasses.replace(LIVE_TASK, featurizer=toy.ConvNet(jnp.bfloat16)), settings(name)
-    state, history = train(name, task, hp, steps=4)
+    state, history = train_briefly(name, task, hp, steps=4)
     assert_finite((state, history))
     assert {leaf.dtype.name for leaf in jax.tree.leaves((state, history))} == {"float32", "int32"}
     assert (state.stats["featurizer"]["norm"]["mean"] != 0).all()
     np.testing.assert_array_equal(state.stats["featurizer"]["passes"], 4 * PASSES.get(name, 1))
-    _, in_float32 = train(name, LIVE_TASK, hp, steps=1)
+    _, in_float32 = train_briefly(name, LIVE_TASK, hp, steps=1)
     np.testing.assert_allclose(history[0]["loss"], in_float32[0]["loss"], atol=0.03)
 
 
@@ -222,12 +225,12 @@ def test_four_devices_equal_one(name):
     )
     first, _ = train(name, LIVE_TASK, hp, steps=0)
     replicated = jax.device_put(first, NamedSharding(mesh, PartitionSpec()))
-    one = train(name, LIVE_TASK, hp, steps=3)
+    one = train_briefly(name, LIVE_TASK, hp, steps=3)
     four = train(name, LIVE_TASK, hp, steps=3, place=shard, state=replicated)
     chex.assert_trees_all_close(one, four, atol=1e-4, rtol=1e-4)
 
     # Devices may exchange features and labels. If they gather images, each computes every row.
-    batch = shard(examples(LIVE_TASK, hp.batch_size))
+    batch = *shard(examples(LIVE_TASK, hp.batch_size)), toy.keys()
     program = toy.step.lower(name, LIVE_TASK, toy.as_arrays(hp), replicated, *batch).compile()
     gathered = re.findall(r"\[([\d,]*)\]\S* all-(?:gather|to-all)", program.as_text())
     assert all(len(shape.split(",")) <= 3 for shape in gathered)
@@ -243,15 +246,15 @@ def test_no_convolution_is_left_in_a_loop_or_branch(name):
             for inner in jax.extend.core.jaxprs_in_params(about):
                 check(inner, inside or rolled or kind in ("while", "cond"))
 
-    hp = settings(name)
-    state = toy.start.eval_shape(name, LIVE_TASK, hp)
-    check(toy.step.trace(name, LIVE_TASK, hp, state, *examples(LIVE_TASK, 8)).jaxpr.jaxpr, False)
+    hp, batch = toy.as_arrays(settings(name)), (*examples(LIVE_TASK, 8), toy.keys())
+    state = toy.start(name, LIVE_TASK, hp)
+    check(toy.step.trace(name, LIVE_TASK, hp, state, *batch).jaxpr.jaxpr, False)
 
 
 @pytest.mark.slow
 def test_prediction_exports_for_any_batch_size(name):
     hp, algorithm = settings(name), ALGORITHMS[name]
-    state = toy.start.eval_shape(name, TASK, hp)
+    state = toy.shapes(name, TASK, hp)
     (size,) = [algorithm.eval_batch] if algorithm.eval_batch else jax.export.symbolic_shape("n")
     x = jax.ShapeDtypeStruct((size, *TASK.input_shape), np.float32)
     predict = jax.jit(functools.partial(algorithm.predict, TASK, hp))

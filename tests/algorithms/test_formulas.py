@@ -12,7 +12,8 @@ from datjax.algorithms import ALGORITHMS, Batch, Task, ada, mldg
 from datjax.algorithms.record import take_step
 from datjax.errors import UserError
 from datjax.settings import fill
-from tests.algorithms.toy import KEY, quick_jit
+from tests.algorithms.toy import KEY
+from tests.uncompiled import op_by_op
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -31,7 +32,7 @@ PIXELS = random.uniform(size=(2, 4, 2, 3, 2))
 X, Y = BLACK + SPAN * PIXELS, random.integers(3, size=(2, 4))
 BATCH = Batch(X, Y, KEY)
 
-compiled_step = quick_jit(take_step, static_argnums=(0, 1))
+traced_step = op_by_op(take_step, static=2)
 
 
 def close(actual, expected):
@@ -72,7 +73,7 @@ def lengths(array, leading=1):
 
 def start(name, task=TASK, **values):
     hp = fill(ALGORITHMS[name].hparams, {"batch_size": 4, **values})
-    state = quick_jit(lambda: ALGORITHMS[name].init(task, hp, KEY))()
+    state = op_by_op(ALGORITHMS[name].init, static=1)(task, hp, KEY)
     head = {"kernel": KERNEL, "bias": BIAS}
     if name != "ensemble-uat":
         state = state.replace(params=state.params | {"classifier": head})
@@ -81,7 +82,7 @@ def start(name, task=TASK, **values):
 
 def assert_trains_on(x, name, hp, state, draws=()):
     """One step is Adam's on the mean loss at `x`. Returns the new `extra`."""
-    state, metrics = compiled_step(ALGORITHMS[name], TASK, hp, state, BATCH, draws)
+    state, metrics = traced_step(ALGORITHMS[name], TASK, hp, state, BATCH, draws)
     gradient = x.reshape(8, 12).T @ errors(x).reshape(8, 3) / 8
     close(metrics["loss"], losses(x).mean())
     close(state.opt_state.mu["classifier"]["kernel"], 0.1 * gradient)
@@ -95,6 +96,7 @@ def test_wrm():
     assert_trains_on(x, "wrm", *start("wrm", wrm_lr=0.1, wrm_gamma=0.7))
 
 
+@pytest.mark.slow
 def test_mat():
     hp, state = start("mat", at_delta_num=3, at_eps=0.3, at_alpha=0.25, kat_alpha_step=2.0)
     deltas, scores = np.array(state.extra), np.random.default_rng(1).normal(size=(2, 4, 3))
@@ -113,6 +115,7 @@ def test_mat():
     close(assert_trains_on(x, "mat", hp, state, scores), deltas)
 
 
+@pytest.mark.slow
 def test_ldat():
     hp, state = start("ldat", at_cb_rank=1, at_eps=0.4, at_alpha=0.5, A_lr=0.2, B_lr=0.6)
     left, right = map(np.array, state.extra)
@@ -173,15 +176,16 @@ def test_a_tables_delta_stays_on_its_numeric_columns(name):
     task = dataclasses.replace(TASK, input_shape=(12,), bounds=None, numeric=5)
     hp, state = start(name, task)
     algorithm, batch = ALGORITHMS[name], BATCH._replace(x=X.reshape(2, 4, 12))
-    after, _ = compiled_step(algorithm, task, hp, state, batch, algorithm.draw(task, hp, KEY))
+    after, _ = traced_step(algorithm, task, hp, state, batch, algorithm.draw(task, hp, KEY))
     before, after = np.array(state.extra), np.array(after.extra)
     assert (after[..., :5] != before[..., :5]).all()
     assert not after[..., 5:].any()
 
 
-add_copies = quick_jit(ada.add_copies, static_argnums=0)
+add_copies = jax.jit(ada.add_copies, static_argnums=0)
 
 
+@pytest.mark.slow
 def test_ada_copies():
     hp, state = start("ada", ada_steps=3, ada_lr=2.0, ada_gamma=1.5)
     x = X
@@ -197,6 +201,7 @@ def test_ada_copies():
     close(pool.y[:, :8], np.concatenate([Y, Y], axis=1))
 
 
+@pytest.mark.slow
 def test_ada_pool_keeps_the_newest_copies_within_its_memory():
     batch_mib = 4 * X.size / 2**20
     hp, state = start("ada", ada_steps=1, ada_lr=0.0, ada_pool_mib=2.5 * batch_mib)
@@ -223,15 +228,16 @@ def test_ada_samples_copies_as_often_as_an_unbounded_pool_would(rounds, written)
     assert [set(row) for row in y] == [{0, *own[:written]} for own in numbers]
 
 
-compiled_mix = quick_jit(ada.mix_in)
+compiled_mix = jax.jit(ada.mix_in)
 
 
+@pytest.mark.slow
 def test_ensemble_members_are_uat_on_their_own_domain():
     hp, state = start("ensemble-uat", clip=False, eps=9.0, alpha=0.5)
     heads = {"kernel": np.stack([KERNEL] * 2), "bias": np.stack([BIAS] * 2)}
     assert not np.array_equal(*state.params["classifier"]["kernel"])
     state = state.replace(params=state.params | {"classifier": heads}, extra=np.zeros((2, 2, 3, 2)))
-    state, metrics = compiled_step(ALGORITHMS["ensemble-uat"], TASK, hp, state, BATCH, ())
+    state, metrics = traced_step(ALGORITHMS["ensemble-uat"], TASK, hp, state, BATCH, ())
 
     deltas = 0.5 * slopes(X).sum(axis=1) / lengths(slopes(X).sum(axis=1))
     x = X + deltas[:, None]
@@ -254,7 +260,7 @@ def test_ensemble_vote(members, winner):
     task = dataclasses.replace(TASK, num_domains=count)
     heads = {"kernel": np.zeros((count, 12, 3)), "bias": np.log(members)}
     state = {"featurizer": {}, "classifier": heads}, {"featurizer": {}}
-    (logits,) = quick_jit(lambda: algorithm.predict(task, None, *state, X[0, :1]))()
+    (logits,) = jax.jit(lambda: algorithm.predict(task, None, *state, X[0, :1]))()
     assert np.argmax(logits) == winner
     close(np.exp(logits).sum(), 1)
 

@@ -21,7 +21,7 @@ X = X.astype(np.float32)
 
 def restyled(name, module, chance=1.0):
     hp = settings(name, style_chance=chance, mixstyle_alpha=0.3)
-    return np.asarray(toy.quick_jit(Restyling(module.exchange, list).restyled)(hp, X, KEY))
+    return np.asarray(jax.jit(Restyling(module.exchange, list).restyled)(hp, X, KEY))
 
 
 def style(x):
@@ -59,6 +59,7 @@ def test_an_edit_sees_each_domain_and_the_network_goes_on_from_it():
     assert_allclose(logits, hidden @ head["kernel"] + head["bias"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_mixstyle_blends_styles_with_another_domains_by_a_beta_share():
     mixed = restyled("mixstyle", mixstyle)
     assert_allclose(content(mixed), content(X), atol=1e-4)

@@ -11,10 +11,12 @@ from datjax.algorithms import ALGORITHMS, Batch, Task, record_name
 from datjax.algorithms.record import take_step
 from datjax.models.mlp import MLP
 from datjax.settings import declared, fill
-from tests.algorithms.toy import KEY, quick_jit
+from tests.algorithms.toy import KEY
 from tests.references import REFERENCE, reference
+from tests.uncompiled import op_by_op
 
 CASES = sorted(path.stem for path in (REFERENCE / "steps").glob("*.json"))
+QUICK = ("at_", "uat_", "dat_joint", "irm", "vrex", "groupdro")
 BY_RECORD_NAME = {record_name(name): algorithm for name, algorithm in ALGORITHMS.items()}
 
 # Our `loss` is always what is minimised. Where the reference logs under another name: ours.
@@ -25,8 +27,8 @@ LOG_NAMES = {
 }
 
 assert_close = functools.partial(chex.assert_trees_all_close, atol=1e-6, rtol=0)
-compiled_step = quick_jit(take_step, static_argnums=(0, 1))
-compiled_init = quick_jit(lambda init, task, hp: init(task, hp, KEY), static_argnums=(0, 1))
+traced_step = op_by_op(take_step, static=2)
+traced_init = op_by_op(lambda init, task, hp: init(task, hp, KEY), static=2)
 
 
 def arrays(tree):
@@ -84,7 +86,7 @@ def set_up(case):
 
     state = jax.tree.map(
         lambda leaf: np.asarray(leaf, float if leaf.dtype == np.float32 else leaf.dtype),
-        compiled_init(algorithm.init, task, hp),
+        traced_init(algorithm.init, task, hp),
     )
     params = as_params(case["initial_params"])
     chex.assert_trees_all_equal_shapes(params, state.params)
@@ -92,14 +94,16 @@ def set_up(case):
     return algorithm, task, hp, state.replace(params=params, extra=extra)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n.startswith(QUICK) else pytest.mark.slow) for n in CASES]
+)
 def test_trajectory(name, x64):
     case = reference(f"steps/{name}.json")
     algorithm, task, hp, state = set_up(case)
     for step in case["steps"]:
         batch = Batch(np.array(step["x"]), np.array(step["y"]), KEY)
         draws = arrays(step["draws"]) if "draws" in step else ()
-        state, metrics = compiled_step(algorithm, task, hp, state, batch, draws)
+        state, metrics = traced_step(algorithm, task, hp, state, batch, draws)
 
         step["log"].pop("domain_losses", None)  # `loss` is their mean
         for logged, expected in step["log"].items():
@@ -112,6 +116,6 @@ def test_trajectory(name, x64):
     assert_close(state.params, as_params(case["final_params"]))
     assert_state(state, case["final_state"])
     probe = arrays(case["probe"])
-    predict = quick_jit(algorithm.predict, static_argnums=0)
+    predict = op_by_op(algorithm.predict, static=1)
     logits = predict(task, hp, state.params, state.stats, probe["x"])
     assert_close(logits, probe["logits"])

@@ -14,12 +14,7 @@ from datjax.algorithms.record import take_step
 from datjax.models.layers import BatchNorm, Conv, cast, place, widen
 from datjax.models.mlp import MLP
 from datjax.settings import fill
-
-# These programs are tiny, so compiling is all their cost. Unoptimised, it is several times quicker.
-UNOPTIMISED = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
-quick_jit = functools.partial(jax.jit, compiler_options=UNOPTIMISED)
+from tests.uncompiled import op_by_op
 
 
 class ConvNet(nn.Module):
@@ -72,42 +67,57 @@ def examples(task, count, seed=0, classes=None):
     return x.reshape(*y.shape, *task.input_shape).astype(np.float32), y
 
 
-@functools.partial(quick_jit, static_argnums=(0, 1))
+@functools.partial(op_by_op, static=2)
 def start(name, task, hp):
     return ALGORITHMS[name].init(task, hp, KEY)
 
 
-@functools.partial(quick_jit, static_argnums=(0, 1))
-def step(name, task, hp, state, x, y, domains=None):
+def shapes(name, task, hp):
+    return jax.eval_shape(lambda: ALGORITHMS[name].init(task, hp, KEY))
+
+
+@jax.jit
+def keys(number=0):
+    """For a step's batch and for its draws."""
+    return tuple(jax.random.split(jax.random.fold_in(KEY, number)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def step(name, task, hp, state, x, y, keys, domains=None):
     TRACES[name, task, jax.tree.structure(hp)] += 1
     algorithm = ALGORITHMS[name]
-    batch_key, draw_key = jax.random.split(jax.random.fold_in(KEY, state.step))
-    draws = algorithm.draw(of_a_step(task), hp, draw_key)
-    return take_step(algorithm, task, hp, state, Batch(x, y, batch_key), draws, domains)
+    draws = algorithm.draw(of_a_step(task), hp, keys[1])
+    return take_step(algorithm, task, hp, state, Batch(x, y, keys[0]), draws, domains)
 
 
-@functools.partial(quick_jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def refresh(name, task, hp, state, x, y, call):
     TRACES[name, task, jax.tree.structure(hp)] += 1
     batch = Batch(x, y, jax.random.fold_in(KEY, call))
     return ALGORITHMS[name].refresh.update(task, hp, state, batch, call)
 
 
-@functools.partial(quick_jit, static_argnums=(0, 1))
+@functools.partial(op_by_op, static=2)
 def predict(name, task, hp, state, x):
     return ALGORITHMS[name].predict(task, hp, state.params, state.stats, x)
 
 
-def train(name, task, hp, steps, data=examples, place=lambda arrays: arrays, state=None):
+uncompiled_step = op_by_op(step.__wrapped__, static=2)
+
+
+def train(name, task, hp, steps, data=examples, place=lambda arrays: arrays, state=None, step=step):
     """The last state, and the metrics of every step."""
     between = ALGORITHMS[name].refresh
     traced = as_arrays(hp)
     state, history = state or start(name, task, traced), []
     for done in range(1, steps + 1):
         batch = place(data(task, hp.batch_size, seed=done))
-        state, metrics = step(name, task, traced, state, *batch)
+        state, metrics = step(name, task, traced, state, *batch, keys(done - 1))
         history.append(metrics)
         if between and done in between.after(hp):
             for call in range(between.batches(task, hp, task.num_domains * task.domain_size)):
                 state = refresh(name, task, traced, state, *batch, call)
     return jax.device_get((state, history))
+
+
+train_briefly = functools.partial(train, step=uncompiled_step)

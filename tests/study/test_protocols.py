@@ -259,8 +259,8 @@ def test_domains_in_a_loop_equal_domains_written_out(name, monkeypatch):
     found = []
     for unrolled in (8, 0):
         monkeypatch.setattr("datjax.algorithms.in_turn.UNROLLED", unrolled)
-        step = toy.quick_jit(lambda *given: toy.step.__wrapped__(name, toy.LIVE_TASK, *given))
-        found.append(jax.tree.leaves(step(hp, state, *given)))
+        step = jax.jit(lambda *given: toy.step.__wrapped__(name, toy.LIVE_TASK, *given))
+        found.append(jax.tree.leaves(step(hp, state, *given, toy.keys())))
     for written, looped in zip(*found, strict=True):
         assert_allclose(written, looped, atol=1e-5)
 

@@ -21,7 +21,7 @@ from datjax.algorithms.optimiser import Optimiser, is_frozen, with_optimiser
 from datjax.models.mlp import MLP
 from datjax.training.optimising import find_optimiser
 from datjax.training.settings import RunSettings
-from tests.algorithms.test_replay import as_params, assert_close, compiled_step, set_up
+from tests.algorithms.test_replay import as_params, assert_close, set_up, traced_step
 from tests.algorithms.toy import KEY
 from tests.references import reference
 from tests.studies import plan, records, write_blobs
@@ -39,7 +39,7 @@ def test_trajectories_are_pytorchs(wanted, x64):
     state = with_optimiser(state, find_optimiser(RunSettings(steps=6, **wanted["settings"]), {}))
     for step in case["steps"]:
         batch = Batch(np.array(step["x"]), np.array(step["y"]), KEY)
-        state, _ = compiled_step(algorithm, task, hp, state, batch, ())
+        state, _ = traced_step(algorithm, task, hp, state, batch, ())
     *body, head = wanted["layers"]
     assert_close(state.params, as_params({"featurizer": body, "classifier": head}))
 
