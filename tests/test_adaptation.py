@@ -39,6 +39,7 @@ def test_an_offset_is_undone(method, strict):
     assert accuracy(found.apply(bayes, x), y) > 0.98
 
 
+@pytest.mark.slow
 def test_infomax_descends_on_its_formula(x64):
     """Adam's first step is its rate against the gradient's sign."""
     x, shares = np.float64(rows(offset=OFFSET)[0]) / 4, np.arange(1.0, 7) / 21
@@ -54,6 +55,7 @@ def test_infomax_descends_on_its_formula(x64):
     assert_allclose([np.log(found.gain), found.shift], -0.1 * signs, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_centre_standardises_all_but_constants_and_what_may_not_move():
     x = 2 * rows(offset=OFFSET)[0]
     x[:, 4] = 3
@@ -118,6 +120,7 @@ def test_an_unsure_model_is_trusted_if_it_was_accurate_in_training():
     ]
 
 
+@pytest.mark.slow
 def test_padding_counts_for_nothing():
     x = rows(offset=OFFSET)[0]
     padded = np.concatenate([x, np.full((100, 6), 9, np.float32)])

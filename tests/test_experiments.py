@@ -10,9 +10,11 @@ from datjax.study.planning.plan import plan_study
 from datjax.study.records import read_study
 from tests.layouts import write_tiny
 from tests.studies import cells, start
+from tests.training.jobs import ON_DEMO
 
 FOLDER = Path(__file__).parents[1] / "experiments"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.toml"))
+INNER_LOOPS = {"pgd_steps", "wrm_steps", "ada_steps"}
 
 
 def planned(name):
@@ -73,14 +75,19 @@ def test_each_experiment_runs_on_tiny_data(datjax, tmp_path, name):
         write_tiny(data, tmp_path / "data")
     if any("image_size" in m.space for ms in spec.methods.values() for m in ms.values()):
         flags = ["--image-size", 8, "--augment", "none"]
-    # Compiling is the cost here, so a first data set has every method and the others have one.
-    for number, (data, methods) in enumerate(spec.methods.items()):
+    # Compiling is the cost here, so one data set has every method and the others have one.
+    # Where it can be, that is PACS, so that the experiments share their programs.
+    in_full = "pacs" if "pacs" in spec.methods else next(iter(spec.methods))
+    for data, methods in spec.methods.items():
+        chosen = list(methods) if data == in_full else list(methods)[-1:]
+        loops = {key for label in chosen for key in methods[label].space} & INNER_LOOPS
         datjax(
             *("run", FOLDER / f"{name}.toml", "--data", data, "--data-dir", tmp_path / "data"),
             *("--draws", 1, "--trials", 1, "--steps", 2, "--model", "mlp", "--no-frozen"),
             *("--set", "width=4", "depth=1", "batch_size=4", "eval_every=1", "eval_limit=16"),
+            *(f"{key}=2" for key in loops),
             *(flags if "image_size" in next(iter(methods.values())).space else []),
-            *(["--algorithm", list(methods)[-1]] if number else []),
+            *(["--algorithm", list(methods)[-1]] if data != in_full else []),
             *("--keep", "none", "--out", tmp_path / "study"),
         )
     assert {result.status for result in read_study(tmp_path / "study").results} == {"done"}
@@ -89,7 +96,7 @@ def test_each_experiment_runs_on_tiny_data(datjax, tmp_path, name):
 
 @pytest.mark.slow
 def test_the_demo_shows_dat_far_above_erm_without_a_warning(datjax, tmp_path):
-    demo = start("run", "--out", tmp_path)
+    demo = start("run", "--out", tmp_path, XLA_FLAGS="")  # compiled as a user's is
     out, err = demo.communicate()
     assert demo.returncode == 0
     assert "Try next" in out and "warning" not in err.lower()
@@ -102,8 +109,8 @@ def test_the_demo_shows_dat_far_above_erm_without_a_warning(datjax, tmp_path):
 
 @pytest.mark.slow
 def test_all_the_algorithms_run_on_the_demos_data(datjax, tmp_path):
-    small = "width=4", "depth=1", "batch_size=4", "eval_every=1", "eval_limit=16"
-    datjax("run", "--algorithm", "all", "--steps", 2, "--out", tmp_path, "--set", *small)
+    small = "--steps", 2, "--steps-per-call", 1, "--set", *(f"{k}={v}" for k, v in ON_DEMO.items())
+    datjax("run", "--algorithm", "all", "--out", tmp_path, *small)
     assert {cell["algorithm"] for cell in cells(datjax, tmp_path)} == set(ALGORITHMS) - {"auto"}
 
 

@@ -330,7 +330,9 @@ def under_shard_map(loss):
     return jax.jit(replica)(W, X, Y)
 
 
-@pytest.mark.parametrize("name", ["irm", "irm split", "at", "dat"])
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(n, marks=pytest.mark.slow) for n in ("irm", "irm split", "at")), "dat"]
+)
 def test_four_devices_equal_one(name):
     assert jax.device_count() == 4
     loss = functools.partial(replicated_loss, name)

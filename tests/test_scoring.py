@@ -210,6 +210,7 @@ def test_rows_without_a_mistake_give_no_temperature():
         calibrated(untrained("mlp"), {"a": losses(np.arange(3), 9 * np.eye(3))})
 
 
+@pytest.mark.slow
 def test_a_final_model_takes_the_temperature_of_the_held_out_runs(datjax, folder, tmp_path):
     options = DataOptions(label="y", domain="site", negative=("0",))
     data = find_source(str(folder / "patients.csv"), options).load(options, 0)

@@ -149,6 +149,7 @@ def spread(scale):
     return from_penalty(Params, lambda hp, output, y: scale * output.logits.var(), name="spread")
 
 
+@pytest.mark.slow
 def test_a_final_model_follows_from_a_study_of_objects_in_memory(small):
     final = run(from_=small(algorithm=spread(1)), test_domain="none", devices=1)
     assert final.runs()[["algorithm", "train_domains"]].values.tolist() == [
@@ -157,6 +158,7 @@ def test_a_final_model_follows_from_a_study_of_objects_in_memory(small):
     assert final.scores().empty and final.model().classes.tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_redo_trains_one_method_again_and_keeps_the_others(small, tmp_path):
     small(algorithm=["erm", spread(1)], trials=2, out=tmp_path)
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*_erm_*/*")}
@@ -191,6 +193,7 @@ def test_redo_in_a_shell_is_left_out_of_the_command_that_resumes(datjax, frame, 
     assert list(stopping._once(["run", "--redo", "a", "--redo=b", "-x"])) == ["run", "-x"]
 
 
+@pytest.mark.slow
 def test_studies_of_the_same_data_are_reported_together(datjax, small, frame, tmp_path):
     frame.to_csv(tmp_path / "t.csv", index=False)
     first = small(out=tmp_path / "first")

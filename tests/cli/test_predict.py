@@ -191,6 +191,7 @@ def test_a_damaged_or_newer_model_is_refused(datjax, study, table, tmp_path):
         assert message in datjax("predict", copy, table, status=2).err
 
 
+@pytest.mark.slow
 def test_code_in_a_model_runs_only_with_trust(datjax, table, tmp_path):
     mark, file, out = tmp_path / "ran", tmp_path / "net.py", tmp_path / "study"
     file.write_text(PLUGIN.format(mark=str(mark)))

@@ -98,6 +98,7 @@ def test_each_edit_changes_the_objects_that_it_reaches_and_no_others():
         assert [i for i in range(len(before)) if before[i] != after[i]] == reached, new
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_same_even_after_using_them():
     used = (
         "helper(jnp.ones(2)); Net().init(jax.random.key(0), jnp.ones((1, 3)), False)\n"

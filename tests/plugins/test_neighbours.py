@@ -114,6 +114,7 @@ def test_a_stored_name_stays_within_its_study(tmp_path):
         write_stored(plugin.stored, plugin, study)
 
 
+@pytest.mark.slow
 def test_a_model_carries_its_neighbours_and_format_1_resumes(tmp_path, monkeypatch):
     write(tmp_path, {"net.py": NET, "path/sizes.py": "WIDTH = 5"})
     monkeypatch.syspath_prepend(tmp_path / "path")

@@ -110,6 +110,7 @@ def test_an_object_trains_as_its_file_does_whatever_the_callers_settings(tmp_pat
     np.testing.assert_allclose(load(tmp_path / "object").predict_proba(X), found, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_edited_global_is_neither_pooled_nor_served_an_old_program(tmp_path, monkeypatch):
     first, second = tmp_path / "first", tmp_path / "second"
     fit(*DATA, Small, out=first, **BRIEF)
@@ -148,6 +149,7 @@ def test_a_module_has_both_modes_and_starts_from_the_seed(model):
     assert (leaf(params, "kernel") != leaf(probe(1, 0)[0], "kernel")).all()
 
 
+@pytest.mark.slow
 def test_an_instance_is_the_start_and_is_passed_again_to_load(datjax, tmp_path, caplog):
     net, out, file = NNX(nnx.Rngs(0)), tmp_path / "study", tmp_path / "model.safetensors"
     before, kernel = as_object(net).digest, np.array(net.layers.layers[0].kernel[...])
@@ -199,6 +201,7 @@ def test_an_algorithm_pickles():
     assert as_object(pickle.loads(pickle.dumps(Small))).digest == as_object(Small).digest
 
 
+@pytest.mark.slow
 def test_only_workers_that_were_asked_for_are_refused(tmp_path, monkeypatch):
     plan = planned(algorithm=Small, test_domain="none", trials=2, set=BRIEF)
     for machine in (Machine(workers=2), Machine(launcher="slurm")):

@@ -60,6 +60,7 @@ def test_a_loss_no_lower_than_the_majoritys_is_flagged(datjax, study, loss, flag
     assert bool(read_cells(datjax, study.write())["erm", "c"]["warnings"]) == flagged
 
 
+@pytest.mark.slow
 def test_training_keeps_the_weights_of_the_least_loss(datjax, tmp_path):
     data, folder = write_blobs(tmp_path / "blobs.npz"), tmp_path / "study"
     flags = "--algorithm", "erm", "--test-domain", "c", "--metric", "log_loss", "--out", folder

@@ -70,6 +70,7 @@ def test_a_study_keeps_its_defaults_and_ranges_and_lacks_later_settings(
     assert (new["patience"], new["lr"]) == (5, 0.02)
 
 
+@pytest.mark.slow
 def test_only_what_the_user_changes_is_a_change(run, later_release):
     run("--set", "dropout=0.1")
     later_release()
@@ -89,6 +90,7 @@ Mine = from_penalty(Params, lambda hp, output, y: output.logits.var(), weight="{
 """
 
 
+@pytest.mark.slow
 def test_a_plugin_may_own_a_name_that_runs_gain_later(run, later_release, tmp_path):
     (tmp_path / "mine.py").write_text(PLUGIN.format(name="patience"))
     mine = f"{tmp_path / 'mine.py'}:Mine"
@@ -102,6 +104,7 @@ def test_a_plugin_may_own_a_name_that_runs_gain_later(run, later_release, tmp_pa
     assert "every run has that one" in run(algorithm=mine, out="other", status=2).err
 
 
+@pytest.mark.slow
 def test_auto_stays_what_it_first_resolved_to(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(precision, "fastest_precision", lambda *given, training: "bfloat16")
@@ -127,6 +130,7 @@ def test_a_backbone_follows_the_precision_that_the_user_gives(said, expected):
     assert precision.resolved(spec.values(spec.runs[0]), auto) == expected
 
 
+@pytest.mark.slow
 def test_a_study_of_format_1_keeps_its_meanings_as_it_grows(datjax, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "format1", tmp_path / "copy"))
     monkeypatch.setattr(precision, "fastest_precision", lambda *given, training: "bfloat16")

@@ -218,6 +218,7 @@ def test_list_names_everything(datjax):
 PENALTY = Path(__file__).parents[2] / "examples" / "own_algorithm.py"
 
 
+@pytest.mark.slow
 def test_a_users_algorithm_and_model_get_the_whole_study(datjax, run, tmp_path):
     file = shutil.copy(PENALTY, tmp_path / "mine.py")
     flags = "--algorithm", f"{file}:Spread", "--model", f"{file}:Gated", "--draws", 2

@@ -25,6 +25,10 @@ X = (RANDOM.integers(200, size=(90, 4, 4, 3)) + 50 * Y[:, None, None, None]).ast
 SPLITS = {env: Split(*np.split(np.arange(30) + 30 * env, [22])) for env in range(3)}
 # Every switch of an algorithm falls inside a run of a few steps.
 EARLY = {"ada_interval": 2, "ada_rounds": 2, "ada_steps": 1, "pgd_steps": 2, "wrm_steps": 2}
+SWITCHES = {k: 3 for one in ALGORITHMS.values() for k in declared(one.hparams) if "_iters" in k}
+# The tests that train every algorithm on the demo's data use these, and so share their programs.
+ON_DEMO = {"width": 8, "depth": 1, "dropout": 0.1, "batch_size": 4, "ada_pool_mib": 0.1}
+ON_DEMO |= {"eval_every": 4, "eval_limit": 16} | EARLY | SWITCHES
 
 
 class Normed(nn.Module):
@@ -38,8 +42,7 @@ def job(name="dat", devices=1, normed=False, steps_per_call=None, stream=False, 
     algorithm, placement = ALGORITHMS[name], on_devices(devices)
     own = declared(algorithm.hparams)
     defaults = {key: own[s.like].default if s.like else s.default for key, s in own.items()}
-    switches = {key: 3 for key in own if key.endswith("_iters")}
-    values = defaults | switches | EARLY | {"batch_size": 4, "steps": 9, "eval_every": 4} | values
+    values = defaults | SWITCHES | EARLY | {"batch_size": 4, "steps": 9, "eval_every": 4} | values
     hp, settings = fill(algorithm.hparams, values), fill(RunSettings, values)
     featurizer = Normed() if normed else MLP(8, 1, dropout=0.1)
     task = Task(featurizer, X.shape[1:], 2, 2, 30, Pixels().bounds, live_batch_norm=normed)

@@ -29,6 +29,7 @@ def test_ema_is_a_plain_mean_and_then_decays_at_0_999():
     np.testing.assert_allclose(found, [1, 0.5, 0.1, 0.001, 0.001])
 
 
+@pytest.mark.slow
 def test_ema_averages_weights_and_batch_norm_statistics():
     expected = mean(trajectory(job("erm", normed=True, lr=0.05)))
     found = train(job("erm", normed=True, lr=0.05, average="ema")).best

@@ -42,7 +42,7 @@ def convolutions_inside(lowered):
 def arguments(made):
     """Of `step.advance`, as the engine gives them."""
     program, placement = made.program, made.program.placement
-    carry, keys = jax.eval_shape(functools.partial(step.start, program), made.hp, 0, None)
+    carry, keys = jax.jit(step.start, static_argnums=0).eval_shape(program, made.hp, 0, None)
     length = made.steps_per_call or placement.steps_per_call(100, carry.state.params)
     (sent,) = made.loader.send([made.sampler.batches(range(length))], placement, axis=1)
     steps, hp = step.Steps(sent, np.ones(length, np.float32)), jax.tree.map(np.asarray, made.hp)
@@ -144,9 +144,8 @@ def test_the_state_is_updated_in_place_and_the_data_are_not_copied():
     assert makers and set(makers) <= {"parameter", "get-tuple-element"}
 
 
-@pytest.mark.parametrize(
-    ("name", "stream"), [("dat", False), pytest.param("irm", True, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "stream"), [("dat", False), ("irm", True)])
 def test_each_of_four_devices_computes_a_quarter_of_the_rows(name, stream):
     """2 domains of 28 examples are 56 rows, and no other size here is 28 or 56."""
     made = job(name, devices=4, normed=True, stream=stream, batch_size=28, augment="domainbed")

@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 
 from datjax.algorithms import ALGORITHMS
+from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.machine import Machine
 from datjax.training import checkpoints, compiled, evaluation, loop, step
 from datjax.training.flatten import from_arrays, to_arrays
 from datjax.training.loop import Diverged, Hooks, Training
 from datjax.training.model_spec import variable_shapes
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings
-from tests.training.jobs import RANDOM, SPLITS, X, Y, job, train, untimed
+from tests.studies import plan
+from tests.training.jobs import ON_DEMO, RANDOM, SPLITS, X, Y, job, train, untimed
 
 
 def stop_at(number):
@@ -94,6 +97,7 @@ def test_four_devices_equal_one(batch_size):
         assert ours == pytest.approx(theirs, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_four_devices_resumes_on_one(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(job("irm", 4, normed=True), on_step=stop_at(3), checkpoints=tmp_path)
@@ -106,6 +110,7 @@ def test_resuming_is_exact(tmp_path, stop):
     assert_resumes_exactly(job(), tmp_path, stop)
 
 
+@pytest.mark.slow
 def test_a_stop_between_a_refresh_and_its_evaluation_does_not_repeat_it(tmp_path, monkeypatch):
     made = job("ada", ada_interval=5, ada_rounds=1)
 
@@ -126,15 +131,23 @@ def test_a_checkpoint_holds_keys_and_bfloat16(tmp_path):
     assert all((found[name] == extra[name]).all() for name in extra)
 
 
+@pytest.mark.slow
 def test_swad_resumes_exactly(tmp_path):
     made = job(normed=True, average="swad", steps=12, eval_every=1, swad_tolerance=9.0, lr=0.1)
     assert_resumes_exactly(made, tmp_path, stop=10)
 
 
+@pytest.fixture(scope="module")
+def builder():
+    spec = plan(data="tinted-digits", algorithm=list(ALGORITHMS), steps=6, set=ON_DEMO)
+    return JobBuilder(spec, {}, Machine(devices=1, steps_per_call=1))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_every_algorithm_resumes_exactly(tmp_path, name):
-    assert_resumes_exactly(job(name, steps_per_call=1, steps=6), tmp_path, stop=3)
+def test_every_algorithm_resumes_exactly(builder, tmp_path, name):
+    (run,) = (run for run in builder.spec.runs if run.method == name)
+    assert_resumes_exactly(builder.job(run)[0], tmp_path, stop=3)
 
 
 @pytest.mark.parametrize("damage", ["emptied", "flipped"])
@@ -160,7 +173,9 @@ def test_a_new_draw_of_rates_compiles_nothing():
     assert compiled._compile.cache_info().misses == before
 
 
-@pytest.mark.parametrize("name", ["erm", "arm", "ensemble-uat"])
+@pytest.mark.parametrize(
+    "name", ["erm", *(pytest.param(n, marks=pytest.mark.slow) for n in ("arm", "ensemble-uat"))]
+)
 def test_pretrained_weights_reach_each_featurizer(name):
     made = job(name, normed=True)
     shapes = variable_shapes(made.program.task.featurizer, X.shape[1:])
