@@ -6,32 +6,30 @@ watch: [README.md, CONTRIBUTING.md, datjax, examples]
 
 nav:
   - Home: README.md
-  - Tutorials:
-      - Images: docs/tutorial-images.md
-      - A table: docs/tutorial-table.md
-      - A new site: docs/adapting.md
-      - From Python: docs/python.md
-      - From DomainBed: docs/domainbed.md
-  - Data:
-      - Your own: docs/own-data.md
+  - Your own data:
+      - Tutorial, a table: docs/tutorial-table.md
+      - Tutorial, images: docs/tutorial-images.md
+      - Formats and limits: docs/own-data.md
       - Regression: docs/regression.md
-      - Benchmarks and images: docs/data.md
-  - Training:
-      - Studies: docs/studies.md
       - Splits: docs/protocols.md
+      - From Python: docs/python.md
+      - A new site: docs/adapting.md
+      - When to trust a model: docs/trust.md
+      - Deploying: docs/deploying.md
+  - The paper:
+      - Running it: docs/paper.md
+      - Results: docs/results.md
+      - Proposition 1: docs/identities.md
+      - From DomainBed: docs/domainbed.md
+  - Your own JAX code:
+      - Losses: docs/losses.md
+      - Extending: docs/extending.md
+  - Any study:
+      - Studies: docs/studies.md
       - Reports: docs/reports.md
       - Algorithms: docs/algorithms.md
       - Models: docs/models.md
-      - Extending: docs/extending.md
       - Clusters: docs/clusters.md
-  - Using a model:
-      - Deploying: docs/deploying.md
-      - When to trust it: docs/trust.md
-  - The pure core:
-      - Losses: docs/losses.md
-      - Identities: docs/identities.md
-  - Measurements:
-      - Results: docs/results.md
       - Performance: docs/performance.md
   - Project:
       - Architecture: docs/architecture.md
