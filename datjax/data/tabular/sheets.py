@@ -186,9 +186,7 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet
             rows = _split(file, separator, number - 1, strictly_from=path)
             advice = "If the file was misread, set --separator, --skip-rows or --encoding."
             head = _head(rows, str(path), wanted, advice, vet)
-            lines = start.count(b"\n")
-            cells = start.count(separator.encode()) + lines
-            require_room((CELL * cells + ROW * lines) * size / len(start), path)
+            require_room(_growth(start) * size, path)
             return _assemble(*head, rows)
     except UnicodeError:
         raise UserError(
@@ -199,14 +197,22 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet
         raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
 
 
+def _growth(start: bytes) -> float:
+    """The least memory that each byte of a text file takes, to judge by its start."""
+    lines, separators = start.count(b"\n"), max(map(start.count, SEPARATORS.encode()))
+    return (CELL * (separators + lines) + ROW * lines) / (len(start) or 1)
+
+
 def _open(path: Path) -> BinaryIO:
     """An archive is unpacked whole, so that its checksum finds damage before any row is read."""
     if not (unpacking := COMPRESSIONS.get(path.suffix.lower())):
         return path.open("rb")
-    unpacked, most = io.BytesIO(), room() // 3  # it is held as bytes, as cells and as values
+    unpacked = io.BytesIO()
     with path.open("rb") as file:
         try:
             with unpacking(file) as stream:
+                unpacked.write(start := stream.read(CHUNK))
+                most = room() / (2 + _growth(start))  # the bytes themselves, and room to grow
                 while unpacked.tell() <= most and unpacked.write(stream.read(CHUNK)):
                     pass
         except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
@@ -216,7 +222,7 @@ def _open(path: Path) -> BinaryIO:
             ) from error
     if unpacked.tell() > most:
         raise UserError(
-            f"{path} unpacks to over {most / 1e9:,.1f} GB, which does not fit in memory. {REMEDY}"
+            f"{path} unpacks to over {most / 1e9:,.1f} GB, too much for memory. {REMEDY}"
         )
     unpacked.seek(0)
     return unpacked
