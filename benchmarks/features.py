@@ -19,7 +19,7 @@ import numpy as np
 
 from datjax.data.domains import Pixels
 from datjax.data.preprocessing import ImagePreprocessing
-from datjax.models.dinov2 import DinoV2
+from datjax.models.vit import ViT
 from datjax.training.frozen import cached_features
 from datjax.training.precision import fastest_precision
 
@@ -30,7 +30,7 @@ TORCH_BATCHES = (4, 16)  # the faster one counts
 
 
 def random_weights() -> Any:
-    init = partial(DinoV2().init, train=False)
+    init = partial(ViT().init, train=False)
     shapes = jax.eval_shape(init, jax.random.key(0), jnp.zeros((1, *SHAPE)))
     rng = np.random.default_rng(0)
     return jax.tree.map(lambda leaf: 0.02 * rng.standard_normal(leaf.shape, np.float32), shapes)
@@ -38,7 +38,7 @@ def random_weights() -> Any:
 
 def time_datjax(precision: str, weights: Any, images: np.ndarray) -> float:
     """With an empty cache, so the time includes hashing the weights and storing the features."""
-    backbone = DinoV2(dtype=jnp.dtype(precision))
+    backbone = ViT(dtype=jnp.dtype(precision))
     with tempfile.TemporaryDirectory() as cache:
         start = time.perf_counter()
         cached_features(backbone, PREPROCESSING, weights, images, "", Path(cache), lambda _: None)

@@ -59,7 +59,7 @@ class Adaptation(NamedTuple):
     """The adapted model is `f(x · gain + shift) + bias`.
 
     Attributes:
-        gain: Of the shape of one row, or a scalar.
+        gain: Of the shape of one row or of its last axes, or a scalar.
         shift: Likewise.
         bias: `[class]`.
         verdict: 0 unless the guard declined.
@@ -109,7 +109,8 @@ def infomax(
         new_shares: Those of the new domain, if they are known to differ. They also set `bias`.
         accuracy: The model's on held-out rows of its training domains, from 0 to 1. The guard
             trusts one that is nearly always right there, however unsure it is.
-        movable: Of the shape of one row: false for inputs to leave alone, such as categories.
+        movable: False for inputs to leave alone, such as categories. Its shape is that of the gain
+            and the shift: a row's, or `[channel]` to share them along the other axes.
         weights: `[n]`: 1 for a row, and 0 for padding.
         steps: Of Adam.
         lr: Adam's rate.
@@ -137,7 +138,7 @@ def infomax(
         0,
         steps,
         lambda step, state: update(step, jax.grad(loss)(delta_of(state)), state),
-        start(jnp.zeros((2, *site.x.shape[1:]), site.x.dtype)),
+        start(jnp.zeros((2, *(jnp.shape(movable) or site.x.shape[1:])), site.x.dtype)),
     )
     return _guarded_move(f, site, adaptation(delta_of(state)), accuracy, guard)
 
@@ -231,8 +232,13 @@ def standardising(
     x: Array, weights: Array | np.ndarray, movable: ArrayLike = True
 ) -> tuple[Array, Array]:
     """The gain and the shift that give the weighted rows a mean of 0 and a variance of 1."""
-    mean = jnp.tensordot(weights / weights.sum(), x, 1)
-    variance = jnp.tensordot(weights / weights.sum(), jnp.square(x - mean[None]), 1)
+    shared = tuple(range(x.ndim - 1 - jnp.ndim(movable))) if jnp.ndim(movable) else ()
+
+    def average(values: Array) -> Array:
+        return jnp.tensordot(weights / weights.sum(), values, 1).mean(shared)
+
+    mean = average(x)
+    variance = average(jnp.square(x - jnp.broadcast_to(mean, x.shape)))
     gain = jax.lax.rsqrt(jnp.maximum(variance, LEAST_VARIANCE))
     return jnp.where(movable, gain, 1), jnp.where(movable, -mean * gain, 0)
 

@@ -50,6 +50,8 @@ class Task:
         whole_gradient: The gradient reaches those others too, as in a trained `Model`.
         regression: The targets are numbers, which training has standardised.
         domains_per_step: If domains are sampled, how many. That is then a step's `num_domains`.
+        by_channel: A δ has one value for each entry of the last axis, as for a signal.
+        has_tokens: After the numbers and any categories, the inputs are a text's token ids.
     """
 
     featurizer: nn.Module
@@ -63,6 +65,13 @@ class Task:
     whole_gradient: bool = False
     regression: bool = False
     domains_per_step: int | None = None
+    by_channel: bool = False
+    has_tokens: bool = False
+
+    @property
+    def delta_shape(self) -> tuple[int, ...]:
+        """Of one additive δ, which broadcasts against an example."""
+        return self.input_shape[-1:] if self.by_channel else self.input_shape
 
     @property
     def places(self) -> dict[str, tuple[int, ...]]:

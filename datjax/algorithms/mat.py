@@ -30,7 +30,8 @@ class Mixture(NamedTuple):
 
 def start(task: Task, hp: MATParams, key: Array) -> Array:
     deltas = random_deltas(task, key, task.num_domains * hp.at_delta_num, hp.at_eps)
-    return deltas.reshape(task.num_domains, hp.at_delta_num, *task.input_shape)
+    shared = (1,) * (len(task.input_shape) - len(task.delta_shape))
+    return deltas.reshape(task.num_domains, hp.at_delta_num, *shared, *task.delta_shape)
 
 
 def draw(task: Task, hp: MATParams, key: Array) -> Array:

@@ -8,7 +8,8 @@ from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, 
 from datjax.algorithms.network import domain_risks, forward
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm
-from datjax.algorithms.requirements import needs
+from datjax.algorithms.requirements import require
+from datjax.errors import UserError
 from datjax.settings import LogUniform, hparam
 
 
@@ -44,6 +45,10 @@ def step(
     return descend(hp, state, loss)
 
 
-Mixup = Algorithm(
-    MixupParams, step, draw=draw, check=needs(domains=2, why="it blends pairs of them")
-)
+def check(task: Task, hp: MixupParams) -> None:
+    require(task, hp, domains=2, why="it blends pairs of them")
+    if task.has_tokens:
+        raise UserError("it blends inputs, and token ids cannot be blended. Use --frozen.")
+
+
+Mixup = Algorithm(MixupParams, step, draw=draw, check=check)

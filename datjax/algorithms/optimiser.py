@@ -5,6 +5,7 @@ the place of each, so that every algorithm gets it, and none has to know.
 """
 
 import fnmatch
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -84,10 +85,18 @@ def parameter_name(path: Any) -> str:
 
 
 def is_frozen(name: str, patterns: str | None) -> bool:
-    """A pattern is whole parts of a name, which `/` and `.` separate, and may hold wildcards."""
+    """A pattern is whole parts of a name, which `/` and `.` separate, and may hold wildcards.
+
+    `A!B` is what A names and B does not.
+    """
     name, each = f"/{name}/".replace(".", "/"), (patterns or "").replace(".", "/").split(",")
-    parts = (pattern.strip().strip("/") for pattern in each)
-    return any(fnmatch.fnmatchcase(name, f"*/{part}/*") for part in parts if part)
+
+    def names(pattern: str) -> bool:
+        part = pattern.strip().strip("/")
+        return bool(part) and fnmatch.fnmatchcase(name, f"*/{part}/*")
+
+    split = (re.split(r"(?<!\[)!", pattern) for pattern in each)
+    return any(names(first) and not any(map(names, spared)) for first, *spared in split)
 
 
 def filled(tree: PyTree, whole: PyTree) -> PyTree:

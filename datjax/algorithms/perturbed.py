@@ -65,7 +65,7 @@ def pixel_units(task: Task, like: Array) -> tuple[Array, Array]:
 def random_deltas(task: Task, key: Array, count: int, eps: float, norm: Norm = "l2") -> Array:
     """`count` additive perturbations from inside the ball. A table's are 0 but on its numbers."""
     if task.numeric is None:
-        return init_deltas(key, (count, *task.input_shape), eps, norm)
+        return init_deltas(key, (count, *task.delta_shape), eps, norm)
     deltas = init_deltas(key, (count, task.numeric), eps, norm)
     return jnp.pad(deltas, ((0, 0), (0, task.input_shape[0] - task.numeric)))
 

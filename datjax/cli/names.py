@@ -24,6 +24,7 @@ def list_names(
     from datjax.data.sources import BENCHMARKS
     from datjax.metrics import METRICS
     from datjax.models import MODELS
+    from datjax.models.families import FAMILIES
     from datjax.plugins import is_code
     from datjax.study.planning.config import preset_summaries
     from datjax.study.selection import RULES
@@ -32,7 +33,8 @@ def list_names(
     sections = {
         "Algorithms": {name: summary(name) for name in ALGORITHMS},
         "Data sets": {name: source.summary for name, source in BENCHMARKS.items()},
-        "Models": {name: inspect.getdoc(kind) or "" for name, kind in MODELS.items()},
+        "Models": {name: inspect.getdoc(kind) or "" for name, kind in MODELS.items()}
+        | {"hf:OWNER/NAME": f"From the hub or a folder: {', '.join(FAMILIES)}."},
         "Rules": RULES,
         "Presets": preset_summaries(),
         "Metrics": {
@@ -68,7 +70,7 @@ def _settings(name: str, holder: type) -> dict[str, dict[str, str]]:
 def _of_plugin(spec: str) -> dict[str, dict[str, str]]:
     """Runs the file."""
     from datjax.algorithms import Algorithm
-    from datjax.models.own import is_network, own_featurizer, own_fields
+    from datjax.models.own import is_network, own_featurizer, own_settings
     from datjax.plugins import read_plugin
     from datjax.training.model_spec import find_algorithm
 
@@ -77,8 +79,9 @@ def _of_plugin(spec: str) -> dict[str, dict[str, str]]:
         sections = _settings(plugin.name, find_algorithm(plugin).hparams)
     elif is_network(found):
         own_featurizer(plugin, None)
-        title = f"The model {plugin.name} has no settings. Its file fixes these arguments"
-        sections = {title: own_fields(found) or {"none": ""}}
+        rows = {name: setting.described() for name, setting in own_settings(found).items()}
+        title = f"Settings of {plugin.name}. Where a run has such a name too, write model_NAME"
+        sections = {title: rows or {"none": ""}}
     else:
         raise UserError(
             f"{plugin.name} in {plugin.file_name} is neither a datjax.algorithms.Algorithm nor a "

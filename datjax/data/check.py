@@ -9,6 +9,7 @@ import numpy as np
 from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
 from datjax.data.sources import Source
+from datjax.data.text.columns import TextData
 from datjax.phrases import some
 
 
@@ -58,7 +59,8 @@ def duplicate_rows(data: DomainData) -> list[list[int]]:
     """Rows with equal inputs, where they span domains. Images count as equal once decoded."""
     rows_by_digest = defaultdict(list)
     for row, values in enumerate(data.x):
-        rows_by_digest[hashlib.sha256(values.tobytes()).digest()].append(row)
+        text = data.texts[row] if isinstance(data, TextData) else ""
+        rows_by_digest[hashlib.sha256(values.tobytes()).digest(), text].append(row)
     return [rows for rows in rows_by_digest.values() if len(set(data.domain[rows])) > 1]
 
 

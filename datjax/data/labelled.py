@@ -11,7 +11,7 @@ from datjax.data import arrays
 from datjax.data.images import folders, manifests
 from datjax.data.inputs import Warn, existing
 from datjax.data.options import DEFAULTS, DataOptions, spellings
-from datjax.data.preprocessing import ImagePreprocessing, Preprocessing
+from datjax.data.preprocessing import Preprocessing, TextPreprocessing
 from datjax.data.preprocessing.tables import TablePreprocessing
 from datjax.data.tabular import frames, sheets
 from datjax.data.tabular.cells import Coded, as_texts, categorise, code, key
@@ -35,6 +35,8 @@ ROLES = (
     "period",
     "subgroup",
 )  # the options that a model remembers
+MEDIA: dict[str, folders.Medium] = {one.kind: one for one in (folders.IMAGES, folders.SOUNDS)}
+OF_TABLES = TablePreprocessing, TextPreprocessing
 WHOLE = "all"  # the one domain of data that name none
 
 
@@ -81,32 +83,31 @@ class Reader(NamedTuple):
         return Examples(raw, self._in_order(arrays.complete(arrays.measured(y, len(raw)))), domain)
 
     def from_file(self, location: str | Path, options: DataOptions) -> Examples:
-        """A table, a manifest, a folder of images, or an .npz file with x, y and any domains."""
+        """A table, a manifest, a folder, or an .npz file with x, y and any domains."""
         (path,) = existing([location])
         if options.negative and len(self.classes) != 2:
             raise UserError(f"--negative needs a model of two classes, not {len(self.classes)}.")
         if options.subgroup and self.targets:
             raise UserError("--subgroup is about classes, so it does not apply to a regression.")
         reader = self._replace(roles=self.roles | roles_in(vars(options)))
-        images = isinstance(self.form, ImagePreprocessing)
+        medium = MEDIA.get(self.form.kind)
         is_table = sheets.is_table(path) and not path.is_dir()
-        if isinstance(self.form, TablePreprocessing) or (images and is_table):
+        if isinstance(self.form, OF_TABLES) or (medium and is_table):
             return reader._from_table(path, options)
-        if images and path.is_dir() and not self.targets:
-            options.refuse(("label", "domain", "path_column"), f"{path} is a folder of images")
-            return reader._from_folder(path, options)
+        if medium and path.is_dir() and not self.targets:
+            options.refuse(("label", "domain", "path_column"), f"{path} is a folder")
+            return reader._from_folder(path, medium, options)
         if path.suffix.lower() not in arrays.SUFFIXES:
-            wanted = ("a folder of images, " * (not self.targets) + "a manifest or ") * images
-            raise UserError(
-                f"To score this model, give {wanted}an .npz file of x and y: not {path}."
-            )
+            forms = ["a folder"] * (not self.targets) + ["a manifest"] if medium else []
+            forms += ["an .npz file of x and y"] * (medium is not folders.SOUNDS)
+            raise UserError(f"To score this model, give {' or '.join(forms)}: not {path}.")
         options.refuse(("label", "domain", "path_column"), f"{path} holds arrays")
         stored = arrays.read_archive(path, ["x", "y"], optional=["domains"])
         return reader.from_memory(stored["x"], stored["y"], stored.get("domains"), str(path))
 
     def _from_table(self, path: Path, options: DataOptions) -> Examples:
         roles = self.roles
-        inputs = [column.name for column in getattr(self.form, "columns", ())]
+        inputs = self.form.header if isinstance(self.form, OF_TABLES) else []
         wanted = [*inputs, *spellings(roles.get("label", self.targets))[-1]]
         sheet = sheets.read_sheet(path, options, wanted)
         for note in sheet.notes:
@@ -114,16 +115,13 @@ class Reader(NamedTuple):
         sheet, y, domain = self._labels(sheet, options)
         of_subgroup = _present(sheet, roles.get("subgroup"), options.subgroup, "for --subgroup")
         subgroup = read_subgroups(sheet, of_subgroup).codes if of_subgroup else None
-        if isinstance(self.form, TablePreprocessing):
+        if isinstance(self.form, OF_TABLES):
             return Examples(self.form.encode(sheet, options, self.warn), y, domain, subgroup)
         named = options.path_column or sheet.find(roles.get("path_column", ""))
-        if not (column := manifests.path_column(sheet, replace(options, path_column=named))):
-            raise UserError(
-                f"The model takes images, so {path} needs a column of image files. Choose it with "
-                f"--path-column. {sheet.contents}"
-            )
+        given = MEDIA[self.form.kind], replace(options, path_column=named), path.parent
+        column = manifests.required_column(sheet, *given)
         return self._decoded(
-            manifests.image_paths(sheet, column, path.parent), y, domain, options, subgroup
+            manifests.listed_paths(sheet, column, path.parent), y, domain, options, subgroup
         )
 
     def _labels(
@@ -157,17 +155,19 @@ class Reader(NamedTuple):
             return sheet, self._numbered(categorise(sheet.columns[labels[0]]), sheet.origin), domain
         return sheet, self._in_order(Measured(tuple(labels), values[keep])), domain
 
-    def _from_folder(self, root: Path, options: DataOptions) -> Examples:
-        """As domain/class/image, or for one domain as class/image."""
+    def _from_folder(self, root: Path, medium: folders.Medium, options: DataOptions) -> Examples:
+        """As domain/class/file, or for one domain as class/file."""
         known, first = set(map(key, self.classes)), folders.children(root)[0]
         second = [inner for folder in first for inner in folders.children(folder)[0]]
         above, below = (any(key(f.name) in known for f in level) for level in (first, second))
         nested = below or (second and not above)
         listing = folders.list_domains(
-            root, {f.name: f for f in first} if nested else {WHOLE: root}
+            root, {f.name: f for f in first} if nested else {WHOLE: root}, medium=medium
         )
         if not listing.examples:
-            raise UserError(f"{root} holds no images as class/image or as domain/class/image.")
+            raise UserError(
+                f"{root} holds no {medium.noun}s as class/file or as domain/class/file."
+            )
         for note in listing.notes:
             self.warn(note)
         files, domains, labels = zip(*listing.examples, strict=True)

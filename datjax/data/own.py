@@ -18,9 +18,10 @@ from datjax.data.tabular import sheets
 from datjax.data.tabular.cells import code
 from datjax.data.tabular.encoding import load_table
 from datjax.data.tabular.labels import Labels, lookalike_notes, make_labels, read_labels
+from datjax.data.text.columns import load_text
 from datjax.errors import UserError
 
-Kind = Literal["images", "table", "arrays"]
+Kind = Literal["images", "table", "arrays", "text", "audio"]
 
 
 class Opened(NamedTuple):
@@ -28,7 +29,7 @@ class Opened(NamedTuple):
     domains: tuple[str, ...]
     classes: tuple[str, ...]
     counts: tuple[int, ...]
-    load: Callable[[], DomainData]  # images are decoded only then
+    load: Callable[[], DomainData]  # files are decoded only then
     has_groups: bool
     of_arrays: bool = False
 
@@ -44,9 +45,9 @@ def open_data(location: str, options: DataOptions) -> Opened:
     if sheets.is_table(path) and not path.is_dir():
         return open_sheet(sheets.read_sheet(path, options, options.columns), path, options)
     if path.is_dir():
-        options.refuse(COLUMNS, f"{path} is a folder of images")
+        options.refuse(COLUMNS, f"{path} is a folder")
         if options.is_regression:
-            raise UserError(f"A regression needs a manifest of {path}'s images with their targets.")
+            raise UserError(f"A regression needs a manifest of {path}'s files with their targets.")
         return _open_folder(path, options)
     if path.suffix.lower() in arrays.SUFFIXES:
         options.refuse(COLUMNS, f"{path} holds arrays")
@@ -64,9 +65,12 @@ def open_arrays(given: Mapping[str, Any], options: DataOptions, origin: str) -> 
 
 
 def open_sheet(sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
-    """If it is a manifest, its images are relative to the folder of `path`."""
+    """If it is a manifest, its files are relative to the folder of `path`."""
     labels, sheet = read_labels(sheet, options)
-    column = manifests.path_column(sheet, options)
+    if options.text:
+        options.refuse(("path_column", "path_template"), "a model takes either text or files")
+        return _loaded("text", load_text(sheet, labels, options))
+    column = manifests.path_column(sheet, options, path.parent)
     if column is None:
         return _loaded("table", load_table(sheet, labels, options))
     return _listed(manifests.list_manifest(path, sheet, column, labels), labels, options)
@@ -81,7 +85,7 @@ def _open_folder(root: Path, options: DataOptions) -> Opened:
         for example, y in zip(listing.examples, label[1], strict=True)
     ]
     notes = (*listing.notes, *lookalike_notes(label=code(classes), domain=domain))
-    listing = Listing(root, domain.names, label.names, examples, notes)
+    listing = Listing(root, domain.names, label.names, examples, notes, medium=listing.medium)
     return _listed(listing, None, options)
 
 
@@ -89,7 +93,9 @@ def _listed(listing: Listing, labels: Labels | None, options: DataOptions) -> Op
     tally = Counter(example.domain for example in listing.examples)
     counts = tuple(tally[domain] for domain in listing.domains)
     load = partial(manifests.load_manifest, listing, labels, options)
-    return Opened("images", listing.domains, listing.classes, counts, load, bool(options.group))
+    return Opened(
+        listing.medium.kind, listing.domains, listing.classes, counts, load, bool(options.group)
+    )
 
 
 def _loaded(kind: Kind, data: DomainData) -> Opened:

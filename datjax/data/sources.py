@@ -21,7 +21,7 @@ from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
 
 Shift = Literal["correlation", "diversity"]
-OWN = "a folder of images, a table, a manifest or an .npz file"
+OWN = "a folder of images or sounds, a table, a manifest or an .npz file"
 IN_MEMORY = "<memory>"  # the location of data that no other process can find
 
 
@@ -292,7 +292,7 @@ def _own_source(
         return (opened if given == options else open_with(given)).load()
 
     is_settled = options.task or os.path.isdir(location)  # noqa: PTH112
-    noun = "images" if opened.kind == "images" else "rows"
+    noun = {"images": "images", "audio": "recordings"}.get(opened.kind, "rows")
     return Source(
         name=name,
         record_name=name,

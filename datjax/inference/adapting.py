@@ -85,14 +85,14 @@ def sample(model: SavedModel, count: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(count)[:most])
 
 
-def at_cut(model: SavedModel, raw: np.ndarray) -> np.ndarray:
-    """What an adaptation acts on: prepared rows, or the features of images."""
+def at_cut(model: SavedModel, raw: np.ndarray, prepared: bool = False) -> np.ndarray:
+    """What an adaptation acts on: prepared rows, or the features of images and texts."""
     form = model.spec.preprocessing
-    if not (form.pixels or model.spec.feature_scaling):
+    if not (model.spec.adapts_features or model.spec.feature_scaling):
         return np.asarray(form.apply(raw, np))
 
     def of_batch(variables: dict[str, Any], raw: Array) -> Array:
-        inputs = model.trained_inputs(variables, form.apply(raw))
+        inputs = model.trained_inputs(variables, raw if prepared else form.apply(raw))
         return model.trained.up_to_cut(model.spec.hparams(), model.weights, inputs)
 
     with counting("Features", len(raw)) as on_rows:
@@ -108,7 +108,7 @@ def adapt_at_cut(model: SavedModel, rows: np.ndarray, request: Request) -> Outco
     size = BATCH << (-(-len(rows) // BATCH) - 1).bit_length()
     options: dict[str, Any] = {"weights": np.arange(size) < len(rows), "guard": not request.force}
     if method != "prior":
-        options["movable"] = movable(model.trained.task)
+        options["movable"] = spec.adapts_features or movable(model.trained.task)
     if spec.quantities:
         fit: Callable[..., Adaptation] = adaptation.centre_quantities
         options["explained"] = model.origin["r2"] or 0.0
@@ -140,7 +140,9 @@ def logits_from_cut(model: SavedModel, rows: np.ndarray) -> np.ndarray:
 
 
 def movable(task: Task) -> np.ndarray:
-    """A table's categories and flags stay as they are."""
+    """A table's categories and flags stay as they are, and a signal's times move alike."""
+    if task.by_channel:
+        return np.ones(task.delta_shape, bool)
     return np.array(task.numeric is None or np.arange(task.input_shape[0]) < task.numeric)
 
 

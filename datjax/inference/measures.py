@@ -6,13 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datjax.data.preprocessing import ImagePreprocessing, Preprocessing
+from datjax.data.audio import mel
+from datjax.data.preprocessing import (
+    AudioPreprocessing,
+    ImagePreprocessing,
+    Preprocessing,
+    TextPreprocessing,
+)
 from datjax.data.preprocessing.tables import Categorical, TablePreprocessing
+from datjax.data.text.tokens import lengths
 
 MOST_ROWS, MOST_IMAGES = 10_000, 256  # of one set of rows, a sample of this size is measured
 NUMBERS_AT_ONCE = 2**20
 GRID = 32  # pixels that are looked at, along each side of an image
 FLOOR = 0.5  # standard deviations: less is no drift, however alike the training domains are
+_TEXT_NAMES = "tokens in a text", "rarity of its tokens"
 SHARE_SCALE = 0.5  # the standard deviation of a coin toss
 
 
@@ -47,10 +55,15 @@ class Measures:
         self._categorical: dict[int, Categorical] = {}
         if isinstance(form, ImagePreprocessing):
             self._numeric = dict(enumerate(_image_names(form.raw_shape[-1])))
-        elif isinstance(form, TablePreprocessing):
+        elif isinstance(form, TablePreprocessing | TextPreprocessing):
             columns = dict(enumerate(form.columns))
             self._categorical = {i: c for i, c in columns.items() if isinstance(c, Categorical)}
             self._numeric = {i: c.name for i, c in columns.items() if i not in self._categorical}
+            texts = _TEXT_NAMES if isinstance(form, TextPreprocessing) else ()
+            self._numeric |= dict(enumerate(texts, len(columns)))
+        elif isinstance(form, AudioPreprocessing):
+            middles = mel.corners(form.rate)[1:-1]
+            self._numeric = {i: f"band at {hertz:.0f} Hz" for i, hertz in enumerate(middles)}
         else:
             axes = ":, " * len(form.raw_shape)
             self._numeric = {i: f"x[{axes}{i}]" for i in range(form.raw_shape[-1])}
@@ -72,8 +85,8 @@ class Measures:
 
     def origins(self, centre: np.ndarray) -> np.ndarray:
         """What to add to each measure to have it in the user's terms, as a column."""
-        origins, offset = np.zeros((len(self.names), 1)), np.array(self._form.offset)
-        origins[self._means, 0] = centre + (offset[list(self._numeric)] if offset.size else 0)
+        origins, offset = np.zeros((len(self.names), 1)), dict(enumerate(self._form.offset))
+        origins[self._means, 0] = centre + [offset.get(i, 0) for i in self._numeric]
         return origins
 
     def between(self, apart: np.ndarray, variance: np.ndarray) -> np.ndarray:
@@ -116,6 +129,9 @@ class Measures:
 
     def _of_rows(self, raw: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """`[row, measure]`. The mean and the spread of what is missing are NaN."""
+        if isinstance(self._form, TextPreprocessing):
+            cells, ids = np.split(raw, [len(self._form.columns)], axis=1)
+            raw = np.hstack([cells, _text_numbers(ids)])
         numbers = _image_numbers(raw) if self._form.pixels else raw[..., list(self._numeric)]
         moved = numbers - centre
         found = [np.isnan(moved), moved, np.abs(moved)]
@@ -126,6 +142,12 @@ class Measures:
             missing, known = np.isnan(codes), codes == np.flatnonzero(column.seen)
             found += [missing, ~(missing | known.any(axis=1, keepdims=True)), known]
         return np.concatenate(found, axis=1, dtype=np.float64)
+
+
+def _text_numbers(ids: np.ndarray) -> np.ndarray:
+    """Vocabularies list common tokens first, so jargon and other languages have high ids."""
+    count = lengths(ids)
+    return np.stack([count, np.log1p(ids.clip(0)).sum(axis=1) / np.maximum(count, 1)], axis=1)
 
 
 def _image_names(channels: int) -> list[str]:

@@ -17,16 +17,17 @@ from datjax.training.evaluation import batch_size
 from datjax.training.placement import on_devices
 
 
-def batches(model: SavedModel, count: int) -> list[np.ndarray]:
+def batches(model: SavedModel, raw: np.ndarray) -> list[np.ndarray]:
     """Row numbers. Where examples affect each other they are shuffled, as in evaluation.
 
     Inputs often come sorted by class, and a batch of one class says little about its domain.
     """
+    form, count = model.spec.preprocessing, len(raw)
     if size := model.algorithm.eval_batch:
         rows = np.random.RandomState(0).permutation(count)
     else:
-        size = batch_size(model.spec.preprocessing.input_shape, on_devices(1), count)
-        rows = np.arange(count)
+        size = batch_size(form.work_shape, on_devices(1), count)
+        rows = form.order(raw)
     return [rows[first : first + size] for first in range(0, count, size)]
 
 
@@ -41,11 +42,13 @@ def in_batches(
         one = jax.ShapeDtypeStruct((1, *raw.shape[1:]), raw.dtype)
         like = jax.eval_shape(function, model.variables, one)
         return np.empty((0, *like.shape[1:]), like.dtype)
-    parts, found, done = batches(model, len(raw)), [], 0
+    parts, found, done = batches(model, raw), [], 0
     for rows in parts:
         # A power of two, so that few shapes are ever compiled.
         padded = np.resize(rows, 1 << (len(parts[0]) - 1).bit_length())
-        given = raw[rows if model.algorithm.eval_batch else padded]
+        given = model.spec.preprocessing.trimmed(
+            raw[rows if model.algorithm.eval_batch else padded]
+        )
         found.append(np.asarray(function(model.variables, given))[: len(rows)])
         on_rows(done := done + len(rows))
     return np.concatenate(found)[np.argsort(np.concatenate(parts))]

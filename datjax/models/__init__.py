@@ -1,16 +1,21 @@
 """The featurizers by name, each with its settings."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Protocol
 
 from flax import linen as nn
 from jax.typing import DTypeLike
 
-from datjax.models.dinov2 import DinoV2
+from datjax.models.bert import TextEncoder
+from datjax.models.conv1d import Conv1D
+from datjax.models.convnext import ConvNeXt
 from datjax.models.mlp import MLP
 from datjax.models.mnist_cnn import MnistCNN
 from datjax.models.resnet import ResNet
-from datjax.settings import hparam
+from datjax.models.shapes import Backbone, ConvNeXtShape, TextShape, ViTShape
+from datjax.models.vit import DINOV2_SMALL, ViT
+from datjax.settings import Setting, declared, fill, hparam
 
 
 class Architecture(Protocol):
@@ -41,6 +46,18 @@ class DigitCNN:
 
 
 @dataclass(frozen=True)
+class Convolutions:
+    """Convolutions along the time of signals and sounds."""
+
+    width: int = hparam(64, low=1, high=4096)
+    depth: int = hparam(4, low=1, high=16)
+    dropout: float = hparam(0.0, high=0.99)
+
+    def build(self, dtype: DTypeLike | None) -> nn.Module:
+        return Conv1D(self.width, self.depth, self.dropout, dtype)
+
+
+@dataclass(frozen=True)
 class ResNet18:
     """ResNet-18, pretrained on ImageNet."""
 
@@ -62,20 +79,50 @@ class ResNet50(ResNet18):
 
 
 @dataclass(frozen=True)
-class DinoV2Small:
+class Pretrained:
+    """Of a network that its own files describe, whose weights are the default."""
+
+    weights: str | None = hparam(None)
+    dropout: float = hparam(0.0, high=0.99)
+
+
+@dataclass(frozen=True)
+class Transformer(Pretrained):
+    lora_rank: int = hparam(0, high=1024)  # above 0, only LoRA's matrices and the classifier learn
+
+
+@dataclass(frozen=True)
+class DinoV2Small(Transformer):
     """A vision transformer, pretrained without labels."""
 
     weights: str | None = hparam("facebook/dinov2-small")
-    dropout: float = hparam(0.0, high=0.99)
 
     def build(self, dtype: DTypeLike | None) -> nn.Module:
-        return DinoV2(self.dropout, dtype)
+        return ViT(DINOV2_SMALL, self.dropout, self.lora_rank, dtype)
 
 
 MODELS: dict[str, type[Architecture]] = {
     "mlp": Perceptron,
     "mnist-cnn": DigitCNN,
+    "conv1d": Convolutions,
     "resnet18": ResNet18,
     "resnet50": ResNet50,
     "dinov2-small": DinoV2Small,
 }
+
+
+def backbone_settings(backbone: Backbone) -> dict[str, Setting]:
+    found = declared(Pretrained if isinstance(backbone.shape, ConvNeXtShape) else Transformer)
+    return found | {"weights": replace(found["weights"], default=backbone.source)}
+
+
+def build_backbone(
+    backbone: Backbone, values: Mapping[str, Any], dtype: DTypeLike | None
+) -> nn.Module:
+    said = fill(Transformer, values)
+    match backbone.shape:
+        case ViTShape():
+            return ViT(backbone.shape, said.dropout, said.lora_rank, dtype)
+        case TextShape():
+            return TextEncoder(backbone.shape, said.dropout, said.lora_rank, dtype)
+    return ConvNeXt(backbone.shape, said.dropout, dtype)

@@ -18,6 +18,7 @@ class FromNNX(nn.Module):
 
     code: Code
     dtype: DTypeLike | None = None
+    arguments: tuple[tuple[str, Any], ...] = ()
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
@@ -45,7 +46,8 @@ class FromNNX(nn.Module):
         if isinstance(found, nnx.Module):
             return found
         precision = {} if self.dtype is None else {"dtype": self.dtype}
-        built = found(rngs=nnx.Rngs(key), **_taken(found, input_shape=input_shape, **precision))
+        given = dict(self.arguments) | _taken(found, input_shape=input_shape, **precision)
+        built = found(rngs=nnx.Rngs(key), **given)
         if not isinstance(built, nnx.Module):
             raise TypeError(f"it returns a {type(built).__name__}, not a flax.nnx.Module")
         return built

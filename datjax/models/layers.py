@@ -58,11 +58,14 @@ class Dense(nn.Module):
     dtype: DTypeLike | None = None
     kernel_init: Initializer = default_kernel_init
     bias_init: Initializer | None = None  # None: PyTorch's, which depends on the input's width
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         x, fan_in = cast(x, self.dtype), x.shape[-1]
         kernel = parameter(self, "kernel", self.kernel_init, fan_in, self.features)
+        if not self.use_bias:
+            return x @ kernel.astype(x.dtype)
         bias = parameter(self, "bias", self.bias_init or default_bias_init(fan_in), self.features)
         # The bias's gradient is a sum, which in bfloat16 is coarse, and on a CPU slow.
         y = widen(x @ kernel.astype(x.dtype))

@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+import math
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from flax import linen as nn
@@ -10,15 +12,18 @@ from jax.typing import DTypeLike
 
 from datjax.errors import UserError
 from datjax.plugins import Code
+from datjax.settings import LARGEST, Setting
 
 
-def own_featurizer(code: Code, dtype: DTypeLike | None) -> nn.Module:
-    """One with a `dtype` field or argument gets the run's precision."""
+def own_featurizer(
+    code: Code, dtype: DTypeLike | None, values: Mapping[str, Any] = {}
+) -> nn.Module:
+    """`values` are of its `own_settings`. A `dtype` field or argument gets the run's precision."""
     found = code.load()
-    if _is_nnx(found):
+    if is_nnx_network(found):
         from datjax.models.from_nnx import FromNNX
 
-        return FromNNX(code, dtype, parent=None, name=code.stored)
+        return FromNNX(code, dtype, tuple(values.items()), parent=None, name=code.stored)
     try:
         module = found() if isinstance(found, type) and issubclass(found, nn.Module) else found
     except TypeError as error:
@@ -33,7 +38,7 @@ def own_featurizer(code: Code, dtype: DTypeLike | None) -> nn.Module:
     if has_dtype and dtype is not None:
         module = module.clone(dtype=dtype)
     # The name keeps apart, among compiled programs, the versions of a class whose globals changed.
-    module = module.clone(name=code.stored)
+    module = module.clone(**values, name=code.stored)
     try:
         hash(module)
     except TypeError:
@@ -44,18 +49,48 @@ def own_featurizer(code: Code, dtype: DTypeLike | None) -> nn.Module:
 
 
 def is_network(found: Any) -> bool:
-    return _is_nnx(found) or issubclass(
+    return is_nnx_network(found) or issubclass(
         found if isinstance(found, type) else type(found), nn.Module
     )
 
 
-def own_fields(found: Any) -> dict[str, str]:
-    """The values that a Linen module, or the maker of any module, gives its arguments."""
-    if isinstance(found, nn.Module):
-        values = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
-    else:
-        values = {p.name: p.default for p in _parameters(found) if p.default is not p.empty}
-    return {name: repr(value) for name, value in values.items() if name not in ("parent", "name")}
+def own_settings(found: Any) -> dict[str, Setting]:
+    """Those arguments of a Linen module, or of the maker of any, that are numbers, flags or words.
+
+    A Linen field that `hparam` declares brings its limits and its search.
+    """
+    values = {p.name: p.default for p in _parameters(found) if p.default is not p.empty}
+    notes, about = {p.name: p.annotation for p in _parameters(found)}, {}
+    if isinstance(found, nn.Module) or (isinstance(found, type) and issubclass(found, nn.Module)):
+        fields = dataclasses.fields(found)
+        values = {field.name: getattr(found, field.name, None) for field in fields}
+        notes, about = {f.name: f.type for f in fields}, {f.name: f.metadata for f in fields}
+    elif not callable(found) or is_built(found):
+        return {}
+
+    def setting(name: str, value: Any) -> Setting:
+        kind = float if type(value) is int and notes[name] in (float, "float") else type(value)
+        declared = about.get(name, {})
+        limits = declared.get("limits", (-math.inf, math.inf))
+        return Setting(name, kind, kind(value), declared.get("search"), limits, static=True)
+
+    return {
+        name: setting(name, value)
+        for name, value in values.items()
+        if name not in ("name", "dtype") and _is_plain(value)
+    }
+
+
+def is_built(found: Any) -> bool:
+    """An NNX module holds its weights, and its arguments have been used."""
+    nnx = sys.modules.get("flax.nnx")  # whoever has such a module has imported NNX
+    return bool(nnx) and isinstance(found, nnx.Module)  # type: ignore[union-attr]
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in LARGEST:
+        return bool(abs(value) <= LARGEST[type(value)])
+    return type(value) in (bool, str)
 
 
 def _parameters(maker: Any) -> list[inspect.Parameter]:
@@ -66,9 +101,6 @@ def _parameters(maker: Any) -> list[inspect.Parameter]:
         return []
 
 
-def _is_nnx(found: Any) -> bool:
-    """Whoever has an NNX module has imported NNX, and nobody else should wait for that."""
-    nnx = sys.modules.get("flax.nnx")
-    if nnx and isinstance(found, nnx.Module):
-        return True
-    return not isinstance(found, nn.Module) and any(p.name == "rngs" for p in _parameters(found))
+def is_nnx_network(found: Any) -> bool:
+    takes_rngs = any(p.name == "rngs" for p in _parameters(found))
+    return is_built(found) or (takes_rngs and not isinstance(found, nn.Module))

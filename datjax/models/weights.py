@@ -1,10 +1,10 @@
-"""Finding pretrained weights, and reading them from a safetensors file that PyTorch wrote.
+"""Finding pretrained weights, and reading them from a safetensors file.
 
-The networks' modules carry PyTorch's names, so a variable's path spells its key in the file.
+A variable's path spells its key in the file, after any renaming that its family needs.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,23 @@ from safetensors.numpy import load_file
 
 from datjax.errors import UserError
 from datjax.files import user_path
+from datjax.models.hub import REPOSITORY_ID, find_file
+from datjax.models.transformer import LORA
 
 FILE_NAME = "model.safetensors"
-REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
-LEAF_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
-NOT_FOR_FEATURES = re.compile(r"(fc|classifier)\..*|.*\.(num_batches_tracked|mask_token)")
+LEAF_NAMES = dict.fromkeys(("kernel", "scale", "embedding"), "weight")
+LEAF_NAMES |= {"mean": "running_mean", "var": "running_var"}
+SPARE = re.compile(r"(fc|head|classifier)\..*|.*\.(num_batches_tracked|mask_token)")
+# Of the featurizer's keys: in a frozen model of datjax, in any other, and in Flax's variables
+STARTS = [
+    re.compile(rf"^{start}\.")
+    for start in (
+        r"backbone\.(params|batch_stats)",
+        r"(params|stats)\.featurizer",
+        "(params|batch_stats)",
+    )
+]
 
 
 def find_weights(source: str) -> Path:
@@ -34,7 +45,7 @@ def find_weights(source: str) -> Path:
             "safetensors.torch.save_file(torch.load(OLD, weights_only=True), 'model.safetensors')."
         )
     elif not path.exists() and path.suffix != ".safetensors" and REPOSITORY_ID.fullmatch(source):
-        return _download(source)
+        return find_file(source, FILE_NAME)
     if not path.is_file():
         raise UserError(
             f"There is no weights file {path}. Give a safetensors file, a folder that holds "
@@ -43,55 +54,44 @@ def find_weights(source: str) -> Path:
     return path
 
 
-def _download(repository: str) -> Path:
-    import huggingface_hub as hub
+def load_pretrained(
+    variables: Mapping[str, Any], path: Path, renamed: Mapping[str, str] = {}
+) -> dict[str, Any]:
+    """A featurizer's `variables`, filled from the file. Only their shapes are read.
 
-    try:
-        if isinstance(cached := hub.try_to_load_from_cache(repository, FILE_NAME), str):
-            return Path(cached)
-        # Without a network this fails at once, where the download retries for over 20 seconds.
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, FILE_NAME))
-        return Path(hub.hf_hub_download(repository, FILE_NAME))
-    except Exception as error:  # the hub's errors and its HTTP client's share no narrower base
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise UserError(
-            f"{repository} is no local file, and its {FILE_NAME} could not be fetched from the "
-            f"Hugging Face hub ({cause}). Check the name and the connection, or download the file "
-            "elsewhere and pass it as --weights FILE."
-        ) from error
-
-
-def load_pretrained(variables: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """A featurizer's `variables`, filled from the file. Only their shapes are read."""
-    tensors = _read(path)
+    `renamed` is a family's. LoRA's parameters are None where the file has none: they start fresh.
+    """
+    tensors = _read(path, renamed)
     leaves = flatten_dict(variables)
-    keys = {place: _torch_key(place) for place in leaves}
+    keys = {place: _key(place, tensors) for place in leaves}
+    new = {p: None for p, key in keys.items() if f".{LORA}" in key and key not in tensors}
+    keys = {place: key for place, key in keys.items() if place not in new}
 
     def misfit(problem: str) -> UserError:
         return UserError(
             f"The weights in {path} do not fit this model: {problem}. Choose the model that they "
-            "were trained for. ResNets need torchvision's key names, and DINOv2 transformers'."
+            "were trained for. A key is the path of a parameter, as Flax or PyTorch spells it."
         )
 
     if missing := set(keys.values()) - set(tensors):
         raise misfit(f"the file lacks {_some(missing)}")
-    if unused := set(tensors) - set(keys.values()):
+    if unused := {key for key in tensors.keys() - set(keys.values()) if not SPARE.fullmatch(key)}:
         raise misfit(f"the model has no place for {_some(unused)}")
 
     loaded = {}
-    for place, leaf in leaves.items():
-        stored = tensors[keys[place]]
-        value = _as_kernel(stored, leaf.shape) if place[-1] == "kernel" else stored
-        if value.shape != leaf.shape:
-            raise misfit(f"{keys[place]} has the wrong shape, {stored.shape}")
-        loaded[place] = np.ascontiguousarray(value, np.float32)
+    for place, key in keys.items():
+        leaf, stored = leaves[place], tensors[key]
+        is_turned = place[-1] == "kernel" and key.endswith("weight")
+        value = _as_kernel(stored, leaf.shape) if is_turned else stored
+        if np.squeeze(value).shape != tuple(size for size in leaf.shape if size != 1):
+            raise misfit(f"{key} has the wrong shape, {stored.shape}")
+        loaded[place] = np.ascontiguousarray(value, _stored_type(leaf)).reshape(leaf.shape)
         if not np.isfinite(loaded[place]).all():
-            raise UserError(f"In {path}, {keys[place]} is not finite. Use other weights.")
-    return {collection: {} for collection in variables} | unflatten_dict(loaded)
+            raise UserError(f"In {path}, {key} is not finite. Use other weights.")
+    return {collection: {} for collection in variables} | unflatten_dict(loaded | new)
 
 
-def _read(path: Path) -> dict[str, np.ndarray]:
-    """The backbone's tensors. A DINOv2 saved with a classifier has a prefix on its keys."""
+def _read(path: Path, renamed: Mapping[str, str]) -> dict[str, np.ndarray]:
     try:
         tensors = load_file(path)
     except (SafetensorError, OSError) as error:
@@ -99,29 +99,49 @@ def _read(path: Path) -> dict[str, np.ndarray]:
             f"Cannot read {path}: it is damaged or is no safetensors file ({error}). "
             "Download or convert it again."
         ) from error
-    return {
-        key.removeprefix("dinov2."): tensor
-        for key, tensor in tensors.items()
-        if not NOT_FOR_FEATURES.fullmatch(key)
-    }
+    found = {}
+    for key, tensor in _featurizer_of(tensors).items():
+        for pattern, replacement in renamed.items():
+            key = re.sub(pattern, replacement, key)
+        if renamed and ".qkv." in key:  # timm keeps the three in one
+            parts = zip(("query", "key", "value"), np.split(tensor, 3), strict=True)
+            found |= {key.replace("qkv", name): part for name, part in parts}
+        elif key:
+            found[key] = tensor
+    return found
 
 
-def _torch_key(place: tuple[str, ...]) -> str:
-    _collection, *modules, leaf = place
-    return ".".join([*modules, LEAF_NAMES.get(leaf, leaf)])
+def _featurizer_of(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """With dots in the keys, and without Flax's collections or the rest of a model of datjax."""
+    dotted = {key.replace("/", "."): tensor for key, tensor in tensors.items()}
+    for start in STARTS:
+        if any(map(start.match, dotted)):
+            return {start.sub("", key): value for key, value in dotted.items() if start.match(key)}
+    return dotted
+
+
+def _key(place: tuple[Any, ...], keys: Container[str]) -> str:
+    """As Flax spells it if the file does, and otherwise as PyTorch does."""
+    _collection, *modules, leaf = map(str, place)
+    flax = ".".join([*modules, leaf])
+    return flax if flax in keys else ".".join([*modules, LEAF_NAMES.get(leaf, leaf)])
 
 
 def _as_kernel(weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """PyTorch's `[out, in, *window]` as `[*window, in, out]`."""
-    if weight.ndim != 4:
-        return weight.T
-    kernel = weight.transpose(2, 3, 1, 0)
-    return with_channels(kernel, shape[-2]) if kernel.shape[2] == 3 else kernel
+    kernel = np.moveaxis(weight, (0, 1), (-1, -2)) if weight.ndim > 1 else weight
+    is_rgb = kernel.ndim == len(shape) == 4 and kernel.shape[2] == 3
+    return with_channels(kernel, shape[-2]) if is_rgb else kernel
 
 
 def with_channels(kernel: Any, count: int) -> Any:
     """A convolution of RGB images serves any channel count: channel i copies channel i mod 3."""
     return kernel[:, :, np.arange(count) % kernel.shape[2]]
+
+
+def _stored_type(leaf: Any) -> np.dtype:
+    """An NNX module may count something."""
+    return leaf.dtype if np.issubdtype(leaf.dtype, np.integer) else np.dtype(np.float32)
 
 
 def _some(keys: set[str]) -> str:

@@ -149,9 +149,12 @@ def _bars(panel: Axes, model: SavedModel, domain: int) -> str:
     """The inputs that δ moves most, over all domains."""
     form, deltas = model.spec.preprocessing, model.arrays["deltas"]
     deltas = deltas.reshape(len(deltas), -1)
-    names = [f"{'feature' if form.pixels else 'input'} {i}" for i in range(deltas.shape[1])]
-    if isinstance(form, TablePreprocessing):
-        names = form.numeric_names
+    noun = {"text": "feature", "audio": "band"}.get(form.kind, "input")
+    names = [f"{noun} {i}" for i in range(form.numeric or deltas.shape[1])]
+    if model.spec.feature_scaling and form.kind != "text":
+        names = [f"feature {i}" for i in range(deltas.shape[1])]
+    elif (table := getattr(form, "table", form)) and isinstance(table, TablePreprocessing):
+        names[len(names) - table.numeric :] = table.numeric_names
     shown = np.argsort(np.abs(deltas[:, : len(names)]).sum(axis=0))[-MOST_BARS:]
     values, limit = deltas[domain, shown], 1.05 * (np.abs(deltas).max() or 1)
     panel.barh(range(len(shown)), values, color=np.where(values < 0, BLUE, ORANGE))

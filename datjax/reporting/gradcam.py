@@ -11,11 +11,9 @@ from jax import Array
 
 from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
-from datjax.models import dinov2
 from datjax.models.layers import GlobalPool
-
-# Only the class token leaves DINOv2's last block, so patches last matter in that block's attention.
-LAST_ATTENTION = (f"encoder.layer.{dinov2.BLOCKS - 1}", "attention")
+from datjax.models.transformer import Attention
+from datjax.training.model_spec import find_featurizer
 
 
 class Explanation(NamedTuple):
@@ -45,7 +43,10 @@ def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanati
 
         def tap(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             module = context.module
-            last = isinstance(module, GlobalPool) or module.path == LAST_ATTENTION
+            # Only the class token leaves a ViT's last block: patches last matter in its attention.
+            last = isinstance(module, GlobalPool) or (
+                isinstance(module, Attention) and module.is_last
+            )
             if last and context.method_name == "__call__" and not module.is_initializing():
                 found.append(args[0])
                 return call(args[0] + offset, *args[1:])
@@ -57,14 +58,15 @@ def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanati
     def on_grid(maps: Array) -> Array:
         if maps.ndim == 4:
             return maps[0]
-        return maps[0, 1:].reshape(*(side // dinov2.PATCH for side in form.raw_shape[:2]), -1)
+        patch = find_featurizer(model.spec.model, model.spec.settings).shape.patch
+        return maps[0, 1:].reshape(*(side // patch for side in form.raw_shape[:2]), -1)
 
     image = jax.ShapeDtypeStruct(form.raw_shape, form.raw_dtype)
     _, shapes = jax.eval_shape(tapped, model.variables, image)
     if form.kind != "images" or len(shapes) != 1:
         raise UserError(
-            "Grad-CAM needs one network with feature maps of an image (resnet18, resnet50, "
-            f"mnist-cnn or dinov2-small), and the model of {model.origin['method']} has "
+            "Grad-CAM needs one network with feature maps of an image (a ResNet, a ConvNeXt, "
+            f"a ViT or mnist-cnn), and the model of {model.origin['method']} has "
             f"{len(shapes) or 'none'}. Choose another with --algorithm, or pass --deltas alone."
         )
 

@@ -46,23 +46,24 @@ def cached_features(
     about = (identity, preprocessing.model_dump_json(), repr(backbone))
     folder = cache / "features" / fingerprint(about, *jax.tree.leaves(variables))[:32]
     folder.mkdir(parents=True, exist_ok=True)
-    size = min(PART, batch_size(preprocessing.input_shape, on_devices(1), len(raw)))
+    size = min(PART, batch_size(preprocessing.work_shape, on_devices(1), len(raw)))
     variables = _with_matrices_in(_dtype(backbone), variables)
     parts: dict[int, np.ndarray] = {}
 
     def compute(first: int) -> np.ndarray:
-        rows = np.arange(first, min(first + PART, len(raw)))
+        rows = first + preprocessing.order(raw[first : first + PART])
         network = partial(frozen_features, backbone, preprocessing, variables)
 
         def of_batch(batch: np.ndarray) -> np.ndarray:
-            return np.asarray(network(raw[np.resize(batch, size)]))[: len(batch)]
+            given = preprocessing.trimmed(raw[np.resize(batch, size)])
+            return np.asarray(network(given), np.float32)[: len(batch)]
 
         found = []
         with ThreadPoolExecutor(BATCHES_AT_ONCE) as threads:
             for features in threads.map(of_batch, np.split(rows, range(size, len(rows), size))):
                 found.append(features)
                 on_rows(sum(map(len, [*parts.values(), *found])))
-        return np.concatenate(found)
+        return np.concatenate(found)[np.argsort(rows)]
 
     firsts = range(0, len(raw), PART)
     for wait in (False, True):  # at first, pass over the parts that others are computing
@@ -88,4 +89,8 @@ def _dtype(backbone: nn.Module) -> np.dtype:
 
 def _with_matrices_in(dtype: np.dtype, variables: Mapping[str, Any]) -> Mapping[str, Any]:
     """On the device, and cast once as the dense layers would cast them for each batch."""
-    return jax.device_put(jax.tree.map(lambda v: v.astype(dtype) if v.ndim == 2 else v, variables))
+    return jax.device_put(
+        jax.tree.map(
+            lambda v: v.astype(dtype) if v.ndim == 2 and v.dtype == np.float32 else v, variables
+        )
+    )

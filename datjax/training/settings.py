@@ -54,6 +54,20 @@ class RunSettings:
 
 
 @dataclass(frozen=True)
+class DataSettings:
+    """What can differ, between the runs of a study, in how the data are read."""
+
+    image_size: int = hparam(224, static=True, low=8, high=1024)
+    center_crop: bool = hparam(False)
+    tint: float = hparam(0.05, high=0.8)
+    grey: bool = hparam(False)
+    missing_flags: bool = hparam(False)
+    scale: Literal["standard", "none"] = hparam("standard")
+    seconds: float | None = hparam(None, static=True, low=0.1, high=30)
+    max_tokens: int = hparam(256, static=True, low=4, high=8192)
+
+
+@dataclass(frozen=True)
 class FrozenSettings:
     """Of a run whose model is frozen."""
 

@@ -84,8 +84,10 @@ def start(
 def _graft(tree: PyTree, pretrained: PyTree) -> PyTree:
     """`tree` with `pretrained` for each featurizer in it."""
 
-    def fitted(fresh: Array, trained: Array) -> Array:
+    def fitted(fresh: Array, trained: Array | None) -> Array:
         """An algorithm may add channels to the images, or stack several networks."""
+        if trained is None:
+            return fresh
         if trained.ndim == 4 and trained.shape[-2] != fresh.shape[-2]:
             trained = with_channels(trained, fresh.shape[-2])
         return jnp.broadcast_to(trained, fresh.shape)

@@ -12,10 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import ndtr
 
 from datjax.errors import UserError
-from datjax.models.dinov2 import ALL_TOKENS, DinoV2, bicubic_weights, gelu
 from datjax.models.mlp import MLP
 from datjax.models.mnist_cnn import MnistCNN
 from datjax.models.resnet import ResNet
+from datjax.models.transformer import ALL_TOKENS, gelu
+from datjax.models.vit import ViT, bicubic_weights
 from datjax.models.weights import find_weights, load_pretrained
 from tests.models.probes import random_variables, shapes, waves
 from tests.references import reference
@@ -27,7 +28,7 @@ NETWORKS = [
     pytest.param(MnistCNN(), 128, id="mnist-cnn"),
     pytest.param(ResNet(18, frozen_bn=False), 512, id="resnet18"),
     pytest.param(ResNet(50, frozen_bn=True), 2048, id="resnet50", marks=pytest.mark.slow),
-    pytest.param(DinoV2(), 384, id="dinov2", marks=pytest.mark.slow),
+    pytest.param(ViT(), 384, id="dinov2", marks=pytest.mark.slow),
 ]
 
 
@@ -174,9 +175,9 @@ def test_pretrained_resnets_match_timm(depth, blocks):
 @pytest.mark.parametrize("size", [224, 518])
 def test_pretrained_dinov2_matches_transformers(size):
     case = REFERENCE["pretrained"]["facebook/dinov2-small"][f"size_{size}"]
-    features, _ = run_pretrained(DinoV2(), "facebook/dinov2-small", size)
+    features, _ = run_pretrained(ViT(), "facebook/dinov2-small", size)
     assert_matches(features, case["class_token"])
-    _, outputs = run_pretrained(DinoV2(), "facebook/dinov2-small", size, last_outputs=ALL_TOKENS)
+    _, outputs = run_pretrained(ViT(), "facebook/dinov2-small", size, last_outputs=ALL_TOKENS)
     assert_matches(outputs["layernorm"][0, 1:].mean(axis=0), case["patch_mean"])
 
 
@@ -195,4 +196,4 @@ def test_bicubic_resizing_has_pytorchs_kernel():
 
 def test_dinov2_refuses_an_image_smaller_than_a_patch():
     with pytest.raises(UserError, match=r"at least 14×14.*8×28"):
-        shapes(DinoV2(), X[:, :8])
+        shapes(ViT(), X[:, :8])

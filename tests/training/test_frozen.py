@@ -9,8 +9,8 @@ from PIL import Image
 
 from datjax.data.domains import Pixels
 from datjax.data.preprocessing import ArrayPreprocessing, ImagePreprocessing
-from datjax.models.dinov2 import DinoV2
 from datjax.models.mlp import MLP
+from datjax.models.vit import ViT
 from datjax.models.weights import find_weights, load_pretrained
 from datjax.training import frozen
 from tests.models.probes import random_variables, shapes
@@ -86,9 +86,9 @@ def test_dinov2_in_bfloat16_stays_near_float32_on_real_images(real_data, tmp_pat
     pixels = Pixels((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     form = ImagePreprocessing(raw_shape=images.shape[1:], pixels=pixels)
     path = find_weights("facebook/dinov2-small")
-    weights = load_pretrained(shapes(DinoV2(), form.apply(images)), path)
+    weights = load_pretrained(shapes(ViT(), form.apply(images)), path)
     full, half = (
-        frozen.cached_features(DinoV2(dtype=dtype), form, weights, images, "", tmp_path, int)
+        frozen.cached_features(ViT(dtype=dtype), form, weights, images, "", tmp_path, int)
         for dtype in (None, jnp.bfloat16)
     )
     errors = np.linalg.norm(half - full, axis=1) / np.linalg.norm(full, axis=1)

@@ -11,10 +11,9 @@ from PIL import Image, ImageOps
 from datjax.data import arrays
 from datjax.data.images import formats, manifests
 from datjax.data.images.decoding import decode
-from datjax.data.images.folders import is_image, walk
+from datjax.data.images.folders import IMAGES
 from datjax.data.inputs import Inputs, Paths, Warn, existing, read_arrays
 from datjax.data.options import MIN_IMAGE_SIZE, DataOptions
-from datjax.data.tabular import sheets
 from datjax.errors import UserError
 from datjax.files import user_path
 
@@ -36,7 +35,7 @@ def read_images(paths: Paths, form: ImageForm, options: DataOptions, warn: Warn)
     given = existing(paths)
     if not form.takes_files or all(path.suffix.lower() in arrays.SUFFIXES for path in given):
         return read_arrays(given, lambda x: convert_images(x, form))
-    files = [file for path in given for file in _image_files(path, options)]
+    files = [file for path in given for file in manifests.named_files(path, IMAGES, options, warn)]
     options = replace(options, image_size=form.shape[0], center_crop=form.center_crop)
     # One origin for all predictions, so that each replaces the last in the cache.
     decoded = decode(files, options, options.cache_root, value_range=form.value_range or "each")
@@ -55,23 +54,6 @@ def convert_images(x: Any, form: ImageForm) -> np.ndarray:
         if x.shape == form.shape or (x.ndim == 3 and x.shape[2] == 3):
             raise UserError(f"x has the shape of one image, {x.shape}. Pass a batch, such as [x].")
     return np.array([_convert_image(item, form) for item in x], np.uint8).reshape(-1, *form.shape)
-
-
-def _image_files(path: Path, options: DataOptions) -> list[Path]:
-    if path.is_dir():
-        if files := list(filter(is_image, walk(path))):
-            return files
-        raise UserError(f"The folder {path} holds no images.")
-    if not sheets.is_table(path):
-        return [path]
-    sheet = sheets.read_sheet(path, options, [options.path_column] if options.path_column else [])
-    column = manifests.path_column(sheet, options)
-    if column is None or is_image(Path(column)):
-        raise UserError(
-            f"The model takes images, so {path} needs a column of image files under a name. "
-            f"Choose it with --path-column. {sheet.contents}"
-        )
-    return manifests.image_paths(sheet, column, path.parent)
 
 
 def _convert_image(item: Any, form: ImageForm) -> np.ndarray:

@@ -1,49 +1,58 @@
-"""Images listed in a table, by paths that are relative to it."""
+"""Images or recordings listed in a table, by paths that are relative to it."""
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from datjax.data.domains import DomainData
-from datjax.data.images.folders import Example, Listing, is_image, load_listing
+from datjax.data.images.folders import (
+    IMAGES,
+    Example,
+    Listing,
+    Medium,
+    load_listing,
+    medium_of,
+    walk,
+)
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, text
 from datjax.data.tabular.labels import Labels, with_groups
-from datjax.data.tabular.sheets import PATHS, Sheet
+from datjax.data.tabular.sheets import PATHS, Sheet, is_table, read_sheet
 from datjax.errors import UserError
 from datjax.phrases import counted, some
 
-SAMPLE = 100  # rows that tell whether a column holds images
+SAMPLE = 100  # rows that tell whether a column holds files
 
 
-def path_column(sheet: Sheet, options: DataOptions) -> str | None:
-    """The column of image files, if the table is a manifest."""
+def path_column(sheet: Sheet, options: DataOptions, folder: Path) -> str | None:
+    """The column of files, if the table is a manifest."""
     if options.path_template:
         return PATHS
     if options.path_column:
         return sheet.require([options.path_column], "for --path-column")[0]
-    found = [name for name, cells in sheet.columns.items() if _holds_images(cells[:SAMPLE])]
+    found = [name for name, cells in sheet.columns.items() if _holds_files(cells[:SAMPLE], folder)]
     if len(found) > 1:
         raise UserError(
-            f"{sheet.origin} has several columns of image files: {some(list(map(repr, found)))}. "
+            f"{sheet.origin} has several columns of files: {some(list(map(repr, found)))}. "
             "Choose one with --path-column."
         )
     return found[0] if found else None
 
 
-def image_paths(sheet: Sheet, column: str, folder: Path) -> list[Path]:
+def listed_paths(sheet: Sheet, column: str, folder: Path) -> list[Path]:
     cells = [str(cell).strip() if text(cell) else "" for cell in sheet.columns[column]]
     if not all(cells):
         raise UserError(
-            f"Column {column!r} of {sheet.origin} names no image in row "
+            f"Column {column!r} of {sheet.origin} names no file in row "
             f"{sheet.rows[cells.index('')]:,}. Fill the cell, or remove the row."
         )
     paths = [folder / cell.replace("\\", "/") for cell in cells]
     if not any(map(os.path.isfile, paths)):
         raise UserError(
-            f"None of the images in column {column!r} of {sheet.origin} exists, such as "
+            f"None of the files in column {column!r} of {sheet.origin} exists, such as "
             f"{paths[0]}. Paths must be absolute, or relative to {folder}. To train on the other "
             "columns instead, pass this one to --ignore."
         )
@@ -51,19 +60,45 @@ def image_paths(sheet: Sheet, column: str, folder: Path) -> list[Path]:
 
 
 def list_manifest(path: Path, sheet: Sheet, column: str, labels: Labels) -> Listing:
-    paths, notes = image_paths(sheet, column, path.parent), list(sheet.notes)
+    paths, notes = listed_paths(sheet, column, path.parent), list(sheet.notes)
     label, domain = labels[:2]
     is_class = isinstance(label, Coded)
     names = np.take(label.names, label[1]).tolist() if is_class else [""] * len(paths)
     examples = list(map(Example, paths, (domain.names[d] for d in domain.codes), names))
     if repeated := [file for file, count in Counter(paths).items() if count > 1]:
         notes.append(
-            f"{sheet.origin} lists {counted(len(repeated), 'image')} more than once, so a model "
+            f"{sheet.origin} lists {counted(len(repeated), 'file')} more than once, so a model "
             f"may be scored on what it has trained on: {some(repeated)}."
         )
-    if isinstance(label, Coded):
-        return Listing(path, domain.names, label.names, examples, tuple(notes))
-    return Listing(path, domain.names, (), examples, tuple(notes), label)
+    classes, measured = (label.names, None) if isinstance(label, Coded) else ((), label)
+    return Listing(path, domain.names, classes, examples, tuple(notes), measured, medium_of(paths))
+
+
+def named_files(
+    path: Path, medium: Medium, options: DataOptions, warn: Callable[[str], object]
+) -> list[Path]:
+    """What a model is to predict: this file, those of a folder, or those that a table lists."""
+    if path.is_dir():
+        files = list(walk(path))
+        if not any(map(medium.has, files)):
+            raise UserError(f"The folder {path} holds no {medium.noun}s.")
+        if others := [file.relative_to(path) for file in files if not medium.has(file)]:
+            warn(f"Ignored {counted(len(others), 'file')} of another kind: {some(others)}.")
+        return list(filter(medium.has, files))
+    if not is_table(path):
+        return [path]
+    sheet = read_sheet(path, options, [options.path_column] if options.path_column else [])
+    return listed_paths(sheet, required_column(sheet, medium, options, path.parent), path.parent)
+
+
+def required_column(sheet: Sheet, medium: Medium, options: DataOptions, folder: Path) -> str:
+    column = path_column(sheet, options, folder)
+    if column is None or medium.has(Path(column)):
+        raise UserError(
+            f"The model takes {medium.noun}s, so {sheet.origin} needs a column of {medium.noun} "
+            f"files under a name. Choose it with --path-column. {sheet.contents}"
+        )
+    return column
 
 
 def load_manifest(listing: Listing, labels: Labels | None, options: DataOptions) -> DomainData:
@@ -74,6 +109,9 @@ def load_manifest(listing: Listing, labels: Labels | None, options: DataOptions)
     return with_groups(data, labels, [example.path in readable for example in listing.examples])
 
 
-def _holds_images(cells: np.ndarray) -> bool:
-    names = list(filter(None, map(text, cells)))
-    return 2 * sum(is_image(Path(name)) for name in names) > len(names)
+def _holds_files(cells: np.ndarray, folder: Path) -> bool:
+    """Tables of features often name the recordings that they came from, so those must be there."""
+    paths = [folder / name.replace("\\", "/") for name in map(text, cells) if name]
+    medium = medium_of(paths)
+    is_there = medium is IMAGES or any(map(os.path.isfile, paths))
+    return is_there and 2 * sum(map(medium.has, paths)) > len(paths)

@@ -13,6 +13,23 @@ class Stored(pydantic.BaseModel, frozen=True, extra="forbid"):
     """Hashable, equal by value, and exact through JSON."""
 
 
+class Form(Stored, frozen=True):
+    """A kind of preprocessing. Only texts differ in length, and so in how they are batched."""
+
+    @property
+    def work_shape(self) -> tuple[int, ...]:
+        """What one row costs the network, for the size of a batch."""
+        return self.input_shape  # type: ignore[attr-defined]
+
+    def order(self, rows: np.ndarray) -> np.ndarray:
+        """In which to batch them."""
+        return np.arange(len(rows))
+
+    def trimmed(self, rows: np.ndarray) -> np.ndarray:
+        """A batch, raw or prepared, without the padding that all its rows have."""
+        return rows
+
+
 def present(values: np.ndarray) -> np.ndarray:
     return values[~np.isnan(values)].astype(np.float64)
 

@@ -15,7 +15,14 @@ from datjax.data.domains import Column, DomainData, TimeForm
 from datjax.data.inputs import Paths, Warn
 from datjax.data.offsets import TAIL, rounded
 from datjax.data.options import DEFAULTS, DataOptions
-from datjax.data.preprocessing.scaling import Stored, along_last_axis, moments, present, standardise
+from datjax.data.preprocessing.scaling import (
+    Form,
+    Stored,
+    along_last_axis,
+    moments,
+    present,
+    standardise,
+)
 from datjax.data.tabular import encoding
 from datjax.data.tabular.sheets import Sheet
 from datjax.errors import UserError
@@ -56,7 +63,7 @@ class Categorical(Stored, frozen=True):
         return tuple(name * seen for name, seen in zip(self.categories, self.seen, strict=True))
 
 
-class TablePreprocessing(Stored, frozen=True):
+class TablePreprocessing(Form, frozen=True):
     """The inputs are the numeric columns, then the categories, then any missing flags."""
 
     kind: Literal["table"] = "table"
@@ -69,6 +76,10 @@ class TablePreprocessing(Stored, frozen=True):
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
     bounds: ClassVar[None] = None
     pixels: ClassVar[None] = None
+
+    @property
+    def header(self) -> list[str]:
+        return [column.name for column in self.columns]
 
     @property
     def raw_shape(self) -> tuple[int, ...]:

@@ -21,12 +21,12 @@ from datjax.errors import UserError
 from datjax.plugins import Code, failure
 from datjax.settings import fill
 from datjax.study.execution.baselines import MOST_INPUTS
-from datjax.study.execution.jobs import JobBuilder, pretrained
+from datjax.study.execution.jobs import JobBuilder
 from datjax.study.planning.plan import Plan
 from datjax.study.spec import Dataset, Method, Run, StudySpec
 from datjax.terms import option, spoken
 from datjax.training import hosts
-from datjax.training.model_spec import ModelSpec, by_owner, find_algorithm
+from datjax.training.model_spec import ModelSpec, by_owner, find_algorithm, pretrained
 from datjax.training.optimising import check_fit, find_optimiser
 from datjax.training.settings import RunSettings
 
@@ -141,8 +141,8 @@ def _settings_warnings(
         model_spec.require_classes("--balance")
     if settings.balance == "groups" and not dataset.options.get("subgroup"):
         raise UserError(f"{option('balance', 'groups')} needs --subgroup COLUMN.")
-    if settings.frozen and model_spec.settings["weights"] is None:
-        raise UserError("--frozen needs pretrained weights.")
+    if model_spec.settings.get("lora_rank") and model_spec.settings["weights"] is None:
+        raise UserError("lora_rank needs pretrained weights.")
     for recipe, (low, high) in SUITABLE_RATES.items():
         weights, rate = str(model_spec.settings.get("weights")), model_spec.hparams().lr
         if weights.endswith(recipe) and not settings.frozen and not low <= rate <= high:
@@ -152,6 +152,7 @@ def _settings_warnings(
 def _check_adapting(builder: JobBuilder, model_spec: ModelSpec, method: Method) -> None:
     settings, inputs = fill(RunSettings, model_spec.settings), model_spec.preprocessing
     on_pixels, size = inputs.pixels and not settings.frozen, math.prod(inputs.input_shape)
+    on_tokens = inputs.kind == "text" and not settings.frozen
     if (method.derived or settings.rehearse) and hosts.several():
         raise UserError(
             "--distributed only trains. Add --adapt and --baselines in a second command without "
@@ -161,8 +162,10 @@ def _check_adapting(builder: JobBuilder, model_spec: ModelSpec, method: Method) 
         raise UserError(f"it needs the trained models. Leave out {option('keep', 'none')}.")
     if model_spec.quantities and (settings.rehearse or method.derived in ("infomax", "prior")):
         raise UserError("infomax and prior need classes. A regression can be adapted by centre.")
-    if settings.centre and on_pixels:
-        raise UserError("centre needs a table, arrays or frozen features, and not pixels.")
+    if settings.centre and (on_pixels or on_tokens):
+        raise UserError("centre needs a table, arrays or frozen features, not pixels or tokens.")
+    if method.derived and not method.is_adapted and on_tokens:
+        raise UserError("it cannot read token ids. Use --frozen.")
     if settings.centre and inputs.numeric == 0:
         raise UserError("centre moves numbers, and the table has only categories.")
     if method.derived and not method.is_adapted and on_pixels and size > MOST_INPUTS:
@@ -182,7 +185,7 @@ def _algorithm_warnings(
         hp = fill(algorithm.hparams, values)
         if spec.strategy == "halving" and values["average"] == "swad":
             raise UserError("SWAD has one score, at its end, so halving cannot rank it.")
-        settings = fill(RunSettings, by_owner(algorithm, values)["settings"])
+        settings = model_spec.run_settings(by_owner(algorithm, values)["settings"])
         sampled = (
             settings.domains_per_step if (settings.domains_per_step or domains) < domains else None
         )

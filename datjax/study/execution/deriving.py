@@ -74,9 +74,9 @@ def adapted_scores(
     Last come the logits of that split. If it declines there are none, since the model's own stand.
     """
     x, splits = job.loader.examples.x, {env: job.splits[env]}
-    # The loader holds prepared inputs, except for pixels.
+    prepared = not job.program.pixels  # as the loader holds them
     parts = [
-        adapting.at_cut(model, x[rows]) if job.program.pixels else x[rows]
+        adapting.at_cut(model, x[rows], prepared) if model.spec.adapts_features else x[rows]
         for rows in scored_parts(splits)
     ]
     outcome = adapting.adapt_at_cut(model, parts[0][adapting.sample(model, len(parts[0]))], request)

@@ -8,28 +8,39 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from flax import linen as nn
 
 from datjax.algorithms import record_name
 from datjax.algorithms.base import HParams
 from datjax.algorithms.record import Algorithm
+from datjax.data.arrays import is_rgb
 from datjax.data.augment import AUGMENTATIONS
 from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
-from datjax.data.preprocessing import ArrayPreprocessing, Preprocessing, fit_preprocessing
+from datjax.data.preprocessing import (
+    ArrayPreprocessing,
+    Preprocessing,
+    TextPreprocessing,
+    fit_arrays,
+    fit_preprocessing,
+)
 from datjax.data.sampling import make_sampler
 from datjax.data.sources import Source, find_source
 from datjax.data.splits import Split, split_domains
 from datjax.data.targets import Quantities, Target
+from datjax.data.text.columns import TextData, tokenised
+from datjax.data.text.tokens import bare
 from datjax.errors import UserError
 from datjax.inference.adapting import movable
 from datjax.inference.drift import summarise
+from datjax.models import hub
+from datjax.models.shapes import Backbone, TextShape
 from datjax.plugins import Code
 from datjax.progress import counting
 from datjax.settings import declared, fill, seed_hash
 from datjax.study.execution.machine import Machine
 from datjax.study.execution.precision import resolved
 from datjax.study.execution.rows import run_splits
-from datjax.study.planning.spaces import DataSettings
 from datjax.study.spec import Run, StudySpec
 from datjax.timing import phase
 from datjax.training.centring import with_centred_copy
@@ -39,17 +50,20 @@ from datjax.training.loader import Examples, Loader
 from datjax.training.loop import Job
 from datjax.training.model_spec import (
     ModelSpec,
+    Network,
     by_owner,
     find_algorithm,
     find_featurizer,
-    pretrained_variables,
+    find_network,
+    find_pixels,
+    pretrained,
 )
 from datjax.training.optimising import find_optimiser
 from datjax.training.placement import Placement, on_devices
-from datjax.training.settings import FrozenSettings, RunSettings
+from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
 from datjax.training.step import Program
 
-DATA_SETTINGS = frozenset(declared(DataSettings))
+DATA_SETTINGS = declared(DataSettings).keys() - {"max_tokens"}  # which only a tokenizer can apply
 # Of a network's arithmetic. Parameters, statistics, losses and δ stay in float32.
 DTYPES = {"float32": None, "bfloat16": jnp.bfloat16}
 
@@ -83,6 +97,10 @@ class JobBuilder:
         owners = by_owner(self.algorithm(run), values)
         return values | resolved(owners["settings"], self.spec.auto_precision)
 
+    def settings(self, run: Run) -> dict[str, Any]:
+        """Those of its values that are not the algorithm's."""
+        return by_owner(self.algorithm(run), self.values(run))["settings"]
+
     def _remember(self, what: str, key: Any, make: Callable[[], Any]) -> Any:
         if what not in self._latest or self._latest[what][0] != key:
             self._latest.pop(what, None)  # frees its memory before the new one takes any
@@ -95,7 +113,7 @@ class JobBuilder:
 
     def options(self, run: Run) -> DataOptions:
         given = self.spec.datasets[run.dataset].options | {
-            name: value for name, value in self.values(run).items() if name in DATA_SETTINGS
+            name: value for name, value in self.settings(run).items() if name in DATA_SETTINGS
         }
         hashable = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
         data_dir = Path(self.spec.data_dir) if self.spec.data_dir else None
@@ -107,14 +125,17 @@ class JobBuilder:
             location = self.spec.datasets[run.dataset].location
             self._sources[run.dataset] = find_source(location, options)
         source = self._sources[run.dataset]
-        key = run.dataset, options, run.trial if source.by_trial else 0
+        key: Any = run.dataset, options, run.trial if source.by_trial else 0
         data = self._remember("data", key, lambda: source.load(options, run.trial))
         if self.spec.datasets[run.dataset].fingerprint not in ("", data.fingerprint):
             raise UserError(
                 f"The data {run.dataset} that this process reads are not those that the study "
                 "began with. Restore them, or start a new study with --out."
             )
-        return data
+        settings = self.settings(run)
+        given = data, find_network(settings["model"], self.plugins)
+        key = *given, settings["frozen"], settings.get("max_tokens")
+        return self._remember("inputs", key, lambda: _for_network(*given, settings))
 
     def labels(self, run: Run) -> list[Any] | None:
         """The classes as the caller gave them, if JSON can hold those."""
@@ -154,21 +175,25 @@ class JobBuilder:
         data, values = self.data(run), self.values(run)
         algorithm = self.spec.method(run).algorithm
         train_envs = run.train_envs(self.spec.datasets[run.dataset])
+        form, network = self._fitted(run), find_network(values["model"], self.plugins)
+        if isinstance(form, TextPreprocessing) and isinstance(network, Backbone):
+            network = network.with_table(form.beside)
         return ModelSpec(
             algorithm=self.plugins.get(algorithm, algorithm),
-            model=self.plugins.get(values["model"], values["model"]),
+            model=network,
             **by_owner(self.algorithm(run), values),
-            preprocessing=self._fitted("preprocessing", data, run),
+            preprocessing=form,
             classes=data.classes,
             quantities=Quantities.fitted(data, self.training_rows(run)) if data.targets else None,
             training_domains=tuple(data.domains[env] for env in train_envs),
             domain_size=int(np.bincount(data.domain).max()),
         )
 
-    def _fitted(self, what: str, data: DomainData, run: Run) -> Preprocessing:
-        options, rows = self.options(run), np.concatenate(self.training_rows(run))
+    def _fitted(self, run: Run) -> Preprocessing:
+        data, options = self.data(run), self.options(run)
+        rows = np.concatenate(self.training_rows(run))
         key = data, options, rows.tobytes()
-        return self._remember(what, key, lambda: fit_preprocessing(data, options, rows))
+        return self._remember("preprocessing", key, lambda: fit_preprocessing(data, options, rows))
 
     def summary(self, run: Run, form: Preprocessing) -> Arrays:
         """Of the training domains, from which a model finds drift."""
@@ -192,12 +217,9 @@ class JobBuilder:
     def job(self, run: Run) -> tuple[Job, ModelSpec]:
         data, model_spec, rows = self.data(run), self.model_spec(run), self.training_rows(run)
         if model_spec.settings["frozen"]:
-            data = self._features(run, model_spec)
-            scaling = self._fitted("feature scaling", data, run)
-            assert isinstance(scaling, ArrayPreprocessing)
-            model_spec = model_spec.model_copy(update={"feature_scaling": scaling})
+            data, model_spec = self._through_backbone(run, model_spec)
         inputs = model_spec.feature_scaling or model_spec.preprocessing
-        hp, settings = model_spec.hparams(), fill(RunSettings, model_spec.settings)
+        hp, settings = model_spec.hparams(), model_spec.run_settings()
         by = data.subgroups if settings.balance == "groups" else data.y
         balanced = settings.balance in ("classes", "groups")
         sampler = dataclasses.replace(
@@ -239,29 +261,60 @@ class JobBuilder:
         )
         return job, model_spec
 
-    def _features(self, run: Run, model_spec: ModelSpec) -> DomainData:
-        data, options = self.data(run), self.options(run)
-        trial = run.trial if self._sources[run.dataset].by_trial else 0
-        identity = str((data.fingerprint, run.dataset, trial, options.tint, options.grey))
+    def _through_backbone(self, run: Run, model_spec: ModelSpec) -> tuple[DomainData, ModelSpec]:
+        """A frozen model's features as data, and the spec with their scaling."""
+        data, form = self.data(run), model_spec.preprocessing
+        rows = np.sort(np.concatenate(self.training_rows(run)))
 
-        dtype = DTYPES[fill(FrozenSettings, model_spec.settings).backbone_precision]
-        backbone = find_featurizer(model_spec.model, model_spec.settings | {"dropout": 0.0}, dtype)
+        def fitted() -> tuple[DomainData, ArrayPreprocessing]:
+            if not isinstance(form, TextPreprocessing):
+                x = self._features(run, model_spec)
+                return dataclasses.replace(data, x=x), fit_arrays(x[rows])
+            # The table passes the encoder by, so every split shares the texts' features.
+            assert isinstance(model_spec.model, Backbone)
+            alone = {
+                "model": model_spec.model.with_table(0),
+                "preprocessing": form.model_copy(update={"table": None}),
+            }
+            x = self._features(run, model_spec.model_copy(update=alone))
+            x = np.hstack([x, form.table.apply(data.x[:, : -form.length], np)]) if form.table else x
+            scaling = fit_arrays(x[rows], form.width).model_copy(update={"numeric": form.numeric})
+            return dataclasses.replace(data, x=x), scaling
+
+        key = data, form, _backbone(model_spec), model_spec.settings["weights"], rows.tobytes()
+        features, scaling = self._remember("feature scaling", key, fitted)
+        return features, model_spec.model_copy(update={"feature_scaling": scaling})
+
+    def _features(self, run: Run, model_spec: ModelSpec) -> np.ndarray:
+        data, options, form = self.data(run), self.options(run), model_spec.preprocessing
+        trial = run.trial if self._sources[run.dataset].by_trial else 0
+        identity = str((data.fine_fingerprint, run.dataset, trial, options.tint, options.grey))
+        raw = data.x[:, -form.length :] if isinstance(form, TextPreprocessing) else data.x
 
         @phase("features")
-        def compute() -> DomainData:
-            variables = pretrained(model_spec) or {}
-            given = (
-                backbone,
-                model_spec.preprocessing,
-                variables,
-                data.x,
-                identity,
-                options.cache_root,
-            )
-            with counting(f"Features of {run.dataset}", len(data.x)) as on_rows:
-                return dataclasses.replace(data, x=cached_features(*given, on_rows))
+        def compute() -> np.ndarray:
+            given = _backbone(model_spec), form, pretrained(model_spec) or {}, raw, identity
+            with counting(f"Features of {run.dataset}", len(raw)) as on_rows:
+                return cached_features(*given, options.cache_root, on_rows)
 
-        return self._remember("features", (data, backbone, model_spec.settings["weights"]), compute)
+        key = data, form, _backbone(model_spec), model_spec.settings["weights"]
+        return self._remember("features", key, compute)
+
+
+def _backbone(model_spec: ModelSpec) -> nn.Module:
+    dtype = DTYPES[fill(FrozenSettings, model_spec.settings).backbone_precision]
+    return find_featurizer(model_spec.model, model_spec.settings | {"dropout": 0.0}, dtype)
+
+
+def _for_network(data: DomainData, network: Network, settings: Mapping[str, Any]) -> DomainData:
+    """With the network's own tokens, or its statistics of RGB images."""
+    if isinstance(data, TextData):
+        assert isinstance(network, Backbone) and isinstance(network.shape, TextShape)
+        tokenizer = bare(hub.read_json(network.source, "tokenizer.json"))
+        length = min(fill(DataSettings, settings).max_tokens, network.shape.longest)
+        return tokenised(data, tokenizer, network.shape.width, length, tight=not settings["frozen"])
+    pixels = find_pixels(network) if is_rgb(data.x) else None
+    return dataclasses.replace(data, pixels=pixels) if pixels else data
 
 
 def _prepared(data: DomainData, inputs: Preprocessing, target: Target) -> Examples:
@@ -269,10 +322,3 @@ def _prepared(data: DomainData, inputs: Preprocessing, target: Target) -> Exampl
     x = data.x if inputs.pixels else np.asarray(inputs.apply(data.x, np))
     aspect = np.ones(len(x), np.float32) if data.aspect is None else data.aspect
     return Examples(x, target.encode(data.y), aspect)
-
-
-def pretrained(model_spec: ModelSpec) -> dict[str, Any] | None:
-    """The variables of the model, if it starts from any."""
-    featurizer = find_featurizer(model_spec.model, model_spec.settings)
-    shape = model_spec.preprocessing.input_shape
-    return pretrained_variables(featurizer, shape, model_spec.settings.get("weights"))

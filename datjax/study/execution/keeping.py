@@ -6,14 +6,14 @@ from typing import Any
 from datjax.data.labelled import roles_in
 from datjax.inference.saved import SavedModel, without_needless_code, write_model
 from datjax.study import records, selection
-from datjax.study.execution.jobs import JobBuilder, pretrained
+from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.rehearsal import rehearse
 from datjax.study.history import by_column
 from datjax.study.records import MODEL, StoredStudy
 from datjax.study.spec import Run, StudySpec
 from datjax.training.flatten import to_arrays
 from datjax.training.loop import Training
-from datjax.training.model_spec import ModelSpec
+from datjax.training.model_spec import ModelSpec, pretrained
 
 
 def keep_model(

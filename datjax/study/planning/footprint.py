@@ -4,15 +4,16 @@ import functools
 
 import jax
 
+from datjax.models.shapes import Backbone, TextShape
 from datjax.study.planning.plan import Plan
 from datjax.study.records import Keep
 from datjax.study.selection import search_of
-from datjax.training.model_spec import find_featurizer, variable_shapes
+from datjax.training.model_spec import find_featurizer, find_network, variable_shapes
 from datjax.training.settings import EVALUATIONS
 
 RECORD_BYTES = 1600
 CHECKPOINT_MODELS = 4  # the weights, Adam's two moments, and the best weights so far
-SMALL_INPUT = (28, 28, 2)  # stands in for digits and tables, whose models are small anyway
+SMALL_INPUT = (28, 28, 2)  # stands in for digits, tables and signals, whose models are small anyway
 
 
 def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
@@ -30,9 +31,11 @@ def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
         images = 3 * side**2 * sum(plan.sources[dataset].counts or ())
         if model in plan.plugins:
             return records * RECORD_BYTES, 0, images
-        shapes = variable_shapes(
-            find_featurizer(model, values), (side, side, 3) if side else SMALL_INPUT
-        )
+        network = find_network(model, {})
+        shape = (side, side, 3) if side else SMALL_INPUT[model == "conv1d" :]
+        if isinstance(network, Backbone) and isinstance(network.shape, TextShape):
+            shape = (network.shape.width + 1,)
+        shapes = variable_shapes(find_featurizer(network, values), shape)
         return (
             records * RECORD_BYTES,
             sum(4 * leaf.size for leaf in jax.tree.leaves(shapes)),

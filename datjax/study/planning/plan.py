@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from datjax.algorithms import ALGORITHMS
 from datjax.data.options import COLUMNS, DataOptions
+from datjax.data.own import Kind
 from datjax.data.sources import BENCHMARKS, Source, find_source, memory_source
 from datjax.errors import UserError, choose, plain
 from datjax.files import FORMAT, user_path
@@ -26,8 +27,8 @@ from datjax.study.planning.roles import roles, validation_domains
 from datjax.study.selection import pair_runs
 from datjax.study.spec import Dataset, Method, Rule, Run, StudySpec
 from datjax.terms import option
-from datjax.training.model_spec import find_algorithm
-from datjax.training.settings import FrozenSettings, RunSettings
+from datjax.training.model_spec import RESERVED, find_algorithm
+from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
 
 log = logging.getLogger(__name__)
 DEFAULTS = Path(__file__).with_name("defaults.toml")
@@ -107,7 +108,7 @@ def plan_study(
     fallbacks = {}
     own = (find_algorithm(code) for code in algorithms.values() if isinstance(code, Code))
     claimed = {name for found in own for name in declared(found.hparams)}
-    claimed &= declared(RunSettings).keys()
+    claimed &= RESERVED
     for name, source in sources.items():
         defaults = [read_config(DEFAULTS), _sized(source)]
         # A baseline has the settings of ERM, of which it reads those that shape the data.
@@ -117,10 +118,10 @@ def plan_study(
             layers = spaces.Layers(defaults, presets, [file, *variant, flags], claimed)
             names = [algorithm if isinstance(algorithm, str) else algorithm.name, label]
             names = [label] if label in baselines else names
-            space = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers)
+            space = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers, read)
             space = space.renamed(stored)
             # A preset keeps DomainBed's exact draws.
-            found[label] = _method(source, algorithm, space, exact=bool(presets))
+            found[label] = _method(algorithm, space, exact=bool(presets))
             fallbacks[name, label] = {key: s.default for key, s in space.settings.items()}
         methods[name] = with_adapted({label: found[label] for label in algorithms}, config.adapt)
         methods[name] |= {label: derived(found[label], label) for label in baselines}
@@ -201,15 +202,18 @@ def _sized(source: Source) -> Layer:
     quick = steps(epochs=40, least=400)
     # The decay is a prior on the weights, so it counts for less as the rows grow.
     prior = {"default": {"weight_decay": float(f"{min(0.02, 10 / sum(source.counts)):.1g}")}}
-    on = {"images": steps(epochs=30, least=100), "frozen": quick, "table": prior, "arrays": prior}
+    on: dict[str, Any] = {
+        "images": steps(epochs=30, least=100),
+        "text": steps(epochs=5, least=100),
+        "frozen": quick,
+    }
+    on |= dict.fromkeys(("table", "arrays", "audio"), prior)
     return parse(Layer, {**quick, "on": on}, "the defaults")
 
 
-def _method(source: Source, algorithm: str | Code, space: spaces.Space, exact: bool) -> Method:
+def _method(algorithm: str | Code, space: spaces.Space, exact: bool) -> Method:
     ranges = dict(space.ranges)
-    model, weights = str(ranges["model"].default), ranges.get("weights", Range(None)).default
-    if source.kind == "table" and not is_code(model) and model != "mlp":
-        raise UserError(f"The model {model} needs images. For a table, use mlp or your own.")
+    weights = ranges.get("weights", Range(None)).default
     if isinstance(weights, str) and (path := user_path(weights)).exists():
         ranges["weights"] = dataclasses.replace(ranges["weights"], default=str(path.resolve()))
     return Method(
@@ -300,8 +304,17 @@ def _check_keys(
                 reached.setdefault(name, {}).update(method.space)
     _known([flags], reached)
 
-    anywhere = declared(RunSettings) | declared(FrozenSettings) | declared(spaces.DataSettings)
+    of_algorithms = {
+        name for one in algorithms.values() for name in declared(find_algorithm(one).hparams)
+    }
+    anywhere = declared(RunSettings) | declared(FrozenSettings) | declared(DataSettings)
     anywhere |= {name: s for kind in MODELS.values() for name, s in declared(kind).items()}
+    anywhere |= {
+        name: s
+        for found in reached.values()
+        for name, s in found.items()
+        if name not in of_algorithms
+    }
     named = [read(name) for name in file.algorithm or () if is_code(name)]
     every = {**ALGORITHMS, **{plugin.name: find_algorithm(plugin) for plugin in named}}
     for label, variant in config.variant.items():
@@ -326,7 +339,9 @@ def _known(layers: Sequence[Layer], settings: Mapping[str, Mapping[str, Any]]) -
 def _check_tags(layer: Layer, may_select: bool) -> None:
     if layer.select and not may_select:
         raise UserError("One rule serves a whole data set: a variant or a model cannot set select.")
-    of_data = [*BENCHMARKS, "digits", "images", "table", "arrays", "benchmark", "own", "regression"]
+    of_data = [*BENCHMARKS, *get_args(Kind), "digits", "benchmark", "own", "regression"]
     for tag, inner in layer.on.items():
-        tag = choose(tag, [*of_data, *MODELS, "frozen"], "name after on:")
+        tag = choose(
+            tag, [*of_data, *MODELS, "vit", "convnext", "bert", "frozen", "lora"], "name after on:"
+        )
         _check_tags(inner, may_select and tag in of_data)

@@ -2,18 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from datjax.algorithms.base import HParams
 from datjax.data.sources import Source
 from datjax.errors import UserError, choose, plain
-from datjax.models import MODELS, Perceptron
-from datjax.plugins import is_code
-from datjax.settings import Distribution, Range, Setting, Value, declared, hparam
-from datjax.study.planning.config import Key, Layer
+from datjax.models import MODELS, Perceptron, Pretrained, backbone_settings, hub
+from datjax.models.own import own_settings
+from datjax.models.shapes import Backbone
+from datjax.plugins import Code, is_code
+from datjax.settings import Distribution, Range, Setting, Value, declared
+from datjax.study.planning.config import Key, Layer, parse
 from datjax.study.spec import CODE_SETTINGS
-from datjax.training.settings import FIRST_SETTINGS, FrozenSettings, RunSettings
+from datjax.training.model_spec import APART, Network, find_network, taken_names
+from datjax.training.settings import FIRST_SETTINGS, DataSettings, FrozenSettings, RunSettings
 
 # The tables of a layer, in the order in which they apply, and the parts of a `Range` that each sets
 PARTS = {
@@ -22,17 +24,6 @@ PARTS = {
     "grid": ["default", "search"],
     "set": ["default", "search"],
 }
-
-
-@dataclass(frozen=True)
-class DataSettings:
-    """The fields of `DataOptions` that can differ between the runs of a study."""
-
-    image_size: int = hparam(224, static=True, low=8, high=1024)
-    center_crop: bool = hparam(False)
-    tint: float = hparam(0.05, high=0.8)
-    grey: bool = hparam(False)
-    missing_flags: bool = hparam(False)
 
 
 class Layers(NamedTuple):
@@ -84,14 +75,26 @@ def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:
         yield from applying((part for tag, part in layer.on.items() if plain(tag) in wanted), tags)
 
 
-def model_settings(model: str, frozen: bool) -> dict[str, Setting]:
-    own = declared(MODELS[model]) if model in MODELS else {}
+def model_settings(model: Network, frozen: bool, others: Set[str]) -> dict[str, Setting]:
+    """`others` are the algorithm's names, from which a user's own fields are kept apart too."""
+    fields = {}
+    if isinstance(model, str):
+        own = declared(MODELS[model])
+    elif isinstance(model, Backbone):
+        own = backbone_settings(model)
+    else:
+        own, taken = {"weights": declared(Pretrained)["weights"]}, taken_names(frozen) | set(others)
+        for name, setting in own_settings(model.load()).items():
+            spelt = APART + name if name in taken else name
+            fields[spelt] = dataclasses.replace(setting, name=spelt)
     if frozen and "weights" not in own:
         pretrained = [name for name, kind in MODELS.items() if "weights" in declared(kind)]
-        raise UserError(f"--frozen needs a pretrained model: {', '.join(pretrained)}.")
+        raise UserError(
+            f"--frozen needs a pretrained model: {', '.join(pretrained)}, hf:NAME or your own."
+        )
     if frozen:
         own = {"weights": own["weights"], **declared(FrozenSettings), **declared(Perceptron)}
-    return {name: dataclasses.replace(setting, static=True) for name, setting in own.items()}
+    return {name: dataclasses.replace(one, static=True) for name, one in (own | fields).items()}
 
 
 def data_settings(source: Source) -> dict[str, Setting]:
@@ -100,44 +103,84 @@ def data_settings(source: Source) -> dict[str, Setting]:
         "center_crop": source.kind == "images",
         "tint": source.benchmark and source.name == "tinted-digits",
         "grey": source.kind == "digits" and source.ceiling is not None,
-        "missing_flags": source.kind == "table",
+        "missing_flags": source.kind in ("table", "text"),
+        "scale": source.kind in ("table", "arrays", "text"),
+        "seconds": source.kind == "audio",
+        "max_tokens": source.kind == "text",
     }
     return {name: setting for name, setting in declared(DataSettings).items() if applies[name]}
 
 
-def resolve(source: Source, hparams: type[HParams], names: Sequence[str], layers: Layers) -> Space:
+def resolve(
+    source: Source,
+    hparams: type[HParams],
+    names: Sequence[str],
+    layers: Layers,
+    read: Callable[[str], Code],
+) -> Space:
     """A key can single out this method by any of `names`: its algorithm's, or its label."""
     # The model decides which other settings there are, and which `on` tables apply.
-    general, tags = declared(RunSettings), data_tags(source)
-    model, frozen = _network(source, names, layers)
     common, own = declared(HParams), declared(hparams)
-    others = general | model_settings(model, frozen) | data_settings(source)
+    model, frozen, tags = _network(source, names, layers, own.keys())
+    network = read(model) if is_code(model) else find_network(model, {})
+    _check_fit(source, model, network)
+    of_model = model_settings(network, frozen, own.keys())
+    others = declared(RunSettings) | of_model | data_settings(source)
     if taken := own.keys() & others.keys() & FIRST_SETTINGS:
         raise UserError(f"{names[0]} cannot name a setting {min(taken)}: every run has that one.")
     kept = [name for name, setting in own.items() if setting != common.get(name)]
-    tags += [model, "frozen"] if frozen else [model]
+    if isinstance(network, Code):
+        kept += of_model.keys() - taken_names(frozen)
+    if isinstance(network, Backbone):
+        size = parse(Layer, {"default": {"image_size": network.image_size}}, network.source)
+        layers = layers._replace(defaults=[*layers.defaults, size])
+    tags += [getattr(getattr(network, "shape", None), "tag", model), *["frozen"] * frozen]
     space = _apply(own | others | own, kept, names, layers, tags)
     space.ranges.update(model=Range(model), frozen=Range(frozen))
     return space
 
 
-def _network(source: Source, names: Sequence[str], layers: Layers) -> tuple[str, bool]:
-    """The model, and whether it is frozen."""
+def _check_fit(source: Source, name: str, network: Network) -> None:
+    reads_text = isinstance(network, Backbone) and network.reads_text
+    if reads_text != (source.kind == "text"):
+        raise UserError(
+            f"The model {name} reads text, so it needs --text COLUMN."
+            if reads_text
+            else f"--text needs a text encoder, as hf:OWNER/NAME or a folder, and {name} is none."
+        )
+    if source.kind == "table" and not isinstance(network, Code) and name != "mlp":
+        needs = "signals" if name == "conv1d" else "images"
+        raise UserError(f"The model {name} needs {needs}. For a table, use mlp or your own.")
+
+
+def _network(
+    source: Source, names: Sequence[str], layers: Layers, algorithms: Set[str]
+) -> tuple[str, bool, list[str]]:
+    """The model, whether it is frozen, and the tags. `algorithms` are that one's settings."""
     tags, settings = data_tags(source), declared(RunSettings)
     asked = {
         plain(key) for layer in applying(layers.users, tags) for _, (_, key), _ in _entries(layer)
     }
+    tags += ["lora"] * (plain("lora_rank") in asked and "lora_rank" not in algorithms)
     # The recommended frozen model gives way to any sign that the user wants to train a network.
     for extra in ([] if asked & {"model", "weights", "augment"} else ["recommended"], []):
         space = _apply(
             {n: settings[n] for n in ("model", "frozen")}, (), names, layers, tags + extra
         )
         model, frozen = str(space.ranges["model"].default), bool(space.ranges["frozen"].default)
-        if frozen:
+        if frozen or "lora" in tags:
             break
     if space.grid or any(values.search for values in space.ranges.values()):
         raise UserError("model and frozen cannot be searched. Make a variant for each value.")
-    return model if is_code(model) else choose(model, MODELS, "model"), frozen
+    return model_name(model), frozen, tags
+
+
+def model_name(model: str) -> str:
+    """As a study stores it. A built-in name wins over a folder's: write `./mlp` for that."""
+    if is_code(model):
+        return model
+    is_built_in = plain(model) in map(plain, MODELS)
+    return (not is_built_in and hub.hub_name(model)) or choose(model, MODELS, "model")
 
 
 def _apply(

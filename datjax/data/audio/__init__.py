@@ -1,0 +1,1 @@
+"""Recordings, as log-mel features."""

@@ -1,0 +1,1 @@
+"""Free text: columns of a table, as tokens."""

@@ -1,0 +1,67 @@
+"""A table with columns of free text, alone or beside its other columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from datjax.data.domains import DomainData, fingerprint
+from datjax.data.options import DataOptions
+from datjax.data.tabular.cells import as_texts
+from datjax.data.tabular.encoding import load_table
+from datjax.data.tabular.labels import Labels, labelled
+from datjax.data.tabular.sheets import Sheet, row_numbers
+from datjax.data.text.tokens import lengths, tokenise
+from datjax.errors import UserError
+
+MAX_TOKENS = 2**28  # rows times their length, which take 1 GB
+ROUND = 16  # a row's length is a multiple of this, unless it is the longest allowed
+
+
+@dataclass(frozen=True, eq=False)
+class TextData(DomainData):
+    """`x` holds the table's `columns`, if any; and once it is tokenised, then the token ids."""
+
+    text_columns: tuple[str, ...] = ()
+    texts: tuple[str, ...] = ()
+    tokenizer: str = ""
+    width: int = 0  # of the encoder whose tokenizer that is
+
+
+def load_text(sheet: Sheet, labels: Labels, options: DataOptions) -> TextData:
+    why = "for --text, besides the label, the domain and those that are ignored"
+    names = list(dict.fromkeys(sheet.require(options.text, why)))
+    texts, notes = read_texts(sheet, names)
+    if not any(texts):
+        raise UserError(f"Column {names[0]!r} of {sheet.origin} holds no text.")
+    others = {name: cells for name, cells in sheet.columns.items() if name not in names}
+    if others:
+        table = load_table(replace(sheet, columns=others), labels, options)
+    else:
+        table = labelled(np.empty((len(texts), 0), np.float32), labels)
+        table = replace(table, notes=(*sheet.notes, *table.notes))
+    table = replace(
+        table, fingerprint=fingerprint((table.fingerprint,), texts), notes=(*table.notes, *notes)
+    )
+    return TextData(**vars(table), text_columns=tuple(names), texts=texts)
+
+
+def read_texts(sheet: Sheet, names: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
+    """Each row's cells as one text, and a note of those that are empty."""
+    cells = zip(*(as_texts(sheet.columns[name]) for name in names), strict=True)
+    texts = tuple(" ".join(filter(None, row)) for row in cells)
+    empty = [int(row) for row, text in zip(sheet.rows, texts, strict=True) if not text]
+    return texts, [f"The text is empty in {row_numbers(empty)}."] if empty else []
+
+
+def tokenised(data: TextData, tokenizer: str, width: int, length: int, tight: bool) -> TextData:
+    """With `tight`, rows are no longer than these texts need, since training pays for padding."""
+    if len(data.texts) * length > MAX_TOKENS:
+        raise UserError(
+            f"{len(data.texts):,} texts of up to {length} tokens are above the limit of "
+            f"{MAX_TOKENS:,} tokens. Use fewer rows, or a lower max_tokens."
+        )
+    tokens = tokenise(tokenizer, data.texts, length)
+    kept = -(-lengths(tokens.ids).max() // ROUND) * ROUND if tight else length
+    x, notes = np.hstack([data.x, tokens.ids[:, :kept]]), (*data.notes, *tokens.notes)
+    return replace(data, x=x, notes=notes, tokenizer=tokenizer, width=width)

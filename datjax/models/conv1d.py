@@ -1,0 +1,32 @@
+"""A small convolutional network for signals, as `[example, time, channel]`."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from datjax.models.layers import cast, widen
+from datjax.models.places import place
+
+SIZE = 5
+
+
+class Conv1D(nn.Module):
+    """Each layer after the first halves the times. The features are means and maxima over them."""
+
+    width: int
+    depth: int
+    dropout: float = 0.0
+    dtype: DTypeLike | None = None
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        if x.ndim != 3:
+            raise ValueError("it needs signals, as [row, time, channel]")
+        x = cast(x, self.dtype)
+        for index in range(self.depth):
+            stride, init = 2 if index else 1, nn.initializers.he_normal()
+            conv = nn.Conv(self.width, SIZE, stride, SIZE // 2, dtype=x.dtype, kernel_init=init)
+            x = place(f"block{index + 1}", nn.relu(conv(x)))
+        features = jnp.hstack([widen(x).mean(axis=1), widen(x).max(axis=1)])
+        return nn.Dropout(self.dropout, deterministic=not train)(features)

@@ -1,0 +1,64 @@
+"""The files of a pretrained model, in a folder or on the Hugging Face hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from datjax.errors import UserError
+from datjax.files import user_path
+
+PREFIX = "hf:"
+CONFIG = "config.json"
+REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Absent(UserError):
+    """The model has no such file, or it cannot be fetched."""
+
+
+def hub_name(model: str) -> str | None:
+    """`hf:SOURCE` for a repository or a folder that `model` names, and otherwise None."""
+    is_marked = model[: len(PREFIX)].lower() == PREFIX
+    source = model[len(PREFIX) :].strip() if is_marked else model
+    if source and (user_path(source) / CONFIG).is_file():
+        return f"{PREFIX}{user_path(source).resolve()}"
+    if is_marked and REPOSITORY_ID.fullmatch(source):
+        return PREFIX + source
+    if is_marked or "/" in source or (source and user_path(source).is_dir()):
+        raise UserError(
+            f"The model {model} is no folder with a {CONFIG}. One on the Hugging Face hub is named "
+            f"{PREFIX}OWNER/NAME, as in {PREFIX}facebook/dinov2-base."
+        )
+    return None
+
+
+def find_file(source: str, name: str) -> Path:
+    """`source` is a folder, or a repository, whose file is downloaded once."""
+    if (folder := user_path(source)).is_dir() or not REPOSITORY_ID.fullmatch(source):
+        if not (folder / name).is_file():
+            raise Absent(f"There is no file {folder / name}.")
+        return folder / name
+    import huggingface_hub as hub
+
+    try:
+        if isinstance(cached := hub.try_to_load_from_cache(source, name), str):
+            return Path(cached)
+        # Without a network this fails at once, where the download retries for over 20 seconds.
+        hub.get_hf_file_metadata(hub.hf_hub_url(source, name))
+        return Path(hub.hf_hub_download(source, name))
+    except Exception as error:  # the hub's errors and its HTTP client's share no narrower base
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise Absent(
+            f"{source} is no local file, and its {name} could not be fetched from the Hugging "
+            f"Face hub ({cause}). Check the name and the connection, or download the model "
+            "elsewhere and pass it as --weights FILE or --model FOLDER."
+        ) from error
+
+
+def read_json(source: str, name: str) -> dict[str, Any]:
+    path = find_file(source, name)
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: it is damaged or is no JSON ({error}).") from None

@@ -1,0 +1,78 @@
+"""The sizes and options of a pretrained network: all that is needed to build it again."""
+
+from typing import ClassVar, Literal
+
+import pydantic
+
+Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "swiglu"]
+Rgb = tuple[float, float, float]
+
+
+class _Shape(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """Hashable, and exact through JSON. Its `tag` names its defaults in a study."""
+
+
+class TransformerShape(_Shape, frozen=True):
+    width: pydantic.PositiveInt
+    depth: pydantic.PositiveInt
+    heads: pydantic.PositiveInt
+    hidden: pydantic.PositiveInt  # the width inside a block's MLP
+    eps: float  # of the layer norms
+    activation: Activation = "gelu"
+    qkv_bias: bool = True
+    layer_scale: bool = False
+    norm_first: bool = True  # a block normalises what its branches read, and not their sums
+
+
+class ViTShape(TransformerShape, frozen=True):
+    tag: ClassVar[str] = "vit"
+
+    patch: pydantic.PositiveInt
+    side: pydantic.PositiveInt  # of the image that the stored positions are for, in pixels
+    early_norm: bool = False  # CLIP's, which takes the place of the patches' bias
+    projection: int = 0  # the width of a last linear layer, if there is one
+
+
+class TextShape(TransformerShape, frozen=True):
+    tag: ClassVar[str] = "bert"
+
+    norm_first: bool = False
+    vocabulary: pydantic.PositiveInt
+    positions: pydantic.PositiveInt
+    first_position: int = 0  # RoBERTa counts on from its padding token
+    segments: int = 0  # all tokens are in the first
+    distances: int = 0  # MPNet's buckets, each with a bias for attention
+    pooling: Literal["mean", "cls"] = "mean"
+    most_tokens: int | None = None  # that it was trained on, if fewer than it has positions for
+    beside: int = 0  # a table's inputs, which pass through
+
+    @property
+    def longest(self) -> int:
+        return min(self.most_tokens or self.positions, self.positions - self.first_position)
+
+
+class ConvNeXtShape(_Shape, frozen=True):
+    tag: ClassVar[str] = "convnext"
+
+    depths: tuple[int, ...]
+    widths: tuple[int, ...]
+    eps: float = 1e-6  # of the last norm
+
+
+class Backbone(_Shape, frozen=True):
+    """What a model's own files say of it."""
+
+    source: str  # a repository of the hub, or a folder
+    family: str  # decides how its weights are named
+    shape: ViTShape | TextShape | ConvNeXtShape
+    # How it takes images
+    mean: Rgb = (0.485, 0.456, 0.406)
+    std: Rgb = (0.229, 0.224, 0.225)
+    image_size: int = 224
+
+    @property
+    def reads_text(self) -> bool:
+        return isinstance(self.shape, TextShape)
+
+    def with_table(self, inputs: int) -> "Backbone":
+        return self.model_copy(update={"shape": self.shape.model_copy(update={"beside": inputs})})
