@@ -78,7 +78,7 @@ def predict(
     options = flags.data_options(context.params)
     (model,) = choosing.open_models(context, location, trust)
     form = model.spec.preprocessing
-    needed = [column.name for column in getattr(form, "columns", ())]
+    needed = getattr(form, "header", ())
     ids = None if id_ is None else read_identifiers(inputs, id_, needed, options)
     names, raw = form.read(inputs, options, log.warning)
     if adapting:

@@ -41,6 +41,10 @@ def read_identifiers(
         sheet = sheets.read_sheet(path, options, wanted, named)
         cells = sheet.columns[named(sheet)]
         found.values.extend(cell if isinstance(cell, str) else text(cell) for cell in cells)
-        if options.skip_corrupt and not inputs and (files := manifests.path_column(sheet, options)):
-            found.files.extend(manifests.image_paths(sheet, files, path.parent))
+        if (
+            options.skip_corrupt
+            and not inputs
+            and (files := manifests.path_column(sheet, options, path.parent))
+        ):
+            found.files.extend(manifests.listed_paths(sheet, files, path.parent))
     return found

@@ -10,6 +10,7 @@ import numpy as np
 from datjax.data import arrays
 from datjax.data.domains import Column
 from datjax.data.options import DataOptions
+from datjax.data.room import within_memory
 from datjax.data.tabular import encoding, frames, sheets
 from datjax.errors import UserError
 from datjax.files import user_path
@@ -30,7 +31,8 @@ def read_tables(
     for path in existing(paths):
         wanted, vet = [column.name for column in columns], partial(encoding.needed, columns=columns)
         sheet = sheets.read_sheet(path, options, wanted, vet)
-        parts.append(encoding.encode(sheet, columns, options, warn))
+        with within_memory(path):
+            parts.append(encoding.encode(sheet, columns, options, warn))
         names += [f"{path}:{row}" for row in sheet.rows]
         for note in sheet.notes:
             warn(note)
@@ -45,7 +47,8 @@ def read_arrays(paths: Paths, convert: Callable[[np.ndarray], np.ndarray]) -> In
                 f"This model takes arrays like those it trained on, and {path} is none. Give an "
                 ".npy file, or an .npz file with an array x."
             )
-        parts.append(convert(arrays.read_archive(path, ["x"])["x"]))
+        with within_memory(path):
+            parts.append(convert(arrays.read_archive(path, ["x"])["x"]))
         names += [f"{path}:{row}" for row in range(len(parts[-1]))]
     return Inputs(names, np.concatenate(parts))
 

@@ -16,7 +16,10 @@ from datjax.data.preprocessing import fit_preprocessing
 from datjax.data.preprocessing.tables import TablePreprocessing
 from datjax.data.sources import memory_source
 from datjax.errors import UserError
+from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.machine import Machine
 from datjax.study.spec import read_spec
+from tests.studies import plan
 from tests.tables import as_text, load, write, write_xlsx
 
 nan = np.nan
@@ -44,6 +47,15 @@ def fitted(data, **options):
 def from_memory(values):
     given = pd.DataFrame({"v": values}), np.arange(len(values)) % 2, [0] * len(values)
     return memory_source(given).load(DataOptions(), 0)
+
+
+def test_a_files_name_changes_no_seed(table):
+    specs = [
+        plan(data=str(table(name)), label="outcome", domain="site") for name in ("t.csv", "u.tsv")
+    ]
+    one, other = (list(map(JobBuilder(s, {}, Machine()).seed, s.runs)) for s in specs)
+    assert one == other
+    assert len(set(one)) == len(one) == 4
 
 
 # Spellings
@@ -193,6 +205,10 @@ def test_a_frames_times_are_numbers(values, expected):
     data = from_memory(values)
     assert_allclose(numbers(data), expected, atol=2e-3)
     assert_array_equal(fitted(data).convert(pd.DataFrame({"v": values})), data.x)
+
+
+def test_a_date_that_became_missing_is_named(table):
+    assert "column 'v' ('?')" in load(table(v=["2020-02-01", "?", "2020-02-02"])).notes[0]
 
 
 def test_seconds_of_one_day_stay_apart():

@@ -42,7 +42,6 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
         losses = (
             loss(one.name, sheet.columns[one.name], read)
             for one, read in zip(columns, values, strict=True)
-            if not one.time
         )
         notes = (*sheet.notes, *data.notes, *doubts, *loss_notes(losses), *suspects(data, exact))
         return centred(replace(data, notes=notes), exact)
@@ -108,6 +107,7 @@ def encode(
         cells = sheet.columns[name]
         if column.time:
             values[name], _ = days_of(sheet, name, read_numbers(cells), column.time, remedy)
+            losses.append(loss(name, cells, values[name]))
         elif column.categories is not None:
             values[name], lost = _known(name, cells, column, warn)
             losses.append(lost)
