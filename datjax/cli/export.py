@@ -40,10 +40,7 @@ def export(
         )
     as_onnx = suffix == ".onnx"
     paths = [output_file(out)] if as_onnx else [output_file(out), output_file(Path(f"{out}.json"))]
-    ((model, file),) = choosing.find(context, location, trust)
-    for path in paths:
-        if path.exists() and path.samefile(file):
-            raise UserError(f"Writing {path} would replace the model itself. Use another --out.")
+    (model,) = choosing.open_models(context, location, trust)
     for path, content in zip(paths, (_onnx if as_onnx else _for_jax)(model), strict=True):
         write_file(path, content)
         typer.echo(path)

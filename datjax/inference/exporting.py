@@ -9,8 +9,14 @@ import numpy as np
 from jax import Array
 
 from datjax import __version__
-from datjax.data.preprocessing import ArrayPreprocessing, ImagePreprocessing, Preprocessing
+from datjax.data.audio import mel
+from datjax.data.preprocessing import Preprocessing
+from datjax.data.preprocessing.arrays import Standardised
+from datjax.data.preprocessing.audio import AudioPreprocessing
+from datjax.data.preprocessing.images import ImagePreprocessing
 from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
+from datjax.data.preprocessing.text import TextPreprocessing
+from datjax.data.text.tokens import PADDING
 from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
 
@@ -20,6 +26,7 @@ TOLERANCE = (
     1e-3  # of a probability, or relative; an accelerator's products are not exact to float32
 )
 CHECKED_ROWS = 7
+CHECKED_IDS = 30  # fewer than any vocabulary has
 
 
 class Exported(NamedTuple):
@@ -68,8 +75,8 @@ def checked_difference(model: SavedModel, artefact: bytes) -> float:
 def check_outputs(model: SavedModel, raw: np.ndarray, found: np.ndarray, remedy: str) -> float:
     """Refuses an export whose outputs for `raw` are not the model's. Returns their distance."""
     expected = np.asarray(_outputs(model, model.compiled(model.variables, raw)))
-    unit = np.abs(expected) + model.spec.quantities.std if model.spec.quantities else 1
-    if not (largest := float(np.abs(np.subtract(found, expected) / unit).max())) <= TOLERANCE:
+    scale = np.abs(expected) + model.spec.quantities.std if model.spec.quantities else 1
+    if not (largest := float(np.abs(np.subtract(found, expected) / scale).max())) <= TOLERANCE:
         raise UserError(
             f"The exported model's outputs differ from the model's by {largest:.2g}, so it "
             f"was not written. {remedy}"
@@ -84,8 +91,17 @@ def description(model: SavedModel) -> dict[str, Any]:
     given: dict[str, Any] = {"kind": form.kind, "dtype": form.raw_dtype.name, "shape": shape}
     if isinstance(form, ImagePreprocessing):
         given |= {"center_crop": form.center_crop, "value_range": form.value_range}
-    if isinstance(form, TablePreprocessing):
-        given["columns"] = [{"name": c.name, "categories": c.categories} for c in form.columns]
+    if isinstance(form, TablePreprocessing | TextPreprocessing):
+        given["columns"] = [
+            {"name": c.name, "categories": c.categories} | ({"unit": unit(c)} if c.time else {})
+            for c in form.columns
+        ]
+    if isinstance(form, TextPreprocessing):
+        given |= {"text_columns": form.text_columns, "tokens": form.length, "padding": PADDING}
+        given["tokenizer"] = form.tokenizer
+    if isinstance(form, AudioPreprocessing):
+        given |= {"rate": form.rate, "hop_seconds": mel.HOP, "padding": -mel.FLOOR}
+        given["band_corners_hertz"] = mel.corners(form.rate).tolist()
     if form.offset:
         given["offset"] = form.offset
     return {
@@ -95,6 +111,11 @@ def description(model: SavedModel) -> dict[str, Any]:
         "model": model.origin,
         "versions": {"datjax": __version__, "jax": jax.__version__},
     }
+
+
+def unit(column: Numeric | Categorical) -> str:
+    """Of a column of dates or times, which an export takes as numbers."""
+    return "days" if column.time == "time" else "days since 1970-01-01 UTC"
 
 
 def _outputs(model: SavedModel, logits: Array) -> Array:
@@ -112,7 +133,13 @@ def random_rows(form: Preprocessing, count: int) -> np.ndarray:
 
     if isinstance(form, ImagePreprocessing):
         return random.integers(256, size=shape, dtype=np.uint8)
-    if isinstance(form, ArrayPreprocessing):
+    if isinstance(form, TextPreprocessing):
+        lengths = random.integers(1, form.length + 1, (count, 1))
+        ids = random.integers(CHECKED_IDS, size=(count, form.length))
+        table = [random_rows(form.table, count)] if form.table else []
+        padded = np.where(np.arange(form.length) < lengths, ids, PADDING)
+        return np.hstack([*table, padded], dtype=np.float32)
+    if isinstance(form, Standardised):
         values = random.normal(form.mean, form.std, shape)
     else:
         values = np.stack([cells(column) for column in form.columns], axis=1)

@@ -1,13 +1,17 @@
 import json
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
 from datjax import UserError, fit, load
+from datjax.data.audio import mel
+from datjax.data.preprocessing.audio import AudioPreprocessing
 from datjax.inference.exporting import checked_difference, serialized
 from datjax.inference.saved import write_model
-from tests.shipping import patients, untrained
+from tests.models.test_families import write_model as write_backbone
+from tests.shipping import COLUMNS, patients, untrained
 
 
 def export(datjax, model, folder):
@@ -58,6 +62,70 @@ def test_image_models_are_exported(datjax, tmp_path, model, algorithm, batch):
     assert str(exported.in_avals[0].shape[0]) == str(batch or "batch")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("frozen", "beside"), [("--frozen", ["age"]), ("--no-frozen", [])])
+def test_a_text_is_encoded_from_the_description_alone(datjax, tmp_path, frozen, beside):
+    words = {word: i for i, word in enumerate(["?", "mild", "severe", "pain"])}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": words, "unk_token": "?"},
+    }
+    encoder = write_backbone(tmp_path / "encoder", "MPNetModel")
+    (encoder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    frame = patients().assign(note=lambda rows: rows.pain + np.resize(["", " pain"], len(rows)))
+    frame[["note", *beside, "y", "site"]].to_csv(tmp_path / "notes.csv", index=False)
+    flags = [
+        "--text",
+        "note",
+        "--algorithm",
+        "erm",
+        "--test-domain",
+        "none",
+        "--steps",
+        "2",
+        "--draws",
+        "1",
+        "--trials",
+        "1",
+    ]
+    flags += [*COLUMNS, "--model", encoder, frozen, "--out", tmp_path / "model"]
+    datjax("run", "--data", tmp_path / "notes.csv", *flags)
+    exported, about = export(datjax, tmp_path / "model", tmp_path)
+
+    given, frame = about["input"], frame[:4]
+    assert given["text_columns"] == ["note"]
+    vocabulary = json.loads(given["tokenizer"])["model"]["vocab"]
+    ids = np.full((len(frame), given["tokens"]), given["padding"])
+    for row, note in zip(ids, frame.note.str.split(), strict=True):
+        row[: len(note)] = [vocabulary[word] for word in note]
+    raw = np.hstack([frame[[c["name"] for c in given["columns"]]], ids]).astype(given["dtype"])
+    expected = load(tmp_path / "model").predict_proba(frame)
+    np.testing.assert_allclose(exported.call(raw), expected, atol=1e-5)
+    refused = datjax("export", tmp_path / "model", "--out", tmp_path / "m.onnx", status=2)
+    assert "it takes text" in refused.err
+
+
+@pytest.mark.slow
+def test_a_model_of_sound_takes_log_mel_features(datjax, tmp_path):
+    form = AudioPreprocessing(raw_shape=(4, 32), mean=(-30,) * 32, std=(9,) * 32, rate=8000)
+    saved = untrained("mlp", width=4, size=1)
+    kernel = np.random.default_rng(0).normal(0, 0.1, (4 * 32, 4)).astype(np.float32)
+    arrays = saved.arrays | {"params/featurizer/layer0/kernel": kernel}
+    write_model(tmp_path / "model", replace(saved.with_spec(preprocessing=form), arrays=arrays))
+    exported, about = export(datjax, tmp_path / "model", tmp_path)
+    given = about["input"]
+    assert (given["kind"], given["shape"], given["rate"]) == ("audio", [None, 4, 32], 8000)
+
+    samples = np.random.default_rng(0).normal(0, 0.1, 900)
+    raw = mel.fitted(mel.log_mel(samples, 8000, given["rate"]), given["shape"][1])
+    expected = load(tmp_path / "model").predict_proba([(samples, 8000)])
+    np.testing.assert_allclose(exported.call(raw[None]), expected, atol=1e-6)
+    refused = datjax("export", tmp_path / "model", "--out", tmp_path / "m.onnx", status=2)
+    assert "it takes audio" in refused.err
+
+
 def test_an_artefact_that_differs_is_refused():
     with pytest.raises(UserError, match="differ from the model's"):
         checked_difference(untrained("mlp", width=4), serialized(untrained("mlp", width=5)))
@@ -74,5 +142,5 @@ def test_out_cannot_replace_the_input_whatever_its_name(datjax, tmp_path, name, 
     write_model(file := tmp_path / name, untrained("mlp", width=4))
     (link := tmp_path / "link").symlink_to(file)
     before = file.read_bytes()
-    assert "model itself" in datjax("export", link, "--out", tmp_path / out, status=2).err
+    assert "would replace" in datjax("export", link, "--out", tmp_path / out, status=2).err
     assert file.read_bytes() == before

@@ -30,7 +30,7 @@ from datjax.plugins import Plugin
 from datjax.training.flatten import to_arrays
 from tests.shipping import untrained
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model does not know")
+pytestmark = pytest.mark.filterwarnings("ignore:The model does not know|Read as one")
 slow = pytest.mark.slow
 EPOCH = 1_700_000_000.0
 
@@ -53,7 +53,7 @@ def model_of(form, model="mlp", algorithm="erm", **changes):
     )
 
     def draw(path, leaf):
-        values = np.float32(random.normal(size=leaf.shape) / np.prod(leaf.shape[:-1]) ** 0.4)
+        values = np.float32(random.normal(size=leaf.shape) / np.prod(leaf.shape[:-1]) ** 0.5)
         return 1 + abs(values) if path[-1].key == "var" else values
 
     weights = jax.tree.map_with_path(draw, {"params": state.params, "stats": state.stats})
@@ -101,6 +101,8 @@ def test_the_command_writes_a_file_that_describes_itself(datjax, tmp_path):
     assert about == {
         "classes": [7, 3, 5],
         "categories": {"pain": ["a", "c"]},
+        "verbatim": [],
+        "units": {},
         "model": saved.origin,
     }
     assert "NaN" in session.get_modelmeta().description
@@ -132,6 +134,19 @@ def test_a_column_may_have_as_many_long_categories_as_training_allows(capfd):
     assert "re2" not in capfd.readouterr().err
 
 
+def test_verbatim_categories_stay_apart_and_dates_are_days():
+    code = category("code", "1", "1.0", "Aa", "aa", "NA").model_copy(update={"verbatim": True})
+    seen = number("seen").model_copy(update={"time": "date"})
+    saved = model_of(TablePreprocessing(columns=(code, seen), reading=2))
+    frame = pd.DataFrame({"code": ["1", "1.0", " Aa", "aa", "AA", "NA"], "seen": "1970-01-03"})
+    content = exported(saved)
+    _, found = serve(content, frame.assign(seen=2))
+    assert_allclose(found, Model(saved).predict_proba(frame), atol=1e-6)
+    about = InferenceSession(content).get_modelmeta().custom_metadata_map
+    assert json.loads(about["units"]) == {"seen": "days since 1970-01-01 UTC"}
+    assert json.loads(about["verbatim"]) == ["code"]
+
+
 def test_columns_may_have_any_names():
     names = "label", "label_", "Shape_0", "constant_0", "größe / m"
     saved = model_of(TablePreprocessing(columns=tuple(map(number, names))))
@@ -140,9 +155,11 @@ def test_columns_may_have_any_names():
     assert serve(content, frame)[0].tolist() == Model(saved).predict(frame).tolist()
 
 
-def test_an_adaptation_is_inside():
-    plain = model_of(TABLE)
-    gain, shift = np.random.default_rng(0).normal(size=(2, 7)).astype(np.float32)
+def test_an_adapted_network_of_signals_is_served():
+    plain = model_of(ArrayPreprocessing(raw_shape=(11, 2), mean=(1, 0), std=(2, 1)), "conv1d")
+    x = np.random.default_rng(0).normal(size=(5, 11, 2)).astype(np.float32)
+    x[0, :3] = np.nan
+    gain, shift = np.float32([[0.5, 2], [1, -1]])
     parts = Adaptation(gain, shift, np.float32([1, 0, -1]), np.int32(0))._asdict()
     adapted = dataclasses.replace(
         plain,
@@ -150,8 +167,9 @@ def test_an_adaptation_is_inside():
         origin=plain.origin | {"adapted": {"method": "infomax", "rows": 99, "source": ""}},
     )
     model = Model(plain)
-    logits = model.apply(model.params, model.prepare(FRAME) * gain + shift) + parts["bias"]
-    assert_allclose(serve(exported(adapted), FRAME)[1], jax.nn.softmax(logits), atol=1e-6)
+    logits = model.apply(model.params, model.prepare(x) * gain + shift) + parts["bias"]
+    (found,) = InferenceSession(exported(adapted)).run(["probabilities"], {"x": x})
+    assert_allclose(found, jax.nn.softmax(logits), atol=1e-5)
 
 
 def test_a_regression_of_arrays_keeps_the_digits_of_large_numbers():

@@ -12,7 +12,7 @@ import onnxruntime
 from datjax import __version__
 from datjax.data.preprocessing.tables import TablePreprocessing
 from datjax.errors import UserError
-from datjax.inference.exporting import check_outputs, random_rows
+from datjax.inference.exporting import check_outputs, random_rows, unit
 from datjax.inference.onnx import inputs
 from datjax.inference.onnx.graph import Graph, Tensor
 from datjax.inference.onnx.tracing import traced
@@ -24,7 +24,8 @@ CHECKED_ROWS = 64
 OTHER_FORMAT = "Export it for JAX instead, with a name such as --out model.jaxexport."
 USAGE = {
     "table": "Each input is a column. A missing number is NaN, and a missing category is the empty "
-    "string. Case and spacing do not matter in a category, and an unknown one counts as missing.",
+    "string. An unknown category counts as missing. Spacing does not matter in a category, nor "
+    "does case unless its column is verbatim. Dates and times are numbers: see units.",
     "arrays": "The input is a batch of arrays in the units of training. A missing number is NaN.",
 }
 
@@ -93,10 +94,15 @@ def _outputs(graph: Graph, model: SavedModel, raw: Tensor) -> dict[str, Tensor]:
 def _metadata(model: SavedModel) -> dict[str, Any]:
     """What the names and types of the inputs and outputs do not say."""
     spec, form = model.spec, model.spec.preprocessing
-    about = {"classes" if spec.classes else "targets": model.labels or spec.target.names}
+    names = model.labels or spec.target.names
+    about: dict[str, Any] = {"classes" if spec.classes else "targets": names}
     if isinstance(form, TablePreprocessing):
         known = {c.name: list(filter(None, c.known)) for c in form.columns if c.known is not None}
-        return about | {"categories": known, "model": model.origin}
+        about |= {
+            "categories": known,
+            "verbatim": [c.name for c in form.columns if c.verbatim],
+            "units": {c.name: unit(c) for c in form.columns if c.time},
+        }
     return about | {"model": model.origin}
 
 

@@ -2,13 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
 
 import numpy as np
 
 from datjax.data.preprocessing import Preprocessing
-from datjax.data.preprocessing.tables import TablePreprocessing
-from datjax.data.tabular.cells import key
+from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
+from datjax.data.tabular.cells import key, spelling
 from datjax.inference.onnx.graph import BATCH, Graph, Tensor
 
 SPACE = r"[\s\pZ]"  # in RE2's syntax, which is ONNX's
@@ -30,7 +29,7 @@ def raw_rows(graph: Graph, form: Preprocessing) -> Tensor:
     exact = inputs[0].name
     if isinstance(form, TablePreprocessing):
         pairs = zip(inputs, form.columns, strict=True)
-        exact = graph.op("Concat", *(_column(graph, x, c.categories) for x, c in pairs), axis=1)
+        exact = graph.op("Concat", *(_column(graph, x, c) for x, c in pairs), axis=1)
     if form.offset:
         exact = graph.op("Sub", exact, np.array(form.offset))
     return Tensor(graph.cast(exact, form.raw_dtype), (BATCH, *form.raw_shape), form.raw_dtype)
@@ -52,24 +51,26 @@ def feed(form: Preprocessing, raw: np.ndarray) -> dict[str, np.ndarray]:
     return {x.name: part.astype(x.dtype) for x, part in zip(declared(form), parts, strict=True)}
 
 
-def _column(graph: Graph, given: Tensor, categories: Sequence[str] | None) -> str:
-    """`[row, 1]`: the numbers, or each cell's index in `categories` and otherwise -1.
+def _column(graph: Graph, given: Tensor, column: Numeric | Categorical) -> str:
+    """`[row, 1]`: the numbers, or each cell's index among the categories and otherwise -1.
 
     Cells are matched to patterns, because ONNX looks up only exact strings, and lowers their case
     only with a locale that a server may lack. One pattern for many would outgrow RE2's memory.
     """
     cells = graph.op("Unsqueeze", given, [1])
-    if categories is None:
+    if column.categories is None:
         return cells
-    matches = [graph.op("RegexFullMatch", cells, pattern=_pattern(c)) for c in ("", *categories)]
+    patterns = (_pattern(one, column.verbatim) for one in ("", *column.categories))
+    matches = [graph.op("RegexFullMatch", cells, pattern=pattern) for pattern in patterns]
     first = graph.op("ArgMax", graph.cast(graph.op("Concat", *matches, axis=1), np.uint8), axis=1)
     return graph.cast(graph.op("Sub", first, [1]), float)
 
 
-def _pattern(category: str) -> str:
-    """Matches the spellings that `key` takes for `category`."""
+def _pattern(category: str, verbatim: bool) -> str:
+    """Matches the texts that a table's reader takes for `category`."""
+    read, flags = (spelling, "") if verbatim else (key, "(?i)")
     forms = {key(category), unicodedata.normalize("NFD", category)}
     forms |= {category + end for end in ("", ".0", ".00", ",0", ",00")}
-    same = sorted(form for form in forms if key(form) == key(category))
+    same = sorted(form for form in forms if read(form) == read(category))
     either = "|".join(f"{SPACE}+".join(map(re.escape, form.split())) for form in same)
-    return f"(?i){SPACE}*(?:{either}){SPACE}*"
+    return f"{flags}{SPACE}*(?:{either}){SPACE}*"
