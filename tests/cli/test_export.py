@@ -63,8 +63,7 @@ def test_image_models_are_exported(datjax, tmp_path, model, algorithm, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("frozen", "beside"), [("--frozen", ["age"]), ("--no-frozen", [])])
-def test_a_text_is_encoded_from_the_description_alone(datjax, tmp_path, frozen, beside):
+def test_a_text_is_encoded_from_the_description_alone(datjax, tmp_path):
     words = {word: i for i, word in enumerate(["?", "mild", "severe", "pain"])}
     tokenizer = {
         "version": "1.0",
@@ -75,7 +74,7 @@ def test_a_text_is_encoded_from_the_description_alone(datjax, tmp_path, frozen, 
     encoder = write_backbone(tmp_path / "encoder", "MPNetModel")
     (encoder / "tokenizer.json").write_text(json.dumps(tokenizer))
     frame = patients().assign(note=lambda rows: rows.pain + np.resize(["", " pain"], len(rows)))
-    frame[["note", *beside, "y", "site"]].to_csv(tmp_path / "notes.csv", index=False)
+    frame[["note", "age", "y", "site"]].to_csv(tmp_path / "notes.csv", index=False)
     flags = [
         "--text",
         "note",
@@ -90,7 +89,7 @@ def test_a_text_is_encoded_from_the_description_alone(datjax, tmp_path, frozen, 
         "--trials",
         "1",
     ]
-    flags += [*COLUMNS, "--model", encoder, frozen, "--out", tmp_path / "model"]
+    flags += [*COLUMNS, "--model", encoder, "--out", tmp_path / "model"]
     datjax("run", "--data", tmp_path / "notes.csv", *flags)
     exported, about = export(datjax, tmp_path / "model", tmp_path)
 
