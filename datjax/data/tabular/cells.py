@@ -30,6 +30,7 @@ _DIGITS = {
     ".": str.maketrans("", "", ", '’"),
     ",": str.maketrans(",", ".", ". '’"),
 }
+_HALF_WIDTH = {ord(sign) + 0xFEE0: sign for sign in "0123456789+-.,"}
 _WHOLE = re.compile(r"(-?\d+)[.,]00?")  # not 1,000
 _FRACTION = re.compile(r"-?[0-9]+\.(?:[0-9]{1,2}|[0-9]{4,})(?:e[+-]?[0-9]+)?")  # not 1.000
 _AMOUNT = re.compile(r"[-+(]?[$€£¥]? ?[-+]?\d[\d., ]*[%$€£¥]?\)?")
@@ -146,6 +147,9 @@ def read_numbers(cells: np.ndarray) -> Reading:
     numeric = any(
         2 * like_number[chosen].sum() >= (~missing[chosen]).sum() for chosen in (codes, ...)
     )
+    for i in np.flatnonzero(~like_number & ~missing & numeric):  # as an Asian keyboard types them
+        for mark in numbers:
+            numbers[mark][i] = _number(str(values[i]).translate(_HALF_WIDTH), mark)
     return Reading(codes, distinct, missing, numbers, numeric)
 
 
