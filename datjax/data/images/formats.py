@@ -91,7 +91,7 @@ def check_as_at_first(path: Path) -> None:
     """Raises for what the first edition could not read, so that its studies skip the same files."""
     with Image.open(path, formats=FIRST_FORMATS) as image:
         ImageOps.exif_transpose(image)
-        if samples.is_deep(image) and not np.isfinite(image).any():
+        if samples.is_deep(image) and not np.isfinite(np.asarray(image)).any():
             raise ValueError("no pixel has a finite value")
 
 

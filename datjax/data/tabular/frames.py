@@ -1,5 +1,6 @@
 """A data frame of any library as one of pandas, which settles what its columns' types mean."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def from_arrow(table: Any) -> Any:
     return table.to_pandas(integer_object_nulls=True)
 
 
-def from_rows(x: np.ndarray, names: list[str] | None = None) -> Any:
+def from_rows(x: np.ndarray, names: Sequence[str] | None = None) -> Any:
     import pandas as pd
 
     return pd.DataFrame(x, columns=names, copy=False)

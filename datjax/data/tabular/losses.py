@@ -29,14 +29,14 @@ def loss(column: str, cells: np.ndarray, read: Coded | np.ndarray) -> Loss:
     values[codes] = read.numbers if isinstance(read, Coded) else read
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     missing, spellings = np.isnan(values), defaultdict(set)
-    for i in np.flatnonzero((counts[which] > 1) & ~missing):
+    for i in np.flatnonzero((counts[which] > 1) & ~missing).tolist():
         written = spelling(distinct[i])
         # Rounding leaves -0.0 beside 0.0 in what a program has written.
         is_zero = found.of_numbers and values[i] == 0
         spellings[values[i]].add(written.removeprefix("-") if is_zero else written)
     return found._replace(
         merged=sorted(sorted(alike) for alike in spellings.values() if len(alike) > 1),
-        dropped=sorted({spelling(distinct[i]) for i in np.flatnonzero(missing)} - {""}),
+        dropped=sorted({spelling(distinct[i]) for i in np.flatnonzero(missing).tolist()} - {""}),
     )
 
 

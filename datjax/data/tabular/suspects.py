@@ -20,7 +20,8 @@ def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
     columns = data.columns or ()
     ties = np.random.RandomState(0).permutation(len(x))  # files are often sorted by label
     classes = strata(data.y)
-    identifiers, labels, domains, slips, texts = [], [], [], [], []
+    identifiers, texts = list[str](), list[str]()
+    labels, domains, slips = [], [], []
     for column, values in zip(columns, x.T, strict=True):
         name = repr(column.name)
         order = ties[np.argsort(values[ties], kind="stable")]
