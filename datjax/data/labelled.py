@@ -9,6 +9,7 @@ import numpy as np
 
 from datjax.data import arrays
 from datjax.data.images import folders, manifests
+from datjax.data.images.media import MEDIA, SOUNDS, Medium
 from datjax.data.inputs import Warn, existing
 from datjax.data.options import DEFAULTS, DataOptions, spellings
 from datjax.data.preprocessing import Preprocessing, TextPreprocessing
@@ -35,7 +36,6 @@ ROLES = (
     "period",
     "subgroup",
 )  # the options that a model remembers
-MEDIA: dict[str, folders.Medium] = {one.kind: one for one in (folders.IMAGES, folders.SOUNDS)}
 OF_TABLES = TablePreprocessing, TextPreprocessing
 WHOLE = "all"  # the one domain of data that name none
 
@@ -99,7 +99,7 @@ class Reader(NamedTuple):
             return reader._from_folder(path, medium, options)
         if path.suffix.lower() not in arrays.SUFFIXES:
             forms = ["a folder"] * (not self.targets) + ["a manifest"] if medium else []
-            forms += ["an .npz file of x and y"] * (medium is not folders.SOUNDS)
+            forms += ["an .npz file of x and y"] * (medium is not SOUNDS)
             raise UserError(f"To score this model, give {' or '.join(forms)}: not {path}.")
         options.refuse(("label", "domain", "path_column"), f"{path} holds arrays")
         stored = arrays.read_archive(path, ["x", "y"], optional=["domains"])
@@ -155,7 +155,7 @@ class Reader(NamedTuple):
             return sheet, self._numbered(categorise(sheet.columns[labels[0]]), sheet.origin), domain
         return sheet, self._in_order(Measured(tuple(labels), values[keep])), domain
 
-    def _from_folder(self, root: Path, medium: folders.Medium, options: DataOptions) -> Examples:
+    def _from_folder(self, root: Path, medium: Medium, options: DataOptions) -> Examples:
         """As domain/class/file, or for one domain as class/file."""
         known, first = set(map(key, self.classes)), folders.children(root)[0]
         second = [inner for folder in first for inner in folders.children(folder)[0]]
@@ -170,8 +170,9 @@ class Reader(NamedTuple):
             )
         for note in listing.notes:
             self.warn(note)
-        files, domains, labels = zip(*listing.examples, strict=True)
-        return self._decoded(files, self._numbered(code(labels), str(root)), code(domains), options)
+        files, _, labels = zip(*listing.examples, strict=True)
+        domain = folders.coded_names(listing, options)[1]
+        return self._decoded(files, self._numbered(code(labels), str(root)), domain, options)
 
     def _decoded(
         self,

@@ -12,10 +12,9 @@ import numpy as np
 from datjax.data import arrays
 from datjax.data.domains import DomainData
 from datjax.data.images import manifests
-from datjax.data.images.folders import LAYOUT, Listing, list_folder
+from datjax.data.images.folders import LAYOUT, Listing, coded_names, list_folder
 from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.tabular import sheets
-from datjax.data.tabular.cells import code
 from datjax.data.tabular.encoding import load_table
 from datjax.data.tabular.labels import Labels, lookalike_notes, make_labels, read_labels
 from datjax.data.text.columns import load_text
@@ -77,14 +76,14 @@ def open_sheet(sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
 
 
 def _open_folder(root: Path, options: DataOptions) -> Opened:
-    listing = list_folder(root)
-    _, domains, classes = zip(*listing.examples, strict=True)
-    label, domain, *_ = make_labels(code(classes), code(domains), None, options, str(root))
+    listing = list_folder(root, options.reading)
+    classes, domains, merged = coded_names(listing, options)
+    label, domain, *_ = make_labels(classes, domains, None, options, str(root))
     examples = [
-        example._replace(label=label.names[y])
-        for example, y in zip(listing.examples, label[1], strict=True)
+        example._replace(domain=domain.names[env], label=label.names[y])
+        for example, env, y in zip(listing.examples, domain.codes, label[1], strict=True)
     ]
-    notes = (*listing.notes, *lookalike_notes(label=code(classes), domain=domain))
+    notes = (*listing.notes, *merged, *lookalike_notes(label=classes, domain=domain))
     listing = Listing(root, domain.names, label.names, examples, notes, medium=listing.medium)
     return _listed(listing, None, options)
 

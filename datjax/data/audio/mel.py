@@ -13,7 +13,7 @@ QUIET = 35  # decibels below the loudest frame, under which the ends are trimmed
 
 
 def frames_in(seconds: float) -> int:
-    return max(1, round(seconds / HOP))
+    return 1 + int(seconds / HOP + 0.01)  # resampling may add a sample
 
 
 def log_mel(samples: np.ndarray, given_rate: int, rate: int) -> np.ndarray:

@@ -5,14 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from datjax.data.audio import decoding as sounds
 from datjax.data.audio import mel
 from datjax.data.domains import IMAGENET, MAX_CLASSES, DomainData, absence_notes, fingerprint
-from datjax.data.options import DataOptions
+from datjax.data.images.media import IMAGES, SOUNDS, USUAL_IMAGES, Medium, medium_of
+from datjax.data.options import READING, DataOptions
+from datjax.data.tabular.cells import Coded, categorise, code
+from datjax.data.tabular.losses import loss, loss_notes
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError, plain
 from datjax.phrases import counted, some
@@ -21,29 +24,6 @@ STRAYS = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})  # and al
 LAYOUT = (
     "Images or sounds must be filed as FOLDER/domain/class/file, as in FOLDER/sketch/dog/1.png."
 )
-
-
-class Medium(NamedTuple):
-    """A kind of file of which each is one example."""
-
-    kind: Literal["images", "audio"]
-    noun: str
-    extensions: frozenset[str]
-
-    def has(self, path: Path) -> bool:
-        return path.suffix.lower() in self.extensions
-
-
-def _dotted(names: str) -> frozenset[str]:
-    return frozenset(f".{name}" for name in names.split())
-
-
-IMAGES = Medium("images", "image", _dotted("bmp gif jfif jpeg jpg pgm png ppm tif tiff webp"))
-SOUNDS = Medium("audio", "recording", _dotted("aif aiff au caf flac mp3 oga ogg opus w64 wav wave"))
-
-
-def medium_of(paths: Sequence[Path]) -> Medium:
-    return max(IMAGES, SOUNDS, key=lambda medium: sum(map(medium.has, paths)))
 
 
 class Example(NamedTuple):
@@ -120,10 +100,10 @@ def check_classes(listing: Listing) -> None:
         )
 
 
-def list_folder(root: Path) -> Listing:
+def list_folder(root: Path, reading: int = READING) -> Listing:
     """A user's folder, in which every subfolder with examples is a domain."""
     folders, files = children(root)
-    medium = medium_of(list(walk(root)))
+    medium = medium_of(list(walk(root)), reading)
     listing = list_domains(root, {folder.name: folder for folder in folders}, files, medium)
     # Without this, train/domain/class/file would load with its domains as the classes.
     if not any(example.path.parents[2] == root for example in listing.examples):
@@ -133,7 +113,10 @@ def list_folder(root: Path) -> Listing:
 
 
 def list_domains(
-    root: Path, folders: Mapping[str, Path], ignored: Sequence[Path] = (), medium: Medium = IMAGES
+    root: Path,
+    folders: Mapping[str, Path],
+    ignored: Sequence[Path] = (),
+    medium: Medium = USUAL_IMAGES,
 ) -> Listing:
     """The files under each domain's class folders, with one list of classes for all."""
     examples, ignored, notes = [], list(ignored), []
@@ -157,6 +140,23 @@ def list_domains(
             f"extension of {medium.noun}s: {some(names)}."
         )
     return Listing(root, domains, classes, examples, tuple(notes), medium=medium)
+
+
+def coded_names(listing: Listing, options: DataOptions) -> tuple[Coded, Coded, list[str]]:
+    """Each example's class and domain, read as a table's cells are, and notes of any merging."""
+    _, domains, classes = zip(*listing.examples, strict=True)
+    if options.reading == 1:
+        return code(classes), code(domains), []
+    names = {"class": np.array(classes, object), "domain": np.array(domains, object)}
+    found = {role: categorise(cells, verbatim=options.verbatim) for role, cells in names.items()}
+    if any((coded.codes < 0).any() for coded in found.values()):
+        raise UserError(f"A folder in {listing.origin} has only spaces for a name. Rename it.")
+    notes = loss_notes(loss(role, names[role], coded) for role, coded in found.items())
+    return (
+        found["class"],
+        found["domain"],
+        [n.replace(": column ", ": the folders of ", 1) for n in notes],
+    )
 
 
 def children(folder: Path) -> tuple[list[Path], list[Path]]:

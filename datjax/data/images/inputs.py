@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from datjax.data import arrays
 from datjax.data.images import formats, manifests
 from datjax.data.images.decoding import decode
-from datjax.data.images.folders import IMAGES
+from datjax.data.images.media import IMAGES
 from datjax.data.inputs import Inputs, Paths, Warn, existing, read_arrays
 from datjax.data.options import MIN_IMAGE_SIZE, DataOptions
 from datjax.errors import UserError

@@ -8,15 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from datjax.data.domains import DomainData
-from datjax.data.images.folders import (
-    IMAGES,
-    Example,
-    Listing,
-    Medium,
-    load_listing,
-    medium_of,
-    walk,
-)
+from datjax.data.images.folders import Example, Listing, load_listing, walk
+from datjax.data.images.media import USUAL_IMAGES, Medium, medium_of
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, text
 from datjax.data.tabular.labels import Labels, with_groups
@@ -33,7 +26,11 @@ def path_column(sheet: Sheet, options: DataOptions, folder: Path) -> str | None:
         return PATHS
     if options.path_column:
         return sheet.require([options.path_column], "for --path-column")[0]
-    found = [name for name, cells in sheet.columns.items() if _holds_files(cells[:SAMPLE], folder)]
+    found = [
+        name
+        for name, cells in sheet.columns.items()
+        if _holds_files(cells[:SAMPLE], folder, options.reading)
+    ]
     if len(found) > 1:
         raise UserError(
             f"{sheet.origin} has several columns of files: {some(list(map(repr, found)))}. "
@@ -109,9 +106,11 @@ def load_manifest(listing: Listing, labels: Labels | None, options: DataOptions)
     return with_groups(data, labels, [example.path in readable for example in listing.examples])
 
 
-def _holds_files(cells: np.ndarray, folder: Path) -> bool:
-    """Tables of features often name the recordings that they came from, so those must be there."""
+def _holds_files(cells: np.ndarray, folder: Path, reading: int) -> bool:
+    """Tables of features often name the files that they came from, so those must be there.
+
+    The usual images need not be, so that a manifest in the wrong folder is told so.
+    """
     paths = [folder / name.replace("\\", "/") for name in map(text, cells) if name]
-    medium = medium_of(paths)
-    is_there = medium is IMAGES or any(map(os.path.isfile, paths))
-    return is_there and 2 * sum(map(medium.has, paths)) > len(paths)
+    medium = medium_of(paths, reading) if any(map(os.path.isfile, paths)) else USUAL_IMAGES
+    return 2 * sum(map(medium.has, paths)) > len(paths)

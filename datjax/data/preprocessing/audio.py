@@ -9,8 +9,8 @@ import numpy as np
 from datjax.data import arrays, inputs
 from datjax.data.audio import mel
 from datjax.data.audio.decoding import decode, features_of
-from datjax.data.images.folders import SOUNDS
 from datjax.data.images.manifests import named_files
+from datjax.data.images.media import SOUNDS
 from datjax.data.inputs import Paths, Warn
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.preprocessing.arrays import Standardised

@@ -1,0 +1,62 @@
+"""A tree of files is read with the care that a table gets."""
+
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from datjax.data.domains import IMAGENET
+from datjax.data.options import DataOptions
+from datjax.data.preprocessing import ImagePreprocessing
+from datjax.data.sources import find_source
+
+CAFE = "café"
+
+
+def save(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (16, 16), (len(str(path)), 0, 0)).save(path)
+
+
+def loaded(root, **options):
+    given = DataOptions(image_size=8, **options)
+    return find_source(str(root), given).load(given, 0)
+
+
+@pytest.fixture
+def tree(tmp_path):
+    decomposed = unicodedata.normalize("NFD", CAFE)
+    for name in ("a/Dog", f"a/{CAFE}", "b/dog ", f"b/{decomposed}", "c/Dog", f"c /{CAFE}"):
+        save(tmp_path / name / "1.png")
+    save(tmp_path / "a" / "Dog" / "2.jp2")
+    return tmp_path
+
+
+def test_names_that_are_one_value_in_a_table_are_one_in_a_tree(tree):
+    data = loaded(tree)
+    assert (data.domains, data.classes, len(data.y)) == (("a", "b", "c"), (CAFE, "Dog"), 7)
+    assert any("'Dog' = 'dog'" in note and "--verbatim" in note for note in data.notes)
+    assert loaded(tree, verbatim=True).classes == (CAFE, "Dog", "dog")
+
+
+def test_the_first_rules_of_reading_keep_their_classes_and_files(tree):
+    data = loaded(tree, reading=1)
+    assert (len(data.domains), len(data.classes), len(data.y)) == (4, 4, 6)
+
+
+def test_all_that_pillow_reads_is_predicted_and_the_rest_is_counted(tmp_path):
+    for name in ("1.png", "2.png", "3.avif", "4.avif", "5.AVIF", "6.jp2"):
+        save(tmp_path / name)
+    (tmp_path / "notes.txt").write_text("six")
+    form, notes = ImagePreprocessing(raw_shape=(8, 8, 3), pixels=IMAGENET), []
+    names, raw = form.read([tmp_path], warn=notes.append)
+    assert len(names) == 6 and raw.dtype == np.uint8
+    assert notes == ["Ignored 1 file of another kind: notes.txt."]
+
+
+def test_a_table_of_features_may_name_the_recordings_that_it_came_from(tmp_path):
+    rows = [f"{i}.wav,{i},{i % 2},{i % 3}" for i in range(12)]
+    (tmp_path / "t.csv").write_text("\n".join(["file,pitch,y,site", *rows]))
+    options = DataOptions(label="y", domain="site")
+    assert find_source(str(tmp_path / "t.csv"), options).kind == "table"

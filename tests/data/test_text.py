@@ -1,0 +1,143 @@
+"""Columns of free text, with a small encoder whose weights are random."""
+
+import json
+import re
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import datjax as api
+from datjax.data.options import DataOptions
+from datjax.data.sources import memory_source
+from datjax.data.text import columns
+from datjax.data.text.tokens import bare, tokenise
+from datjax.errors import UserError
+from datjax.training import frozen
+from tests.models.test_families import REFERENCE, write_model
+from tests.reference import families
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "film", "food", "very", "the"]
+TOKENIZER = {
+    "version": "1.0",
+    "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+    "padding": None,
+    "added_tokens": [],
+    "normalizer": {"type": "Lowercase"},
+    "pre_tokenizer": {"type": "Whitespace"},
+    "post_processor": {"type": "BertProcessing", "sep": ["[SEP]", 3], "cls": ["[CLS]", 2]},
+    "decoder": None,
+    "model": {
+        "type": "WordLevel",
+        "vocab": {word: number for number, word in enumerate(WORDS)},
+        "unk_token": "[UNK]",
+    },
+}
+ROLES = {"label": "y", "domain": "site", "text": "review"}
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("encoder"), "BertForMaskedLM")
+    (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+    return folder
+
+
+def reviews(rows=180):
+    random = np.random.default_rng(0)
+    y, filler = np.resize(["good", "bad"], rows), random.choice(WORDS[6:], rows)
+    texts = [f"{word} {word} {other}" for word, other in zip(y, filler, strict=True)]
+    beside = {"stars": random.normal(size=rows), "shop": random.choice(["x", "y"], rows)}
+    return pd.DataFrame({"review": texts, "y": y, "site": np.resize(list("abc"), rows), **beside})
+
+
+def test_a_long_text_is_cut_and_counted_and_keeps_its_closing_token():
+    texts = ["Good film", "", "very " * 3 + "bad", "the " * 10**5, "\ud800 food"]
+    found = tokenise(bare(TOKENIZER), texts, 5)
+    expected = [
+        [2, 4, 6, 3, -1],
+        [2, 3, -1, -1, -1],
+        [2, 8, 8, 8, 3],
+        [2, 9, 9, 9, 3],
+        [2, 1, 7, 3, -1],
+    ]
+    assert_array_equal(found.ids, expected)
+    assert found.notes == ("Cut 2 texts to the first 5 tokens.",)
+
+
+def test_text_stays_text_and_several_columns_are_joined():
+    frame = pd.DataFrame({"title": ["NA", "12", None], "body": ["a", "None", ""], "y": [0, 1, 0]})
+    options = DataOptions(label="y", domain="site", text=("Title", "body"))
+    data = memory_source(frame.assign(site="s"), options).load(options, 0)
+    assert data.texts == ("NA a", "12 None", "") and data.x.shape == (3, 0)
+    assert any("text is empty" in note for note in data.notes)
+    with pytest.raises(UserError, match="above the limit of 268,435,456 tokens"):
+        columns.tokenised(data, "", 16, 10**8, tight=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "mlp"}, "needs a text encoder"),
+        ({"text": None, "ignore": "review"}, "reads text, so it needs text=COLUMN"),
+        ({"text": "y"}, "no column 'y' for text="),
+        ({"frozen": False, "algorithm": "mixup"}, "token ids cannot be blended"),
+        ({"frozen": False, "baselines": "linear"}, "cannot read token ids"),
+    ],
+)
+def test_what_cannot_read_text_is_refused(options, message, encoder):
+    with pytest.raises(UserError, match=message):
+        api.run(reviews(), **ROLES | {"model": encoder, "algorithm": "erm"} | options)
+
+
+@pytest.mark.slow
+def test_frozen_text_beside_a_table_is_encoded_once_and_serves_every_command(
+    encoder, datjax, tmp_path, monkeypatch
+):
+    frame, calls, stored = reviews(), [], frozen._stored
+    monkeypatch.setattr(frozen, "_stored", lambda *given: calls.append(1) or stored(*given))
+    given = {"algorithm": "dat", "test_domain": ["b", "c"], "steps": 60, "lr": 0.01, "width": 8}
+    study = api.run(frame, **ROLES, model=encoder, **given)
+    assert len(calls) == 1 and study.scores().query("algorithm == 'dat'")["mean"].min() > 95
+
+    model, new = study.model(test_domain="c"), frame.query("site == 'c'")
+    delta = model.deltas["a"]  # 16 features, the stars, and two shops
+    assert delta.shape == (19,) and delta[:17].all() and not delta[17:].any()
+    recorded = model.history.set_index("step").loc[model.history.attrs["step"]]
+    assert model.score(new, "y").accuracy[0] == pytest.approx(100 * recorded.c_in_acc, abs=2)
+    # Neither the batch's other texts nor its padding move a prediction.
+    mixed = pd.concat([new[:1].assign(review="the " * 30), new[:4]])
+    assert_allclose(model.logits(mixed)[1:], model.logits(new[:4]), atol=1e-4)
+    assert_allclose(model.apply(model.params, model.prepare(mixed)), model.logits(mixed), atol=1e-4)
+    longer = model.drift(new.assign(review=new.review * 5)).query("drifted")
+    assert "tokens in a text" in set(longer.column) and not model.drift(new).drifted.any()
+
+    file, table = tmp_path / "model.safetensors", tmp_path / "new.csv"
+    model.save(file), new.to_csv(table, index=False)
+    said = datjax("predict", file, table, "--adapt", "infomax", "--force", "--format", "csv").out
+    assert re.findall(r":\d+,(\w+),", said) == new.y.tolist()
+    assert "100.0" in datjax("score", file, table).out
+
+
+@pytest.mark.slow
+def test_lora_trains_its_matrices_alone_and_delta_shifts_the_embeddings(encoder):
+    frame = reviews()[["review", "y", "site"]]
+    given = {"algorithm": "dat", "steps": 40, "lr": 0.02, "average": "none", "select": "last"}
+    model = api.fit(
+        list(frame.review), frame.y, frame.site, text="review", model=encoder, lora_rank=2, **given
+    )
+    stored = families.weights(REFERENCE["BertForMaskedLM"]["shapes"])
+    block = model.params["featurizer"]["encoder.layer.1"]
+    assert_array_equal(
+        block["mlp.fc2"]["kernel"], stored["bert.encoder.layer.1.output.dense.weight"].T
+    )
+    words = model.params["featurizer"]["embeddings"]["word_embeddings.weight"]
+    assert_array_equal(words, stored["bert.embeddings.word_embeddings.weight"])
+    added = [v for path, v in jax.tree.leaves_with_path(block) if path[-1].key == "lora_b"]
+    assert len(added) == 6 and all(np.any(matrix) for matrix in added)
+    delta = model.deltas["a"]
+    assert delta[:16].all() and not delta[16:].any()
+    assert model.predict(["good good film", "bad bad food"]).tolist() == ["good", "bad"]
+    assert model.adapt(list(frame.review), force=True).adaptation["rows"] == 180
