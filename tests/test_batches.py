@@ -213,6 +213,7 @@ def test_an_absent_domain_keeps_its_delta_and_its_weight():
     assert_allclose(np.exp(log_q).sum(), 1)
 
 
+@pytest.mark.slow
 def test_each_token_counts_by_its_weight():
     logits, y = rng.normal(size=(2, 3, 5, 4)), rng.integers(4, size=(2, 3, 5))
     mask = np.arange(5) < np.array([[5, 1, 0], [2, 3, 4]])[..., None]

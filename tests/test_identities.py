@@ -34,7 +34,11 @@ def residual(left, right, penalty):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("relu_no_bias", None), ("relu_bias", "offset"), ("tanh_no_bias", "curvature")],
+    [
+        pytest.param("relu_no_bias", None, marks=slow),
+        ("relu_bias", "offset"),
+        pytest.param("tanh_no_bias", "curvature", marks=slow),
+    ],
 )
 def test_the_printed_residuals_are_pytorchs_and_the_corrected_ones_vanish(name, cause):
     case = reference("penalties.json")

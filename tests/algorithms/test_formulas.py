@@ -89,6 +89,7 @@ def assert_trains_on(x, name, hp, state, draws=()):
     return state.extra
 
 
+@pytest.mark.slow
 def test_wrm():
     x = X
     for _ in range(10):

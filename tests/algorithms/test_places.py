@@ -43,6 +43,7 @@ def test_every_network_names_its_places_alike(model, count, first):
     assert places["block1"] == first
 
 
+@pytest.mark.slow
 def test_an_edit_sees_each_domain_and_the_network_goes_on_from_it():
     state, (x, y), seen = toy.start("erm", TASK, settings("erm")), toy.examples(TASK, 5), {}
 

@@ -202,6 +202,7 @@ def test_the_majority_baseline_is_stored(run, blobs, tmp_path):
     assert baseline["env2_in_acc"] == np.mean(y[120:] == np.bincount(y[:120]).argmax())
 
 
+@pytest.mark.slow
 def test_curves_go_to_tensorboard(run, tmp_path):
     run("--test-domain", "c", "--tensorboard")
     events = b"".join(path.read_bytes() for path in tmp_path.glob("study/*/events.out.tfevents*"))

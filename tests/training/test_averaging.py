@@ -69,6 +69,7 @@ def test_six_segments_of_memory_give_the_mean_of_the_whole_valley(seed):
             break
 
 
+@pytest.mark.slow
 def test_swad_reports_the_mean_of_its_segments_once():
     settings = {"steps": 21, "lr": 0.05, "steps_per_call": 1}
     weights = trajectory(job("erm", **settings))

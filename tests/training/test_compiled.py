@@ -136,6 +136,7 @@ def test_in_float32_an_accelerator_rounds_no_product(monkeypatch, platform):
         assert products and all("HIGHEST" in product for product in products)
 
 
+@pytest.mark.slow
 def test_the_state_is_updated_in_place_and_the_data_are_not_copied():
     made = job(steps_per_call=3)
     memory, state = advance(made).memory_analysis(), jax.tree.leaves(arguments(made)[3])

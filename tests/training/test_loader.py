@@ -26,10 +26,8 @@ def test_the_rows_that_were_asked_for_arrive_in_order(devices, stream):
         chex.assert_trees_all_equal((examples.x, examples.y), (X[rows], Y[rows]))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, pytest.param({"name": "ada"}, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"name": "ada"}])
 def test_streaming_gives_the_same_run(settings):
     resident, streamed = (train(job(stream=stream, **settings)) for stream in (False, True))
     assert untimed(streamed) == untimed(resident)
