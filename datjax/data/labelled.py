@@ -1,6 +1,6 @@
 """Labelled examples on which a trained model is scored, with its own numbers for any classes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +15,17 @@ from datjax.data.options import DEFAULTS, DataOptions, spellings
 from datjax.data.preprocessing import Preprocessing, TextPreprocessing
 from datjax.data.preprocessing.tables import TablePreprocessing
 from datjax.data.tabular import frames, sheets
-from datjax.data.tabular.cells import Coded, as_texts, categorise, code, key
+from datjax.data.tabular.cells import Coded, categorise, code, key, spelling
 from datjax.data.tabular.labels import (
     has_values,
     label_columns,
-    named_columns,
     read_domains,
     read_subgroups,
     read_targets,
+    role_losses,
+    target_notes,
 )
+from datjax.data.tabular.losses import Loss, loss, loss_notes
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError
 from datjax.phrases import counted, some
@@ -35,6 +37,8 @@ ROLES = (
     "path_column",
     "period",
     "subgroup",
+    "verbatim",
+    "reading",
 )  # the options that a model remembers
 OF_TABLES = TablePreprocessing, TextPreprocessing
 WHOLE = "all"  # the one domain of data that name none
@@ -62,12 +66,16 @@ class Reader(NamedTuple):
         if not len(raw):
             raise UserError("There are no rows to score.")
 
+        verbatim = self.roles.get("verbatim", False)
+
         def coded(values: Any, name: str) -> Coded:
             if isinstance(values, str) and (frame := frames.as_frame(x)) is not None:
                 sheet = sheets.from_frame(frame, frames.ORIGIN)
-                found = categorise(sheet.columns[sheet.require([values], f"for {name}")[0]])
+                cells = sheet.columns[name := sheet.require([values], f"for {name}")[0]]
+                found = categorise(cells, verbatim=verbatim)
             else:
-                found = code(as_texts(arrays.per_row(values, name, len(raw))).tolist())
+                found = arrays.as_coded(cells := arrays.per_row(values, name, len(raw)), verbatim)
+            self._tell([loss(name, cells, found)])
             if (empty := np.flatnonzero(found.codes < 0)).size:
                 raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows.")
             return found
@@ -89,6 +97,10 @@ class Reader(NamedTuple):
             raise UserError(f"--negative needs a model of two classes, not {len(self.classes)}.")
         if options.subgroup and self.targets:
             raise UserError("--subgroup is about classes, so it does not apply to a regression.")
+        as_trained = {
+            name: self.roles[name] for name in ("verbatim", "reading") if name in self.roles
+        }
+        options = replace(options, **as_trained)
         reader = self._replace(roles=self.roles | roles_in(vars(options)))
         medium = MEDIA.get(self.form.kind)
         is_table = sheets.is_table(path) and not path.is_dir()
@@ -114,6 +126,7 @@ class Reader(NamedTuple):
             self.warn(note)
         sheet, y, domain = self._labels(sheet, options)
         of_subgroup = _present(sheet, roles.get("subgroup"), options.subgroup, "for --subgroup")
+        self._tell(role_losses(sheet, of_subgroup))
         subgroup = read_subgroups(sheet, of_subgroup).codes if of_subgroup else None
         if isinstance(self.form, OF_TABLES):
             return Examples(self.form.encode(sheet, options, self.warn), y, domain, subgroup)
@@ -141,6 +154,9 @@ class Reader(NamedTuple):
         if "domain" in roles and not has_column:
             self.warn(f"{sheet.origin} has no column {roles['domain']!r}, so it is one domain.")
         values = read_targets(sheet, labels, options) if self.targets else None
+        self._tell(role_losses(sheet, [*labels * (values is None), *domains]))
+        for note in target_notes(sheet, labels, values) if values is not None else ():
+            self.warn(note)
         keep = has_values(sheet, labels, values) & has_values(sheet, domains)
         if not keep.any():
             listed = " and ".join(map(repr, labels + domains))
@@ -152,7 +168,7 @@ class Reader(NamedTuple):
         period = options.period or (None if options.domain else roles.get("period"))
         domain = read_domains(sheet, domains, period) if domains else _whole(len(sheet.rows))
         if values is None:
-            return sheet, self._numbered(categorise(sheet.columns[labels[0]]), sheet.origin), domain
+            return sheet, self._numbered(sheet.coded(labels[0]), sheet.origin), domain
         return sheet, self._in_order(Measured(tuple(labels), values[keep])), domain
 
     def _from_folder(self, root: Path, medium: Medium, options: DataOptions) -> Examples:
@@ -199,10 +215,15 @@ class Reader(NamedTuple):
         is_named = sorted(names) == sorted(wanted)
         return given.values[:, list(map(names.index, wanted))] if is_named else given.values
 
+    def _tell(self, losses: Iterable[Loss]) -> None:
+        for note in loss_notes(losses, trained=True):
+            self.warn(note)
+
     def _numbered(self, label: Coded, origin: str) -> np.ndarray:
+        same = spelling if self.roles.get("verbatim") else key
         if negative := self.roles.get("negative"):
-            first = {key(name) for name in (*negative, self.classes[0])}
-            numbers = [int(key(name) not in first) for name in label.names]
+            first = {same(name) for name in (*negative, self.classes[0])}
+            numbers = [int(same(name) not in first) for name in label.names]
             if all(numbers):
                 self.warn(
                     f"No label in {origin} is {some(list(map(repr, negative)))}, so every row "
@@ -210,8 +231,8 @@ class Reader(NamedTuple):
                 )
             return np.array(numbers)[label.codes]
         exact = {name: number for number, name in enumerate(self.classes)}
-        loose = {key(name): number for name, number in exact.items()}
-        y = np.array([exact.get(n, loose.get(key(n), -1)) for n in label.names])[label.codes]
+        loose = {same(name): number for name, number in exact.items()}
+        y = np.array([exact.get(n, loose.get(same(n), -1)) for n in label.names])[label.codes]
         if (unknown := y < 0).any():
             names = [repr(label.names[i]) for i in np.unique(label.codes[unknown])]
             raise UserError(
@@ -220,6 +241,8 @@ class Reader(NamedTuple):
                 f"{some(list(map(repr, self.classes)), 20)}. Rename those labels, or remove their "
                 "rows."
             )
+        alike = [[self.classes[loose[same(n)]], n] for n in label.names if n not in exact]
+        self._tell([Loss(str(self.roles.get("label", "y")), False, alike, [])])
         return y
 
 
@@ -230,7 +253,7 @@ def roles_in(options: Mapping[str, Any]) -> dict[str, Any]:
 def _present(sheet: sheets.Sheet, role: str | None, asked: str | None, why: str) -> list[str]:
     """The columns of a role. Unless the user has asked for them, the table may lack them."""
     is_there = any(all(map(sheet.find, names)) for names in spellings(role))
-    return named_columns(sheet, role, why) if asked or is_there else []
+    return sheet.named(role, why) if asked or is_there else []
 
 
 def _whole(rows: int) -> Coded:

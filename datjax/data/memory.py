@@ -76,9 +76,9 @@ def _sheet(data: Any, options: DataOptions) -> Sheet:
 
 def _joined(sheet: Sheet, given: dict[str, Any], options: DataOptions) -> tuple[Sheet, DataOptions]:
     """The table with a column for each of `given`, and the options that name those."""
-    # As text, because that is how the fingerprints of format 1 saw cells of no one type.
+    # The first rules took cells of no one type as text, and their fingerprints depend on it.
     columns = {
-        name: as_texts(cells) if cells.dtype == object else cells
+        name: as_texts(cells) if cells.dtype == object and options.reading == 1 else cells
         for name, cells in sheet.columns.items()
     }
     names: dict[str, Any] = {}
@@ -94,7 +94,7 @@ def _joined(sheet: Sheet, given: dict[str, Any], options: DataOptions) -> tuple[
             targets = arrays.measured(values, len(sheet.rows))
             names[role] = tuple(map(added, targets.names, targets.values.T))
         else:
-            names[role] = added(name, as_texts(arrays.per_row(values, name, len(sheet.rows))))
+            names[role] = added(name, arrays.per_row(values, name, len(sheet.rows)))
     return replace(sheet, columns=columns), replace(options, **names)
 
 

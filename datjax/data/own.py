@@ -16,7 +16,13 @@ from datjax.data.images.folders import LAYOUT, Listing, coded_names, list_folder
 from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.tabular import sheets
 from datjax.data.tabular.encoding import load_table
-from datjax.data.tabular.labels import Labels, lookalike_notes, make_labels, read_labels
+from datjax.data.tabular.labels import (
+    Labels,
+    lookalike_notes,
+    make_labels,
+    read_labels,
+    target_columns,
+)
 from datjax.data.text.columns import load_text
 from datjax.errors import UserError
 
@@ -42,7 +48,8 @@ def open_data(location: str, options: DataOptions) -> Opened:
         return open_sheet(replace(sheet, origin=location), path, options)
     path = Path(location)
     if sheets.is_table(path) and not path.is_dir():
-        return open_sheet(sheets.read_sheet(path, options, options.columns), path, options)
+        vet = partial(target_columns, options=options)
+        return open_sheet(sheets.read_sheet(path, options, options.columns, vet), path, options)
     if path.is_dir():
         options.refuse(COLUMNS, f"{path} is a folder")
         if options.is_regression:

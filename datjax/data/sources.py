@@ -162,6 +162,7 @@ _SOURCES = (
             domains=terra.DOMAINS,
             classes=terra.CLASSES,
             counts=(4879, 9767, 4020, 6122),
+            other_total=terra.LATER_TOTAL,
             arrange=terra.cut,
         ),
         record_name="TerraIncognita",

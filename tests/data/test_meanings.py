@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from datjax.data.domains import Column
+from datjax.data.labelled import Reader, roles_in
 from datjax.data.options import DataOptions
 from datjax.data.preprocessing import fit_preprocessing
 from datjax.data.preprocessing.tables import TablePreprocessing
@@ -156,6 +157,22 @@ def test_a_model_reads_new_rows_as_it_read_its_own(table):
     assert_array_equal(loose.read([new], warn=notes.append).raw[:3, 0], [0, nan, 0])
     assert "('AA' = 'aA' = 'aa'). To keep them apart, train with --verbatim." in notes[1]
     assert "missing value: column 'v' ('NA')" in notes[2]
+
+
+def test_scoring_reads_labels_and_domains_as_training_did(table):
+    path, notes = table(outcome=GENOTYPES, site="aA"), []
+    form, roles = fitted(load(path, verbatim=True)), {"label": "outcome", "domain": "site"}
+    exact = Reader(form, GENOTYPES, roles_in(roles | {"verbatim": True}), notes.append)
+    frame = pd.read_csv(path, sep=";")
+    for found in exact.from_file(path, DataOptions()), exact.from_memory(frame, "outcome", "site"):
+        assert (found.y[:3].tolist(), found.domain.names, notes) == ([0, 1, 2], ("A", "a"), [])
+    Reader(form, ["aA", "B"], roles, notes.append).from_file(path, DataOptions())
+    assert "'outcome' ('AA' = 'Aa' = 'aa'), 'site' ('A' = 'a')" in notes[0]
+    assert "'outcome' ('aA' = 'AA')" in notes[1]
+
+
+def test_a_frame_beside_its_labels_names_its_merges():
+    assert "'v' ('1' = '1.0')" in from_memory(["1", "1.0", "a", "b", "c"]).notes[0]
 
 
 def test_free_text_is_pointed_to_its_flag(table):

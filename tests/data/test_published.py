@@ -38,6 +38,7 @@ def test_another_cut_that_is_in_use_gives_no_warning(tmp_path):
     count = len(list(write_tiny("terra", tmp_path).rglob("*.jpg")))
     options = DataOptions(data_dir=tmp_path, image_size=8)
     files = BENCHMARKS["terra"].load.__self__
+    assert files.other_total == 24_330
     assert replace(files, other_total=count).load(options, 0).notes == ()
     assert "differ" in replace(files, other_total=count + 1).load(options, 0).notes[0]
 

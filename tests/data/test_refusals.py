@@ -47,6 +47,11 @@ def test_a_mistyped_column_is_refused_from_the_header(role, tmp_path):
         load(write(tmp_path / "t.csv", BROKEN), **{role: name})
 
 
+def test_so_is_a_label_that_is_not_named(tmp_path):
+    with pytest.raises(UserError, match="Name two columns"):
+        load(write(tmp_path / "t.csv", BROKEN), label=None)
+
+
 def test_so_is_one_that_a_model_needs_and_one_of_parquet(tmp_path, monkeypatch):
     path, columns = write(tmp_path / "t.csv", BROKEN), [Column("age"), Column("weight")]
     with pytest.raises(UserError, match="no column 'weight' that the model needs"):

@@ -8,9 +8,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
+from datjax.data.domains import IMAGENET
 from datjax.data.images import formats
 from datjax.data.images.decoding import decode
 from datjax.data.options import DataOptions
+from datjax.data.preprocessing import ImagePreprocessing
 
 RAMP = np.arange(256).reshape(16, 16)
 COLOURS = np.dstack([RAMP, RAMP.T, 255 - RAMP])
@@ -153,6 +155,14 @@ def test_no_data_in_one_file_spoils_no_other_and_may_fill_a_file(read):
     assert_allclose(decoded.value_range, [0.1, 0.8])
     assert_array_equal(decoded.x[..., 0], [RAMP, BLACK_HOLE, 0 * RAMP])
     assert read(*files, reading=1).value_range[0] == -9999
+
+
+def test_a_model_reads_images_by_the_rules_that_it_trained_by(tmp_path):
+    (path := tmp_path / "a.tif").write_bytes(tiff(np.uint16(RAMP), WHITE_IS_ZERO))
+    for stored, expected in [({}, RAMP), ({"reading": 2}, 255 - RAMP)]:
+        form = ImagePreprocessing(raw_shape=(16, 16, 3), pixels=IMAGENET, **stored)
+        for raw in form.read([path], warn=print).raw, form.convert(path):
+            assert_array_equal(raw[0, ..., 0], expected)
 
 
 def test_a_files_own_scale_and_offset_are_applied(read):

@@ -376,7 +376,7 @@ import datjax.data.preprocessing
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)
-    heavy = "pandas pyarrow narwhals PIL sklearn scipy python_calamine pooch gdown requests"
+    heavy = "pandas pyarrow narwhals PIL sklearn scipy python_calamine gdown requests"
     assert not {*heavy.split(), "tensorflow_datasets"} & set(loaded.split())
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from datjax.data import arrays
 from datjax.data.images import formats, manifests
 from datjax.data.images.decoding import decode
 from datjax.data.images.media import IMAGES
 from datjax.data.inputs import Inputs, Paths, Warn, existing, read_arrays
-from datjax.data.options import MIN_IMAGE_SIZE, DataOptions
+from datjax.data.options import MIN_IMAGE_SIZE, READING, DataOptions
 from datjax.errors import UserError
 from datjax.files import user_path
 
@@ -24,6 +24,7 @@ class ImageForm(NamedTuple):
     shape: tuple[int, int, int]
     center_crop: bool
     value_range: formats.Range | None
+    reading: int = READING
 
     @property
     def takes_files(self) -> bool:
@@ -36,7 +37,9 @@ def read_images(paths: Paths, form: ImageForm, options: DataOptions, warn: Warn)
     if not form.takes_files or all(path.suffix.lower() in arrays.SUFFIXES for path in given):
         return read_arrays(given, lambda x: convert_images(x, form))
     files = [file for path in given for file in manifests.named_files(path, IMAGES, options, warn)]
-    options = replace(options, image_size=form.shape[0], center_crop=form.center_crop)
+    options = replace(
+        options, image_size=form.shape[0], center_crop=form.center_crop, reading=form.reading
+    )
     # One origin for all predictions, so that each replaces the last in the cache.
     decoded = decode(files, options, options.cache_root, value_range=form.value_range or "each")
     for note in decoded.notes:
@@ -70,7 +73,7 @@ def _convert_image(item: Any, form: ImageForm) -> np.ndarray:
             )
         item = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     # Encoded, so that an image in memory is treated exactly as one on disk.
-    buffer, upright = io.BytesIO(), ImageOps.exif_transpose(item)
+    buffer, upright = io.BytesIO(), formats.upright(item)
     upright.save(buffer, "PNG" if upright.mode in ("L", "P", "RGB") else "TIFF")
     return _read_image(buffer, form)
 
@@ -78,7 +81,9 @@ def _convert_image(item: Any, form: ImageForm) -> np.ndarray:
 def _read_image(file: Path | io.BytesIO, form: ImageForm) -> np.ndarray:
     try:
         with formats.reading(accept_truncated=False):
-            return formats.read(file, form.shape[0], form.center_crop, form.value_range).pixels
+            return formats.read(
+                file, form.shape[0], form.center_crop, form.value_range, form.reading
+            ).pixels
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         place = file if isinstance(file, Path) else "in memory"
         raise UserError(f"Cannot read the image {place}: {formats.fault(error)}.") from error

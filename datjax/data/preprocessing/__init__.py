@@ -38,6 +38,7 @@ def fit_preprocessing(
             pixels=data.pixels,
             center_crop=options.center_crop and data.files is not None,
             value_range=data.value_range,
+            reading=options.reading,
         )
     rows = np.sort(training_rows)  # sums depend on their order
     if isinstance(data, TextData):

@@ -27,6 +27,7 @@ class ImagePreprocessing(Form, frozen=True):
     pixels: Pixels
     center_crop: bool = False
     value_range: tuple[float, float] | None = None
+    reading: int = 1  # the edition of the rules by which its training files were read
 
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.uint8)
     numeric: ClassVar[None] = None
@@ -61,4 +62,4 @@ class ImagePreprocessing(Form, frozen=True):
     def _form(self) -> "ImageForm":
         from datjax.data.images.inputs import ImageForm
 
-        return ImageForm(self.raw_shape, self.center_crop, self.value_range)
+        return ImageForm(self.raw_shape, self.center_crop, self.value_range, self.reading)

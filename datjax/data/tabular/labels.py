@@ -119,9 +119,6 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     return labels, replace(sheet, columns=columns, notes=(*notes, *lost))
 
 
-named_columns = Sheet.named
-
-
 def role_losses(sheet: Sheet, names: Sequence[str]) -> list[Loss]:
     return [loss(name, sheet.columns[name], sheet.coded(name)) for name in dict.fromkeys(names)]
 

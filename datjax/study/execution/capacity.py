@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
 
 from datjax.algorithms.in_turn import of_a_step
+from datjax.data.room import CONTAINER_LIMIT
 from datjax.study.execution.checks import trained_part
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.spec import Run
@@ -19,7 +19,6 @@ BACKBONE = 1e9  # further bytes while it computes frozen features
 COPIES = 8  # of the parameters: Adam's moments, gradients, the average, the best and a checkpoint
 # The bytes that steps pass through in about the time that a worker takes to start
 WORTH_A_WORKER = 4e9
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Demand(NamedTuple):
