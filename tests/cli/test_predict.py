@@ -233,7 +233,7 @@ def test_only_a_batch_of_the_images_is_read_at_a_time():
 
 
 def test_batches_that_matter_mix_sorted_inputs():
-    parts = batches(untrained("mlp", "mtl"), 150)
+    parts = batches(untrained("mlp", "mtl"), np.zeros((150, 16, 16, 3), np.uint8))
     assert list(map(len, parts)) == [64, 64, 22]
     assert sorted(np.concatenate(parts)) == list(range(150))
     assert all(0.25 < np.mean(part < 75) < 0.75 for part in parts)
@@ -248,7 +248,7 @@ def test_arm_predicts_as_evaluated_given_the_same_batches(datjax, photos, tmp_pa
     data = find_source(str(photos), options := DataOptions(image_size=8)).load(options, 0)
     best = chosen(tmp_path, "arm")
     rows, model = split_domains(data, 0.2, 0)[2].in_rows, best.result.folder / "model.safetensors"
-    rows = rows[np.argsort(np.concatenate(batches(read_model(model), len(rows))))]
+    rows = rows[np.argsort(np.concatenate(batches(read_model(model), data.x[rows])))]
     with pytest.warns(UserWarning, match="depend on the other inputs"):
         shares = load(model).predict_proba([data.files[row] for row in rows])
     assert roc_auc_score(data.y[rows], shares[:, 1]) == pytest.approx(best.record["env2_in_auroc"])
