@@ -1,5 +1,6 @@
 """The first release, taken out of git, gives the expected values. Both sides run `release/`."""
 
+import io
 import json
 import os
 import shutil
@@ -27,6 +28,7 @@ for name, wanted in {"plugin": "Spread", "search": None, "fit": None}.items():
     model = datjax.load(f"whole/{name}", algorithm=wanted, trust=True)
     found = model.predict_proba(pandas.read_csv("visits.csv"))
     json.dump(found.tolist(), open(f"{name}-probabilities.json", "w"))
+    model.save(f"{name}.safetensors")
     try:
         main(["report", f"whole/{name}", "--format", "json", "--out", f"{name}-report.json"])
     except SystemExit as stopped:
@@ -125,6 +127,14 @@ def test_a_finished_study_is_reported_predicts_and_needs_no_training(
     assert_answers_as_the_release(datjax, study, name)
     go_on(datjax, name, study)
     assert stored_records(study) == before  # the timings too, so nothing was trained again
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_saved_model_predicts_away_from_its_study(datjax, made, monkeypatch, name):
+    monkeypatch.chdir(made)
+    printed = datjax("predict", f"{name}.safetensors", "visits.csv", "--trust", "--format", "csv")
+    found = pd.read_csv(io.StringIO(printed.out)).iloc[:, -2:]
+    np.testing.assert_allclose(found, read(f"{name}-probabilities.json"), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", NAMES)

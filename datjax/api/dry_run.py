@@ -6,11 +6,13 @@ from rich.filesize import decimal
 
 from datjax.api.request import Request
 from datjax.errors import UserError
+from datjax.study.damage import to_train_again
 from datjax.study.execution.worker import unfinished
 from datjax.study.planning.footprint import footprint
 from datjax.study.planning.merging import continued
 from datjax.study.planning.plan import Plan
-from datjax.study.records import Result, StoredStudy
+from datjax.study.records import Result, StoredStudy, read_study
+from datjax.study.spec import FILE_NAME
 from datjax.terms import option, spoken
 
 
@@ -37,6 +39,10 @@ def describe(request: Request) -> str:
     spec = plan.spec
     missing = set(unfinished(folder, spec.runs) if folder else spec.runs)
     missing |= {run for run in spec.runs if run.method in plan.redo}
+    if folder and (folder / FILE_NAME).exists():
+        missing |= {result.run for result in to_train_again(read_study(folder), keep)} & {
+            *spec.runs
+        }
     lines = [f"{'to do' if run in missing else 'ended'}  {spec.title(run)}" for run in spec.runs]
     for name, methods in spec.methods.items():
         settings = {

@@ -20,8 +20,9 @@ def status(
     from datjax import Study
     from datjax.reporting.status import status_data, status_table
     from datjax.reporting.terminal import print_tables
+    from datjax.study.damage import with_models_checked
 
-    study = Study(folder)._stored
+    study = with_models_checked(Study(folder)._stored)
     if format == Format.JSON:
         typer.echo(json.dumps(status_data(study), indent=2))
     else:

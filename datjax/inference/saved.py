@@ -20,8 +20,9 @@ from jax import Array
 from datjax import __version__
 from datjax.adaptation import Adaptation
 from datjax.algorithms.record import Algorithm, predict_logits
+from datjax.checksums import BLANK, is_altered, write_checked
 from datjax.errors import UserError
-from datjax.files import FORMAT, check_format, replacing
+from datjax.files import FORMAT, check_format
 from datjax.inference.measures import Summary
 from datjax.inference.trained import Trained
 from datjax.phrases import some
@@ -152,11 +153,10 @@ def without_needless_code(model: SavedModel) -> SavedModel:
 
 
 def write_model(path: Path, model: SavedModel) -> None:
-    header = {"format": FORMAT, "datjax": __version__, "origin": model.origin}
+    header = BLANK | {"format": FORMAT, "datjax": __version__, "origin": model.origin}
     header |= {"card": model.spec.model_dump(mode="json"), "labels": model.labels}
     header |= {"history": model.history, "roles": model.roles}
-    with replacing(path) as temporary:
-        temporary.write_bytes(safetensors.numpy.save(model.arrays, {"datjax": json.dumps(header)}))
+    write_checked(path, safetensors.numpy.save(model.arrays, {"datjax": json.dumps(header)}))
 
 
 def read_model(path: Path, trust: bool = False, objects: Sequence[Object] = ()) -> SavedModel:
@@ -165,6 +165,8 @@ def read_model(path: Path, trust: bool = False, objects: Sequence[Object] = ()) 
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
             header = json.loads(file.metadata()["datjax"])
             check_format(header["format"], f"The model {path}")
+            if is_altered(path.read_bytes()):
+                raise ValueError("it does not match its checksum")
             arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
         spec = ModelSpec.model_validate(_migrated(header["card"], header["format"]))
         spec = _with_objects(spec, objects, path)

@@ -53,7 +53,7 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
         return [file]
 
     study = read_study(path)
-    runs = (run for run in study.spec.runs if run.kind != "pair" and _has_model(study.spec, run))
+    runs = (run for run in study.spec.runs if run.kind != "pair" and has_model(study.spec, run))
     by_marks: dict[tuple[str, ...], Run] = {}
     for place in dict.fromkeys(map(search_of, runs)):  # two protocols may give the same roles
         by_marks.setdefault(tuple(_marks(study.spec, place).values()), place)
@@ -74,7 +74,7 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
     return [_selected(study, place) for place in places]
 
 
-def _has_model(spec: StudySpec, run: Run) -> bool:
+def has_model(spec: StudySpec, run: Run) -> bool:
     """A baseline is only scored, and a model that is adapted to several domains is several."""
     method = spec.method(run)
     return not method.derived or (method.is_adapted and len(run.test_envs) == 1)
@@ -111,6 +111,11 @@ def _check_decided(study: Path, places: Sequence[dict[str, str]], free: Sequence
 
 def _selected(study: StoredStudy, place: Run) -> Path:
     candidates = [result for result in study.results if search_of(result.run) == place]
+    for result in (result for result in candidates if "damaged" in result.outcome):
+        raise UserError(
+            f"{result.folder / result.outcome['damaged']} is damaged, so no model can be chosen. "
+            "Repeat the study's command to train that run again, or name a run's own folder."
+        )
     winners = [chosen.result for chosen in select(study) if chosen.result in candidates]
     if not winners:
         raise _absence(candidates[0].folder)
@@ -141,5 +146,5 @@ def _absence(folder: Path) -> UserError:
     }
     return UserError(
         f"The run {folder} has no {MODEL}. {reasons.get(outcome.get('keep', ''), 'It was lost.')} "
-        f"To train it again, delete that folder and repeat the study with {option('keep', 'all')}."
+        f"To train it again, repeat the study with {option('keep', 'all')}."
     )

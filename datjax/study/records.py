@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,15 +10,20 @@ from typing import Any, Literal
 
 import filelock
 
+from datjax.checksums import BLANK, checksum, is_altered, write_checked
 from datjax.files import Lock, NoLocks, write_text
+from datjax.phrases import some
 from datjax.study import archives
 from datjax.study.spec import Dataset, Run, StudySpec, read_spec
+
+log = logging.getLogger(__name__)
 
 RECORDS = "results.jsonl"
 MODEL = "model.safetensors"
 CHECKPOINTS = "checkpoints"
 DONE = "done"  # JSON: seconds, devices, and the majority baseline under the records' keys
 STOPPED = "stopped.json"  # status, cause and step of a run that was pruned, diverged or failed
+RECORDS_CHECKSUM = "records_checksum"  # in either of those two
 
 Keep = Literal["best", "all", "none"]  # which models stay
 Record = dict[str, Any]
@@ -60,28 +66,52 @@ class StoredStudy:
 def read_study(folder: Path) -> StoredStudy:
     """From its folder, or from an archive of that."""
     spec = read_spec(folder)
-    return StoredStudy(folder, spec, [read_result(folder, run) for run in spec.runs])
+    results = [read_result(folder, run) for run in spec.runs]
+    if files := [r.folder / r.outcome["damaged"] for r in results if "damaged" in r.outcome]:
+        log.warning("Damaged: %s. Such a run counts once it has been trained again.", some(files))
+    return StoredStudy(folder, spec, results)
 
 
 def read_result(study: Path, run: Run, own: bool = False) -> Result:
     """With `own`, the caller holds the run's lock."""
     folder = study / run.name
     status, outcome = read_status(folder, own)
-    records = read_records(folder / RECORDS)
-    if status == "done" and len(records) < outcome.get("records", 1):
-        status, outcome = "failed", {"cause": f"its {RECORDS} is damaged"}
+    content = _content(folder / RECORDS)
+    records = in_order(_objects(content))
+    is_changed = RECORDS_CHECKSUM in outcome and outcome[RECORDS_CHECKSUM] != checksum(content)
+    if is_changed or len(records) < outcome.get("records", 0):
+        status, outcome = "failed", damaged(RECORDS)
     return Result(run, folder, status, records, outcome)
 
 
 def read_status(folder: Path, own: bool = False) -> tuple[Status, dict[str, Any]]:
     if archives.exists(folder / DONE):
-        return "done", _first_object(folder / DONE)
+        return _ending(folder / DONE)
     if not archives.exists(folder):
         return "waiting", {}
     if not own and _is_locked(folder):
         return "running", {}
-    outcome = _first_object(folder / STOPPED)
-    return outcome.get("status", "interrupted"), outcome
+    return _ending(folder / STOPPED) if archives.exists(folder / STOPPED) else ("interrupted", {})
+
+
+def _ending(path: Path) -> tuple[Status, dict[str, Any]]:
+    content = _content(path)
+    outcome = next(iter(_objects(content)), {})
+    if is_altered(content) or not outcome.keys() & {"records", "status"}:
+        return "failed", damaged(path.name)
+    return outcome.get("status", "done"), outcome
+
+
+def write_ending(path: Path, outcome: dict[str, Any]) -> None:
+    """DONE or STOPPED, which vouches for the records beside it."""
+    vouched = {RECORDS_CHECKSUM: checksum(_content(path.with_name(RECORDS)))}
+    rest = {key: outcome[key] for key in sorted(outcome.keys() - BLANK)}
+    write_checked(path, f"{json.dumps(BLANK | rest | vouched)}\n".encode())
+
+
+def damaged(name: str) -> dict[str, Any]:
+    """The outcome of a run that has failed by the loss of this file."""
+    return {"cause": f"its {name} is damaged", "damaged": name}
 
 
 def read_records(path: Path) -> list[Record]:
@@ -106,17 +136,21 @@ def write_records(path: Path, records: Iterable[Record]) -> None:
 
 
 def json_lines(path: Path) -> Iterable[Record]:
-    for line in archives.read_bytes(path).splitlines() if archives.exists(path) else ():
+    return _objects(_content(path))
+
+
+def _content(path: Path) -> bytes:
+    return archives.read_bytes(path) if archives.exists(path) else b""
+
+
+def _objects(lines: bytes) -> Iterable[Record]:
+    for line in lines.splitlines():
         try:
             content = json.loads(line)
         except ValueError:
             continue
         if isinstance(content, dict):
             yield content
-
-
-def _first_object(path: Path) -> dict[str, Any]:
-    return next(iter(json_lines(path)), {})
 
 
 def run_lock(folder: Path) -> Lock:

@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 import pydantic
 
+from datjax.checksums import BLANK, is_altered, write_checked
 from datjax.errors import UserError
-from datjax.files import FORMAT, check_format, write_text
+from datjax.files import FORMAT, check_format
 from datjax.phrases import some
 from datjax.plugins import is_code
 from datjax.settings import Choice, Range, Value, draw_values
@@ -174,16 +175,21 @@ def slug(name: str) -> str:
 def read_spec(folder: Path) -> StudySpec:
     path = folder / FILE_NAME
     try:
-        content = json.loads(archives.read_bytes(path))
-        check_format(dict(content).get("format"), f"The study {folder}")
-        return _migrated(StudySpec.model_validate(content))
+        content = dict(json.loads(stored := archives.read_bytes(path)))
+        check_format(content.get("format"), f"The study {folder}")
+        if is_altered(stored):
+            raise ValueError("it does not match its checksum")
+        facts = {key: content[key] for key in content.keys() - BLANK}
+        return _migrated(StudySpec.model_validate(facts))
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{folder} is not a study: there is no {path}.") from None
     except UserError:
         raise
     except (ValueError, TypeError) as error:
         cause = str(error).partition("\n")[0]
-        raise UserError(f"{path} is damaged ({cause}). Restore it from a copy.") from None
+        raise UserError(
+            f"{path} is damaged ({cause}). Restore it from a copy, or use a new --out."
+        ) from None
 
 
 def _migrated(spec: StudySpec) -> StudySpec:
@@ -197,4 +203,5 @@ def _migrated(spec: StudySpec) -> StudySpec:
 
 
 def write_spec(folder: Path, spec: StudySpec) -> None:
-    write_text(folder / FILE_NAME, spec.model_dump_json() + "\n")
+    content = json.dumps(BLANK).removesuffix("}") + "," + spec.model_dump_json().removeprefix("{")
+    write_checked(folder / FILE_NAME, f"{content}\n".encode())

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from flax import serialization
 
-from datjax.files import replacing
+from datjax.checksums import BLANK, is_altered, write_checked
 
 log = logging.getLogger(__name__)
 
@@ -20,21 +20,16 @@ class Snapshot(NamedTuple):
     arrays: dict[str, Any]  # nested dictionaries and lists of arrays
     facts: dict[str, Any]  # JSON
 
-    def checksum(self) -> int:
-        total = zlib.crc32(json.dumps(self.facts, sort_keys=True).encode())
-        for leaf in jax.tree.leaves(self.arrays):
-            total = zlib.crc32(np.ravel(leaf).view(np.uint8).data, total)
-        return total
-
 
 def save(folder: Path, snapshot: Snapshot) -> None:
     """Keeps the one before as well, in case this one is damaged later."""
     numbers = _numbers(folder)
-    facts = json.dumps({"checksum": snapshot.checksum(), "facts": snapshot.facts})
-    content = serialization.msgpack_serialize({"arrays": snapshot.arrays, "facts": facts})
+    # Flax changes what it is given in place, or else makes a copy in which the keys are sorted.
+    arrays = jax.tree.map(lambda leaf: leaf, snapshot.arrays)
+    content = BLANK | {"arrays": arrays, "facts": json.dumps(snapshot.facts)}
     folder.mkdir(exist_ok=True)
-    with replacing(folder / str(max(numbers, default=0) + 1)) as temporary:
-        temporary.write_bytes(content)
+    path = folder / str(max(numbers, default=0) + 1)
+    write_checked(path, serialization.msgpack_serialize(content, in_place=True))
     for older in (folder / str(number) for number in numbers[1:]):
         shutil.rmtree(older) if older.is_dir() else older.unlink()
 
@@ -43,8 +38,7 @@ def restore(folder: Path) -> Snapshot | None:
     """The newest checkpoint that is whole."""
     for path in (folder / str(number) for number in _numbers(folder)):
         try:
-            arrays, stored = _read_format_1(path) if path.is_dir() else _read(path)
-            if (snapshot := Snapshot(arrays, stored["facts"])).checksum() == stored["checksum"]:
+            if snapshot := _read_format_1(path) if path.is_dir() else _read(path):
                 return snapshot
         except Exception:  # MessagePack, JSON, Orbax and TensorStore each fail in their own way
             pass
@@ -52,12 +46,14 @@ def restore(folder: Path) -> Snapshot | None:
     return None
 
 
-def _read(path: Path) -> tuple[Any, Any]:
-    found = serialization.msgpack_restore(path.read_bytes())
-    return found["arrays"], json.loads(found["facts"])
+def _read(path: Path) -> Snapshot | None:
+    if is_altered(content := path.read_bytes()):
+        return None
+    found = serialization.msgpack_restore(content)
+    return Snapshot(found["arrays"], json.loads(found["facts"])) if "checksum" in found else None
 
 
-def _read_format_1(path: Path) -> tuple[Any, Any]:
+def _read_format_1(path: Path) -> Snapshot | None:
     """A folder of Orbax's, which left to itself would wait for the other hosts."""
     import orbax.checkpoint as ocp
 
@@ -66,7 +62,11 @@ def _read_format_1(path: Path) -> tuple[Any, Any]:
     items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), facts=ocp.args.JsonRestore())
     with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
         found = checkpointer.restore(path.resolve(), items)
-    return found["arrays"], found["facts"]
+    snapshot = Snapshot(found["arrays"], found["facts"]["facts"])
+    total = zlib.crc32(json.dumps(snapshot.facts, sort_keys=True).encode())
+    for leaf in jax.tree.leaves(snapshot.arrays):
+        total = zlib.crc32(np.ravel(leaf).view(np.uint8).data, total)
+    return snapshot if total == found["facts"]["checksum"] else None
 
 
 def _numbers(folder: Path) -> list[int]:

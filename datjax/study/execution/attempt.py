@@ -1,6 +1,5 @@
 """One run in the hands of a worker: training it, and the files that this leaves."""
 
-import json
 import logging
 import shutil
 import time
@@ -72,7 +71,7 @@ def prune(result: Result) -> None:
 
 @phase("saving")
 def _stop(folder: Path, **outcome: Any) -> None:
-    write_text(folder / STOPPED, json.dumps(outcome) + "\n")
+    records.write_ending(folder / STOPPED, outcome)
     if outcome["status"] != "failed":
         shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
 
@@ -117,7 +116,7 @@ def _train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> Non
         }
         has_groups = training.best and job.subgroups is not None
         outcome |= facts_of_tests(builder, run, job, training.best_logits() if has_groups else {})
-        write_text(folder / DONE, json.dumps(outcome, sort_keys=True) + "\n")
+        records.write_ending(folder / DONE, outcome)
         if machine.keep != "all":
             shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
         discard_beaten(study, builder.spec, run)

@@ -12,7 +12,9 @@ import jax
 
 from datjax.errors import UserError
 from datjax.files import check_writable
+from datjax.phrases import some
 from datjax.progress import counting
+from datjax.study.damage import to_train_again
 from datjax.study.execution import deriving, launch_hosts, launch_local
 from datjax.study.execution.assignment import Assignment
 from datjax.study.execution.capacity import cpu_workers
@@ -23,8 +25,9 @@ from datjax.study.execution.precision import settle
 from datjax.study.execution.worker import Worker, unfinished
 from datjax.study.planning import merging
 from datjax.study.planning.plan import Plan
-from datjax.study.records import FINAL, read_status, run_lock
+from datjax.study.records import DONE, FINAL, MODEL, read_status, read_study, run_lock
 from datjax.study.spec import FILE_NAME, Run
+from datjax.terms import option
 from datjax.timing import summary, timed
 from datjax.training import hosts
 from datjax.training.compile_cache import keep_compilations
@@ -57,6 +60,7 @@ def run_study(plan: Plan, folder: Path, machine: Machine, began: float | None = 
         if launcher and machine.dedicated:  # this process must leave the accelerators to them
             jax.config.update("jax_platforms", "cpu")
         builder, runs = _opened(plan, folder, machine, training=not launcher)
+        _reopen(folder, runs, machine)
         missing = tuple(unfinished(folder, runs))
         launcher = launcher or _on_cores(builder, missing)
         where = launcher.where if launcher else f"on {builder.placement}"
@@ -157,6 +161,18 @@ def _opened(
         hosts.from_leader(None)
         raise
     return builder, asked.runs
+
+
+def _reopen(folder: Path, runs: Sequence[Run], machine: Machine) -> None:
+    """A run that lacks its `done` is trained again."""
+    found = to_train_again(read_study(folder), machine.keep)
+    asked = set(runs)
+    if again := {result.folder: why for result, why in found.items() if result.run in asked}:
+        files = some([f"{run / MODEL} is {why}" for run, why in again.items()])
+        log.warning("%s. Such a run is trained again (%s).", files, option("keep", machine.keep))
+    for run in again:
+        (run / DONE).unlink(missing_ok=True)
+        (run / MODEL).unlink(missing_ok=True)
 
 
 def _check_ended(folder: Path, runs: Sequence[Run]) -> None:
