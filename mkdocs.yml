@@ -10,6 +10,7 @@ nav:
       - Tutorial, a table: docs/tutorial-table.md
       - Tutorial, images: docs/tutorial-images.md
       - Formats and limits: docs/own-data.md
+      - Text, sound and signals: docs/text-and-sound.md
       - Regression: docs/regression.md
       - Splits: docs/protocols.md
       - From Python: docs/python.md

@@ -1,6 +1,6 @@
 """`datjax run`, which also finds the experiment files in this folder by name.
 
-python experiments/run.py table7 --data-dir data
+python experiments/run.py table7-9 --data-dir data
 """
 
 import sys
