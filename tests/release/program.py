@@ -83,6 +83,7 @@ def benchmark():
     data = find_source("tinted-digits").load(DataOptions(), 0)
     show("digits", [len(data.rows(0)), int(data.x.sum()), int(data.y.sum())])
     flags = "--algorithm plugin.py:Spread --model plugin.py:Pooled --steps 11 --out digits"
+    flags += " --select last"  # the release would choose step 0 here, which a new study may not
     settings = "--set spread.weight=3 batch_size=8 eval_every=10 eval_limit=64"
     show("run", command(f"run --data tinted-digits {flags} {settings}"))
     show("images", datjax.load("digits", trust=True).predict_proba(data.x[:4]))
