@@ -11,13 +11,15 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
+from datjax.checksums import BLANK
 from datjax.errors import UserError
 from datjax.files import replacing
 from datjax.study.archives import RUN_FILES, SUFFIX
-from datjax.study.records import json_lines
-from datjax.study.spec import FILE_NAME, read_spec
+from datjax.study.records import RECORDS_CHECKSUM, json_lines, read_study
+from datjax.study.spec import FILE_NAME
 
 FOLDERS = re.compile(r"^/.*/|(?<=[\s'\"(=])/\S*/")  # of a path that is a text, or is in one
+CHECKSUMS = {*BLANK, RECORDS_CHECKSUM}  # of the files as they were; the archive has its own
 
 
 def portable(value: Any) -> Any:
@@ -30,14 +32,18 @@ def portable(value: Any) -> Any:
 
 
 def pack(study: Path, archive: Path) -> None:
-    runs = sorted(run.name for run in read_spec(study).runs)
+    results = read_study(study).results
+    if any("damaged" in result.outcome for result in results):
+        raise UserError(f"{study} has damaged runs. Train them again first.")
+    runs = sorted(result.run.name for result in results)
     files = {FILE_NAME: [json.loads((study / FILE_NAME).read_bytes())]}
     for name in (f"{run}/{file}" for file in RUN_FILES for run in runs):
         if (study / name).exists():
             files[name] = json_lines(study / name)
     with replacing(archive) as temporary, tarfile.open(temporary, "w:xz") as tar:
         for name, lines in files.items():
-            content = "".join(json.dumps(portable(line)) + "\n" for line in lines).encode()
+            kept = ({key: line[key] for key in line if key not in CHECKSUMS} for line in lines)
+            content = "".join(json.dumps(portable(line)) + "\n" for line in kept).encode()
             member = tarfile.TarInfo(f"{archive.name.removesuffix(SUFFIX)}/{name}")
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))

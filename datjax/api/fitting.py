@@ -1,6 +1,7 @@
 """Training one model from Python: a study of one algorithm, with no domain held out."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from datjax.algorithms import Algorithm
@@ -21,6 +22,8 @@ def fit(
     *,
     groups: Any = None,
     task: str | None = None,
+    text: str | Sequence[str] | None = None,
+    verbatim: bool | None = None,
     draws: int = 1,
     seed: int = 0,
     metric: str = "accuracy",
@@ -40,6 +43,8 @@ def fit(
         groups: Rows that share a value, such as a patient's, stay on one side of each split.
         task: `"regression"` or `"classification"`. By default `y` holds classes, and is refused if
             it looks like a quantity.
+        text: The columns of a frame that hold free text. If `x` is a list of texts, a name for it.
+        verbatim: Keep every spelling of a category apart, as with `--verbatim`.
         draws: Draws of the settings. The first is the defaults.
         seed: Of the splits, the draws and the weights.
         metric: What chooses the model, as with `--metric`. A regression's default is `mae`.
@@ -55,6 +60,7 @@ def fit(
         "test_domain": "none",
     }
     asked |= {"draws": draws, "seed": seed, "select": select, "set": settings, "task": task}
+    asked |= {"text": text, "verbatim": verbatim}
     asked["metric"] = None if metric == "accuracy" else metric  # which leaves the task its default
     request = read_request(asked | {"devices": devices, "out": out})
     ((name, dataset),) = request.plan.spec.datasets.items()

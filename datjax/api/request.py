@@ -21,7 +21,7 @@ from datjax.study.planning.config import SHORTCUTS, Config, parse, read_config
 from datjax.study.planning.final import best_settings, check_code, final_config
 from datjax.study.planning.plan import DEFAULTS, Plan, plan_study
 from datjax.study.records import Keep
-from datjax.study.spec import slug
+from datjax.study.spec import read_spec, slug
 from datjax.terms import in_shell, option
 
 log = logging.getLogger(__name__)
@@ -78,14 +78,30 @@ def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Req
         file = Config() if said.data or in_memory is not None else read_config(DEMO)
 
     machine, hosts = _machine(given), _hosts(given)
-    plan = plan_study(file, said, machine.cache_dir, in_memory).redoing(given.get("redo", ()))
+    plan = plan_study(file, said, machine.cache_dir, in_memory)
     out, datasets = given.get("out"), "+".join(plan.spec.datasets)
     if is_default := out is True:
         out = Path("runs") / (name or (datasets if datasets.strip(".") else slug(datasets)))
     # The remark is left out where flags have changed the task that it speaks of.
     about = None if said.data or said.keys() else file.about
     folder = user_path(out) if out else None
+    if folder and said.reading is None and _had_other_domains(folder, plan):
+        first = said.model_copy(update={"reading": 1})
+        plan = plan_study(file, first, machine.cache_dir, in_memory)
+    plan = plan.redoing(given.get("redo", ()))
     return Request(plan, machine, hosts, folder, is_default, in_memory, about, studied, began)
+
+
+def _had_other_domains(folder: Path, plan: Plan) -> bool:
+    """Whether the study there began with rules of reading by which its domains differ."""
+    try:
+        old = read_spec(folder).datasets
+    except (UserError, OSError):  # there is none, or opening it will say what is wrong
+        return False
+    return any(
+        name in old and old[name].options.get("reading") == 1 and old[name].domains != now.domains
+        for name, now in plan.spec.datasets.items()
+    )
 
 
 def _is_named(data: Any) -> bool:

@@ -19,7 +19,7 @@ from datjax.inference.trained import Trained
 from datjax.metrics import METRICS
 from datjax.phrases import counted, some
 from datjax.progress import counting
-from datjax.terms import option, spoken
+from datjax.terms import in_python, spoken
 from datjax.training.flatten import to_arrays
 from datjax.training.step import Weights
 
@@ -72,7 +72,7 @@ def checked(model: SavedModel, request: Request) -> Request:
     if method == "centre" and not centred:
         raise UserError(
             "centre needs a model that was trained on centred domains, and this one was not. "
-            f"Train it with {option('adapt', 'centre')}."
+            f"Train it with {'centre=True' if in_python() else '--adapt centre'}."
             + " Or adapt it by infomax."
             * bool(model.spec.classes)
         )

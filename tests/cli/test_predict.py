@@ -174,7 +174,8 @@ def test_an_absent_model_is_explained(datjax, study, table, tmp_path):
 def test_a_damaged_or_newer_model_is_refused(datjax, study, table, tmp_path):
     file, copy = chosen(study).result.folder / "model.safetensors", tmp_path / "copy"
     with safetensors.safe_open(file, "numpy") as opened:
-        header = opened.metadata()
+        card = json.loads(opened.metadata()["datjax"])
+    header = {"datjax": json.dumps({key: card[key] for key in card if key != "checksum"})}
     arrays, newer = safetensors.numpy.load_file(file), {"datjax": json.dumps({"format": 99})}
 
     def without(name):

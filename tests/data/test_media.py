@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from datjax.api.request import read_request
 from datjax.data.domains import IMAGENET
 from datjax.data.options import DataOptions
 from datjax.data.preprocessing import ImagePreprocessing
 from datjax.data.sources import find_source
+from datjax.study.spec import write_spec
 
 CAFE = "café"
 
@@ -43,6 +45,13 @@ def test_names_that_are_one_value_in_a_table_are_one_in_a_tree(tree):
 def test_the_first_rules_of_reading_keep_their_classes_and_files(tree):
     data = loaded(tree, reading=1)
     assert (len(data.domains), len(data.classes), len(data.y)) == (4, 4, 6)
+
+
+def test_an_old_study_of_a_tree_is_planned_with_its_own_domains(tree, tmp_path_factory):
+    asked = {"data": tree, "out": tmp_path_factory.mktemp("study")}
+    write_spec(asked["out"], read_request(asked | {"reading": 1}).plan.spec)
+    (dataset,) = read_request(asked).plan.spec.datasets.values()
+    assert dataset.domains == ("a", "b", "c", "c ")
 
 
 def test_all_that_pillow_reads_is_predicted_and_the_rest_is_counted(tmp_path):

@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 
 import datjax as package
 from datjax.data.splits import _shuffled
+from datjax.study.records import write_ending
 from tests.studies import cells, records, start, statuses
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These inputs lie further")]
@@ -203,7 +204,7 @@ def test_trained_runs_are_reused_and_adapted_rows_follow_them(study, table, tmp_
 
     # As if an earlier search had chosen another draw
     outcome = json.loads((adapted / "done").read_text())
-    (adapted / "done").write_text(json.dumps(outcome | {"source": ["another", 0]}))
+    write_ending(adapted / "done", outcome | {"source": ["another", 0]})
     package.run(table, **asked, out=folder)
     assert json.loads((adapted / "done").read_text())["source"] == outcome["source"]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from datjax.study.planning.final import best_settings
-from datjax.study.records import read_study, write_records
+from datjax.study.records import read_study, write_ending, write_records
 from tests.shipping import COLUMNS, SMALL, patients, train
 
 NONE = ("--test-domain", "none")
@@ -29,6 +29,7 @@ def study(trained, tmp_path):
         score = scores.get((result.run.method, result.run.draw), (0.6, 0.6))[env - 1]
         records = [record | {f"env{env}_in_acc": score} for record in result.records]
         write_records(result.folder / "results.jsonl", records)
+        write_ending(result.folder / "done", result.outcome)
     return folder
 
 

@@ -3,7 +3,6 @@
 Each leaves one record, so the rest of a study treats it as any other run.
 """
 
-import json
 import shutil
 import time
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datjax.algorithms import record_name
-from datjax.files import write_text
 from datjax.inference import adapting
 from datjax.inference.saved import SavedModel, read_model, write_model
 from datjax.plugins import Object
@@ -63,7 +61,7 @@ def derive(study: Path, builder: JobBuilder, run: Run) -> None:
         if model:
             write_model(folder / MODEL, model)
         outcome |= {"records": 1, "seconds": round(time.monotonic() - began, 2)}
-        write_text(folder / DONE, json.dumps(outcome, sort_keys=True) + "\n")
+        records.write_ending(folder / DONE, outcome)
 
 
 def adapted_scores(
