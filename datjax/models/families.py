@@ -120,8 +120,10 @@ def _timm_convnext(config: Config) -> ConvNeXtShape:
 def _timm_vit(config: Config) -> ViTShape:
     [(size, patch, side)] = TIMM["timm vit"].findall(config["architecture"])
     width, depth = TIMM_VITS[size]
-    said = {"width": width, "depth": depth, "heads": width // 64, "hidden": 4 * width}
-    return ViTShape(**said, eps=1e-6, patch=patch, side=side)
+    heads, hidden = width // 64, 4 * width
+    return ViTShape(
+        width=width, depth=depth, heads=heads, hidden=hidden, eps=1e-6, patch=patch, side=side
+    )
 
 
 _MLP = {r"intermediate\.dense": "mlp.fc1", r"(\d)\.output\.dense": r"\1.mlp.fc2"}
@@ -258,7 +260,7 @@ def _pixels(source: str, config: Config) -> dict[str, Any]:
 
 def _for_sentences(source: str, shape: TextShape) -> TextShape:
     """With what sentence-transformers adds to a model's files, if they are there."""
-    said = {}
+    said: dict[str, Any] = {}
     with contextlib.suppress(hub.Absent):
         pooling = hub.read_json(source, "1_Pooling/config.json")
         first = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"

@@ -70,7 +70,7 @@ def own_settings(found: Any) -> dict[str, Setting]:
 
     def setting(name: str, value: Any) -> Setting:
         kind = float if type(value) is int and notes[name] in (float, "float") else type(value)
-        declared = about.get(name, {})
+        declared: Mapping[str, Any] = about.get(name, {})
         limits = declared.get("limits", (-math.inf, math.inf))
         return Setting(name, kind, kind(value), declared.get("search"), limits, static=True)
 

@@ -99,7 +99,7 @@ def _read(path: Path, renamed: Mapping[str, str]) -> dict[str, np.ndarray]:
             f"Cannot read {path}: it is damaged or is no safetensors file ({error}). "
             "Download or convert it again."
         ) from error
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for key, tensor in _featurizer_of(tensors).items():
         for pattern, replacement in renamed.items():
             key = re.sub(pattern, replacement, key)
