@@ -13,6 +13,11 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the remedy; the command line exits with 2."""
 
 
+def first_line(error: object) -> str:
+    """Of another library's error, as the cause in a message."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def plain(name: str) -> str:
     """`name` without case, spaces, `_` and `-`. A leading `-` is a sign, as in `-90%`."""
     return re.sub(r"(?<!^)-|[_\s]", "", name.strip().casefold())

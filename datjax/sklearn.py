@@ -73,6 +73,8 @@ class _DomainEstimator(BaseEstimator):
 
     def _inputs(self, x: Any, reset: bool) -> Any:
         """A frame stays one, with its names and its text. With neither, it is an array."""
+        if vars(self).get("text") and np.ndim(x) == 1:
+            x = np.asarray(x, object)[:, None]
         if (frame := as_frame(x)) is not None and not _is_bare(frame):
             return validate_data(self, frame, reset=reset, skip_check_array=True)
         return validate_data(

@@ -78,30 +78,32 @@ def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Req
         file = Config() if said.data or in_memory is not None else read_config(DEMO)
 
     machine, hosts = _machine(given), _hosts(given)
-    plan = plan_study(file, said, machine.cache_dir, in_memory)
-    out, datasets = given.get("out"), "+".join(plan.spec.datasets)
+
+    def planned(reading: int | None) -> Plan:
+        asked = said.model_copy(update={"reading": said.reading or reading})
+        return plan_study(file, asked, machine.cache_dir, in_memory)
+
+    out = given.get("out")
+    plan = planned(_reading_of(user_path(out)) if out and out is not True else None)
+    datasets = "+".join(plan.spec.datasets)
     if is_default := out is True:
         out = Path("runs") / (name or (datasets if datasets.strip(".") else slug(datasets)))
     # The remark is left out where flags have changed the task that it speaks of.
     about = None if said.data or said.keys() else file.about
     folder = user_path(out) if out else None
-    if folder and said.reading is None and _had_other_domains(folder, plan):
-        first = said.model_copy(update={"reading": 1})
-        plan = plan_study(file, first, machine.cache_dir, in_memory)
+    if folder and is_default and (reading := _reading_of(folder)):  # only a plan could name it
+        plan = planned(reading)
     plan = plan.redoing(given.get("redo", ()))
     return Request(plan, machine, hosts, folder, is_default, in_memory, about, studied, began)
 
 
-def _had_other_domains(folder: Path, plan: Plan) -> bool:
-    """Whether the study there began with rules of reading by which its domains differ."""
+def _reading_of(folder: Path) -> int | None:
+    """The rules of reading that the study there began with, if they are not today's."""
     try:
-        old = read_spec(folder).datasets
+        datasets = read_spec(folder).datasets.values()
     except (UserError, OSError):  # there is none, or opening it will say what is wrong
-        return False
-    return any(
-        name in old and old[name].options.get("reading") == 1 and old[name].domains != now.domains
-        for name, now in plan.spec.datasets.items()
-    )
+        return None
+    return next((one.options["reading"] for one in datasets if "reading" in one.options), None)
 
 
 def _is_named(data: Any) -> bool:

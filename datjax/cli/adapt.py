@@ -26,6 +26,7 @@ Force = Annotated[
 ]
 
 
+@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES)
 def adapt(
     context: typer.Context,
     location: choosing.Location,
@@ -42,20 +43,8 @@ def adapt(
     shares: Shares = None,
     force: Force = False,
     trust: choosing.Trust = False,
-    algorithm: choosing.Algorithm = None,
-    test_domain: choosing.TestDomain = None,
-    train_domain: choosing.TrainDomain = None,
-    trial: choosing.Trial = None,
-    data: choosing.Data = None,
     path_column: flags.PathColumn = None,
     path_template: flags.PathTemplate = None,
-    encoding: flags.Encoding = None,
-    separator: flags.Separator = None,
-    decimal: flags.DecimalMark = None,
-    skip_rows: flags.SkipRows = None,
-    sheet: flags.Sheet = None,
-    skip_corrupt: flags.SkipCorrupt = None,
-    cache_dir: flags.CacheDir = None,
 ) -> None:
     """Fit a trained model to unlabelled data of a new domain."""
     from datjax.api.model import Model

@@ -11,6 +11,7 @@ from datjax.cli import choosing, flags
 log = logging.getLogger(__name__)
 
 
+@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES)
 def calibrate(
     context: typer.Context,
     location: choosing.Location,
@@ -23,23 +24,11 @@ def calibrate(
     ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The new model: FILE.safetensors.")],
     trust: choosing.Trust = False,
-    algorithm: choosing.Algorithm = None,
-    test_domain: choosing.TestDomain = None,
-    train_domain: choosing.TrainDomain = None,
-    trial: choosing.Trial = None,
-    data: choosing.Data = None,
     label: flags.Label = None,
     domain: flags.Domain = None,
     negative: flags.Negative = None,
     path_column: flags.PathColumn = None,
     path_template: flags.PathTemplate = None,
-    encoding: flags.Encoding = None,
-    separator: flags.Separator = None,
-    decimal: flags.DecimalMark = None,
-    skip_rows: flags.SkipRows = None,
-    sheet: flags.Sheet = None,
-    skip_corrupt: flags.SkipCorrupt = None,
-    cache_dir: flags.CacheDir = None,
 ) -> None:
     """Fit a temperature on held-out domains, so that probabilities hold on a new one."""
     from datjax.api.model import Model

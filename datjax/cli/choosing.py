@@ -29,6 +29,13 @@ TrainDomain = Annotated[str | None, _choice("The one domain that it trained on."
 Trial = Annotated[int | None, _choice("The trial.", "N")]
 Data = Annotated[str | None, _choice("The data set.", "NAME")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run any Python code that the model holds.")]
+CHOICE = {
+    "algorithm": Algorithm,
+    "test_domain": TestDomain,
+    "train_domain": TrainDomain,
+    "trial": Trial,
+    "data": Data,
+}
 
 
 def find(

@@ -43,6 +43,7 @@ def download(
 
 
 @app.command(cls=Command)
+@flags.taking(flags.COLUMNS, flags.SAVING, flags.FILES)
 def check(
     context: typer.Context,
     data: Annotated[str, typer.Argument(help="A benchmark, or a folder, manifest or table.")],
@@ -51,28 +52,6 @@ def check(
     format: Annotated[
         Format, typer.Option(case_sensitive=False, help="How to print the results.")
     ] = Format.TABLE,
-    task: flags.Task = None,
-    label: flags.Label = None,
-    domain: flags.Domain = None,
-    ignore: flags.Ignore = None,
-    group: flags.Group = None,
-    categorical: flags.Categorical = None,
-    text: flags.FreeText = None,
-    negative: flags.Negative = None,
-    verbatim: flags.Verbatim = None,
-    path_column: flags.PathColumn = None,
-    path_template: flags.PathTemplate = None,
-    period: flags.Period = None,
-    split: flags.Split = None,
-    split_roles: flags.SplitRoles = None,
-    subgroup: flags.Subgroup = None,
-    encoding: flags.Encoding = None,
-    separator: flags.Separator = None,
-    decimal: flags.DecimalMark = None,
-    skip_rows: flags.SkipRows = None,
-    sheet: flags.Sheet = None,
-    skip_corrupt: flags.SkipCorrupt = None,
-    cache_dir: flags.CacheDir = None,
 ) -> None:
     """Read all of the data, count it by domain and class, and find duplicates across domains."""
     from datjax.data.check import take_inventory

@@ -9,6 +9,7 @@ from datjax.cli import choosing, flags
 from datjax.errors import UserError, choose
 
 
+@flags.taking(flags.FILES)
 def explain(
     context: typer.Context,
     location: choosing.Location,
@@ -33,8 +34,6 @@ def explain(
     trial: choosing.Trial = None,
     data: choosing.Data = None,
     path_column: flags.PathColumn = None,
-    skip_corrupt: flags.SkipCorrupt = None,
-    cache_dir: flags.CacheDir = None,
 ) -> None:
     """Draw Grad-CAM maps of several algorithms side by side, or their perturbations."""
     from datjax.reporting.explanations import explanation

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from datjax.cli import choosing
+from datjax.cli import choosing, flags
 from datjax.errors import UserError, optional
 
 if TYPE_CHECKING:
     from datjax.inference.saved import SavedModel
 
 
+@flags.taking(choosing.CHOICE)
 def export(
     context: typer.Context,
     location: choosing.Location,
@@ -25,11 +26,6 @@ def export(
         ),
     ],
     trust: choosing.Trust = False,
-    algorithm: choosing.Algorithm = None,
-    test_domain: choosing.TestDomain = None,
-    train_domain: choosing.TrainDomain = None,
-    trial: choosing.Trial = None,
-    data: choosing.Data = None,
 ) -> None:
     """Write a model, with its preprocessing, as ONNX or as a jax.export artefact."""
     from datjax.reporting.outputs import output_file, write_file

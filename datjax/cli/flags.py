@@ -4,7 +4,8 @@ import dataclasses
 import enum
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from inspect import Parameter, get_annotations, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -60,6 +61,53 @@ SkipCorrupt = Annotated[
 CacheDir = Annotated[
     Path | None, flag("This machine", "For decoded images, features and compiled steps.", "DIR")
 ]
+
+COLUMNS = {
+    "task": Task,
+    "label": Label,
+    "domain": Domain,
+    "ignore": Ignore,
+    "group": Group,
+    "categorical": Categorical,
+    "text": FreeText,
+    "negative": Negative,
+    "verbatim": Verbatim,
+    "path_column": PathColumn,
+    "path_template": PathTemplate,
+    "period": Period,
+    "split": Split,
+    "split_roles": SplitRoles,
+    "subgroup": Subgroup,
+}
+SAVING = {
+    "encoding": Encoding,
+    "separator": Separator,
+    "decimal": DecimalMark,
+    "skip_rows": SkipRows,
+    "sheet": Sheet,
+}
+FILES = {"skip_corrupt": SkipCorrupt, "cache_dir": CacheDir}
+
+
+def taking(*groups: Mapping[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command these flags too. It finds their values in `context.params`."""
+    shared = {name: kind for group in groups for name, kind in group.items()}
+
+    def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def called(**said: Any) -> None:
+            command(**{name: value for name, value in said.items() if name not in shared})
+
+        more = [
+            Parameter(n, Parameter.KEYWORD_ONLY, default=None, annotation=k)
+            for n, k in shared.items()
+        ]
+        own = signature(command)
+        called.__signature__ = own.replace(parameters=[*own.parameters.values(), *more])  # type: ignore[attr-defined]
+        called.__annotations__ = get_annotations(command) | shared
+        return called
+
+    return with_flags
 
 
 def listed(texts: Iterable[str]) -> tuple[str, ...]:

@@ -40,6 +40,7 @@ LINEARIZED = """\
 HEADINGS = ("Network", "Logits", "Prop 1 IRM", "Prop 1 DAT", "Remark 1")
 
 
+@flags.taking(choosing.CHOICE, flags.SAVING)
 def identities(
     context: typer.Context,
     inputs: Annotated[
@@ -65,17 +66,7 @@ def identities(
         int, typer.Option(min=0, help="Seed of the random networks, or of the choice of examples.")
     ] = 0,
     trust: choosing.Trust = False,
-    algorithm: choosing.Algorithm = None,
-    test_domain: choosing.TestDomain = None,
-    train_domain: choosing.TrainDomain = None,
-    trial: choosing.Trial = None,
-    data: choosing.Data = None,
     path_column: flags.PathColumn = None,
-    encoding: flags.Encoding = None,
-    separator: flags.Separator = None,
-    decimal: flags.DecimalMark = None,
-    skip_rows: flags.SkipRows = None,
-    sheet: flags.Sheet = None,
     skip_corrupt: flags.SkipCorrupt = None,
     cache_dir: flags.CacheDir = None,
 ) -> None:

@@ -20,6 +20,7 @@ class Format(enum.StrEnum):
     JSON = "json"
 
 
+@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES)
 def predict(
     context: typer.Context,
     location: choosing.Location,
@@ -45,20 +46,8 @@ def predict(
     shares: Shares = None,
     force: Force = False,
     trust: choosing.Trust = False,
-    algorithm: choosing.Algorithm = None,
-    test_domain: choosing.TestDomain = None,
-    train_domain: choosing.TrainDomain = None,
-    trial: choosing.Trial = None,
-    data: choosing.Data = None,
     path_column: flags.PathColumn = None,
     path_template: flags.PathTemplate = None,
-    encoding: flags.Encoding = None,
-    separator: flags.Separator = None,
-    decimal: flags.DecimalMark = None,
-    skip_rows: flags.SkipRows = None,
-    sheet: flags.Sheet = None,
-    skip_corrupt: flags.SkipCorrupt = None,
-    cache_dir: flags.CacheDir = None,
 ) -> None:
     """Label new data with a trained model."""
     from datjax.data.identifiers import read_identifiers

@@ -20,6 +20,7 @@ _machine = functools.partial(flags.flag, "This machine")
 _cluster = functools.partial(flags.flag, "Several machines")
 
 
+@flags.taking(flags.COLUMNS, flags.SAVING, flags.FILES)
 def run(
     context: typer.Context,
     words: Annotated[
@@ -89,28 +90,6 @@ def run(
     set_: Annotated[
         Texts, _model("Any setting: lr=1e-4, or dat.eps=1 for one algorithm.", "KEY=VALUE", "--set")
     ] = None,
-    task: flags.Task = None,
-    label: flags.Label = None,
-    domain: flags.Domain = None,
-    ignore: flags.Ignore = None,
-    group: flags.Group = None,
-    categorical: flags.Categorical = None,
-    text: flags.FreeText = None,
-    negative: flags.Negative = None,
-    verbatim: flags.Verbatim = None,
-    path_column: flags.PathColumn = None,
-    path_template: flags.PathTemplate = None,
-    period: flags.Period = None,
-    split: flags.Split = None,
-    split_roles: flags.SplitRoles = None,
-    subgroup: flags.Subgroup = None,
-    encoding: flags.Encoding = None,
-    separator: flags.Separator = None,
-    decimal: flags.DecimalMark = None,
-    skip_rows: flags.SkipRows = None,
-    sheet: flags.Sheet = None,
-    skip_corrupt: flags.SkipCorrupt = None,
-    cache_dir: flags.CacheDir = None,
     keep: Annotated[
         str, _machine("Which models to keep. Default: best.", "best|all|none")
     ] = "best",

@@ -14,6 +14,7 @@ from datjax.errors import UserError, choose
 log = logging.getLogger(__name__)
 
 
+@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES)
 def score(
     context: typer.Context,
     location: choosing.Location,
@@ -28,11 +29,6 @@ def score(
         typer.Option(metavar="FILE", help="Draw the mistakes: .png, .pdf or .svg."),
     ] = None,
     trust: choosing.Trust = False,
-    algorithm: choosing.Algorithm = None,
-    test_domain: choosing.TestDomain = None,
-    train_domain: choosing.TrainDomain = None,
-    trial: choosing.Trial = None,
-    data: choosing.Data = None,
     label: flags.Label = None,
     domain: flags.Domain = None,
     negative: flags.Negative = None,
@@ -40,13 +36,6 @@ def score(
     path_template: flags.PathTemplate = None,
     period: flags.Period = None,
     subgroup: flags.Subgroup = None,
-    encoding: flags.Encoding = None,
-    separator: flags.Separator = None,
-    decimal: flags.DecimalMark = None,
-    skip_rows: flags.SkipRows = None,
-    sheet: flags.Sheet = None,
-    skip_corrupt: flags.SkipCorrupt = None,
-    cache_dir: flags.CacheDir = None,
 ) -> None:
     """Score a trained model on labelled data, by domain, class and confidence."""
     from datjax.files import user_path

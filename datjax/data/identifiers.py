@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from datjax.data.images import manifests
 from datjax.data.inputs import Paths, existing
+from datjax.data.listings import manifests
 from datjax.data.options import DataOptions
 from datjax.data.tabular import sheets
 from datjax.data.tabular.cells import text

@@ -1,7 +1,6 @@
 """What a trained model is asked about, from files or from memory, as rows."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from datjax.files import user_path
 
 Paths = Sequence[str | Path]
 Warn = Callable[[str], object]
+Encode = Callable[[sheets.Sheet, DataOptions, Warn], np.ndarray]
 
 
 class Inputs(NamedTuple):
@@ -25,14 +25,15 @@ class Inputs(NamedTuple):
 
 
 def read_tables(
-    paths: Paths, columns: Sequence[Column], options: DataOptions, warn: Warn
+    paths: Paths, header: Sequence[str], encode: Encode, options: DataOptions, warn: Warn
 ) -> Inputs:
     names, parts = list[str](), []
     for path in existing(paths):
-        wanted, vet = [column.name for column in columns], partial(encoding.needed, columns=columns)
-        sheet = sheets.read_sheet(path, options, wanted, vet)
+        sheet = sheets.read_sheet(
+            path, options, header, lambda top: top.require(header, "that the model needs")
+        )
         with within_memory(path):
-            parts.append(encoding.encode(sheet, columns, options, warn))
+            parts.append(encode(sheet, options, warn))
         names += [f"{path}:{row}" for row in sheet.rows]
         for note in sheet.notes:
             warn(note)

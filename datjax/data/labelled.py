@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datjax.data import arrays
-from datjax.data.images import folders, manifests
-from datjax.data.images.media import MEDIA, SOUNDS, Medium
 from datjax.data.inputs import Warn, existing
+from datjax.data.listings import folders, manifests
+from datjax.data.listings.media import MEDIA, SOUNDS, Medium
 from datjax.data.options import DEFAULTS, DataOptions, spellings
 from datjax.data.preprocessing import Preprocessing, TextPreprocessing
 from datjax.data.preprocessing.tables import TablePreprocessing
@@ -38,7 +38,6 @@ ROLES = (
     "period",
     "subgroup",
     "verbatim",
-    "reading",
 )  # the options that a model remembers
 OF_TABLES = TablePreprocessing, TextPreprocessing
 WHOLE = "all"  # the one domain of data that name none
@@ -97,10 +96,8 @@ class Reader(NamedTuple):
             raise UserError(f"--negative needs a model of two classes, not {len(self.classes)}.")
         if options.subgroup and self.targets:
             raise UserError("--subgroup is about classes, so it does not apply to a regression.")
-        as_trained = {
-            name: self.roles[name] for name in ("verbatim", "reading") if name in self.roles
-        }
-        options = replace(options, **as_trained)
+        reading = getattr(self.form, "reading", options.reading)
+        options = replace(options, reading=reading, verbatim=self.roles.get("verbatim", False))
         reader = self._replace(roles=self.roles | roles_in(vars(options)))
         medium = MEDIA.get(self.form.kind)
         is_table = sheets.is_table(path) and not path.is_dir()

@@ -11,8 +11,8 @@ import numpy as np
 
 from datjax.data import arrays
 from datjax.data.domains import DomainData
-from datjax.data.images import manifests
-from datjax.data.images.folders import LAYOUT, Listing, coded_names, list_folder
+from datjax.data.listings import manifests
+from datjax.data.listings.folders import LAYOUT, Listing, coded_names, list_folder
 from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.tabular import sheets
 from datjax.data.tabular.encoding import load_table

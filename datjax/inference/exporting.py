@@ -17,7 +17,7 @@ from datjax.data.preprocessing.images import ImagePreprocessing
 from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
 from datjax.data.preprocessing.text import TextPreprocessing
 from datjax.data.text.tokens import PADDING
-from datjax.errors import UserError
+from datjax.errors import UserError, first_line
 from datjax.inference.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -58,10 +58,9 @@ def serialized(model: SavedModel) -> bytes:
     try:
         return bytes(jax.export.export(jax.jit(predictions), platforms=PLATFORMS)(raw).serialize())
     except Exception as error:  # a user's own code can fail in any way
-        cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"The model cannot be exported for any batch size ({cause}). In your own code, write "
-            "x.shape[0] for len(x), and do not branch on it."
+            f"The model cannot be exported for any batch size ({first_line(error)}). In your own "
+            "code, write x.shape[0] for len(x), and do not branch on it."
         ) from error
 
 

@@ -21,14 +21,15 @@ from datjax import __version__
 from datjax.adaptation import Adaptation
 from datjax.algorithms.record import Algorithm, predict_logits
 from datjax.checksums import BLANK, is_altered, write_checked
-from datjax.errors import UserError
+from datjax.errors import UserError, first_line
 from datjax.files import FORMAT, check_format
 from datjax.inference.measures import Summary
 from datjax.inference.trained import Trained
 from datjax.phrases import some
 from datjax.plugins import Code, Object, Plugin
 from datjax.training.flatten import Arrays, from_arrays
-from datjax.training.model_spec import ModelSpec, find_algorithm, find_featurizer, variable_shapes
+from datjax.training.model_spec import ModelSpec, find_algorithm
+from datjax.training.networks import find_featurizer, variable_shapes
 from datjax.training.settings import FIRST_SETTINGS
 from datjax.training.step import Weights
 
@@ -182,8 +183,9 @@ def read_model(path: Path, trust: bool = False, objects: Sequence[Object] = ()) 
     except UserError:
         raise
     except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"{path} is damaged, or is no model of datjax ({cause}).") from None
+        raise UserError(
+            f"{path} is damaged, or is no model of datjax ({first_line(error)})."
+        ) from None
     return model
 
 

@@ -1,9 +1,10 @@
 """The families of pretrained networks: how transformers and timm describe and name each."""
 
-import contextlib
 import functools
+import logging
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pydantic
@@ -12,6 +13,7 @@ from datjax.errors import UserError
 from datjax.models import hub
 from datjax.models.shapes import Backbone, ConvNeXtShape, TextShape, ViTShape
 
+log = logging.getLogger(__name__)
 Config = Mapping[str, Any]
 WAY_ROUND = "Compute its features elsewhere, and pass them as arrays: an .npz of x, y and domains."
 
@@ -222,10 +224,18 @@ FAMILIES = {
 }
 
 
-@functools.lru_cache(maxsize=16)
 def read_backbone(name: str) -> Backbone:
     """`name` is from `hub_name`. The weights are not read yet."""
     source = name.removeprefix(hub.PREFIX)
+    return (_described if Path(source).is_absolute() else _on_hub)(source)  # a folder may change
+
+
+@functools.cache
+def _on_hub(source: str) -> Backbone:
+    return _described(source)
+
+
+def _described(source: str) -> Backbone:
     config = hub.read_json(source, hub.CONFIG)
     kind = str(config.get("architecture") or config.get("model_type"))
     family = next((name for name, names in TIMM.items() if names.fullmatch(kind)), kind)
@@ -261,11 +271,15 @@ def _pixels(source: str, config: Config) -> dict[str, Any]:
 def _for_sentences(source: str, shape: TextShape) -> TextShape:
     """With what sentence-transformers adds to a model's files, if they are there."""
     said: dict[str, Any] = {}
-    with contextlib.suppress(hub.Absent):
+    try:
         pooling = hub.read_json(source, "1_Pooling/config.json")
-        first = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"
-        said["pooling"] = "cls" if first else "mean"
-        said["most_tokens"] = hub.read_json(source, "sentence_bert_config.json").get(
-            "max_seq_length"
-        )
-    return shape.model_copy(update=said)
+        modes = [key.split("_")[2] for key in pooling if "pooling_mode_" in key and pooling[key]]
+        said["pooling"] = pooling.get("pooling_mode") or " and ".join(modes)
+        lengths = hub.read_json(source, "sentence_bert_config.json")
+        said["most_tokens"] = lengths.get("max_seq_length")
+    except hub.Absent as error:
+        if not (error.is_sure or said):
+            log.warning(
+                "The hub cannot be asked how %s pools its tokens: taking their mean.", source
+            )
+    return TextShape(**shape.model_dump() | said)

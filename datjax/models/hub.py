@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from datjax.errors import UserError
+from datjax.errors import UserError, first_line
 from datjax.files import user_path
 
 PREFIX = "hf:"
@@ -15,6 +15,8 @@ REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 class Absent(UserError):
     """The model has no such file, or it cannot be fetched."""
+
+    is_sure = True  # and not only for want of a connection
 
 
 def hub_name(model: str) -> str | None:
@@ -48,12 +50,13 @@ def find_file(source: str, name: str) -> Path:
         hub.get_hf_file_metadata(hub.hf_hub_url(source, name))
         return Path(hub.hf_hub_download(source, name))
     except Exception as error:  # the hub's errors and its HTTP client's share no narrower base
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise Absent(
+        absent = Absent(
             f"{source} is no local file, and its {name} could not be fetched from the Hugging "
-            f"Face hub ({cause}). Check the name and the connection, or download the model "
-            "elsewhere and pass it as --weights FILE or --model FOLDER."
-        ) from error
+            f"Face hub ({first_line(error)}). Check the name and the connection, or download "
+            "the model elsewhere and pass it as --weights FILE or --model FOLDER."
+        )
+        absent.is_sure = getattr(getattr(error, "response", None), "status_code", 0) in (403, 404)
+        raise absent from error
 
 
 def read_json(source: str, name: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from datjax.errors import UserError
+from datjax.errors import UserError, first_line
 from datjax.files import user_path, write_text
 from datjax.plugins import importing
 from datjax.plugins.installed import is_library_path
@@ -163,5 +163,4 @@ def failure(code: Code, error: Exception) -> str:
     for frame in (frame for frame in frames if not is_library_path(frame.filename)):
         within = "" if frame.filename == code.title else f", in {Path(frame.filename).name}"
         where = f"{within}, line {frame.lineno},"
-    cause = str(error).strip().partition("\n")[0]
-    return f"{code.title}{where} fails with {type(error).__name__}: {cause}"
+    return f"{code.title}{where} fails with {type(error).__name__}: {first_line(error)}"

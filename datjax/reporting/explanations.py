@@ -149,7 +149,9 @@ def _bars(panel: Axes, model: SavedModel, domain: int) -> str:
     """The inputs that δ moves most, over all domains."""
     form, deltas = model.spec.preprocessing, model.arrays["deltas"]
     deltas = deltas.reshape(len(deltas), -1)
-    noun = {"text": "feature", "audio": "band"}.get(form.kind, "input")
+    noun = (
+        "channel" if model.spec.model == "conv1d" else "feature" if form.kind == "text" else "input"
+    )
     names = [f"{noun} {i}" for i in range(form.numeric or deltas.shape[1])]
     if model.spec.feature_scaling and form.kind != "text":
         names = [f"feature {i}" for i in range(deltas.shape[1])]
@@ -161,7 +163,7 @@ def _bars(panel: Axes, model: SavedModel, domain: int) -> str:
     panel.set_yticks(range(len(shown)), [printable(names[i])[:24] for i in shown])
     panel.tick_params(labelleft=domain == 0, labelsize=8)
     panel.set_xlim(-limit, limit)
-    return "in standard deviations"
+    return "as given" if model.spec.settings.get("scale") == "none" else "in standard deviations"
 
 
 def _show(panel: Axes, image: np.ndarray, blank: float = 0.0) -> None:

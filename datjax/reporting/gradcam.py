@@ -13,7 +13,7 @@ from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
 from datjax.models.layers import GlobalPool
 from datjax.models.transformer import Attention
-from datjax.training.model_spec import find_featurizer
+from datjax.training.networks import find_featurizer
 
 
 class Explanation(NamedTuple):

@@ -35,11 +35,6 @@ class Wanted(NamedTuple):
     trial: int | str | None = None
 
 
-def find_model(path: Path, wanted: Wanted) -> Path:
-    (file,) = find_models(path, wanted)
-    return file
-
-
 def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]:
     """One file, or with `several` one for each algorithm that is named, or else for all."""
     path = user_path(path)

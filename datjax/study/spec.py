@@ -11,7 +11,7 @@ from typing import Any, Literal
 import pydantic
 
 from datjax.checksums import BLANK, is_altered, write_checked
-from datjax.errors import UserError
+from datjax.errors import UserError, first_line
 from datjax.files import FORMAT, check_format
 from datjax.phrases import some
 from datjax.plugins import is_code
@@ -186,9 +186,8 @@ def read_spec(folder: Path) -> StudySpec:
     except UserError:
         raise
     except (ValueError, TypeError) as error:
-        cause = str(error).partition("\n")[0]
         raise UserError(
-            f"{path} is damaged ({cause}). Restore it from a copy, or use a new --out."
+            f"{path} is damaged ({first_line(error)}). Restore it from a copy, or use a new --out."
         ) from None
 
 

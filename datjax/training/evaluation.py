@@ -93,7 +93,8 @@ class Evaluator:
 
 def _requests(program: Program, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Each call's entries of `parts`, as `[batch, example]`. Padding repeats the first ones."""
-    shape, placement, count = program.task.input_shape, program.placement, sum(map(len, parts))
+    shape = program.work_shape or program.task.input_shape
+    placement, count = program.placement, sum(map(len, parts))
     most = NUMBERS_PER_CALL[placement.accelerated] // math.prod(shape)
 
     def calls(batches: np.ndarray) -> list[np.ndarray]:

@@ -33,6 +33,7 @@ class Program:
     learning: bool = True  # if not, a step changes only the batch-norm statistics
     # "highest" in float32, which a TPU would else multiply in bfloat16 and a recent GPU in TF32
     products: str | None = None
+    work_shape: tuple[int, ...] | None = None  # what a row costs, where its shape does not say
 
 
 class Weights(NamedTuple):

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from datjax.data.identifiers import read_identifiers
-from datjax.data.images.inputs import ImageForm, read_images
 from datjax.data.options import DataOptions
+from datjax.data.preprocessing.image_inputs import ImageForm, read_images
 from datjax.errors import UserError
 from tests.layouts import write_image
 

@@ -83,6 +83,11 @@ def test_a_file_that_cannot_be_used_is_named(make, fault, tmp_path):
     assert found.kept.tolist() == [1] and "bad.wav" in found.notes[0]
 
 
+def test_samples_with_the_channels_first_are_refused():
+    with pytest.raises(ValueError, match=r"not \[time, channel\]"):
+        decoding.features_of(np.stack([tone(500)] * 2), 16_000, 16_000)
+
+
 def test_too_many_hours_are_refused_from_the_headers(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_read", None)
     files = [write(tmp_path / "one.wav", tone(500))] * 2

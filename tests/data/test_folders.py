@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from datjax.data.images.folders import list_folder, load_listing
+from datjax.data.listings.folders import list_folder, load_listing
 from datjax.data.options import DataOptions
 from datjax.data.sources import find_source
 from datjax.errors import UserError

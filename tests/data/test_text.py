@@ -10,11 +10,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import datjax as api
+from datjax.api.request import read_request
 from datjax.data.options import DataOptions
 from datjax.data.sources import memory_source
 from datjax.data.text import columns
 from datjax.data.text.tokens import bare, tokenise
 from datjax.errors import UserError
+from datjax.study.execution.jobs import JobBuilder
 from datjax.training import frozen
 from tests.models.test_families import REFERENCE, write_model
 from tests.reference import families
@@ -90,6 +92,21 @@ def test_text_stays_text_and_several_columns_are_joined():
 def test_what_cannot_read_text_is_refused(options, message, encoder):
     with pytest.raises(UserError, match=message):
         api.run(reviews(), **ROLES | {"model": encoder, "algorithm": "erm"} | options)
+
+
+def test_only_a_method_with_a_rank_gets_loras_defaults_and_the_data_stay_the_same(encoder):
+    frame = reviews().assign(stars=1_700_000_000 + np.arange(180))
+    asked = {"data": frame, "model": encoder, "set": {"dat.lora_rank": 2}} | ROLES
+    request = read_request(asked)
+    plan = request.plan
+    builder, runs = JobBuilder(plan.spec, {}, request.machine, plan.sources), plan.spec.runs
+    assert {run.method: builder.values(run)["frozen"] for run in runs} == {
+        "erm": True,
+        "dat": False,
+    }
+    assert len({builder.data(run).fine_fingerprint for run in runs}) == 1
+    with pytest.raises(UserError, match="Make it a variant"):
+        read_request(asked | {"set": {}, "grid": {"lora_rank": [0, 2]}})
 
 
 @pytest.mark.slow

@@ -77,6 +77,14 @@ def test_weights_are_found_by_their_paths_in_each_spelling(tensors, tmp_path):
     assert_array_equal(found["kernel"], KERNEL), assert_array_equal(found["bias"], BIAS)
 
 
+def test_weights_that_are_written_again_are_read_again(tmp_path):
+    for kernel in (KERNEL, 2 * KERNEL):
+        save_file({"fc/kernel": kernel, "fc/bias": BIAS}, file := tmp_path / "w.safetensors")
+        assert_array_equal(
+            first_spec(weights=file)[0].pretrained()["params"]["fc"]["kernel"], kernel
+        )
+
+
 def test_a_network_brings_its_own_statistics_of_images(tmp_path):
     images = np.zeros((90, 16, 16, 3), np.uint8), Y, SITE
     pixels = first_spec(images)[0].preprocessing.pixels

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import save_file
 
 from datjax.errors import UserError
+from datjax.models.families import FAMILIES
 from datjax.models.weights import find_weights, load_pretrained
 
 rng = np.random.default_rng(0)
@@ -32,7 +33,7 @@ def load(tmp_path):
             },
             "batch_stats": {"layer1.0": {"bn1": {"mean": np.zeros(4), "var": np.zeros(4)}}},
         }
-        return load_pretrained(variables, find_weights(str(tmp_path)))
+        return load_pretrained(variables, find_weights(str(tmp_path)), FAMILIES["dinov2"].renamed)
 
     return load
 

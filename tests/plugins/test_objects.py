@@ -24,7 +24,8 @@ from datjax.study.execution.machine import Machine
 from datjax.study.execution.running import run_study
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.plan import plan_study
-from datjax.training.model_spec import as_object, find_featurizer
+from datjax.training.model_spec import as_object
+from datjax.training.networks import find_featurizer
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_algorithm.py"
 X = np.random.default_rng(0).normal(size=(90, 3)).astype(np.float32)

@@ -12,7 +12,7 @@ from datjax.study.execution.machine import Machine
 from datjax.training import checkpoints, compiled, evaluation, loop, step
 from datjax.training.flatten import from_arrays, to_arrays
 from datjax.training.loop import Diverged, Hooks, Training
-from datjax.training.model_spec import variable_shapes
+from datjax.training.networks import variable_shapes
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings
 from tests.studies import plan

@@ -88,6 +88,8 @@ def decode(
 
 def features_of(samples: np.ndarray, given_rate: int, rate: int) -> np.ndarray:
     """`samples` are `[time]` or `[time, channel]`, from −1 to 1. Raises ValueError with a fault."""
+    if samples.ndim not in (1, 2) or samples[:1].size > len(samples) > 0:
+        raise ValueError(f"its samples have the shape {samples.shape}, and not [time, channel]")
     _check(len(samples), given_rate)
     channels = samples[: READ * given_rate].reshape(min(len(samples), READ * given_rate), -1)
     if not np.isfinite(channels).all():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from datjax.data.benchmarks import downloads
 from datjax.data.domains import DomainData
-from datjax.data.images.folders import Listing, children, list_domains, load_listing, named
+from datjax.data.listings.folders import Listing, children, list_domains, load_listing, named
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from datjax.phrases import some

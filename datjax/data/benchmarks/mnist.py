@@ -12,7 +12,7 @@ import numpy as np
 
 from datjax.data.benchmarks import downloads
 from datjax.data.domains import fingerprint
-from datjax.data.images.folders import named
+from datjax.data.listings.folders import named
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from datjax.data.domains import DomainData
-from datjax.data.images.folders import Example, Listing, load_listing, named, walk
+from datjax.data.listings.folders import Example, Listing, load_listing, named, walk
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from datjax.phrases import counted, some

@@ -9,9 +9,9 @@ import numpy as np
 from datjax.data import arrays, inputs
 from datjax.data.audio import mel
 from datjax.data.audio.decoding import decode, features_of
-from datjax.data.images.manifests import named_files
-from datjax.data.images.media import SOUNDS
 from datjax.data.inputs import Paths, Warn
+from datjax.data.listings.manifests import named_files
+from datjax.data.listings.media import SOUNDS
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.preprocessing.arrays import Standardised
 from datjax.errors import UserError

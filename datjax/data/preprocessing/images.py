@@ -16,7 +16,7 @@ from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.preprocessing.scaling import Form, standardise
 
 if TYPE_CHECKING:
-    from datjax.data.images.inputs import ImageForm
+    from datjax.data.preprocessing.image_inputs import ImageForm
 
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 
@@ -48,18 +48,18 @@ class ImagePreprocessing(Form, frozen=True):
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
     ) -> inputs.Inputs:
         """Image files, folders, manifests or arrays. Decoded files are memory-mapped."""
-        from datjax.data.images.inputs import read_images  # and with it Pillow
+        from datjax.data.preprocessing.image_inputs import read_images  # and with it Pillow
 
         return read_images(paths, self._form, options, warn)
 
     def convert(self, x: Any) -> np.ndarray:
         """A uint8 array, or a sequence of arrays or Pillow images of any sizes."""
-        from datjax.data.images.inputs import convert_images
+        from datjax.data.preprocessing.image_inputs import convert_images
 
         return convert_images(x, self._form)
 
     @property
     def _form(self) -> "ImageForm":
-        from datjax.data.images.inputs import ImageForm
+        from datjax.data.preprocessing.image_inputs import ImageForm
 
         return ImageForm(self.raw_shape, self.center_crop, self.value_range, self.reading)

@@ -125,8 +125,7 @@ class TablePreprocessing(Form, frozen=True):
     ) -> inputs.Inputs:
         """Tables with the model's columns, in any order and among others."""
         options = replace(options, reading=self.reading)
-        names, exact = inputs.read_tables(paths, self._schema, options, warn)
-        return inputs.Inputs(names, rounded(exact, self.offset))
+        return inputs.read_tables(paths, self.header, self.encode, options, warn)
 
     def encode(self, sheet: Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
         """A table that has been read."""

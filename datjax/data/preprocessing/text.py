@@ -85,14 +85,7 @@ class TextPreprocessing(Form, frozen=True):
     def read(
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
     ) -> inputs.Inputs:
-        names, parts = list[str](), []
-        for path in inputs.existing(paths):
-            sheet = sheets.read_sheet(path, options, self.header)
-            parts.append(self.encode(sheet, options, warn))
-            names += [f"{path}:{row}" for row in sheet.rows]
-            for note in sheet.notes:
-                warn(note)
-        return inputs.Inputs(names, np.concatenate(parts))
+        return inputs.read_tables(paths, self.header, self.encode, options, warn)
 
     def encode(self, sheet: sheets.Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
         texts, notes = read_texts(sheet, sheet.require(self.text_columns, "that the model needs"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -26,6 +27,12 @@ class TextData(DomainData):
     texts: tuple[str, ...] = ()
     tokenizer: str = ""
     width: int = 0  # of the encoder whose tokenizer that is
+
+    @cached_property
+    def fine_fingerprint(self) -> str:
+        """Without the tokens, which depend on the model."""
+        table = self.x[:, : len(self.columns or ())]
+        return fingerprint((self.fingerprint,), np.array(self.offset), table)
 
 
 def load_text(sheet: Sheet, labels: Labels, options: DataOptions) -> TextData:

@@ -11,7 +11,7 @@ import onnxruntime
 
 from datjax import __version__
 from datjax.data.preprocessing.tables import TablePreprocessing
-from datjax.errors import UserError
+from datjax.errors import UserError, first_line
 from datjax.inference.exporting import check_outputs, random_rows, unit
 from datjax.inference.onnx import inputs
 from datjax.inference.onnx.graph import Graph, Tensor
@@ -107,5 +107,5 @@ def _metadata(model: SavedModel) -> dict[str, Any]:
 
 
 def _refusal(cause: object) -> UserError:
-    line = str(cause).strip().partition("\n")[0].rstrip(".")
+    line = first_line(cause).rstrip(".")
     return UserError(f"This model cannot be written as ONNX: {line[:300]}. {OTHER_FORMAT}")

@@ -12,7 +12,7 @@ from datjax.data.room import CONTAINER_LIMIT
 from datjax.study.execution.checks import trained_part
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.spec import Run
-from datjax.training.model_spec import variable_shapes
+from datjax.training.networks import variable_shapes
 
 PROCESS = 500e6  # bytes of a worker with its libraries
 BACKBONE = 1e9  # further bytes while it computes frozen features

@@ -18,6 +18,7 @@ from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.algorithms.record import Algorithm, take_step
 from datjax.data.preprocessing import ArrayPreprocessing
 from datjax.errors import UserError
+from datjax.models.own import is_built
 from datjax.plugins import Code, failure
 from datjax.settings import fill
 from datjax.study.execution.baselines import MOST_INPUTS
@@ -26,7 +27,7 @@ from datjax.study.planning.plan import Plan
 from datjax.study.spec import Dataset, Method, Run, StudySpec
 from datjax.terms import option, spoken
 from datjax.training import hosts
-from datjax.training.model_spec import ModelSpec, by_owner, find_algorithm, pretrained
+from datjax.training.model_spec import ModelSpec, by_owner, find_algorithm
 from datjax.training.optimising import check_fit, find_optimiser
 from datjax.training.settings import RunSettings
 
@@ -51,7 +52,7 @@ def checked(plan: Plan, builder: JobBuilder) -> StudySpec:
             doubt = plan.sources[name].doubt
             warnings += [*([doubt.message] if doubt else []), *datasets[name].notes]
         model_spec = builder.model_spec(runs[0])
-        pretrained(model_spec)
+        model_spec.pretrained()
         warnings += _settings_warnings(builder, model_spec, datasets[name])
         try:
             _check_adapting(builder, model_spec, spec.method(runs[0]))
@@ -143,6 +144,9 @@ def _settings_warnings(
         raise UserError(f"{option('balance', 'groups')} needs --subgroup COLUMN.")
     if model_spec.settings.get("lora_rank") and model_spec.settings["weights"] is None:
         raise UserError("lora_rank needs pretrained weights.")
+    own = model_spec.model if isinstance(model_spec.model, Code) else None
+    if own and settings.frozen and not (model_spec.settings["weights"] or is_built(own.load())):
+        yield f"Without --weights, {own.name} is frozen with random weights, unless it loads some."
     for recipe, (low, high) in SUITABLE_RATES.items():
         weights, rate = str(model_spec.settings.get("weights")), model_spec.hparams().lr
         if weights.endswith(recipe) and not settings.frozen and not low <= rate <= high:

@@ -48,16 +48,8 @@ from datjax.training.flatten import Arrays
 from datjax.training.frozen import cached_features
 from datjax.training.loader import Examples, Loader
 from datjax.training.loop import Job
-from datjax.training.model_spec import (
-    ModelSpec,
-    Network,
-    by_owner,
-    find_algorithm,
-    find_featurizer,
-    find_network,
-    find_pixels,
-    pretrained,
-)
+from datjax.training.model_spec import ModelSpec, by_owner, find_algorithm
+from datjax.training.networks import Network, find_featurizer, find_network, find_pixels
 from datjax.training.optimising import find_optimiser
 from datjax.training.placement import Placement, on_devices
 from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
@@ -204,11 +196,13 @@ class JobBuilder:
         # Only a study that began in format 1 still says auto, and this is what that meant.
         auto = "bfloat16" if self.placement.accelerated else "float32"
         dtype = DTYPES.get(settings.precision, DTYPES[auto])
+        inputs = model_spec.feature_scaling or model_spec.preprocessing
         return Program(
             algorithm=find_algorithm(model_spec.algorithm),
             task=model_spec.task(dtype),
             placement=self.placement.for_batch(hp.batch_size),
-            pixels=(model_spec.feature_scaling or model_spec.preprocessing).pixels,
+            pixels=inputs.pixels,
+            work_shape=inputs.work_shape,
             augmentation=AUGMENTATIONS[settings.augment],
             averaging=settings.average != "none",
             products=None if dtype else "highest",
@@ -256,7 +250,7 @@ class JobBuilder:
             subgroups=data.subgroups,
             optimiser=find_optimiser(settings, self.plugins),
             metric=self.spec.datasets[run.dataset].metric,
-            pretrained=None if settings.frozen else pretrained(model_spec),
+            pretrained=None if settings.frozen else model_spec.pretrained(),
             steps_per_call=self.machine.steps_per_call,
         )
         return job, model_spec
@@ -293,7 +287,7 @@ class JobBuilder:
 
         @phase("features")
         def compute() -> np.ndarray:
-            given = _backbone(model_spec), form, pretrained(model_spec) or {}, raw, identity
+            given = _backbone(model_spec), form, model_spec.pretrained() or {}, raw, identity
             with counting(f"Features of {run.dataset}", len(raw)) as on_rows:
                 return cached_features(*given, options.cache_root, on_rows)
 

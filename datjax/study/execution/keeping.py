@@ -13,7 +13,7 @@ from datjax.study.records import MODEL, StoredStudy
 from datjax.study.spec import Run, StudySpec
 from datjax.training.flatten import to_arrays
 from datjax.training.loop import Training
-from datjax.training.model_spec import ModelSpec, pretrained
+from datjax.training.model_spec import ModelSpec
 
 
 def keep_model(
@@ -37,7 +37,7 @@ def keep_model(
     if training.job.settings.rehearse:
         training.save()  # so that a stop in the rehearsal loses none of the run
         origin["rehearsal"] = rehearse(builder, run)
-    frozen = {"backbone": pretrained(model_spec)} if model_spec.feature_scaling else {}
+    frozen = {"backbone": model_spec.pretrained()} if model_spec.feature_scaling else {}
     history = by_column(training.progress.records, dataset.domains)
     arrays = training.best | to_arrays(frozen) | builder.summary(run, model_spec.preprocessing)
     roles = roles_in(dataset.options)

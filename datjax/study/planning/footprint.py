@@ -8,7 +8,7 @@ from datjax.models.shapes import Backbone, TextShape
 from datjax.study.planning.plan import Plan
 from datjax.study.records import Keep
 from datjax.study.selection import search_of
-from datjax.training.model_spec import find_featurizer, find_network, variable_shapes
+from datjax.training.networks import find_featurizer, find_network, variable_shapes
 from datjax.training.settings import EVALUATIONS
 
 RECORD_BYTES = 1600
@@ -33,8 +33,9 @@ def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
             return records * RECORD_BYTES, 0, images
         network = find_network(model, {})
         shape = (side, side, 3) if side else SMALL_INPUT[model == "conv1d" :]
-        if isinstance(network, Backbone) and isinstance(network.shape, TextShape):
-            shape = (network.shape.width + 1,)
+        if isinstance(network, Backbone):
+            shape = (network.image_size, network.image_size, 3)
+            shape = (network.shape.width + 1,) if isinstance(network.shape, TextShape) else shape
         shapes = variable_shapes(find_featurizer(network, values), shape)
         return (
             records * RECORD_BYTES,

@@ -27,7 +27,8 @@ from datjax.study.planning.roles import roles, validation_domains
 from datjax.study.selection import pair_runs
 from datjax.study.spec import Dataset, Method, Rule, Run, StudySpec
 from datjax.terms import option
-from datjax.training.model_spec import RESERVED, find_algorithm
+from datjax.training.model_spec import find_algorithm
+from datjax.training.networks import RESERVED
 from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
 
 log = logging.getLogger(__name__)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from datjax.algorithms.base import HParams
 from datjax.data.sources import Source
 from datjax.errors import UserError, choose, plain
-from datjax.models import MODELS, Perceptron, Pretrained, backbone_settings, hub
+from datjax.models import MODELS, Perceptron, Pretrained, Transformer, backbone_settings, hub
 from datjax.models.own import own_settings
 from datjax.models.shapes import Backbone
 from datjax.plugins import Code, is_code
 from datjax.settings import Distribution, Range, Setting, Value, declared
 from datjax.study.planning.config import Key, Layer, parse
 from datjax.study.spec import CODE_SETTINGS
-from datjax.training.model_spec import APART, Network, find_network, taken_names
+from datjax.training.networks import APART, Network, find_network, taken_names
 from datjax.training.settings import FIRST_SETTINGS, DataSettings, FrozenSettings, RunSettings
 
 # The tables of a layer, in the order in which they apply, and the parts of a `Range` that each sets
@@ -161,7 +161,15 @@ def _network(
     asked = {
         plain(key) for layer in applying(layers.users, tags) for _, (_, key), _ in _entries(layer)
     }
-    tags += ["lora"] * (plain("lora_rank") in asked and "lora_rank" not in algorithms)
+    if "lora_rank" not in algorithms:
+        rank = _apply({"lora_rank": declared(Transformer)["lora_rank"]}, (), names, layers, tags)
+        values = rank.ranges["lora_rank"]
+        ranks = rank.grid.get("lora_rank") or (values.default,)
+        if (0 in ranks and (any(ranks) or values.search)) or (
+            values.search and values.search.covers(0)
+        ):
+            raise UserError("lora_rank=0 trains all weights, at another rate. Make it a variant.")
+        tags += ["lora"] * any(ranks)
     # The recommended frozen model gives way to any sign that the user wants to train a network.
     for extra in ([] if asked & {"model", "weights", "augment"} else ["recommended"], []):
         space = _apply(

@@ -12,7 +12,7 @@ import numpy as np
 from datjax.data.audio import decoding as sounds
 from datjax.data.audio import mel
 from datjax.data.domains import IMAGENET, MAX_CLASSES, DomainData, absence_notes, fingerprint
-from datjax.data.images.media import IMAGES, SOUNDS, USUAL_IMAGES, Medium, medium_of
+from datjax.data.listings.media import IMAGES, SOUNDS, USUAL_IMAGES, Medium, medium_of
 from datjax.data.options import READING, DataOptions
 from datjax.data.tabular.cells import Coded, categorise, code
 from datjax.data.tabular.losses import loss, loss_notes

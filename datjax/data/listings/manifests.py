@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from datjax.data.domains import DomainData
-from datjax.data.images.folders import Example, Listing, load_listing, walk
-from datjax.data.images.media import USUAL_IMAGES, Medium, medium_of
+from datjax.data.listings.folders import Example, Listing, load_listing, walk
+from datjax.data.listings.media import USUAL_IMAGES, Medium, medium_of
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, text
 from datjax.data.tabular.labels import Labels, with_groups

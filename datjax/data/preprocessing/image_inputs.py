@@ -9,10 +9,11 @@ import numpy as np
 from PIL import Image
 
 from datjax.data import arrays
-from datjax.data.images import formats, manifests
+from datjax.data.images import formats
 from datjax.data.images.decoding import decode
-from datjax.data.images.media import IMAGES
 from datjax.data.inputs import Inputs, Paths, Warn, existing, read_arrays
+from datjax.data.listings import manifests
+from datjax.data.listings.media import IMAGES
 from datjax.data.options import MIN_IMAGE_SIZE, READING, DataOptions
 from datjax.errors import UserError
 from datjax.files import user_path
