@@ -109,5 +109,9 @@ def test_the_limits_on_the_image_size(size):
 
 def test_classes_that_differ_only_in_case_are_pointed_out(root):
     (root / "b" / "dog").rename(root / "b" / "Dog")
-    notes = find_source(str(root)).load(DataOptions(image_size=16), 0).notes
-    assert "These labels look alike, but are kept apart: 'Dog' and 'dog'." in notes
+    merged, apart = (
+        find_source(str(root)).load(DataOptions(image_size=16, verbatim=verbatim), 0).notes
+        for verbatim in (False, True)
+    )
+    assert "'Dog' = 'dog'" in merged[0]
+    assert "These labels look alike, but are kept apart: 'Dog' and 'dog'." in apart

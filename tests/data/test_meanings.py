@@ -273,7 +273,7 @@ def test_a_study_of_the_first_release_keeps_its_dates_as_categories(datjax, tabl
     assert "tells the day from the month" in datjax("run", *run, status=2).err
     datjax("run", tmp_path / "first.toml", *run)
     stored = json.loads((out / "study.json").read_text())
-    del stored["datasets"]["t"]["options"]["reading"]
+    del stored["datasets"]["t"]["options"]["reading"], stored["checksum"]
     (out / "study.json").write_text(json.dumps(stored | {"format": 1}))
     assert "1 of 2 runs" in datjax("run", *run, "--trials", 2).err
     assert read_spec(out).datasets["t"].fingerprint == stored["datasets"]["t"]["fingerprint"]

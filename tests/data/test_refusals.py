@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 from datjax.data import arrays, room
-from datjax.data.domains import Column
 from datjax.data.inputs import read_tables
 from datjax.data.options import DataOptions
 from datjax.data.tabular import labels, sheets
@@ -53,9 +52,9 @@ def test_so_is_a_label_that_is_not_named(tmp_path):
 
 
 def test_so_is_one_that_a_model_needs_and_one_of_parquet(tmp_path, monkeypatch):
-    path, columns = write(tmp_path / "t.csv", BROKEN), [Column("age"), Column("weight")]
+    path, columns = write(tmp_path / "t.csv", BROKEN), ["age", "weight"]
     with pytest.raises(UserError, match="no column 'weight' that the model needs"):
-        read_tables([path], columns, DataOptions(), print)
+        read_tables([path], columns, None, DataOptions(), print)
     pd.DataFrame({"site": [1], "y": [2]}).to_parquet(tmp_path / "t.parquet")
     monkeypatch.delattr("pyarrow.parquet.ParquetFile.read")
     with pytest.raises(UserError, match="no column 'outcome' for --label"):

@@ -199,7 +199,7 @@ def _wrong_level(root: Path, medium: Medium) -> str:
     images = filter(medium.has, walk(root))
     image = max(images, key=lambda path: len(path.parts), default=None)
     if image is None:
-        return f"{root} holds no images, such as .png or .jpg, and no sounds, such as .wav."
+        return f"{root} holds no images ({USUAL_IMAGES}, and others) and no sounds ({SOUNDS})."
     example = image.relative_to(root)
     if len(example.parts) > 3:
         return (

@@ -49,26 +49,26 @@ def listed_paths(sheet: Sheet, column: str, folder: Path) -> list[Path]:
     paths = [folder / cell.replace("\\", "/") for cell in cells]
     if not any(map(os.path.isfile, paths)):
         raise UserError(
-            f"None of the files in column {column!r} of {sheet.origin} exists, such as "
-            f"{paths[0]}. Paths must be absolute, or relative to {folder}. To train on the other "
-            "columns instead, pass this one to --ignore."
+            f"None of the {medium_of(paths).noun}s in column {column!r} of {sheet.origin} exists, "
+            f"such as {paths[0]}. Paths must be absolute, or relative to {folder}. To train on the "
+            "other columns instead, pass this one to --ignore."
         )
     return paths
 
 
 def list_manifest(path: Path, sheet: Sheet, column: str, labels: Labels) -> Listing:
     paths, notes = listed_paths(sheet, column, path.parent), list(sheet.notes)
-    label, domain = labels[:2]
+    (label, domain), medium = labels[:2], medium_of(paths)
     is_class = isinstance(label, Coded)
     names = np.take(label.names, label[1]).tolist() if is_class else [""] * len(paths)
     examples = list(map(Example, paths, (domain.names[d] for d in domain.codes), names))
     if repeated := [file for file, count in Counter(paths).items() if count > 1]:
         notes.append(
-            f"{sheet.origin} lists {counted(len(repeated), 'file')} more than once, so a model "
-            f"may be scored on what it has trained on: {some(repeated)}."
+            f"{sheet.origin} lists {counted(len(repeated), medium.noun)} more than once, so a "
+            f"model may be scored on what it has trained on: {some(repeated)}."
         )
     classes, measured = (label.names, None) if isinstance(label, Coded) else ((), label)
-    return Listing(path, domain.names, classes, examples, tuple(notes), measured, medium_of(paths))
+    return Listing(path, domain.names, classes, examples, tuple(notes), measured, medium)
 
 
 def named_files(

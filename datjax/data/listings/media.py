@@ -16,6 +16,9 @@ class Medium(NamedTuple):
     def has(self, path: Path) -> bool:
         return path.suffix.lower() in self.extensions()
 
+    def __str__(self) -> str:
+        return ", ".join(sorted(self.extensions()))
+
 
 def _listed(names: str) -> Callable[[], frozenset[str]]:
     found = frozenset(f".{name}" for name in names.split())
