@@ -41,12 +41,12 @@ def path_column(sheet: Sheet, options: DataOptions, folder: Path) -> str | None:
 
 def listed_paths(sheet: Sheet, column: str, folder: Path) -> list[Path]:
     cells = [str(cell).strip() if text(cell) else "" for cell in sheet.columns[column]]
+    paths = [folder / cell.replace("\\", "/") for cell in cells]
     if not all(cells):
         raise UserError(
-            f"Column {column!r} of {sheet.origin} names no file in row "
+            f"Column {column!r} of {sheet.origin} names no {medium_of(paths).noun} in row "
             f"{sheet.rows[cells.index('')]:,}. Fill the cell, or remove the row."
         )
-    paths = [folder / cell.replace("\\", "/") for cell in cells]
     if not any(map(os.path.isfile, paths)):
         raise UserError(
             f"None of the {medium_of(paths).noun}s in column {column!r} of {sheet.origin} exists, "
