@@ -8,6 +8,8 @@ from typing import Any
 
 __all__ = ["UserError"]
 
+INSTALL = "In datjax's folder, run `pip install '.[{0}]'` or `uv sync --extra {0}`."
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the remedy; the command line exits with 2."""
@@ -41,7 +43,7 @@ def optional(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        remedy = INSTALL.format(extra)
         raise UserError(
-            f"This needs {module}, which cannot be imported ({error}). In datjax's folder, run "
-            f"`pip install '.[{extra}]'` or `uv sync --extra {extra}`."
+            f"This needs {module}, which cannot be imported ({error}). {remedy}"
         ) from None

@@ -173,7 +173,8 @@ def test_a_warning_about_the_data_is_given_once(caplog, monkeypatch):
     sites = np.where((Y == "b") & (SITE == "a"), "of one class", SITE)
     for _ in range(2):
         DomainClassifier(**SETTINGS).fit(X, Y, domains=sites)
-    assert sum("'of one class' has no row" in line for line in caplog.messages) == 1
+    records = set(caplog.records)  # after a command has run, pytest catches each one twice
+    assert sum("'of one class' has no row" in record.getMessage() for record in records) == 1
 
 
 @slow

@@ -50,7 +50,7 @@ def predict(
     path_template: flags.PathTemplate = None,
 ) -> None:
     """Label new data with a trained model."""
-    from datjax.data.identifiers import read_identifiers
+    from datjax.cli.identifiers import read_identifiers
     from datjax.inference.prediction import watched_predictions
     from datjax.reporting.predictions import (
         ClassColumns,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from datjax.data.identifiers import read_identifiers
+from datjax.cli.identifiers import read_identifiers
 from datjax.data.options import DataOptions
 from datjax.data.preprocessing.image_inputs import ImageForm, read_images
 from datjax.errors import UserError

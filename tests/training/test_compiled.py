@@ -119,8 +119,10 @@ def with_network(made, featurizer, input_shape=X.shape[1:], **changes):
 def test_the_steps_lower_for_an_accelerator(monkeypatch, platform, name):
     """Each algorithm with a small network, and each network with DAT in bfloat16."""
     made = job(name if name in ALGORITHMS else "dat", normed=True, steps_per_call=3, average="ema")
-    if name in MODELS:
-        network = MODELS[name]().build("bfloat16")
+    network = MODELS[name]().build("bfloat16") if name in MODELS else None
+    if name == "conv1d":
+        made = with_network(made, network, (28, 3))
+    elif network:
         made = with_network(made, network, (28, 28, 3), augmentation=AUGMENTATIONS["domainbed"])
     for text in (lowered.as_text() for lowered in lower_for(platform, made, monkeypatch)):
         assert "stablehlo.dot_general" in text
