@@ -37,11 +37,7 @@ def open_memory(data: Any, options: DataOptions) -> Opened:
         if x.ndim != 2 or x.dtype.kind not in "OUT":
             options.refuse(COLUMNS, "the data are arrays")
             return open_arrays({"x": x, **given}, options, "x")
-        frame = (
-            frames.from_rows(x, options.text)
-            if len(options.text) == x.shape[1]
-            else frames.from_rows(x)
-        )
+        frame = frames.from_rows(x, options.text if len(options.text) == x.shape[1] else None)
     options.refuse(ROLES, "y, domains and groups are given apart from x")
     return _open_sheet(*_joined(from_frame(frame, frames.ORIGIN), given, options))
 

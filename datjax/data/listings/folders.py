@@ -54,8 +54,8 @@ def load_listing(
     paths = [example.path for example in listing.examples]
     decoded: Any
     if listing.medium is SOUNDS:
-        frames = options.seconds and mel.frames_in(options.seconds)
-        decoded = sounds.decode(paths, options.skip_corrupt, int(frames or 0) or None)
+        frames = mel.frames_in(options.seconds) if options.seconds else None
+        decoded = sounds.decode(paths, options.skip_corrupt, frames)
         make: Any = partial(sounds.AudioData, rate=decoded.rate)
     else:
         from datjax.data.images.decoding import decode  # and with it Pillow

@@ -112,5 +112,7 @@ def _holds_files(cells: np.ndarray, folder: Path, reading: int) -> bool:
     The usual images need not be, so that a manifest in the wrong folder is told so.
     """
     paths = [folder / name.replace("\\", "/") for name in map(text, cells) if name]
+    if not any(sign.isalpha() for path in paths for sign in path.suffix):
+        return False  # as for numbers and most words, which need no look at the disk
     medium = medium_of(paths, reading) if any(map(os.path.isfile, paths)) else USUAL_IMAGES
     return 2 * sum(map(medium.has, paths)) > len(paths)

@@ -83,18 +83,12 @@ def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], lis
     return columns, [values[name] for name in sheet.columns], doubts
 
 
-def needed(sheet: Sheet, columns: Sequence[Column]) -> list[str]:
-    return sheet.require([column.name for column in columns], "that the model needs")
-
-
 def encode(
     sheet: Sheet, columns: Sequence[Column], options: DataOptions, warn: Callable[[str], object]
 ) -> np.ndarray:
     """The rows of `sheet` in the `columns` of a model's training data, not yet rounded."""
-    named, remedy = (
-        list(zip(needed(sheet, columns), columns, strict=True)),
-        "Mend or empty the cell.",
-    )
+    names = sheet.require([column.name for column in columns], "that the model needs")
+    named, remedy = list(zip(names, columns, strict=True)), "Mend or empty the cell."
     readings = {
         name: read_numbers(sheet.columns[name])
         for name, column in named
@@ -113,7 +107,7 @@ def encode(
             losses.append(lost)
     for note in loss_notes(losses, trained=True):
         warn(note)
-    return _stack([values[name] for name, _ in named])
+    return _stack([values[name] for name in names])
 
 
 def _known(

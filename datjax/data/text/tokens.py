@@ -34,7 +34,8 @@ def tokenise(tokenizer: str, texts: Sequence[str], length: int) -> Tokens:
     """A text that is cut keeps its closing token."""
     ids, cut, most = np.full((len(texts), length), PADDING, np.float32), 0, CHARACTERS * length
     for first in range(0, len(texts), AT_ONCE):
-        part = [text[:most].encode(errors="replace").decode() for text in texts[first:][:AT_ONCE]]
+        given = texts[first : first + AT_ONCE]
+        part = [text[:most].encode(errors="replace").decode() for text in given]
         for row, encoding in enumerate(_encoder(tokenizer)(part), first):
             whole = encoding.ids
             kept = whole if len(whole) <= length else [*whole[: length - 1], whole[-1]]

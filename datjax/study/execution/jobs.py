@@ -93,6 +93,10 @@ class JobBuilder:
         """Those of its values that are not the algorithm's."""
         return by_owner(self.algorithm(run), self.values(run))["settings"]
 
+    def network(self, run: Run) -> Network:
+        name = self.values(run)["model"]
+        return self._remember("network", name, lambda: find_network(name, self.plugins))
+
     def _remember(self, what: str, key: Any, make: Callable[[], Any]) -> Any:
         if what not in self._latest or self._latest[what][0] != key:
             self._latest.pop(what, None)  # frees its memory before the new one takes any
@@ -125,7 +129,7 @@ class JobBuilder:
                 "began with. Restore them, or start a new study with --out."
             )
         settings = self.settings(run)
-        given = data, find_network(settings["model"], self.plugins)
+        given = data, self.network(run)
         key = *given, settings["frozen"], settings.get("max_tokens")
         return self._remember("inputs", key, lambda: _for_network(*given, settings))
 
@@ -167,7 +171,7 @@ class JobBuilder:
         data, values = self.data(run), self.values(run)
         algorithm = self.spec.method(run).algorithm
         train_envs = run.train_envs(self.spec.datasets[run.dataset])
-        form, network = self._fitted(run), find_network(values["model"], self.plugins)
+        form, network = self._fitted(run), self.network(run)
         if isinstance(form, TextPreprocessing) and isinstance(network, Backbone):
             network = network.with_table(form.beside)
         return ModelSpec(
