@@ -1,5 +1,6 @@
 """A tree of files is read with the care that a table gets."""
 
+import json
 import unicodedata
 
 import numpy as np
@@ -11,6 +12,7 @@ from datjax.data.domains import IMAGENET
 from datjax.data.options import DataOptions
 from datjax.data.preprocessing import ImagePreprocessing
 from datjax.data.sources import find_source
+from datjax.study.planning.merging import continued
 from datjax.study.spec import write_spec
 
 CAFE = "café"
@@ -52,6 +54,17 @@ def test_an_old_study_of_a_tree_is_planned_with_its_own_domains(tree, tmp_path_f
     write_spec(asked["out"], read_request(asked | {"reading": 1}).plan.spec)
     (dataset,) = read_request(asked).plan.spec.datasets.values()
     assert dataset.domains == ("a", "b", "c", "c ")
+
+
+def test_an_old_study_of_a_benchmark_and_a_tree_continues(tree, tmp_path_factory):
+    out = tmp_path_factory.mktemp("study")
+    asked = {"data": ["tinted-digits", tree], "algorithm": "erm", "out": out}
+    stored = read_request(asked | {"reading": 1}).plan.spec.model_dump(mode="json")
+    for dataset in stored["datasets"].values():
+        dataset["options"] = {}
+    (out / "study.json").write_text(json.dumps(stored | {"format": 1, "first_format": 1}))
+    datasets = continued(out, read_request(asked).plan).spec.datasets
+    assert [dataset.options for dataset in datasets.values()] == [{}, {"reading": 1}]
 
 
 def test_all_that_pillow_reads_is_predicted_and_the_rest_is_counted(tmp_path):

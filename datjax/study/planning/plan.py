@@ -229,6 +229,8 @@ def _method(algorithm: str | Code, space: spaces.Space, exact: bool) -> Method:
 
 def _dataset(source: Source, config: Config, reading: dict[str, Any], rule: Rule | None) -> Dataset:
     validation = validation_domains(source, config)
+    if source.benchmark:  # the rules of reading have editions only for a user's own files
+        reading = {key: value for key, value in reading.items() if key != "reading"}
     return Dataset(
         record_name=source.record_name,
         seed_name=None if source.benchmark else "data",  # a file's name must change no result
