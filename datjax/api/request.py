@@ -4,13 +4,14 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import pydantic
 
 from datjax.api.study import Study
+from datjax.data.sources import UNNAMED, locate
 from datjax.errors import UserError, choose
 from datjax.files import check_writable, user_path
 from datjax.metrics import METRICS
@@ -78,23 +79,21 @@ def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Req
         file = Config() if said.data or in_memory is not None else read_config(DEMO)
 
     machine, hosts = _machine(given), _hosts(given)
-
-    def planned(reading: int | None) -> Plan:
-        asked = said.model_copy(update={"reading": said.reading or reading})
-        return plan_study(file, asked, machine.cache_dir, in_memory)
-
-    out = given.get("out")
-    plan = planned(_reading_of(user_path(out)) if out and out is not True else None)
-    datasets = "+".join(plan.spec.datasets)
-    if is_default := out is True:
-        out = Path("runs") / (name or (datasets if datasets.strip(".") else slug(datasets)))
+    if is_default := (out := given.get("out")) is True:
+        out = Path("runs") / (name or _folder_name(said.data or file.data))
+    folder = user_path(out) if out else None
+    if folder and not said.reading:
+        said = said.model_copy(update={"reading": _reading_of(folder)})
+    plan = plan_study(file, said, machine.cache_dir, in_memory).redoing(given.get("redo", ()))
     # The remark is left out where flags have changed the task that it speaks of.
     about = None if said.data or said.keys() else file.about
-    folder = user_path(out) if out else None
-    if folder and is_default and (reading := _reading_of(folder)):  # only a plan could name it
-        plan = planned(reading)
-    plan = plan.redoing(given.get("redo", ()))
     return Request(plan, machine, hosts, folder, is_default, in_memory, about, studied, began)
+
+
+def _folder_name(data: Sequence[str] | None) -> str:
+    """Found without opening the data, since the study there may say how to read them."""
+    name = "+".join(dict.fromkeys(locate(one)[0] for one in data)) if data else UNNAMED
+    return name if name.strip(".") else slug(name)
 
 
 def _reading_of(folder: Path) -> int | None:

@@ -61,7 +61,6 @@ class DomainData:
     aspect: np.ndarray | None = None  # float32 [row]: width / height before resizing; None is 1
     fingerprint: str = ""  # of the source's content: not of its place, the trial or the options
     notes: tuple[str, ...] = ()  # warnings for the user
-    refusal: str = ""  # why nothing can be fitted to the data, though they can be described
     files: tuple[Path, ...] | None = None  # each row's image file, if it has one
     value_range: tuple[float, float] | None = None  # black and white of 16-bit and float images
     groups: np.ndarray | None = None  # int32 [row]: a group's rows stay on one side of a split

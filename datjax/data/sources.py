@@ -23,6 +23,7 @@ from datjax.files import user_path
 Shift = Literal["correlation", "diversity"]
 OWN = "a folder of images or sounds, a table, a manifest or an .npz file"
 IN_MEMORY = "<memory>"  # the location of data that no other process can find
+UNNAMED = "data"  # what those are called
 
 
 @dataclass(frozen=True)
@@ -242,46 +243,50 @@ BENCHMARKS: dict[str, Source] = {source.name: source for source in _SOURCES}
 
 
 def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
-    """A benchmark's name wins over a folder of that name: write `./pacs` for the folder."""
+    name, location = locate(name_or_path)
+    if location is None:
+        return BENCHMARKS[name]
+    return _own_source(name, location, options, partial(open_data, location))
+
+
+def locate(name_or_path: str) -> tuple[str, str | None]:
+    """The data's name, and where they are unless they are a benchmark. Nothing is opened.
+
+    A benchmark's name wins over a folder of that name: write `./pacs` for the folder.
+    """
     for source in BENCHMARKS.values():
         if plain(name_or_path) in (plain(source.name), plain(source.record_name)):
-            return source
+            return source.name, None
     if name_or_path == IN_MEMORY:
         raise UserError("These data were given in Python, and were not stored. Pass them again.")
     if name_or_path.lower().startswith("tfds:"):
         name = name_or_path[len("tfds:") :]
-        return _stored_source(re.sub(r"[/:]", "-", name), f"tfds:{name}", options)
+        return re.sub(r"[/:]", "-", name), f"tfds:{name}"
     path = user_path(name_or_path)
-    if name_or_path and os.path.isdir(path):  # noqa: PTH112 (Path's raises on a very long name)
-        return _stored_source(path.resolve().name, str(path.resolve()), options)
-    if os.path.isfile(path):  # noqa: PTH113
+    if name_or_path and path.is_dir():
+        return path.resolve().name, str(path.resolve())
+    if path.is_file():
         # A link keeps its own name, and a manifest's images lie beside the link.
-        return _stored_source(
-            uncompressed(path).stem, str(path.parent.resolve() / path.name), options
-        )
+        return uncompressed(path).stem, str(path.parent.resolve() / path.name)
     if "/" in name_or_path or os.sep in name_or_path or path.suffix:
         raise UserError(
             f"There is no folder or file {path}. Name {OWN}, or one of: {', '.join(BENCHMARKS)}."
         )
     try:
-        return BENCHMARKS[choose(name_or_path, BENCHMARKS, "data set")]
+        return choose(name_or_path, BENCHMARKS, "data set"), None
     except UserError as error:
         raise UserError(f"{error} Or give the path of {OWN}.") from None
 
 
 def memory_source(data: Any, options: DataOptions = DEFAULTS) -> Source:
     """A frame whose columns `options` names, or (x, y, domains) or (x, y, domains, groups)."""
-    source = _own_source("data", IN_MEMORY, options, partial(open_memory, data))
+    source = _own_source(UNNAMED, IN_MEMORY, options, partial(open_memory, data))
     return replace(
         source,
         labels=None
         if source.regression
         else cache(partial(original_labels, data=data, options=options)),
     )
-
-
-def _stored_source(name: str, location: str, options: DataOptions) -> Source:
-    return _own_source(name, location, options, partial(open_data, location))
 
 
 def _own_source(

@@ -12,6 +12,7 @@ from datjax.data.domains import IMAGENET
 from datjax.data.options import DataOptions
 from datjax.data.preprocessing import ImagePreprocessing
 from datjax.data.sources import find_source
+from datjax.errors import UserError
 from datjax.study.planning.merging import continued
 from datjax.study.spec import write_spec
 
@@ -54,6 +55,19 @@ def test_an_old_study_of_a_tree_is_planned_with_its_own_domains(tree, tmp_path_f
     write_spec(asked["out"], read_request(asked | {"reading": 1}).plan.spec)
     (dataset,) = read_request(asked).plan.spec.datasets.values()
     assert dataset.domains == ("a", "b", "c", "c ")
+
+
+def test_an_old_study_in_the_default_folder_opens_what_only_its_rules_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("x/A", "x/a", "y/A", "y/a"):
+        save(tmp_path / "letters" / name / "1.png")
+    asked = {"data": "letters", "out": True}
+    with pytest.raises(UserError, match="class"):
+        read_request(asked)
+    first = read_request(asked | {"reading": 1})
+    first.folder.mkdir(parents=True)
+    write_spec(first.folder, first.plan.spec)
+    assert read_request(asked).plan.spec == first.plan.spec
 
 
 def test_an_old_study_of_a_benchmark_and_a_tree_continues(tree, tmp_path_factory):

@@ -25,7 +25,6 @@ from datjax.data.preprocessing.scaling import (
 )
 from datjax.data.tabular import encoding
 from datjax.data.tabular.sheets import Sheet
-from datjax.errors import UserError
 from datjax.terms import spoken
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -162,8 +161,6 @@ class TablePreprocessing(Form, frozen=True):
 
 def fit_table(data: DomainData, x: np.ndarray, options: DataOptions) -> TablePreprocessing:
     """`x` are the training rows of `data`."""
-    if data.refusal:
-        raise UserError(data.refusal)
     columns, scaled = data.columns or (), options.scale != "none"
     return TablePreprocessing(
         columns=tuple(_fit_column(*given, scaled) for given in zip(columns, x.T, strict=True)),

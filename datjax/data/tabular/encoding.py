@@ -33,37 +33,30 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
             "that are ignored."
         )
     with within_memory(sheet.origin):
-        columns, values, doubts = _read_columns(sheet, options)
+        columns, values = _read_columns(sheet, options)
         _check_width(columns, sheet.origin)
         exact = _stack(values)
         content = [tuple(map(key, (one.name, *(one.categories or ())))) for one in columns]
         data = labelled(rounded(exact) + 0, labels, *content)  # no -0
-        data = replace(data, columns=tuple(columns), refusal=" ".join(doubts))
+        data = replace(data, columns=tuple(columns))
         losses = (
             loss(one.name, sheet.columns[one.name], read)
             for one, read in zip(columns, values, strict=True)
         )
-        notes = (*sheet.notes, *data.notes, *doubts, *loss_notes(losses), *suspects(data, exact))
+        notes = (*sheet.notes, *data.notes, *loss_notes(losses), *suspects(data, exact))
         return centred(replace(data, notes=notes), exact)
 
 
-def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], list[Read], list[str]]:
-    """And why any times cannot be read. Those stop no study that has them as categories."""
+def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], list[Read]]:
     declared = {*sheet.categorical, *sheet.require(options.categorical, "for --categorical")}
     remedy = "Mend or empty the cell, or pass the column to --categorical or --ignore."
     values: dict[str, Read] = {}
-    readings, times, doubts = {}, {}, []
+    readings, times = {}, {}
     for name in (name for name in sheet.columns if name not in declared):
         reading = read_numbers(sheet.columns[name])
         if options.reading > 1 and (form := time_form(reading)):
-            try:
-                values[name], times[name] = days_of(sheet, name, reading, form, remedy)
-                continue
-            except UserError as error:
-                if reading.numeric:
-                    raise
-                doubts.append(str(error))
-        if reading.numeric:
+            values[name], times[name] = days_of(sheet, name, reading, form, remedy)
+        elif reading.numeric:
             readings[name] = reading
     values.update(numbers_of(sheet, readings, options.decimal, remedy))
     comma = "," in ({options.decimal} if options.decimal else shown_marks(readings))
@@ -80,7 +73,7 @@ def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], lis
                 found, verbatim = listed, True
         values[name] = found
         columns.append(Column(name, found.names, comma, verbatim))
-    return columns, [values[name] for name in sheet.columns], doubts
+    return columns, [values[name] for name in sheet.columns]
 
 
 def encode(

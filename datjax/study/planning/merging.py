@@ -21,7 +21,7 @@ from datjax.plugins import Plugin, read_stored, write_stored
 from datjax.settings import Range, Value
 from datjax.study.planning.plan import Plan
 from datjax.study.records import read_status
-from datjax.study.spec import FILE_NAME, Dataset, Method, StudySpec, read_spec, write_spec
+from datjax.study.spec import FILE_NAME, Method, StudySpec, read_spec, write_spec
 from datjax.terms import in_python, option
 
 log = logging.getLogger(__name__)
@@ -79,18 +79,13 @@ def continued(folder: Path | None, plan: Plan) -> Plan:
             kept = dict.fromkeys(f"{key} = {before}" for (key, _), before in former.items())
             log.info("The study keeps what it began with: %s.", some(list(kept), 6, "; "))
         if name in old.datasets:
-            datasets[name] = _as_begun(datasets[name], old.datasets[name])
+            seeds = {"seed_name": old.datasets[name].seed_name}
+            datasets[name] = datasets[name].model_copy(update=seeds)
     _refuse(folder, changes, redo=changed if of_methods_alone else ())
     inherited = {"first_format": old.first_format, "auto_precision": old.auto_precision}
     inherited |= {"data_dir": asked.data_dir or old.data_dir}
     spec = asked.model_copy(update=inherited | {"datasets": datasets, "methods": methods})
     return dataclasses.replace(plan, spec=spec)
-
-
-def _as_begun(asked: Dataset, old: Dataset) -> Dataset:
-    """With the seeds and the rules of reading that the study has."""
-    options = {key: value for key, value in old.options.items() if key == "reading"} | asked.options
-    return asked.model_copy(update={"seed_name": old.seed_name, "options": options})
 
 
 def _with_first_names(folder: Path, old: StudySpec, plan: Plan) -> Plan:
@@ -231,7 +226,6 @@ def _study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
         # Format 1 passed (x, y, domains) through a table, and stored the names of those columns.
         stale = set(ROLES) - after.options.keys() if after.location == IN_MEMORY else set()
         stale.add("task")  # the metric tells whether that has changed
-        stale |= {"reading"} - after.options.keys()
         was, now = (
             {k: v for k, v in one.options.items() if k not in stale} for one in (before, after)
         )
