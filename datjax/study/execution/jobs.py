@@ -6,9 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from flax import linen as nn
 
 from datjax.algorithms import record_name
 from datjax.algorithms.base import HParams
@@ -17,13 +15,7 @@ from datjax.data.arrays import is_rgb
 from datjax.data.augment import AUGMENTATIONS
 from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
-from datjax.data.preprocessing import (
-    ArrayPreprocessing,
-    Preprocessing,
-    TextPreprocessing,
-    fit_arrays,
-    fit_preprocessing,
-)
+from datjax.data.preprocessing import Preprocessing, TextPreprocessing, fit_preprocessing
 from datjax.data.sampling import make_sampler
 from datjax.data.sources import Source, find_source
 from datjax.data.splits import Split, split_domains
@@ -36,28 +28,24 @@ from datjax.inference.drift import summarise
 from datjax.models import hub
 from datjax.models.shapes import Backbone, TextShape
 from datjax.plugins import Code
-from datjax.progress import counting
 from datjax.settings import declared, fill, seed_hash
+from datjax.study.execution.features import backbone, features, head_inputs, without_table
 from datjax.study.execution.machine import Machine
-from datjax.study.execution.precision import resolved
+from datjax.study.execution.precision import DTYPES, resolved
 from datjax.study.execution.rows import run_splits
 from datjax.study.spec import Run, StudySpec
-from datjax.timing import phase
 from datjax.training.centring import with_centred_copy
 from datjax.training.flatten import Arrays
-from datjax.training.frozen import cached_features
 from datjax.training.loader import Examples, Loader
 from datjax.training.loop import Job
 from datjax.training.model_spec import ModelSpec, by_owner, find_algorithm
-from datjax.training.networks import Network, find_featurizer, find_network, find_pixels
+from datjax.training.networks import Network, find_network, find_pixels
 from datjax.training.optimising import find_optimiser
 from datjax.training.placement import Placement, on_devices
-from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
+from datjax.training.settings import DataSettings, RunSettings
 from datjax.training.step import Program
 
 DATA_SETTINGS = declared(DataSettings).keys() - {"max_tokens"}  # which only a tokenizer can apply
-# Of a network's arithmetic. Parameters, statistics, losses and δ stay in float32.
-DTYPES = {"float32": None, "bfloat16": jnp.bfloat16}
 
 
 class JobBuilder:
@@ -261,47 +249,19 @@ class JobBuilder:
 
     def _through_backbone(self, run: Run, model_spec: ModelSpec) -> tuple[DomainData, ModelSpec]:
         """A frozen model's features as data, and the spec with their scaling."""
-        data, form = self.data(run), model_spec.preprocessing
-        rows = np.sort(np.concatenate(self.training_rows(run)))
-
-        def fitted() -> tuple[DomainData, ArrayPreprocessing]:
-            if not isinstance(form, TextPreprocessing):
-                x = self._features(run, model_spec)
-                return dataclasses.replace(data, x=x), fit_arrays(x[rows])
-            # The table passes the encoder by, so every split shares the texts' features.
-            assert isinstance(model_spec.model, Backbone)
-            alone = {
-                "model": model_spec.model.with_table(0),
-                "preprocessing": form.model_copy(update={"table": None}),
-            }
-            x = self._features(run, model_spec.model_copy(update=alone))
-            x = np.hstack([x, form.table.apply(data.x[:, : -form.length], np)]) if form.table else x
-            scaling = fit_arrays(x[rows], form.width).model_copy(update={"numeric": form.numeric})
-            return dataclasses.replace(data, x=x), scaling
-
-        key = data, form, _backbone(model_spec), model_spec.settings["weights"], rows.tobytes()
-        features, scaling = self._remember("feature scaling", key, fitted)
-        return features, model_spec.model_copy(update={"feature_scaling": scaling})
-
-    def _features(self, run: Run, model_spec: ModelSpec) -> np.ndarray:
-        data, options, form = self.data(run), self.options(run), model_spec.preprocessing
+        data, options, alone = self.data(run), self.options(run), without_table(model_spec)
         trial = run.trial if self._sources[run.dataset].by_trial else 0
         identity = str((data.fine_fingerprint, run.dataset, trial, options.tint, options.grey))
-        raw = data.x[:, -form.length :] if isinstance(form, TextPreprocessing) else data.x
-
-        @phase("features")
-        def compute() -> np.ndarray:
-            given = _backbone(model_spec), form, model_spec.pretrained() or {}, raw, identity
-            with counting(f"Features of {run.dataset}", len(raw)) as on_rows:
-                return cached_features(*given, options.cache_root, on_rows)
-
-        key = data, form, _backbone(model_spec), model_spec.settings["weights"]
-        return self._remember("features", key, compute)
-
-
-def _backbone(model_spec: ModelSpec) -> nn.Module:
-    dtype = DTYPES[fill(FrozenSettings, model_spec.settings).backbone_precision]
-    return find_featurizer(model_spec.model, model_spec.settings | {"dropout": 0.0}, dtype)
+        key = data, alone.preprocessing, backbone(alone), alone.settings["weights"]
+        given = alone, data, run.dataset, identity, options.cache_root
+        x = self._remember("features", key, lambda: features(*given))
+        rows = np.sort(np.concatenate(self.training_rows(run)))
+        inputs, scaling = self._remember(
+            "head inputs",
+            (key, model_spec.preprocessing, rows.tobytes()),
+            lambda: head_inputs(model_spec, data, x, rows),
+        )
+        return inputs, model_spec.model_copy(update={"feature_scaling": scaling})
 
 
 def _for_network(data: DomainData, network: Network, settings: Mapping[str, Any]) -> DomainData:

@@ -4,11 +4,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
+
 from datjax.files import Lock
 from datjax.study.spec import Run, StudySpec, read_spec, write_spec
 from datjax.training.precision import WIDE, fastest_precision
 
 FROZEN = " (frozen)"
+# Of a network's arithmetic. Parameters, statistics, losses and δ stay in float32.
+DTYPES = {"float32": None, "bfloat16": jnp.bfloat16}
 
 
 def settle(study: Path, runs: Iterable[Run], device: Any) -> StudySpec:
