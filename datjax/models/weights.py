@@ -1,4 +1,4 @@
-"""Finding pretrained weights, and reading them from a safetensors file.
+"""Finding pretrained weights, and reading them from safetensors files.
 
 A variable's path spells its key in the file, after any renaming that its family needs.
 """
@@ -15,10 +15,11 @@ from safetensors.numpy import load_file
 
 from datjax.errors import UserError
 from datjax.files import user_path
-from datjax.models.hub import REPOSITORY_ID, find_file
+from datjax.models.hub import REPOSITORY_ID, Absent, find_file, read_json
 from datjax.models.transformer import LORA
 
 FILE_NAME = "model.safetensors"
+INDEX = f"{FILE_NAME}.index.json"  # lists the files of a model that is stored in several
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 LEAF_NAMES = dict.fromkeys(("kernel", "scale", "embedding"), "weight")
 LEAF_NAMES |= {"mean": "running_mean", "var": "running_var"}
@@ -35,23 +36,45 @@ STARTS = [
 
 
 def find_weights(source: str) -> Path:
-    """The file that `source` names: itself, a folder's model.safetensors, or a hub repository's."""
+    """The file that `source` names: itself, or a folder's or hub repository's weights or index."""
     path = user_path(source)
     if path.is_dir():
-        path /= FILE_NAME
+        path /= INDEX if (path / INDEX).exists() and not (path / FILE_NAME).exists() else FILE_NAME
     elif path.suffix.lower() in PICKLE_SUFFIXES:
         raise UserError(
             f"{source} names a PyTorch pickle, and only safetensors files are read. Convert it: "
             "safetensors.torch.save_file(torch.load(OLD, weights_only=True), 'model.safetensors')."
         )
     elif not path.exists() and path.suffix != ".safetensors" and REPOSITORY_ID.fullmatch(source):
-        return find_file(source, FILE_NAME)
+        return _downloaded(source)
     if not path.is_file():
         raise UserError(
             f"There is no weights file {path}. Give a safetensors file, a folder that holds "
             f"{FILE_NAME}, or a Hugging Face repository such as timm/resnet18.a1_in1k."
         )
     return path
+
+
+def _downloaded(repository: str) -> Path:
+    try:
+        return find_file(repository, FILE_NAME)
+    except Absent as absent:
+        try:
+            index = find_file(repository, INDEX)
+        except Absent:
+            raise absent from None
+    for shard in _files(index):
+        find_file(repository, shard.name)  # which puts it beside the index
+    return index
+
+
+def _files(path: Path) -> list[Path]:
+    if path.name != INDEX:
+        return [path]
+    names = read_json(str(path.parent), INDEX).get("weight_map")
+    if not isinstance(names, dict):
+        raise UserError(f"Cannot read {path}: it has no weight_map. Download it again.")
+    return sorted({path.parent / Path(str(name)).name for name in names.values()})
 
 
 def load_pretrained(
@@ -92,13 +115,15 @@ def load_pretrained(
 
 
 def _read(path: Path, renamed: Mapping[str, str]) -> dict[str, np.ndarray]:
-    try:
-        tensors = load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise UserError(
-            f"Cannot read {path}: it is damaged or is no safetensors file ({error}). "
-            "Download or convert it again."
-        ) from error
+    tensors: dict[str, np.ndarray] = {}
+    for file in _files(path):
+        try:
+            tensors |= load_file(file)
+        except (SafetensorError, OSError) as error:
+            raise UserError(
+                f"Cannot read {file}: it is damaged or is no safetensors file ({error}). "
+                "Download or convert it again."
+            ) from error
     found: dict[str, np.ndarray] = {}
     for key, tensor in _featurizer_of(tensors).items():
         for pattern, replacement in renamed.items():

@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub.constants
 import jax
 import numpy as np
 import pytest
@@ -60,6 +61,34 @@ def test_a_small_random_model_matches_its_library(name, tmp_path):
     pixels = families.image(case["side"]) / 255
     x = text_rows(backbone, padded_ids()) if backbone.reads_text else pixels
     assert_allclose(features(backbone, x), case["features"], atol=1e-4)
+
+
+@pytest.mark.parametrize("source", ["lab/sharded", "folder"])
+def test_weights_in_shards_are_those_of_one_file(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    refs = tmp_path / "models--lab--sharded" / "refs"
+    folder = refs.with_name("snapshots") / ("0" * 40)
+    for one in (refs, folder):
+        one.mkdir(parents=True)
+    (refs / "main").write_text(folder.name)
+    backbone = described(write_model(folder, "CLIPModel"))
+    variables = shapes(build_backbone(backbone, {}, None), np.zeros((1, 16, 16, 3), np.float32))
+
+    def load():
+        found = find_weights(str(folder) if source == "folder" else source)
+        return load_pretrained(variables, found, FAMILIES["clip"].renamed)
+
+    whole, tensors = load(), families.weights(REFERENCE["CLIPModel"]["shapes"])
+    (folder / "model.safetensors").unlink()
+    files = {key: f"model-0000{n % 2 + 1}-of-00002.safetensors" for n, key in enumerate(tensors)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    for name in set(files.values()):
+        save_file({key: tensors[key] for key in tensors if files[key] == name}, folder / name)
+    assert jax.tree.all(jax.tree.map(np.array_equal, load(), whole))
+    (folder / name).unlink()
+    with pytest.raises(UserError, match=name):
+        load()
 
 
 @pytest.mark.slow
