@@ -45,6 +45,8 @@ class Restyling(NamedTuple):
             return math.prod(shape[axis - 2] for axis in style_axes(2 + len(shape))) > 1
 
         usable = [name for name, shape in task.places.items() if has_style(shape)]
+        if task.has_tokens:  # restyled ids would be other words
+            usable.remove("input")
         if hp.places:
             return [choose(name.strip(), usable, "place") for name in hp.places.split(",")]
         return self.default_places([name for name in usable if name not in ("input", "features")])

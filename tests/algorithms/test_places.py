@@ -95,3 +95,5 @@ def test_a_network_without_places_or_a_wrong_name_is_refused():
     assert check(task, settings("dsu", places="features")) is None
     with pytest.raises(UserError, match="Choose from: input, block1, features"):
         check(TASK, settings("dsu", places="block2"))
+    with pytest.raises(UserError, match="Choose from: block1, features"):
+        check(dataclasses.replace(TASK, has_tokens=True), settings("dsu", places="input"))
