@@ -1,6 +1,7 @@
 """From texts, and any other columns, to the rows that `models.bert.TextEncoder` takes."""
 
 import warnings
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, ClassVar, Literal
 
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 
 from datjax.data import arrays, inputs
 from datjax.data.inputs import Paths, Warn
-from datjax.data.options import DEFAULTS, DataOptions
+from datjax.data.options import DEFAULTS, READING, DataOptions
 from datjax.data.preprocessing.scaling import Form
 from datjax.data.preprocessing.tables import TablePreprocessing, fit_table
 from datjax.data.tabular import frames, sheets
@@ -42,6 +43,10 @@ class TextPreprocessing(Form, frozen=True):
     @property
     def offset(self) -> tuple[float, ...]:
         return self.table.offset if self.table else ()
+
+    @property
+    def reading(self) -> int:
+        return self.table.reading if self.table else READING
 
     @property
     def header(self) -> list[str]:
@@ -85,6 +90,7 @@ class TextPreprocessing(Form, frozen=True):
     def read(
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
     ) -> inputs.Inputs:
+        options = replace(options, reading=self.reading)
         return inputs.read_tables(paths, self.header, self.encode, options, warn)
 
     def encode(self, sheet: sheets.Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
