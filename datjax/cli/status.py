@@ -19,11 +19,11 @@ def status(
     """Show how far a study has come."""
     from datjax import Study
     from datjax.reporting.status import status_data, status_table
-    from datjax.reporting.terminal import print_tables
+    from datjax.reporting.terminal import as_text
     from datjax.study.damage import with_models_checked
 
     study = with_models_checked(Study(folder)._stored)
     if format == Format.JSON:
         typer.echo(json.dumps(status_data(study), indent=2))
     else:
-        print_tables([status_table(study)])
+        print(as_text([status_table(study)], styled=True), end="")

@@ -1,8 +1,10 @@
 """A report's tables as plain text, which each format lays out and escapes in its own way."""
 
+import csv
+import io
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,7 +49,13 @@ def printable(text: str) -> str:
     )
 
 
-def inert(value: Any) -> Any:
+def csv_line(cells: Iterable[Any]) -> str:
+    # Some Pythons quote only the line breaks that are in the terminator, so it has both at first.
+    csv.writer(text := io.StringIO()).writerow(map(_inert, cells))
+    return text.getvalue().removesuffix("\r\n") + "\n"
+
+
+def _inert(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets a quote in front. `-90%` is none."""
     if not isinstance(value, str) or re.fullmatch(r"[+-][\d.]+%?", value):
         return value

@@ -1,15 +1,13 @@
 """A model's predictions as text. Each format comes a line at a time, however many there are."""
 
-import csv
-import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from rich.cells import cell_len, set_cell_size
 
-from datjax.reporting.document import inert, printable
+from datjax.reporting.document import csv_line, printable
 
 DIGITS = 6  # of a probability, or of a target's deviation; float32 holds no more
 
@@ -78,11 +76,7 @@ def as_table(found: Predictions) -> Iterator[str]:
 
 
 def as_csv(found: Predictions) -> Iterator[str]:
-    def line(cells: Iterable[Any]) -> str:
-        csv.writer(text := io.StringIO()).writerow(map(inert, cells))
-        return text.getvalue().removesuffix("\r\n") + "\n"
-
-    return map(line, found.lines(brief=False))
+    return map(csv_line, found.lines(brief=False))
 
 
 def as_json(found: Predictions) -> Iterator[str]:

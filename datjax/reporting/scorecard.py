@@ -1,7 +1,5 @@
 """One model's scores on labelled data: by domain, by class and by confidence."""
 
-import csv
-import io
 import json
 from typing import Any
 
@@ -11,7 +9,7 @@ from datjax.inference.scoring import AVERAGE, Scored
 from datjax.metrics import BINS, METRICS, PER_CENT, reliability
 from datjax.phrases import some
 from datjax.reporting import terminal
-from datjax.reporting.document import Entry, Line, Table, inert
+from datjax.reporting.document import Entry, Line, Table, csv_line
 from datjax.reporting.tables import MISSING
 
 MOST_CLASSES = 20  # with more, the commonest mistakes stand for the confusion matrix
@@ -37,9 +35,7 @@ def as_json(scored: Scored) -> str:
 
 def as_csv(scored: Scored) -> str:
     rows = scored.rows()
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerows([rows[0], *(map(inert, row.values()) for row in rows)])
-    return text.getvalue()
+    return csv_line(rows[0].keys()) + "".join(csv_line(row.values()) for row in rows)
 
 
 def bins(y: np.ndarray, logits: np.ndarray) -> list[dict[str, Any]]:

@@ -1,14 +1,12 @@
 """A report for programs: JSON, and CSV with one line for each cell."""
 
-import csv
-import io
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from datjax.reporting import audits, published
 from datjax.reporting.differences import budget_warning, difference
-from datjax.reporting.document import inert
+from datjax.reporting.document import csv_line
 from datjax.reporting.report import Report, overall, rows_across
 from datjax.reporting.scores import (
     Cell,
@@ -52,22 +50,16 @@ def as_csv(report: Report) -> str:
     extra = ["baseline", "difference", "difference_low", "difference_high"] * bool(report.baseline)
     extra += ["paper", "paper_stderr", "paper_source"] * report.against_paper
     extra += ["adapted", "other_rows", "declined"] * any(board.adapted for board in report.boards)
-    text = io.StringIO()
-    writer = csv.DictWriter(
-        text,
-        [*CSV_COLUMNS, *extra, "warnings", "rows", "protocol"],
-        extrasaction="ignore",
-        lineterminator="\n",
-    )
-    writer.writeheader()
+    columns = [*CSV_COLUMNS, *extra, "warnings", "rows", "protocol"]
+    lines = [csv_line(columns)]
     for cell in cells(report):
         gap, paper = cell.get("difference", {}), (cell.get("paper") or [{}])[0]
         flat = cell | {"baseline": gap.get("baseline"), "warnings": " ".join(cell["warnings"])}
         flat |= {f"difference_{key}": value for key, value in gap.items()}
         flat |= {f"paper_{key}": value for key, value in paper.items()}
         flat |= {"difference": gap.get("mean"), "paper": paper.get("mean")}
-        writer.writerow({key: inert(value) for key, value in flat.items()})
-    return text.getvalue()
+        lines.append(csv_line(map(flat.get, columns)))
+    return "".join(lines)
 
 
 def cells(report: Report) -> Iterator[dict[str, Any]]:

@@ -30,27 +30,24 @@ class Column(NamedTuple):
     width: int
 
 
-def print_tables(tables: Iterable[Table]) -> None:
-    _print(tables, Console())
-
-
 def as_text(tables: Iterable[Table], styled: bool) -> str:
     """As wide as the terminal. If `styled`, with the colours that standard output can show."""
     console = Console(file=None if styled else io.StringIO(), force_jupyter=False)
     with console.capture() as captured:
-        _print(tables, console)
+        for index, table in enumerate(tables):
+            if index:
+                console.print()
+            for part in _parts(table, console.width):
+                _print(part, console)
     return captured.get()
 
 
-def _print(tables: Iterable[Table], console: Console) -> None:
-    for index, table in enumerate(tables):
-        if index:
-            console.print()
-        for part in _parts(table, console.width):
-            for segments in console.render_lines(part, pad=False):
-                line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-                line.rstrip()
-                console.print(line)
+def _print(part: RenderableType, console: Console) -> None:
+    """Without the spaces that Rich leaves at the ends of lines."""
+    for segments in console.render_lines(part, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line)
 
 
 def _parts(table: Table, width: int) -> Iterator[RenderableType]:
