@@ -1,6 +1,5 @@
 """The figure of `datjax explain`: Grad-CAM maps, and each training domain's δ."""
 
-import io
 import logging
 import textwrap
 from collections.abc import Callable, Sequence
@@ -17,7 +16,7 @@ from datjax.errors import UserError, choose
 from datjax.inference.prediction import batch_caveat
 from datjax.inference.saved import SavedModel
 from datjax.reporting.document import printable
-from datjax.reporting.figures import BLUE, ORANGE, styled
+from datjax.reporting.figures import BLUE, ORANGE, as_bytes, styled
 from datjax.reporting.gradcam import explainer
 
 log = logging.getLogger(__name__)
@@ -46,10 +45,7 @@ def explanation(
     """A figure of the maps of any `images`, and below them the δs if they are asked for."""
     below = [delta_part(models)] if deltas else []
     above = [gradcam_part(models, images, label, options)] if images else []
-    return drawn(above + below, format)
-
-
-def drawn(parts: Sequence[Part], format: str) -> bytes:
+    parts = above + below
     heights = [0.5 + (PANEL + 0.3) * part.rows for part in parts]
     width = max(5.5, 0.8 + PANEL * max(part.columns for part in parts))
     with styled():
@@ -57,8 +53,7 @@ def drawn(parts: Sequence[Part], format: str) -> bytes:
         areas = figure.subfigures(len(parts), squeeze=False, height_ratios=heights)
         for area, part in zip(areas.flat, parts, strict=True):
             _fill(area, part)
-        figure.savefig(content := io.BytesIO(), format=format)
-    return content.getvalue()
+        return as_bytes(figure, format)
 
 
 def _fill(area: SubFigure, part: Part) -> None:
@@ -149,13 +144,12 @@ def _bars(panel: Axes, model: SavedModel, domain: int) -> str:
     """The inputs that δ moves most, over all domains."""
     form, deltas = model.spec.preprocessing, model.arrays["deltas"]
     deltas = deltas.reshape(len(deltas), -1)
-    noun = (
-        "channel" if model.spec.model == "conv1d" else "feature" if form.kind == "text" else "input"
-    )
+    noun = "feature" if form.kind == "text" else "input"
+    noun = "channel" if model.spec.model == "conv1d" else noun
     names = [f"{noun} {i}" for i in range(form.numeric or deltas.shape[1])]
     if model.spec.feature_scaling and form.kind != "text":
         names = [f"feature {i}" for i in range(deltas.shape[1])]
-    elif (table := getattr(form, "table", form)) and isinstance(table, TablePreprocessing):
+    elif isinstance(table := getattr(form, "table", form), TablePreprocessing):
         names[len(names) - table.numeric :] = table.numeric_names
     shown = np.argsort(np.abs(deltas[:, : len(names)]).sum(axis=0))[-MOST_BARS:]
     values, limit = deltas[domain, shown], 1.05 * (np.abs(deltas).max() or 1)

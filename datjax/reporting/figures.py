@@ -6,7 +6,7 @@ import math
 import textwrap
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -69,13 +69,26 @@ def styled() -> Iterator[None]:
         yield
 
 
+def as_bytes(figure: Figure, format: str, dpi: int | None = None) -> bytes:
+    figure.savefig(file := io.BytesIO(), format=format, dpi=dpi)
+    return file.getvalue()
+
+
+def add_legend(
+    place: Figure | Axes, marks: Iterable[Any], labels: Sequence[str], **options: Any
+) -> None:
+    # Set afterwards, as a legend drops the labels that start with an underscore.
+    legend = place.legend(list(marks), [" "] * len(labels), **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
 class ShownFigure(Figure):
     """A notebook shows it without pyplot."""
 
     def _repr_png_(self) -> bytes:
         with styled():
-            self.savefig(png := io.BytesIO(), format="png", dpi=110)
-        return png.getvalue()
+            return as_bytes(self, "png", dpi=110)
 
 
 class Drawing(NamedTuple):
@@ -91,11 +104,10 @@ def pictures(report: Report) -> list[Picture]:
         for board in report.boards:
             for kind, about, draw, algorithm in _drawings(report, board):
                 if figure := draw():
-                    figure.savefig(png := io.BytesIO(), format="png")
                     which = board.kind != "held-out" and board.kind, board.adapted and "adapted"
                     parts = board.name, *which, kind, algorithm
                     name = "_".join(slug(part) for part in parts if part)
-                    found.append(Picture(f"{name}.png", about, png.getvalue()))
+                    found.append(Picture(f"{name}.png", about, as_bytes(figure, "png")))
     return found
 
 
@@ -219,13 +231,11 @@ def curves(board: Leaderboard, rows: Sequence[Row]) -> Figure:
 
 def against_settings(study: StoredStudy, board: Leaderboard, row: Row) -> Figure | None:
     """Each run at the checkpoint that the rule picks. None if nothing was searched."""
+    # Domains that are held out together share their runs, so one cell stands for them.
+    cells = {cell.results[0].run.test_envs: cell for cell in row.cells if cell.results}
     best = {
-        cell: best_checkpoints(
-            StoredStudy(study.folder, study.spec, list(cell.results)), board.rule
-        )
-        for cell in {
-            cell.results[0].run.test_envs: cell for cell in row.cells if cell.results
-        }.values()
+        cell: best_checkpoints(dataclasses.replace(study, results=list(cell.results)), board.rule)
+        for cell in cells.values()
     }
     settings = searched([chosen.result for runs in best.values() for chosen in runs])
     if not settings:
@@ -294,17 +304,15 @@ def _panels(
 
 
 def _finish(figure: Figure, heading: str, marks: dict[str, Line2D]) -> Figure:
-    # Set afterwards, as a legend drops the labels that start with an underscore.
-    legend = figure.legend(
-        list(marks.values()),
-        [" "] * len(marks),
+    add_legend(
+        figure,
+        marks.values(),
+        [_label(label, 32) for label in marks],
         loc="outside upper center",
         ncols=max(1, min(len(marks), int(figure.get_figwidth() / 1.5))),
         title=_label(heading, 60),
         title_fontproperties={"weight": "bold", "size": 10},
     )
-    for text, label in zip(legend.get_texts(), marks, strict=True):
-        text.set_text(_label(label, 32))
     return figure
 
 

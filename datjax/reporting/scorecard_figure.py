@@ -1,6 +1,5 @@
 """A model's confusion matrix beside its reliability plot, or its predictions against targets."""
 
-import io
 import textwrap
 from typing import Any
 
@@ -10,7 +9,7 @@ from matplotlib.figure import Figure
 
 from datjax.inference.scoring import Scored
 from datjax.reporting.document import printable
-from datjax.reporting.figures import GREY, PALETTE, styled
+from datjax.reporting.figures import GREY, PALETTE, add_legend, as_bytes, styled
 from datjax.reporting.scorecard import MOST_CLASSES, bins
 
 COUNTED_CLASSES = 12  # with more, a cell is too small for its count
@@ -30,8 +29,7 @@ def picture(scored: Scored, format: str) -> bytes:
             drawn = [_against_target(panel, scored, index) for index, panel in enumerate(panels)]
             _legend(panels[-1], drawn[-1], ["exact", *(name for name, _, _ in _domains(scored))])
         figure.suptitle(textwrap.fill(printable(str(scored.model)), 110), fontsize=10)
-        figure.savefig(file := io.BytesIO(), format=format)
-    return file.getvalue()
+        return as_bytes(figure, format)
 
 
 def _confusion(panel: Axes, scored: Scored) -> None:
@@ -56,12 +54,10 @@ def _reliability(panel: Axes, scored: Scored) -> None:
     marks = panel.plot([0, 100], [0, 100], color=GREY, linestyle=":")
     for (_, y, logits), colour in zip(domains, PALETTE, strict=False):
         found = bins(y, logits)
-        points = [[one[name] for one in found] for name in ("confidence", "accuracy")]
-        marks += panel.plot(*points, color=colour, linewidth=1)
+        said, right = ([one[name] for one in found] for name in ("confidence", "accuracy"))
+        marks += panel.plot(said, right, color=colour, linewidth=1)
         areas = [6 + 250 * one["rows"] / len(y) for one in found]
-        panel.scatter(
-            points[0], points[1], areas, color=colour, alpha=0.8, linewidths=0, clip_on=False
-        )
+        panel.scatter(said, right, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
     panel.set(title="Reliability; a larger dot holds more rows", xlim=(0, 100), ylim=(0, 100))
     panel.set(xlabel="confidence (%)", ylabel="accuracy (%)", aspect="equal")
     _legend(panel, marks, ["calibrated", *(name for name, _, _ in domains)])
@@ -86,10 +82,7 @@ def _domains(scored: Scored) -> list[tuple[str, np.ndarray, np.ndarray]]:
 
 
 def _legend(panel: Axes, marks: list[Any], names: list[str]) -> None:
-    # Set afterwards, as a legend drops the labels that start with an underscore.
-    legend = panel.legend(marks, [" "] * len(marks), loc="upper left", bbox_to_anchor=(1.03, 1))
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set_text(_short(name))
+    add_legend(panel, marks, list(map(_short, names)), loc="upper left", bbox_to_anchor=(1.03, 1))
 
 
 def _short(name: str) -> str:
