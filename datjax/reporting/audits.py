@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from datjax.metrics import METRICS, PER_CENT, Unit, record_key
 from datjax.phrases import counted
-from datjax.reporting.scores import Cell, Leaderboard, trivial_label, trivial_score
+from datjax.reporting.scores import Cell, Leaderboard, trivial_label, trivial_score, unfinished
 from datjax.study.selection import mean_score
 from datjax.terms import option
 
@@ -28,9 +28,10 @@ def warnings(board: Leaderboard, cell: Cell) -> list[str]:
     """All that bear on `cell`. An average has those of its domains."""
     if not cell.parts:
         return [*board_warnings(board), *map(str, findings(board, cell))]
-    inherited = [f"{part.domain}: {one}" for part in cell.parts for one in findings(board, part)]
+    found = [(part.domain, one) for part in cell.parts for one in findings(board, part)]
+    inherited = [f"{domain}: {one}" for domain, one in found]
     if board.is_wide:
-        claims = Counter(one.claim for part in cell.parts for one in findings(board, part))
+        claims = Counter(one.claim for _, one in found)
         inherited = [f"{claim}, on {counted(n, 'domain')}." for claim, n in claims.items()]
     return [*board_warnings(board), *inherited]
 
@@ -100,10 +101,9 @@ def _few_rows(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
 
 
 def _gaps(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
-    finished = [result for result in cell.results if result.status in ("done", "pruned")]
-    if missing := len(cell.results) - len(finished):
+    if missing := len(unfinished(cell.results)):
         yield Finding("Unfinished runs are left out", f"{missing} of {len(cell.results)}")
-    elif len(cell.chosen) < len({result.run.trial for result in finished}):
+    elif len(cell.chosen) < len({result.run.trial for result in cell.results}):
         yield Finding(f"The runs lack the scores by which {board.rule} chooses")
     if len(cell.scores) < len(cell.chosen):
         yield Finding(f"The {board.dataset.metric} is undefined, and is left out of the average")

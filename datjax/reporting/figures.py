@@ -165,7 +165,7 @@ def by_domain(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
                 panel.errorbar(mean, height, xerr=stderr, fmt="o", color=BLUE, markersize=5)
             if trials > 1:
                 panel.plot(list(scores.values()), [height] * trials, "|", color=BLUE, alpha=0.5)
-        if board.trivial and (low := estimate(board.trivial.shown[index].scores).mean):
+        if board.trivial and (low := board.trivial.shown[index].mean):
             marks[board.trivial.label] = panel.axvline(low, color=GREY, linestyle=":")
         if board.dataset.ceiling and board.dataset.metric == "accuracy":
             line = panel.axvline(

@@ -104,8 +104,9 @@ def _check_targets(
 def _write_settings(report: Report, folder: Path) -> None:
     import tomli_w
 
-    chosen = [c for c in report.chosen() if not report.study.spec.method(c[2].result.run).derived]
-    for board, _, one in chosen:
+    method = report.study.spec.method
+    chosen = [(board, one) for board, one in report.chosen() if not method(one.result.run).derived]
+    for board, one in chosen:
         config = rerun_config(report.study, one.result, board.rule)
         write_file(folder / f"{one.result.run.name}.toml", tomli_w.dumps(config).encode())
     log.info("Wrote the chosen settings to %s: %d in all.", folder, len(chosen))

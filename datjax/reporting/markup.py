@@ -15,7 +15,7 @@ from datjax.reporting.document import FLAG, Entry, Table, printable
 LATEX = {
     **{char: rf"\{char}" for char in "#$%&_{}"},
     **{char: f"{{{char}}}" for char in "[]*"},  # after \\, these would be its arguments
-    **{char: f"${math}$" for char, math in zip("<>|", "<>|", strict=True)},
+    **{char: f"${char}$" for char in "<>|"},
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
     "~": r"\textasciitilde{}",

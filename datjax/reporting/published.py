@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from datjax.errors import plain
-from datjax.reporting.scores import AVERAGE, Leaderboard, Row, estimate
+from datjax.reporting.scores import AVERAGE, Leaderboard, Row
 from datjax.settings import LogUniform
 from datjax.study.spec import Method
 
@@ -39,27 +39,27 @@ def _paper() -> dict[str, Any]:
 
 def published(board: Leaderboard, row: Row) -> list[Published]:
     """The paper's rows for `row`: those under the same rule if there are any, each figure once."""
-    if not (row.method and board.dataset.benchmark and board.name in _paper()["protocols"]):
-        return []
-    if row.method.derived:
+    protocol = _paper()["protocols"].get(board.name)
+    if not (protocol and board.dataset.benchmark and row.method) or row.method.derived:
         return []
     if board.metric.lower_is_better:  # the paper's accuracies would only mislead beside these
         return []
     rows = list(_ablations(board, row.method)) or list(_tables(board, row.method))
-    rows = [one for one in rows if one.rule == board.rule] or [
-        one for one in rows if one.rule == _paper()["protocols"][board.name]["rule"]
-    ]
-    averages = [one.figures[AVERAGE] for one in rows]
-    return [one for index, one in enumerate(rows) if averages.index(averages[index]) == index]
+    rule = board.rule if any(one.rule == board.rule for one in rows) else protocol["rule"]
+    by_average: dict[Figure, Published] = {}
+    for one in rows:
+        if one.rule == rule:
+            by_average.setdefault(one.figures[AVERAGE], one)
+    return list(by_average.values())
 
 
 def comparable(board: Leaderboard, one: Published) -> dict[str, Figure]:
     """`one`'s figures by the board's columns. An average over other domains is not among them."""
     figures = dict(one.figures)
-    if len(board.columns) == 1 and _domains(board) == list(board.columns):
-        figures[_domains(board)[0]] = figures[AVERAGE]
-    if _domains(board) != list(board.columns):
+    if (domains := _domains(board)) != list(board.columns):
         del figures[AVERAGE]
+    elif len(domains) == 1:
+        figures[domains[0]] = figures[AVERAGE]
     return figures
 
 
@@ -76,7 +76,7 @@ def departures(board: Leaderboard, row: Row, one: Published) -> list[str]:
         "domains": ", ".join(board.columns),
         "draws": len({result.run.draw for result in finished + pruned}),
         "strategy": "halving" if pruned else "random",
-        "trials": max(estimate(cell.scores).trials for cell in row.cells),
+        "trials": max(len(cell.scores) for cell in row.cells),
         "steps": finished[0].records[-1]["step"] + 1,
         **hparams,
     }

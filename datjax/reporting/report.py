@@ -8,10 +8,11 @@ from typing import Any, cast, get_args
 
 from datjax.errors import UserError, choose
 from datjax.reporting import audits
-from datjax.reporting.scores import Cell, Leaderboard, Row, boards, check_rule
+from datjax.reporting.scores import Cell, Leaderboard, Row, boards
 from datjax.study.records import Result, StoredStudy
 from datjax.study.selection import Chosen
 from datjax.study.spec import Rule
+from datjax.terms import option
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +22,6 @@ class Report:
     ddof: int = 0
     baseline: str | None = None  # a method's label
     against_paper: bool = False
-
-    @property
-    def unfinished(self) -> list[Result]:
-        return [result for result in self.study.results if result.status not in ("done", "pruned")]
 
     def baseline_row(self, board: Leaderboard) -> Row | None:
         """An adapted board's may be among the rows that were not adapted."""
@@ -37,10 +34,10 @@ class Report:
         ]
         return next((row for row in rows if row.label == self.baseline), None)
 
-    def chosen(self) -> Iterator[tuple[Leaderboard, Cell, Chosen]]:
+    def chosen(self) -> Iterator[tuple[Leaderboard, Chosen]]:
         for board in self.boards:
             for cell in (cell for row in board.rows for cell in row.cells):
-                yield from ((board, cell, chosen) for chosen in cell.chosen)
+                yield from ((board, chosen) for chosen in cell.chosen)
 
     def comparable_boards(self) -> list[list[Leaderboard]]:
         """Each group of several data sets that were run in one way, by their kind of shift."""
@@ -63,11 +60,26 @@ def make_report(
     if ddof not in (0, 1):
         raise UserError(f"--ddof is 0 or 1, not {ddof!r}.")
     if rule:
-        check_rule(study, rule)
+        _check_rule(study, rule)
     if baseline is not None:
         labels = dict.fromkeys(run.method for run in study.spec.runs)
         baseline = choose(baseline, labels, "baseline")
     return Report(study, boards(study, rule), ddof, baseline, against_paper)
+
+
+def _check_rule(study: StoredStudy, rule: Rule) -> None:
+    """Refuses a rule that suits none of the data sets."""
+    runs, reason = study.spec.runs, None
+    if rule == "ood-validation" and not any(run.val_envs for run in runs):
+        reason = "it has no validation domain"
+    elif rule == "leave-one-out" and not any(run.kind == "pair" for run in runs):
+        reason = f"no run holds out two domains (running with {option('select', rule)} adds them)"
+    if reason and runs:
+        name, dataset = next(iter(study.spec.datasets.items()))
+        raise UserError(
+            f"The rule {rule} cannot choose a model on {name}: {reason}. "
+            f"The study's own rule is {dataset.rule}."
+        )
 
 
 def rows_across(group: Sequence[Leaderboard]) -> dict[str, list[Row | None]]:
@@ -78,8 +90,8 @@ def rows_across(group: Sequence[Leaderboard]) -> dict[str, list[Row | None]]:
 
 def overall(rows: Sequence[Row | None]) -> float | None:
     """The mean of the data sets' averages, if none is missing."""
-    scores = [row.average.scores.values() for row in rows if row and row.average.scores]
-    return statistics.fmean(map(statistics.fmean, scores)) if len(scores) == len(rows) else None
+    means = [row.average.mean for row in rows if row and row.average.mean is not None]
+    return statistics.fmean(means) if len(means) == len(rows) else None
 
 
 def is_flagged(board: Leaderboard, cell: Cell) -> bool:

@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, get_args
 
-from datjax.errors import UserError
 from datjax.metrics import METRICS, Metric, record_key
 from datjax.phrases import apart
 from datjax.study.records import Result, StoredStudy
 from datjax.study.selection import Chosen, mean_score, pair_runs, search_of, select
 from datjax.study.spec import Dataset, Method, Rule, Run
-from datjax.terms import option
 
 AVERAGE = "average"
 
@@ -50,6 +48,10 @@ class Cell:
     chosen: Sequence[Chosen] = ()
     parts: Sequence["Cell"] = ()
     envs: tuple[int, ...] = ()  # the test domains that it scores; its runs may have more
+
+    @property
+    def mean(self) -> float | None:
+        return estimate(self.scores).mean
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +133,8 @@ def boards(study: StoredStudy, rule: Rule | None = None) -> list[Leaderboard]:
     for result in study.results:
         run, method = result.run, study.spec.method(result.run)
         if run.kind != "pair" and not (method.is_auxiliary and run.test_envs):
-            by_board[run.dataset, kind_of(run), method.is_adapted].append(result)
+            kind = run.kind if run.test_envs else "final"
+            by_board[run.dataset, kind, method.is_adapted].append(result)
     return [
         _board(study, name, kind, rule, by_board[name, kind, adapted])
         for kind in KINDS
@@ -141,10 +144,8 @@ def boards(study: StoredStudy, rule: Rule | None = None) -> list[Leaderboard]:
     ]
 
 
-def kind_of(run: Run) -> Kind:
-    if not run.test_envs:
-        return "final"
-    return "held-out" if run.kind == "pair" else run.kind
+def unfinished(results: Iterable[Result]) -> list[Result]:
+    return [result for result in results if result.status not in ("done", "pruned")]
 
 
 def names(dataset: Dataset, envs: Iterable[int]) -> str:
@@ -169,29 +170,6 @@ def scored_on(run: Run, dataset: Dataset, rule: Rule) -> tuple[tuple[int, ...], 
     if run.test_envs:
         return run.test_envs, "in"
     return run.val_envs if rule == "ood-validation" else run.train_envs(dataset), "out"
-
-
-def unusable(rule: Rule, runs: Sequence[Run]) -> str | None:
-    """Why `rule` cannot choose among these runs of one data set, if it cannot."""
-    if rule == "ood-validation" and not any(run.val_envs for run in runs):
-        return "it has no validation domain"
-    if rule == "leave-one-out" and not any(run.kind == "pair" for run in runs):
-        return f"no run holds out two domains (running with {option('select', rule)} adds them)"
-    return None
-
-
-def check_rule(study: StoredStudy, rule: Rule) -> None:
-    """Refuses a rule that suits none of the data sets."""
-    reasons = {
-        name: unusable(rule, [run for run in study.spec.runs if run.dataset == name])
-        for name in study.spec.datasets
-    }
-    if reasons and all(reasons.values()):
-        name, reason = next(iter(reasons.items()))
-        raise UserError(
-            f"The rule {rule} cannot choose a model on {name}: {reason}. "
-            f"The study's own rule is {study.spec.datasets[name].rule}."
-        )
 
 
 class Place(NamedTuple):
@@ -304,11 +282,10 @@ def declined(cell: Cell, dataset: Dataset) -> list[str]:
 
 def by_subgroup(board: Leaderboard, cell: Cell) -> dict[str, tuple[float, float]]:
     """Each subgroup's accuracy over the cell's domains and trials, and its rows in one trial."""
+    if board.rule != board.dataset.rule:  # they are noted of the weights that were kept
+        return {}
     totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
-    # They are noted of the weights that were kept.
-    for noted in (
-        _noted(cell, board.dataset, "subgroups") if board.rule == board.dataset.rule else ()
-    ):
+    for noted in _noted(cell, board.dataset, "subgroups"):
         for name, (hits, rows) in noted.items():
             totals[name] = [totals[name][0] + hits, totals[name][1] + rows]
     trials = len({one.result.run.trial for one in cell.chosen})

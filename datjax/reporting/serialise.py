@@ -18,6 +18,7 @@ from datjax.reporting.scores import (
     names,
     on_one_domain,
     on_other_rows,
+    unfinished,
 )
 from datjax.reporting.status import run_data
 
@@ -34,7 +35,7 @@ def as_json(report: Report) -> str:
         "overall": list(_overall(report)),
         "final_models": [_final(report, board, row) for board in final for row in board.rows],
         "chosen": list(_chosen(report)),
-        "unfinished": [run_data(report.study, result) for result in report.unfinished],
+        "unfinished": [run_data(report.study, one) for one in unfinished(report.study.results)],
         "unread": [folder.name for folder in report.study.unread],
         "datasets": {
             name: dataset.model_dump(include={"domains", "counts", "classes", "targets", "notes"})
@@ -85,7 +86,7 @@ def _cell(report: Report, board: Leaderboard, row: Row, column: int) -> dict[str
         "by_trial": cell.scores,
         "rows": board.rows_scored(cell),
         "protocol": board.kind,
-        "majority": estimate(_at(board.trivial, column).scores).mean if board.trivial else None,
+        "majority": _at(board.trivial, column).mean if board.trivial else None,
         "warnings": audits.warnings(board, cell),
         "adapted": board.adapted,
     }
@@ -97,7 +98,7 @@ def _cell(report: Report, board: Leaderboard, row: Row, column: int) -> dict[str
     if cell.parts:
         content["tenth_percentile"] = board.tenth_percentile(row)
         worst = board.worst(row)
-        content["worst"] = worst and {"domain": worst.domain, "mean": estimate(worst.scores).mean}
+        content["worst"] = worst and {"domain": worst.domain, "mean": worst.mean}
     if board.kind == "single-source":
         content["train_domain"] = cell.domain
         if not cell.parts:
@@ -108,12 +109,9 @@ def _cell(report: Report, board: Leaderboard, row: Row, column: int) -> dict[str
                 for env in envs
             }
     if (baseline := report.baseline_row(board)) and baseline is not row:
-        candidate = _at(baseline, column)
-        content["difference"] = {
-            "baseline": baseline.label,
-            **difference(cell, candidate)._asdict(),
-        }
-        content["warnings"] += filter(None, [budget_warning(cell, candidate)])
+        rival = _at(baseline, column)
+        content["difference"] = {"baseline": baseline.label, **difference(cell, rival)._asdict()}
+        content["warnings"] += filter(None, [budget_warning(cell, rival)])
     if report.against_paper:
         content["paper"] = [
             {
@@ -156,7 +154,7 @@ def _final(report: Report, board: Leaderboard, row: Row) -> dict[str, Any]:
 
 
 def _chosen(report: Report) -> Iterator[dict[str, Any]]:
-    for board, _, chosen in report.chosen():
+    for board, chosen in report.chosen():
         about = run_data(report.study, chosen.result)
         yield {key: about[key] for key in about if key not in ("status", "cause")} | {
             "step": chosen.record["step"],

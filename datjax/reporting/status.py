@@ -7,7 +7,7 @@ from typing import Any
 
 from datjax.phrases import counted, some
 from datjax.reporting.document import Entry, Line, Table
-from datjax.reporting.scores import names
+from datjax.reporting.scores import names, unfinished
 from datjax.study.records import Result, Status, StoredStudy
 
 STATUSES: tuple[Status, ...] = typing.get_args(Status)
@@ -66,15 +66,14 @@ def run_data(study: StoredStudy, result: Result) -> dict[str, Any]:
 def troubles(study: StoredStudy) -> list[str]:
     """A line for each run that started and is not done, and one for those that wait."""
     lines, waiting = [], []
-    for result in study.results:
+    for result in unfinished(study.results):
         if result.status == "waiting":
             waiting.append(_describe(study, result))
-        elif result.status not in ("done", "pruned"):
+        else:
             step, cause = _step(result), result.outcome.get("cause")
-            details = (f" at step {step:,}" if step is not None else "") + f": {cause}" * bool(
-                cause
-            )
-            lines.append(f"{_describe(study, result)}: {result.status}{details}")
+            when = "" if step is None else f" at step {step:,}"
+            why = f": {cause}" if cause else ""
+            lines.append(f"{_describe(study, result)}: {result.status}{when}{why}")
     lines += [f"{folder.name}: no record yet" for folder in study.unread]
     if waiting:
         lines.append(f"{counted(len(waiting), 'run')} waiting: {some(waiting, 3, '; ')}")

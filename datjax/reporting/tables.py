@@ -4,7 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from datjax.metrics import PER_CENT, Metric, Unit
+from datjax.metrics import PER_CENT, Unit
 from datjax.phrases import apart, counted, some
 from datjax.reporting import audits, published
 from datjax.reporting.differences import Difference, budget_warning, difference
@@ -81,18 +81,13 @@ def _scores(report: Report, board: Leaderboard) -> Table:
         return [*tenth, _mean(unit, board.worst(row))] if several else []
 
     def aside(line: Line) -> Line:
-        return line._replace(
-            entries=[*line.entries[columns], *[Entry()] * (board.is_wide + several)]
-        )
+        blanks = [Entry()] * (board.is_wide + several)
+        return line._replace(entries=[*line.entries[columns], *blanks])
 
     lines = []
     for row in board.rows:
-        entries = [
-            _entry(unit, cell.scores, report.ddof)._replace(
-                best=_is_best(board.metric, cell, column), flagged=is_flagged(board, cell)
-            )
-            for cell, column in zip(row.shown[columns], rivals, strict=True)
-        ]
+        cells = zip(row.shown[columns], rivals, strict=True)
+        entries = [_judged(board, cell, column, report.ddof) for cell, column in cells]
         lines.append(Line(_label(row.label), [*entries, *tail(row)]))
         if board.adapted:
             lines.append(aside(_other_rows(report, board, row)))
@@ -171,13 +166,15 @@ def _figure(unit: Unit, mean: float | None, stderr: float | None = None) -> Entr
 
 
 def _mean(unit: Unit, cell: Cell | None) -> Entry:
-    return _figure(unit, estimate(cell.scores).mean) if cell else MISSING
+    return _figure(unit, cell.mean) if cell else MISSING
 
 
-def _is_best(metric: Metric, cell: Cell, rivals: Sequence[Cell]) -> bool:
-    """As they are printed."""
-    means = {rival: float(_mean(metric.unit, rival).value) for rival in rivals if rival.scores}
-    return len(set(means.values())) > 1 and means.get(cell) == metric.best(means.values())
+def _judged(board: Leaderboard, cell: Cell, rivals: Sequence[Cell], ddof: int) -> Entry:
+    """With its flag, and marked if it is the best of `rivals` as they are printed."""
+    unit = board.metric.unit
+    means = {rival: float(_mean(unit, rival).value) for rival in rivals if rival.scores}
+    best = len(set(means.values())) > 1 and means.get(cell) == board.metric.best(means.values())
+    return _entry(unit, cell.scores, ddof)._replace(best=best, flagged=is_flagged(board, cell))
 
 
 def _trials(boards: Sequence[Leaderboard], spread: str = "mean ± standard error over ") -> str:
@@ -328,10 +325,7 @@ def _across(report: Report, group: Sequence[Leaderboard]) -> Table:
     lines = []
     for label, rows in by_label.items():
         entries = [
-            _entry(metric.unit, row.average.scores, report.ddof)._replace(
-                best=_is_best(metric, row.average, [rival.average for rival in board.rows]),
-                flagged=is_flagged(board, row.average),
-            )
+            _judged(board, row.average, [rival.average for rival in board.rows], report.ddof)
             if row
             else MISSING
             for board, row in zip(group, rows, strict=True)
@@ -375,18 +369,15 @@ def _published_averages(group: Sequence[Leaderboard], rows: Sequence[Row | None]
 
 def _by_test_domain(report: Report, board: Leaderboard) -> Table:
     envs = sorted({env for run in board.columns.values() for env in run.test_envs})
+
+    def entry(cell: Cell, env: int) -> Entry:
+        if env not in board.columns[cell.domain].test_envs:
+            return Entry()
+        scores = on_one_domain(cell, env, board.dataset.metric)
+        return _entry(board.metric.unit, scores, report.ddof)
+
     lines = [
-        Line(
-            f"{row.label} from {cell.domain}",
-            [
-                _entry(
-                    board.metric.unit, on_one_domain(cell, env, board.dataset.metric), report.ddof
-                )
-                if env in board.columns[cell.domain].test_envs
-                else Entry()
-                for env in envs
-            ],
-        )
+        Line(f"{row.label} from {cell.domain}", [entry(cell, env) for env in envs])
         for row in board.rows
         for cell in row.cells
     ]
