@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -122,7 +122,7 @@ def read_stored(spec: str, study: Path) -> Plugin:
     alone = Plugin(file.name, spec.rpartition(":")[2], read_source(file))
     beside = (path for path in sources_within(file.parent) if path != file.name)
     neighbours = tuple((path, read_source(_inside(study, file.parent / path))) for path in beside)
-    plugin = Plugin(alone.file_name, alone.name, alone.source, neighbours)
+    plugin = replace(alone, neighbours=neighbours)
     if spec not in (plugin.stored, alone.stored):
         raise UserError(f"The copy {study / spec} has changed since the study was made.")
     return plugin

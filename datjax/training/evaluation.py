@@ -81,9 +81,8 @@ class Evaluator:
         # Without the settings, every algorithm and batch size shares one compilation.
         given = None if self._program.algorithm.predict is predict_logits else hp, weights
         logits = np.empty((len(self._rows), self._program.task.num_classes), np.float32)
-        for places, (predictor, *data) in zip(
-            self._requests, self._sent or self._send(), strict=True
-        ):
+        sent = self._sent or self._send()
+        for places, (predictor, *data) in zip(self._requests, sent, strict=True):
             if len(predictor.placement.devices) > 1:  # whose arrangement follows the batch's size
                 given = jax.device_put(given, predictor.placement.sharding())
             logits[places] = call(predict, predictor, *given, *data)
@@ -103,9 +102,8 @@ def _requests(program: Program, parts: Sequence[np.ndarray]) -> list[np.ndarray]
 
     if size := program.algorithm.eval_batch:
         # Examples affect each other, so a batch is of one part, and its last is not filled up.
-        whole, rest = zip(
-            *(np.split(part, [len(part) // size * size]) for part in parts), strict=True
-        )
+        cut = (np.split(part, [len(part) // size * size]) for part in parts)
+        whole, rest = zip(*cut, strict=True)
         batches = np.concatenate(whole).reshape(-1, size)
         return (calls(batches) if len(batches) else []) + [last[None] for last in rest if len(last)]
     number, unit = _parts(count, batch_size(shape, placement, count)), 8 * len(placement.devices)

@@ -5,11 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from datjax.algorithms.optimiser import parameter_name
+
 Arrays = dict[str, np.ndarray]
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _is_key(leaf: Any) -> bool:
@@ -20,7 +18,7 @@ def to_arrays(tree: Any) -> Arrays:
     """Copies, which outlive the donation of `tree`."""
     plain = jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
     named = jax.tree.leaves_with_path(jax.device_get(plain))
-    return {_name(path): np.array(leaf, order="C") for path, leaf in named}
+    return {parameter_name(path): np.array(leaf, order="C") for path, leaf in named}
 
 
 def from_arrays(arrays: Arrays, like: Any) -> Any:
@@ -29,9 +27,9 @@ def from_arrays(arrays: Arrays, like: Any) -> Any:
     def stored(path: Any, leaf: Any) -> Any:
         if _is_key(leaf):
             return jax.random.wrap_key_data(stored(path, jax.eval_shape(jax.random.key_data, leaf)))
-        found = arrays.get(_name(path))
+        found = arrays.get(name := parameter_name(path))
         if found is None or np.shape(found) != leaf.shape:
-            raise ValueError(f"it has no {_name(path)} of shape {leaf.shape}")
+            raise ValueError(f"it has no {name} of shape {leaf.shape}")
         return np.asarray(found, leaf.dtype)
 
     return jax.tree.map_with_path(stored, like)

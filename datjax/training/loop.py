@@ -125,14 +125,12 @@ class Training:
     def run(self, until: int | None = None) -> None:
         """To the end, or to the first evaluation after `until` steps."""
         settings, progress = self.job.settings, self.progress
+        end = until or settings.steps
         between = self.job.program.algorithm.refresh
         refreshes = set(between.after(self.job.hp)) if between else set()
         with self._signals:
             try:
-                while (
-                    progress.evaluated < (until or settings.steps)
-                    and not self.segments.valley.ended
-                ):
+                while progress.evaluated < end and not self.segments.valley.ended:
                     self._to_next_evaluation(refreshes)
                 if settings.average == "swad" and not progress.records:
                     self._record(self._swad_weights(), settings.steps - 1)
@@ -219,10 +217,8 @@ class Training:
             y, held_out = job.loader.examples.y, [job.splits[e].out_rows for e in job.swad_envs]
             evaluator = evaluation.Evaluator(job.program, job.loader, held_out)
             found = zip(self._logits(evaluator, self.carry.weights), held_out, strict=True)
-            loss = np.mean(
-                [job.target.loss(y[rows], logits) for logits, rows in found if len(rows)]
-            )
-            self.segments.add(to_arrays(self.carry.average), float(loss))
+            losses = [job.target.loss(y[rows], logits) for logits, rows in found if len(rows)]
+            self.segments.add(to_arrays(self.carry.average), float(np.mean(losses)))
         else:
             self._record(self.carry.average or self.carry.weights, progress.done - 1)
         progress.evaluated = progress.done
@@ -245,10 +241,9 @@ class Training:
             weights = weights._replace(params=filled(moving, self.carry.state.params))
         logits = self._logits(self._evaluator, weights)
         count = progress.done - (progress.records[-1]["step"] + 1 if progress.records else 0)
+        means = {n: t / count if math.isfinite(t) else None for n, t in progress.totals.items()}
         record = job.scores(logits) | {
-            **{
-                name: t / count if math.isfinite(t) else None for name, t in progress.totals.items()
-            },
+            **means,
             "step": step,
             "epoch": step * job.hp.batch_size / min(map(len, job.sampler.rows)),
             "step_time": progress.stepping_seconds / count,

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.in_turn import of_a_step
+from datjax.algorithms.in_turn import member, of_a_step
 from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.algorithms.record import Algorithm, take_step
 from datjax.data.augment import Augmentation, augment, normalise
@@ -136,7 +136,7 @@ def advance(
 
     @jax.jit  # so that finding the metrics' names does not trace it a second time
     def one_step(carry: Carry, index: Array) -> tuple[Carry, Metrics]:
-        step = jax.tree.map(lambda leaf: leaf[index], steps)
+        step = member(steps, index)
         batch_key, draw_key = jax.random.split(jax.random.fold_in(key, carry.state.step))
         batch = make_batch(program, receive(table, step.examples), batch_key)
         draws = algorithm.draw(of_a_step(task), hp, draw_key)
@@ -156,12 +156,10 @@ def advance(
         first = jnp.zeros_like(count)
         names = one_step.eval_shape(carry, first)[1]
         both = carry, {name: jnp.zeros(length) for name in names}
-        # A single step stays out of a loop.
-        both = (
-            jax.lax.fori_loop(first, count, noted_step, both)
-            if length > 1
-            else noted_step(first, both)
-        )
+        if length > 1:
+            both = jax.lax.fori_loop(first, count, noted_step, both)
+        else:  # a single step stays out of a loop
+            both = noted_step(first, both)
     return program.placement.constrain(both)
 
 

@@ -40,15 +40,14 @@ def feed(form: Preprocessing, raw: np.ndarray) -> dict[str, np.ndarray]:
     exact = raw + np.array(form.offset or 0.0)
     parts = [exact]
     if isinstance(form, TablePreprocessing):
-        parts = [
-            cells
-            if column.categories is None
-            else np.array([*column.categories, ""], object)[
-                np.nan_to_num(cells, nan=-1).astype(int)
-            ]
-            for cells, column in zip(exact.T, form.columns, strict=True)
-        ]
+        parts = [_as_given(cells, c) for cells, c in zip(exact.T, form.columns, strict=True)]
     return {x.name: part.astype(x.dtype) for x, part in zip(declared(form), parts, strict=True)}
+
+
+def _as_given(cells: np.ndarray, column: Numeric | Categorical) -> np.ndarray:
+    if column.categories is None:
+        return cells
+    return np.array([*column.categories, ""], object)[np.nan_to_num(cells, nan=-1).astype(int)]
 
 
 def _column(graph: Graph, given: Tensor, column: Numeric | Categorical) -> str:
