@@ -11,7 +11,7 @@ from datjax.algorithms.erm import ERM
 from datjax.algorithms.in_turn import member, of_a_step, stack
 from datjax.algorithms.mmd import MMDParams
 from datjax.algorithms.perturbed import DATParams, check_order
-from datjax.algorithms.record import Algorithm, predict_logits
+from datjax.algorithms.record import Algorithm, member_logits
 
 MEMBERS = 3
 
@@ -22,10 +22,8 @@ class AutoParams(DATParams, MMDParams):
 
 def portfolio(task: Task, hp: AutoParams) -> tuple[Algorithm, ...]:
     """ERM stands in for a member that cannot work on the data."""
-    has_numbers, has_covariances = (
-        task.numeric != 0,
-        min(of_a_step(task).num_domains, hp.batch_size) > 1,
-    )
+    has_numbers = task.numeric != 0
+    has_covariances = min(of_a_step(task).num_domains, hp.batch_size) > 1
     return ERM, DAT if has_numbers else ERM, CORAL if has_covariances else ERM
 
 
@@ -48,8 +46,7 @@ def step(
 
 
 def predict(task: Task, hp: AutoParams, params: PyTree, stats: PyTree, x: Array) -> Array:
-    members = ((member(params, index), member(stats, index)) for index in range(MEMBERS))
-    return jnp.stack([predict_logits(task, hp, *weights, x) for weights in members]).mean(axis=0)
+    return member_logits(task, hp, params, stats, x).mean(axis=0)
 
 
 def check(task: Task, hp: AutoParams) -> str | None:

@@ -49,15 +49,13 @@ def init(task: Task, hp: DANNParams, key: Array, conditional: bool = False) -> T
     network_key, mlp_key, embedding_key = jax.random.split(key, 3)
     params, stats = init_network(task, network_key)
     features = jnp.zeros((task.num_classes, feature_count(params)))
-    params["discriminator"] = discriminator(hp, task.num_domains).init(mlp_key, features, False)[
-        "params"
-    ]
+    variables = discriminator(hp, task.num_domains).init(mlp_key, features, False)
+    params["discriminator"] = variables["params"]
     if conditional:
         params["class_embedding"] = jax.random.normal(embedding_key, features.shape)
     numbers = jnp.arange(task.num_domains) if task.domains_per_step else ()  # to know a sample by
-    return start_state(params, stats, numbers).replace(
-        opt_state=tuple(map(adam_init, players(params)))
-    )
+    adams = tuple(map(adam_init, players(params)))
+    return start_state(params, stats, numbers).replace(opt_state=adams)
 
 
 def discriminator_loss(

@@ -8,16 +8,15 @@ from jax import Array
 
 from datjax.algorithms import uat
 from datjax.algorithms.base import Batch, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.in_turn import in_turn, member, stack
+from datjax.algorithms.in_turn import in_turn, member
 from datjax.algorithms.perturbed import check_order
-from datjax.algorithms.record import Algorithm, predict_logits
+from datjax.algorithms.record import Algorithm, member_logits
 from datjax.errors import UserError
 
 
 def init(task: Task, hp: uat.UATParams, key: Array) -> TrainState:
-    members = jax.vmap(lambda key: uat.UAT.init(task, hp, key))(
-        jax.random.split(key, task.num_domains)
-    )
+    keys = jax.random.split(key, task.num_domains)
+    members = jax.vmap(lambda key: uat.UAT.init(task, hp, key))(keys)
     return members.replace(step=members.step[0])
 
 
@@ -39,10 +38,7 @@ def predict(task: Task, hp: uat.UATParams, params: PyTree, stats: PyTree, x: Arr
 
     A regression has the mean of the members.
     """
-    count = task.num_domains
-    logits = stack(
-        [predict_logits(task, hp, member(params, i), member(stats, i), x) for i in range(count)]
-    )
+    logits, count = member_logits(task, hp, params, stats, x), task.num_domains
     if task.regression:
         return logits.mean(axis=0)
     votes = jax.nn.one_hot(logits.argmax(axis=-1), task.num_classes).sum(axis=0)

@@ -57,9 +57,8 @@ MIXED = Perturbation(start, shifted_loss(shift), move)
 def step(
     task: Task, hp: MATParams, state: TrainState, batch: Batch, draws: PyTree
 ) -> tuple[TrainState, Metrics]:
-    state, metrics = MIXED.step(
-        task, hp, state.replace(extra=Mixture(state.extra, draws)), batch, ()
-    )
+    state = state.replace(extra=Mixture(state.extra, draws))
+    state, metrics = MIXED.step(task, hp, state, batch, ())
     return state.replace(extra=state.extra.deltas), metrics
 
 

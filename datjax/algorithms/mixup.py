@@ -9,6 +9,7 @@ from datjax.algorithms.network import domain_risks, forward
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require
+from datjax.batches import leading
 from datjax.errors import UserError
 from datjax.settings import LogUniform, hparam
 
@@ -32,7 +33,7 @@ def step(
     second = jnp.roll(first, -1)
 
     def blend(a: Array, b: Array) -> Array:
-        share = jnp.expand_dims(draws["lambdas"], range(1, a.ndim))
+        share = leading(draws["lambdas"], a)
         return share * a + (1 - share) * b
 
     blended = batch._replace(x=blend(batch.x[first], batch.x[second]))

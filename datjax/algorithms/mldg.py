@@ -34,10 +34,8 @@ def step(
     task: Task, hp: MLDGParams, state: TrainState, batch: Batch, draws: PyTree
 ) -> tuple[TrainState, Metrics]:
     places = jnp.array(pairs(task.num_domains, hp.n_meta_test))
-    domains, fresh = (
-        jnp.asarray(draws["domain_order"])[places],
-        restarted(state.opt_state, state.params),
-    )
+    domains = jnp.asarray(draws["domain_order"])[places]
+    fresh = restarted(state.opt_state, state.params)
 
     def risk_and_gradient(params: PyTree, stats: PyTree, domain: Array) -> tuple[PyTree, PyTree]:
         risk = bind_risk(task, stats, batch.domain(domain))
@@ -59,9 +57,8 @@ def step(
 
 def check(task: Task, hp: MLDGParams) -> None:
     tests = hp.n_meta_test or 1
-    require(
-        task, hp, domains=tests + 1, why=f"each step sets {tests} aside (n_meta_test) to test on"
-    )
+    why = f"each step sets {tests} aside (n_meta_test) to test on"
+    require(task, hp, domains=tests + 1, why=why)
 
 
 MLDG = Algorithm(MLDGParams, step, draw=draw, check=check)

@@ -125,9 +125,8 @@ def with_optimiser(state: TrainState, optimiser: Optimiser) -> TrainState:
             start, params = optimiser.started, {name: state.params[name] for name in adam.mu}
         return jax.vmap(start)(params) if adam.count.ndim else start(params)  # of an ensemble
 
-    return state.replace(
-        opt_state=jax.tree.map_with_path(started, state.opt_state, is_leaf=is_adam)
-    )
+    opt_state = jax.tree.map_with_path(started, state.opt_state, is_leaf=is_adam)
+    return state.replace(opt_state=opt_state)
 
 
 def restarted(opt_state: PyTree, params: PyTree) -> PyTree:
@@ -169,9 +168,8 @@ def descend(
     Returns:
         What a step returns: the new state, and the metrics with the value as `loss`.
     """
-    (value, (stats, metrics, *extra)), gradient = jax.value_and_grad(loss, has_aux=True)(
-        state.params
-    )
+    (value, aux), gradient = jax.value_and_grad(loss, has_aux=True)(state.params)
+    stats, metrics, *extra = aux
     state = state.replace(extra=extra[0]) if extra else state
     return apply_gradient(hp, state, gradient, stats), {"loss": value, **metrics}
 

@@ -108,9 +108,8 @@ class Perturbation(NamedTuple):
         return ORDERS[hp.order](self, task, hp, state, batch)
 
     def algorithm(self, hparams: type[AscentParams], **rest: Any) -> Algorithm:
-        return Algorithm(hparams, self.step, self.init, check=check_order, by_domain=True)._replace(
-            **rest
-        )
+        usual = Algorithm(hparams, self.step, self.init, check=check_order, by_domain=True)
+        return usual._replace(**rest)
 
 
 def bind_loss(

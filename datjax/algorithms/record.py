@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.in_turn import of_a_step, on_sample
+from datjax.algorithms.in_turn import member, of_a_step, on_sample
 from datjax.algorithms.network import bind_network, init_network
 from datjax.algorithms.optimiser import adam_init
 
@@ -30,6 +30,13 @@ def init_state(task: Task, hp: Any, key: Array) -> TrainState:
 
 def predict_logits(task: Task, hp: Any, params: PyTree, stats: PyTree, x: Array) -> Array:
     return bind_network(task, params, stats, None)(x)[0]
+
+
+def member_logits(task: Task, hp: Any, params: PyTree, stats: PyTree, x: Array) -> Array:
+    """Of networks whose weights are stacked, as `[member, example, class]`."""
+    count = len(params["classifier"]["bias"])
+    members = ((member(params, index), member(stats, index)) for index in range(count))
+    return jnp.stack([predict_logits(task, hp, *weights, x) for weights in members])
 
 
 # Named, unlike lambdas, so that an algorithm can be pickled.

@@ -99,8 +99,7 @@ def step(
 
 def check(task: Task, hp: SagNetParams) -> None:
     require_classes(task, why="it trains the styles to make every class equally likely")
-    params, _ = jax.eval_shape(lambda: init_network(task, jax.random.key(0)))
-    if feature_count(params) < 2:
+    if task.places["features"][-1] < 2:
         raise UserError(
             "it needs a model with at least 2 features, because a style is their variance."
         )
