@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from datjax.errors import UserError
 from datjax.files import check_writable, replacing, user_path
@@ -12,6 +13,7 @@ from datjax.study import archives
 from datjax.study.records import CHECKPOINTS, DONE, MODEL, RECORDS, STOPPED
 from datjax.study.spec import FILE_NAME, read_spec
 
+Input = tuple[Path, dict[str, Any]]  # and the options by which it is read
 _inputs: ContextVar[tuple[str | Path, ...]] = ContextVar("inputs", default=())
 
 
@@ -33,8 +35,8 @@ def output_file(out: str | os.PathLike[str], is_model: bool = False) -> Path:
         raise UserError(f"{out} is {kind}. Name a file to write.")
     if any(_is_a_studys(path, is_model) for path in (out, out.resolve())):
         raise UserError(f"Writing {out} could take the place of results. Use another name.")
-    for spared in _spared() if out.exists() else ():
-        if _holds(spared, out):
+    for spared, options in _spared() if out.exists() else ():
+        if _holds(spared, out) or _lists(spared, options, out):
             whose = "an input" if spared == out else f"the input {spared}, or a part of it"
             raise UserError(f"Writing {out} would replace {whose}. Use another --out.")
     check_writable(out.resolve())
@@ -66,27 +68,27 @@ def _is_a_studys(file: Path, is_model: bool) -> bool:
     )
 
 
-def _spared() -> Iterator[Path]:
+def _spared() -> Iterator[Input]:
     for path in map(user_path, _inputs.get()):
-        yield path
+        yield path, {}
         for folder in (path, *path.resolve().parents[:2]):  # a run's folder, or its model
             if archives.exists(folder / FILE_NAME):
                 yield from _read_by(folder)
 
 
-def _read_by(study: Path) -> Iterator[Path]:
+def _read_by(study: Path) -> Iterator[Input]:
     spec = read_spec(study)
-    yield from (Path(data.location) for data in spec.datasets.values() if not data.benchmark)
+    own = (data for data in spec.datasets.values() if not data.benchmark)
+    yield from ((Path(data.location), data.options) for data in own)
     for method in (method for by_label in spec.methods.values() for method in by_label.values()):
         named = (Path(str(values.default)) for values in method.space.values())
-        yield from filter(Path.is_absolute, named)  # pretrained weights
+        yield from ((path, {}) for path in named if path.is_absolute())  # pretrained weights
 
 
 def _holds(spared: Path, file: Path) -> bool:
     """Whether `file` is `spared`, or is read through it."""
     if spared.is_file():
-        may_list = file.suffix == ".png" and spared.suffix.lower() in (".csv", ".tsv", ".txt")
-        return spared.samefile(file) or (may_list and os.fsencode(file.name) in spared.read_bytes())
+        return spared.samefile(file)
     if (spared / FILE_NAME).exists() or (spared / RECORDS).exists():
         return False  # reports may lie among results
     if any(spared.glob(f"*/{RECORDS}")):
@@ -100,3 +102,10 @@ def _holds(spared: Path, file: Path) -> bool:
         if target in map(os.path.realpath, alike):
             return True
     return False
+
+
+def _lists(spared: Path, options: dict[str, Any], file: Path) -> bool:
+    from datjax.data.listings.manifests import lists
+    from datjax.data.options import DataOptions
+
+    return lists(spared, DataOptions(**options), file)

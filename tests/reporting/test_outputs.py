@@ -1,9 +1,11 @@
 """No output takes the place of an input, or of a study's files or data."""
 
 import errno
+import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import datjax as package
@@ -51,6 +53,38 @@ def test_a_studys_data_and_files_are_spared_by_any_name(study, source):
                 output_file(out)
         for out in ("old.csv", "new.csv", "R/cam.png", "tree/new.html"):
             assert output_file(out) == Path(out)
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "options"),
+    [
+        ("m.csv.gz", "far/0.wav", {}),
+        ("m.parquet", "far\\0.wav", {}),
+        ("m.csv", "0", {"path_template": "far/{id}.wav"}),
+    ],
+)
+def test_the_files_of_any_manifest_are_spared(study, name, cell, options):
+    frame = pd.DataFrame({"id": [cell], "y": ["cat"]})
+    (frame.to_parquet if name.endswith("parquet") else frame.to_csv)(name)
+    for file in ("far/0.wav", "0.wav"):
+        Path(file).touch()
+    data = dataset(location=str(Path(name).resolve()), options=options)
+    with sparing([Builder(Path("v"), m=data).write()]):
+        with pytest.raises(package.UserError, match="would replace"):
+            output_file("far/0.wav")
+        assert output_file("0.wav") == Path("0.wav")
+
+
+def test_a_model_is_not_saved_over_its_studys_table(study):
+    shutil.copytree(FORMAT1 / "study", "first")
+    stored = json.loads(Path("first/study.json").read_text())
+    stored["datasets"]["visits"]["location"] = str(Path("t.csv").resolve())
+    Path("first/study.json").write_text(json.dumps(stored))
+    model = package.load(min(Path("first").glob("*/model.safetensors")).parent)
+    with pytest.raises(package.UserError, match="would replace"):
+        model.save("t.csv")
+    model.save("m.safetensors")
+    package.load("m.safetensors").save("m.safetensors")
 
 
 def test_a_report_replaces_an_earlier_report_and_not_the_table(datjax, study):

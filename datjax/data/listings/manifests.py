@@ -9,7 +9,7 @@ import numpy as np
 
 from datjax.data.domains import DomainData
 from datjax.data.listings.folders import Example, Listing, load_listing, walk
-from datjax.data.listings.media import USUAL_IMAGES, Medium, medium_of
+from datjax.data.listings.media import MEDIA, USUAL_IMAGES, Medium, medium_of
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, text
 from datjax.data.tabular.labels import Labels, with_groups
@@ -41,7 +41,7 @@ def path_column(sheet: Sheet, options: DataOptions, folder: Path) -> str | None:
 
 def listed_paths(sheet: Sheet, column: str, folder: Path) -> list[Path]:
     cells = [str(cell).strip() if text(cell) else "" for cell in sheet.columns[column]]
-    paths = [folder / cell.replace("\\", "/") for cell in cells]
+    paths = [_path(folder, cell) for cell in cells]
     if not all(cells):
         raise UserError(
             f"Column {column!r} of {sheet.origin} names no {medium_of(paths).noun} in row "
@@ -88,6 +88,20 @@ def named_files(
     return listed_paths(sheet, required_column(sheet, medium, options, path.parent), path.parent)
 
 
+def lists(table: Path, options: DataOptions, file: Path) -> bool:
+    """Whether `table` is one, and names this image or recording in any of its columns."""
+    if not (is_table(table) and any(medium.has(file) for medium in MEDIA.values())):
+        return False
+    try:
+        sheet = read_sheet(table, options, options.columns)
+    except UserError:
+        return False
+    cells = (cell for column in sheet.columns.values() if column.dtype == object for cell in column)
+    names = {cell.strip() for cell in cells if isinstance(cell, str)}
+    alike = (_path(table.parent, name) for name in names if name.endswith(file.suffix))
+    return os.path.realpath(file) in map(os.path.realpath, alike)
+
+
 def required_column(sheet: Sheet, medium: Medium, options: DataOptions, folder: Path) -> str:
     column = path_column(sheet, options, folder)
     if column is None or medium.has(Path(column)):
@@ -106,12 +120,16 @@ def load_manifest(listing: Listing, labels: Labels | None, options: DataOptions)
     return with_groups(data, labels, [example.path in readable for example in listing.examples])
 
 
+def _path(folder: Path, cell: str) -> Path:
+    return folder / cell.replace("\\", "/")
+
+
 def _holds_files(cells: np.ndarray, folder: Path, reading: int) -> bool:
     """Tables of features often name the files that they came from, so those must be there.
 
     The usual images need not be, so that a manifest in the wrong folder is told so.
     """
-    paths = [folder / name.replace("\\", "/") for name in map(text, cells) if name]
+    paths = [_path(folder, name) for name in map(text, cells) if name]
     if not any(sign.isalpha() for path in paths for sign in path.suffix):
         return False  # as for numbers and most words, which need no look at the disk
     medium = medium_of(paths, reading) if any(map(os.path.isfile, paths)) else USUAL_IMAGES
