@@ -4,12 +4,14 @@ import json
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import soundfile
 from numpy.testing import assert_allclose
 
 import datjax as api
 from datjax.data.audio import decoding, mel
+from datjax.data.preprocessing.audio import AudioPreprocessing
 from datjax.errors import UserError
 
 TONES = {"low": 400, "high": 2000}
@@ -81,6 +83,30 @@ def test_a_file_that_cannot_be_used_is_named(make, fault, tmp_path):
         decoding.decode(files, False, None)
     found = decoding.decode(files, True, None)
     assert found.kept.tolist() == [1] and "bad.wav" in found.notes[0]
+
+
+@pytest.mark.parametrize("suffix", ["wav", "aiff", "au", "w64", "mp3", "ogg"])
+def test_a_file_that_was_cut_off_is_named(suffix, tmp_path):
+    path = write(tmp_path / f"a.{suffix}", tone(500, seconds=3))
+    assert decoding.decode([path], False, None).kept.tolist() == [0]
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(UserError, match=rf"a\.{suffix} \(it is cut short"):
+        decoding.decode([path], False, None)
+
+
+@pytest.mark.parametrize("size", [0x7FFFF000, 0xFFFFFFFF])
+def test_a_wav_that_was_written_to_a_pipe_is_whole(size, tmp_path):
+    path = write(tmp_path / "a.wav", tone(500))
+    expected, content = decoding.decode([path], False, None).x, bytearray(path.read_bytes())
+    content[4:8] = content[40:44] = size.to_bytes(4, "little")
+    path.write_bytes(content)
+    assert_allclose(decoding.decode([path], False, None).x, expected)
+
+
+@pytest.mark.parametrize("x", [None, pd.DataFrame({"path": ["a.wav"]})])
+def test_what_is_no_list_of_recordings_is_refused(x):
+    with pytest.raises(UserError, match="takes a list of sound files"):
+        AudioPreprocessing.model_construct().convert(x)
 
 
 def test_samples_with_the_channels_first_are_refused():

@@ -1,6 +1,7 @@
 """A list of sound files, as log-mel features of one length."""
 
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,10 @@ READ = 60  # seconds of a file, in which its quiet start must end
 COVERED = 0.95  # the share of the recordings that by default are whole
 MAX_NUMBERS = 2**29  # of all rows, which take 2 GB
 SILENT = 1e-4  # of full scale: three steps of 16 bits
+WHOLE = 0.95  # the least share of its declared length that a file must have
+OPEN_ENDED = 0x7F000000  # a larger size is what a program declares when it writes to a pipe
+SIZES = re.compile(r"(?im)^ *(?:data|ssnd|riff)(?: size)? +: (\d+) \(should be (\d+)\)")
+CUT = "it is cut short"
 
 T = TypeVar("T")
 
@@ -109,9 +114,17 @@ def _check(samples: int, rate: int) -> None:
         raise ValueError(f"its rate, {rate} Hz, is not from {RATES[0]:,} to {RATES[1]:,}")
 
 
+def _is_cut(log: str) -> bool:
+    """libsndfile reads what there is of a file, and says only in its log that more was promised."""
+    sizes = SIZES.findall(log)
+    return any(int(found) / WHOLE < int(promised) < OPEN_ENDED for promised, found in sizes)
+
+
 def _header(sound: Any, path: Path) -> tuple[int, float]:
     """The rate and the duration."""
     with path.open("rb") as file, sound.SoundFile(file) as opened:
+        if _is_cut(opened.extra_info) or (opened.format == "OGG" and not opened.frames):
+            raise ValueError(CUT)
         _check(opened.frames, opened.samplerate)
         return opened.samplerate, opened.frames / opened.samplerate
 
@@ -120,10 +133,12 @@ def _read(sound: Any, path: Path, rate: int, most: int) -> tuple[np.ndarray, np.
     """The features, with one frame above `most` if there are more; and the digest."""
     with path.open("rb") as file:
         with sound.SoundFile(file) as opened:
-            samples, given_rate = (
-                opened.read(READ * opened.samplerate, "float32"),
-                opened.samplerate,
-            )
+            given_rate, promised = opened.samplerate, min(opened.frames, READ * opened.samplerate)
+            samples = opened.read(promised, "float32")
+        file.seek(0)
+        # An MP3 without one of these headers has only a guess at its length.
+        if len(samples) < WHOLE * promised and re.search(b"Xing|Info", file.read(2**16)):
+            raise ValueError(CUT)
         file.seek(0)
         digest = np.frombuffer(hashlib.file_digest(file, "sha256").digest(), np.uint8)
     return features_of(samples, given_rate, rate)[: most + 1].copy(), digest

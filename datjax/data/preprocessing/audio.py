@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -37,7 +38,8 @@ class AudioPreprocessing(Standardised, frozen=True):
 
     def convert(self, x: Any) -> np.ndarray:
         """Paths, or pairs of samples and their rate, as `soundfile.read` returns them."""
-        items = [x] if isinstance(x, str | os.PathLike) or _is_pair(x) else list(x)
+        is_one = isinstance(x, str | os.PathLike) or _is_pair(x) or hasattr(x, "columns")
+        items = list(x) if isinstance(x, Iterable) and not is_one else [x]
         if items and all(isinstance(item, str | os.PathLike) for item in items):
             return self.read(list(map(user_path, items))).raw
         if not all(map(_is_pair, items)):
