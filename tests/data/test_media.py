@@ -45,6 +45,15 @@ def test_names_that_are_one_value_in_a_table_are_one_in_a_tree(tree):
     assert loaded(tree, verbatim=True).classes == (CAFE, "Dog", "dog")
 
 
+def test_a_study_among_the_data_is_none_of_them(tree):
+    before = loaded(tree).fingerprint
+    save(tree / "runs" / "mine" / "figures" / "domains.png")
+    (tree / "runs" / "mine" / "mine_erm_test0_draw0_trial0").mkdir()
+    for folder in ("runs/mine", "a/Dog"):
+        (tree / folder / "study.json").touch()
+    assert loaded(tree).fingerprint == before
+
+
 def test_the_first_rules_of_reading_keep_their_classes_and_files(tree):
     data = loaded(tree, reading=1)
     assert (len(data.domains), len(data.classes), len(data.y)) == (4, 4, 6)

@@ -160,7 +160,7 @@ def coded_names(listing: Listing, options: DataOptions) -> tuple[Coded, Coded, l
 
 
 def children(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Subfolders and files, sorted as strings, without what operating systems leave behind."""
+    """Subfolders and files, sorted as strings, without what systems and studies leave there."""
     folders: list[Path] = []
     files: list[Path] = []
     try:
@@ -169,7 +169,12 @@ def children(folder: Path) -> tuple[list[Path], list[Path]]:
                 (folders if entry.is_dir() else files).append(folder / entry.name)
     except OSError as error:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from error
-    return folders, files
+    return [one for one in folders if not _is_study(one)], files
+
+
+def _is_study(folder: Path) -> bool:
+    """Its figures are no examples. Medical images, too, may come with a study.json."""
+    return os.path.exists(folder / "study.json") and any(folder.glob("*_draw*_trial*"))  # noqa: PTH110
 
 
 def named(folder: Path, *names: str) -> list[Path]:
