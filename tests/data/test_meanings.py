@@ -197,7 +197,9 @@ def numbers(data):
 @pytest.mark.parametrize(
     ("form", "moments"),
     [(form, DAYS) for form in ("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y")]
-    + [(form, DAYS) for form in ("%d-%b-%y", "%B %d, %Y", "%a %d %B %Y", "%d%b%Y")]
+    + [(form, DAYS) for form in ("%d-%b-%y", "%B %d, %Y", "%a %d %B %Y", "%d%b%Y", "%Y年%m月%d日")]
+    + [(form, MOMENTS) for form in ("%F %T CET", "%a %b %d %T %Y", "%Y:%m:%d %T", "%d%b%Y:%T")]
+    + [(form, MOMENTS) for form in ("%Y%m%dT%H%M%S", "%a %b %d %T +0000 %Y")]
     + [(form, MOMENTS) for form in ("%Y-%m-%dT%H:%M:%S.%fZ", "%m/%d/%Y %I:%M %p")],
 )
 def test_dates_as_people_write_them_are_days_since_1970(form, moments, table):
@@ -213,6 +215,9 @@ def test_dates_as_people_write_them_are_days_since_1970(form, moments, table):
         (pd.to_datetime(MOMENTS, utc=True).tz_convert("Etc/GMT+5"), days(MOMENTS)),
         ([day.date() for day in DAYS], days(DAYS)),
         (pd.period_range("1970-01", periods=2, freq="M"), [0, 31]),
+        (pd.period_range("1970-01", periods=2, freq="Q"), [0, 90]),
+        (["01/1970", "2/1970", "Mar-70", "Q2 1970"], [0, 31, 59, 90]),
+        (["6:00", "18:00:00"], [0.25, 0.75]),
         (pd.to_timedelta(["36h", "-6h"]), [1.5, -0.25]),
         ([dt.time(6), dt.time(18)], [0.25, 0.75]),
         (["6:00", "18:00"], [0.25, 0.75]),
@@ -250,6 +255,9 @@ def test_a_model_remembers_the_order_of_day_and_month(table):
         (["2020-02-01", "2020-02-02", "soon"], "'soon' in row 4, which is no date"),
         (["2020-02-01", "2020-02-30"], "'2020-02-30' in row 3, which is no date"),
         (["13/01/2020", "01/13/2020"], "which is no date"),
+        (["1:00:10", "45:00"], "'45:00' in row 3, which may be hours or minutes"),
+        (["15/03/69", "15/03/45"], "'15/03/45' in row 3, which may be of either century"),
+        (["24-01-15", "24-01-16", "24-02-01"], "whose year may come first"),
     ],
 )
 def test_doubtful_dates_stop_a_new_study_and_no_old_one(values, message, table):
@@ -277,6 +285,15 @@ def test_a_study_of_the_first_release_keeps_its_dates_as_categories(datjax, tabl
     (out / "study.json").write_text(json.dumps(stored | {"format": 1}))
     assert "1 of 2 runs" in datjax("run", *run, "--trials", 2).err
     assert read_spec(out).datasets["t"].fingerprint == stored["datasets"]["t"]["fingerprint"]
+
+
+def test_rows_between_two_stray_quotation_marks_are_not_lost_in_silence(tmp_path):
+    def notes(first, last):
+        lines = ["site\tv\toutcome", "a\tok\t0", f"a\t{first}", last, "b\tok\t1"]
+        return " ".join(load(write(tmp_path / "t.tsv", "\n".join(lines))).notes)
+
+    assert "1 row (3), a quoted cell holds lines" in notes('"Best\t1', 'b\tonly 5"\t0')
+    assert "quoted" not in notes('"Two lines', 'of text"\t0')
 
 
 # Workbooks

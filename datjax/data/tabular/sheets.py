@@ -187,7 +187,8 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet
             advice = "If the file was misread, set --separator, --skip-rows or --encoding."
             head = _head(rows, str(path), wanted, advice, vet)
             require_room(_growth(start) * size, path)
-            return _assemble(*head, rows)
+            sheet = _assemble(*head, rows)
+            return replace(sheet, notes=sheet.notes + _swallowed(sheet, separator, len(names)))
     except UnicodeError:
         raise UserError(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
@@ -195,6 +196,18 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet
         ) from None
     except LookupError:
         raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
+
+
+def _swallowed(sheet: Sheet, separator: str, width: int) -> tuple[str, ...]:
+    """Two stray quotation marks make one cell of all between: a row's separators for each line."""
+    spanning = np.flatnonzero(np.diff(sheet.rows, append=np.inf) > 1)
+    long = [(i, c) for cells in sheet.columns.values() for i in spanning if "\n" in (c := cells[i])]
+    if not long or any(c.count(separator) != c.count("\n") * (width - 1) for _, c in long):
+        return ()
+    return (
+        f"In {row_numbers([sheet.rows[i] for i, _ in long])}, a quoted cell holds lines that look "
+        "like rows. If they are, remove or double the stray quotation mark that begins it.",
+    )
 
 
 def _growth(start: bytes) -> float:

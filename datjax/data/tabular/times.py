@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 import numpy as np
@@ -14,16 +14,24 @@ from datjax.data.tabular.sheets import Sheet
 from datjax.errors import UserError
 
 DAY = 86_400
+EITHER_CENTURY = range(40, 69)  # years of two digits, which POSIX would put far in the future
 SAMPLE = 200  # distinct cells that tell whether a column holds times
 MONTHS = "january february march april may june july august september october november december"
 _MONTH = {n[:end]: i for i, n in enumerate(MONTHS.split(), 1) for end in (3, 4, None)}
 _NAME = rf"(?P<m>{'|'.join(_MONTH)})\.?"
 _CLOCK = r"(?P<H>\d{1,6}):(?P<M>[0-5]\d)(?::(?P<S>[0-5]\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?"
-_ZONE = r" ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<zH>\d\d):?(?P<zM>\d\d)?)?"
+# A zone's name may stand for several offsets, so a time with only a name is taken as it is written.
+_ZONE = r" ?(?:z|utc|gmt|[a-z]{1,4}t)?(?:(?P<sign>[+-])(?P<zH>\d\d):?(?P<zM>\d\d)?)?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _DATES = [
-    re.compile(rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?{date}(?:,?[ t]{_CLOCK}{_ZONE})?")
+    re.compile(rf"{_WEEKDAY}{date}(?:,?[ t:]{_CLOCK}{_ZONE})?")
     for date in (
-        r"(?P<y>\d{4})([-/.])(?P<m>\d\d?)\2(?P<d>\d\d?)",
+        r"(?P<y>\d{4})([-/.:])(?P<m>\d\d?)\2(?P<d>\d\d?)",
+        r"(?P<y>\d{4})[年년] ?(?P<m>\d\d?)[月월](?: ?(?P<d>\d\d?)[日일])?",
+        r"(?P<m>0?[1-9]|1[0-2])/(?P<y>(?:19|20)\d\d)",
+        r"(?P<y>\d{4})[- ]?q(?P<q>[1-4])",
+        r"q(?P<q>[1-4])[-/ ](?P<y>\d{4})",
+        rf"{_NAME}-(?P<y>\d\d)",
         r"(?P<y>\d{4})-(?P<m>0[1-9]|1[0-2])",
         r"(?P<a>\d\d?)(?P<between>[-/.])(?P<b>\d\d?)(?P=between)(?P<y>\d{4})",
         r"(?P<a>\d\d?)(?P<between>/)(?P<b>\d\d?)/(?P<y>\d\d)",
@@ -31,6 +39,11 @@ _DATES = [
         rf"(?P<d>\d\d?)(?:st|nd|rd|th|\.)?[-/ ]?{_NAME},?[-/ ]?(?P<y>\d{{4}}|\d\d)",
         rf"{_NAME}[- ](?:(?P<d>\d\d?)(?:st|nd|rd|th)?,?[- ])?(?P<y>\d{{4}})",
     )
+] + [
+    re.compile(rf"{_WEEKDAY}{_NAME} (?P<d>\d\d?) {_CLOCK}{_ZONE} (?P<y>\d{{4}})"),
+    re.compile(
+        r"(?P<y>\d{4})(?P<m>\d\d)(?P<d>\d\d)t(?P<H>\d\d)(?P<M>[0-5]\d)(?P<S>[0-5]\d)?" + _ZONE
+    ),
 ]
 _SPAN = re.compile(rf"(?:(?P<days>-?\d{{1,9}}) days?,? \+?)?{_CLOCK}")
 _RATIO = re.compile(r"\d:\d+")  # a titre of 1:40 is no sign of a clock
@@ -63,6 +76,10 @@ def days_of(
         example = "time such as 14:30" if form == "time" else "date such as 2024-03-31"
         where = cell_in(sheet, name, faults[best][reading.codes])
         raise UserError(f"{where}, which is no {example}. {remedy}")
+    for is_doubtful, doubt in _doubts(cells, form):
+        if any(is_doubtful):
+            where = cell_in(sheet, name, np.array(is_doubtful)[reading.codes])
+            raise UserError(f"{where}, {doubt}. {remedy}")
     if form == "date" and len(forms) > 1 and not any(map(np.any, faults.values())):
         if (doubtful := np.not_equal(*forms.values()) & ~reading.missing).any():
             raise UserError(
@@ -73,6 +90,26 @@ def days_of(
     return forms[best][reading.codes] / DAY, best
 
 
+def _doubts(cells: Sequence[str], form: TimeForm) -> Iterator[tuple[list[bool], str]]:
+    """The cells that can be read but may mean something else, and what."""
+    if form == "time":
+        spans = [match.groupdict() if match else {} for match in map(_SPAN.fullmatch, cells)]
+        if any(span.get("S") for span in spans):
+            is_long = [bool(span) and not span["S"] and int(span["H"]) > 24 for span in spans]
+            yield is_long, "which may be hours or minutes. Write every time as 0:45:00"
+        return
+    dates = [match.groupdict() if match else {} for match in map(_date, cells)]
+    short = [date if len(date.get("y", "")) == 2 else {} for date in dates]
+    in_either = [bool(date) and int(date["y"]) in EITHER_CENTURY for date in short]
+    yield in_either, "which may be of either century. Write years with four digits"
+    # Read the wrong way round, the days of 24-01-15 and 24-01-16 become years.
+    three = [date for date in short if "a" in date]
+    first, last = ({date[part] for date in three} for part in "ay")
+    could_be = all(len(d["a"]) == 2 and int(d["b"]) <= 12 and 1 <= int(d["y"]) <= 31 for d in three)
+    if form == "date" and could_be and len(first) < len(last):
+        yield ["a" in date for date in short], "whose year may come first. Write it as 2024-03-31"
+
+
 def _by_order(cells: Sequence[str], form: TimeForm) -> dict[TimeForm, np.ndarray]:
     """The seconds of each date, under each order that it may have."""
     seconds, between = np.full((2, len(cells)), np.nan), set()
@@ -81,7 +118,8 @@ def _by_order(cells: Sequence[str], form: TimeForm) -> dict[TimeForm, np.ndarray
             between.add(date["between"])
             seconds[:, i] = _moment(date, date["a"], date["b"]), _moment(date, date["b"], date["a"])
         elif match:
-            seconds[:, i] = _moment(date, date.get("d") or "1", date["m"])
+            month = date.get("m") or str(3 * int(date["q"]) - 2)
+            seconds[:, i] = _moment(date, date.get("d") or "1", month)
     if between - {"."}:
         return {"day first": seconds[0], "month first": seconds[1]}
     return {"day first" if between else form: seconds[0]}  # nobody writes 12.31.2024
@@ -98,7 +136,7 @@ def _date(cell: str) -> re.Match[str] | None:
 def _moment(date: dict[str, str], day: str, month: str) -> float:
     year = int(date["y"])
     if len(date["y"]) == 2:
-        year += 1900 if year > 68 else 2000  # as POSIX has it
+        year += 1900 if year >= EITHER_CENTURY.stop else 2000
     try:
         midnight = datetime(year, _MONTH.get(month) or int(month), int(day), tzinfo=UTC)
     except ValueError:
@@ -110,7 +148,7 @@ def _moment(date: dict[str, str], day: str, month: str) -> float:
 
 def _seconds(clock: dict[str, str]) -> float:
     hours = int(clock["H"])
-    if clock["half"]:
+    if clock.get("half"):
         hours = hours % 12 + 12 * (clock["half"] == "pm")
     seconds = 3600 * hours + 60 * int(clock["M"]) + float((clock["S"] or "0").replace(",", "."))
     return DAY * int(clock.get("days") or 0) + seconds
