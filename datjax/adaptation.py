@@ -47,7 +47,9 @@ class Verdict(enum.IntEnum):
 
 
 REASONS = {
-    Verdict.FEW_ROWS: f"it needs at least {FEWEST_ROWS} rows, and {ROWS_A_CLASS} for each class",
+    Verdict.FEW_ROWS: (
+        f"it needs at least {FEWEST_ROWS} rows, and {ROWS_A_CLASS} for each class if there are any"
+    ),
     Verdict.UNSURE: "the model is too unsure of these rows for its predictions to guide it",
     Verdict.SKEWED: "the rows do not seem to hold the classes in the expected shares",
     Verdict.SAME_SHARES: "the classes' shares seem to be about those of training",

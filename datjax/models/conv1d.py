@@ -32,7 +32,10 @@ class Conv1D(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         if x.ndim != 3:
-            raise ValueError("it needs signals, as [row, time, channel]")
+            raise ValueError(
+                "it needs signals, as [row, time, channel]. uint8 arrays are taken for images, so "
+                "make those float32"
+            )
         x = cast(x, self.dtype)
         for index in range(self.depth):
             stride, init = 2 if index else 1, nn.initializers.he_normal()
