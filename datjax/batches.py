@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 PyTree = Any
 Model = Callable[[PyTree], Any]
 SHAPES = "a batch must be [domain, example, ...], or [row, ...] with domains=[row]"
+FILLING = 0.5  # of padding: a logarithm, a quotient and a norm all have a slope there
 
 
 class Layout(NamedTuple):
@@ -64,16 +65,25 @@ class Layout(NamedTuple):
     # Padding
 
     def finite(self, tree: PyTree) -> PyTree:
-        """With 0 for whatever is not finite in the padding, since a gradient of 0 × NaN is NaN."""
+        """Without what is not finite in the padding, since a gradient of 0 × NaN is NaN."""
         if self.weights is None:
             return tree
 
         def cleaned(leaf: Array) -> Array:
             if not jnp.issubdtype(leaf.dtype, jnp.inexact):
                 return leaf
-            return jnp.where(self._counts(leaf) | jnp.isfinite(leaf), leaf, 0)
+            return jnp.where(self._counts(leaf) | jnp.isfinite(leaf), leaf, FILLING)
 
         return jax.tree.map(cleaned, tree)
+
+    def detached(self, tree: PyTree) -> PyTree:
+        """No gradient returns to an example of padding, not even a NaN from its loss."""
+        if self.weights is None:
+            return tree
+        counts = self.weights.astype(bool).any(axis=self._within(self.weights))
+        return jax.tree.map(
+            lambda leaf: jnp.where(leading(counts, leaf), leaf, jax.lax.stop_gradient(leaf)), tree
+        )
 
     def _counts(self, like: Array) -> Array:
         """Whether each entry of `like` belongs to a token, or else an example, with a weight."""

@@ -51,7 +51,7 @@ class Targets:
         if self._loss is None:
             losses = cross_entropy(outputs, self._y)
         else:
-            given = layout.rows((outputs, self._y))
+            given = layout.rows((layout.detached(outputs), self._y))
             found = self._loss(*given)
             shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
             if not (found.ndim and any(shape[: found.ndim] == found.shape for shape in shapes)):
@@ -69,6 +69,7 @@ class Targets:
         """
         outputs = self.layout.finite(outputs)
         if self._loss is not None:
+            outputs = self.layout.detached(outputs)
             return jax.jvp(self.losses, (outputs,), (outputs,))[1]
         logits, y = _as_multiclass(outputs, self._y)
         onehot = jax.nn.one_hot(y, logits.shape[-1], dtype=logits.dtype)
@@ -86,7 +87,7 @@ def _as_multiclass(logits: Array, y: Array) -> tuple[Array, Array]:
     chex.assert_type(y, jnp.integer, custom_message=message)
     message = f"logits must be [*y.shape, classes], and {SHAPES}"
     chex.assert_shape(logits, (*y.shape, None), custom_message=message)
-    logits = widened(logits)
+    logits, y = widened(logits), y.astype(int)  # a byte may not hold the number of classes
     if logits.shape[-1] > 1:
         return logits, y
     return jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1), jnp.where(y == -1, 0, y)

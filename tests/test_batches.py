@@ -197,6 +197,30 @@ def test_irm_with_a_squared_loss_has_its_closed_form():
     assert_allclose(o.irm_penalty(out, y, **options), np.square(slopes).sum() / 3)
 
 
+@pytest.mark.parametrize("padding", [np.nan, 0.0, -1.0])
+def test_padding_at_which_a_loss_is_undefined_leaves_the_gradient_as_it_is(padding):
+    x, y = np.array([1.0, 2.0, np.nan]), np.array([2.0, 3.0, padding])
+
+    def slope(rows, **options):
+        def loss(w):
+            given = lambda rows: w * jnp.log(rows), x[:rows], y[:rows]
+            return o.irm_loss(*given, weight=2.0, domains=np.zeros(rows, int), **options)
+
+        return jax.grad(loss)(0.7)
+
+    def squared_log(out, y):
+        return (out - jnp.log(y)) ** 2
+
+    padded = slope(3, loss=squared_log, weights=np.array([1.0, 1.0, 0.0]))
+    assert np.isfinite(padded)
+    assert_allclose(padded, slope(2, loss=squared_log))
+
+
+def test_labels_may_be_of_a_type_that_cannot_count_the_classes():
+    labels = np.array([[0, 200]], np.uint8)
+    assert_allclose(o.erm_loss(lambda x: x, np.zeros((1, 2, 256)), labels), np.log(256))
+
+
 def test_an_absent_domain_keeps_its_delta_and_its_weight():
     x, y, ids, _ = sample(5)
     step = jax.jit(
