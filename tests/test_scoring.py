@@ -249,6 +249,14 @@ def test_labelled_rows_of_a_new_domain_give_a_temperature(datjax, folder, model,
         model.calibrate(rows)
 
 
+def test_a_temperature_divides_the_bias_of_a_prior_too(model):
+    rows = FRAME[FRAME.site == "c"]
+    adapted = model.adapt(rows, "prior", shares=[4, 1])
+    found = adapted.calibrate(rows, rows.y)
+    assert abs(found.temperature - 1) > 0.05 and abs(adapted._saved.adaptation.bias).max() > 0.1
+    assert_allclose(found.logits(rows), adapted.logits(rows) / found.temperature, atol=1e-5)
+
+
 def test_only_runs_like_the_model_give_it_a_temperature(folder, model):
     saved = model._saved
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from datjax.errors import UserError
-from datjax.inference.saved import SavedModel
+from datjax.inference.saved import ADAPTATION, SavedModel
 from datjax.inference.scoring import Scored
 from datjax.metrics import log_loss
 from datjax.phrases import some
@@ -63,4 +63,8 @@ def calibrated(model: SavedModel, by_domain: Mapping[str, Losses]) -> SavedModel
     )
     spec = model.spec.model_copy(update={"temperature": temperature})
     origin = model.origin | {"calibrated_on": list(by_domain)}
-    return dataclasses.replace(model, spec=spec, origin=origin)
+    arrays = dict(model.arrays)
+    if model.adaptation:  # its bias is added after the division, and must be divided too
+        bias = f"{ADAPTATION}/bias"
+        arrays[bias] = arrays[bias] * (model.spec.temperature / temperature)
+    return dataclasses.replace(model, spec=spec, origin=origin, arrays=arrays)
