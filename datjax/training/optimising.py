@@ -22,7 +22,7 @@ def find_optimiser(settings: RunSettings, plugins: Mapping[str, Code]) -> Optimi
         return None
     rule: Any = settings.optimizer
     if code := plugins.get(rule):
-        rule = code.load()
+        rule = as_transformation(code.load())
         if not isinstance(rule, optax.GradientTransformation):
             raise UserError(
                 f"the optimizer {code.name} must be an Optax transformation with its rate, such as "
@@ -30,6 +30,11 @@ def find_optimiser(settings: RunSettings, plugins: Mapping[str, Code]) -> Optimi
             )
     numbers = settings.steps, settings.warmup, settings.momentum, settings.clip_norm
     return Optimiser(rule, settings.schedule, settings.freeze, *numbers)
+
+
+def as_transformation(value: Any) -> Any:
+    """`MultiSteps` is used as one, though it is of another class."""
+    return value.gradient_transformation() if isinstance(value, optax.MultiSteps) else value
 
 
 def check_fit(optimiser: Optimiser, state: TrainState) -> None:

@@ -85,6 +85,8 @@ def test_a_plug_in_gets_the_optimiser_and_frozen_weights_neither_decay_nor_round
     first = trained(lr=0, average="none")
     found = trained(optimizer=optax.sgd(0.5), schedule="linear", average="none")
     assert_allclose(first["classifier"]["bias"] - found["classifier"]["bias"], 0.5 * 3.5, rtol=1e-5)
+    found = trained(optimizer=optax.MultiSteps(optax.sgd(0.5), 2), average="none")
+    assert_allclose(first["classifier"]["bias"] - found["classifier"]["bias"], 0.5 * 3, rtol=1e-5)
     found = trained(freeze="layer0", weight_decay=0.1, average="ema")["featurizer"]
     assert_array_equal(found["layer0"]["kernel"], first["featurizer"]["layer0"]["kernel"])
     assert (found["layer1"]["kernel"] != first["featurizer"]["layer1"]["kernel"]).all()

@@ -17,6 +17,7 @@ from datjax.settings import Distribution
 from datjax.study.planning.config import Config, Key, L, Variant
 from datjax.study.spec import CODE_SETTINGS
 from datjax.training.model_spec import as_object
+from datjax.training.optimising import as_transformation
 
 
 class Objects:
@@ -58,6 +59,7 @@ class Objects:
             runs = callable(value) or isinstance(value, optax.GradientTransformation)
             return runs and plain(key[1]) in CODE_SETTINGS
 
+        values = list(map(as_transformation, values))
         return tuple(self._add(as_object(one)) if is_object(one) else one for one in values)
 
     def _algorithm(self, algorithm: str | Algorithm) -> str:
