@@ -17,7 +17,7 @@ from sklearn.utils.validation import (
 import datjax
 from datjax.data.arrays import per_row
 from datjax.data.tabular.cells import as_texts
-from datjax.data.tabular.frames import as_frame
+from datjax.data.tabular.frames import as_frame, from_rows
 from datjax.errors import UserError
 from datjax.inference import prediction
 from datjax.logs import without_repeats
@@ -185,10 +185,9 @@ class DomainRegressor(MultiOutputMixin, RegressorMixin, _DomainEstimator):
             raise UserError("DomainRegressor requires y to be passed, but the target y is None.")
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         check_consistent_length(x, values)
-        self.model_, self._shape = (
-            self._train(x, values, domains, groups, "regression"),
-            values.shape[1:],
-        )
+        named = values if (frame := as_frame(y)) is None else from_rows(values, list(frame.columns))
+        self.model_ = self._train(x, named, domains, groups, "regression")
+        self._shape = values.shape[1:]
         return self
 
     def predict(self, X: Any) -> np.ndarray:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import sklearn
@@ -61,6 +62,14 @@ def test_scikit_learns_checks(estimator, check):
 @slow
 def test_scikit_learns_check_of_column_names():
     check_dataframe_column_names_consistency("DomainClassifier", DomainClassifier(steps=40))
+
+
+@slow
+def test_a_regressors_targets_keep_their_names_even_that_of_an_input():
+    targets = pd.DataFrame({"far": 1000.0 + X.age, "age": 1.0 * X.age})
+    model = DomainRegressor(**SETTINGS).fit(X, targets, domains=SITE).model_
+    assert model.targets == ["far", "age'"]
+    assert model.score(X, targets[["age", "far"]]).equals(model.score(X, targets))
 
 
 def test_it_is_the_model_of_fit_and_shows_no_progress(capsys, monkeypatch):
