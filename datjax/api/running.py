@@ -29,7 +29,7 @@ def run(
     data: Any = None,
     *,
     label: str | Sequence[str] | None = None,
-    domain: str | None = None,
+    domain: str | Sequence[str] | None = None,
     algorithm: Named | Sequence[Named] | Mapping[str, Named] | None = None,
     test_domain: str | Sequence[str] | None = None,
     draws: int | None = None,
@@ -52,7 +52,7 @@ def run(
             any, this runs the demo.
         label: The column to predict. With `task="regression"` it holds numbers, and there may be
             several.
-        domain: The column that names each row's site, device or source.
+        domain: The column that names each row's site, device or source, or several that do.
         algorithm: Names, `"all"`, FILE.py:NAME or `Algorithm` objects, as a list or by label.
             By default ERM and DAT.
         test_domain: The domains to hold out in turn, `"each"`, `"next"` for each after those

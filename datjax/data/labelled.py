@@ -26,6 +26,7 @@ from datjax.data.tabular.labels import (
     target_notes,
 )
 from datjax.data.tabular.losses import Loss, loss, loss_notes
+from datjax.data.tabular.partitions import by_period
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError
 from datjax.phrases import counted, some
@@ -65,11 +66,11 @@ class Reader(NamedTuple):
         if not len(raw):
             raise UserError("There are no rows to score.")
 
-        verbatim = self.roles.get("verbatim", False)
+        verbatim, frame = self.roles.get("verbatim", False), frames.as_frame(x)
+        sheet = None if frame is None else sheets.from_frame(frame, frames.ORIGIN)
 
         def coded(values: Any, name: str) -> Coded:
-            if isinstance(values, str) and (frame := frames.as_frame(x)) is not None:
-                sheet = sheets.from_frame(frame, frames.ORIGIN)
+            if isinstance(values, str) and sheet:
                 cells = sheet.columns[name := sheet.require([values], f"for {name}")[0]]
                 found = categorise(cells, verbatim=verbatim)
             else:
@@ -80,11 +81,16 @@ class Reader(NamedTuple):
             return found
 
         domain = _whole(len(raw)) if domains is None else coded(domains, "domains")
+        column = domains if isinstance(domains, str) else getattr(domains, "name", None)
+        if "period" in self.roles and key(column) == key(self.roles.get("domain")):
+            domain = by_period(domain, self.roles["period"], f"column {column!r}")
         if not self.targets:
-            return Examples(raw, self._numbered(coded(y, "y"), origin), domain)
+            subgroup = None
+            if sheet and (of_subgroup := _present(sheet, self.roles.get("subgroup"), None, "")):
+                subgroup = read_subgroups(replace(sheet, verbatim=verbatim), of_subgroup).codes
+            return Examples(raw, self._numbered(coded(y, "y"), origin), domain, subgroup)
         names = [y] if isinstance(y, str) else y if isinstance(y, list | tuple) else [None]
-        if (frame := frames.as_frame(x)) is not None and all(isinstance(n, str) for n in names):
-            sheet = sheets.from_frame(frame, frames.ORIGIN)
+        if sheet and all(isinstance(n, str) for n in names):
             found = label_columns(sheet, y, True, "for y")
             y = frames.from_rows(read_targets(sheet, found, DEFAULTS), found)
         return Examples(raw, self._in_order(arrays.complete(arrays.measured(y, len(raw)))), domain)
@@ -208,8 +214,9 @@ class Reader(NamedTuple):
                 f"The model predicts {some(self.targets)}, and the labels have "
                 f"{counted(len(given.names), 'column')}."
             )
-        names, wanted = (list(map(key, each)) for each in (given.names, self.targets))
-        is_named = sorted(names) == sorted(wanted)
+        # A target that had the name of an input has gained a prime.
+        names, wanted = ([key(n).rstrip("'") for n in each] for each in (given.names, self.targets))
+        is_named = sorted(set(names)) == sorted(wanted)
         return given.values[:, list(map(names.index, wanted))] if is_named else given.values
 
     def _tell(self, losses: Iterable[Loss]) -> None:

@@ -16,7 +16,7 @@ from datjax.study.spec import Dataset, Method, Rule, Run
 
 AVERAGE = "average"
 
-# A final model trains on every domain, so it has only a validation score.
+# A final model has no test domain, so it has only a validation score.
 Kind = Literal["held-out", "pooled", "forward", "single-source", "final"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 WIDE = 12  # domains, above which tables and figures show their distribution

@@ -103,6 +103,32 @@ def test_an_order_that_may_not_be_that_of_time_is_told(caplog):
     assert "in the order" not in caplog.text
     planned(visits(sites=["11.2023", "12.2023", "01.2024"]), **COLUMNS, test_domain="next")
     assert "in the order 01.2024, 11.2023" in caplog.text
+    planned(visits(sites=[2020.5, 2020.25, 2020.75]), **COLUMNS, test_domain="next")
+    assert "in the order 2020.25, 2020.5, 2020.75" in caplog.text
+    planned(visits(sites=["2020.1", "2020.2", "2020.10"]), **COLUMNS, test_domain="next")
+    assert "in the order 2020.1, 2020.2, 2020.10" in caplog.text
+
+
+def test_only_the_training_rows_of_an_official_split_need_a_domain():
+    frame = visits()
+    frame.loc[frame.part != "train", "site"] = None
+    spec, builder = planned(frame, **COLUMNS | {"domain": ["site", "sex"]}, split="part")
+    data = builder.data(spec.runs[0])
+    counts = dict(zip(data.domains, np.bincount(data.domain), strict=True))
+    parts = frame.site.str.cat(frame.sex, "/").fillna(frame.part)
+    assert counts == parts.value_counts().to_dict()
+
+
+@slow
+def test_a_frame_is_scored_by_the_models_periods_and_subgroups():
+    frame = visits().assign(site=pd.date_range("2023-01-01", periods=600, freq="12h"))
+    asked = COLUMNS | SMALL | {"period": "quarter", "subgroup": "sex", "test_domain": "2023-Q4"}
+    model = run(frame, **asked).model()
+    scores = model.score(frame, "y", "site").set_index("domain")
+    assert scores.trained_on[["2023-Q1", "2023-Q4"]].tolist() == [True, False]
+    last = frame[frame.site >= "2023-10-01"]
+    counted = 100 * (model.predict(last) == last.y).groupby([last.sex, last.y]).mean()
+    assert scores["worst-group"]["2023-Q4"] == pytest.approx(counted.min())
 
 
 @slow

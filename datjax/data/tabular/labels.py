@@ -74,7 +74,12 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
 
     notes = list(sheet.notes)
     values = read_targets(sheet, targets, options) if options.is_regression else None
-    keep = has_values(sheet, targets, values) & has_values(sheet, of_domain or of_split)
+    roles, placed = np.full(len(sheet.rows), TRAIN), has_values(sheet, of_domain or of_split)
+    if of_split:
+        roles, remarks = row_roles(combined(sheet, of_split), options.split_roles, sheet.origin)
+        notes += remarks
+    # The domain of an official validation or test row is never used.
+    keep = has_values(sheet, targets, values) & (placed | (roles != TRAIN))
     if not keep.any():
         raise UserError(
             f"No row of {sheet.origin} has a value in both {some(list(map(repr, targets)))} and "
@@ -86,11 +91,7 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
         )
     if values is not None:
         notes += target_notes(sheet, targets, values)
-    if of_split:
-        roles, remarks = row_roles(
-            combined(sheet.select(keep), of_split), options.split_roles, sheet.origin
-        )
-        keep[keep], notes = roles != "", notes + remarks
+    keep &= roles != ""
     sheet = sheet if keep.all() else sheet.select(keep)
 
     label = combined(sheet, targets) if values is None else Measured(tuple(targets), values[keep])
@@ -99,7 +100,7 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     )
     notes += _spelling_notes({"label": label, "domain": domain})
     if of_split:
-        domain = official_domains(domain, roles[roles != ""], sheet.origin)
+        domain = official_domains(domain, roles[keep], sheet.origin)
     group = _groups(sheet, of_group) if of_group else None
     if group and (alone := sheet.rows[group.codes < 0].tolist()):
         notes.append(f"Without a group, each of {row_numbers(alone)} is a group of its own.")

@@ -87,6 +87,8 @@ def row_roles(split: Coded, mapping: Sequence[str], origin: str) -> tuple[np.nda
 
 def official_domains(domain: Coded, roles: np.ndarray, origin: str) -> Coded:
     """The training rows keep their domains. The others become the domains `val` and `test`."""
+    if not {TRAIN, TEST} <= set(roles):
+        raise UserError(f"The split of {origin} needs labelled rows for train and for test.")
     trained = code(np.where(roles == TRAIN, np.take(domain.names, domain.codes), "").tolist())
     if clash := [name for name in trained.names if key(name) in (VAL, TEST)]:
         raise UserError(f"With --split, no training domain of {origin} can be called {clash[0]!r}.")

@@ -38,6 +38,10 @@ def _one_or_more(value: Any) -> Any:
     return names[0] if len(names := _names(value)) == 1 else names
 
 
+def _joined(value: Any) -> Any:
+    return ",".join(_names(value)) if all(isinstance(n, str) for n in _names(value)) else value
+
+
 def _assignments(value: Any) -> list[str]:
     """`{train = [0, 1], test = 2}` or `"train=0,train=1,test=2"`, as a list of such parts."""
     if isinstance(value, Mapping):
@@ -93,6 +97,7 @@ def _some_of(choices: Any, kind: str) -> BeforeValidator:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+Columns = Annotated[str, BeforeValidator(_joined)]
 NameOrAlgorithm = Annotated[Any, BeforeValidator(_algorithm)]
 Keyed = BeforeValidator(_keyed)
 
@@ -178,15 +183,15 @@ class Config(Layer, frozen=True):
     # How a user's own files are read, under the names of `DataOptions`
     task: Annotated[str, _one_of(RECORDED, "task")] | None = None
     label: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_more)] | None = None
-    domain: Text | None = None
+    domain: Columns | None = None
     ignore: Names | None = None
-    group: Text | None = None
+    group: Columns | None = None
     path_column: Text | None = None
     path_template: str | None = None
     period: str | None = None
     split: Text | None = None
     split_roles: Annotated[tuple[str, ...], BeforeValidator(_assignments)] | None = None
-    subgroup: Text | None = None
+    subgroup: Columns | None = None
     categorical: Names | None = None
     text: Names | None = None
     negative: Names | None = None

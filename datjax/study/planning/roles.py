@@ -161,12 +161,15 @@ def _in_order(source: Source, given: Sequence[str] | None) -> list[int]:
     if given:
         return _named(source, given, (), "domain")
     parts = [re.split(r"(\d+)", name) for name in source.domains]
-    if all(re.fullmatch(r"[-+]?\d+", name) for name in source.domains):
-        return list(range(len(parts)))  # whole numbers, which are in order already
     keys = [[int(p) if i % 2 else p.casefold() for i, p in enumerate(one)] for one in parts]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     alike = len({tuple(key[::2]) for key in keys}) == 1
-    if not (alike and all(len(one) == 3 or len(one[1]) == 4 for one in parts)):
+    is_sure = alike and all(len(one) == 3 or len(one[1]) == 4 for one in parts)
+    if all(re.fullmatch(r"[-+]?\d+(\.\d+)?", name) for name in source.domains):
+        # Numbers are in order already, though 2020.2 may be a month before 2020.11.
+        is_sure = (is_sure and order == sorted(order)) or "." not in "".join(source.domains)
+        order = sorted(order) if len(set(map(float, source.domains))) == len(order) else order
+    if not is_sure:
         names = some([source.domains[env] for env in order], 8)
         advice = "If that is not their order in time, give --domain-order, or for dates --period."
         log.warning("The domains are taken in the order %s. %s", names, spoken(advice))
