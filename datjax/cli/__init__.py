@@ -1,5 +1,6 @@
 """The `datjax` command. Each module here imports what it needs on use, so that help is quick."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -80,6 +81,8 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:  # a caller who gives some keeps the process
         exit_on_signals()
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+            sys.stdout.reconfigure(errors="backslashreplace")  # as standard error is
     log_to_standard_error()
     try:
         app(args=arguments, prog_name="datjax")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import logging
 import math
 import textwrap
 import warnings
@@ -15,6 +16,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
@@ -41,6 +43,11 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "savefig.dpi": 160,
 }
+# For names in Chinese, Japanese or Korean, which Matplotlib's own font lacks
+FALLBACKS = (
+    *("Noto Sans CJK JP", "WenQuanYi Micro Hei", "WenQuanYi Zen Hei", "Droid Sans Fallback"),
+    *("Arial Unicode MS", "Microsoft YaHei", "Yu Gothic", "Malgun Gothic"),
+)
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#6b7280"
 PALETTE = (BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -65,8 +72,16 @@ def styled() -> Iterator[None]:
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(STYLE)
+        installed = [font.name for font in fontManager.ttflist]
+        matplotlib.rcParams["font.family"] = ["sans-serif", *filter(installed.count, FALLBACKS)]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
-        yield
+        fonts = logging.getLogger("matplotlib.font_manager")
+        level = fonts.level
+        fonts.setLevel(logging.ERROR)  # it warns of each fallback that has no bold
+        try:
+            yield
+        finally:
+            fonts.setLevel(level)
 
 
 def as_bytes(figure: Figure, format: str, dpi: int | None = None) -> bytes:

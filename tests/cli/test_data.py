@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -100,3 +101,13 @@ def test_the_commands_start_without_heavy_libraries():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "datjax.cli.data" in loaded
     assert not {"jax", "numpy", "pandas", "PIL"} & set(loaded)
+
+
+@pytest.mark.slow
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    (tmp_path / "t.csv").write_text("v,y,site\n1,0,東\n2,1,東\n", encoding="utf-8")
+    command = "data", "check", tmp_path / "t.csv", "--label", "y", "--domain", "site"
+    narrow = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert rb"\u6771" in subprocess.check_output(
+        [sys.executable, "-m", "datjax", *command], env=narrow
+    )
