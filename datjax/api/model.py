@@ -22,7 +22,7 @@ from datjax.reporting.outputs import output_file, sparing
 from datjax.study.calibration import held_out_losses
 from datjax.study.finding import Wanted
 from datjax.study.opening import open_models
-from datjax.study.records import StoredStudy, read_study
+from datjax.study.records import RECORDS, StoredStudy, read_study
 from datjax.terms import python_api
 from datjax.training.model_spec import as_object
 
@@ -342,5 +342,6 @@ def load(
     location = user_path(path)
     (found,) = open_models(location, wanted, trust, objects=objects)
     model = Model(found.model)
-    model._spared = (location.resolve(),) if location.is_dir() else ()
+    folder = location.resolve() if location.is_dir() else location.resolve().parent
+    model._spared = (folder,) if location.is_dir() or (folder / RECORDS).exists() else ()
     return model

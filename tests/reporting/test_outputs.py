@@ -80,9 +80,10 @@ def test_a_model_is_not_saved_over_its_studys_table(study):
     stored = json.loads(Path("first/study.json").read_text())
     stored["datasets"]["visits"]["location"] = str(Path("t.csv").resolve())
     Path("first/study.json").write_text(json.dumps(stored))
-    model = package.load(min(Path("first").glob("*/model.safetensors")).parent)
-    with pytest.raises(package.UserError, match="would replace"):
-        model.save("t.csv")
+    file = min(Path("first").glob("*/model.safetensors"))
+    for model in map(package.load, (file, file.parent)):
+        with pytest.raises(package.UserError, match="would replace"):
+            model.save("t.csv")
     model.save("m.safetensors")
     package.load("m.safetensors").save("m.safetensors")
 
