@@ -94,6 +94,16 @@ def test_a_file_that_was_cut_off_is_named(suffix, tmp_path):
         decoding.decode([path], False, None)
 
 
+def test_an_mp3s_length_is_found_behind_its_cover(tmp_path):
+    path = write(tmp_path / "a.mp3", tone(500, seconds=3))
+    tag, sound = b"ID3\3\0\0\0\x08\0\0" + bytes(8 << 14), path.read_bytes()
+    path.write_bytes(tag + sound)
+    assert decoding.decode([path], False, None).kept.tolist() == [0]
+    path.write_bytes(tag + sound[: len(sound) // 2])
+    with pytest.raises(UserError, match="it is cut short"):
+        decoding.decode([path], False, None)
+
+
 @pytest.mark.parametrize("size", [0x7FFFF000, 0xFFFFFFFF])
 def test_a_wav_that_was_written_to_a_pipe_is_whole(size, tmp_path):
     path = write(tmp_path / "a.wav", tone(500))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -120,6 +120,15 @@ def _is_cut(log: str) -> bool:
     return any(int(found) / WHOLE < int(promised) < OPEN_ENDED for promised, found in sizes)
 
 
+def _declares_length(mp3: BinaryIO) -> bool:
+    """In its first frame, after any ID3 tag. If not, the length is only a guess."""
+    mp3.seek(0)
+    tag = mp3.read(10)
+    size = sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
+    mp3.seek(10 + size if tag.startswith(b"ID3") else 0)
+    return bool(re.search(b"Xing|Info", mp3.read(64)))
+
+
 def _header(sound: Any, path: Path) -> tuple[int, float]:
     """The rate and the duration."""
     with path.open("rb") as file, sound.SoundFile(file) as opened:
@@ -135,9 +144,7 @@ def _read(sound: Any, path: Path, rate: int, most: int) -> tuple[np.ndarray, np.
         with sound.SoundFile(file) as opened:
             given_rate, promised = opened.samplerate, min(opened.frames, READ * opened.samplerate)
             samples = opened.read(promised, "float32")
-        file.seek(0)
-        # An MP3 without one of these headers has only a guess at its length.
-        if len(samples) < WHOLE * promised and re.search(b"Xing|Info", file.read(2**16)):
+        if len(samples) < WHOLE * promised and _declares_length(file):
             raise ValueError(CUT)
         file.seek(0)
         digest = np.frombuffer(hashlib.file_digest(file, "sha256").digest(), np.uint8)
