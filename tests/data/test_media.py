@@ -54,6 +54,12 @@ def test_a_study_among_the_data_is_none_of_them(tree):
     assert loaded(tree).fingerprint == before
 
 
+def test_a_stray_picture_makes_no_classes_of_train_and_test_in_silence(tmp_path):
+    for name in ("train/cat/1", "train/dog/1", "test/cat/1", "train/preview"):
+        save(tmp_path / "a" / f"{name}.png")
+    assert "classes are taken to be test, train" in loaded(tmp_path).notes[0]
+
+
 def test_the_first_rules_of_reading_keep_their_classes_and_files(tree):
     data = loaded(tree, reading=1)
     assert (len(data.domains), len(data.classes), len(data.y)) == (4, 4, 6)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -106,10 +106,17 @@ def list_folder(root: Path, reading: int = READING) -> Listing:
     medium = medium_of(list(walk(root)), reading)
     listing = list_domains(root, {folder.name: folder for folder in folders}, files, medium)
     # Without this, train/domain/class/file would load with its domains as the classes.
-    if not any(example.path.parents[2] == root for example in listing.examples):
+    deeper = [example.path for example in listing.examples if example.path.parents[2] != root]
+    if len(deeper) == len(listing.examples):
         raise UserError(f"{_wrong_level(root, medium)} {LAYOUT}")
     check_classes(listing)
-    return listing
+    if 2 * len(deeper) <= len(listing.examples):
+        return listing
+    note = (
+        f"Most {medium.noun}s lie in further folders, as in {deeper[0].relative_to(root)}. The "
+        f"classes are taken to be {some(listing.classes)}. {LAYOUT}"
+    )
+    return replace(listing, notes=(*listing.notes, note))
 
 
 def list_domains(
