@@ -81,9 +81,9 @@ class Reader(NamedTuple):
             return found
 
         domain = _whole(len(raw)) if domains is None else coded(domains, "domains")
-        column = domains if isinstance(domains, str) else getattr(domains, "name", None)
-        if "period" in self.roles and key(column) == key(self.roles.get("domain")):
-            domain = by_period(domain, self.roles["period"], f"column {column!r}")
+        is_dates = isinstance(domains, str) and key(domains) == key(self.roles.get("domain"))
+        if is_dates and "period" in self.roles:
+            domain = by_period(domain, self.roles["period"], f"column {domains!r}")
         if not self.targets:
             subgroup = None
             if sheet and (of_subgroup := _present(sheet, self.roles.get("subgroup"), None, "")):

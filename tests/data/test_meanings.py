@@ -217,6 +217,8 @@ def test_dates_as_people_write_them_are_days_since_1970(form, moments, table):
         (pd.period_range("1970-01", periods=2, freq="M"), [0, 31]),
         (pd.period_range("1970-01", periods=2, freq="Q"), [0, 90]),
         (["01/1970", "2/1970", "Mar-70", "Q2 1970"], [0, 31, 59, 90]),
+        (["15/01/70", "15/01/71"], [14, 379]),
+        (["15.01.01", "15.01.02"], [11337, 11702]),
         (["6:00", "18:00:00"], [0.25, 0.75]),
         (pd.to_timedelta(["36h", "-6h"]), [1.5, -0.25]),
         ([dt.time(6), dt.time(18)], [0.25, 0.75]),
@@ -258,6 +260,7 @@ def test_a_model_remembers_the_order_of_day_and_month(table):
         (["1:00:10", "45:00"], "'45:00' in row 3, which may be hours or minutes"),
         (["15/03/69", "15/03/45"], "'15/03/45' in row 3, which may be of either century"),
         (["24-01-15", "24-01-16", "24-02-01"], "whose year may come first"),
+        (["Jan-01", "Jan-02"], "'Jan-01' in row 2, which may end in a day or a year"),
     ],
 )
 def test_doubtful_dates_stop_a_new_study_and_no_old_one(values, message, table):
@@ -322,6 +325,24 @@ def zipped(path, parts):
         for name, content in parts.items():
             book.writestr(name, content)
     return path
+
+
+def test_a_hidden_sheet_is_read_only_by_name(tmp_path):
+    head = ["site", "v", "outcome"]
+    path = write_xlsx(
+        tmp_path / "t.xlsx",
+        old=[head, *[["a", 1, 0], ["a", 2, 1]] * 2],
+        new=[head, ["a", 1, 0], ["a", 2, 1]],
+    )
+    rewritten(path, 'name="old"', 'name="old" state="hidden"')
+    assert (len(load(path).x), len(load(path, sheet="old").x)) == (2, 4)
+
+
+def test_a_header_of_two_rows_is_refused(tmp_path):
+    rows = [["site", "outcome", "History", ""], ["", "", "smoker", "diabetic"], ["a", 0, 1, 1]]
+    merges = '<mergeCells><mergeCell ref="A1:A2"/></mergeCells></worksheet>'
+    with pytest.raises(UserError, match="takes rows 1 to 2"):
+        load(rewritten(write_xlsx(tmp_path / "t.xlsx", a=rows), "</worksheet>", merges))
 
 
 def xlsx(path):

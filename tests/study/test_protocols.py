@@ -112,10 +112,12 @@ def test_an_order_that_may_not_be_that_of_time_is_told(caplog):
 def test_only_the_training_rows_of_an_official_split_need_a_domain():
     frame = visits()
     frame.loc[frame.part != "train", "site"] = None
+    parts = frame.site.str.cat(frame.sex, "/").fillna(frame.part)
+    frame["part"] = frame.part.map({"train": 0, "val": 1, "test": 2})
+    frame.loc[len(frame)] = {"part": -1}  # with no label, it is no role
     spec, builder = planned(frame, **COLUMNS | {"domain": ["site", "sex"]}, split="part")
     data = builder.data(spec.runs[0])
     counts = dict(zip(data.domains, np.bincount(data.domain), strict=True))
-    parts = frame.site.str.cat(frame.sex, "/").fillna(frame.part)
     assert counts == parts.value_counts().to_dict()
 
 
@@ -203,6 +205,12 @@ def test_what_cannot_work_is_refused(asked, message):
         (["1/2/2024", "1/13/2024"], "month", ["2024-01", "2024-01"]),
         (["1/2/2024", "2023"], "year", ["2024", "2023"]),
         (["1/2/2024", "3/4/2024"], "month", "tells the day from the month"),
+        (
+            ["15-Mar-2023", "3/25/23", "04/2023", "2023 Q3"],
+            "month",
+            ["2023-03"] * 2 + ["2023-04", "2023-07"],
+        ),
+        (["31/12/2023 23:30 -05:00"], "year", ["2023"]),
         (["2024-13-01"], "month", "must hold dates"),
     ],
 )

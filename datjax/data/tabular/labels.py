@@ -74,12 +74,13 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
 
     notes = list(sheet.notes)
     values = read_targets(sheet, targets, options) if options.is_regression else None
-    roles, placed = np.full(len(sheet.rows), TRAIN), has_values(sheet, of_domain or of_split)
-    if of_split:
-        roles, remarks = row_roles(combined(sheet, of_split), options.split_roles, sheet.origin)
+    keep, roles = has_values(sheet, targets, values), np.full(len(sheet.rows), TRAIN)
+    if of_split and keep.any():
+        split = combined(sheet.select(keep), of_split)
+        roles[keep], remarks = row_roles(split, options.split_roles, sheet.origin)
         notes += remarks
     # The domain of an official validation or test row is never used.
-    keep = has_values(sheet, targets, values) & (placed | (roles != TRAIN))
+    keep &= has_values(sheet, of_domain or of_split) | (roles != TRAIN)
     if not keep.any():
         raise UserError(
             f"No row of {sheet.origin} has a value in both {some(list(map(repr, targets)))} and "

@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 
 import numpy as np
 
 from datjax.data.tabular.cells import Coded, code, key
 from datjax.data.tabular.sheets import Sheet
+from datjax.data.tabular.times import by_order, doubts
 from datjax.errors import UserError, choose
 from datjax.phrases import counted, some
 from datjax.terms import option
@@ -15,8 +17,7 @@ from datjax.terms import option
 TRAIN, VAL, TEST = ROLES = "train", "val", "test"
 USUAL = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
 USUAL |= dict.fromkeys(["val", "valid", "validation", "dev"], VAL)
-YEAR_FIRST = re.compile(r"(\d{4})(?:[-/.](\d\d?)(?:[-/.]\d\d?)?|(\d\d)\d\d)?(?:[ T].*)?")
-YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4})(?:[ T,].*)?")
+YEAR_FIRST = re.compile(r"(\d{4})(?:[-/.](\d\d?)(?:[-/.]\d\d?)?|(\d\d)\d\d)?(?:(?:T| (?!Q)).*)?")
 
 
 def combined(sheet: Sheet, names: Sequence[str]) -> Coded:
@@ -37,31 +38,37 @@ def combined(sheet: Sheet, names: Sequence[str]) -> Coded:
 
 def by_period(dates: Coded, period: str, origin: str) -> Coded:
     """Named 2024, 2024-Q1 or 2024-03, which puts them in order."""
-    spelt = [YEAR_LAST.fullmatch(name) for name in dates.names]
-    could_be_months = [i for i in (1, 3) if all(int(m[i]) <= 12 for m in spelt if m)]
-    if any(m and m[2] == "." for m in spelt):
-        could_be_months = [3]
-
-    def named(text: str, year_last: re.Match[str] | None) -> str:
-        if year_last:
-            year, months = year_last[4], [int(year_last[i]) for i in could_be_months]
-        elif found := YEAR_FIRST.fullmatch(text):
-            year, months = found[1], [int(found[2] or found[3] or period == "year")]
-        else:
-            year, months = "", []
-        if not months or not all(1 <= month <= 12 for month in months):
-            raise UserError(f"For --period, {origin} must hold dates such as 2024-03-31: {text!r}.")
-        forms = ({"year": "", "quarter": f"-Q{(m + 2) // 3}", "month": f"-{m:02}"} for m in months)
-        first, *others = {form[period] for form in forms}
-        if others:
-            raise UserError(
-                f"{origin} holds {text!r}, and no date there tells the day from the month. Write "
-                "dates as 2024-03-31."
-            )
-        return year + first
-
-    periods = code(list(map(named, dates.names, spelt)))
+    cells = [_with_day(name, period).casefold() for name in dates.names]
+    orders = list(by_order(cells, "date", clock=False).values())
+    unread = min(map(np.isnan, orders), key=np.sum)
+    if unread.any():
+        text = dates.names[unread.argmax()]
+        raise UserError(f"For --period, {origin} must hold dates such as 2024-03-31: {text!r}.")
+    first, *others = (
+        [_period(second, period) for second in seconds]
+        for seconds in orders
+        if not np.isnan(seconds).any()
+    )
+    doubt = "and no date there tells the day from the month. Write dates as 2024-03-31"
+    unlike = ((np.not_equal(first, other).tolist(), doubt) for other in others)
+    for is_doubtful, why in (*doubts(cells, "date"), *unlike):
+        if any(is_doubtful):
+            raise UserError(f"{origin} holds {dates.names[is_doubtful.index(True)]!r}, {why}.")
+    periods = code(first)
     return Coded(periods.names, np.append(periods.codes, np.int32(-1))[dates.codes])
+
+
+def _with_day(date: str, period: str) -> str:
+    """In a column that is known to hold dates, 20240331 and 2024.03 are none other."""
+    if not (found := YEAR_FIRST.fullmatch(date)):
+        return date
+    return f"{found[1]}-{found[2] or found[3] or int(period == 'year')}-1"
+
+
+def _period(seconds: float, period: str) -> str:
+    day = datetime(1970, 1, 1) + timedelta(seconds=seconds)
+    forms = {"year": "", "quarter": f"-Q{(day.month + 2) // 3}", "month": f"-{day.month:02}"}
+    return f"{day.year}{forms[period]}"
 
 
 def row_roles(split: Coded, mapping: Sequence[str], origin: str) -> tuple[np.ndarray, list[str]]:

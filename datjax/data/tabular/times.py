@@ -21,7 +21,7 @@ _MONTH = {n[:end]: i for i, n in enumerate(MONTHS.split(), 1) for end in (3, 4, 
 _NAME = rf"(?P<m>{'|'.join(_MONTH)})\.?"
 _CLOCK = r"(?P<H>\d{1,6}):(?P<M>[0-5]\d)(?::(?P<S>[0-5]\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?"
 # A zone's name may stand for several offsets, so a time with only a name is taken as it is written.
-_ZONE = r" ?(?:z|utc|gmt|[a-z]{1,4}t)?(?:(?P<sign>[+-])(?P<zH>\d\d):?(?P<zM>\d\d)?)?"
+_ZONE = r" ?(?:z|[a-z]{2,5})?(?:(?P<sign>[+-])(?P<zH>\d\d):?(?P<zM>\d\d)?)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _DATES = [
     re.compile(rf"{_WEEKDAY}{date}(?:,?[ t:]{_CLOCK}{_ZONE})?")
@@ -31,7 +31,7 @@ _DATES = [
         r"(?P<m>0?[1-9]|1[0-2])/(?P<y>(?:19|20)\d\d)",
         r"(?P<y>\d{4})[- ]?q(?P<q>[1-4])",
         r"q(?P<q>[1-4])[-/ ](?P<y>\d{4})",
-        rf"{_NAME}-(?P<y>\d\d)",
+        rf"{_NAME}(?P<or_day>-)(?P<y>\d\d)",
         r"(?P<y>\d{4})-(?P<m>0[1-9]|1[0-2])",
         r"(?P<a>\d\d?)(?P<between>[-/.])(?P<b>\d\d?)(?P=between)(?P<y>\d{4})",
         r"(?P<a>\d\d?)(?P<between>/)(?P<b>\d\d?)/(?P<y>\d\d)",
@@ -69,14 +69,14 @@ def days_of(
         spans = map(_SPAN.fullmatch, cells)
         forms = {form: np.array([_seconds(m.groupdict()) if m else np.nan for m in spans])}
     else:
-        forms = _by_order(cells, form)
+        forms = by_order(cells, form)
     faults = {one: np.isnan(seconds) & ~reading.missing for one, seconds in forms.items()}
     best = min(forms, key=lambda one: (faults[one].sum(), one != form))
     if faults[best].any():
         example = "time such as 14:30" if form == "time" else "date such as 2024-03-31"
         where = cell_in(sheet, name, faults[best][reading.codes])
         raise UserError(f"{where}, which is no {example}. {remedy}")
-    for is_doubtful, doubt in _doubts(cells, form):
+    for is_doubtful, doubt in doubts(cells, form):
         if any(is_doubtful):
             where = cell_in(sheet, name, np.array(is_doubtful)[reading.codes])
             raise UserError(f"{where}, {doubt}. {remedy}")
@@ -90,7 +90,7 @@ def days_of(
     return forms[best][reading.codes] / DAY, best
 
 
-def _doubts(cells: Sequence[str], form: TimeForm) -> Iterator[tuple[list[bool], str]]:
+def doubts(cells: Sequence[str], form: TimeForm) -> Iterator[tuple[list[bool], str]]:
     """The cells that can be read but may mean something else, and what."""
     if form == "time":
         spans = [match.groupdict() if match else {} for match in map(_SPAN.fullmatch, cells)]
@@ -102,19 +102,27 @@ def _doubts(cells: Sequence[str], form: TimeForm) -> Iterator[tuple[list[bool], 
     short = [date if len(date.get("y", "")) == 2 else {} for date in dates]
     in_either = [bool(date) and int(date["y"]) in EITHER_CENTURY for date in short]
     yield in_either, "which may be of either century. Write years with four digits"
+    or_day = ["or_day" in date and int(date["y"]) <= 31 for date in short]
+    yield or_day, "which may end in a day or a year. Write it as 2024-03-31"
     # Read the wrong way round, the days of 24-01-15 and 24-01-16 become years.
     three = [date for date in short if "a" in date]
     first, last = ({date[part] for date in three} for part in "ay")
     could_be = all(len(d["a"]) == 2 and int(d["b"]) <= 12 and 1 <= int(d["y"]) <= 31 for d in three)
-    if form == "date" and could_be and len(first) < len(last):
+    # Monthly dates look so too, and with other signs than hyphens those are the commoner.
+    is_likely = len(last) > 20 or all(date["between"] == "-" for date in three)
+    if form == "date" and could_be and is_likely and len(first) < len(last):
         yield ["a" in date for date in short], "whose year may come first. Write it as 2024-03-31"
 
 
-def _by_order(cells: Sequence[str], form: TimeForm) -> dict[TimeForm, np.ndarray]:
-    """The seconds of each date, under each order that it may have."""
+def by_order(
+    cells: Sequence[str], form: TimeForm, clock: bool = True
+) -> dict[TimeForm, np.ndarray]:
+    """The seconds of each date, under each order that it may have. Without `clock`, of its day."""
     seconds, between = np.full((2, len(cells)), np.nan), set()
     for i, match in enumerate(map(_date, cells)):
-        if match and "between" in (date := match.groupdict()):
+        date = match.groupdict() if match else {}
+        date |= {} if clock else dict.fromkeys(("H", "zH", "zM"), "")
+        if "between" in date:
             between.add(date["between"])
             seconds[:, i] = _moment(date, date["a"], date["b"]), _moment(date, date["b"], date["a"])
         elif match:

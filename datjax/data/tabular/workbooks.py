@@ -27,14 +27,21 @@ class Grid(NamedTuple):
 
 
 def read_grid(path: Path, sheet: str | None, reading: int) -> Grid:
-    """`sheet` is a name, or a number from 1."""
+    """`sheet` is a name, or a number from 1. By default it is the first that is not hidden."""
     try:
         with path.open("rb") as file:
             _check_unpacked_size(path)
             with calamine.CalamineWorkbook.from_filelike(file) as book:
                 names = book.sheet_names
                 numbered = {str(i): name for i, name in enumerate(names, 1) if sheet not in names}
-                name = numbered.get(str(sheet or 1)) or choose(str(sheet), names, "sheet")
+                shown = (
+                    one.name
+                    for one in book.sheets_metadata
+                    if one.visible == calamine.SheetVisibleEnum.Visible or reading == 1
+                )
+                name = next(shown, names[0])
+                if sheet:
+                    name = numbered.get(str(sheet)) or choose(str(sheet), names, "sheet")
                 marked = read_markings(path, names.index(name))
                 _check_extent(path, marked)
                 found = book.get_sheet_by_name(name)
@@ -63,6 +70,11 @@ def spread_merged(grid: Grid, header: int, left: int) -> None:
     Text that runs across the table from its `left` column is a caption, such as "Total".
     """
     for (top, first), (bottom, last) in grid.merged:
+        if top < header <= bottom < len(grid.rows) and any(map(text, grid.rows[bottom])):
+            raise UserError(
+                f"The header of sheet {grid.name!r} takes rows {header} to {bottom + 1}. Unmerge "
+                "its cells, and put all the columns' names in one row."
+            )
         if not header <= top < len(grid.rows) or first >= len(grid.rows[top]):
             continue
         value = grid.rows[top][first]
