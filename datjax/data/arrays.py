@@ -48,7 +48,10 @@ def _load(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> Domai
     y = complete(measured(arrays["y"], len(x))) if options.is_regression else coded("y")
     groups = coded("groups") if "groups" in arrays else None
     labels = make_labels(y, coded("domains"), groups, options, origin)
-    data = labelled(x, labels) if _are_images(x) else centred(labelled(rounded(x), labels), x)
+    if _are_images(x):
+        data = labelled(x, labels)
+    else:
+        data = centred(labelled(rounded(x), labels), x, options.reading)
     data = replace(data, notes=(*data.notes, *loss_notes(losses)))
     return replace(data, pixels=IMAGENET) if is_rgb(x) else data
 

@@ -14,9 +14,9 @@ TAIL = 0.01  # the share of a column's values, at each end, that may be outliers
 BLUR = 1e-3  # the share of a column's spread by which rounding may move a value
 
 
-def centred(data: DomainData, exact: np.ndarray) -> DomainData:
+def centred(data: DomainData, exact: np.ndarray, reading: int) -> DomainData:
     """`data`, whose `x` is `exact` rounded, with the offset that it needs, if any."""
-    if np.can_cast(exact.dtype, np.float32):
+    if reading == 1 or np.can_cast(exact.dtype, np.float32):
         return data
     offset = _offset(exact.reshape(-1, exact.shape[-1]))
     return replace(data, x=rounded(exact, offset), offset=offset) if any(offset) else data

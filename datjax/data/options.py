@@ -11,7 +11,7 @@ from datjax.files import user_path
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
 # Of the rules by which files become values. Studies and models keep the edition that they began
-# with. The first ignores dates, merged cells, and most that an image declares about its values.
+# with. The first ignores dates, offsets, merged cells, and most that an image declares.
 READING = 2
 COLUMNS = (
     "label",

@@ -41,6 +41,12 @@ def test_an_offset_reaches_neither_the_model_nor_the_warnings(name, offset, tmp_
     np.testing.assert_array_equal(fitted.convert([[offset + 3, 5]]), [[3, 5]])
 
 
+def test_an_old_study_goes_on_with_the_inputs_that_it_had(tmp_path):
+    saved(tmp_path / "t.csv", EPOCH + SECONDS)
+    data = load(tmp_path / "t.csv", reading=1)
+    assert data.offset == () and (data.x[:, 0] == np.float32(EPOCH + SECONDS)).all()
+
+
 def test_gaps_and_an_outlier_do_not_hide_an_offset(tmp_path):
     data = saved(tmp_path / "t.csv", [0, np.nan, *(EPOCH + SECONDS[2:])])
     np.testing.assert_array_equal(data.x[:, 0], [-EPOCH, np.nan, *SECONDS[2:]])

@@ -44,7 +44,7 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
             for one, read in zip(columns, values, strict=True)
         )
         notes = (*sheet.notes, *data.notes, *loss_notes(losses), *suspects(data, exact))
-        return centred(replace(data, notes=notes), exact)
+        return centred(replace(data, notes=notes), exact, options.reading)
 
 
 def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], list[Read]]:
