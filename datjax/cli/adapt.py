@@ -1,6 +1,7 @@
 """`datjax adapt`: a trained model, fitted to unlabelled data of a new domain."""
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -70,7 +71,9 @@ def adapted(
     from datjax.phrases import some
 
     named = {}
-    for pair in flags.listed(shares) if shares else ():
+    # A comma ends a pair only after its number, since a class may be called 0,5.
+    pairs = (p for given in shares or () for p in re.findall(r".*?=[^,=]*(?:,|$)|.+", given))
+    for pair in (pair.removesuffix(",").strip() for pair in pairs if pair.strip(", ")):
         name, equals, share = pair.rpartition("=")
         if not equals:
             raise UserError(f"--shares takes CLASS=N, such as ill=1,well=9, not {pair!r}.")

@@ -1,6 +1,7 @@
 """Several studies of the same data, read as one."""
 
 import dataclasses
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,8 +9,10 @@ from typing import Any
 
 from datjax.errors import UserError
 from datjax.study.records import FINAL, Result, StoredStudy
+from datjax.study.selection import search_of, select
 from datjax.study.spec import Dataset, Method, Run
 
+log = logging.getLogger(__name__)
 SAME_DATA = {"domains", "classes", "targets", "counts", "fingerprint", "metric"}
 
 
@@ -21,23 +24,47 @@ def combined(studies: Sequence[StoredStudy]) -> StoredStudy:
     names = [_dataset_names(study, datasets, studies[0]) for study in studies]
     labels = _labels(studies, names)
     methods: dict[str, dict[str, Method]] = defaultdict(dict)
-    results: dict[Run, Result] = {}
+    found: dict[Run, list[Result]] = defaultdict(list)
     for number, study in enumerate(studies):
         for result in study.results:
             name = names[number][result.run.dataset]
             label = labels[number, name, result.run.method]
-            methods[name].setdefault(label, study.spec.method(result.run))
+            method = study.spec.method(result.run)
+            source = method.source and labels.get((number, name, method.source), method.source)
+            methods[name].setdefault(label, method.model_copy(update={"source": source}))
             run = result.run.model_copy(update={"dataset": name, "method": label})
-            if run not in results or results[run].status not in FINAL:
-                results[run] = dataclasses.replace(result, run=run)
+            found[run].append(dataclasses.replace(result, run=run))
     halved = any(study.spec.strategy == "halving" for study in studies)
-    merged = {"datasets": datasets, "methods": dict(methods), "runs": tuple(results)}
+    merged = {"datasets": datasets, "methods": dict(methods), "runs": tuple(found)}
     spec = studies[0].spec.model_copy(
         update=merged | {"strategy": "halving" if halved else "random"}
     )
     unread = tuple(folder for study in studies for folder in study.unread)
     others = tuple(study.folder for study in studies[1:])
-    return StoredStudy(studies[0].folder, spec, list(results.values()), unread, others)
+    results = [next((r for r in same if r.status in FINAL), same[-1]) for same in found.values()]
+    whole = StoredStudy(studies[0].folder, spec, results, unread, others)
+    is_adapted = any(spec.method(run).is_adapted for run in found)
+    return _with_fitting_adaptations(whole, found) if is_adapted else whole
+
+
+def _with_fitting_adaptations(study: StoredStudy, found: dict[Run, list[Result]]) -> StoredStudy:
+    """An adapted row counts only if it is of the model that is chosen from all the draws."""
+    chosen = {search_of(one.result.run): one for one in select(study)}
+
+    def fitting(result: Result) -> Result:
+        run, method = result.run, study.spec.method(result.run)
+        best = chosen.get(run.model_copy(update={"method": method.source}))
+        if not (method.is_adapted and result.status == "done" and best):
+            return result
+        ending = f"_draw{best.result.run.draw}_trial{run.trial}"
+        for one in (one for one in found[run] if one.status == "done"):
+            name, step = one.outcome["source"]
+            if name.endswith(ending) and step == best.record["step"]:
+                return one
+        log.warning("Left out %s: a draw of another study beats its model.", study.spec.title(run))
+        return Result(run, result.folder, "waiting", [])
+
+    return dataclasses.replace(study, results=list(map(fitting, study.results)))
 
 
 def _dataset_names(

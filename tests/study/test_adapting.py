@@ -139,6 +139,7 @@ def test_the_commands_give_pythons_model(datjax, study, model, tmp_path):
     told = datjax("adapt", *erm, "--out", out, "--method", "prior", "--shares", "0=1,1=3")
     assert "Adapted by prior" in told.err
     assert package.load(out).adaptation["shares"] == [0.25, 0.75, 0, 0, 0, 0]
+    assert "'0,5'" in datjax("adapt", *erm, "--out", out, "--shares", "1=2,0,5=1", status=2).err
     assert "safetensors" in datjax("adapt", *erm, "--out", new, status=2).err
     own = study.folder / "sites_erm_test3_draw0_trial0/model.safetensors"
     assert "place of results" in datjax("adapt", *erm, "--out", own, status=2).err
@@ -208,8 +209,21 @@ def test_trained_runs_are_reused_and_adapted_rows_follow_them(study, table, tmp_
     package.run(table, **asked, out=folder)
     assert json.loads((adapted / "done").read_text())["source"] == outcome["source"]
 
+    with pytest.raises(package.UserError, match=r"redo=.*erm.*linear"):
+        package.run(table, **asked | {"steps": 51}, baselines="linear", redo="erm", out=folder)
     again = package.run(table, **asked | {"steps": 51}, redo="erm", out=folder)
     assert set(by_row(again).index) == {"erm", "linear", "trees"}
+
+
+def test_studies_that_are_read_as_one_adapt_only_the_model_that_is_shown(study, tmp_path, caplog):
+    other = shutil.copytree(study.folder, tmp_path / "other")
+    (done,) = other.glob("sites_erm-infomax*/done")
+    write_ending(done, json.loads(done.read_text()) | {"source": ["erm_draw7_trial0", 0]})
+    both = package.Study(other, study.folder).runs().set_index("algorithm")
+    assert both.status["erm+infomax"] == "done" and "Left out" not in caplog.text
+    again = shutil.copytree(other, tmp_path / "again")
+    assert package.Study(other, again).runs().set_index("algorithm").status["erm+infomax"] != "done"
+    assert "Left out erm+infomax" in caplog.text
 
 
 def test_workers_and_halving_give_the_same_adapted_rows(datjax, table, tmp_path):

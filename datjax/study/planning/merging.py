@@ -81,7 +81,7 @@ def continued(folder: Path | None, plan: Plan) -> Plan:
         if name in old.datasets:
             seeds = {"seed_name": old.datasets[name].seed_name}
             datasets[name] = datasets[name].model_copy(update=seeds)
-    _refuse(folder, changes, redo=changed if of_methods_alone else ())
+    _refuse(folder, changes, redo=[*sorted(plan.redo), *changed] if of_methods_alone else ())
     inherited = {"first_format": old.first_format, "auto_precision": old.auto_precision}
     inherited |= {"data_dir": asked.data_dir or old.data_dir}
     spec = asked.model_copy(update=inherited | {"datasets": datasets, "methods": methods})
