@@ -21,6 +21,8 @@ from jax.example_libraries.optimizers import adam
 from jax.scipy.special import entr
 from jax.typing import ArrayLike
 
+from datjax.batches import Layout
+
 __all__ = ["Adaptation", "centre", "infomax", "prior"]
 
 Model = Callable[[Array], Array]
@@ -225,6 +227,7 @@ def prior(
     change = _distance(estimate, site.target) / (1 - pull)
     doubts = {
         Verdict.FEW_ROWS: site.has_few_rows,
+        Verdict.UNSURE: jnp.isnan(change),
         Verdict.SAME_SHARES: change < LEAST_CHANGE * _room(site.target),
     }
     return _unless(doubts, site.unmoved._replace(bias=_bias(site.target, estimate)), guard)
@@ -288,6 +291,7 @@ def _site(
     old, target = normalised(shares), normalised(shares if new_shares is None else new_shares)
     counted = jnp.asarray(jnp.ones(len(rows)) if weights is None else weights, rows.dtype)
     chex.assert_shape(counted, rows.shape[:1])
+    rows = Layout(counted.shape, 1, weights=counted).finite(rows)
     one, zero = jnp.ones((), rows.dtype), jnp.zeros((), rows.dtype)
     return _Site(rows, counted, target, Adaptation(one, zero, _bias(old, target), jnp.int32(0)))
 

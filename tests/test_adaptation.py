@@ -40,6 +40,17 @@ def test_an_offset_is_undone(method, strict):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", [infomax, centre, prior])
+def test_nan_is_ignored_in_padding_and_elsewhere_makes_it_decline(method):
+    x = rows([0.75] + [0.05] * 5)[0] if method is prior else rows(offset=OFFSET)[0]
+    padded = np.vstack([x, np.full((1, CLASSES), np.nan, np.float32)])
+    found = method(bayes, padded, EQUAL, weights=np.arange(301) < 300)
+    assert found.declined is None
+    assert_allclose(found.apply(bayes, x), method(bayes, x, EQUAL).apply(bayes, x), atol=1e-3)
+    assert_array_equal(method(bayes, padded, EQUAL).apply(bayes, x), bayes(jnp.asarray(x)))
+
+
+@pytest.mark.slow
 def test_infomax_descends_on_its_formula(x64):
     """Adam's first step is its rate against the gradient's sign."""
     x, shares = np.float64(rows(offset=OFFSET)[0]) / 4, np.arange(1.0, 7) / 21
