@@ -1,6 +1,7 @@
 """A user's own network, in Linen or NNX, as the engine's featurizer."""
 
 import dataclasses
+import functools
 import inspect
 import math
 import sys
@@ -94,6 +95,8 @@ def _is_plain(value: Any) -> bool:
 
 
 def _parameters(maker: Any) -> list[inspect.Parameter]:
+    if isinstance(maker, functools.partial) and isinstance(maker.func, type):
+        maker = functools.partial(maker.func.__init__, None, *maker.args, **maker.keywords)  # type: ignore[misc]
     try:
         function = maker.__init__ if isinstance(maker, type) else maker  # type: ignore[misc]
         return list(inspect.signature(function).parameters.values())

@@ -147,7 +147,7 @@ def _featurizer_of(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def _key(place: tuple[Any, ...], keys: Container[str]) -> str:
     """As Flax spells it if the file does, and otherwise as PyTorch does."""
-    _collection, *modules, leaf = map(str, place)
+    _collection, *modules, leaf = (str(part).replace("/", ".") for part in place)
     flax = ".".join([*modules, leaf])
     return flax if flax in keys else ".".join([*modules, LEAF_NAMES.get(leaf, leaf)])
 

@@ -1,8 +1,11 @@
 """A user's network with weights, frozen, and with its fields as settings."""
 
+import functools
+
 import flax.linen as nn
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import save_file
 
@@ -59,6 +62,11 @@ def test_the_maker_of_an_nnx_module_has_its_arguments_as_settings():
         "hidden": 3,
         "kind": "relu",
     }
+
+    class Net(nnx.Module):
+        def __init__(self, rngs, hidden=3): ...
+
+    assert own_settings(functools.partial(Net, hidden=5))["hidden"].default == 5
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,12 @@ def test_a_source_that_is_no_safetensors_file_is_refused(source, message, tmp_pa
         find_weights(source)
 
 
+def test_a_name_may_hold_a_slash_as_those_of_spectral_norm_do(tmp_path):
+    save_file({"stats/featurizer/Norm/Dense_0/u": np.ones(2)}, file := tmp_path / "m.safetensors")
+    loaded = load_pretrained({"batch_stats": {"Norm": {"Dense_0/u": np.zeros(2)}}}, file)
+    assert_array_equal(loaded["batch_stats"]["Norm"]["Dense_0/u"], [1, 1])
+
+
 def test_without_a_network_the_hubs_cache_serves_and_the_rest_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
