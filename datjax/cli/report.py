@@ -1,6 +1,7 @@
 """`datjax report`: a study's scores, with what a reviewer needs in order to trust them."""
 
 import enum
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -71,4 +72,5 @@ def report(
 
 
 def print_report(text: str) -> None:
-    typer.echo(text.encode(), nl=False)  # as UTF-8, and with the line ends that it has
+    # As UTF-8, and with the line ends that it has, unless the stream takes only text.
+    typer.echo(text.encode() if hasattr(sys.stdout, "buffer") else text, nl=False)

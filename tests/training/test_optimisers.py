@@ -114,6 +114,17 @@ def test_a_bare_key_is_the_plug_ins_that_has_its_name():
     assert [m.space["warmup"].default for m in spec.methods["tinted-digits"].values()] == [0, 0.5]
 
 
+@pytest.mark.slow
+def test_fit_leaves_a_plug_in_the_setting_that_is_now_an_argument(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from datjax.algorithms import ALGORITHMS, HParams, hparam\n"
+        "class Params(HParams):\n    task: str = hparam('x', static=True)\n"
+        "Own = ALGORITHMS['erm']._replace(hparams=Params)\n"
+    )
+    model = datjax.fit(*DATA, f"{tmp_path}/own.py:Own", task="y", **SMALL)
+    assert model._saved.spec.algorithm_settings["task"] == "y"
+
+
 def with_own_optimiser(task, hp, key):
     return init_state(task, hp, key).replace(opt_state=())
 
