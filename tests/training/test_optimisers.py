@@ -99,7 +99,7 @@ def test_a_search_of_optimisers_pauses_resumes_and_reaches_workers(tmp_path):
     asked |= {"steps": 9, "width": 4, "eval_every": 2, "batch_size": 8, "schedule": "cosine"}
     asked |= {"grid": {"optimizer": ["sgd", "adamw", f"{tmp_path}/rules.py:lion"]}, "warmup": 2}
     whole = datjax.run(**asked, out=tmp_path / "whole", workers=2)
-    halved = datjax.run(**asked, out=tmp_path / "halved", strategy="halving")
+    halved = datjax.run(**asked, out=tmp_path / "halved", strategy="halving", devices=1)
     assert whole.runs().validation.notna().all() and whole.records().loss.nunique() == 15
     (winner,) = halved.runs().query("status == 'done'").folder
     assert records(halved.folder)[winner] == records(whole.folder)[winner]
