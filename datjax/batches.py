@@ -80,7 +80,7 @@ class Layout(NamedTuple):
         """No gradient returns to an example of padding, not even a NaN from its loss."""
         if self.weights is None:
             return tree
-        counts = self.weights.astype(bool).any(axis=self._within(self.weights))
+        counts = self._weighted_examples()
         return jax.tree.map(
             lambda leaf: jnp.where(leading(counts, leaf), leaf, jax.lax.stop_gradient(leaf)), tree
         )
@@ -90,8 +90,13 @@ class Layout(NamedTuple):
         assert self.weights is not None
         counts = self.weights.astype(bool)
         if like.shape[: counts.ndim] != counts.shape:
-            counts = counts.any(axis=self._within(counts))
+            counts = self._weighted_examples()
         return leading(counts, like)
+
+    def _weighted_examples(self) -> Array:
+        """Whether each example, or any of its tokens, has a weight."""
+        assert self.weights is not None
+        return self.weights.astype(bool).any(axis=self._within(self.weights))
 
     def _within(self, values: Array) -> tuple[int, ...]:
         return tuple(range(len(self.shape), values.ndim))

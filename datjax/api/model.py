@@ -342,6 +342,8 @@ def load(
     location = user_path(path)
     (found,) = open_models(location, wanted, trust, objects=objects)
     model = Model(found.model)
-    folder = location.resolve() if location.is_dir() else location.resolve().parent
-    model._spared = (folder,) if location.is_dir() or (folder / RECORDS).exists() else ()
+    if (real := location.resolve()).is_dir():
+        model._spared = (real,)
+    elif real.with_name(RECORDS).exists():  # a run's own model
+        model._spared = (real.parent,)
     return model

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,11 +67,16 @@ class Reader(NamedTuple):
         if not len(raw):
             raise UserError("There are no rows to score.")
 
-        verbatim, frame = self.roles.get("verbatim", False), frames.as_frame(x)
-        sheet = None if frame is None else sheets.from_frame(frame, frames.ORIGIN)
+        verbatim = self.roles.get("verbatim", False)
+
+        @cache
+        def table() -> sheets.Sheet | None:
+            """Made only where a column is wanted by name, since it copies the frame."""
+            frame = frames.as_frame(x)
+            return None if frame is None else sheets.from_frame(frame, frames.ORIGIN)
 
         def coded(values: Any, name: str) -> Coded:
-            if isinstance(values, str) and sheet:
+            if isinstance(values, str) and (sheet := table()):
                 cells = sheet.columns[name := sheet.require([values], f"for {name}")[0]]
                 found = categorise(cells, verbatim=verbatim)
             else:
@@ -85,12 +91,12 @@ class Reader(NamedTuple):
         if is_dates and "period" in self.roles:
             domain = by_period(domain, self.roles["period"], f"column {domains!r}")
         if not self.targets:
-            subgroup = None
-            if sheet and (of_subgroup := _present(sheet, self.roles.get("subgroup"), None, "")):
+            subgroup, role = None, self.roles.get("subgroup")
+            if role and (sheet := table()) and (of_subgroup := _present(sheet, role, None, "")):
                 subgroup = read_subgroups(replace(sheet, verbatim=verbatim), of_subgroup).codes
             return Examples(raw, self._numbered(coded(y, "y"), origin), domain, subgroup)
         names = [y] if isinstance(y, str) else y if isinstance(y, list | tuple) else [None]
-        if sheet and all(isinstance(n, str) for n in names):
+        if all(isinstance(n, str) for n in names) and (sheet := table()):
             found = label_columns(sheet, y, True, "for y")
             y = frames.from_rows(read_targets(sheet, found, DEFAULTS), found)
         return Examples(raw, self._in_order(arrays.complete(arrays.measured(y, len(raw)))), domain)

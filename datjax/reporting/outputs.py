@@ -36,7 +36,7 @@ def output_file(out: str | os.PathLike[str], is_model: bool = False) -> Path:
     if any(_is_a_studys(path, is_model) for path in (out, out.resolve())):
         raise UserError(f"Writing {out} could take the place of results. Use another name.")
     for spared, options in _spared() if out.exists() else ():
-        if _holds(spared, out) or _lists(spared, options, out):
+        if _holds(spared, options, out):
             whose = "an input" if spared == out else f"the input {spared}, or a part of it"
             raise UserError(f"Writing {out} would replace {whose}. Use another --out.")
     check_writable(out.resolve())
@@ -85,10 +85,10 @@ def _read_by(study: Path) -> Iterator[Input]:
         yield from ((path, {}) for path in named if path.is_absolute())  # pretrained weights
 
 
-def _holds(spared: Path, file: Path) -> bool:
+def _holds(spared: Path, options: dict[str, Any], file: Path) -> bool:
     """Whether `file` is `spared`, or is read through it."""
     if spared.is_file():
-        return spared.samefile(file)
+        return spared.samefile(file) or _lists(spared, options, file)
     if (spared / FILE_NAME).exists() or (spared / RECORDS).exists():
         return False  # reports may lie among results
     if any(spared.glob(f"*/{RECORDS}")):

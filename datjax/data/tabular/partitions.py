@@ -9,7 +9,7 @@ import numpy as np
 
 from datjax.data.tabular.cells import Coded, code, key
 from datjax.data.tabular.sheets import Sheet
-from datjax.data.tabular.times import by_order, doubts
+from datjax.data.tabular.times import NO_ORDER, by_order, date_parts, doubts, without_clock
 from datjax.errors import UserError, choose
 from datjax.phrases import counted, some
 from datjax.terms import option
@@ -38,8 +38,8 @@ def combined(sheet: Sheet, names: Sequence[str]) -> Coded:
 
 def by_period(dates: Coded, period: str, origin: str) -> Coded:
     """Named 2024, 2024-Q1 or 2024-03, which puts them in order."""
-    cells = [_with_day(name, period).casefold() for name in dates.names]
-    orders = list(by_order(cells, "date", clock=False).values())
+    cells = [without_clock(date_parts(_with_day(name, period).casefold())) for name in dates.names]
+    orders = list(by_order(cells, "date").values())
     unread = min(map(np.isnan, orders), key=np.sum)
     if unread.any():
         text = dates.names[unread.argmax()]
@@ -49,8 +49,7 @@ def by_period(dates: Coded, period: str, origin: str) -> Coded:
         for seconds in orders
         if not np.isnan(seconds).any()
     )
-    doubt = "and no date there tells the day from the month. Write dates as 2024-03-31"
-    unlike = ((np.not_equal(first, other).tolist(), doubt) for other in others)
+    unlike = ((np.not_equal(first, other).tolist(), NO_ORDER) for other in others)
     for is_doubtful, why in (*doubts(cells, "date"), *unlike):
         if any(is_doubtful):
             raise UserError(f"{origin} holds {dates.names[is_doubtful.index(True)]!r}, {why}.")

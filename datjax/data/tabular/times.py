@@ -47,12 +47,15 @@ _DATES = [
 ]
 _SPAN = re.compile(rf"(?:(?P<days>-?\d{{1,9}}) days?,? \+?)?{_CLOCK}")
 _RATIO = re.compile(r"\d:\d+")  # a titre of 1:40 is no sign of a clock
+NO_ORDER = "and no date there tells the day from the month. Write dates as 2024-03-31"
+
+Parts = dict[str, str]  # of one cell, by the names in the patterns; empty if it fits none
 
 
 def time_form(reading: Reading) -> TimeForm | None:
     """What a column holds, if most of it is times."""
     sample = [_written(reading.distinct[i]) for i in np.flatnonzero(~reading.missing)[:SAMPLE]]
-    if 2 * sum(_date(cell) is not None for cell in sample) > len(sample):
+    if 2 * sum(bool(date_parts(cell)) for cell in sample) > len(sample):
         return "date"
     clocks = [cell for cell in sample if _SPAN.fullmatch(cell)]
     is_time = 2 * len(clocks) > len(sample) and not all(map(_RATIO.fullmatch, clocks))
@@ -63,11 +66,12 @@ def days_of(
     sheet: Sheet, name: str, reading: Reading, form: TimeForm, remedy: str
 ) -> tuple[np.ndarray, TimeForm]:
     """Each row's number, and the order of day and month that the column, or else `form`, shows."""
-    cells = list(map(_written, reading.distinct))
+    cells = list(
+        map(_span_parts if form == "time" else date_parts, map(_written, reading.distinct))
+    )
     forms: dict[TimeForm, np.ndarray]
     if form == "time":
-        spans = map(_SPAN.fullmatch, cells)
-        forms = {form: np.array([_seconds(m.groupdict()) if m else np.nan for m in spans])}
+        forms = {form: np.array([_seconds(span) if span else np.nan for span in cells])}
     else:
         forms = by_order(cells, form)
     faults = {one: np.isnan(seconds) & ~reading.missing for one, seconds in forms.items()}
@@ -82,24 +86,20 @@ def days_of(
             raise UserError(f"{where}, {doubt}. {remedy}")
     if form == "date" and len(forms) > 1 and not any(map(np.any, faults.values())):
         if (doubtful := np.not_equal(*forms.values()) & ~reading.missing).any():
-            raise UserError(
-                f"{cell_in(sheet, name, doubtful[reading.codes])}, and no date there tells the "
-                f"day from the month. Write dates as 2024-03-31. {remedy}"
-            )
+            where = cell_in(sheet, name, doubtful[reading.codes])
+            raise UserError(f"{where}, {NO_ORDER}. {remedy}")
         best = form
     return forms[best][reading.codes] / DAY, best
 
 
-def doubts(cells: Sequence[str], form: TimeForm) -> Iterator[tuple[list[bool], str]]:
+def doubts(cells: Sequence[Parts], form: TimeForm) -> Iterator[tuple[list[bool], str]]:
     """The cells that can be read but may mean something else, and what."""
     if form == "time":
-        spans = [match.groupdict() if match else {} for match in map(_SPAN.fullmatch, cells)]
-        if any(span.get("S") for span in spans):
-            is_long = [bool(span) and not span["S"] and int(span["H"]) > 24 for span in spans]
+        if any(span.get("S") for span in cells):
+            is_long = [bool(span) and not span["S"] and int(span["H"]) > 24 for span in cells]
             yield is_long, "which may be hours or minutes. Write every time as 0:45:00"
         return
-    dates = [match.groupdict() if match else {} for match in map(_date, cells)]
-    short = [date if len(date.get("y", "")) == 2 else {} for date in dates]
+    short = [date if len(date.get("y", "")) == 2 else {} for date in cells]
     in_either = [bool(date) and int(date["y"]) in EITHER_CENTURY for date in short]
     yield in_either, "which may be of either century. Write years with four digits"
     or_day = ["or_day" in date and int(date["y"]) <= 31 for date in short]
@@ -114,18 +114,14 @@ def doubts(cells: Sequence[str], form: TimeForm) -> Iterator[tuple[list[bool], s
         yield ["a" in date for date in short], "whose year may come first. Write it as 2024-03-31"
 
 
-def by_order(
-    cells: Sequence[str], form: TimeForm, clock: bool = True
-) -> dict[TimeForm, np.ndarray]:
-    """The seconds of each date, under each order that it may have. Without `clock`, of its day."""
+def by_order(cells: Sequence[Parts], form: TimeForm) -> dict[TimeForm, np.ndarray]:
+    """The seconds of each date, under each order that it may have."""
     seconds, between = np.full((2, len(cells)), np.nan), set()
-    for i, match in enumerate(map(_date, cells)):
-        date = match.groupdict() if match else {}
-        date |= {} if clock else dict.fromkeys(("H", "zH", "zM"), "")
+    for i, date in enumerate(cells):
         if "between" in date:
             between.add(date["between"])
             seconds[:, i] = _moment(date, date["a"], date["b"]), _moment(date, date["b"], date["a"])
-        elif match:
+        elif date:
             month = date.get("m") or str(3 * int(date["q"]) - 2)
             seconds[:, i] = _moment(date, date.get("d") or "1", month)
     if between - {"."}:
@@ -137,11 +133,22 @@ def _written(cell: object) -> str:
     return text(cell).casefold()
 
 
-def _date(cell: str) -> re.Match[str] | None:
-    return next(filter(None, (pattern.fullmatch(cell) for pattern in _DATES)), None)
+def date_parts(cell: str) -> Parts:
+    match = next(filter(None, (pattern.fullmatch(cell) for pattern in _DATES)), None)
+    return match.groupdict() if match else {}
 
 
-def _moment(date: dict[str, str], day: str, month: str) -> float:
+def without_clock(date: Parts) -> Parts:
+    """Its day as it is written, in no zone."""
+    return date and date | dict.fromkeys(("H", "zH", "zM"), "")
+
+
+def _span_parts(cell: str) -> Parts:
+    match = _SPAN.fullmatch(cell)
+    return match.groupdict() if match else {}
+
+
+def _moment(date: Parts, day: str, month: str) -> float:
     year = int(date["y"])
     if len(date["y"]) == 2:
         year += 1900 if year >= EITHER_CENTURY.stop else 2000
@@ -154,7 +161,7 @@ def _moment(date: dict[str, str], day: str, month: str) -> float:
     return local + zone if date["sign"] == "-" else local - zone
 
 
-def _seconds(clock: dict[str, str]) -> float:
+def _seconds(clock: Parts) -> float:
     hours = int(clock["H"])
     if clock.get("half"):
         hours = hours % 12 + 12 * (clock["half"] == "pm")

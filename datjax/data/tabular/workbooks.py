@@ -32,16 +32,7 @@ def read_grid(path: Path, sheet: str | None, reading: int) -> Grid:
         with path.open("rb") as file:
             _check_unpacked_size(path)
             with calamine.CalamineWorkbook.from_filelike(file) as book:
-                names = book.sheet_names
-                numbered = {str(i): name for i, name in enumerate(names, 1) if sheet not in names}
-                shown = (
-                    one.name
-                    for one in book.sheets_metadata
-                    if one.visible == calamine.SheetVisibleEnum.Visible or reading == 1
-                )
-                name = next(shown, names[0])
-                if sheet:
-                    name = numbered.get(str(sheet)) or choose(str(sheet), names, "sheet")
+                names, name = book.sheet_names, _sheet_name(book, sheet, reading)
                 marked = read_markings(path, names.index(name))
                 _check_extent(path, marked)
                 found = book.get_sheet_by_name(name)
@@ -62,6 +53,16 @@ def read_grid(path: Path, sheet: str | None, reading: int) -> Grid:
         f"({some(marked.uncomputed)}), so those cells are empty. Open and save it in a spreadsheet."
     )
     return Grid(name, names, rows, merged * (reading > 1), (note,) * bool(marked.uncomputed))
+
+
+def _sheet_name(book: calamine.CalamineWorkbook, sheet: str | None, reading: int) -> str:
+    names = book.sheet_names
+    if sheet:
+        numbered = {str(i): name for i, name in enumerate(names, 1) if sheet not in names}
+        return numbered.get(str(sheet)) or choose(str(sheet), names, "sheet")
+    visible = calamine.SheetVisibleEnum.Visible
+    shown = [one.name for one in book.sheets_metadata if one.visible == visible]
+    return shown[0] if shown and reading > 1 else names[0]
 
 
 def spread_merged(grid: Grid, header: int, left: int) -> None:

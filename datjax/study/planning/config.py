@@ -39,7 +39,8 @@ def _one_or_more(value: Any) -> Any:
 
 
 def _joined(value: Any) -> Any:
-    return ",".join(_names(value)) if all(isinstance(n, str) for n in _names(value)) else value
+    names = _names(value)
+    return ",".join(names) if all(isinstance(name, str) for name in names) else value
 
 
 def _assignments(value: Any) -> list[str]:
