@@ -88,7 +88,7 @@ def days_of(
         if (doubtful := np.not_equal(*forms.values()) & ~reading.missing).any():
             where = cell_in(sheet, name, doubtful[reading.codes])
             raise UserError(f"{where}, {NO_ORDER}. {remedy}")
-        best = form
+        return forms[best][reading.codes] / DAY, form  # the orders agree, so neither is shown
     return forms[best][reading.codes] / DAY, best
 
 
