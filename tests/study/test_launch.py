@@ -219,7 +219,6 @@ def test_two_processes_stop_together_resume_and_equal_one(serial, brake, begin, 
             "DATJAX_DEVICES": "",
             "DATJAX_CACHE_DIR": str(tmp_path / "cache"),
             "JAX_NUM_CPU_DEVICES": "2",
-            "JAX_COORDINATOR_BIND_ADDRESS": address,
         }
         # Each has a folder of its own, as hosts without a shared disk do.
         outs = enumerate((first, second))
