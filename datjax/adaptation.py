@@ -21,7 +21,7 @@ from jax.example_libraries.optimizers import adam
 from jax.scipy.special import entr
 from jax.typing import ArrayLike
 
-from datjax.batches import Layout
+from datjax.core.batches import Layout
 
 __all__ = ["Adaptation", "centre", "infomax", "prior"]
 

@@ -31,8 +31,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from datjax import objectives
-from datjax.batches import Model
-from datjax.losses import over_domains
+from datjax.core.batches import Model
+from datjax.core.jacobians import jacobian_times
+from datjax.core.losses import over_domains
 from datjax.perturbations import ascend
 
 __all__ = ["Check", "Linearization", "Residuals", "check", "linearization_errors"]
@@ -263,7 +264,7 @@ def _measure(f: Model, x: Array, y: Array, direction: Array) -> tuple[Terms, Ter
 
 def _proposition(f: Model, x: Array, y: Array) -> Terms:
     logits, times_jacobian = jax.vjp(f, x)
-    linear = _slope(f, x, x)
+    linear = jacobian_times(f, x, x)
     error = _error(logits, y)
     (printed,), (corrected,) = times_jacobian(_error(linear, y)), times_jacobian(error)  # L_x
     correction = jnp.vdot(error, logits - linear)  # Σ e·r
@@ -279,7 +280,7 @@ def _proposition(f: Model, x: Array, y: Array) -> Terms:
 
 def _remark(f: Model, x: Array, y: Array) -> Terms:
     """For a domain of one example. ε scales both sides alike, so it is 1."""
-    logits, linear = f(x), _slope(f, x, x)
+    logits, linear = f(x), jacobian_times(f, x, x)
     error = _error(logits, y)
     irm = objectives.irm_penalty(logits[None], y[None])
     signed_root = jnp.sign(jnp.vdot(error, logits)) * jnp.sqrt(irm)
@@ -298,19 +299,12 @@ def _error(logits: Array, y: Array) -> Array:
     return jax.nn.sigmoid(-sign * logits) * sign
 
 
-def _slope(f: Model, x: Array, direction: Array) -> Array:
-    """J·direction, as the transpose of the linear map e -> eᵀJ."""
-    logits, times_jacobian = jax.vjp(f, x)
-    _, transposed = jax.vjp(times_jacobian, jnp.zeros_like(logits))
-    return transposed((direction,))[0]
-
-
 # The cause of a residual
 
 
 def _probes(f: Model, x: Array, y: Array, direction: Array) -> Terms:
-    logits, linear = f(x), _slope(f, x, x)
-    slope, curvature = jax.jvp(lambda at: _slope(f, at, direction), (x,), (direction,))
+    logits, linear = f(x), jacobian_times(f, x, x)
+    slope, curvature = jax.jvp(lambda at: jacobian_times(f, at, direction), (x,), (direction,))
     return {
         "logits": logits,
         "losses": objectives.cross_entropy(logits, y),
@@ -320,7 +314,7 @@ def _probes(f: Model, x: Array, y: Array, direction: Array) -> Terms:
         # How the odd examples answer a change in the even ones.
         "mixing": (f(x.at[::2].add(direction[::2])) - logits)[1::2],
         # A derivative is additive in its direction, so all that is left here is rounding.
-        "rounding": _slope(f, x, x + direction) - linear - slope,
+        "rounding": jacobian_times(f, x, x + direction) - linear - slope,
     }
 
 

@@ -29,8 +29,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from datjax.batches import SHAPES, Layout, Model, PyTree, average, lay_out, leading, ratio, widened
-from datjax.losses import ExampleLoss, Targets, cross_entropy
+from datjax.core.batches import (
+    SHAPES,
+    Layout,
+    Model,
+    PyTree,
+    average,
+    lay_out,
+    leading,
+    ratio,
+    widened,
+)
+from datjax.core.losses import ExampleLoss, Targets, cross_entropy
 from datjax.perturbations import (
     Bounds,
     Norm,

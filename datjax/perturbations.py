@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from datjax.batches import leading
+from datjax.core.batches import clipped, leading
 
 __all__ = ["ascend", "ascent_step", "init_deltas", "project"]
 
@@ -157,14 +157,6 @@ def leaves_like(x: Any, tree: Any) -> Any:
     if not wanted or not inputs.keys() >= set(wanted):
         raise ValueError(f"δ has the leaves {wanted}, which must be among x's: {list(inputs)}.")
     return jax.tree.unflatten(jax.tree.structure(tree, is_shape), map(inputs.get, wanted))
-
-
-def clipped(x: Array, bounds: Any) -> Array:
-    """`x` within `bounds`. On a bound the gradient is whole, where `jnp.clip` halves it."""
-    if bounds is None:
-        return x
-    low, high = (jnp.broadcast_to(jnp.asarray(bound, x.dtype), x.shape) for bound in bounds)
-    return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
 
 def is_shape(node: Any) -> bool:

@@ -12,7 +12,7 @@ from datjax.algorithms.base import Batch, HParams, Metrics, Output, PyTree, Task
 from datjax.algorithms.network import forward, init_network, mean_risk
 from datjax.algorithms.record import Algorithm, Refresh, start_state
 from datjax.algorithms.requirements import require_numeric
-from datjax.batches import leading
+from datjax.core.batches import leading
 from datjax.errors import UserError
 from datjax.objectives import iterate
 from datjax.settings import Choice, LogUniform, Uniform, hparam

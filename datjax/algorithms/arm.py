@@ -14,7 +14,7 @@ from datjax.algorithms.network import bind_risk, init_network, run_module
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm, predict_logits, start_state
 from datjax.algorithms.requirements import require_images
-from datjax.losses import over_domains
+from datjax.core.losses import over_domains
 from datjax.models.layers import BatchNorm, Conv, cast, widen
 from datjax.settings import hparam
 

@@ -12,7 +12,7 @@ from datjax.algorithms.network import feature_count, forward, init_network, mean
 from datjax.algorithms.optimiser import adam_init, update
 from datjax.algorithms.record import Algorithm, start_state
 from datjax.algorithms.requirements import needs
-from datjax.losses import over_domains
+from datjax.core.losses import over_domains
 from datjax.models.mlp import MLP
 from datjax.objectives import cross_entropy, input_gradients
 from datjax.settings import Choice, LogUniform, hparam

@@ -10,7 +10,7 @@ from datjax.algorithms.network import domain_risks, forward
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require
-from datjax.batches import leading
+from datjax.core.batches import leading
 from datjax.errors import UserError
 from datjax.settings import LogUniform, hparam
 

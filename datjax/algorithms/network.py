@@ -12,8 +12,8 @@ from jax.lax import stop_gradient
 
 from datjax.algorithms.base import Batch, Output, PyTree, Task
 from datjax.algorithms.in_turn import in_turn
-from datjax.batches import Layout, lay_out
-from datjax.losses import ExampleLoss, over_domains
+from datjax.core.batches import Layout, lay_out
+from datjax.core.losses import ExampleLoss, over_domains
 from datjax.models.layers import Dense, per_channel, widen
 from datjax.models.places import Edit, editing, place
 from datjax.objectives import cross_entropy, erm_loss, risks

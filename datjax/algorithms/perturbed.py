@@ -14,7 +14,7 @@ from datjax.algorithms.network import bind_network, loss_for
 from datjax.algorithms.optimiser import apply_gradient, descend
 from datjax.algorithms.record import Algorithm, init_state
 from datjax.algorithms.requirements import require_numeric
-from datjax.batches import Model
+from datjax.core.batches import Model
 from datjax.errors import UserError
 from datjax.models.layers import per_channel
 from datjax.objectives import dat_loss

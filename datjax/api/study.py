@@ -180,6 +180,7 @@ class Study:
 
         Args:
             kind: `domains`: the scores by test domain. `curves`: the chosen runs' learning curves.
+                `penalties`: the terms of Proposition 1 by step, if `watch_penalties` was set.
                 `draws`: the score to expect of a search with fewer draws.
                 `settings`: an algorithm's scores against each setting that was searched.
             algorithm: Draws this one alone, by its new name if it has one. `settings` needs it if

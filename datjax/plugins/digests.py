@@ -24,6 +24,8 @@ from datjax.plugins.installed import is_library
 from datjax.plugins.neighbours import absolute
 
 PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes)
+# Stored studies know these by the names that they had when the studies began.
+STORED_NAMES = {"datjax.core.losses.cross_entropy": "datjax.losses.cross_entropy"}
 
 
 def digest(value: Any) -> str:
@@ -48,7 +50,7 @@ class Hasher:
     def _parts(self, value: Any) -> list[Any]:
         """All that tells `value` from another."""
         if name := self._exported(value):
-            return [name]
+            return [STORED_NAMES.get(name, name)]
         match value:
             case ModuleType():
                 return [_public(vars(value), unless="__")]

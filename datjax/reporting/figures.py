@@ -11,6 +11,7 @@ from datjax.errors import UserError, choose
 from datjax.reporting import plots
 from datjax.reporting.canvas import as_bytes, styled
 from datjax.reporting.entries import title
+from datjax.reporting.penalty_curves import penalty_curves
 from datjax.reporting.report import Report
 from datjax.reporting.scores import Leaderboard
 from datjax.study.spec import slug
@@ -19,6 +20,7 @@ from datjax.terms import option
 KINDS = {  # and what each needs
     "domains": "a finished run that held a domain out",
     "curves": "a finished run",
+    "penalties": "a finished run with the setting watch_penalties",
     "draws": "several finished draws on each test domain, and no halving",
     "settings": "several finished draws",
 }
@@ -97,6 +99,8 @@ def _drawings(report: Report, board: Leaderboard) -> Iterator[Drawing]:
     if rows:
         about = f"{title(board)}: the chosen runs, a line for each trial; a dot is the chosen step."
         yield Drawing("curves", about, partial(plots.curves, board, rows))
+        about = f"{board.name}: the terms of Proposition 1, as the chosen runs' median and range."
+        yield Drawing("penalties", about, partial(penalty_curves, board, rows))
     if rows and board.kind != "final":
         about = f"{title(board)}: the average score that a search of fewer draws would expect."
         yield Drawing("draws", about, partial(plots.against_draws, report.study, board, rows))

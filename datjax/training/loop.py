@@ -23,6 +23,7 @@ from datjax.training.averaging import Segments, shares
 from datjax.training.compiled import call
 from datjax.training.flatten import Arrays, from_arrays, to_arrays
 from datjax.training.loader import Loader
+from datjax.training.penalties import measure_penalties
 from datjax.training.settings import RunSettings
 from datjax.training.signals import HeldSignals
 from datjax.training.step import Carry, Program, Steps, Weights, advance, refresh, start
@@ -57,6 +58,12 @@ class Job:
         return evaluation.score_splits(
             map(self.target.decode, outputs), y, splits, self.metric, self.subgroups
         )
+
+    def scored_training_rows(self) -> dict[int, np.ndarray]:
+        """Return the rows that an evaluation scores and that are trained on, by domain."""
+        trained = np.concatenate(self.sampler.rows)
+        rows = {env: split.in_rows for env, split in self.splits.items()}
+        return {env: own for env, own in rows.items() if np.isin(own[:1], trained).any()}
 
     def trivial_scores(self, training_rows: np.ndarray) -> evaluation.Scores:
         """Of the model that reads no input."""
@@ -253,6 +260,11 @@ class Training:
             "step_time": progress.stepping_seconds / count,
             "mem_gb": self.placement.peak_gigabytes(),
         }
+        if job.settings.watch_penalties:
+            rows = job.scored_training_rows()
+            record |= measure_penalties(
+                job.program, job.loader, self.hp, weights, rows, self._pause
+            )
         progress.records.append(record)
         progress.totals, progress.stepping_seconds = {}, 0.0
         rank = self.hooks.rank(record)

@@ -28,6 +28,7 @@ class RunSettings:
     eval_limit: int | None = hparam(None, low=1)  # examples scored in each split
     # The same for the rows that are trained on, whose scores no rule reads.
     eval_train_limit: int | None = hparam(None, low=1)
+    watch_penalties: bool = hparam(False)  # record Proposition 1's terms at each evaluation
     select_step0: bool = hparam(True)  # the network after one step may be chosen, as in DomainBed
     holdout: float = hparam(0.2, high=0.99)
     augment: Literal["none", "domainbed", "jigen"] = hparam("none")

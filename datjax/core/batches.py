@@ -240,6 +240,14 @@ def widened(values: Array) -> Array:
     return values.astype(jnp.float64 if values.dtype == jnp.float64 else jnp.float32)
 
 
+def clipped(x: Array, bounds: Any) -> Array:
+    """`x` within `bounds`. On a bound the gradient is whole, where `jnp.clip` halves it."""
+    if bounds is None:
+        return x
+    low, high = (jnp.broadcast_to(jnp.asarray(bound, x.dtype), x.shape) for bound in bounds)
+    return jnp.where(x < low, low, jnp.where(x > high, high, x))
+
+
 def _weighted(weights: Array, values: Array) -> Array:
     return weights * jnp.where(weights == 0, 0, values)
 

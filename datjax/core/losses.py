@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from datjax.batches import SHAPES, Model, PyTree, lay_out, widened
-from datjax.perturbations import clipped
+from datjax.core.batches import SHAPES, Model, PyTree, clipped, lay_out, widened
 
 ExampleLoss = Callable[[Any, Any], Array]
 
