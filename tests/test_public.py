@@ -1,6 +1,5 @@
-"""What users' programs rely on. `public.json` may gain entries; it changes only at a release."""
+"""What users' programs rely on. `public.json` lists it, so that no change to it is an accident."""
 
-import ast
 import importlib
 import importlib.metadata
 import inspect
@@ -71,48 +70,8 @@ def surface():
     }
 
 
-def arguments(signature):
-    """Those that a call can give by position, those that it can name, and each one's default."""
-    code = ast.parse(f"def f{signature}: ...").body[0].args
-    positional = [one.arg for one in code.posonlyargs + code.args]
-    defaults = dict(zip(positional[::-1], code.defaults[::-1], strict=False))
-    defaults |= dict(zip((one.arg for one in code.kwonlyargs), code.kw_defaults, strict=True))
-    named = {one.arg: defaults.get(one.arg) for one in code.args + code.kwonlyargs}
-    rest = {"*": code.vararg, "**": code.kwarg}
-    named = {name: default and ast.dump(default) for name, default in named.items()}
-    return positional, named | {star: "any" for star in rest if rest[star]}
-
-
-def keeps_working(before, now):
-    """A list of words may grow, and a signature may gain optional arguments after its own."""
-    if not before.startswith("("):
-        return set(before.split()) <= set(now.split())
-    (order, old), (new_order, new) = arguments(before), arguments(now)
-    kept = all(name in new and default in (None, new[name]) for name, default in old.items())
-    added = [default for name, default in new.items() if name not in old]
-    return kept and all(added) and new_order[: len(order)] == order
-
-
-@pytest.mark.parametrize(
-    ("now", "allowed"),
-    [
-        ("(a, b=1, c=2, *, d=3, e=4)", True),
-        ("(a=0, b=1, *, d=3)", True),
-        ("(a, b=1, *, d=3, e)", False),
-        ("(a, c=2, b=1, *, d=3)", False),
-        ("(a, b=2, *, d=3)", False),
-        ("(a, b=1)", False),
-        ("(a, *, b=1, d=3)", False),
-    ],
-)
-def test_only_optional_arguments_may_be_added(now, allowed):
-    assert keeps_working("(a, b=1, *, d=3)", now) == allowed
-
-
 def test_the_public_surface_is_pinned():
-    found, pinned = surface(), json.loads(PINNED.read_text(encoding="utf-8"))
-    assert found.keys() == pinned.keys()
-    assert [name for name in pinned if not keeps_working(pinned[name], found[name])] == []
+    assert surface() == json.loads(PINNED.read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize(
