@@ -31,7 +31,7 @@ def write_checked(path: Path, content: bytes) -> None:
 
 
 def is_altered(content: bytes) -> bool:
-    """A file without any trace of that entry, as format 1 wrote them, cannot be told to be."""
+    """Return whether the checksum fails. A file without any trace of one counts as whole."""
     head = content[:HEAD]
     if not (found := _DIGITS.search(head)):
         return b"checksum" in head or b"crc32" in head

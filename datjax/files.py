@@ -1,4 +1,4 @@
-"""Stored files: the version of their format, locks, and writes that are never half done."""
+"""Paths as users type them, locks, and writes that are never half done."""
 
 import errno
 import os
@@ -11,19 +11,8 @@ from typing import Any
 
 import filelock
 
-from datjax import __version__
 from datjax.errors import UserError
 from datjax.stopping import on_stop
-
-FORMAT = 2  # of studies, with their checkpoints, and of saved models
-
-
-def check_format(found: object, what: object) -> None:
-    if isinstance(found, int) and found > FORMAT:
-        raise UserError(
-            f"{what} has format {found}, and datjax {__version__} reads up to format {FORMAT}. "
-            "Upgrade datjax."
-        )
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:

@@ -208,10 +208,10 @@ def _declared(holder: Any) -> dict[str, Setting]:
 
 
 def fill(holder: type[T], values: Mapping[str, Any]) -> T:
-    """The dataclass `holder` with those of `values` that it declares.
+    """Return the dataclass `holder` with those of `values` that it declares.
 
-    A study or a model that is older than a setting lacks it. So a setting's declared default
-    must do what datjax did without it, and any better default belongs in `defaults.toml`.
+    A study that is older than a setting lacks it. If the declared default does not do what datjax
+    did without the setting, `migration.py` must supply the value that does.
     """
     names = {field.name: field.name.rstrip("_") for field in dataclasses.fields(holder)}  # type: ignore[arg-type]
     return holder(**{field: values[name] for field, name in names.items() if name in values})

@@ -23,6 +23,7 @@ SWITCHES = {
     "dry_run",
     "force",
     "frozen",
+    "keep_copies",
     "pool",
     "skip_corrupt",
     "stream",

@@ -9,14 +9,13 @@ import pandas as pd
 import pytest
 
 import datjax as package
-from datjax.files import FORMAT
 from tests.studies import cells, records, statuses
 
 TESTS = Path(__file__).parent
 FIRST = TESTS / "format1"
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=[1, 2])
 def expected(request, tmp_path, monkeypatch):
     """In a copy of that format's files."""
     monkeypatch.chdir(shutil.copytree(TESTS / f"format{request.param}", tmp_path / "copy"))

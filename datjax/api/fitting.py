@@ -1,7 +1,7 @@
 """Training one model from Python: a study of one algorithm, with no domain held out."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from datjax.algorithms import Algorithm
@@ -9,11 +9,8 @@ from datjax.api.model import Model
 from datjax.api.request import read_request
 from datjax.api.running import carry_out
 from datjax.errors import UserError
-from datjax.plugins import is_code, read_plugin
-from datjax.settings import declared
 from datjax.study.planning.final import check_final
 from datjax.terms import python_api
-from datjax.training.model_spec import find_algorithm
 
 
 @python_api
@@ -63,10 +60,7 @@ def fit(
         "test_domain": "none",
     }
     asked |= {"draws": draws, "seed": seed, "select": select, "set": settings}
-    # In the first release these were no arguments, so a plug-in may have them as settings.
-    for name, value in {"task": task, "text": text, "verbatim": verbatim}.items():
-        if value is not None:
-            (settings if name in _own_settings(algorithm) else asked)[name] = value
+    asked |= {"task": task, "text": text, "verbatim": verbatim}
     asked["metric"] = None if metric == "accuracy" else metric  # which leaves the task its default
     request = read_request(asked | {"devices": devices, "out": out})
     ((name, dataset),) = request.plan.spec.datasets.items()
@@ -75,8 +69,3 @@ def fit(
     check_final(dataset.domains)
     study = carry_out(request).study
     return study.model(methods[0], "none", train_domain="all", trial=seed, data=name)
-
-
-def _own_settings(algorithm: str | Algorithm) -> Collection[str]:
-    is_file = isinstance(algorithm, str) and is_code(algorithm)
-    return declared(find_algorithm(read_plugin(str(algorithm))).hparams) if is_file else ()

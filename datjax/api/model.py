@@ -112,7 +112,7 @@ class Model:
         The columns of images are their colours, contrast, sharpness and saturation.
 
         Raises:
-            UserError: For a model of format 1, which has no summary of its training domains.
+            UserError: For a model that is too old to have a summary of its training domains.
         """
         import pandas as pd
 
@@ -261,7 +261,7 @@ class Model:
         The columns are `step`, `epoch`, the means since the last evaluation of `loss` and of the
         algorithm's other figures, and each domain's scores on its training and held-out rows, such
         as `Oslo_in_acc` and `Oslo_out_acc`. `history.attrs["step"]` is the step of these weights.
-        A file of format 1 has no rows, unless it is opened in its run's folder.
+        A file that is too old to hold them has no rows, unless it is opened in its run's folder.
         """
         import pandas as pd
 

@@ -14,6 +14,7 @@ from datjax.api.study import Study
 from datjax.data.sources import UNNAMED, locate
 from datjax.errors import UserError, choose
 from datjax.files import check_writable, user_path
+from datjax.former_rules import FormerRules
 from datjax.metrics import METRICS
 from datjax.study import archives
 from datjax.study.execution.launch_hosts import Hosts
@@ -91,9 +92,7 @@ def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Req
             f"{folder} is the study that --from chooses by. The final model needs a folder of its "
             "own, so give another --out."
         )
-    if folder and not said.reading:
-        said = said.model_copy(update={"reading": _reading_of(folder)})
-    plan = plan_study(file, said, machine.cache_dir, in_memory, trust)
+    plan = plan_study(file, said, machine.cache_dir, in_memory, trust, _former_rules(folder))
     plan = plan.redoing(given.get("redo", ()))
     # The remark is left out where flags have changed the task that it speaks of.
     about = None if said.data or said.keys() else file.about
@@ -106,13 +105,13 @@ def _folder_name(datasets: Sequence[str]) -> str:
     return name if name.strip(".") else slug(name)
 
 
-def _reading_of(folder: Path) -> int | None:
-    """The rules of reading that the study there began with, if they are not today's."""
+def _former_rules(folder: Path | None) -> dict[str, FormerRules]:
+    """Return, by data set, the former rules that any study in `folder` began with."""
     try:
-        datasets = read_spec(folder).datasets.values()
+        datasets = read_spec(folder).datasets if folder else {}
     except (UserError, OSError):  # there is none, or opening it will say what is wrong
-        return None
-    return next((one.options["reading"] for one in datasets if "reading" in one.options), None)
+        return {}
+    return {name: dataset.former_rules for name, dataset in datasets.items()}
 
 
 def _is_named(data: Any) -> bool:

@@ -50,6 +50,9 @@ Period = Annotated[Text, _own("The domain is a date: take it by this.", "year|qu
 Split = Annotated[Text, _own("The column that says train, val or test.", "COLUMN")]
 SplitRoles = Annotated[Texts, _own("Its other values, as train=0,test=1.", "ROLE=VALUE")]
 Subgroup = Annotated[Text, _own("Score each class within each of its values.", "COLUMN")]
+KeepCopies = Annotated[
+    bool | None, _own("Train on copies of test images, sounds and texts.", None, "--keep-copies")
+]
 Encoding = Annotated[Text, _own("Default: UTF-8.", "NAME")]
 Separator = Annotated[Text, _own("One character, or tab.", "CHAR")]
 DecimalMark = Annotated[Text, _own("The decimal mark.", ".|,")]
@@ -78,6 +81,7 @@ COLUMNS = {
     "split": Split,
     "split_roles": SplitRoles,
     "subgroup": Subgroup,
+    "keep_copies": KeepCopies,
 }
 SAVING = {
     "encoding": Encoding,

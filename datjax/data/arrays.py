@@ -11,8 +11,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from datjax.data.copies import digests
 from datjax.data.domains import IMAGENET, DomainData
-from datjax.data.offsets import centred, rounded
+from datjax.data.offsets import rounded, with_offset
 from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
 from datjax.data.room import require_room, within_memory
 from datjax.data.tabular.cells import Coded, as_texts, categorise, code
@@ -51,7 +52,9 @@ def _load(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> Domai
     if _are_images(x):
         data = labelled(x, labels)
     else:
-        data = centred(labelled(rounded(x), labels), x, options.reading)
+        data = with_offset(labelled(rounded(x), labels), x, options.former_rules)
+    if x.ndim > 2:  # images and signals, which unlike flat rows are not equal by chance
+        data = replace(data, digests=digests(example.tobytes() for example in x))
     data = replace(data, notes=(*data.notes, *loss_notes(losses)))
     return replace(data, pixels=IMAGENET) if is_rgb(x) else data
 

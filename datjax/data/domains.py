@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from datjax.phrases import some
 
 MAX_CLASSES = 1000
 MOST_NOTES = 3  # of one kind
-CROSSING_GROUPS = "lie in several domains"  # words of a note, which a stored study keeps
+# Words of notes, which a stored study keeps and its report looks for
+CROSSING_GROUPS, DEEP_IMAGES = "lie in several domains", "16-bit and float images"
 
 # Dates, with the order of 01/02/2024 where they show one; or times of day and durations
 TimeForm = Literal["date", "day first", "month first", "time"]
@@ -72,6 +73,17 @@ class DomainData:
     subgroups: np.ndarray | None = None  # [row]: its subgroup's number × classes + its class
     subgroup_names: tuple[str, ...] = ()  # by those numbers, as "subgroup, class"
 
+    # uint64 [row], equal for copies. Rows of a table have none, as they can be equal by chance.
+    digests: np.ndarray | None = None
+    # A reader that takes anything from the rows themselves, such as a range, a rate or a list of
+    # categories, supplies this: from some rows, to the fields that change if only those are heeded.
+    relearn: Callable[[np.ndarray], dict[str, Any]] | None = None
+
+    def learnt_from(self, rows: np.ndarray) -> Self:
+        """Return all the data as they are read by someone who has seen only these rows."""
+        changes = self.relearn(rows) if self.relearn else {}
+        return replace(self, **changes) if changes else self
+
     @cached_property
     def fine_fingerprint(self) -> str:
         """Also of the digits that an offset saves, which `fingerprint` does not see."""
@@ -81,6 +93,15 @@ class DomainData:
 
     def rows(self, domain: int) -> np.ndarray:
         return np.flatnonzero(self.domain == domain)
+
+
+class DecodedFiles(NamedTuple):
+    """The files of a data set, decoded and waiting for their labels."""
+
+    kept: np.ndarray  # [row], an index into the paths; a file that was skipped has no row
+    file_hashes: np.ndarray  # uint8 [row, 32]: the SHA-256 of each file, for the fingerprint
+    notes: tuple[str, ...]
+    make_data: Callable[..., DomainData]  # takes the fields that the files do not give
 
 
 def strata(y: np.ndarray) -> np.ndarray:

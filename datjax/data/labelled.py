@@ -108,8 +108,8 @@ class Reader(NamedTuple):
             raise UserError(f"--negative needs a model of two classes, not {len(self.classes)}.")
         if options.subgroup and self.targets:
             raise UserError("--subgroup is about classes, so it does not apply to a regression.")
-        reading = getattr(self.form, "reading", options.reading)
-        options = replace(options, reading=reading, verbatim=self.roles.get("verbatim", False))
+        former_rules, verbatim = self.form.former_rules, self.roles.get("verbatim", False)
+        options = replace(options, former_rules=former_rules, verbatim=verbatim)
         reader = self._replace(roles=self.roles | roles_in(vars(options)))
         medium = MEDIA.get(self.form.kind)
         is_table = sheets.is_table(path) and not path.is_dir()

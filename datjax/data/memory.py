@@ -15,6 +15,7 @@ from datjax.data.tabular.cells import as_texts, key
 from datjax.data.tabular.labels import label_columns
 from datjax.data.tabular.sheets import Sheet, from_frame, with_paths
 from datjax.errors import UserError
+from datjax.former_rules import Former
 
 ROLES = ("label", "domain", "group")  # the options that y, domains and groups stand for
 
@@ -72,9 +73,9 @@ def _sheet(data: Any, options: DataOptions) -> Sheet:
 
 def _joined(sheet: Sheet, given: dict[str, Any], options: DataOptions) -> tuple[Sheet, DataOptions]:
     """The table with a column for each of `given`, and the options that name those."""
-    # The first rules took cells of no one type as text, and their fingerprints depend on it.
+    mixed_are_text = Former.PLAIN_NAMES in options.former_rules  # fingerprints depend on it
     columns = {
-        name: as_texts(cells) if cells.dtype == object and options.reading == 1 else cells
+        name: as_texts(cells) if cells.dtype == object and mixed_are_text else cells
         for name, cells in sheet.columns.items()
     }
     names: dict[str, Any] = {}

@@ -8,11 +8,9 @@ from pathlib import Path
 from datjax.data.cache import default_cache_dir, default_data_dir
 from datjax.errors import UserError, choose
 from datjax.files import user_path
+from datjax.former_rules import Former, FormerRules
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
-# Of the rules by which files become values. Studies and models keep the edition that they began
-# with. The first ignores dates, offsets, merged cells, and most that an image declares.
-READING = 2
 COLUMNS = (
     "label",
     "domain",
@@ -39,6 +37,7 @@ class DataOptions:
     cache_dir: Path | None = None
     image_size: int = 224  # of image files; digits keep their own size
     skip_corrupt: bool = False
+    keep_copies: bool = False  # train on copies of test examples too
     center_crop: bool = False  # resize to 256/224 of the size, then keep the centre
     seconds: float | None = None  # to which recordings are cut; by default, as they suggest
     tint: float = 0.05  # the strength of tinted-digits' cue
@@ -69,7 +68,7 @@ class DataOptions:
     decimal: str | None = None
     skip_rows: int = 0
     sheet: str | None = None  # a name, or a number from 1
-    reading: int = READING
+    former_rules: FormerRules = ()  # that a stored study or model keeps
 
     def __post_init__(self) -> None:
         if not MIN_IMAGE_SIZE <= self.image_size <= MAX_IMAGE_SIZE:
@@ -104,6 +103,16 @@ class DataOptions:
             if getattr(self, name):
                 flag = f"--{name.replace('_', '-')}"
                 raise UserError(f"{flag} does not apply: {because}. Leave it out, or use a table.")
+
+    @property
+    def learns_from_all(self) -> bool:
+        """Whether ranges, rates, lengths and names come from all domains, the tested ones too."""
+        return Former.LEARNS_FROM_ALL in self.former_rules
+
+    @property
+    def drops_copies(self) -> bool:
+        """Whether copies of test and validation examples stay out of training."""
+        return not (self.learns_from_all or self.keep_copies)
 
     @property
     def is_regression(self) -> bool:

@@ -83,7 +83,7 @@ def open_sheet(sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
 
 
 def _open_folder(root: Path, options: DataOptions) -> Opened:
-    listing = list_folder(root, options.reading)
+    listing = list_folder(root, options.former_rules)
     classes, domains, merged = coded_names(listing, options)
     label, domain, *_ = make_labels(classes, domains, None, options, str(root))
     examples = [

@@ -14,32 +14,48 @@ class Split(NamedTuple):
     out_rows: np.ndarray
 
 
-def split_domains(data: DomainData, holdout: float, trial: int, needed: bool = True) -> list[Split]:
-    """DomainBed's, except that groups stay whole and that all but a lone row hold one out.
+def split_domains(
+    data: DomainData,
+    holdout: float,
+    trial: int,
+    needed: bool = True,
+    usable: np.ndarray | None = None,
+    roles: np.ndarray | None = None,
+) -> list[Split]:
+    """Split as DomainBed does, but keep groups whole, and hold out a row of any two.
 
-    Unless the split is `needed`, a domain whose groups allow none stays whole.
+    Args:
+        data: The domains to split.
+        holdout: The share of each domain that goes `out`.
+        trial: The seed.
+        needed: If not, a domain whose groups allow no split stays whole.
+        usable: A mask of the rows to split. The others are as if they did not exist.
+        roles: A number for each row. Rows of different roles never affect each other's split.
     """
     if not 0 <= holdout < 1:
         raise UserError(f"The holdout must be at least 0 and less than 1, not {holdout}.")
-    held = None if data.groups is None else _held_out_groups(data, holdout, trial)[data.groups]
-    return [
-        _split(data, domain, holdout, trial, held, needed) for domain in range(len(data.domains))
-    ]
+    by_domain = [data.rows(domain) for domain in range(len(data.domains))]
+    if usable is not None:
+        by_domain = [rows[usable[rows]] for rows in by_domain]
+    is_held = None
+    if (groups := data.groups) is not None:
+        groups = groups if roles is None else groups + roles * (groups.max() + 1)
+        is_held = _held_out_groups(groups, by_domain, holdout, trial)[groups]
 
+    def split(domain: int) -> Split:
+        rows = _shuffled(by_domain[domain], domain, trial)
+        if holdout == 0 or len(rows) == 1:
+            return Split(rows, rows[:0])
+        is_first = np.arange(len(rows)) < _quota(len(rows), holdout)
+        out = is_first if is_held is None else is_held[rows]
+        if needed and (out.all() or not out.any()):
+            raise UserError(
+                f"Domain {data.domains[domain]!r} cannot be split into training and validation "
+                f"rows: it has {_size(data, rows)}. Remove it, or merge it with another domain."
+            )
+        return Split(rows[~out], rows[out])
 
-def _split(
-    data: DomainData, domain: int, holdout: float, trial: int, held: np.ndarray | None, needed: bool
-) -> Split:
-    rows = _shuffled(data.rows(domain), domain, trial)
-    if holdout == 0 or len(rows) == 1:
-        return Split(rows, rows[:0])
-    out = np.arange(len(rows)) < _quota(len(rows), holdout) if held is None else held[rows]
-    if needed and (out.all() or not out.any()):
-        raise UserError(
-            f"Domain {data.domains[domain]!r} cannot be split into training and validation rows: "
-            f"it has {_size(data, rows)}. Remove it, or merge it with another domain."
-        )
-    return Split(rows[~out], rows[out])
+    return [split(domain) for domain in range(len(data.domains))]
 
 
 def _shuffled(items: np.ndarray, domain: int, trial: int) -> np.ndarray:
@@ -51,14 +67,12 @@ def _quota(size: int, holdout: float) -> int:
     return max(1, int(size * holdout))
 
 
-def _held_out_groups(data: DomainData, holdout: float, trial: int) -> np.ndarray:
-    """A mask over the groups of all domains, as one group may have rows in several."""
-    groups = np.asarray(data.groups)
+def _held_out_groups(
+    groups: np.ndarray, by_domain: list[np.ndarray], holdout: float, trial: int
+) -> np.ndarray:
+    """Return a mask over the groups of all domains, as one group may have rows in several."""
     out, placed = np.zeros((2, groups.max() + 1), bool)
-    tallies = [
-        np.unique(groups[data.rows(domain)], return_counts=True)
-        for domain in range(len(data.domains))
-    ]
+    tallies = [np.unique(groups[rows], return_counts=True) for rows in by_domain]
     # Domains with few groups have the least choice, so they choose first.
     for domain, tally in sorted(enumerate(tallies), key=lambda item: len(item[1][0])):
         ids, sizes = _shuffled(np.transpose(tally), domain, trial).T

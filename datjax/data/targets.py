@@ -8,25 +8,59 @@ import pydantic
 from datjax.data.domains import DomainData
 from datjax.metrics import TaskName, log_loss
 
+LEAST_PROBABILITY = 1e-12  # of a class that training lacked, so that its log loss is finite
+
+
+def trained_classes(data: DomainData, rows: np.ndarray) -> tuple[str, ...]:
+    """Return the classes that occur in `rows`, or all if that leaves none to tell apart."""
+    present = np.unique(data.y[rows]) if data.classes else ()
+    return tuple(data.classes[number] for number in present) if len(present) > 1 else data.classes
+
 
 class Classes(pydantic.BaseModel, frozen=True):
-    """The network's outputs are logits."""
+    """The network's outputs are logits.
+
+    A model has only the classes that it trained on. To score it on data with more, `among` names
+    all of the data's, and the network numbers its own first.
+    """
 
     names: tuple[str, ...]
+    among: tuple[str, ...] = ()
     task: ClassVar[TaskName] = "classification"
 
     def encode(self, y: np.ndarray) -> np.ndarray:
-        return y
+        """Return the network's number for each of the data's labels."""
+        return np.argsort(self._order).astype(y.dtype)[y] if self.among else y
+
+    def decode_labels(self, y: np.ndarray) -> np.ndarray:
+        """Undo `encode`."""
+        return self._order[y] if self.among else y
 
     def decode(self, outputs: Any) -> Any:
-        return outputs
+        """Return logits of the data's classes. One that the model lacks is all but impossible."""
+        if not self.among:
+            return outputs
+        lacking = outputs.max(axis=-1, keepdims=True) + np.log(LEAST_PROBABILITY)
+        logits = np.repeat(lacking, len(self.among), axis=-1)
+        logits[:, self._order[: len(self.names)]] = outputs
+        return logits
+
+    def for_data(self, data: DomainData) -> Self:
+        """Return the target that translates between the model's classes and those of `data`."""
+        has_more = data.classes != self.names
+        return self.model_copy(update={"among": data.classes}) if has_more else self
+
+    @property
+    def _order(self) -> np.ndarray:
+        """The data's number for each of the network's classes, and then for the others."""
+        return np.argsort([name not in self.names for name in self.among], kind="stable")
 
     def trivial(self, y: np.ndarray) -> np.ndarray:
         """The classes' shares. Each counts one more row, so an unseen one's loss is finite."""
         return np.log1p(np.bincount(y, minlength=len(self.names)))
 
     def loss(self, y: np.ndarray, outputs: np.ndarray) -> float:
-        return log_loss(y, outputs)
+        return log_loss(self.decode_labels(y), self.decode(outputs))
 
 
 class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -55,6 +89,14 @@ class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
         """`[row, target]` in the user's units: NumPy's arrays in float64, and JAX's as they are."""
         dtype = np.float64 if isinstance(outputs, np.ndarray) else outputs.dtype
         return outputs * np.array([self.std], dtype) + np.array([self.mean], dtype)
+
+    def decode_labels(self, y: np.ndarray) -> np.ndarray:
+        """Undo `encode`."""
+        return self.decode(y)
+
+    def for_data(self, data: DomainData) -> Self:
+        """Return this, since every domain has every target."""
+        return self
 
     def trivial(self, y: np.ndarray) -> np.ndarray:
         return y.mean(axis=0, dtype=np.float64)

@@ -155,7 +155,7 @@ def _objection(model: SavedModel, request: Request) -> str | None:
         )
     if not (quantities or model.spec.class_shares) and (lacks_shares or request.method == "prior"):
         return (
-            "a model of format 1 does not record its classes' shares in training. Train it again"
+            "this model is too old to record its classes' shares in training. Train it again"
             + ", or give the new domain's with --shares" * (request.method != "prior")
         )
     if request.method != "prior" and model.trained.task.numeric == 0:

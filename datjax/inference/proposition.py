@@ -41,8 +41,9 @@ def from_data(
 ) -> Sample:
     """`rows` are those of each of the model's training domains."""
     model.spec.require_classes("Proposition 1")
+    labels = model.spec.target.for_data(data).encode(data.y)
     chosen = [part[_some(model, len(part), count, seed)] for part in rows]
-    raw, y = ([values[part] for part in chosen] for values in (data.x, data.y))
+    raw, y = ([values[part] for part in chosen] for values in (data.x, labels))
     return Sample(model.spec.training_domains, raw, y, "true")
 
 

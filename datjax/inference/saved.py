@@ -22,16 +22,15 @@ from datjax.adaptation import Adaptation
 from datjax.algorithms.record import Algorithm, predict_logits
 from datjax.checksums import BLANK, is_altered, write_checked
 from datjax.errors import UserError, first_line
-from datjax.files import FORMAT, check_format
 from datjax.inference.measures import Summary
 from datjax.inference.trained import Trained
+from datjax.migration import FORMAT, migrate_model
 from datjax.phrases import some
 from datjax.plugins import Code, Object, Plugin
 from datjax.plugins.trust import is_among, require_trust
 from datjax.training.flatten import Arrays, from_arrays
 from datjax.training.model_spec import ModelSpec, find_algorithm
 from datjax.training.networks import find_featurizer, variable_shapes
-from datjax.training.settings import FIRST_SETTINGS
 from datjax.training.step import Weights
 
 log = logging.getLogger(__name__)
@@ -97,7 +96,7 @@ class SavedModel:
 
     @cached_property
     def summary(self) -> Summary | None:
-        """Of the training domains. A file of format 1 has none."""
+        """The summary of the training domains, unless the file is too old to have one."""
         if not any(name.startswith("summary/") for name in self.arrays):
             return None
         return Summary(*(self.arrays[f"summary/{name}"] for name in Summary._fields))
@@ -168,12 +167,11 @@ def read_model(path: Path, trust: bool = False, named: Sequence[Code] = ()) -> S
     """
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
-            header = json.loads(file.metadata()["datjax"])
-            check_format(header["format"], f"The model {path}")
+            header = migrate_model(json.loads(file.metadata()["datjax"]), path)
             if is_altered(path.read_bytes()):
                 raise ValueError("it does not match its checksum")
             arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
-        spec = ModelSpec.model_validate(_migrated(header["card"], header["format"]))
+        spec = ModelSpec.model_validate(header["card"])
         spec = _with_objects(spec, [code for code in named if isinstance(code, Object)], path)
         optional = map(header.get, ("labels", "history", "roles"))
         model = SavedModel(spec, arrays, header["origin"], *optional)
@@ -211,11 +209,3 @@ def _with_objects(spec: ModelSpec, objects: Sequence[Object], path: Path) -> Mod
         found = dataclasses.replace((same or fitting)[0], name=needed.name)
         spec = spec.model_copy(update={role: found})
     return spec
-
-
-def _migrated(spec: dict[str, Any], format: int) -> dict[str, Any]:
-    if format > 1:
-        return spec
-    # Format 1 has one dictionary, in which any name that runs gained later is the algorithm's.
-    first = {name: value for name, value in spec["settings"].items() if name in FIRST_SETTINGS}
-    return spec | {"settings": first, "algorithm_settings": spec["settings"]}

@@ -52,11 +52,15 @@ class TextEncoder(nn.Module):
     dropout: float = 0.0
     lora_rank: int = 0
     dtype: DTypeLike | None = None
+    # Where the texts of a run are known to end, so that it does not pay for their padding
+    training_tokens: int | None = None
+    evaluated_tokens: int | None = None
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         shape = self.shape
         shift, table, ids = jnp.split(x, [shape.width, shape.width + shape.beside], axis=1)
+        ids = ids[:, : self.training_tokens if train else self.evaluated_tokens]
         real = ids >= 0
         tokens = Embeddings(shape, name="embeddings")(jnp.maximum(ids, 0).astype(jnp.int32), shift)
         bias = jnp.where(real, 0, MASKED).astype(x.dtype)[:, None, None]

@@ -117,7 +117,7 @@ def write_stored(spec: str, code: Code, study: Path) -> None:
 
 
 def read_stored(spec: str, study: Path) -> Plugin:
-    """A study's copy, checked against its hash. Format 1's hash leaves out the neighbours."""
+    """Read a study's copy and check its hash, which under a former rule omits the neighbours."""
     file = _stored_file(spec, study)
     alone = Plugin(file.name, spec.rpartition(":")[2], read_source(file))
     beside = (path for path in sources_within(file.parent) if path != file.name)

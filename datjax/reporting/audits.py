@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from datjax.data.domains import CROSSING_GROUPS
+from datjax.data.domains import CROSSING_GROUPS, DEEP_IMAGES
+from datjax.former_rules import Former
 from datjax.metrics import METRICS, PER_CENT, Unit, record_key
 from datjax.phrases import counted
 from datjax.reporting.scores import Cell, Leaderboard, trivial_label, trivial_score, unfinished
@@ -12,6 +13,12 @@ from datjax.study.selection import mean_score
 from datjax.terms import option
 
 FEW_ROWS = 20
+# By kind of input, what the former rule learns-from-all-domains lets through
+LEAKS = {
+    "images": "trained on any copies of test images",
+    "text": "trained on any copies of test texts",
+    "audio": "trained on any copies of test recordings, at a rate and length from all domains",
+}
 
 
 class Finding(NamedTuple):
@@ -39,7 +46,7 @@ def warnings(board: Leaderboard, cell: Cell) -> list[str]:
 
 def board_warnings(board: Leaderboard) -> list[str]:
     """Return what holds for every score of the board."""
-    return [*_shared_groups(board), *_seen_by_the_rule(board)]
+    return [*_shared_groups(board), *_learnt_from_all(board), *_seen_by_the_rule(board)]
 
 
 def _shared_groups(board: Leaderboard) -> list[str]:
@@ -50,6 +57,31 @@ def _shared_groups(board: Leaderboard) -> list[str]:
     return [
         "These models were tested on groups that they trained on, so the scores may be too high. "
         "A new study keeps such groups out of training."
+    ]
+
+
+def _learnt_from_all(board: Leaderboard) -> list[str]:
+    """Say what a study of an earlier release took from its test domains, if scores can show it."""
+    dataset = board.dataset
+    is_tested = any(run.test_envs for run in board.columns.values())
+    leaks = [LEAKS[dataset.kind]] if dataset.kind in LEAKS else []
+    if any(DEEP_IMAGES in note for note in dataset.notes):
+        leaks.append(f"took the range of {DEEP_IMAGES} from all domains")
+    if not (is_tested and leaks and Former.LEARNS_FROM_ALL in dataset.former_rules):
+        return []
+    return [
+        f"An earlier release began this study, so its models {', and '.join(leaks)}. A new study "
+        "does not."
+    ]
+
+
+def board_notes(board: Leaderboard) -> list[str]:
+    """Return what an earlier release took from the test domains without touching the scores."""
+    if board.kind == "final" or Former.LEARNS_FROM_ALL not in board.dataset.former_rules:
+        return []
+    return [
+        "An earlier release began this study, so its classes, categories, lengths and default "
+        "settings follow all domains, the tested ones too."
     ]
 
 
@@ -68,7 +100,7 @@ def _seen_by_the_rule(board: Leaderboard) -> list[str]:
 
 
 def findings(board: Leaderboard, cell: Cell) -> list[Finding]:
-    checks = (_learned_nothing, _beats_the_ceiling, _few_rows, _gaps)
+    checks = (_learned_nothing, _beats_the_ceiling, _few_rows, _equal_rows, _gaps)
     return [finding for check in checks for finding in check(board, cell)]
 
 
@@ -115,6 +147,13 @@ def _few_rows(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
     if (rows := board.rows_scored(cell)) is not None and rows < FEW_ROWS:
         claim = f"The score rests on fewer than {FEW_ROWS} rows, so it says little"
         yield Finding(claim, counted(rows, "row"))
+
+
+def _equal_rows(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
+    if rows := board.equal_rows(cell):
+        total = sum(board.dataset.counts[env] for env in cell.envs)
+        claim = "Some rows of the test domain equal a training row, which can flatter the score"
+        yield Finding(claim, f"{rows:,} of {total:,}")
 
 
 def _gaps(board: Leaderboard, cell: Cell) -> Iterator[Finding]:

@@ -75,7 +75,8 @@ def sampled_images(
     ]
     _check_count(sample.per_domain * len(places))
     random, images = np.random.default_rng(sample.seed), []
-    classes = itertools.cycle(random.permutation(len(groups[0][0].model.spec.classes)).tolist())
+    count = len(builder.data(run_of[groups[0][0].model]).classes)
+    classes = itertools.cycle(random.permutation(count).tolist())
     for group, env in places:
         run = run_of[group[0].model]
         data, split = builder.data(run), builder.splits(run)[env]

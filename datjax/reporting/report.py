@@ -12,7 +12,7 @@ from datjax.reporting.row_choice import Renaming, RowChoice, choose_rows
 from datjax.reporting.scores import Cell, Leaderboard, Row, boards
 from datjax.study.records import Result, StoredStudy
 from datjax.study.selection import Chosen
-from datjax.study.spec import Rule
+from datjax.study.spec import Roles, Rule
 from datjax.terms import option
 
 
@@ -144,8 +144,12 @@ def is_flagged(board: Leaderboard, cell: Cell) -> bool:
 def searched(results: Sequence[Result]) -> dict[str, list[Any]]:
     """Return the settings that differ among these runs of one method, with their values."""
     values: dict[str, list[Any]] = defaultdict(list)
+    first_of_split: dict[tuple[str, Roles], Any] = {}
+    varied = set()  # a default that only follows the size of the training domains is no search
     for result in results:
         for name, value in result.hparams.items():
             if value not in values[name]:
                 values[name].append(value)
-    return {name: found for name, found in values.items() if len(found) > 1}
+            if first_of_split.setdefault((name, result.run.roles), value) != value:
+                varied.add(name)
+    return {name: distinct for name, distinct in values.items() if name in varied}

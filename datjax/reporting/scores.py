@@ -108,8 +108,18 @@ class Leaderboard:
             return None
         return self.metric.merit(statistics.quantiles(means, n=10, method="inclusive")[0])
 
+    def equal_rows(self, cell: Cell) -> int:
+        """Return how many rows of the cell's test domains equal a row of its training domains."""
+        if cell.parts:
+            return sum(map(self.equal_rows, cell.parts))
+        if not (cell.chosen and self.dataset.overlaps):
+            return 0
+        trained = cell.chosen[0].result.run.train_envs(self.dataset)
+        overlaps = (one for one in self.dataset.overlaps if one.train_envs == trained)
+        return sum(one.rows for one in overlaps if one.test_env in cell.envs)
+
     def rows_scored(self, cell: Cell) -> int | None:
-        """In one trial. Format 1 did not note them, and there they follow from the holdout."""
+        """Return the rows of one trial. If a run did not note them, the holdout tells."""
         if cell.parts:
             counts = list(map(self.rows_scored, cell.parts))
             return None if None in counts else sum(filter(None, counts))

@@ -111,6 +111,8 @@ def _cell(report: Report, board: Leaderboard, row: Row, column: int) -> dict[str
     if board.adapted:
         content["other_rows"] = estimate(on_other_rows(cell, dataset)).mean
         content["declined"] = len(declined(cell, dataset))
+    if equal := board.equal_rows(cell):
+        content["equal_rows"] = equal
     if subgroups := by_subgroup(board, cell):
         content["subgroups"] = {n: {"accuracy": a, "rows": r} for n, (a, r) in subgroups.items()}
     if cell.parts:

@@ -162,6 +162,7 @@ def _warnings(board: Leaderboard) -> list[str]:
 def _notes(board: Leaderboard) -> Iterator[str]:
     if board.kind == "final":
         yield "A final model holds no domain out for testing, so it has no test score."
+    yield from audits.board_notes(board)
     if board.is_wide:
         yield "The formats csv and json have each domain's score."
     if board.adapted:

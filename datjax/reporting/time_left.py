@@ -1,5 +1,6 @@
 """How long a study will still take, and which of its runs have stalled, from its folder alone."""
 
+import dataclasses
 import functools
 import statistics
 import time
@@ -87,7 +88,9 @@ def _settings_by_result(study: StoredStudy) -> dict[Result, RunSettings]:
         if "steps" in method.space and not method.derived:  # a sweep of DomainBed's has no space
             # Drawing every setting of a large study would take seconds.
             draw = (run.draw, run.trial) if _draws_its_steps(method) else (0, 0)
-            settings[result] = of_draw(run.dataset, run.method, *draw)
+            drawn = of_draw(run.dataset, run.method, *draw)
+            steps = study.spec.sized_values(run).get("steps", drawn.steps)
+            settings[result] = dataclasses.replace(drawn, steps=steps)
     return settings
 
 

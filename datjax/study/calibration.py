@@ -65,8 +65,8 @@ def held_out_losses(study: StoredStudy, model: SavedModel) -> dict[str, Losses]:
 
 
 def _is_of(dataset: Dataset, model: SavedModel) -> bool:
-    same_classes = dataset.classes in ((), model.spec.classes)
-    return same_classes and not set(model.spec.training_domains).isdisjoint(dataset.domains)
+    has_classes = not dataset.classes or set(model.spec.classes) <= set(dataset.classes)
+    return has_classes and not set(model.spec.training_domains).isdisjoint(dataset.domains)
 
 
 def _differences(study: StoredStudy, result: Result, model: SavedModel) -> list[str]:
@@ -75,7 +75,8 @@ def _differences(study: StoredStudy, result: Result, model: SavedModel) -> list[
     differing = [
         f"{name} {value}, not {settings[name]}"
         for name, value in result.hparams.items()
-        if name not in MAY_DIFFER and settings.get(name, value) not in (value, method.pinned(value))
+        if name not in MAY_DIFFER | method.sized(result.run.draw)
+        if settings.get(name, value) not in (value, method.pinned(value))
     ]
     # By name, since a user's algorithm that predicts as ERM does is stored as ERM.
     algorithm, label = method.algorithm, model.origin["method"]

@@ -87,6 +87,7 @@ def _dataset_names(
             raise UserError(
                 f"{both} differ in the {' and '.join(found)} of {name}. Report them apart."
             )
+        known[names[name]] = known[names[name]].with_doubts_of(dataset)
     if earlier and not any(name in earlier or known[name].benchmark for name in names.values()):
         raise UserError(f"{both} are not of the same data and metric. Report them apart.")
     return names
@@ -110,9 +111,9 @@ def _labels(
     versions: dict[tuple[str, str], dict[int, Any]] = defaultdict(dict)
     for number, study in enumerate(studies):
         for name, methods in study.spec.methods.items():
-            seeds = study.spec.datasets[name].seed_name
+            rules = study.spec.datasets[name].model_dump(include={"seed_name", "former_rules"})
             for label, method in methods.items():
-                made = method.model_dump(exclude={"given"}), study.spec.strategy, seeds
+                made = method.model_dump(exclude={"given"}), study.spec.strategy, rules
                 # A sweep of DomainBed's does not say what its methods were.
                 versions[names[number][name], label][number] = made if method.space else number
     paths = [study.folder.resolve() for study in studies]

@@ -51,7 +51,7 @@ def training_data(found: Found, cache_dir: Path | None) -> tuple[DomainData, lis
 
 
 def _completed(model: SavedModel, file: Path) -> SavedModel:
-    """A file of format 1 holds no history and no roles, but its run's records may lie beside it."""
+    """Give a model that holds no history and no roles those of its run, if it lies there."""
     if model.history or file.name != MODEL or not (found := read_records(file.with_name(RECORDS))):
         return model
     place = _place(file)

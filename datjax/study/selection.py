@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from datjax.metrics import METRICS, record_key
+from datjax.settings import fill
 from datjax.study.records import Record, Result, StoredStudy
 from datjax.study.spec import Dataset, Rule, Run
+from datjax.training.settings import RunSettings
 
 RULES = {
     "training-domain": "The best score on held-out parts of the training domains",
@@ -42,8 +44,8 @@ def validator(
     if rule == "last":
         return lambda record: 0.0
     if rule == "leave-one-out":
-        by_step = _left_out_scores(dataset, run, pairs)
-        return lambda record: None if _is_too_early(record) else by_step.get(record["step"])
+        left_out = _left_out_score(dataset, run, pairs)
+        return lambda record: None if _is_too_early(record) else left_out(record)
     envs = {
         "training-domain": run.train_envs(dataset),
         "ood-validation": run.val_envs,
@@ -70,17 +72,41 @@ def pair_runs(dataset: Dataset, run: Run) -> dict[int, Run]:
     }
 
 
-def _left_out_scores(dataset: Dataset, run: Run, pairs: Iterable[Result]) -> dict[int, float]:
-    found = {pair.run: pair.records for pair in pairs}
-    needed = pair_runs(dataset, run)
-    scores = defaultdict(list)
-    for env, pair in needed.items():
-        for record in found.get(pair, ()):
-            if (score := mean_score(record, [env], "in", dataset.metric)) is not None:
-                scores[record["step"]].append(score)
-    return {
-        step: statistics.fmean(each) for step, each in scores.items() if len(each) == len(needed)
+def _left_out_score(
+    dataset: Dataset, run: Run, pairs: Iterable[Result]
+) -> Callable[[Record], float | None]:
+    """Return the mean score on each training domain, of the pair run that held it out."""
+    results = {pair.run: pair for pair in pairs}
+    needed = {env: results.get(pair) for env, pair in pair_runs(dataset, run).items()}
+    by_step = {
+        env: {record["step"]: record for record in pair.records}
+        for env, pair in needed.items()
+        if pair
     }
+
+    def score(record: Record) -> float | None:
+        scores = []
+        for env, pair in needed.items():
+            alike = by_step[env].get(_as_far(record, pair.hparams), {}) if pair else {}
+            if (own := mean_score(alike, [env], "in", dataset.metric)) is None:
+                return None
+            scores.append(own)
+        return statistics.fmean(scores) if scores else None
+
+    return score
+
+
+def _as_far(record: Record, other: Record) -> int:
+    """Return the step at which a run with the `other` settings has come as far as `record`.
+
+    The default steps follow the size of the training domains, of which a pair run has one less.
+    """
+    step, steps = record["step"], record.get("hparams", {}).get("steps")
+    if not steps or other.get("steps", steps) == steps:
+        return step
+    interval, last = fill(RunSettings, other).interval, other["steps"] - 1
+    nearest = interval * round(step / steps * other["steps"] / interval)
+    return last if step == steps - 1 else min(nearest, last)
 
 
 def best_record(

@@ -6,17 +6,19 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pydantic
 
 from datjax.checksums import BLANK, is_altered, write_checked
 from datjax.errors import UserError, first_line
-from datjax.files import FORMAT, check_format
+from datjax.former_rules import Former, FormerRules, in_order
+from datjax.migration import FORMAT, migrate_study
 from datjax.phrases import some
 from datjax.plugins import is_code
 from datjax.settings import Choice, Range, Value, draw_values
 from datjax.study import archives
+from datjax.study.sizing import Sizing
 
 FILE_NAME = "study.json"
 CODE_SETTINGS = frozenset({"model", "optimizer"})  # which may name a user's own code
@@ -33,6 +35,14 @@ class Frozen(pydantic.BaseModel, frozen=True, extra="forbid"):
     pass
 
 
+class Overlap(Frozen, frozen=True):
+    """The rows of a test domain that equal some row of a run's training domains."""
+
+    test_env: int
+    train_envs: tuple[int, ...]
+    rows: int
+
+
 class Dataset(Frozen, frozen=True):
     record_name: str
     seed_name: str | None = None  # in the runs' seeds, if not `record_name`
@@ -41,17 +51,26 @@ class Dataset(Frozen, frozen=True):
     rule: Rule = "training-domain"  # chooses the saved models, and is the report's default
     metric: str = "accuracy"
     options: dict[str, Any] = {}  # how a user's files are read: label, domain, ...
+    former_rules: FormerRules = ()
+    kind: str = ""  # of input
     classes: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()  # of a regression
     counts: tuple[int, ...] = ()  # of the examples found in each domain
     fingerprint: str = ""
-    fine_fingerprint: str = ""  # also of digits that float32 loses; format 1 has none
+    fine_fingerprint: str = ""  # also of digits that float32 loses
     benchmark: bool = False
     ceiling: float | None = None
     shift: str | None = None
     notes: tuple[str, ...] = ()
     val_domains: tuple[str, ...] = ()  # that the user named
     folds: int | None = None
+    overlaps: tuple[Overlap, ...] = ()
+
+    def with_doubts_of(self, other: "Dataset") -> "Dataset":
+        """Return a copy that also has the overlaps and the former rules of `other`."""
+        overlaps = tuple(dict.fromkeys(self.overlaps + other.overlaps))
+        former_rules = in_order(self.former_rules + other.former_rules)
+        return self.model_copy(update={"overlaps": overlaps, "former_rules": former_rules})
 
 
 class Method(Frozen, frozen=True):
@@ -66,6 +85,8 @@ class Method(Frozen, frozen=True):
     derived: Adapter | Baseline | None = None  # what makes its runs, if the engine does not
     source: str | None = None  # the label of the method that it adapts, or is the centred form of
     pretrained: tuple[tuple[str, str], ...] = ()  # each source of its network, and that one's pin
+    unrecorded: tuple[str, ...] = ()  # settings that are newer than it, which its records lack
+    sizing: Sizing | None = None  # of the defaults that each run takes from its training domains
 
     @property
     def is_adapted(self) -> bool:
@@ -103,13 +124,31 @@ class Method(Frozen, frozen=True):
         few = {name: Range(self.space[name].default, Choice(*v)) for name, v in self.few.items()}
         return self.space | few
 
+    def sized(self, draw: int) -> set[str]:
+        """Return the settings of this draw that follow the size of a run's training domains."""
+        is_default = draw < self.grid_size
+        names = self.sizing.names if self.sizing else set()
+        return {name for name in names if is_default or not self.space[name].search}
+
     def values(self, draw: int, trial: int) -> dict[str, Any]:
-        """Draws run through the grid first, and then through it again for each random draw."""
+        """Return a draw's settings, for a run that would train on all domains.
+
+        Draws run through the grid first, and then through it again for each random draw.
+        """
         random_draw, point = divmod(draw, self.grid_size)
         on_grid = next(itertools.islice(itertools.product(*self.grid.values()), point, None))
         drawn = draw_values(self.ranges, random_draw, trial)
         drawn |= dict(zip(self.grid, on_grid, strict=True))
         return drawn | {name: drawn[leader] for name, leader in self.follows.items()}
+
+
+class Roles(NamedTuple):
+    """What decides a run's rows. It trains on the domains that have no role here."""
+
+    test_envs: tuple[int, ...]
+    val_envs: tuple[int, ...]
+    idle: tuple[int, ...]
+    apart: bool
 
 
 class Run(Frozen, frozen=True):
@@ -124,6 +163,10 @@ class Run(Frozen, frozen=True):
     idle: tuple[int, ...] = ()  # domains that it neither trains nor is tested on
     kind: Kind = "held-out"
     apart: bool = False  # no training row shares a group with a test or validation row
+
+    @property
+    def roles(self) -> Roles:
+        return Roles(self.test_envs, self.val_envs, self.idle, self.apart)
 
     @property
     def is_estimate(self) -> bool:
@@ -149,7 +192,6 @@ class Run(Frozen, frozen=True):
 
 class StudySpec(Frozen, frozen=True):
     format: int = FORMAT
-    first_format: int = 1  # that the study began in, which decides what its words mean
     versions: dict[str, str] = {}
     seed: int = 0  # of the first trial
     strategy: Strategy = "random"
@@ -163,7 +205,20 @@ class StudySpec(Frozen, frozen=True):
         return self.methods[run.dataset][run.method]
 
     def values(self, run: Run) -> dict[str, Any]:
-        return self.method(run).values(run.draw, run.trial)
+        """Return every setting of a run."""
+        return self.method(run).values(run.draw, run.trial) | self.sized_values(run)
+
+    def sized_values(self, run: Run) -> dict[str, Any]:
+        """Return the settings that follow the size of the run's own training domains."""
+        method, dataset = self.method(run), self.datasets[run.dataset]
+        if not method.sizing:
+            return {}
+        values = method.sizing.defaults([dataset.counts[env] for env in run.train_envs(dataset)])
+        return {name: values[name] for name in method.sized(run.draw)}
+
+    def follows(self, rule: Former) -> bool:
+        """Return whether the study began under this former rule."""
+        return any(rule in dataset.former_rules for dataset in self.datasets.values())
 
     def title(self, run: Run) -> str:
         dataset = self.datasets[run.dataset]
@@ -184,30 +239,19 @@ def slug(name: str) -> str:
 def read_spec(folder: Path) -> StudySpec:
     path = folder / FILE_NAME
     try:
-        content = dict(json.loads(stored := archives.read_bytes(path)))
-        check_format(content.get("format"), f"The study {folder}")
+        content = migrate_study(dict(json.loads(stored := archives.read_bytes(path))), folder)
         if is_altered(stored):
             raise ValueError("it does not match its checksum")
         facts = {key: content[key] for key in content.keys() - BLANK}
-        return _migrated(StudySpec.model_validate(facts))
+        return StudySpec.model_validate(facts)
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{folder} is not a study: there is no {path}.") from None
     except UserError:
         raise
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UserError(
             f"{path} is damaged ({first_line(error)}). Restore it from a copy, or use a new --out."
         ) from None
-
-
-def _migrated(spec: StudySpec) -> StudySpec:
-    """Format 1 read a user's files by the first rules, and did not say so."""
-    datasets = {
-        name: one.model_copy(update={"options": one.options | {"reading": 1}})
-        for name, one in spec.datasets.items()
-        if spec.format == 1 and not one.benchmark
-    }
-    return spec.model_copy(update={"datasets": spec.datasets | datasets})
 
 
 def write_spec(folder: Path, spec: StudySpec) -> None:

@@ -54,7 +54,7 @@ class Job:
     def scores(self, outputs: Iterable[np.ndarray], envs: Iterable[int] = ()) -> evaluation.Scores:
         """From the network's outputs on the `scored_parts` of these domains, or of all."""
         splits = {env: self.splits[env] for env in envs or self.splits}
-        y = self.target.decode(self.loader.examples.y)
+        y = self.target.decode_labels(self.loader.examples.y)
         return evaluation.score_splits(
             map(self.target.decode, outputs), y, splits, self.metric, self.subgroups
         )

@@ -33,7 +33,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     classes: tuple[str, ...]
     training_domains: tuple[str, ...]
     domain_size: int
-    class_shares: tuple[float, ...] | None = None  # of the training batches; format 1 has none
+    class_shares: tuple[float, ...] | None = None  # of the training batches, if that is known
     quantities: Quantities | None = None  # of a regression, which has no classes
     temperature: pydantic.PositiveFloat = 1.0  # divides a saved model's logits
 
@@ -78,12 +78,14 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
         else:
             featurizer = find_featurizer(self.model, self.settings, dtype)
         has_statistics = "batch_stats" in variable_shapes(featurizer, inputs.input_shape)
+        # The size differs between splits, so only an algorithm that may need it pays to compile.
+        may_read_size = isinstance(self.algorithm, Code) or find_algorithm(self.algorithm).refresh
         return Task(
             featurizer=featurizer,
             input_shape=inputs.input_shape,
             num_classes=len(self.target.names),
             num_domains=len(self.training_domains),
-            domain_size=self.domain_size,
+            domain_size=self.domain_size if may_read_size else 0,
             bounds=inputs.bounds,
             live_batch_norm=has_statistics and self.settings.get("batch_norm") != "frozen",
             numeric=inputs.numeric,

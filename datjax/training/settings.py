@@ -7,15 +7,6 @@ from datjax.settings import hparam, or_code
 
 EVALUATIONS = 20  # in a run that does not set `eval_every`
 
-# No algorithm can have a setting of these names. One that runs gained later may be a user's
-# algorithm's own, and the run then has its declared default.
-FIRST_SETTINGS = frozenset(
-    {"model", "frozen", "steps", "eval_every", "eval_limit", "holdout", "augment", "balance"}
-    | {"average", "swad_tolerance", "precision", "run_seed"}
-    | {"width", "depth", "dropout", "glorot", "weights", "batch_norm", "resnet_dropout"}
-    | {"image_size", "center_crop", "tint", "grey", "missing_flags"}
-)
-
 Precision = Literal["auto", "float32", "bfloat16"]
 
 
@@ -29,7 +20,7 @@ class RunSettings:
     # The same for the rows that are trained on, whose scores no rule reads.
     eval_train_limit: int | None = hparam(None, low=1)
     watch_penalties: bool = hparam(False)  # record Proposition 1's terms at each evaluation
-    select_step0: bool = hparam(True)  # the network after one step may be chosen, as in DomainBed
+    select_step0: bool = hparam(False)  # the network after one step may be chosen, as in DomainBed
     holdout: float = hparam(0.2, high=0.99)
     augment: Literal["none", "domainbed", "jigen"] = hparam("none")
     balance: Literal["none", "classes", "groups", "rows"] = hparam("none")
@@ -75,4 +66,4 @@ class DataSettings:
 class FrozenSettings:
     """Of a run whose model is frozen."""
 
-    backbone_precision: Precision = hparam("float32")
+    backbone_precision: Precision = hparam("auto")

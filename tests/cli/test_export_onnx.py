@@ -138,7 +138,7 @@ def test_a_column_may_have_as_many_long_categories_as_training_allows(capfd):
 def test_verbatim_categories_stay_apart_and_dates_are_days():
     code = category("code", "1", "1.0", "Aa", "aa", "NA").model_copy(update={"verbatim": True})
     seen = number("seen").model_copy(update={"time": "date"})
-    saved = model_of(TablePreprocessing(columns=(code, seen), reading=2))
+    saved = model_of(TablePreprocessing(columns=(code, seen)))
     frame = pd.DataFrame({"code": ["1", "1.0", " Aa", "aa", "AA", "NA"], "seen": "1970-01-03"})
     content = exported(saved)
     _, found = serve(content, frame.assign(seen=2))

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,16 @@ from numpy.testing import assert_allclose
 
 import datjax as api
 from datjax.data.audio import decoding, mel
+from datjax.data.options import DataOptions
 from datjax.data.preprocessing.audio import AudioPreprocessing
 from datjax.errors import UserError
 
 TONES = {"low": 400, "high": 2000}
+
+
+def decoded(files, **options):
+    result = decoding.decode_for_training(files, DataOptions(**options))
+    return SimpleNamespace(**result._asdict(), **result.make_data.keywords)
 
 
 def tone(hertz, rate=16_000, seconds=0.2, level=0.5):
@@ -50,7 +57,7 @@ def test_format_rate_channels_level_and_quiet_ends_change_little(tmp_path):
         write(tmp_path / "lossy.ogg", chord(22_050), 22_050),
         write(tmp_path / "lossy.mp3", chord(44_100), 44_100),
     ]
-    x = decoding.decode(files, False, frames=20).x[:, 4:]
+    x = decoding.Recordings(files, False, 20).rows(8000, 20)[:, 4:]
     loud = x[0] > -25
     assert loud.any() and np.abs(x - x[0])[:, loud].max() < 1.5
 
@@ -58,10 +65,12 @@ def test_format_rate_channels_level_and_quiet_ends_change_little(tmp_path):
 def test_the_narrowest_file_sets_the_rate_and_long_ones_are_cut_and_counted(tmp_path):
     files = [write(tmp_path / f"{i}.wav", tone(500, seconds=0.1)) for i in range(20)]
     files.append(write(tmp_path / "long.wav", tone(500, 8000, seconds=2), 8000))
-    found = decoding.decode(files, False, None)
+    found = decoded(files)
     assert (found.rate, found.x.shape) == (8000, (21, 7, 32))
     assert found.notes == ("Cut 1 recording to the first 0.11 s.",)
-    assert "1 recording below 16000 Hz" in decoding.decode(files, False, 200, 16_000).notes[0]
+    assert "1 recording below 16000 Hz" in next(
+        decoding.Recordings(files, False, 200).notes(16_000, 200)
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,37 +89,37 @@ def test_a_file_that_cannot_be_used_is_named(make, fault, tmp_path):
     make(tmp_path / "bad.wav")
     files = [tmp_path / "bad.wav", write(tmp_path / "good.wav", tone(500))]
     with pytest.raises(UserError, match=rf"bad\.wav \({fault}.*--skip-corrupt"):
-        decoding.decode(files, False, None)
-    found = decoding.decode(files, True, None)
+        decoded(files)
+    found = decoded(files, skip_corrupt=True)
     assert found.kept.tolist() == [1] and "bad.wav" in found.notes[0]
 
 
 @pytest.mark.parametrize("suffix", ["wav", "aiff", "au", "w64", "mp3", "ogg"])
 def test_a_file_that_was_cut_off_is_named(suffix, tmp_path):
     path = write(tmp_path / f"a.{suffix}", tone(500, seconds=3))
-    assert decoding.decode([path], False, None).kept.tolist() == [0]
+    assert decoded([path]).kept.tolist() == [0]
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(UserError, match=rf"a\.{suffix} \(it is cut short"):
-        decoding.decode([path], False, None)
+        decoded([path])
 
 
 def test_an_mp3s_length_is_found_behind_its_cover(tmp_path):
     path = write(tmp_path / "a.mp3", tone(500, seconds=3))
     tag, sound = b"ID3\3\0\0\0\x08\0\0" + bytes(8 << 14), path.read_bytes()
     path.write_bytes(tag + sound)
-    assert decoding.decode([path], False, None).kept.tolist() == [0]
+    assert decoded([path]).kept.tolist() == [0]
     path.write_bytes(tag + sound[: len(sound) // 2])
     with pytest.raises(UserError, match="it is cut short"):
-        decoding.decode([path], False, None)
+        decoded([path])
 
 
 @pytest.mark.parametrize("size", [0x7FFFF000, 0xFFFFFFFF])
 def test_a_wav_that_was_written_to_a_pipe_is_whole(size, tmp_path):
     path = write(tmp_path / "a.wav", tone(500))
-    expected, content = decoding.decode([path], False, None).x, bytearray(path.read_bytes())
+    expected, content = decoded([path]).x, bytearray(path.read_bytes())
     content[4:8] = content[40:44] = size.to_bytes(4, "little")
     path.write_bytes(content)
-    assert_allclose(decoding.decode([path], False, None).x, expected)
+    assert_allclose(decoded([path]).x, expected)
 
 
 @pytest.mark.parametrize("x", [None, pd.DataFrame({"path": ["a.wav"]})])
@@ -128,13 +137,13 @@ def test_too_many_hours_are_refused_from_the_headers(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_read", None)
     files = [write(tmp_path / "one.wav", tone(500))] * 2
     with pytest.raises(UserError, match="limit of 75 hours"):
-        decoding.decode(files, False, frames=2**23 + 1)
+        decoding.Recordings(files, False, 2**23 + 1).decoded(16_000)
 
 
 def test_a_missing_library_is_named_with_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(UserError, match=r"soundfile.*pip install '\.\[audio\]'"):
-        decoding.decode([], False, None)
+        decoded([])
 
 
 @pytest.mark.slow

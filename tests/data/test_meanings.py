@@ -17,6 +17,7 @@ from datjax.data.preprocessing import fit_preprocessing
 from datjax.data.preprocessing.tables import TablePreprocessing
 from datjax.data.sources import memory_source
 from datjax.errors import UserError
+from datjax.former_rules import OF_READING
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
 from datjax.study.spec import read_spec
@@ -136,7 +137,7 @@ def test_categories_that_the_format_lists_stay_apart(tmp_path):
     for data in (from_memory(values), load(path)):
         assert data.columns == (Column("v", (*GENOTYPES, "NA"), verbatim=True),)
         assert_array_equal(fitted(data).convert(frame)[:, 0], [0, 1, 2, 3, nan])
-    assert load(path, reading=1).columns == (Column("v", ("AA",)),)
+    assert load(path, former_rules=OF_READING).columns == (Column("v", ("AA",)),)
 
 
 def test_arrays_name_their_merges_too(tmp_path):
@@ -267,7 +268,7 @@ def test_a_model_remembers_the_order_of_day_and_month(table):
 def test_doubtful_dates_stop_a_new_study_and_no_old_one(values, message, table):
     with pytest.raises(UserError, match=f"{message}.*--categorical"):
         fitted(load(table(v=values)))
-    for options in ({"reading": 1}, {"categorical": ("v",)}):
+    for options in ({"former_rules": OF_READING}, {"categorical": ("v",)}):
         assert set(fitted(load(table(v=values), **options)).columns[0].categories) == set(values)
 
 
@@ -285,7 +286,7 @@ def test_a_study_of_the_first_release_keeps_its_dates_as_categories(datjax, tabl
     assert "tells the day from the month" in datjax("run", *run, status=2).err
     datjax("run", tmp_path / "first.toml", *run)
     stored = json.loads((out / "study.json").read_text())
-    del stored["datasets"]["t"]["options"]["reading"], stored["checksum"]
+    del stored["datasets"]["t"]["former_rules"], stored["checksum"]
     (out / "study.json").write_text(json.dumps(stored | {"format": 1}))
     assert "1 of 2 runs" in datjax("run", *run, "--trials", 2).err
     assert read_spec(out).datasets["t"].fingerprint == stored["datasets"]["t"]["fingerprint"]
@@ -421,7 +422,7 @@ def test_each_row_of_a_merged_range_has_its_value_and_an_error_is_no_gap(writer,
     assert (data.domain.tolist(), data.groups.tolist()) == ([0, 0, 1, 1], [0, 0, 1, 1])
     assert data.x[:, 0].tolist() == [70, 70, 80, 90]
     assert data.columns[1].categories == ("#DIV/0!", "1", "2", "80")
-    assert len(load(path, ignore=("right",), reading=1).x) == 3
+    assert len(load(path, ignore=("right",), former_rules=OF_READING).x) == 3
 
 
 def test_a_workbooks_dates_are_numbers(tmp_path):

@@ -13,6 +13,7 @@ from datjax.data.options import DataOptions
 from datjax.data.preprocessing import ImagePreprocessing
 from datjax.data.sources import find_source
 from datjax.errors import UserError
+from datjax.former_rules import OF_READING, of_reading
 from datjax.study.planning.merging import continued
 from datjax.study.spec import write_spec
 
@@ -61,7 +62,7 @@ def test_a_stray_picture_makes_no_classes_of_train_and_test_in_silence(tmp_path)
 
 
 def test_the_first_rules_of_reading_keep_their_classes_and_files(tree):
-    data = loaded(tree, reading=1)
+    data = loaded(tree, former_rules=OF_READING)
     assert (len(data.domains), len(data.classes), len(data.y)) == (4, 4, 6)
 
 
@@ -90,10 +91,10 @@ def test_an_old_study_of_a_benchmark_and_a_tree_continues(tree, tmp_path_factory
     asked = {"data": ["tinted-digits", tree], "algorithm": "erm", "out": out}
     stored = read_request(asked | {"reading": 1}).plan.spec.model_dump(mode="json")
     for dataset in stored["datasets"].values():
-        dataset["options"] = {}
+        del dataset["former_rules"]
     (out / "study.json").write_text(json.dumps(stored | {"format": 1, "first_format": 1}))
     datasets = continued(out, read_request(asked).plan).spec.datasets
-    assert [dataset.options for dataset in datasets.values()] == [{}, {"reading": 1}]
+    assert [of_reading(one.former_rules) for one in datasets.values()] == [(), OF_READING]
 
 
 def test_all_that_pillow_reads_is_predicted_and_the_rest_is_counted(tmp_path):

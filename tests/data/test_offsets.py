@@ -9,6 +9,7 @@ from datjax import UserError, fit
 from datjax.data.options import DataOptions
 from datjax.data.preprocessing import fit_preprocessing
 from datjax.data.sources import find_source
+from datjax.former_rules import OF_READING
 from tests.tables import load, write_xlsx
 
 EPOCH = 1_700_000_000
@@ -43,7 +44,7 @@ def test_an_offset_reaches_neither_the_model_nor_the_warnings(name, offset, tmp_
 
 def test_an_old_study_goes_on_with_the_inputs_that_it_had(tmp_path):
     saved(tmp_path / "t.csv", EPOCH + SECONDS)
-    data = load(tmp_path / "t.csv", reading=1)
+    data = load(tmp_path / "t.csv", former_rules=OF_READING)
     assert data.offset == () and (data.x[:, 0] == np.float32(EPOCH + SECONDS)).all()
 
 

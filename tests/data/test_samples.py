@@ -12,6 +12,7 @@ from datjax.data.images import formats
 from datjax.data.images.decoding import decode
 from datjax.data.options import DataOptions
 from datjax.data.preprocessing import ImagePreprocessing
+from datjax.former_rules import OF_READING, Former
 from tests.image_files import directory, png, tiff
 
 RAMP = np.arange(256).reshape(16, 16)
@@ -115,12 +116,12 @@ def test_no_data_in_one_file_spoils_no_other_and_may_fill_a_file(read):
     decoded = read(*files)
     assert_allclose(decoded.value_range, [0.1, 0.8])
     assert_array_equal(decoded.x[..., 0], [RAMP, BLACK_HOLE, 0 * RAMP])
-    assert read(*files, reading=1).value_range[0] == -9999
+    assert read(*files, former_rules=tuple(Former)).value_range[0] == -9999
 
 
 def test_a_model_reads_images_by_the_rules_that_it_trained_by(tmp_path):
     (path := tmp_path / "a.tif").write_bytes(tiff(np.uint16(RAMP), WHITE_IS_ZERO))
-    for stored, expected in [({}, RAMP), ({"reading": 2}, 255 - RAMP)]:
+    for stored, expected in [({"former_rules": OF_READING}, RAMP), ({}, 255 - RAMP)]:
         form = ImagePreprocessing(raw_shape=(16, 16, 3), pixels=IMAGENET, **stored)
         for raw in form.read([path], warn=print).raw, form.convert(path):
             assert_array_equal(raw[0, ..., 0], expected)
@@ -157,7 +158,7 @@ def test_odd_exif_spoils_no_photo(tags, turns, read, tmp_path):
 
 def test_a_study_of_the_first_rules_skips_the_files_that_it_skipped(read, tmp_path):
     files = tiff(FLOATS), jpeg(tmp_path, {274: [6], 282: "seventy-two"}), tiff(np.nan * FLOATS)
-    assert read(*files, skip_corrupt=True, reading=1).kept.tolist() == [0]
+    assert read(*files, skip_corrupt=True, former_rules=OF_READING).kept.tolist() == [0]
     assert read(*files, skip_corrupt=True).kept.tolist() == [0, 1, 2]
 
 

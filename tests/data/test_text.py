@@ -104,7 +104,7 @@ def test_only_a_method_with_a_rank_gets_loras_defaults_and_the_data_stay_the_sam
         "erm": True,
         "dat": False,
     }
-    assert len({builder.data(run).fine_fingerprint for run in runs}) == 1
+    assert len({builder.data(run).fine_fingerprint for run in runs if run.test_envs == (0,)}) == 1
     with pytest.raises(UserError, match="Make it a variant"):
         read_request(asked | {"set": {}, "grid": {"lora_rank": [0, 2]}})
 

@@ -129,7 +129,7 @@ def test_a_model_carries_its_neighbours_and_format_1_resumes(tmp_path, monkeypat
         first = train().predict_proba(X)
     study = json.loads((out / "study.json").read_text())
     del study["checksum"]
-    (out / "study.json").write_text(json.dumps(study | {"first_format": 1}))
+    (out / "study.json").write_text(json.dumps(study | {"format": 1}))
     np.testing.assert_array_equal(train().predict_proba(X), first)
     del sys.modules["sizes"]
     assert len(list(out.glob("plugins/*/*.py"))) == 2

@@ -150,7 +150,7 @@ def test_a_study_of_format_1_keeps_its_meanings_as_it_grows(datjax, tmp_path, mo
     monkeypatch.setattr(precision, "fastest_precision", lambda *given, training: "bfloat16")
     datjax("run", "study.toml", "--out", "study", "--algorithm", "irm")
     spec = read_spec(Path("study"))
-    assert (spec.format, spec.first_format, spec.auto_precision) == (2, 1, {})
+    assert spec.auto_precision == {}
     builder, added = jobs.JobBuilder(spec, {}, jobs.Machine(devices=1)), spec.runs[-1]
     assert builder.job(added)[0].program.task.featurizer.dtype is None
     assert builder.seed(added) == jobs.seed_hash("visits", "IRM", [2], 0, 0)

@@ -2,15 +2,18 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
 from datjax.data.audio import mel
-from datjax.data.domains import DomainData
+from datjax.data.copies import digest
+from datjax.data.domains import DecodedFiles, DomainData
+from datjax.data.options import DataOptions
 from datjax.errors import UserError, optional
 from datjax.phrases import counted, some
 from datjax.progress import counting
@@ -35,60 +38,112 @@ class AudioData(DomainData):
     rate: int = WIDE
 
 
-class Decoded(NamedTuple):
-    x: np.ndarray  # float32 [row, time, band]
-    kept: np.ndarray  # [row], an index into the paths
-    digests: np.ndarray  # uint8 [row, 32]: SHA-256 of the file
-    rate: int
-    notes: tuple[str, ...]
+class Recordings:
+    """Sound files whose headers have been read. Their features are computed once for each rate."""
 
+    def __init__(self, paths: Sequence[Path], skip_corrupt: bool, most_frames: int | None) -> None:
+        self._sound, self._paths = optional("soundfile", "audio"), paths
+        self._skip_corrupt, self._most_frames = skip_corrupt, most_frames
+        self._faults: dict[int, str] = {}
+        self._headers = self._each(partial(_header, self._sound), range(len(paths)), "Reading")
+        self._by_rate: dict[int, dict[int, _Recording]] = {}
 
-def decode(
-    paths: Sequence[Path], skip_corrupt: bool, frames: int | None, rate: int | None = None
-) -> Decoded:
-    """Without a model's `frames` and `rate`, the files decide them.
+    def suited_rate(self, files: Iterable[int] | None = None) -> int:
+        """Return the rate of the narrowest file, whose empty bands could tell domains apart."""
+        chosen = self._headers if files is None else files
+        return WIDE if min(self._headers[file][0] for file in chosen) >= WIDE else NARROW
 
-    All get the bandwidth of the narrowest, which would otherwise tell the domains apart.
-    """
-    sound, faults = optional("soundfile", "audio"), dict[int, str]()
+    def suited_frames(self, rate: int, files: Iterable[int] | None = None) -> int:
+        """Return the length that was asked for, or else one that leaves most files whole."""
+        if self._most_frames:
+            return self._most_frames
+        decoded = self.decoded(rate)
+        seconds = [self._headers[file][1] for file in (self._headers if files is None else files)]
+        counts = [len(decoded[file].features) for file in (decoded if files is None else files)]
+        untrimmed = mel.frames_in(min(LONGEST, np.quantile(seconds, COVERED)))
+        return min(untrimmed, int(np.quantile(counts, COVERED, method="higher")))
 
-    def each(read: Callable[[Path], T], indices: Sequence[int], title: str) -> dict[int, T]:
-        found = {}
-        with counting(title, len(indices)) as on_rows:
-            for done, index in enumerate(indices, 1):
+    def decoded(self, rate: int) -> dict[int, "_Recording"]:
+        """Return each readable file's features at this rate, by its place among the paths."""
+        if rate not in self._by_rate:
+            most = self._most_frames or mel.frames_in(LONGEST)
+            lengths = [min(most, mel.frames_in(seconds)) for _, seconds in self._headers.values()]
+            _check_size(len(lengths), self._most_frames or sum(lengths) // len(lengths))
+            read = partial(_read, self._sound, rate=rate, most=most)
+            self._by_rate[rate] = self._each(read, list(self._headers), "Decoding")
+        return self._by_rate[rate]
+
+    def rows(self, rate: int, frames: int) -> np.ndarray:
+        """Return the readable files as float32 `[row, time, band]`, cut or padded to one length."""
+        decoded = self.decoded(rate).values()
+        _check_size(len(decoded), frames)
+        return np.stack([mel.fitted(recording.features, frames) for recording in decoded])
+
+    def notes(self, rate: int, frames: int) -> Iterator[str]:
+        """Say what is lost at this rate and length."""
+        if self._faults:
+            yield f"Skipped {_listed(self._paths, self._faults)}"
+        if cut := sum(len(one.features) > frames for one in self.decoded(rate).values()):
+            yield f"Cut {counted(cut, 'recording')} to the first {frames * mel.HOP:.2f} s."
+        if narrow := sum(own_rate < rate for own_rate, _ in self._headers.values()):
+            yield f"The high bands are empty in {counted(narrow, 'recording')} below {rate} Hz."
+
+    def _each(self, read: Callable[[Path], T], files: Sequence[int], title: str) -> dict[int, T]:
+        results = {}
+        with counting(title, len(files)) as on_rows:
+            for done, file in enumerate(files, 1):
                 try:
-                    found[index] = read(paths[index])
-                except (OSError, ValueError, sound.SoundFileError) as error:
-                    faults[index] = _fault(paths[index], error)
+                    results[file] = read(self._paths[file])
+                except (OSError, ValueError, self._sound.SoundFileError) as error:
+                    self._faults[file] = _fault(self._paths[file], error)
                 on_rows(done)
-        if faults and not (skip_corrupt and found):
+        if self._faults and not (self._skip_corrupt and results):
             raise UserError(
-                f"Cannot use {_listed(paths, faults)} Mend or remove such files"
-                + (", or pass --skip-corrupt." if found else ".")
+                f"Cannot use {_listed(self._paths, self._faults)} Mend or remove such files"
+                + (", or pass --skip-corrupt." if results else ".")
             )
-        return found
+        return results
 
-    headers = each(lambda path: _header(sound, path), range(len(paths)), "Reading")
-    rates, seconds = np.array(list(headers.values())).T
-    rate = rate or (WIDE if rates.min() >= WIDE else NARROW)
-    most = frames or mel.frames_in(min(LONGEST, np.quantile(seconds, COVERED)))
-    if len(headers) * most * mel.BANDS > MAX_NUMBERS:
+
+class _Recording(NamedTuple):
+    features: np.ndarray  # [time, band], with one frame too many if it goes on
+    file_hash: np.ndarray  # uint8 [32]
+    digest: int  # of its samples, however they were saved
+
+
+def decode_for_training(paths: Sequence[Path], options: DataOptions) -> DecodedFiles:
+    """Decode a data set's recordings. Each run takes the rate and the length from its own."""
+    most_frames = mel.frames_in(options.seconds) if options.seconds else None
+    recordings = Recordings(paths, options.skip_corrupt, most_frames)
+    rate = recordings.suited_rate()
+    frames, decoded = recordings.suited_frames(rate), recordings.decoded(rate)
+    kept = np.array(list(decoded))
+
+    def relearn(rows: np.ndarray) -> dict[str, Any]:
+        own_rate = recordings.suited_rate(kept[rows])
+        own_frames = recordings.suited_frames(own_rate, kept[rows])
+        if (own_rate, own_frames) == (rate, frames):
+            return {}
+        return {"x": recordings.rows(own_rate, own_frames), "rate": own_rate}
+
+    _, file_hashes, digests = zip(*decoded.values(), strict=True)
+    make_data = partial(
+        AudioData,
+        x=recordings.rows(rate, frames),
+        rate=rate,
+        digests=np.array(digests, np.uint64),
+        relearn=relearn,
+    )
+    notes = tuple(recordings.notes(rate, frames))
+    return DecodedFiles(kept, np.stack(file_hashes), notes, make_data)
+
+
+def _check_size(count: int, frames: int) -> None:
+    if count * frames * mel.BANDS > MAX_NUMBERS:
         raise UserError(
-            f"{len(headers):,} recordings of {most * mel.HOP:.1f} s are above the limit of "
+            f"{count:,} recordings of {frames * mel.HOP:.1f} s are above the limit of "
             f"{MAX_NUMBERS // mel.BANDS * mel.HOP / 3600:.0f} hours. Use fewer, or fewer seconds."
         )
-    found = each(lambda path: _read(sound, path, rate, most), list(headers), "Decoding")
-    features, digests = zip(*found.values(), strict=True)
-    counts = np.array(list(map(len, features)))
-    frames = frames or min(most, int(np.quantile(counts, COVERED, method="higher")))
-
-    notes = [f"Skipped {_listed(paths, faults)}"] if faults else []
-    if cut := int((counts > frames).sum()):
-        notes.append(f"Cut {counted(cut, 'recording')} to the first {frames * mel.HOP:.2f} s.")
-    if narrow := int((rates < rate).sum()):
-        notes.append(f"The high bands are empty in {counted(narrow, 'recording')} below {rate} Hz.")
-    x = np.stack([mel.fitted(one, frames) for one in features])
-    return Decoded(x, np.array(list(found)), np.stack(digests), rate, tuple(notes))
 
 
 def features_of(samples: np.ndarray, given_rate: int, rate: int) -> np.ndarray:
@@ -138,8 +193,7 @@ def _header(sound: Any, path: Path) -> tuple[int, float]:
         return opened.samplerate, opened.frames / opened.samplerate
 
 
-def _read(sound: Any, path: Path, rate: int, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """The features, with one frame above `most` if there are more; and the digest."""
+def _read(sound: Any, path: Path, rate: int, most: int) -> _Recording:
     with path.open("rb") as file:
         with sound.SoundFile(file) as opened:
             given_rate, promised = opened.samplerate, min(opened.frames, READ * opened.samplerate)
@@ -147,8 +201,9 @@ def _read(sound: Any, path: Path, rate: int, most: int) -> tuple[np.ndarray, np.
         if len(samples) < WHOLE * promised and _declares_length(file):
             raise ValueError(CUT)
         file.seek(0)
-        digest = np.frombuffer(hashlib.file_digest(file, "sha256").digest(), np.uint8)
-    return features_of(samples, given_rate, rate)[: most + 1].copy(), digest
+        file_hash = np.frombuffer(hashlib.file_digest(file, "sha256").digest(), np.uint8)
+    features = features_of(samples, given_rate, rate)[: most + 1].copy()
+    return _Recording(features, file_hash, digest(samples.tobytes()))
 
 
 def _fault(path: Path, error: Exception) -> str:

@@ -12,26 +12,28 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from datjax.data.domains import fingerprint
+from datjax.data.copies import digest
+from datjax.data.domains import DEEP_IMAGES, IMAGENET, DecodedFiles, DomainData, fingerprint
 from datjax.data.images import formats
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from datjax.files import Lock, replacing
+from datjax.former_rules import Former
 from datjax.phrases import counted, some
 
-VERSION = 1  # of the entry's layout
+VERSION = 2  # of the entry's layout
 CHUNK = 64  # images in memory at once
 THREADS = min(8, os.cpu_count() or 1)
 
 T = TypeVar("T")
 Index = dict[str, np.ndarray]
-Scaling = formats.Range | Literal["all", "each"]
+Scaling = formats.Range | Literal["all", "robust", "each"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +41,42 @@ class Decoded:
     x: np.ndarray  # uint8 [row, size, size, 3], memory-mapped and read-only
     kept: np.ndarray  # [row], an index into the paths; corrupt files have no row
     aspect: np.ndarray  # float32 [row]
-    digests: np.ndarray  # uint8 [row, 32]: SHA-256 of the file
+    file_hashes: np.ndarray  # uint8 [row, 32]: SHA-256 of the file
+    digests: np.ndarray  # uint64 [row], of the picture, however it was saved
     value_range: formats.Range | None  # black and white of the 16-bit and float images
+    robust_ranges: np.ndarray  # [row, 2]: each such image's own, and NaN for any other
     notes: tuple[str, ...]
+
+
+def decode_for_training(
+    paths: Sequence[Path], options: DataOptions, origin: Path, accept_truncated: bool
+) -> DecodedFiles:
+    """Decode a data set's images. A run whose training images have another range does so again."""
+    with_range = partial(decode, paths, options, origin, accept_truncated=accept_truncated)
+    decoded = with_range()
+
+    def relearn(rows: np.ndarray) -> dict[str, Any]:
+        value_range = _joint_range(decoded.robust_ranges[rows])
+        if value_range == decoded.value_range:
+            return {}
+        return {"x": with_range(value_range=value_range or "each").x, "value_range": value_range}
+
+    make_data = partial(
+        DomainData,
+        x=decoded.x,
+        pixels=IMAGENET,
+        aspect=decoded.aspect,
+        value_range=decoded.value_range,
+        digests=decoded.digests,
+        relearn=relearn,
+    )
+    return DecodedFiles(decoded.kept, decoded.file_hashes, decoded.notes, make_data)
+
+
+def _joint_range(ranges: np.ndarray) -> formats.Range | None:
+    """Return black and white for images with these ranges, or None if all have 8 bits."""
+    lows, highs = ranges[~np.isnan(ranges[:, 0])].T
+    return formats.robust_range(lows, highs, formats.ODD_FILES) if len(lows) else None
 
 
 def decode(
@@ -50,17 +85,19 @@ def decode(
     origin: Path,
     *,
     accept_truncated: bool = False,
-    value_range: Scaling = "all",
+    value_range: Scaling | None = None,
 ) -> Decoded:
     """The images at `paths`, in order, resized for evaluation.
 
     `origin` is the folder or file that lists them. Each origin has one entry for each choice of
     settings, so an edit replaces the old entry. `value_range` is black and white of deep images:
-    a trained model's, that of all these files, or that of each.
+    a model's, that of `all` these files, the same without outliers (`robust`), or that of `each`.
     """
     size = options.image_size
+    value_range = value_range or ("all" if options.learns_from_all else "robust")
     settings = (VERSION, origin.resolve(), size, options.center_crop, accept_truncated, value_range)
-    rules = options.reading, options.reading == 1 and options.skip_corrupt
+    is_plain = Former.PLAIN_IMAGES in options.former_rules
+    rules = is_plain, is_plain and options.skip_corrupt
     name = fingerprint(tuple(map(str, (*settings, rules))))[:24]
     entry = options.cache_root / "images" / name
     pixel_file, index_file = entry / "pixels", entry / "index.npz"
@@ -91,9 +128,11 @@ def decode(
         x=x,
         kept=index["kept"],
         aspect=index["aspect"],
+        file_hashes=index["file_hashes"],
         digests=index["digests"],
+        robust_ranges=index["robust_ranges"],
         value_range=tuple(index["value_range"].tolist()) or None,
-        notes=tuple(_notes(paths, index)),
+        notes=tuple(_notes(paths, index, value_range)),
     )
 
 
@@ -129,35 +168,42 @@ def _build(
     pixel_file: Path, paths: Sequence[Path], options: DataOptions, scaling: Scaling
 ) -> Index:
     faults: dict[int, str] = {}
+    is_plain = Former.PLAIN_IMAGES in options.former_rules
 
     def look(path: Path) -> formats.Survey:
-        if options.reading == 1 and options.skip_corrupt:
-            formats.check_as_at_first(path)
-        return formats.survey(path, options.reading)
+        if is_plain and options.skip_corrupt:
+            formats.require_plain(path)
+        return formats.survey(path, is_plain)
 
     surveys = dict(_each(look, paths, range(len(paths)), faults, "Reading"))
     ranges = [survey.value_range for survey in surveys.values() if survey.value_range]
     value_range = None if isinstance(scaling, str) else scaling
     if ranges and scaling == "all":
         value_range = min(low for low, _ in ranges), max(high for _, high in ranges)
+    robust = {i: survey.robust_range or (np.nan, np.nan) for i, survey in surveys.items()}
+    if ranges and scaling == "robust":
+        value_range = _joint_range(np.array(list(robust.values())))
 
     read = partial(
         formats.read,
         size=options.image_size,
         center_crop=options.center_crop,
         value_range=value_range,
-        edition=options.reading,
+        is_plain=is_plain,
     )
-    aspects = {}
+    aspects, digests = {}, []
     with pixel_file.open("wb") as file:
         for i, picture in _each(read, paths, list(surveys), faults, "Decoding"):
             file.write(picture.pixels.tobytes())
             aspects[i] = picture.aspect
-    digests = b"".join(surveys[i].digest for i in aspects)
+            digests.append(surveys[i].digest or digest(picture.pixels.tobytes()))
+    file_hashes = b"".join(surveys[i].file_hash for i in aspects)
     return {
         "kept": np.array(list(aspects), np.int64),
         "aspect": np.array(list(aspects.values()), np.float32),
-        "digests": np.frombuffer(digests, np.uint8).reshape(-1, 32),
+        "file_hashes": np.frombuffer(file_hashes, np.uint8).reshape(-1, 32),
+        "digests": np.array(digests, np.uint64),
+        "robust_ranges": np.array([robust[i] for i in aspects], np.float64).reshape(-1, 2),
         "animated": np.array([i for i in aspects if surveys[i].animated], np.int64),
         "value_range": np.array(value_range or (), np.float64),
         "scaled alone": np.array(0 if value_range else len(ranges)),
@@ -209,7 +255,7 @@ def _refusal(paths: Sequence[Path], index: Index) -> UserError:
     )
 
 
-def _notes(paths: Sequence[Path], index: Index) -> Iterator[str]:
+def _notes(paths: Sequence[Path], index: Index, scaling: Scaling) -> Iterator[str]:
     if corrupt := _corrupt(paths, index):
         yield f"Skipped {counted(len(corrupt), 'corrupt file')}: {some(corrupt, 20)}."
     if animated := [paths[i] for i in index["animated"]]:
@@ -222,4 +268,6 @@ def _notes(paths: Sequence[Path], index: Index) -> Iterator[str]:
         )
     if len(index["value_range"]):
         low, high = index["value_range"]
-        yield f"16-bit and float images are scaled so that {low:g} is black and {high:g} is white."
+        note = f"{DEEP_IMAGES} are scaled so that {low:g} is black and {high:g} is white."
+        own = " A model that holds domains out takes those two from its training domains."
+        yield note + own if scaling == "robust" else note

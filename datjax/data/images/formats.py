@@ -13,17 +13,19 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
+from datjax.data.copies import digest
 from datjax.data.images import samples
 from datjax.data.images.samples import Samples
-from datjax.data.options import READING
 
 Range = tuple[float, float]
 
 # Recognised by content, whatever the extension. Of the readers that are left out, one runs
 # Ghostscript, and the others only name their files.
-FIRST_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+USUAL_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 NO_PICTURES = ("EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC")
 LARGE_JPEG = 8_000_000  # pixels
+ODD_PIXELS, ODD_FILES = 1e-4, 0.02  # the shares, at each end of a range, that may be outliers
+FAR_OUT = 2  # times the range of the rest, beyond which such a value is one
 TURNS = {  # that undo each orientation of EXIF
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -38,9 +40,14 @@ _pillow_settings = threading.Lock()
 
 
 class Survey(NamedTuple):
-    digest: bytes
+    """What must be known of every file before any is converted."""
+
+    file_hash: bytes
     animated: bool
-    value_range: Range | None  # of a 16-bit or float image
+    # Of a 16-bit or float image, whose 8-bit pixels depend on the other images
+    value_range: Range | None = None
+    robust_range: Range | None = None  # without a few pixels that lie far out
+    digest: int | None = None
 
 
 class Picture(NamedTuple):
@@ -48,15 +55,29 @@ class Picture(NamedTuple):
     aspect: float
 
 
-def survey(path: Path, edition: int = READING) -> Survey:
-    """What must be known of every file before any is converted."""
+def survey(path: Path, is_plain: bool = False) -> Survey:
+    """Look at a file. `is_plain` is the former rule, which ignores most that a file declares."""
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").digest()
+        file_hash = hashlib.file_digest(file, "sha256").digest()
     with _open(path) as image:
         # A camera's MPO is a JPEG with a preview or a depth map attached.
         animated = image.format != "MPO" and getattr(image, "is_animated", False)
-        deep = _samples(path, image, edition)
-    return Survey(digest, animated, _own_range(deep) if deep else None)
+        deep = _samples(path, image, is_plain)
+    if not deep or not (shown := _shown_values(deep)).size:
+        return Survey(file_hash, animated)
+    ranges = _own_range(deep), robust_range(shown, shown, ODD_PIXELS)
+    return Survey(file_hash, animated, *ranges, digest(deep.values.tobytes()))
+
+
+def robust_range(lows: np.ndarray, highs: np.ndarray, odd_share: float) -> Range:
+    """Return the least of `lows` and the greatest of `highs`, apart from a few that lie far out.
+
+    One stuck pixel, or one odd file, would otherwise leave all the rest a few levels of grey.
+    """
+    odd = min(math.ceil(odd_share * len(lows)), (len(lows) - 1) // 2)
+    low, high = np.partition(lows, odd)[odd], np.partition(highs, -1 - odd)[-1 - odd]
+    reach = FAR_OUT * (high - low) or math.inf
+    return float(lows[lows >= low - reach].min()), float(highs[highs <= high + reach].max())
 
 
 def read(
@@ -64,17 +85,17 @@ def read(
     size: int,
     center_crop: bool,
     value_range: Range | None,
-    edition: int = READING,
+    is_plain: bool = False,
 ) -> Picture:
     """The benchmark's evaluation transform. `value_range` is black and white of deep images."""
     resized = round(size * 256 / 224) if center_crop else size
     with _open(file) as image:
         if image.width * image.height > LARGE_JPEG:
             image.draft("RGB", (4 * resized, 4 * resized))  # only JPEG can decode at a lower scale
-        if deep := _samples(file, image, edition):
+        if deep := _samples(file, image, is_plain):
             shallow = _scaled(deep, value_range)
         else:
-            shallow = samples.as_declared(image) if edition > 1 else image
+            shallow = image if is_plain else samples.as_declared(image)
         picture = _turned(_on_white(shallow), image)
     pixels = np.asarray(picture.resize((resized, resized), Image.Resampling.BILINEAR))
     start = round((resized - size) / 2)
@@ -87,9 +108,9 @@ def upright(image: Image.Image) -> Image.Image:
     return turned
 
 
-def check_as_at_first(path: Path) -> None:
-    """Raises for what the first edition could not read, so that its studies skip the same files."""
-    with Image.open(path, formats=FIRST_FORMATS) as image:
+def require_plain(path: Path) -> None:
+    """Raise for what the former rule could not read, so that its studies skip the same files."""
+    with Image.open(path, formats=USUAL_FORMATS) as image:
         ImageOps.exif_transpose(image)
         if samples.is_deep(image) and not np.isfinite(np.asarray(image)).any():
             raise ValueError("no pixel has a finite value")
@@ -98,7 +119,7 @@ def check_as_at_first(path: Path) -> None:
 def readers() -> list[str]:
     """Those of this Pillow, the usual ones first."""
     Image.init()
-    return [name for name in dict.fromkeys([*FIRST_FORMATS, *Image.ID]) if name not in NO_PICTURES]
+    return [name for name in dict.fromkeys([*USUAL_FORMATS, *Image.ID]) if name not in NO_PICTURES]
 
 
 def fault(error: Exception) -> str:
@@ -155,17 +176,21 @@ def _turned(pixels: Image.Image, source: Image.Image) -> Image.Image:
     return pixels if turn is None else pixels.transpose(turn)
 
 
-def _samples(file: Path | BinaryIO, image: ImageFile.ImageFile, edition: int) -> Samples | None:
-    if edition > 1 and image.format in ("PNG", "TIFF"):
+def _samples(file: Path | BinaryIO, image: ImageFile.ImageFile, is_plain: bool) -> Samples | None:
+    if not is_plain and image.format in ("PNG", "TIFF"):
         return samples.deep_samples(image, lambda: _open(file))
     return Samples(np.atleast_3d(np.asarray(image, np.float64))) if samples.is_deep(image) else None
 
 
 def _own_range(deep: Samples) -> Range | None:
     """None if it shows nothing, as a tile beyond the edge of a map does."""
-    values = deep.values if deep.opacity is None else deep.values[deep.opacity > 0]
-    values = values[np.isfinite(values)]
+    values = _shown_values(deep)
     return (float(values.min()), float(values.max())) if values.size else None
+
+
+def _shown_values(deep: Samples) -> np.ndarray:
+    values = deep.values if deep.opacity is None else deep.values[deep.opacity > 0]
+    return values[np.isfinite(values)]
 
 
 def _scaled(deep: Samples, value_range: Range | None) -> Image.Image:

@@ -3,21 +3,20 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from datjax.data.audio import decoding as sounds
-from datjax.data.audio import mel
-from datjax.data.domains import IMAGENET, MAX_CLASSES, DomainData, absence_notes, fingerprint
+from datjax.data.domains import MAX_CLASSES, DomainData, absence_notes, fingerprint
 from datjax.data.listings.media import IMAGES, SOUNDS, USUAL_IMAGES, Medium, medium_of
-from datjax.data.options import READING, DataOptions
+from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, categorise, code
 from datjax.data.tabular.losses import loss, loss_notes
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError, plain
+from datjax.former_rules import Former, FormerRules
 from datjax.phrases import counted, some
 from datjax.signatures import is_output
 
@@ -53,17 +52,12 @@ def load_listing(
     if not listing.measured:
         check_classes(listing)
     paths = [example.path for example in listing.examples]
-    decoded: Any
     if listing.medium is SOUNDS:
-        frames = mel.frames_in(options.seconds) if options.seconds else None
-        decoded = sounds.decode(paths, options.skip_corrupt, frames)
-        make: Any = partial(sounds.AudioData, rate=decoded.rate)
+        decoded = sounds.decode_for_training(paths, options)
     else:
-        from datjax.data.images.decoding import decode  # and with it Pillow
+        from datjax.data.images.decoding import decode_for_training  # and with it Pillow
 
-        decoded = decode(paths, options, listing.origin, accept_truncated=accept_truncated)
-        about = {"aspect": decoded.aspect, "value_range": decoded.value_range}
-        make = partial(DomainData, pixels=IMAGENET, **about)
+        decoded = decode_for_training(paths, options, listing.origin, accept_truncated)
     examples = [listing.examples[i] for i in decoded.kept]
     if listing.measured:
         targets, y = listing.measured.names, listing.measured.values[decoded.kept]
@@ -79,14 +73,13 @@ def load_listing(
         present = np.zeros((len(domains), len(classes)), bool)
         present[domain, y] = True
         notes += absence_notes(present, domains, classes, noun)
-    return make(
+    return decoded.make_data(
         domains=domains,
         classes=classes,
         targets=targets,
-        x=decoded.x,
         y=y,
         domain=domain,
-        fingerprint=fingerprint(domains, classes or targets, decoded.digests, y, domain),
+        fingerprint=fingerprint(domains, classes or targets, decoded.file_hashes, y, domain),
         notes=tuple(notes),
         files=tuple(example.path for example in examples),
     )
@@ -101,10 +94,10 @@ def check_classes(listing: Listing) -> None:
         )
 
 
-def list_folder(root: Path, reading: int = READING) -> Listing:
+def list_folder(root: Path, former_rules: FormerRules = ()) -> Listing:
     """A user's folder, in which every subfolder with examples is a domain."""
     folders, files = children(root)
-    medium = medium_of(list(walk(root)), reading)
+    medium = medium_of(list(walk(root)), former_rules)
     listing = list_domains(root, {folder.name: folder for folder in folders}, files, medium)
     # Without this, train/domain/class/file would load with its domains as the classes.
     deeper = [example.path for example in listing.examples if example.path.parents[2] != root]
@@ -153,7 +146,7 @@ def list_domains(
 def coded_names(listing: Listing, options: DataOptions) -> tuple[Coded, Coded, list[str]]:
     """Each example's class and domain, read as a table's cells are, and notes of any merging."""
     _, domains, classes = zip(*listing.examples, strict=True)
-    if options.reading == 1:
+    if Former.PLAIN_NAMES in options.former_rules:
         return code(classes), code(domains), []
     names = {"class": np.array(classes, object), "domain": np.array(domains, object)}
     found = {role: categorise(cells, verbatim=options.verbatim) for role, cells in names.items()}

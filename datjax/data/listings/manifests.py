@@ -15,6 +15,7 @@ from datjax.data.tabular.cells import Coded, text
 from datjax.data.tabular.labels import Labels, with_groups
 from datjax.data.tabular.sheets import PATHS, Sheet, is_table, read_sheet
 from datjax.errors import UserError
+from datjax.former_rules import FormerRules
 from datjax.phrases import counted, some
 
 SAMPLE = 100  # rows that tell whether a column holds files
@@ -29,7 +30,7 @@ def path_column(sheet: Sheet, options: DataOptions, folder: Path) -> str | None:
     found = [
         name
         for name, cells in sheet.columns.items()
-        if _holds_files(cells[:SAMPLE], folder, options.reading)
+        if _holds_files(cells[:SAMPLE], folder, options.former_rules)
     ]
     if len(found) > 1:
         raise UserError(
@@ -64,8 +65,8 @@ def list_manifest(path: Path, sheet: Sheet, column: str, labels: Labels) -> List
     examples = list(map(Example, paths, (domain.names[d] for d in domain.codes), names))
     if repeated := [file for file, count in Counter(paths).items() if count > 1]:
         notes.append(
-            f"{sheet.origin} lists {counted(len(repeated), medium.noun)} more than once, so a "
-            f"model may be scored on what it has trained on: {some(repeated)}."
+            f"{sheet.origin} lists {counted(len(repeated), medium.noun)} more than once: "
+            f"{some(repeated)}."
         )
     classes, measured = (label.names, None) if isinstance(label, Coded) else ((), label)
     return Listing(path, domain.names, classes, examples, tuple(notes), measured, medium)
@@ -110,7 +111,7 @@ def _path(folder: Path, cell: str) -> Path:
     return folder / cell.replace("\\", "/")
 
 
-def _holds_files(cells: np.ndarray, folder: Path, reading: int) -> bool:
+def _holds_files(cells: np.ndarray, folder: Path, former_rules: FormerRules) -> bool:
     """Tables of features often name the files that they came from, so those must be there.
 
     The usual images need not be, so that a manifest in the wrong folder is told so.
@@ -118,5 +119,5 @@ def _holds_files(cells: np.ndarray, folder: Path, reading: int) -> bool:
     paths = [_path(folder, name) for name in map(text, cells) if name]
     if not any(sign.isalpha() for path in paths for sign in path.suffix):
         return False  # as for numbers and most words, which need no look at the disk
-    medium = medium_of(paths, reading) if any(map(os.path.isfile, paths)) else USUAL_IMAGES
+    medium = medium_of(paths, former_rules) if any(map(os.path.isfile, paths)) else USUAL_IMAGES
     return 2 * sum(map(medium.has, paths)) > len(paths)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from datjax.data.options import READING
+from datjax.former_rules import Former, FormerRules
 
 
 class Medium(NamedTuple):
@@ -41,8 +41,8 @@ SOUNDS = Medium("audio", "recording", _listed("aif aiff au caf flac mp3 oga ogg 
 MEDIA: dict[str, Medium] = {medium.kind: medium for medium in (IMAGES, SOUNDS)}
 
 
-def medium_of(paths: Sequence[Path], reading: int = READING) -> Medium:
-    """That of most of them. The first rules of reading knew only the usual images."""
-    if reading == 1:
+def medium_of(paths: Sequence[Path], former_rules: FormerRules = ()) -> Medium:
+    """Return the medium that most of the files belong to."""
+    if Former.PLAIN_IMAGES in former_rules:
         return USUAL_IMAGES
     return max(MEDIA.values(), key=lambda medium: sum(map(medium.has, paths)))

@@ -18,6 +18,7 @@ from datjax.data.preprocessing.images import ImagePreprocessing
 from datjax.data.preprocessing.tables import TablePreprocessing, fit_table
 from datjax.data.preprocessing.text import TextPreprocessing, fit_text
 from datjax.data.text.columns import TextData
+from datjax.former_rules import of_reading
 
 Preprocessing = Annotated[
     ImagePreprocessing
@@ -38,7 +39,7 @@ def fit_preprocessing(
             pixels=data.pixels,
             center_crop=options.center_crop and data.files is not None,
             value_range=data.value_range,
-            reading=options.reading,
+            former_rules=of_reading(options.former_rules),
         )
     rows = np.sort(training_rows)  # sums depend on their order
     if isinstance(data, TextData):

@@ -9,7 +9,7 @@ import numpy as np
 
 from datjax.data import arrays, inputs
 from datjax.data.audio import mel
-from datjax.data.audio.decoding import decode, features_of
+from datjax.data.audio.decoding import Recordings, features_of
 from datjax.data.inputs import Paths, Warn
 from datjax.data.listings.manifests import named_files
 from datjax.data.listings.media import SOUNDS
@@ -31,10 +31,12 @@ class AudioPreprocessing(Standardised, frozen=True):
         """Sound files, folders or manifests."""
         given = inputs.existing(paths)
         files = [file for path in given for file in named_files(path, SOUNDS, options, warn)]
-        decoded = decode(files, options.skip_corrupt, self.raw_shape[0], self.rate)
-        for note in decoded.notes:
+        frames = self.raw_shape[0]
+        recordings = Recordings(files, options.skip_corrupt, frames)
+        rows = recordings.rows(self.rate, frames)
+        for note in recordings.notes(self.rate, frames):
             warn(note)
-        return inputs.Inputs([str(files[i]) for i in decoded.kept], decoded.x)
+        return inputs.Inputs([str(files[i]) for i in recordings.decoded(self.rate)], rows)
 
     def convert(self, x: Any) -> np.ndarray:
         """Paths, or pairs of samples and their rate, as `soundfile.read` returns them."""

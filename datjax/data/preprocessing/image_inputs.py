@@ -14,9 +14,10 @@ from datjax.data.images.decoding import decode
 from datjax.data.inputs import Inputs, Paths, Warn, existing, read_arrays
 from datjax.data.listings import manifests
 from datjax.data.listings.media import IMAGES
-from datjax.data.options import MIN_IMAGE_SIZE, READING, DataOptions
+from datjax.data.options import MIN_IMAGE_SIZE, DataOptions
 from datjax.errors import UserError
 from datjax.files import user_path
+from datjax.former_rules import Former, FormerRules
 
 _CHANNELS = [(1,), (3,), (4,)]
 
@@ -25,7 +26,7 @@ class ImageForm(NamedTuple):
     shape: tuple[int, int, int]
     center_crop: bool
     value_range: formats.Range | None
-    reading: int = READING
+    former_rules: FormerRules = ()
 
     @property
     def takes_files(self) -> bool:
@@ -39,7 +40,10 @@ def read_images(paths: Paths, form: ImageForm, options: DataOptions, warn: Warn)
         return read_arrays(given, lambda x: convert_images(x, form))
     files = [file for path in given for file in manifests.named_files(path, IMAGES, options, warn)]
     options = replace(
-        options, image_size=form.shape[0], center_crop=form.center_crop, reading=form.reading
+        options,
+        image_size=form.shape[0],
+        center_crop=form.center_crop,
+        former_rules=form.former_rules,
     )
     # One origin for all predictions, so that each replaces the last in the cache.
     decoded = decode(files, options, options.cache_root, value_range=form.value_range or "each")
@@ -83,7 +87,11 @@ def _read_image(file: Path | io.BytesIO, form: ImageForm) -> np.ndarray:
     try:
         with formats.reading(accept_truncated=False):
             return formats.read(
-                file, form.shape[0], form.center_crop, form.value_range, form.reading
+                file,
+                form.shape[0],
+                form.center_crop,
+                form.value_range,
+                Former.PLAIN_IMAGES in form.former_rules,
             ).pixels
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         place = file if isinstance(file, Path) else "in memory"

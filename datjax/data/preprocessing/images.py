@@ -27,7 +27,6 @@ class ImagePreprocessing(Form, frozen=True):
     pixels: Pixels
     center_crop: bool = False
     value_range: tuple[float, float] | None = None
-    reading: int = 1  # the edition of the rules by which its training files were read
 
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.uint8)
     numeric: ClassVar[None] = None
@@ -62,4 +61,4 @@ class ImagePreprocessing(Form, frozen=True):
     def _form(self) -> "ImageForm":
         from datjax.data.preprocessing.image_inputs import ImageForm
 
-        return ImageForm(self.raw_shape, self.center_crop, self.value_range, self.reading)
+        return ImageForm(self.raw_shape, self.center_crop, self.value_range, self.former_rules)

@@ -6,6 +6,8 @@ import numpy as np
 import pydantic
 from jax import Array
 
+from datjax.former_rules import FormerRules
+
 Numbers = Sequence[float] | np.ndarray
 
 
@@ -15,6 +17,8 @@ class Stored(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 class Form(Stored, frozen=True):
     """A kind of preprocessing. Only texts differ in length, and so in how they are batched."""
+
+    former_rules: FormerRules = ()  # by which its training files were read, and new ones are
 
     @property
     def work_shape(self) -> tuple[int, ...]:

@@ -25,6 +25,7 @@ from datjax.data.preprocessing.scaling import (
 )
 from datjax.data.tabular import encoding
 from datjax.data.tabular.sheets import Sheet
+from datjax.former_rules import of_reading
 from datjax.terms import spoken
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -50,8 +51,8 @@ class Categorical(Stored, frozen=True):
     """One-hot. A missing value sets no input, and nor does one that training never saw."""
 
     name: str
-    categories: tuple[str, ...]  # of all domains, so that every test domain has one input shape
-    seen: tuple[bool, ...]
+    categories: tuple[str, ...]
+    seen: tuple[bool, ...]  # in the rows that were trained on, and not only in those held back
     verbatim: bool = False  # each spelling is a category of its own
 
     time: ClassVar[None] = None
@@ -70,7 +71,6 @@ class TablePreprocessing(Form, frozen=True):
     missing_flags: bool = False
     decimal_comma: bool = False  # in the training file, so a lone 1.234 may be a thousand
     offset: tuple[float, ...] = ()  # a raw row, and so all that is fitted, is the numbers less this
-    reading: int = 1  # the edition of the rules by which its training file was read
 
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
     bounds: ClassVar[None] = None
@@ -123,7 +123,7 @@ class TablePreprocessing(Form, frozen=True):
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
     ) -> inputs.Inputs:
         """Tables with the model's columns, in any order and among others."""
-        options = replace(options, reading=self.reading)
+        options = replace(options, former_rules=self.former_rules)
         return inputs.read_tables(paths, self.header, self.encode, options, warn)
 
     def encode(self, sheet: Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
@@ -167,7 +167,7 @@ def fit_table(data: DomainData, x: np.ndarray, options: DataOptions) -> TablePre
         missing_flags=options.missing_flags,
         decimal_comma=any(column.decimal_comma for column in columns),
         offset=data.offset,
-        reading=options.reading,
+        former_rules=of_reading(options.former_rules),
     )
 
 

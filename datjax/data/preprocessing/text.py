@@ -13,13 +13,14 @@ from jax.typing import ArrayLike
 
 from datjax.data import arrays, inputs
 from datjax.data.inputs import Paths, Warn
-from datjax.data.options import DEFAULTS, READING, DataOptions
+from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.preprocessing.scaling import Form
 from datjax.data.preprocessing.tables import TablePreprocessing, fit_table
 from datjax.data.tabular import frames, sheets
 from datjax.data.text.columns import ROUND, TextData, read_texts
 from datjax.data.text.tokens import lengths, tokenise
 from datjax.errors import UserError
+from datjax.former_rules import of_reading
 
 
 class TextPreprocessing(Form, frozen=True):
@@ -43,10 +44,6 @@ class TextPreprocessing(Form, frozen=True):
     @property
     def offset(self) -> tuple[float, ...]:
         return self.table.offset if self.table else ()
-
-    @property
-    def reading(self) -> int:
-        return self.table.reading if self.table else READING
 
     @property
     def header(self) -> list[str]:
@@ -90,7 +87,7 @@ class TextPreprocessing(Form, frozen=True):
     def read(
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
     ) -> inputs.Inputs:
-        options = replace(options, reading=self.reading)
+        options = replace(options, former_rules=self.former_rules)
         return inputs.read_tables(paths, self.header, self.encode, options, warn)
 
     def encode(self, sheet: sheets.Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
@@ -121,5 +118,6 @@ def fit_text(data: TextData, rows: np.ndarray, options: DataOptions) -> TextPrep
         tokenizer=data.tokenizer,
         length=data.x.shape[1] - count,
         width=data.width,
+        former_rules=of_reading(options.former_rules),
         table=fit_table(data, data.x[rows, :count], options) if count else None,
     )

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from datjax.data.domains import Column, DomainData
-from datjax.data.offsets import centred, rounded
+from datjax.data.offsets import rounded, with_offset
 from datjax.data.options import DataOptions
 from datjax.data.room import within_memory
 from datjax.data.tabular.cells import MISSING, Coded, categorise, key, read_numbers
@@ -17,6 +19,7 @@ from datjax.data.tabular.sheets import Sheet
 from datjax.data.tabular.suspects import suspects
 from datjax.data.tabular.times import days_of, time_form
 from datjax.errors import UserError
+from datjax.former_rules import Former
 from datjax.phrases import counted, some
 
 MAX_CATEGORIES = 1000  # of one column
@@ -44,7 +47,28 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
             for one, read in zip(columns, values, strict=True)
         )
         notes = (*sheet.notes, *data.notes, *loss_notes(losses), *suspects(data, exact))
-        return centred(replace(data, notes=notes), exact, options.reading)
+        data = with_offset(replace(data, notes=notes), exact, options.former_rules)
+    return replace(data, relearn=partial(_learnt_from, data))
+
+
+def _learnt_from(data: DomainData, rows: np.ndarray) -> dict[str, Any]:
+    """Return what changes in a table if only `rows` decide its offset and its categories."""
+    changes = data.relearn(rows) if data.relearn else {}
+    columns = list(data.columns or ())
+    for place, column in enumerate(columns):
+        if column.categories is None:
+            continue
+        present = np.flatnonzero(np.isin(np.arange(len(column.categories)), data.x[rows, place]))
+        if len(present) == len(column.categories):
+            continue
+        if "x" not in changes:
+            changes["x"] = data.x.copy()
+        new_codes = np.full(len(column.categories) + 1, UNSEEN, np.float32)
+        new_codes[present], new_codes[-1] = np.arange(len(present)), np.nan  # the last is a gap's
+        changes["x"][:, place] = new_codes[np.nan_to_num(data.x[:, place], nan=-1).astype(int)]
+        columns[place] = replace(column, categories=tuple(column.categories[i] for i in present))
+        changes["columns"] = tuple(columns)
+    return changes
 
 
 def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], list[Read]]:
@@ -54,7 +78,7 @@ def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], lis
     readings, times = {}, {}
     for name in (name for name in sheet.columns if name not in declared):
         reading = read_numbers(sheet.columns[name])
-        if options.reading > 1 and (form := time_form(reading)):
+        if Former.DATES_AS_CATEGORIES not in options.former_rules and (form := time_form(reading)):
             values[name], times[name] = days_of(sheet, name, reading, form, remedy)
         elif reading.numeric:
             readings[name] = reading
@@ -67,7 +91,8 @@ def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], lis
             columns.append(Column(name, None, comma, time=times.get(name)))
             continue
         found, verbatim = categorise(cells, MISSING, options.verbatim), options.verbatim
-        if name in sheet.categorical and options.reading > 1:  # the format lists its categories
+        if name in sheet.categorical and Former.PLAIN_NAMES not in options.former_rules:
+            # The file's format lists the categories, so each of them is meant.
             listed = categorise(cells, verbatim=True)
             if len(listed.names) > len(found.names):
                 found, verbatim = listed, True

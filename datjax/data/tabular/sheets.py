@@ -267,7 +267,7 @@ def _split(
 def _read_excel(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet) -> Sheet:
     from datjax.data.tabular.workbooks import read_grid, spread_merged
 
-    grid = read_grid(path, options.sheet, options.reading)
+    grid = read_grid(path, options.sheet, options.former_rules)
     rows = [row for row in enumerate(grid.rows, 1) if any(map(text, row[1]))]
     start, _ = _header((row for row in rows if row[0] > options.skip_rows), wanted)
     advice = f"Its sheets are {some(list(map(repr, grid.names)), 20)}; choose one with --sheet."

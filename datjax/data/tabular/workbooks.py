@@ -12,6 +12,7 @@ from datjax.data.room import require_room
 from datjax.data.tabular.cells import text
 from datjax.data.tabular.markings import Markings, Merged, read_markings
 from datjax.errors import UserError, choose
+from datjax.former_rules import Former, FormerRules
 from datjax.phrases import counted, some
 
 CELL = 32  # bytes that calamine takes for each, empty or not, up to the last one
@@ -26,19 +27,20 @@ class Grid(NamedTuple):
     notes: tuple[str, ...]
 
 
-def read_grid(path: Path, sheet: str | None, reading: int) -> Grid:
-    """`sheet` is a name, or a number from 1. By default it is the first that is not hidden."""
+def read_grid(path: Path, sheet: str | None, former_rules: FormerRules) -> Grid:
+    """Read a sheet by its name or its number from 1, or else the first that is not hidden."""
+    is_plain = Former.PLAIN_WORKBOOKS in former_rules
     try:
         with path.open("rb") as file:
             _check_unpacked_size(path)
             with calamine.CalamineWorkbook.from_filelike(file) as book:
-                names, name = book.sheet_names, _sheet_name(book, sheet, reading)
+                names, name = book.sheet_names, _sheet_name(book, sheet, is_plain)
                 marked = read_markings(path, names.index(name))
                 _check_extent(path, marked)
                 found = book.get_sheet_by_name(name)
                 rows: list[list[Any]] = found.to_python(skip_empty_area=False)
                 merged = found.merged_cell_ranges or marked.merged
-        if reading > 1 or path.suffix.lower() in (".xlsx", ".xlsm"):
+        if not is_plain or path.suffix.lower() in (".xlsx", ".xlsm"):
             for (row, column), error in marked.errors.items():
                 if row < len(rows) and column < len(rows[row]):
                     rows[row][column] = error
@@ -52,17 +54,17 @@ def read_grid(path: Path, sheet: str | None, reading: int) -> Grid:
         f"{path} has no result of {counted(len(marked.uncomputed), 'formula')} "
         f"({some(marked.uncomputed)}), so those cells are empty. Open and save it in a spreadsheet."
     )
-    return Grid(name, names, rows, merged * (reading > 1), (note,) * bool(marked.uncomputed))
+    return Grid(name, names, rows, [] if is_plain else merged, (note,) if marked.uncomputed else ())
 
 
-def _sheet_name(book: calamine.CalamineWorkbook, sheet: str | None, reading: int) -> str:
+def _sheet_name(book: calamine.CalamineWorkbook, sheet: str | None, is_plain: bool) -> str:
     names = book.sheet_names
     if sheet:
         numbered = {str(i): name for i, name in enumerate(names, 1) if sheet not in names}
         return numbered.get(str(sheet)) or choose(str(sheet), names, "sheet")
     visible = calamine.SheetVisibleEnum.Visible
     shown = [one.name for one in book.sheets_metadata if one.visible == visible]
-    return shown[0] if shown and reading > 1 else names[0]
+    return shown[0] if shown and not is_plain else names[0]
 
 
 def spread_merged(grid: Grid, header: int, left: int) -> None:

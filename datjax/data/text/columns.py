@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
+from datjax.data.copies import digests
 from datjax.data.domains import DomainData, fingerprint
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import as_texts
@@ -16,6 +17,7 @@ from datjax.data.text.tokens import lengths, tokenise
 from datjax.errors import UserError
 
 MAX_TOKENS = 2**28  # rows times their length, which take 1 GB
+WORDS_OF_A_COPY = 5  # from which two texts are not equal by chance
 ROUND = 16  # a row's length is a multiple of this, unless it is the longest allowed
 
 
@@ -50,7 +52,15 @@ def load_text(sheet: Sheet, labels: Labels, options: DataOptions) -> TextData:
     table = replace(
         table, fingerprint=fingerprint((table.fingerprint,), texts), notes=(*table.notes, *notes)
     )
+    table = replace(table, digests=digests(map(_content, texts, table.x)))
     return TextData(**vars(table), text_columns=tuple(names), texts=texts)
+
+
+def _content(text: str, cells: np.ndarray) -> bytes:
+    """Return what makes a row a copy. A short text, such as "none", needs equal cells too."""
+    words = text.casefold().split()
+    content = " ".join(words).encode(errors="replace")
+    return content if len(words) >= WORDS_OF_A_COPY else content + cells.tobytes()
 
 
 def read_texts(sheet: Sheet, names: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
@@ -61,14 +71,22 @@ def read_texts(sheet: Sheet, names: Sequence[str]) -> tuple[tuple[str, ...], lis
     return texts, [f"The text is empty in {row_numbers(empty)}."] if empty else []
 
 
+def needed_length(ids: np.ndarray) -> int:
+    """Return a round number of tokens, beyond which all these rows hold only padding."""
+    return int(-(-lengths(ids).max() // ROUND) * ROUND)
+
+
+_tokens = lru_cache(maxsize=1)(tokenise)  # every run of a study has the same texts
+
+
 def tokenised(data: TextData, tokenizer: str, width: int, length: int, tight: bool) -> TextData:
-    """With `tight`, rows are no longer than these texts need, since training pays for padding."""
+    """Add `length` token ids to each row, or with `tight` as many as the longest text needs."""
     if len(data.texts) * length > MAX_TOKENS:
         raise UserError(
             f"{len(data.texts):,} texts of up to {length} tokens are above the limit of "
             f"{MAX_TOKENS:,} tokens. Use fewer rows, or a lower max_tokens."
         )
-    tokens = tokenise(tokenizer, data.texts, length)
-    kept = -(-lengths(tokens.ids).max() // ROUND) * ROUND if tight else length
+    tokens = _tokens(tokenizer, data.texts, length)
+    kept = needed_length(tokens.ids) if tight else length
     x, notes = np.hstack([data.x, tokens.ids[:, :kept]]), (*data.notes, *tokens.notes)
     return replace(data, x=x, notes=notes, tokenizer=tokenizer, width=width)

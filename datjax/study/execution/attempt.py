@@ -92,7 +92,9 @@ def _failure(error: Exception) -> Failure:
 def _train(study: Path, builder: JobBuilder, run: Run, until: int | None, pulse: Pulse) -> None:
     folder, machine = study / run.name, builder.machine
     job, model_spec = builder.job(run)
-    constant = {"hparams": builder.values(run), "args": _arguments(builder, run, job)}
+    unrecorded = builder.spec.method(run).unrecorded
+    hparams = {name: value for name, value in builder.values(run).items() if name not in unrecorded}
+    constant = {"hparams": hparams, "args": _arguments(builder, run, job)}
 
     def on_records(found: list[Record], new: int) -> None:
         records.write_records(folder / RECORDS, (record | constant for record in found))
@@ -141,8 +143,13 @@ def _losses(spec: StudySpec, run: Run, training: Training) -> dict[str, list[flo
     if not (training.best and run.is_estimate):
         return {}
     job, logits, names = training.job, training.best_logits(), spec.datasets[run.dataset].domains
-    labels = {env: job.loader.examples.y[job.splits[env].in_rows] for env in run.test_envs}
-    return {names[env]: temperature.losses(y, logits[env]) for env, y in labels.items() if len(y)}
+    losses = {}
+    for env in run.test_envs:
+        y = job.loader.examples.y[job.splits[env].in_rows]
+        # No temperature helps a row of a class that the model lacks.
+        if (known := y < len(job.target.names)).any():
+            losses[names[env]] = temperature.losses(y[known], logits[env][known])
+    return losses
 
 
 def _ranking(

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from datjax.data.targets import LEAST_PROBABILITY
+
 MOST_INPUTS = 10_000
-LEAST = 1e-12  # as the probability of a class that training lacked
 
 
 def classifier(
@@ -31,7 +32,7 @@ def classifier(
         shares = np.zeros((len(rows), classes))
         if len(rows):
             shares[:, model.classes_] = model.predict_proba(rows)
-        return np.log(np.maximum(shares, LEAST))
+        return np.log(np.maximum(shares, LEAST_PROBABILITY))
 
     return logits
 

@@ -25,9 +25,10 @@ from datjax.plugins import Code, failure
 from datjax.settings import fill
 from datjax.study.execution.baselines import MOST_INPUTS
 from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.overlaps import find_overlaps
 from datjax.study.planning.plan import Plan
 from datjax.study.planning.problems import for_every_dataset
-from datjax.study.spec import Dataset, Method, Run, StudySpec
+from datjax.study.spec import Dataset, Method, Overlap, Run, StudySpec
 from datjax.terms import option, spoken
 from datjax.training.model_spec import ModelSpec, by_owner, find_algorithm
 from datjax.training.optimising import check_fit, find_optimiser
@@ -47,7 +48,7 @@ def checked(plan: Plan, builder: JobBuilder) -> StudySpec:
 
     def check_dataset(name: str) -> Dataset:
         runs = [run for run in spec.runs if run.dataset == name]
-        dataset = _described(builder, runs[0])
+        dataset = _described(builder, runs)
         _check_rows(builder, runs)
         methods[name] = {label: _pinned(method) for label, method in methods[name].items()}
         pinned = builder.spec.methods | {name: dict(methods[name])}
@@ -103,14 +104,14 @@ def _without_early_tests(spec: StudySpec, builder: JobBuilder) -> tuple[StudySpe
 
 def _check_rows(builder: JobBuilder, runs: Sequence[Run]) -> None:
     dataset = builder.spec.datasets[runs[0].dataset]
-    counts = np.bincount(builder.data(runs[0]).domain)
+    counts = np.bincount(builder.whole_data(runs[0]).domain)
     for run in {(r.test_envs, r.idle, r.trial): r for r in runs}.values():
         if dataset.rule == "training-domain" and counts[list(run.train_envs(dataset))].max() < 2:
             raise UserError(
                 f"No training domain of {builder.spec.title(run)} has a second row to choose a "
                 f"model by. Pass {option('select', 'last')}, or choose other domains."
             )
-        if run.apart:
+        if not dataset.benchmark:
             builder.splits(run)
 
 
@@ -128,17 +129,24 @@ def trained_part(model_spec: ModelSpec) -> Task:
     return model_spec.model_copy(update=stand_in).task()
 
 
-def _described(builder: JobBuilder, run: Run) -> Dataset:
-    data = builder.data(run)
+def _described(builder: JobBuilder, runs: Sequence[Run]) -> Dataset:
+    """Return the data set with what reading it has shown."""
+    data, dataset = builder.whole_data(runs[0]), builder.spec.datasets[runs[0].dataset]
+    overlaps: tuple[Overlap, ...] = ()
+    notes = builder.data(runs[0]).notes
+    if not dataset.benchmark:
+        overlaps, copy_notes = find_overlaps(data, builder.options(runs[0]), dataset, runs)
+        notes += copy_notes
     facts = {
         "classes": data.classes,
         "targets": data.targets,
         "counts": tuple(np.bincount(data.domain).tolist()),
         "fingerprint": data.fingerprint,
         "fine_fingerprint": data.fine_fingerprint,
-        "notes": data.notes,
+        "notes": notes,
+        "overlaps": overlaps,
     }
-    return builder.spec.datasets[run.dataset].model_copy(update=facts)
+    return dataset.model_copy(update=facts)
 
 
 def _settings_warnings(

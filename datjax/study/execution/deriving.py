@@ -91,7 +91,7 @@ def _adapted(study: Path, builder: JobBuilder, run: Run) -> Derived:
         raise RuntimeError(f"no run of {method.source} has finished, so there is nothing to adapt")
     model = _trained_model(builder, chosen.result)
     job, today = builder.job(chosen.result.run)
-    model = model.with_spec(class_shares=today.class_shares)  # format 1 has none
+    model = model.with_spec(class_shares=today.class_shares)  # which an old file lacks
     record = dict(chosen.record)
     declined: dict[str, str] = {}
     logits: dict[int, np.ndarray] = {}

@@ -19,11 +19,12 @@ from datjax.data.options import DataOptions
 from datjax.data.preprocessing import Preprocessing, TextPreprocessing, fit_preprocessing
 from datjax.data.sampling import make_sampler
 from datjax.data.sources import Source, find_source
-from datjax.data.splits import Split, split_domains
-from datjax.data.targets import Quantities, Target
-from datjax.data.text.columns import TextData, tokenised
+from datjax.data.splits import Split
+from datjax.data.targets import Quantities, Target, trained_classes
+from datjax.data.text.columns import TextData, needed_length, tokenised
 from datjax.data.text.tokens import bare
 from datjax.errors import UserError
+from datjax.former_rules import Former
 from datjax.inference.adapting import movable
 from datjax.inference.drift import summarise
 from datjax.models import hub
@@ -98,14 +99,20 @@ class JobBuilder:
         self._latest.clear()
 
     def options(self, run: Run) -> DataOptions:
-        given = self.spec.datasets[run.dataset].options | {
-            name: value for name, value in self.settings(run).items() if name in DATA_SETTINGS
-        }
+        dataset = self.spec.datasets[run.dataset]
+        # A benchmark is used as DomainBed uses it, with any copies that it has.
+        former_rules = (Former.LEARNS_FROM_ALL,) if dataset.benchmark else dataset.former_rules
+        given = (
+            dataset.options
+            | {"former_rules": former_rules}
+            | {name: value for name, value in self.settings(run).items() if name in DATA_SETTINGS}
+        )
         hashable = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
         data_dir = Path(self.spec.data_dir) if self.spec.data_dir else None
         return DataOptions(data_dir, self.machine.cache_dir, **hashable)  # type: ignore[arg-type]
 
-    def data(self, run: Run) -> DomainData:
+    def whole_data(self, run: Run) -> DomainData:
+        """Return the data as they are read with all domains in view."""
         options = self.options(run)
         if run.dataset not in self._sources:
             location = self.spec.datasets[run.dataset].location
@@ -118,26 +125,36 @@ class JobBuilder:
                 f"The data {run.dataset} that this process reads are not those that the study "
                 "began with. Restore them, or start a new study with --out."
             )
+        return data
+
+    def known_rows(self, run: Run) -> np.ndarray:
+        """Return the rows from which the run may learn anything at all."""
+        if self.options(run).learns_from_all:
+            return np.arange(len(self.whole_data(run).y))
+        splits, envs = self.splits(run), run.train_envs(self.spec.datasets[run.dataset])
+        return np.unique(np.concatenate([rows for env in envs for rows in splits[env]]))
+
+    def data(self, run: Run) -> DomainData:
+        whole, data, options = self.whole_data(run), self.whole_data(run), self.options(run)
+        if not options.learns_from_all:
+            key: Any = whole, run.roles
+            data = self._remember("view", key, lambda: whole.learnt_from(self.known_rows(run)))
         settings = self.settings(run)
         given = data, self.network(run)
         key = *given, settings["frozen"], settings.get("max_tokens")
-        return self._remember("inputs", key, lambda: _for_network(*given, settings))
+        return self._remember("inputs", key, lambda: _for_network(*given, settings, options))
 
     def labels(self, run: Run) -> list[Any] | None:
         """The classes as the caller gave them, if JSON can hold those."""
-        classes, find = self.data(run).classes, self._sources[run.dataset].labels
+        classes = trained_classes(self.data(run), self.known_rows(run))
+        find = self._sources[run.dataset].labels
         labels = find(classes) if find else [None]
         return labels if all(isinstance(one, bool | int | float | str) for one in labels) else None
 
     def splits(self, run: Run) -> dict[int, Split]:
-        data = self.data(run)
-        given = data, self.values(run)["holdout"], run.trial, not run.val_envs
-        plain = self._remember("plain splits", given, lambda: split_domains(*given))
-        roles = run.val_envs, run.test_envs, run.idle, run.apart
-        official = bool(self.options(run).split)
-        return self._remember(
-            "splits", (given, roles), lambda: run_splits(data, plain, run, official)
-        )
+        holdout = self.values(run)["holdout"]
+        given = self.whole_data(run), run.roles, holdout, run.trial, self.options(run)
+        return self._remember("splits", given, lambda: run_splits(*given))
 
     def training_rows(self, run: Run) -> list[np.ndarray]:
         splits = self.splits(run)
@@ -171,10 +188,10 @@ class JobBuilder:
             model=network,
             **by_owner(self.algorithm(run), values),
             preprocessing=form,
-            classes=data.classes,
+            classes=trained_classes(data, self.known_rows(run)),
             quantities=Quantities.fitted(data, self.training_rows(run)) if data.targets else None,
             training_domains=tuple(data.domains[env] for env in train_envs),
-            domain_size=int(np.bincount(data.domain).max()),
+            domain_size=int(np.bincount(data.domain[self.known_rows(run)]).max()),
         )
 
     def _fitted(self, run: Run) -> Preprocessing:
@@ -191,7 +208,7 @@ class JobBuilder:
         return self._remember("summary", key, lambda: summarise(form, data, rows))
 
     def _program(self, model_spec: ModelSpec, hp: HParams, settings: RunSettings) -> Program:
-        # Only a study that began in format 1 still says auto, and this is what that meant.
+        # Only a study with the former rule precision-by-device still says auto.
         auto = "bfloat16" if self.placement.accelerated else "float32"
         dtype = DTYPES.get(settings.precision, DTYPES[auto])
         inputs = model_spec.feature_scaling or model_spec.preprocessing
@@ -222,10 +239,19 @@ class JobBuilder:
             per_step=model_spec.domains_per_step,
             pooled=settings.balance == "rows",
         )
+        target = model_spec.target.for_data(data)
         if data.classes:
-            shares = tuple(sampler.class_shares(data.y, len(data.classes)).tolist())
-            model_spec = model_spec.model_copy(update={"class_shares": shares})
-        target = model_spec.target
+            shares = sampler.class_shares(target.encode(data.y), len(target.names))
+            model_spec = model_spec.model_copy(update={"class_shares": tuple(shares.tolist())})
+        program = self._program(model_spec, hp, settings)
+        if isinstance(inputs, TextPreprocessing):
+            ids = data.x[:, -inputs.length :]
+            encoder = program.task.featurizer.clone(
+                training_tokens=needed_length(ids[np.concatenate(rows)]),
+                evaluated_tokens=needed_length(ids),
+            )
+            task = dataclasses.replace(program.task, featurizer=encoder)
+            program = dataclasses.replace(program, task=task)
 
         def loader() -> Loader:
             examples = _prepared(data, inputs, target)
@@ -235,7 +261,7 @@ class JobBuilder:
             return Loader(examples, self.placement, self.machine.stream)
 
         job = Job(
-            program=self._program(model_spec, hp, settings),
+            program=program,
             hp=hp,
             settings=settings,
             loader=self._remember(
@@ -273,26 +299,35 @@ class JobBuilder:
         """A frozen model's features as data, and the spec with their scaling."""
         data, options, alone = self.data(run), self.options(run), without_table(model_spec)
         trial = run.trial if self._sources[run.dataset].by_trial else 0
-        identity = str((data.fine_fingerprint, run.dataset, trial, options.tint, options.grey))
-        key = data, alone.preprocessing, backbone(alone), alone.settings["weights"]
+        whole = self.whole_data(run)
+        identity = str((whole.fine_fingerprint, run.dataset, trial, options.tint, options.grey))
+        key = whole, alone.preprocessing, backbone(alone), alone.settings["weights"]
         given = alone, data, run.dataset, identity, options.cache_root
         x = self._remember("features", key, lambda: self.compute_features(*given))
         rows = np.sort(np.concatenate(self.training_rows(run)))
         inputs, scaling = self._remember(
             "head inputs",
-            (key, model_spec.preprocessing, rows.tobytes()),
+            (key, data, model_spec.preprocessing, rows.tobytes()),
             lambda: head_inputs(model_spec, data, x, rows),
         )
         return inputs, model_spec.model_copy(update={"feature_scaling": scaling})
 
 
-def _for_network(data: DomainData, network: Network, settings: Mapping[str, Any]) -> DomainData:
+def _for_network(
+    data: DomainData, network: Network, settings: Mapping[str, Any], options: DataOptions
+) -> DomainData:
     """With the network's own tokens, or its statistics of RGB images."""
     if isinstance(data, TextData):
         assert isinstance(network, Backbone) and isinstance(network.shape, TextShape)
         tokenizer = bare(hub.read_json(network.source, "tokenizer.json"))
         length = min(fill(DataSettings, settings).max_tokens, network.shape.longest)
-        return tokenised(data, tokenizer, network.shape.width, length, tight=not settings["frozen"])
+        return tokenised(
+            data,
+            tokenizer,
+            network.shape.width,
+            length,
+            tight=options.learns_from_all and not settings["frozen"],
+        )
     pixels = find_pixels(network) if is_rgb(data.x) else None
     return dataclasses.replace(data, pixels=pixels) if pixels else data
 

@@ -22,7 +22,8 @@ def facts_of_tests(
         return facts
 
     def counts(env: int) -> dict[str, tuple[int, int]]:
-        found = zip(data.subgroup_names, *by_subgroup(groups[rows[env]], logits[env]), strict=False)
+        tallies = by_subgroup(groups[rows[env]], job.target.decode(logits[env]))
+        found = zip(data.subgroup_names, *tallies, strict=False)
         return {name: (int(hits), int(size)) for name, hits, size in found if size}
 
     return facts | {"subgroups": {data.domains[env]: counts(env) for env in rows if env in logits}}

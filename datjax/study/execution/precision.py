@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from datjax.files import Lock
+from datjax.former_rules import Former
 from datjax.study.spec import Run, StudySpec, read_spec, write_spec
 from datjax.training.precision import WIDE, fastest_precision
 
@@ -28,7 +29,8 @@ def settle(study: Path, runs: Iterable[Run], device: Any) -> StudySpec:
             name: fastest_precision(device, name.removesuffix(FROZEN), training=FROZEN not in name)
             for name in sorted(networks)
         }
-        if spec.first_format > 1 and fastest.keys() - spec.auto_precision.keys():
+        is_stored = not spec.follows(Former.PRECISION_BY_DEVICE)
+        if is_stored and fastest.keys() - spec.auto_precision.keys():
             spec = spec.model_copy(update={"auto_precision": fastest | spec.auto_precision})
             write_spec(study, spec)
     return spec

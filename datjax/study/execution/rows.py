@@ -4,47 +4,81 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from datjax.data.copies import has_highest_rank
 from datjax.data.domains import DomainData
-from datjax.data.splits import Split
+from datjax.data.options import DataOptions
+from datjax.data.splits import Split, split_domains
 from datjax.data.tabular.partitions import TEST
 from datjax.errors import UserError
-from datjax.study.spec import Run
+from datjax.study.spec import Roles
+
+# What occurs in several roles belongs to the highest of them.
+IDLE, TRAINING, VALIDATION, TESTED = range(4)
+
+BECAUSE_OF_GROUPS = (
+    "Every group of domain {!r} also has rows in a test or validation domain, so none of it is "
+    "left to use. If a group may lie on both sides, leave out --group."
+)
+BECAUSE_OF_COPIES = (
+    "Every example of domain {!r} is a copy of one in a test or validation domain, so none of it "
+    "is left to use. Remove the copies, or if they are equal only by chance, pass --keep-copies."
+)
 
 
 def run_splits(
-    data: DomainData, splits: Sequence[Split], run: Run, official: bool
+    data: DomainData, roles: Roles, holdout: float, trial: int, options: DataOptions
 ) -> dict[int, Split]:
-    """With a validation domain nothing is held back, and `out` is a sample of what is seen.
+    """Split each domain, without the groups and the copies that a higher role holds.
 
-    An official test set is whole too.
+    With a validation domain nothing is held back, and `out` is a sample of what is trained on. An
+    official test set is scored whole too.
     """
+    official, needed = bool(options.split), not roles.val_envs
+    rank, usable = usable_rows(data, roles, options)
+    if options.learns_from_all:
+        splits = split_domains(data, holdout, trial, needed)
+        splits = [Split(*(rows[usable[rows]] for rows in split)) for split in splits]
+        _require_rows(data, [split.in_rows for split in splits], BECAUSE_OF_GROUPS)
+    else:
+        splits = split_domains(data, holdout, trial, needed, usable, rank)
 
     def of_role(env: int, split: Split) -> Split:
-        is_scored = env in run.val_envs or env in run.test_envs
-        if not (run.val_envs or (official and is_scored)):
+        is_scored = env in roles.val_envs or env in roles.test_envs
+        if not (roles.val_envs or (official and is_scored)):
             return split
         whole = np.concatenate([split.out_rows, split.in_rows])
         return Split(whole, whole if is_scored else split.out_rows)
 
-    found = {env: of_role(env, split) for env, split in enumerate(splits)}
-    spared = [env for env in run.idle if official and data.domains[env] == TEST]
-    return _apart(data, found, run, [*run.test_envs, *spared]) if run.apart else found
+    return {env: of_role(env, split) for env, split in enumerate(splits)}
 
 
-def _apart(
-    data: DomainData, splits: dict[int, Split], run: Run, tested: list[int]
-) -> dict[int, Split]:
-    """A group belongs to the test rows if it has any there, and else to the validation rows."""
-    rank = np.zeros(len(data.domains), int)
-    rank[list(run.val_envs)], rank[tested] = 1, 2
-    groups = np.asarray(data.groups)
-    highest = np.zeros(groups.max() + 1, int)
-    np.maximum.at(highest, groups, rank[data.domain])
-    stays = (rank[data.domain] == highest[groups]) | np.isin(data.domain, run.idle)
-    kept = {env: Split(*(rows[stays[rows]] for rows in split)) for env, split in splits.items()}
-    if empty := [data.domains[env] for env, split in kept.items() if not len(split.in_rows)]:
-        raise UserError(
-            f"Every group of domain {empty[0]!r} also has rows in a test or validation domain, so "
-            "none of it is left to use. If a group may lie on both sides, leave out --group."
-        )
-    return kept
+def _ranks(data: DomainData, roles: Roles, official: bool) -> np.ndarray:
+    """Return the role of each row. A final model spares the official test rows as if it tested."""
+    rank = np.full(len(data.domains), TRAINING)
+    rank[list(roles.idle)], rank[list(roles.val_envs)] = IDLE, VALIDATION
+    spared = [env for env in roles.idle if official and data.domains[env] == TEST]
+    rank[[*roles.test_envs, *spared]] = TESTED
+    return rank[data.domain]
+
+
+def usable_rows(
+    data: DomainData, roles: Roles, options: DataOptions
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's role, and a mask of those that share nothing with a higher role."""
+    rank = _ranks(data, roles, official=bool(options.split))
+    usable = np.ones(len(rank), bool)
+    for identities, message in [
+        (data.groups if roles.apart else None, BECAUSE_OF_GROUPS),
+        (data.digests if options.drops_copies else None, BECAUSE_OF_COPIES),
+    ]:
+        if identities is not None:
+            usable &= has_highest_rank(identities, rank) | (rank == IDLE)
+            left = [rows[usable[rows]] for rows in map(data.rows, range(len(data.domains)))]
+            _require_rows(data, left, message)
+    return rank, usable
+
+
+def _require_rows(data: DomainData, by_domain: Sequence[np.ndarray], message: str) -> None:
+    for name, rows in zip(data.domains, by_domain, strict=True):
+        if not len(rows):
+            raise UserError(message.format(name))

@@ -56,11 +56,11 @@ class Sizes:
         self._networks: dict[Hashable, NetworkSize] = {}
 
     def values(self, run: Run) -> dict[str, Any]:
-        """Return the run's settings, which it shares with its draw's other test domains."""
+        """Return the run's settings, most of which its draw's other test domains share."""
         draw = run.dataset, run.method, run.draw, run.trial
         if draw not in self._values:
             self._values[draw] = self.builder.spec.values(run)
-        return self._values[draw]
+        return self._values[draw] | self.builder.spec.sized_values(run)
 
     def network_key(self, run: Run) -> Hashable:
         """Return a key that is the same for runs whose networks have the same shapes."""

@@ -116,7 +116,7 @@ def _rungs(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
         for run in alive:
             goals[run], may_be_cut = _rung(builder, run, share)
             spared |= set() if may_be_cut else {run}
-        yield {pair: goals[run] for run in alive for pair in pairs_of(run)}
+        yield {pair: _rung(builder, pair, share)[0] for run in alive for pair in pairs_of(run)}
         yield goals
         for search in _grouped((run for run in alive if run not in spared), search_of):
             ranked = sorted(search, key=lambda run: standing(run, goals[run] or 0), reverse=True)

@@ -9,9 +9,9 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from datjax.algorithms import ALGORITHMS, Algorithm
-from datjax.data.options import READING
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
+from datjax.former_rules import Former, FormerRules
 from datjax.metrics import METRICS, RECORDED
 from datjax.plugins import is_code
 from datjax.settings import Distribution
@@ -121,7 +121,6 @@ class Layer(pydantic.BaseModel, frozen=True):
             return table
         spelt = {}
         for key, value in table.items():
-            key = "algorithm" if key == "algorithms" else key
             name = choose(key, [*cls.model_fields, *SHORTCUTS], "key")
             if name in spelt:
                 raise ValueError(f"{name} is given twice")
@@ -203,7 +202,9 @@ class Config(Layer, frozen=True):
     skip_rows: int | None = None
     sheet: Text | None = None
     skip_corrupt: bool | None = None
-    reading: Annotated[int, Field(ge=1, le=READING)] | None = None
+    keep_copies: bool | None = None
+    reading: Annotated[int, Field(ge=1, le=2)] | None = None
+    former_rules: Annotated[FormerRules, _some_of(tuple(Former), "former rule")] | None = None
 
 
 def parse(kind: type[L], table: Mapping[str, Any], where: object) -> L:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from datjax.errors import UserError, choose, plain
+from datjax.former_rules import of_reading
 from datjax.metrics import METRICS
 from datjax.plugins import Object
 from datjax.study.planning.config import Config, parse
@@ -52,7 +53,9 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
     eligible = {run for run in runs if run.test_envs in domains}
     scored = [*best_checkpoints(study), *_cut_short(study)]  # a finished run stands for its draw
     for chosen in (chosen for chosen in scored if chosen.result.run in eligible):
-        candidates[json.dumps([chosen.result.run.method, chosen.result.hparams])].append(chosen)
+        run = chosen.result.run
+        drawn = methods[run.method].values(run.draw, run.trial) or chosen.result.hparams
+        candidates[json.dumps([run.method, drawn])].append(chosen)
     whole = [
         (statistics.fmean(scores), found[0].result)
         for found in candidates.values()
@@ -102,6 +105,9 @@ def final_config(study: StoredStudy, result: Result, objects: Sequence[Object] =
     table = rerun_config(study, result, rule)
     table = {key: value for key, value in table.items() if key not in ("pool", "train_domain")}
     table["test_domain"] = table["set"]["run_seed"] = "none"
+    table["former_rules"] = of_reading(study.dataset(result).former_rules) or None
+    for name in study.spec.method(result.run).sized(result.run.draw):
+        del table["set"][name]  # the final model has more rows, and takes its own
     held = {code.stored: code.value for code in objects}
     settings = ((table["set"], key) for key in CODE_SETTINGS & table["set"].keys())
     for place, key in ((table, "algorithm"), *settings):

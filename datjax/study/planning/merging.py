@@ -14,14 +14,15 @@ from datjax import __version__
 from datjax.data.memory import ROLES
 from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
-from datjax.files import FORMAT, Lock
+from datjax.files import Lock
+from datjax.former_rules import Former
 from datjax.phrases import counted, some
 from datjax.plugins import Plugin, read_stored, write_stored
 from datjax.settings import Range, Value
 from datjax.study.discarding import discard_run
 from datjax.study.planning.plan import Plan
 from datjax.study.records import read_status
-from datjax.study.spec import FILE_NAME, Method, Run, StudySpec, read_spec, write_spec
+from datjax.study.spec import FILE_NAME, Method, StudySpec, read_spec, write_spec
 from datjax.terms import in_python, option
 
 log = logging.getLogger(__name__)
@@ -51,9 +52,9 @@ def continued(folder: Path | None, plan: Plan) -> Plan:
             raise UserError(objection)
     if not (folder and old):
         return plan
-    plan = _with_limited_redo(folder, old, _with_former_splits(old, plan))
+    plan = _with_limited_redo(folder, old, plan)
     old = _without(old, plan.redo)
-    if old.first_format == 1 and plan.plugins:
+    if old.follows(Former.PLUGINS_ALONE) and plan.plugins:
         plan = _with_first_names(folder, old, plan)
     asked = plan.spec
     changes = list(_study_differences(old, asked))
@@ -85,27 +86,10 @@ def continued(folder: Path | None, plan: Plan) -> Plan:
         if label not in changed and (unnamed := set(method.code) - plan.plugins.keys()):
             changes.append(f"{label} uses the code {min(unnamed)}, which is not named now")
     _refuse(folder, changes, redo=[*sorted(plan.redo), *changed] if of_methods_alone else ())
-    inherited = {"first_format": old.first_format, "auto_precision": old.auto_precision}
+    inherited: dict[str, Any] = {"auto_precision": old.auto_precision}
     inherited |= {"data_dir": asked.data_dir or old.data_dir}
     spec = asked.model_copy(update=inherited | {"datasets": datasets, "methods": methods})
     return dataclasses.replace(plan, spec=spec)
-
-
-def _with_former_splits(old: StudySpec, plan: Plan) -> Plan:
-    """Give the plan's runs the rows that the study's have, where it began with laxer splits."""
-    crossing = {run.dataset for run in old.runs if not run.apart}
-    alone = {run.dataset for run in plan.spec.runs if run.kind in ("held-out", "single-source")}
-    trained_on_all = {run.dataset for run in old.runs if not (run.test_envs or run.idle)}
-
-    def as_before(run: Run) -> Run:
-        if run.apart and run.dataset in crossing & alone and not run.val_envs:
-            run = run.model_copy(update={"apart": False})
-        if run.idle and run.kind == "held-out" and run.dataset in trained_on_all:
-            run = run.model_copy(update={"idle": ()})  # a final model, with the official test rows
-        return run
-
-    runs = tuple(map(as_before, plan.spec.runs))
-    return dataclasses.replace(plan, spec=plan.spec.model_copy(update={"runs": runs}))
 
 
 def _with_limited_redo(folder: Path, old: StudySpec, plan: Plan) -> Plan:
@@ -141,7 +125,7 @@ def _has_changed(label: str, old: StudySpec, plan: Plan) -> bool:
 
 
 def _with_first_names(folder: Path, old: StudySpec, plan: Plan) -> Plan:
-    """Format 1 named a plug-in without its neighbours. They count once the study has copies."""
+    """Name each plug-in without its neighbours, which count once the study has copies."""
     known = [method for by_label in old.methods.values() for method in by_label.values()]
     used = {name for m in known for name in (m.algorithm, m.space["model"].default)}
     first = {}
@@ -175,7 +159,11 @@ def _joining(method: Method, former: Mapping[tuple[str, Range], Range], old: Stu
     few = {key: values for key, values in method.few.items() if space[key] == method.space[key]}
     others = (other for by_label in old.methods.values() for other in by_label.values())
     pins = method.pretrained or tuple(dict(pin for one in others for pin in one.pretrained).items())
-    changed = {"space": space, "few": few if old.first_format > 1 else {}, "pretrained": pins}
+    changed = {
+        "space": space,
+        "few": {} if old.follows(Former.WHOLE_RANGES) else few,
+        "pretrained": pins,
+    }
     return method.model_copy(update=changed)
 
 
@@ -223,12 +211,13 @@ def _merged(folder: Path, asked: StudySpec, redo: Collection[str]) -> StudySpec:
     _refuse(folder, [*_study_differences(old, asked), *raced])
     # The saved models were chosen by the first rule, so that one stays.
     datasets = old.datasets | {
-        name: dataset.model_copy(update={"rule": was.rule, "folds": was.folds or dataset.folds})
+        name: dataset.with_doubts_of(was).model_copy(
+            update={"rule": was.rule, "folds": was.folds or dataset.folds}
+        )
         for name, dataset in asked.datasets.items()
         for was in [old.datasets.get(name, dataset)]
     }
     changed = {
-        "format": FORMAT,
         "data_dir": asked.data_dir or old.data_dir,
         "datasets": datasets,
         "methods": {d: old.methods.get(d, {}) | asked.methods.get(d, {}) for d in datasets},
@@ -275,7 +264,9 @@ def _study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
             facts |= {"fine_fingerprint"}
         found = before.model_dump(include=facts), after.model_dump(include=facts)
         yield from _changes(f"the data {name}: ", *found)
-        # Format 1 passed (x, y, domains) through a table, and stored the names of those columns.
+        if added := [rule for rule in after.former_rules if rule not in before.former_rules]:
+            yield f"the data {name}: the study did not begin with the rules {', '.join(added)}"
+        # A frame's columns may have been named at first, and be passed as (x, y, domains) now.
         stale = set(ROLES) - after.options.keys() if after.location == IN_MEMORY else set()
         stale.add("task")  # the metric tells whether that has changed
         was, now = (
@@ -287,6 +278,9 @@ def _study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
 def _differences(was: Method, now: Method, lacking: Mapping[str, Value]) -> Iterator[str]:
     """In what the user says now, or said then. `lacking` has the settings that `was` lacks."""
     before = {key: Range(value) for key, value in lacking.items()} | was.space
+    for key in was.sized(draw=0):
+        if f"{key}.default" in now.given:  # even the value that is shown would change most runs
+            yield f"{key} followed the size of the training domains, and is now {now.space[key]}"
     changed = [
         key
         for key, part in (given.split(".") for given in (*now.given, *was.given))

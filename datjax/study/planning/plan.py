@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +11,12 @@ from typing import Any, get_args
 from datjax.algorithms import ALGORITHMS
 from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.own import Kind
-from datjax.data.sources import BENCHMARKS, Source, find_source, memory_source
+from datjax.data.sources import BENCHMARKS, UNNAMED, Source, find_source, locate, memory_source
 from datjax.errors import UserError, choose, plain
-from datjax.files import FORMAT, user_path
+from datjax.files import user_path
+from datjax.former_rules import OF_READING, FormerRules, in_order
 from datjax.metrics import METRICS, RECORDED, WORST_GROUP, TaskName, metrics_of
+from datjax.migration import rules_of_edition
 from datjax.models import MODELS
 from datjax.plugins import Code, Object, is_code, is_studys_copy, read_plugin
 from datjax.plugins.trust import require_trust
@@ -26,10 +27,10 @@ from datjax.study.planning.derived import derived, with_adapted
 from datjax.study.planning.objects import Objects
 from datjax.study.planning.roles import doubt_about_order, roles, validation_domains
 from datjax.study.selection import pair_runs
+from datjax.study.sizing import Sizing
 from datjax.study.spec import Dataset, Method, Run, StudySpec
 from datjax.terms import option
 from datjax.training.model_spec import find_algorithm
-from datjax.training.networks import RESERVED
 from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
 
 log = logging.getLogger(__name__)
@@ -90,10 +91,12 @@ def plan_study(
     cache_dir: Path | None = None,
     data: Any = None,
     trust: bool = False,
+    begun: Mapping[str, FormerRules] = {},
 ) -> Plan:
     """Plan the runs. `data` are in memory, as `memory_source` takes them, in place of any named.
 
-    A study's own copy of some code is read only if the flags name it, or with `trust`.
+    A study's own copy of some code is read only if the flags name it, or with `trust`. `begun` has
+    the former rules of each data set that the study has already.
     """
     objects = Objects()
     file, flags = objects.named(file), objects.named(flags)
@@ -123,31 +126,36 @@ def plan_study(
     reading = {
         field.name: getattr(config, field.name)
         for field in dataclasses.fields(DataOptions)
-        if field.name != "data_dir" and getattr(config, field.name, None) is not None
+        if field.name not in ("data_dir", "former_rules")
+        and getattr(config, field.name, None) is not None
     }
     options = DataOptions(Path(data_dir) if data_dir else None, cache_dir, **reading)
 
-    sources, datasets, runs = _sources(config, options, data), {}, []
+    asked_rules = (*(config.former_rules or ()), *rules_of_edition(config.reading))
+
+    def options_of(name: str) -> DataOptions:
+        former_rules = in_order((*asked_rules, *begun.get(name, ())))
+        return dataclasses.replace(options, former_rules=former_rules)
+
+    sources, datasets, runs = _sources(config, options_of, data), {}, []
     methods: dict[str, dict[str, Method]] = {}
     fallbacks, objections = {}, {}
-    own = (find_algorithm(code) for code in algorithms.values() if isinstance(code, Code))
-    claimed = {name for found in own for name in declared(found.hparams)}
-    claimed &= RESERVED
     for name, source in sources.items():
-        defaults = [read_config(DEFAULTS), _sized(source)]
+        defaults = [read_config(DEFAULTS), _sized_layer(source)]
         if presets:
             defaults.append(defaults[0].on["preset"])
         # A baseline has the settings of ERM, of which it reads those that shape the data.
         found, baselines = {}, dict.fromkeys(config.baselines or (), "erm")
         for label, algorithm in (algorithms | baselines).items():
             variant = [config.variant[label]] if label in config.variant else []
-            layers = spaces.Layers(defaults, presets, [file, *variant, flags], claimed)
+            layers = spaces.Layers(defaults, presets, [file, *variant, flags])
             names = [algorithm if isinstance(algorithm, str) else algorithm.name, label]
             names = [label] if label in baselines else names
             space = spaces.resolve(source, find_algorithm(algorithm).hparams, names, layers, read)
             space = space.renamed(stored)
             # A preset keeps DomainBed's exact draws.
-            found[label] = _method(algorithm, space, exact=bool(presets))
+            sizing = None if options_of(name).learns_from_all else _run_sizing(source, space)
+            found[label] = _method(algorithm, space, sizing, exact=bool(presets))
             fallbacks[name, label] = {key: s.default for key, s in space.settings.items()}
         methods[name] = with_adapted({label: found[label] for label in algorithms}, config.adapt)
         methods[name] |= {label: derived(found[label], label) for label in baselines}
@@ -156,7 +164,7 @@ def plan_study(
                 fallbacks[name, label] = fallbacks[name, method.source]
                 optional |= {label} if method.source in optional else set()
         for_data = _for_data(config, [*defaults, *presets, file, flags], source)
-        datasets[name] = _dataset(source, for_data, reading)
+        datasets[name] = _dataset(source, for_data, reading, options_of(name).former_rules)
         runs += _runs(for_data, source, datasets[name], methods[name])
         if source.doubt and source.doubt.stops:
             objections[name] = source.doubt.message
@@ -165,7 +173,6 @@ def plan_study(
 
     _check_keys(file, flags, config, algorithms, methods, read)
     spec = StudySpec(
-        first_format=FORMAT,
         seed=config.seed or 0,
         strategy=config.strategy or "random",
         data_dir=data_dir,
@@ -185,18 +192,20 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(inner)
 
 
-def _sources(config: Config, options: DataOptions, data: Any) -> dict[str, Source]:
+def _sources(
+    config: Config, options_of: Callable[[str], DataOptions], data: Any
+) -> dict[str, Source]:
     if data is not None:
-        source = memory_source(data, options)
+        source = memory_source(data, options_of(UNNAMED))
         return {source.name: source}
     if not config.data:
         raise UserError(f"Name the data: a path, or one of {', '.join(BENCHMARKS)}.")
     sources: dict[str, Source] = {}
-    for source in (find_source(name, options) for name in config.data):
+    for source in (find_source(name, options_of(locate(name)[0])) for name in config.data):
         if sources.setdefault(source.name, source).location != source.location:
             raise UserError(f"Two data sets are both called {source.name!r}. Rename one.")
     if all(source.benchmark for source in sources.values()):
-        options.refuse((*COLUMNS, "negative"), f"{config.data[0]} is a benchmark")
+        options_of(UNNAMED).refuse((*COLUMNS, "negative"), f"{config.data[0]} is a benchmark")
     return sources
 
 
@@ -228,28 +237,42 @@ def _algorithms(
     return rest | found, frozenset(rest.keys() - found.keys())
 
 
-def _sized(source: Source) -> Layer:
-    """For a user's own data, a number of steps and a weight decay that suit its size."""
+def _sizing(source: Source, frozen: bool) -> Sizing:
+    """Return how the steps and the weight decay suit the size of a user's own data."""
+    decay = 10 if source.kind in ("table", "arrays", "audio") else None
+    epochs = None if frozen else {"images": 30, "text": 5}.get(source.kind)
+    if epochs:
+        return Sizing(epochs=epochs, least_steps=100)
+    return Sizing(epochs=40, least_steps=400, decay_times_rows=decay)
+
+
+def _sized_layer(source: Source) -> Layer:
+    """Return the defaults that suit the size of all of a user's own data."""
     if source.benchmark or not source.counts:
         return Layer()
-    batches = sum(source.counts) / len(source.counts) / 32
+    trained, frozen = (
+        _sizing(source, is_frozen).defaults(source.counts) for is_frozen in (False, True)
+    )
+    on_frozen = {"frozen": {"default": {"steps": frozen["steps"]}}}
+    return parse(Layer, {"default": trained, "on": on_frozen}, "the defaults")
 
-    def steps(epochs: int, least: int) -> dict[str, int]:
-        return {"steps": min(5000, max(least, 100 * math.ceil(epochs * batches / 100)))}
 
-    quick = steps(epochs=40, least=400)
-    # The decay is a prior on the weights, so it counts for less as the rows grow.
-    prior = {"default": {"weight_decay": float(f"{min(0.02, 10 / sum(source.counts)):.1g}")}}
-    on: dict[str, Any] = {
-        "images": steps(epochs=30, least=100),
-        "text": steps(epochs=5, least=100),
-        "frozen": quick,
+def _run_sizing(source: Source, space: spaces.Space) -> Sizing | None:
+    """Return how each run sizes those defaults that nothing else has replaced."""
+    if source.benchmark or not source.counts:
+        return None
+    sizing = _sizing(source, bool(space.ranges["frozen"].default))
+    replaced = {
+        name
+        for name, value in sizing.defaults(source.counts).items()
+        if f"{name}.default" in space.given or space.ranges[name].default != value
     }
-    on |= dict.fromkeys(("table", "arrays", "audio"), prior)
-    return parse(Layer, {**quick, "on": on}, "the defaults")
+    return None if replaced == sizing.names else sizing.without(replaced)
 
 
-def _method(algorithm: str | Code, space: spaces.Space, exact: bool) -> Method:
+def _method(
+    algorithm: str | Code, space: spaces.Space, sizing: Sizing | None, exact: bool
+) -> Method:
     ranges = dict(space.ranges)
     weights = ranges.get("weights", Range(None)).default
     if isinstance(weights, str) and (path := user_path(weights)).exists():
@@ -261,6 +284,7 @@ def _method(algorithm: str | Code, space: spaces.Space, exact: bool) -> Method:
         follows=space.follows,
         few={} if exact else space.few(),
         given=tuple(sorted(space.given)),
+        sizing=sizing,
     )
 
 
@@ -275,10 +299,12 @@ def _for_data(config: Config, layers: Sequence[Layer], source: Source) -> Config
     return config.model_copy(update=said)
 
 
-def _dataset(source: Source, config: Config, reading: dict[str, Any]) -> Dataset:
+def _dataset(
+    source: Source, config: Config, reading: dict[str, Any], former_rules: FormerRules
+) -> Dataset:
     validation = validation_domains(source, config)
-    if source.benchmark:  # the rules of reading have editions only for a user's own files
-        reading = {key: value for key, value in reading.items() if key != "reading"}
+    if source.benchmark:  # the rules of reading are only for a user's own files
+        former_rules = tuple(rule for rule in former_rules if rule not in OF_READING)
     return Dataset(
         record_name=source.record_name,
         seed_name=None if source.benchmark else "data",  # a file's name must change no result
@@ -289,6 +315,9 @@ def _dataset(source: Source, config: Config, reading: dict[str, Any]) -> Dataset
         val_domains=tuple(source.domains[env] for env in validation if config.val_domain),
         metric=_metric(source, config),
         options={key: list(v) if isinstance(v, tuple) else v for key, v in reading.items()},
+        former_rules=former_rules,
+        kind=source.kind,
+        counts=() if source.benchmark else source.counts or (),
         benchmark=source.benchmark,
         ceiling=source.ceiling,
         shift=source.shift,
@@ -313,7 +342,7 @@ def _runs(
     config: Config, source: Source, dataset: Dataset, methods: Mapping[str, Method]
 ) -> list[Run]:
     """Early trials and draws come first, so that a study in progress already has a whole table."""
-    parts = roles(source, dataset.rule, config)
+    parts = roles(source, dataset, config)
     draws = config.draws or 1
     if dataset.rule == "last" and draws > 1:
         log.warning("The rule last chooses nothing, so only the first of %d draws runs.", draws)

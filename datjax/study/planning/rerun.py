@@ -35,6 +35,7 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
         "data_dir": study.spec.data_dir,
         "task": METRICS[dataset.metric].task,
         **{name: value for name, value in dataset.options.items() if name in READING_OPTIONS},
+        "former_rules": [str(rule) for rule in dataset.former_rules] or None,
         "algorithm": located(method.algorithm),
         **{key: names or "none" for key, names in domains.items()},
         "pool": run.kind in ("pooled", "forward") or None,
@@ -44,7 +45,8 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
         "seed": run.trial,
     }
     # TOML has no null: an option that is not set is left out, and a setting is spelt "none".
-    settings = {name: "none" if value is None else value for name, value in result.hparams.items()}
+    values = study.spec.values(run) | result.hparams
+    settings = {name: "none" if value is None else value for name, value in values.items()}
     settings = {name: located(method.pinned(value)) for name, value in settings.items()}
     given = {key: value for key, value in config.items() if value is not None}
     return given | {"set": settings | {"run_seed": record["args"]["seed"]}}

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from datjax.data.sources import Source
 from datjax.data.tabular.partitions import TEST
 from datjax.errors import UserError, choose, plain
+from datjax.former_rules import Former, FormerRules
 from datjax.phrases import some
 from datjax.study.planning.chronology import order_in_time
 from datjax.study.planning.config import Config
-from datjax.study.spec import Kind, Rule
+from datjax.study.spec import Dataset, Kind, Rule
 from datjax.terms import option, spoken
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Domains(NamedTuple):
     source: Source
     config: Config
     val: tuple[int, ...]
+    former_rules: FormerRules
 
     @property
     def free(self) -> list[int]:
@@ -63,9 +65,10 @@ def validation_domains(source: Source, config: Config) -> tuple[int, ...]:
     return envs
 
 
-def roles(source: Source, rule: Rule, config: Config) -> list[dict[str, Any]]:
+def roles(source: Source, dataset: Dataset, config: Config) -> list[dict[str, Any]]:
     """The fields of `Run` for each way of holding domains out."""
-    domains = Domains(source, config, validation_domains(source, config))
+    rule = dataset.rule
+    domains = Domains(source, config, validation_domains(source, config), dataset.former_rules)
     asked = {
         _forward: _is_forward(source, config),
         _folds: config.folds,
@@ -87,9 +90,17 @@ def roles(source: Source, rule: Rule, config: Config) -> list[dict[str, Any]]:
         _check(domains, rule, role)
     return [
         {"kind": kind, "test_envs": tuple(test), "val_envs": domains.val}
-        | {"idle": tuple(domains.without([*train, *test])), "apart": source.has_groups}
+        | {"idle": tuple(domains.without([*train, *test])), "apart": _is_apart(domains, kind)}
         for kind, train, test in found
     ]
+
+
+def _is_apart(domains: Domains, kind: Kind) -> bool:
+    """Return whether groups are kept out of training where they have rows in a test domain."""
+    is_alone = kind in ("held-out", "single-source") and not domains.val
+    return domains.source.has_groups and not (
+        is_alone and Former.GROUPS_CROSS in domains.former_rules
+    )
 
 
 def _one_at_a_time(domains: Domains) -> Iterator[Roles]:
@@ -109,7 +120,8 @@ def _one_at_a_time(domains: Domains) -> Iterator[Roles]:
     for env in tested:
         yield Roles("held-out", domains.without([env]), [env])
     if not tested:  # a final model can still be scored on a user's official test rows
-        official = [domains.source.domains.index(TEST)] if domains.config.split else []
+        spares = domains.config.split and Former.FINAL_TRAINS_ON_TEST not in domains.former_rules
+        official = [domains.source.domains.index(TEST)] if spares else []
         yield Roles("held-out", domains.without(official), [])
 
 

@@ -12,11 +12,13 @@ from datjax.models.own import own_settings
 from datjax.models.shapes import Backbone
 from datjax.plugins import Code, is_code
 from datjax.settings import Distribution, Range, Setting, Value, declared
-from datjax.study.planning.config import Key, Layer, parse
+from datjax.study.planning.config import SHORTCUTS, Key, Layer, parse
 from datjax.study.spec import CODE_SETTINGS
 from datjax.training.networks import APART, Network, find_network, taken_names
-from datjax.training.settings import FIRST_SETTINGS, DataSettings, FrozenSettings, RunSettings
+from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
 
+# An algorithm owns any name that it declares, unless that has a flag, is the network's, or is here.
+READ_BY_THE_STUDY = "eval_every", "eval_limit", "holdout", "precision", "run_seed"
 # The tables of a layer, in the order in which they apply, and the parts of a `Range` that each sets
 PARTS = {
     "search": ["search"],
@@ -31,8 +33,6 @@ class Layers(NamedTuple):
     defaults: Sequence[Layer]
     presets: Sequence[Layer]
     users: Sequence[Layer]
-    # Settings of every run whose names a user's algorithm has too. A bare key means that one's.
-    claimed: Set[str] = frozenset()
 
 
 class Space(NamedTuple):
@@ -126,7 +126,7 @@ def resolve(
     _check_fit(source, model, network)
     of_model = model_settings(network, frozen, own.keys())
     others = declared(RunSettings) | of_model | data_settings(source)
-    if taken := own.keys() & others.keys() & FIRST_SETTINGS:
+    if taken := own.keys() & {*SHORTCUTS, *READ_BY_THE_STUDY, *of_model} & others.keys():
         raise UserError(f"{names[0]} cannot name a setting {min(taken)}: every run has that one.")
     kept = [name for name, setting in own.items() if setting != common.get(name)]
     if isinstance(network, Code):
@@ -216,8 +216,7 @@ def _apply(
                 reaches = (
                     plain(target) in meant if target else group is layers.users or name not in kept
                 )
-                is_anothers = not target and name in layers.claimed and name not in kept
-                if name and reaches and not is_anothers:
+                if name and reaches:
                     space.ranges[name] = _changed(settings[name], current(name), how, value)
                     space.grid.pop(name, None)
                     if group is not layers.defaults:
