@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-from jax._src import compilation_cache
 
 from datjax.data.cache import default_cache_dir
 from datjax.files import Lock, NoLocks, replacing
@@ -29,9 +28,25 @@ def keep_compilations(cache_dir: Path | None, scratch: Path | None = None) -> No
         folder = (cache_dir or default_cache_dir()) / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(scratch or folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        # JAX has no setting for the store. Its own never replaces a damaged entry, and with a
-        # size limit it reads the whole folder at each write, under a lock that readers wait for.
-        compilation_cache.get_file_cache = lambda path: (Store(Path(path), folder), path)  # type: ignore[assignment,return-value]
+        if not _install_store(fallback=folder):
+            # JAX's own store has no limit on its size, so it is given only the slow programs.
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 1)
+
+
+def _install_store(fallback: Path) -> bool:
+    """Make JAX use `Store`, and return whether this version of JAX lets us.
+
+    JAX has no setting for the store. Its own never replaces a damaged entry, and with a size
+    limit it reads the whole folder at each write, under a lock that readers wait for.
+    """
+    try:
+        from jax._src import compilation_cache
+    except ImportError:
+        return False
+    if not hasattr(compilation_cache, "get_file_cache"):
+        return False
+    compilation_cache.get_file_cache = lambda path: (Store(Path(path), fallback), path)  # type: ignore[assignment,return-value]
+    return True
 
 
 @contextlib.contextmanager
@@ -95,8 +110,8 @@ def _trim(folder: Path, room: int) -> None:
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names):
             with contextlib.suppress(FileNotFoundError):  # another process is trimming too
-                found = path.stat()
-                files.append((found.st_mtime_ns, found.st_size, str(path)))
+                status = path.stat()
+                files.append((status.st_mtime_ns, status.st_size, str(path)))
     for _, size, name in sorted(files, reverse=True):
         room -= size
         if room < 0 < size:

@@ -241,7 +241,13 @@ def test_a_dead_drive_link_names_the_authors_page(tmp_path, name, page):
 def test_a_tar_is_unpacked_without_the_filters_that_python_3_11_2_lacks(tmp_path, monkeypatch):
     for name in ("data_filter", "FilterError"):
         monkeypatch.delattr(tarfile, name, raising=False)
-    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path: None)
+    extract = tarfile.TarFile.extract
+    monkeypatch.setattr(tarfile.TarFile, "extraction_filter", staticmethod(lambda m, _: m), False)
+    monkeypatch.setattr(
+        tarfile.TarFile,
+        "extract",
+        lambda self, member, path, set_attrs=True: extract(self, member, path, set_attrs),
+    )
     (file := tmp_path / "a.tar.gz").write_bytes(archive(".tar.gz", {"./a/b": b"c"}))
     downloads.unpack(file, tmp_path / "out")
     assert files_in(tmp_path / "out") == {"a/b": b"c"}

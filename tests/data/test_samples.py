@@ -88,6 +88,21 @@ CASES = {
         WHITE_HOLE,
     ),
     "turned floats": (tiff(np.rot90(FLOATS), {274: [6]}), RAMP),
+    **{
+        f"16 bits in colour, orientation {number}": (
+            tiff(np.uint16(16 * stored), {274: [number]}),
+            COLOURS,
+        )
+        for number, stored in {
+            2: COLOURS[:, ::-1],
+            3: np.rot90(COLOURS, 2),
+            4: COLOURS[::-1],
+            5: COLOURS.swapaxes(0, 1),
+            6: np.rot90(COLOURS),
+            7: np.rot90(COLOURS, 2).swapaxes(0, 1),
+            8: np.rot90(COLOURS, -1),
+        }.items()
+    },
     "PNG, 12 of 16 bits in colour": (png(16 * COLOURS), COLOURS),
     "PNG, significant bits": (png(256 * RAMP, sBIT=b"\x08"), RAMP),
     "PNG, a hidden grey": (png(holed(RAMP, 60_000), tRNS=struct.pack(">H", 60_000)), WHITE_HOLE),

@@ -1,6 +1,7 @@
 """JAX's own compiler reads and writes through our store, so these fail if it stops asking us."""
 
 import os
+import sys
 import threading
 
 import filelock
@@ -116,3 +117,17 @@ def test_locks_are_few_and_none_without_a_cache(folder, monkeypatch):
         with compiling(str(key)):
             pass
     assert len(list(folder.glob("locks/*"))) == 4
+
+
+@pytest.mark.parametrize("gone", ["function", "module"])
+def test_a_jax_without_the_private_name_keeps_its_own_store(folder, monkeypatch, gone):
+    jax.config.update("jax_compilation_cache_dir", None)
+    with monkeypatch.context() as patch:
+        if gone == "function":
+            patch.delattr(compilation_cache, "get_file_cache")
+        else:
+            patch.delattr(jax._src, "compilation_cache")
+            patch.setitem(sys.modules, "jax._src.compilation_cache", None)
+        keep_compilations(folder.parent)
+    assert jax.config.values["jax_compilation_cache_dir"] == str(folder)
+    assert jax.config.values["jax_persistent_cache_min_compile_time_secs"] == 1

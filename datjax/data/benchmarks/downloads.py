@@ -132,16 +132,14 @@ def unpack(archive: Path, folder: Path) -> None:
 
 
 def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
-    """Only folders and the content of files: `tarfile` has no filters before Python 3.11.4."""
-    path = folder / member.name.lstrip("/")
-    if not path.resolve().is_relative_to(folder.resolve()):
-        raise BadDownload(f"the archive is unsafe to unpack: {member.name!r} leads out of it")
-    if member.isdir():
-        path.mkdir(parents=True, exist_ok=True)
-        return
-    content = tar.extractfile(member) if member.isfile() or member.islnk() else None
-    if content is None:
+    """Unpack a folder or a file. No data set has symbolic links, so those are refused too."""
+    member.name = member.name.lstrip("/")
+    if not (member.isdir() or member.isfile() or member.islnk()):
         raise BadDownload(f"the archive is unsafe to unpack: {member.name!r} is no plain file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with content, path.open("wb") as file:
-        shutil.copyfileobj(content, file)
+    for name in (member.name, member.linkname):
+        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+            raise BadDownload(f"the archive is unsafe to unpack: {name!r} leads out of it")
+    if hasattr(tarfile, "data_filter"):
+        tar.extract(member, folder, filter="data")
+    else:  # as in Debian 12's Python 3.11.2, where the checks above are the only ones
+        tar.extract(member, folder, set_attrs=False)

@@ -1,5 +1,6 @@
 """The values that a TIFF or PNG holds and declares, where Pillow's pixels are not those."""
 
+import io
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,15 +13,25 @@ Tag = ExifTags.Base
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
 UNSIGNED, SIGNED, FLOAT = 1, 2, 3
 WHITE_IS_ZERO, IN_PLANES = 0, 2
-_WIDE = re.compile(r"(RGB[AX]?|[RGBA]);16([BLN])")  # Pillow keeps the high byte of these
-_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
-_NATIVE = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
+UNCOMPRESSED = 1
+UNSPECIFIED, PREMULTIPLIED = 0, 1  # kinds of extra band
+PNG_GREY_AND_ALPHA = 4  # a colour type
+# For each orientation of a TIFF: whether to swap rows and columns, and then which axes to reverse.
+UPRIGHT: dict[Any, tuple[bool, tuple[int, ...]]] = {
+    2: (False, (1,)),
+    3: (False, (0, 1)),
+    4: (False, (0,)),
+    5: (True, ()),
+    6: (True, (1,)),
+    7: (True, (0, 1)),
+    8: (True, (0,)),
+}
 
 Open = Callable[[], ImageFile.ImageFile]
 
 
 class Samples(NamedTuple):
-    """Of an image with more than 8 bits."""
+    """These are the values of an image with more than 8 bits."""
 
     values: np.ndarray  # float [height, width, 1 or 3]; more is brighter, and NaN is no data
     opacity: np.ndarray | None = None  # [height, width], from 0 to 1
@@ -31,11 +42,12 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def deep_samples(image: ImageFile.ImageFile, opened: Open) -> Samples | None:
-    """Of an image that has not been loaded, and can be `opened` again. None if it has 8 bits."""
+    """Return the values of a TIFF or PNG with more than 8 bits, or None for any other.
+
+    The image must not have been loaded. `opened` opens its file again.
+    """
     tags = _tags(image)
-    if _by_libtiff(image):
-        _relay(image, [_NATIVE.get(one, one) for one in _layouts(image)])
-    stored = np.atleast_3d(np.asarray(image)) if is_deep(image) else _wide(image, opened)
+    stored = _stored_values(image, opened)
     if stored is None:
         return None
     hidden = image.info.get("transparency")
@@ -52,10 +64,12 @@ def deep_samples(image: ImageFile.ImageFile, opened: Open) -> Samples | None:
 
 
 def as_declared(image: ImageFile.ImageFile) -> Image.Image:
-    """An image of 8 bits or fewer, which has not been loaded."""
-    tags, layouts = _tags(image), _layouts(image)
-    if "transparency" in image.info and (step := {"L;2": 85, "L;4": 17}.get("".join(layouts))):
-        image.info["transparency"] *= step  # Pillow scales the pixels, and not this one
+    """Apply what its file declares to an image of 8 bits or fewer, which has not been loaded."""
+    tags = _tags(image)
+    if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
+        # Pillow scales greys of 2 or 4 bits up to 255, but not the one that is transparent.
+        bits, _ = _png_depth_and_type(image)
+        image.info["transparency"] *= 255 // (2**bits - 1)
     if image.mode == "P" and 0 < max(colours := tags.get(Tag.ColorMap, (0,))) < 256:
         image.putpalette(bytes(colours), "RGB;L")  # of 8 bits, as some programs write it
     if image.mode == "La":
@@ -71,47 +85,77 @@ def as_declared(image: ImageFile.ImageFile) -> Image.Image:
     return Image.fromarray(pixels * ~absent[..., None])
 
 
-def _wide(image: ImageFile.ImageFile, opened: Open) -> np.ndarray | None:
-    """Colour or alpha of 16 bits, which takes two passes."""
-    tags, layouts = _tags(image), _layouts(image)
-    if layouts == ["LA;16B"]:
-        _relay(image, ["RGBA"])
-        return np.asarray(image).view(">u2")
-    if tags.get(Tag.PlanarConfiguration) == IN_PLANES and 16 in tags.get(Tag.BitsPerSample, ()):
-        if _by_libtiff(image):  # which gives the high bytes alone
-            return None
-        order = "B" if getattr(image, "tag_v2").prefix == b"MM" else "L"  # noqa: B009
-        layouts = [f"{band};16{order}" for band in layouts]
-    if not (layouts and all(map(_WIDE.fullmatch, layouts))):
-        return None
-    with opened() as again:
-        _relay(image, layouts)
-        _relay(again, [one[:-1] + _OTHER_BYTE[one[-1]] for one in layouts])
-        return np.asarray(image, np.uint16) << 8 | np.asarray(again)
+def _stored_values(image: ImageFile.ImageFile, opened: Open) -> np.ndarray | None:
+    """Return the numbers in the file, as [height, width, band], if they have more than 8 bits."""
+    if image.format == "TIFF" and _pillow_misreads_tiff(image):
+        return _read_tiff(image, _content(opened))
+    if is_deep(image):
+        return np.atleast_3d(np.asarray(image))
+    if image.format == "PNG":
+        bits, colour_type = _png_depth_and_type(image)
+        if bits == 16:  # Pillow would keep only the high byte of colour or alpha
+            import imagecodecs
+
+            # The decoder adds a band of alpha for a transparent colour, which is handled later.
+            bands = 2 if colour_type == PNG_GREY_AND_ALPHA else len(image.getbands())
+            return imagecodecs.png_decode(_content(opened))[..., :bands]
+    return None
+
+
+def _pillow_misreads_tiff(image: ImageFile.ImageFile) -> bool:
+    tags = _tags(image)
+    compressed = tags.get(Tag.Compression, UNCOMPRESSED) != UNCOMPRESSED
+    if is_deep(image):  # it swaps the bytes of these twice
+        big_endian = getattr(image, "tag_v2").prefix == b"MM"  # noqa: B009
+        return compressed and big_endian and image.mode in ("F", "I")
+    if not image.mode.startswith("RGB") or 16 not in tags.get(Tag.BitsPerSample, ()):
+        return False
+    # Of colour it keeps only the high byte. A few rare layouts stay with it all the same, since
+    # stored studies depend on how it reads them, or on its refusing them.
+    extra_bands = tags.get(Tag.ExtraSamples, ())
+    in_planes = tags.get(Tag.PlanarConfiguration) == IN_PLANES
+    if in_planes and (compressed or UNSPECIFIED in extra_bands):
+        return False
+    return PREMULTIPLIED not in extra_bands
+
+
+def _read_tiff(image: ImageFile.ImageFile, content: bytes) -> np.ndarray:
+    """Decode the first page with tifffile, and turn it upright as Pillow would."""
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(content)) as file:
+        page = file.pages.first
+        values = page.asarray(maxworkers=1)
+        values = np.moveaxis(values, 0, 2) if page.axes == "SYX" else np.atleast_3d(values)
+    swap, reverse = UPRIGHT.get(image.getexif().get(Tag.Orientation), (False, ()))
+    values = np.flip(values.swapaxes(0, 1) if swap else values, reverse)
+    return values[..., : len(image.getbands())]
+
+
+def _content(opened: Open) -> bytes:
+    """Return all the bytes of an image's file."""
+    with opened() as image:
+        assert image.fp
+        image.fp.seek(0)
+        return image.fp.read()
+
+
+def _png_depth_and_type(image: ImageFile.ImageFile) -> tuple[int, int]:
+    """Return the bits of a sample and the colour type, which a PNG has at a fixed place."""
+    assert image.fp
+    position = image.fp.tell()
+    image.fp.seek(24)
+    bits, colour_type = image.fp.read(2)
+    image.fp.seek(position)
+    return bits, colour_type
 
 
 def _tags(image: Image.Image) -> dict[int, Any]:
     stored = getattr(image, "tag_v2", {})
     wanted: list[int] = [Tag.BitsPerSample, Tag.PhotometricInterpretation, Tag.PlanarConfiguration]
-    wanted += [Tag.SampleFormat, Tag.ColorMap, GDAL_METADATA, GDAL_NODATA]
+    wanted += [Tag.Compression, Tag.ExtraSamples, Tag.SampleFormat, Tag.ColorMap]
+    wanted += [GDAL_METADATA, GDAL_NODATA]
     return {tag: stored[tag] for tag in wanted if tag in stored}
-
-
-def _by_libtiff(image: Image.Image) -> bool:
-    """It hands over numbers in the machine's byte order, whatever the file's."""
-    return getattr(image, "use_load_libtiff", False)
-
-
-def _layouts(image: ImageFile.ImageFile) -> list[str]:
-    """Pillow's raw mode of each strip: how it will turn the bytes into pixels."""
-    arguments = (tile[3] for tile in image.tile if image.format in ("PNG", "TIFF"))
-    return [one[0] if isinstance(one, tuple) else str(one) for one in arguments]
-
-
-def _relay(image: ImageFile.ImageFile, layouts: list[str]) -> None:
-    for i, (tile, layout) in enumerate(zip(image.tile, layouts, strict=False)):
-        arguments = (layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout
-        image.tile[i] = tile._replace(args=arguments)
 
 
 def _no_data(stored: np.ndarray, tags: dict[int, Any]) -> np.ndarray:
@@ -126,5 +170,5 @@ def _no_data(stored: np.ndarray, tags: dict[int, Any]) -> np.ndarray:
 
 
 def _gdal(tags: dict[int, Any], role: str, default: float) -> float:
-    found = re.search(rf'role="{role}"[^>]*>([-+.\deE]+)<', str(tags.get(GDAL_METADATA, "")))
-    return float(found[1]) if found else default
+    item = re.search(rf'role="{role}"[^>]*>([-+.\deE]+)<', str(tags.get(GDAL_METADATA, "")))
+    return float(item[1]) if item else default

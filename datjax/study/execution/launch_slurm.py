@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import submitit
 
 from datjax.allocator import claim_allocator
 from datjax.errors import UserError
+from datjax.files import replacing
 from datjax.progress import counting
 from datjax.study.execution.assignment import Assignment, carry_out
 from datjax.study.execution.machine import SLURM_WORKERS
@@ -55,6 +55,16 @@ class Resumable(submitit.helpers.Checkpointable):
         carry_out(assignment)
 
 
+class _Executor(submitit.SlurmExecutor):
+    """This executor keeps sbatch's answer, which alone says which cluster took the job."""
+
+    answer = ""
+
+    def _get_job_id_from_submission_command(self, string: bytes | str) -> str:  # type: ignore[override]
+        self.answer = string if isinstance(string, str) else string.decode()
+        return super()._get_job_id_from_submission_command(string)
+
+
 def read_options(words: Sequence[str], study: Path) -> dict[str, str | bool]:
     """sbatch's long options, from `partition=gpu` or `exclusive`. Checks that a job can start."""
     options: dict[str, str | bool] = {}
@@ -75,14 +85,14 @@ def launch(assignment: Assignment, options: Mapping[str, str | bool]) -> None:
     """Returns when the jobs have left the queue. If it is interrupted, they save and stop first."""
     logs, runs = assignment.study / LOGS, assignment.runs
     workers = min(len(runs), assignment.machine.workers or SLURM_WORKERS)
-    executor = submitit.SlurmExecutor(logs, max_num_timeout=MOST_REQUEUES)
+    executor = _Executor(logs, max_num_timeout=MOST_REQUEUES)
     executor.update_parameters(
         additional_parameters={**DEFAULTS, **options},
         array_parallelism=workers,
         stderr_to_stdout=True,
         wckey=None,
     )
-    job = _submit(executor, [assignment.model_dump_json()] * workers)
+    job = _submit(executor, assignment.model_dump_json(), workers)
     try:
         log.info("Slurm job %s has %d workers. Their logs are in %s.", job, workers, logs)
         with counting("Runs", len(runs)) as on_runs:
@@ -95,16 +105,24 @@ def launch(assignment: Assignment, options: Mapping[str, str | bool]) -> None:
         raise
 
 
-def _submit(executor: submitit.SlurmExecutor, assignments: Sequence[str]) -> Job:
-    # Only sbatch's answer says which cluster took the job, and submitit keeps just the number.
-    parser = "_get_job_id_from_submission_command"
-    with mock.patch.object(type(executor), parser, wraps=getattr(executor, parser)) as parsed:
-        try:
-            tasks = executor.map_array(Resumable(), assignments)
-        except submitit.core.utils.FailedJobError as error:
-            raise UserError(f"Slurm refused the job: {error}") from None
-    named = re.search(r"job \d+ on cluster (\S+)", parsed.call_args.args[0])
-    return Job(tasks[0].job_id.partition("_")[0], named[1] if named else None)
+def _submit(executor: _Executor, assignment: str, workers: int) -> Job:
+    """Submit one job, or an array of them, in which every task has the same assignment."""
+    # submitit's `map_array` would submit through a new executor of its own class.
+    if workers > 1:
+        executor.parameters["map_count"] = workers
+    try:
+        submitted = executor.submit(Resumable(), assignment)
+    except submitit.core.utils.FailedJobError as error:
+        raise UserError(f"Slurm refused the job: {error}") from None
+    if workers > 1:
+        instructions = submitted.paths.submitted_pickle
+        for index in range(workers):
+            task = submitit.core.utils.JobPaths(executor.folder, f"{submitted.job_id}_{index}")
+            with replacing(task.submitted_pickle) as temporary:
+                shutil.copyfile(instructions, temporary)
+        instructions.unlink()
+    named = re.search(r"job \d+ on cluster (\S+)", executor.answer)
+    return Job(submitted.job_id, named[1] if named else None)
 
 
 def _wait(job: Job, logs: Path, meanwhile: Callable[[], object] = lambda: None) -> None:
