@@ -20,6 +20,7 @@ def log_to_standard_error() -> None:
     log = logging.getLogger("datjax")
     log.handlers, log.propagate = [_ToStandardError()], False
     log.setLevel(logging.INFO)
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # its notes on odd tags name no file
     _quieten_orbax()
 
 
@@ -43,7 +44,7 @@ def _is_new(record: logging.LogRecord) -> bool:
 
 
 def _quieten_orbax() -> None:
-    """A failed read of a checkpoint of format 1 is reported once, in words.
+    """Keep Orbax quiet about a failed read or write, which datjax reports once, in words.
 
     Orbax also logs its traceback, and closes the event loop under the other arrays' transfers.
     Each of those then complains from another thread, at any later moment.

@@ -21,7 +21,7 @@ from datjax.timing import phase
 from datjax.training import checkpoints, evaluation, hosts
 from datjax.training.averaging import Segments, shares
 from datjax.training.compiled import call
-from datjax.training.flatten import Arrays, from_arrays, to_arrays
+from datjax.training.flatten import Arrays, branch, by_name, from_arrays, to_arrays
 from datjax.training.loader import Loader
 from datjax.training.penalties import measure_penalties
 from datjax.training.settings import RunSettings
@@ -126,6 +126,7 @@ class Training:
         self._best_logits: list[np.ndarray] | None = None  # no checkpoint holds them
         self._unread: list[tuple[range, Metrics]] = []
         self._signals, self._reported = HeldSignals(), 0  # records
+        self._saver = checkpoints.BackgroundSaver()
         self._saved_at = self._reported_at = time.monotonic()
         with phase("saving"):
             snapshot = hooks.checkpoints and checkpoints.restore(hooks.checkpoints)
@@ -147,6 +148,9 @@ class Training:
             except Diverged:
                 self._report()
                 raise
+            finally:  # the caller may go on to delete the folder, or to give up the run's lock
+                with phase("saving"):
+                    self._saver.wait()
             self._report()
         # Process 0 cannot evaluate alone later. Weights from before a stop are on every host.
         if hosts.several() and hosts.from_leader(bool(self.best) and self._best_logits is None):
@@ -312,7 +316,8 @@ class Training:
         late = time.monotonic() - self._saved_at > self.hooks.checkpoint_every
         stop, due = hosts.largest(max(self._signals.waiting, default=0), late)
         if stop or due:
-            self.save()
+            # On a CPU the steps would only compete with the save for the cores.
+            self.save(in_background=self.placement.accelerated and not stop)
         if stop:
             hosts.meet()
             self._signals.deliver(stop)
@@ -324,21 +329,49 @@ class Training:
         self._reported, self._reported_at = len(self.progress.records), time.monotonic()
 
     @phase("saving")
-    def save(self) -> None:
+    def save(self, in_background: bool = False) -> None:
+        """Write a checkpoint with Orbax."""
+        self._bring_up_to_date()
+        if folder := self.hooks.checkpoints:
+            write = self._saver.start if in_background else checkpoints.save
+            write(folder, self._snapshot())
+        self._saved_at = time.monotonic()
+
+    @phase("saving")
+    def save_pause(self) -> None:
+        """Write a checkpoint as a single file, which is quicker, for a run that is only paused."""
+        self._bring_up_to_date()
+        if folder := self.hooks.checkpoints:
+            checkpoints.save_pause(folder, self._snapshot())
+        self._saved_at = time.monotonic()
+
+    def _bring_up_to_date(self) -> None:
+        """Finish what must come before a checkpoint: the metrics, the records and the last save."""
         self._read_metrics()
         self._report()
-        if self.hooks.checkpoints:
-            segments = self.segments
-            arrays = {"carry": to_arrays(self.carry), "best": self.best}
-            arrays |= {"recent": segments.recent, "older": segments.older}  # type: ignore[dict-item]
-            facts = {"progress": vars(self.progress), "losses": segments.losses}
-            checkpoints.save(self.hooks.checkpoints, checkpoints.Snapshot(arrays, facts))
-        self._saved_at = time.monotonic()
+        self._saver.wait()
+
+    def _snapshot(self) -> checkpoints.Snapshot:
+        """Copy what the next steps change. Records and host arrays are never changed in place."""
+        segments = self.segments
+        arrays = {
+            "carry": to_arrays(self.carry),
+            "best": self.best,
+            "recent": segments.recent,
+            "older": segments.older,
+        }
+        progress = dataclasses.replace(
+            self.progress, totals=dict(self.progress.totals), records=list(self.progress.records)
+        )
+        facts = {"progress": vars(progress), "losses": list(segments.losses)}
+        return checkpoints.Snapshot(by_name(arrays), facts)
 
     def _restore(self, snapshot: checkpoints.Snapshot) -> None:
         arrays, facts = snapshot
-        self.carry = self.placement.put(from_arrays(arrays["carry"], self.carry))
-        self.progress, self.best = Progress(**facts["progress"]), arrays["best"]
+        self.carry = self.placement.put(from_arrays(branch(arrays, "carry"), self.carry))
+        self.progress, self.best = Progress(**facts["progress"]), branch(arrays, "best")
+        segment_count = len({name.partition("/")[0] for name in branch(arrays, "recent")})
+        recent = [branch(arrays, f"recent/{number}") for number in range(segment_count)]
         self.segments = Segments(
-            self.segments.tolerance, facts["losses"], list(arrays["recent"]), arrays["older"]
+            self.segments.tolerance, facts["losses"], recent, branch(arrays, "older")
         )

@@ -67,7 +67,7 @@ def test_kills_at_twenty_moments_lose_nothing(command, unbroken, tmp_path):
     # The first kills fall among the caches' writes, and the rest in or soon after the study's.
     moments = ["cache/images/*", "cache/compiled/*", "cache/compiled/*"]
     saving = [
-        "study/*/checkpoints/.*.partial",
+        "study/*/checkpoints/*-tmp",
         "study/*/checkpoints/[0-9]",
         "study/*/results.jsonl",
     ]

@@ -1,5 +1,7 @@
 """Tiny jobs for the engine, built without a study."""
 
+import signal
+
 import numpy as np
 from flax import linen as nn
 
@@ -74,6 +76,10 @@ def train(job, **hooks):
     training = Training(job, Hooks(**{"rank": lambda record: record["step"]} | hooks))
     training.run()
     return training
+
+
+def stop_at(number):
+    return lambda done: done == number and signal.raise_signal(signal.SIGINT)
 
 
 def untimed(training):

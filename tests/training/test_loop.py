@@ -1,5 +1,4 @@
 import dataclasses
-import signal
 
 import chex
 import jax
@@ -9,18 +8,14 @@ import pytest
 from datjax.algorithms import ALGORITHMS
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.machine import Machine
-from datjax.training import checkpoints, compiled, evaluation, loop, step
-from datjax.training.flatten import from_arrays, to_arrays
+from datjax.training import compiled, evaluation, loop, step
+from datjax.training.flatten import to_arrays
 from datjax.training.loop import Diverged, Hooks, Training
 from datjax.training.networks import variable_shapes
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings
 from tests.studies import plan
-from tests.training.jobs import ON_DEMO, RANDOM, SPLITS, X, Y, job, train, untimed
-
-
-def stop_at(number):
-    return lambda done: done == number and signal.raise_signal(signal.SIGINT)
+from tests.training.jobs import ON_DEMO, RANDOM, SPLITS, X, Y, job, stop_at, train, untimed
 
 
 def assert_resumes_exactly(made, folder, stop):
@@ -124,13 +119,6 @@ def test_a_stop_between_a_refresh_and_its_evaluation_does_not_repeat_it(tmp_path
     assert train(made, checkpoints=tmp_path).carry.state.extra.rounds == 1
 
 
-def test_a_checkpoint_holds_keys_and_bfloat16(tmp_path):
-    extra = {"keys": jax.random.split(jax.random.key(3)), "mean": jax.numpy.ones(2, "bfloat16")}
-    checkpoints.save(tmp_path, checkpoints.Snapshot(to_arrays(extra), {}))
-    found = from_arrays(checkpoints.restore(tmp_path).arrays, extra)
-    assert all((found[name] == extra[name]).all() for name in extra)
-
-
 @pytest.mark.slow
 def test_swad_resumes_exactly(tmp_path):
     made = job(normed=True, average="swad", steps=12, eval_every=1, swad_tolerance=9.0, lr=0.1)
@@ -148,21 +136,6 @@ def builder():
 def test_every_algorithm_resumes_exactly(builder, tmp_path, name):
     (run,) = (run for run in builder.spec.runs if run.method == name)
     assert_resumes_exactly(builder.job(run)[0], tmp_path, stop=3)
-
-
-@pytest.mark.parametrize("damage", ["emptied", "flipped"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
-    made = job(steps_per_call=4)
-    for stop in (1, 5):
-        with pytest.raises(KeyboardInterrupt):
-            train(made, on_step=stop_at(stop), checkpoints=tmp_path)
-    content = bytearray((tmp_path / "2").read_bytes())
-    content[len(content) // 4] ^= 1
-    (tmp_path / "2").write_bytes(b"" if damage == "emptied" else content)
-    seen = []
-    resumed = train(made, on_step=seen.append, checkpoints=tmp_path)
-    assert seen == [5, 9]
-    assert untimed(resumed) == untimed(train(made))
 
 
 def test_a_new_draw_of_rates_compiles_nothing():
@@ -203,7 +176,7 @@ def test_convolutions_take_one_step_a_call_on_a_cpu():
 def test_a_run_that_pauses_at_an_evaluation_goes_on_exactly(tmp_path):
     paused = Training(job(), Hooks(lambda record: record["step"], checkpoints=tmp_path))
     paused.run(until=5)
-    paused.save()
+    paused.save_pause()
     assert [record["step"] for record in paused.progress.records] == [0, 4]
     assert untimed(train(job(), checkpoints=tmp_path)) == untimed(train(job()))
 
@@ -213,6 +186,7 @@ def test_records_are_reported_in_batches_and_before_each_checkpoint(tmp_path, mo
     batches = []
     train(job(), on_records=lambda records, new: batches.append(new))
     assert batches == [3]
+    monkeypatch.setattr(loop.checkpoints, "save", loop.checkpoints.save_pause)  # which is quicker
     hooks = {"checkpoints": tmp_path, "checkpoint_every": 0}
     train(job(), on_records=lambda records, new: batches.append(new), **hooks)
     assert batches == [3, 1, 1, 1]

@@ -114,10 +114,11 @@ def _train(study: Path, builder: JobBuilder, run: Run, until: int | None, pulse:
         training = Training(job, hooks)
         pulse.start_training(training.progress.done, job.settings.interval)
         training.run(until)
-    if until or machine.keep == "all":
-        training.save()
     if until:
+        training.save_pause()
         return
+    if machine.keep == "all":
+        training.save()
 
     with phase("saving"):
         keep_model(study, builder, run, model_spec, training)

@@ -35,7 +35,8 @@ def keep_model(
     skill = "r2" if model_spec.quantities else "accuracy"  # for the guards of adapting
     origin[skill] = selection.mean_score(kept, run.train_envs(dataset), "out", skill)
     if training.job.settings.rehearse:
-        training.save()  # so that a stop in the rehearsal loses none of the run
+        if builder.machine.keep != "all":  # or else it has just been saved
+            training.save_pause()  # so that a stop in the rehearsal loses none of the run
         origin["rehearsal"] = rehearse(builder, run)
     frozen = {"backbone": model_spec.pretrained()} if model_spec.feature_scaling else {}
     history = by_column(training.progress.records, dataset.domains)

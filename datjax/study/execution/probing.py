@@ -164,7 +164,8 @@ def _time_training(scratch: Path, builder: Shortened, run: Run) -> Timing:
         refresh=_time_refresh(scratch, builder, run, first_call=per_step * (1 + spare)),
         overhead=warm.overhead,
         new_split=max(0, moved.overhead - warm.overhead),
-        loading=max(0, cold.overhead - moved.overhead),
+        # The cold pass also imports Orbax for its checkpoint, which a short run never does.
+        loading=max(0, cold.seconds["starting"] - moved.seconds["starting"]),
         programs={
             name: program._replace(by_split=moved.programs[name].first > 0)
             for name, program in cold.programs.items()

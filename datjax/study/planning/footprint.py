@@ -13,6 +13,7 @@ from datjax.training.settings import EVALUATIONS
 
 RECORD_BYTES = 1600
 CHECKPOINT_MODELS = 4  # the weights, Adam's two moments, and the best weights so far
+CHECKPOINT_BYTES = 80_000  # for the twenty small files and folders that Orbax adds
 SMALL_INPUT = (28, 28, 2)  # stands in for digits, tables and signals, whose models are small anyway
 
 
@@ -51,5 +52,7 @@ def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
     models = sum(sizes(run.dataset, run.method)[1] for run in with_model)
     records = sum(sizes(run.dataset, run.method)[0] for run in spec.runs)
     images = {(run.dataset, sizes(run.dataset, run.method)[2]) for run in spec.runs}
-    stored = records + models * (1 + CHECKPOINT_MODELS * (keep == "all"))
+    stored = records + models
+    if keep == "all":
+        stored += CHECKPOINT_MODELS * models + CHECKPOINT_BYTES * len(spec.runs)
     return stored, sum(size for _, size in images)
