@@ -20,6 +20,8 @@ from datjax.data.domains import Pixels
 
 @dataclass(frozen=True)
 class Augmentation:
+    """This says how strongly images are cropped and recoloured, and how often flipped or greyed."""
+
     min_area: float  # the least share of the image that a crop keeps
     jitter: float
     flip_probability: float = 0.5
@@ -41,7 +43,7 @@ Planes = tuple[Array, ...]  # red, green and blue, each [height, width]
 
 
 class Box(NamedTuple):
-    """A crop, in shares of the image's height and width."""
+    """A box is a crop, in shares of the image's height and width."""
 
     top: Array
     left: Array
@@ -50,7 +52,7 @@ class Box(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """All that is random about one image's augmentation."""
+    """These hold all that is random about one image's augmentation."""
 
     box: Box
     flip: Array
@@ -60,7 +62,10 @@ class Draws(NamedTuple):
 
 
 def augment(key: Array, images: Array, aspect: Array, augmentation: Augmentation | None) -> Array:
-    """uint8 `[n, height, width, 3]` to float32 in [0, 1]. `aspect` is each original's w / h."""
+    """Augment uint8 images `[n, height, width, 3]`, and return them as float32 in [0, 1].
+
+    `aspect` is each original's width over its height.
+    """
     chex.assert_type(images, jnp.uint8)
     if augmentation is None:
         return images.astype(jnp.float32) / 255
@@ -70,6 +75,7 @@ def augment(key: Array, images: Array, aspect: Array, augmentation: Augmentation
 
 
 def normalise(images01: Array, pixels: Pixels) -> Array:
+    """Standardise each channel of images that lie in [0, 1]."""
     mean, std = (
         jnp.array(values, images01.dtype, ndmin=images01.ndim)
         for values in (pixels.mean, pixels.std)
@@ -81,6 +87,7 @@ def normalise(images01: Array, pixels: Pixels) -> Array:
 
 
 def draw(key: Array, aspect: Array, augmentation: Augmentation) -> Draws:
+    """Draw the augmentation of each image in a batch."""
     n, jitter = len(aspect), augmentation.jitter
     # One call for all the numbers, since each call of the generator is slow to compile.
     uniform = jax.random.uniform(key, (n, 2 * CROP_TRIES + 9), jnp.float32)
@@ -95,7 +102,7 @@ def draw(key: Array, aspect: Array, augmentation: Augmentation) -> Draws:
 
 
 def _crop_box(uniform: Array, aspect: Array, min_area: float) -> Box:
-    """The first of ten boxes that fits the original image, or else the largest centred one."""
+    """Return the first of ten boxes that fits the original, or else the largest centred one."""
     position, (area, shape) = uniform[:, :2], jnp.split(uniform[:, 2:], 2, axis=1)
     area = min_area + (1 - min_area) * area
     # A box's width over its height, once both are shares of the image's own.
@@ -104,9 +111,9 @@ def _crop_box(uniform: Array, aspect: Array, min_area: float) -> Box:
     fits = (tries <= 1).all(axis=-1)
     first = jnp.take_along_axis(tries, fits.argmax(axis=1)[:, None, None], axis=1)[:, 0]
     largest = jnp.minimum(MAX_CROP_ASPECT * jnp.stack([aspect, 1 / aspect], axis=-1), 1)
-    found = fits.any(axis=1, keepdims=True)
-    size = jnp.where(found, first, largest)
-    corner = (1 - size) * jnp.where(found, position, 0.5)
+    any_fits = fits.any(axis=1, keepdims=True)
+    size = jnp.where(any_fits, first, largest)
+    corner = (1 - size) * jnp.where(any_fits, position, 0.5)
     return Box(top=corner[:, 0], left=corner[:, 1], height=size[:, 0], width=size[:, 1])
 
 
@@ -114,6 +121,7 @@ def _crop_box(uniform: Array, aspect: Array, min_area: float) -> Box:
 
 
 def transform(image: Array, draws: Draws) -> Array:
+    """Apply one image's draws to it."""
     box = draws.box
     planes = jnp.moveaxis(image, -1, 0)
     planes = _stretch(planes, 1, box.top, box.height, reverse=False)
@@ -124,7 +132,7 @@ def transform(image: Array, draws: Draws) -> Array:
 
 
 def _stretch(planes: Array, axis: int, start: Array, share: Array, reverse: Array | bool) -> Array:
-    """Part of an axis, stretched bilinearly over all of it. Enlarging needs no antialiasing."""
+    """Stretch part of an axis bilinearly over all of it. Enlarging needs no antialiasing."""
     size = planes.shape[axis]
     centres = jnp.arange(size, dtype=jnp.float32) + 0.5
     centres = jnp.where(reverse, size - centres, centres)
@@ -139,7 +147,7 @@ def _stretch(planes: Array, axis: int, start: Array, share: Array, reverse: Arra
 
 
 def _jitter(rgb: Planes, amounts: Array, order: Array) -> Planes:
-    """The four changes in the given order.
+    """Change the brightness, contrast, saturation and hue, in the given order.
 
     The hue is the costly one, so it runs once, between two rounds of the other three. Each of
     those acts in one round, and has the factor 1 in the other.
@@ -157,14 +165,14 @@ def _jitter(rgb: Planes, amounts: Array, order: Array) -> Planes:
 
 
 def _blend(rgb: Planes, kind: Array, factor: Array) -> Planes:
-    """Scales the distance from black, from the image's mean grey, or from each pixel's grey."""
+    """Scale the distance from black, from the image's mean grey, or from each pixel's grey."""
     grey = _luma(rgb)
     origin = jnp.where(kind == SATURATION, grey, jnp.where(kind == CONTRAST, grey.mean(), 0))
     return tuple(jnp.clip(factor * plane + (1 - factor) * origin, 0, 1) for plane in rgb)
 
 
 def _turn_hue(rgb: Planes, turns: Array) -> Planes:
-    """Through HSV and back, with the hue in sixths of a turn."""
+    """Shift the hue, by going through HSV and back with the hue in sixths of a turn."""
     red, green, blue = rgb
     value = jnp.maximum(jnp.maximum(red, green), blue)
     chroma = value - jnp.minimum(jnp.minimum(red, green), blue)
@@ -183,5 +191,6 @@ def _turn_hue(rgb: Planes, turns: Array) -> Planes:
 
 
 def _luma(rgb: Planes) -> Array:
+    """Return each pixel's grey."""
     red, green, blue = rgb
     return 0.299 * red + 0.587 * green + 0.114 * blue

@@ -16,15 +16,20 @@ FARTHEST = 128  # tokens that lie further apart share MPNet's last bucket
 
 
 def distance_buckets(length: int, buckets: int) -> np.ndarray:
-    """`[query, key]`: half for each direction. Of those, half are exact and half logarithmic."""
+    """Return MPNet's bucket for the distance of each pair of tokens, as `[query, key]`.
+
+    Half the buckets are for each direction. Of those, half are exact and half logarithmic.
+    """
     ahead = np.arange(length)[None] - np.arange(length)[:, None]
     distance, exact = np.abs(ahead), buckets // 4
     octaves = np.log2(np.maximum(distance, 1) / exact) / np.log2(FARTHEST / exact)
     far = np.minimum(exact + (octaves * exact).astype(int), 2 * exact - 1)
-    return np.where(distance < exact, distance, far) + 2 * exact * (ahead > 0)
+    return np.where(distance < exact, distance, far) + np.where(ahead > 0, 2 * exact, 0)
 
 
 class Embeddings(nn.Module):
+    """Embed each token and its position, normalise their sum, and add the row's shift."""
+
     shape: TextShape
 
     @nn.compact
@@ -35,14 +40,15 @@ class Embeddings(nn.Module):
             return parameter(self, f"{name}_embeddings.weight", small_init, rows, shape.width)
 
         fixed = table("position", shape.positions)[shape.first_position :][: ids.shape[1]]
-        fixed = fixed + table("token_type", shape.segments)[:1] if shape.segments else fixed
+        if shape.segments:
+            fixed = fixed + table("token_type", shape.segments)[:1]
         words = jnp.asarray(table("word", shape.vocabulary))[ids]
         tokens = words.astype(shift.dtype) + fixed[None].astype(shift.dtype)
         return layer_norm(shape.eps, "LayerNorm")(tokens) + shift[:, None]
 
 
 class TextEncoder(nn.Module):
-    """A text's pooled tokens, and after them any inputs of a table.
+    """Encode a text as its pooled tokens, followed by any inputs of a table.
 
     A row holds a shift that is added to every token's embedding, the table's inputs, and token ids
     padded with −1. The shift is 0 in the data: it is where δ acts, since ids cannot be moved.
@@ -74,7 +80,8 @@ class TextEncoder(nn.Module):
                 shape, self.dtype or x.dtype, self.lora_rank, name=f"encoder.layer.{index}"
             )
             tokens = block(tokens, bias=bias)
-            tokens = place(f"block{index + 1}", tokens) if index < shape.depth - 1 else tokens
+            if index < shape.depth - 1:
+                tokens = place(f"block{index + 1}", tokens)
         weights = real.astype(tokens.dtype)[..., None]
         mean = (tokens * weights).sum(axis=1) / jnp.maximum(weights.sum(axis=1), 1)
         pooled = tokens[:, 0] if shape.pooling == "cls" else mean

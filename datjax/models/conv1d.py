@@ -17,7 +17,7 @@ SIZE = 5
 def _as_product(
     x: Array, kernel: Array, strides: Sequence[int], *_: Any, precision: str | None, **__: Any
 ) -> Array:
-    """Within a compiled loop, XLA's convolution on a CPU is several times slower than this."""
+    """Convolve by a matrix product, which in a compiled loop is several times faster on a CPU."""
     padded = jnp.pad(x, ((0, 0), (SIZE // 2, SIZE // 2), (0, 0)))
     windows = [lax.slice_in_dim(padded, i, i + x.shape[1], strides[0], axis=1) for i in range(SIZE)]
     matrix = kernel.reshape(-1, kernel.shape[-1])

@@ -17,7 +17,7 @@ EPS, SIZE = 1e-6, 7
 
 
 class Depthwise(nn.Module):
-    """A convolution of each channel by itself."""
+    """Convolve each channel by itself."""
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -29,6 +29,7 @@ class Depthwise(nn.Module):
 
 
 def _grouped(x: Array, kernel: Array) -> Array:
+    """Convolve each channel by itself, as XLA's grouped convolution."""
     layout = "NHWC", "HWIO", "NHWC"
     return lax.conv_general_dilated(
         x, kernel, (1, 1), "SAME", dimension_numbers=layout, feature_group_count=x.shape[-1]
@@ -47,6 +48,8 @@ def _sum_of_shifted_maps(x: Array, kernel: Array) -> Array:
 
 
 class Block(nn.Module):
+    """Add a depthwise convolution, a norm and an MLP, scaled by channel, to the input."""
+
     dtype: DTypeLike
 
     @nn.compact
@@ -59,7 +62,7 @@ class Block(nn.Module):
 
 
 class ConvNeXt(nn.Module):
-    """The spatial mean of the last maps, after a norm."""
+    """The features are the spatial mean of the last maps, after a norm."""
 
     shape: ConvNeXtShape
     dropout: float = 0.0

@@ -40,6 +40,7 @@ def convolve(
 def _for_training_on_cpu(
     x: Array, kernel: Array, stride: int, padding: Padding, precision: str | None
 ) -> Array:
+    """Convolve in the way whose gradient a CPU computes fastest."""
     # The gradient of a strided convolution multiplies three zeros for each number. And XLA
     # multiplies matrices faster than it convolves, which in a wide layer pays for the copying.
     is_wide = kernel.shape[-1] >= LEAST_CHANNELS_FOR_PRODUCT
@@ -51,6 +52,7 @@ def _for_training_on_cpu(
 
 
 def _native(x: Array, kernel: Array, stride: int, padding: Padding, precision: str | None) -> Array:
+    """Convolve with XLA's own operation."""
     return lax.conv_general_dilated(
         x,
         kernel,
@@ -76,4 +78,5 @@ def _as_product(
 
 
 def _output_sides(x: Array, size: int, stride: int, padding: Padding) -> list[int]:
+    """Return the height and width of a convolution's output."""
     return [(side + sum(padding) - size) // stride + 1 for side in x.shape[1:3]]

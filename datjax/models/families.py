@@ -19,6 +19,8 @@ WAY_ROUND = "Compute its features elsewhere, and pass them as arrays: an .npz of
 
 
 class Family(NamedTuple):
+    """A family says how to read a network's config.json, and how to rename its weights."""
+
     shape: Callable[[Config], ViTShape | TextShape | ConvNeXtShape]
     # From a key in its file to ours: patterns that are replaced in turn. An empty key is not used.
     renamed: Mapping[str, str]
@@ -27,7 +29,8 @@ class Family(NamedTuple):
 # Each reader has the defaults of transformers, since a config.json may leave those out.
 
 
-def _transformer(config: Config, eps: float, activation: str = "gelu") -> dict[str, Any]:
+def _transformer_fields(config: Config, eps: float, activation: str = "gelu") -> dict[str, Any]:
+    """Read the sizes that every transformer has."""
     return {
         "width": config.get("hidden_size", 768),
         "depth": config.get("num_hidden_layers", 12),
@@ -39,37 +42,40 @@ def _transformer(config: Config, eps: float, activation: str = "gelu") -> dict[s
     }
 
 
-def _patches(config: Config, patch: int) -> dict[str, Any]:
+def _patch_fields(config: Config, patch: int) -> dict[str, Any]:
+    """Read the sizes of a vision transformer's patches and images."""
     return {"patch": config.get("patch_size", patch), "side": config.get("image_size", 224)}
 
 
 def _vit(config: Config) -> ViTShape:
-    return ViTShape(**_transformer(config, 1e-12), **_patches(config, 16))
+    return ViTShape(**_transformer_fields(config, 1e-12), **_patch_fields(config, 16))
 
 
 def _dinov2(config: Config) -> ViTShape:
-    said = _transformer(config, 1e-6)
-    said["hidden"] = int(said["width"] * config.get("mlp_ratio", 4))
+    fields = _transformer_fields(config, 1e-6)
+    fields["hidden"] = int(fields["width"] * config.get("mlp_ratio", 4))
     if config.get("use_swiglu_ffn"):
-        said |= {"activation": "swiglu", "hidden": (said["hidden"] * 2 // 3 + 7) // 8 * 8}
-    return ViTShape(**said, **_patches(config, 14), layer_scale=True)
+        fields |= {"activation": "swiglu", "hidden": (fields["hidden"] * 2 // 3 + 7) // 8 * 8}
+    return ViTShape(**fields, **_patch_fields(config, 14), layer_scale=True)
 
 
 def _clip(config: Config) -> ViTShape:
     tower = config.get("vision_config", config)
     projects = config.get("architectures") != ["CLIPVisionModel"]
-    said = _transformer(tower, 1e-5, "quick_gelu") | _patches(tower, 32)
-    return ViTShape(
-        **said, early_norm=True, projection=config.get("projection_dim", 512) * projects
-    )
+    fields = _transformer_fields(tower, 1e-5, "quick_gelu") | _patch_fields(tower, 32)
+    projection = config.get("projection_dim", 512) if projects else 0
+    return ViTShape(**fields, early_norm=True, projection=projection)
 
 
 def _bert(config: Config, **more: Any) -> TextShape:
+    """Read a text encoder's shape. `more` holds what its family does otherwise than BERT."""
     if (kind := config.get("position_embedding_type") or "absolute") != "absolute":
         raise ValueError(f"its positions are {kind}")
-    said = _transformer(config, 1e-12) | {"segments": config.get("type_vocab_size", 2)} | more
+    fields = (
+        _transformer_fields(config, 1e-12) | {"segments": config.get("type_vocab_size", 2)} | more
+    )
     positions = config.get("max_position_embeddings", 512)
-    return TextShape(**said, vocabulary=config["vocab_size"], positions=positions)
+    return TextShape(**fields, vocabulary=config["vocab_size"], positions=positions)
 
 
 def _roberta(config: Config) -> TextShape:
@@ -83,8 +89,8 @@ def _mpnet(config: Config) -> TextShape:
 
 def _distilbert(config: Config) -> TextShape:
     names = {"width": "dim", "depth": "n_layers", "heads": "n_heads", "hidden": "hidden_dim"}
-    said = {ours: config[theirs] for ours, theirs in names.items()}
-    return _bert(config, **said, activation=config.get("activation", "gelu"), segments=0)
+    fields = {ours: config[theirs] for ours, theirs in names.items()}
+    return _bert(config, **fields, activation=config.get("activation", "gelu"), segments=0)
 
 
 def _convnext(config: Config) -> ConvNeXtShape:
@@ -141,8 +147,11 @@ _BERT = {
 }
 
 
-def _attention(pattern: str, output: str) -> dict[str, str]:
-    """`pattern` names a projection, with {} for its letter."""
+def _attention_renaming(pattern: str, output: str) -> dict[str, str]:
+    """Return the renaming of attention's four projections.
+
+    `pattern` names a projection, with {} for its letter. `output` stands there for the last one.
+    """
     own = {name[0]: f"attention.attention.{name}." for name in ("query", "key", "value")}
     own[output] = "attention.output.dense."
     return {pattern.format(letter): name for letter, name in own.items()}
@@ -160,7 +169,7 @@ _CLIP = Family(
         r"^post_layernorm": "layernorm",
         r"encoder\.layers": "encoder.layer",
         r"layer_norm(\d)": r"norm\1",
-        **_attention(r"self_attn\.{}_proj\.", "out"),
+        **_attention_renaming(r"self_attn\.{}_proj\.", "out"),
     },
 )
 FAMILIES = {
@@ -195,7 +204,7 @@ FAMILIES = {
     ),
     "bert": Family(_bert, _BERT),
     **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), Family(_roberta, _BERT)),
-    "mpnet": Family(_mpnet, _BERT | _attention(r"attention\.attn\.{}\.", "o")),
+    "mpnet": Family(_mpnet, _BERT | _attention_renaming(r"attention\.attn\.{}\.", "o")),
     "distilbert": Family(
         _distilbert,
         {
@@ -204,7 +213,7 @@ FAMILIES = {
             "sa_layer_norm": "norm1",
             "output_layer_norm": "norm2",
             r"ffn\.lin": "mlp.fc",
-            **_attention(r"attention\.{}_lin\.", "out"),
+            **_attention_renaming(r"attention\.{}_lin\.", "out"),
         },
     ),
     "timm convnext": Family(_timm_convnext, {r"^head\.fc\..*": ""}),
@@ -225,17 +234,19 @@ FAMILIES = {
 
 
 def read_backbone(name: str) -> Backbone:
-    """`name` is from `hub_name`. The weights are not read yet."""
+    """Describe the network of a name from `hub_name`, without reading its weights."""
     source = name.removeprefix(hub.PREFIX)
-    return (_described if Path(source).is_absolute() else _on_hub)(source)  # a folder may change
+    return _describe(source) if Path(source).is_absolute() else _describe_repository(source)
 
 
 @functools.cache
-def _on_hub(source: str) -> Backbone:
-    return _described(source)
+def _describe_repository(source: str) -> Backbone:
+    """Describe a repository's network once. A folder is read each time, since it may change."""
+    return _describe(source)
 
 
-def _described(source: str) -> Backbone:
+def _describe(source: str) -> Backbone:
+    """Describe the network in a folder or repository, from its config.json."""
     config = hub.read_json(source, hub.CONFIG)
     kind = str(config.get("architecture") or config.get("model_type"))
     family = next((name for name, names in TIMM.items() if names.fullmatch(kind)), kind)
@@ -247,8 +258,10 @@ def _described(source: str) -> Backbone:
     try:
         shape = FAMILIES[family].shape(config)
         if isinstance(shape, TextShape):
-            return Backbone(source=source, family=family, shape=_for_sentences(source, shape))
-        return Backbone(source=source, family=family, shape=shape, **_pixels(source, config))
+            return Backbone(
+                source=source, family=family, shape=_with_sentence_settings(source, shape)
+            )
+        return Backbone(source=source, family=family, shape=shape, **_image_fields(source, config))
     except UserError:
         raise
     except (KeyError, TypeError, ValueError) as error:
@@ -257,29 +270,30 @@ def _described(source: str) -> Backbone:
         raise UserError(f"Cannot build the {kind} of {source}: {cause}. {WAY_ROUND}") from None
 
 
-def _pixels(source: str, config: Config) -> dict[str, Any]:
+def _image_fields(source: str, config: Config) -> dict[str, Any]:
+    """Read the size of a network's images, and how they are normalised."""
     if timm := config.get("pretrained_cfg"):
         return {"mean": timm["mean"], "std": timm["std"], "image_size": timm["input_size"][-1]}
-    said = hub.read_json(source, "preprocessor_config.json")
-    size = said.get("crop_size") if said.get("do_center_crop") else said.get("size")
+    processor = hub.read_json(source, "preprocessor_config.json")
+    size = processor.get("crop_size") if processor.get("do_center_crop") else processor.get("size")
     side = min(filter(None, size.values())) if isinstance(size, Mapping) else size or 224
-    if not said.get("do_normalize", True):
+    if not processor.get("do_normalize", True):
         return {"mean": (0, 0, 0), "std": (1, 1, 1), "image_size": side}
-    return {"mean": said["image_mean"], "std": said["image_std"], "image_size": side}
+    return {"mean": processor["image_mean"], "std": processor["image_std"], "image_size": side}
 
 
-def _for_sentences(source: str, shape: TextShape) -> TextShape:
-    """With what sentence-transformers adds to a model's files, if they are there."""
-    said: dict[str, Any] = {}
+def _with_sentence_settings(source: str, shape: TextShape) -> TextShape:
+    """Add the pooling and length that sentence-transformers stores, if its files are there."""
+    fields: dict[str, Any] = {}
     try:
         pooling = hub.read_json(source, "1_Pooling/config.json")
         modes = [key.split("_")[2] for key in pooling if "pooling_mode_" in key and pooling[key]]
-        said["pooling"] = pooling.get("pooling_mode") or " and ".join(modes)
+        fields["pooling"] = pooling.get("pooling_mode") or " and ".join(modes)
         lengths = hub.read_json(source, "sentence_bert_config.json")
-        said["most_tokens"] = lengths.get("max_seq_length")
+        fields["most_tokens"] = lengths.get("max_seq_length")
     except hub.Absent as error:
-        if not (error.is_sure or said):
+        if not (error.is_sure or fields):
             log.warning(
                 "The hub cannot be asked how %s pools its tokens: taking their mean.", source
             )
-    return TextShape(**shape.model_dump() | said)
+    return TextShape(**shape.model_dump() | fields)

@@ -14,7 +14,10 @@ from datjax.plugins import Code
 
 
 class FromNNX(nn.Module):
-    """Its `nnx.Param`s are the `params`. All its other arrays but keys are the `batch_stats`."""
+    """Wrap an NNX module as a Linen one.
+
+    Its `nnx.Param`s are the `params`. All its other arrays but keys are the `batch_stats`.
+    """
 
     code: Code
     dtype: DTypeLike | None = None
@@ -34,20 +37,20 @@ class FromNNX(nn.Module):
         stream_key, call_key = jax.random.split(self.make_rng("dropout") if train else key)
         module = nnx.merge(graph, params, _reseeded(streams, stream_key), stats, copy=True)
         (module.train if train else module.eval)()
-        features = module(x, **_taken(module, train=train, rngs=nnx.Rngs(call_key)))
+        features = module(x, **_accepted_arguments(module, train=train, rngs=nnx.Rngs(call_key)))
         if train and self.is_mutable_collection("batch_stats"):
             self._store("batch_stats", _split(module)[-1])
         return features
 
     @nn.nowrap
     def _built(self, key: Array, input_shape: tuple[int, ...]) -> nnx.Module:
-        """Under `jit`, the initial weights are only computed where they are used."""
-        found = self.code.load()
-        if isinstance(found, nnx.Module):
-            return found
+        """Build the user's module. Under `jit`, initial weights are computed only if used."""
+        loaded = self.code.load()
+        if isinstance(loaded, nnx.Module):
+            return loaded
         precision = {} if self.dtype is None else {"dtype": self.dtype}
-        given = dict(self.arguments) | _taken(found, input_shape=input_shape, **precision)
-        built = found(rngs=nnx.Rngs(key), **given)
+        optional = _accepted_arguments(loaded, input_shape=input_shape, **precision)
+        built = loaded(rngs=nnx.Rngs(key), **(dict(self.arguments) | optional))
         if not isinstance(built, nnx.Module):
             raise TypeError(f"it returns a {type(built).__name__}, not a flax.nnx.Module")
         return built
@@ -59,14 +62,14 @@ class FromNNX(nn.Module):
 
 
 def _split(module: nnx.Module) -> tuple[Any, ...]:
-    """The graph, and copies of the parameters, the random streams and the rest."""
+    """Return the graph, and copies of the parameters, the random streams and the rest."""
     graph, *states = nnx.split(module, nnx.Param, nnx.RngState, nnx.Intermediate, ...)
     params, streams, sown, stats = jax.tree.map(lambda leaf: leaf, states)
     return graph, params, nnx.merge_state(streams, sown), stats
 
 
 def _reseeded(streams: nnx.State, key: Array) -> nnx.State:
-    """So that dropout follows the run's seed and the step, and a resumed run repeats it."""
+    """Derive the streams from `key`, so that dropout follows the run's seed and the step."""
 
     def reseed(index: int, leaf: Array) -> Array:
         if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -77,6 +80,7 @@ def _reseeded(streams: nnx.State, key: Array) -> nnx.State:
     return jax.tree.unflatten(structure, [reseed(*pair) for pair in enumerate(leaves)])
 
 
-def _taken(function: Callable[..., Any], **offered: Any) -> dict[str, Any]:
+def _accepted_arguments(function: Callable[..., Any], **offered: Any) -> dict[str, Any]:
+    """Return those of the `offered` arguments that `function` takes."""
     parameters = inspect.signature(function.__init__ if isinstance(function, type) else function)  # type: ignore[misc]
     return {name: value for name, value in offered.items() if name in parameters.parameters}

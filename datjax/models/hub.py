@@ -20,7 +20,7 @@ class Absent(UserError):
 
 
 def hub_name(model: str) -> str | None:
-    """`hf:SOURCE` for a repository or a folder that `model` names, and otherwise None."""
+    """Return `hf:SOURCE` if `model` names a repository or a folder, and otherwise None."""
     is_marked = model[: len(PREFIX)].lower() == PREFIX
     source = model[len(PREFIX) :].strip() if is_marked else model
     if source and (user_path(source) / CONFIG).is_file():
@@ -36,15 +36,15 @@ def hub_name(model: str) -> str | None:
 
 
 def find_file(source: str, name: str) -> Path:
-    """`source` is a folder, or a repository, whose file is downloaded once."""
+    """Return a file of a folder, or of a repository, from which it is downloaded once."""
     if (folder := user_path(source)).is_dir() or not REPOSITORY_ID.fullmatch(source):
         if not (folder / name).is_file():
             raise Absent(f"There is no file {folder / name}.")
         return folder / name
     import huggingface_hub as hub
 
-    repository, _, given = source.partition("@")
-    revision = given or None
+    repository, _, suffix = source.partition("@")
+    revision = suffix or None
     try:
         cached = hub.try_to_load_from_cache(repository, name, revision=revision)
         if isinstance(cached, str):
@@ -63,6 +63,7 @@ def find_file(source: str, name: str) -> Path:
 
 
 def read_json(source: str, name: str) -> dict[str, Any]:
+    """Read a JSON file of a folder or a repository."""
     path = find_file(source, name)
     try:
         return dict(json.loads(path.read_bytes()))

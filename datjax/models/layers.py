@@ -29,26 +29,27 @@ default_kernel_init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform
 
 
 def cast(x: ArrayLike, dtype: DTypeLike | None) -> Array:
-    """`x` in `dtype`; None keeps its own type."""
+    """Return `x` in `dtype`. None keeps its own type."""
     return jnp.asarray(x, dtype)
 
 
 def widen(x: Array) -> Array:
-    """`x` in at least float32."""
+    """Return `x` in at least float32."""
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
 
 
 def per_channel(values: Array, like: Array) -> Array:
-    """`values[channel]`, in the type and rank of `like`."""
+    """Return `values[channel]` in the type and rank of `like`."""
     return jnp.expand_dims(values.astype(like.dtype), range(like.ndim - 1))
 
 
 def parameter(module: nn.Module, name: str, init: Initializer, *shape: int) -> Array:
+    """Declare a parameter of `module`, which is stored in float32."""
     return module.param(name, init, shape, jnp.float32)
 
 
 def default_bias_init(fan_in: int) -> Initializer:
-    """U(±1/√fan_in), the same as the kernel's."""
+    """Return PyTorch's initialiser of a bias, U(±1/√fan_in), which is also the kernel's."""
     bound = 1 / math.sqrt(fan_in)
     return lambda key, shape, dtype=jnp.float32, out_sharding=None: jax.random.uniform(
         key, shape, dtype, -bound, bound
@@ -56,7 +57,7 @@ def default_bias_init(fan_in: int) -> Initializer:
 
 
 class Dense(nn.Module):
-    """`x @ kernel + bias`, computed and returned in `dtype` (by default, the input's)."""
+    """Compute `x @ kernel + bias` in `dtype`, which by default is the input's."""
 
     features: int
     dtype: DTypeLike | None = None
@@ -79,7 +80,7 @@ class Dense(nn.Module):
 
 
 class Conv(nn.Module):
-    """A square convolution, padded by `size // 2` on every side, which is not SAME at stride 2."""
+    """Convolve with a square kernel, padded by `size // 2`. At stride 2 that is not SAME."""
 
     features: int
     size: int
@@ -91,7 +92,7 @@ class Conv(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, gain: Array | None = None) -> Array:
-        """`gain` scales each output channel of the kernel, which is far smaller than the output."""
+        """Convolve `x`. `gain` scales each output channel of the kernel, which costs little."""
         x = cast(x, self.dtype)
         window = (self.size, self.size, x.shape[-1])
         kernel = parameter(self, "kernel", self.kernel_init, *window, self.features)
@@ -108,7 +109,7 @@ class Conv(nn.Module):
 
 
 def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """The mean and the biased variance, in at least float32."""
+    """Return the mean and the biased variance, in at least float32."""
     wide = widen(x)
     mean = wide.mean(axes)
     if wide.dtype == x.dtype:
@@ -118,6 +119,7 @@ def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
 
 
 def scale_and_bias(norm: nn.Module, channels: int) -> tuple[Array, Array]:
+    """Declare the two parameters of a norm."""
     return (
         parameter(norm, "scale", nn.initializers.ones, channels),
         parameter(norm, "bias", nn.initializers.zeros, channels),
@@ -125,7 +127,7 @@ def scale_and_bias(norm: nn.Module, channels: int) -> tuple[Array, Array]:
 
 
 def normalise(x: Array, mean: Array, var: Array, scale: Array, bias: Array) -> Array:
-    """(x − mean) / √(var + eps) · scale + bias, rounded to the type of `x` only at the end.
+    """Compute (x − mean) / √(var + eps) · scale + bias, and round to the type of `x` last.
 
     `mean` and `var` have the rank of `x`.
     """
@@ -135,10 +137,11 @@ def normalise(x: Array, mean: Array, var: Array, scale: Array, bias: Array) -> A
 
 
 class BatchNorm(nn.Module):
-    """Normalises by the batch's statistics in training, and otherwise by their running means."""
+    """Normalise by the batch's statistics in training, and otherwise by their running means."""
 
     @nn.compact
     def state(self, channels: int) -> tuple[nn.Variable, nn.Variable, Array, Array]:
+        """Declare the running mean and variance, the scale and the bias."""
         mean = self.variable("batch_stats", "mean", jnp.zeros, channels, jnp.float32)
         var = self.variable("batch_stats", "var", jnp.ones, channels, jnp.float32)
         return mean, var, *scale_and_bias(self, channels)
@@ -155,18 +158,19 @@ class BatchNorm(nn.Module):
         return normalise(x, per_channel(mean, wide), per_channel(var, wide), scale, bias)
 
     def frozen(self, channels: int) -> tuple[Array, Array]:
-        """The `gain` and `shift` for which this layer, outside training, is x · gain + shift."""
+        """Return the `gain` and `shift` with which, outside training, this is x · gain + shift."""
         mean, var, scale, bias = self.state(channels)
         gain = scale * lax.rsqrt(var.value + NORM_EPS)
         return gain, bias - mean.value * gain
 
 
 def _track(running: nn.Variable, value: Array) -> None:
+    """Move a running statistic towards a batch's."""
     running.value = (1 - MOMENTUM) * running.value + MOMENTUM * value.astype(running.value.dtype)
 
 
 class GroupNorm(nn.Module):
-    """Normalises each image over groups of adjacent channels.
+    """Normalise each image over groups of adjacent channels.
 
     The moments are taken per channel and then pooled, so the image is never reshaped.
     """
@@ -193,7 +197,7 @@ class GroupNorm(nn.Module):
 
 
 class GlobalPool(nn.Module):
-    """The spatial mean. It is a module so that `nn.intercept_methods` can reach its input."""
+    """Take the spatial mean. It is a module so that `nn.intercept_methods` can reach its input."""
 
     def __call__(self, x: Array) -> Array:
         return widen(x).mean((1, 2))

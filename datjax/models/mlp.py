@@ -13,7 +13,7 @@ glorot_relu_init = nn.initializers.variance_scaling(2.0, "fan_avg", "uniform")  
 
 
 class MLP(nn.Module):
-    """`depth` linear layers on the flattened input, with dropout and then ReLU between them."""
+    """Apply `depth` linear layers to the flattened input, with dropout and then ReLU between."""
 
     width: int
     depth: int

@@ -11,7 +11,7 @@ WIDTHS_AND_STRIDES = ((64, 1), (128, 2), (128, 1), (128, 1))
 
 
 class MnistCNN(nn.Module):
-    """Four blocks of 3×3 convolution, ReLU and group norm; 128 features."""
+    """Compute 128 features with four blocks of 3×3 convolution, ReLU and group norm."""
 
     dtype: DTypeLike | None = None
 

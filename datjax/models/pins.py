@@ -37,6 +37,6 @@ def _descriptions(folder: Path) -> list[Path]:
 
 @functools.cache
 def _digest(file: Path, version: object) -> bytes:
-    """`version` changes with the file. Each of a study's methods asks for the same digest."""
+    """Hash a file once for all of a study's methods. `version` changes when the file does."""
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").digest()

@@ -12,7 +12,7 @@ _edit: ContextVar[Edit | None] = ContextVar("edit", default=None)
 
 
 def place(name: str, x: Array) -> Array:
-    """Marks activations `[example, ..., channel]` in a Linen or NNX network, and returns them.
+    """Mark activations `[example, ..., channel]` in a Linen or NNX network, and return them.
 
     An algorithm such as MixStyle may change them here. Call it outside `jit`, `scan` and `remat`.
     """
@@ -22,6 +22,7 @@ def place(name: str, x: Array) -> Array:
 
 @contextmanager
 def editing(edit: Edit | None) -> Iterator[None]:
+    """Pass the activations at each place through `edit`, in any network traced within."""
     token = _edit.set(edit)
     try:
         yield

@@ -19,7 +19,7 @@ ResNetConv = partial(Conv, use_bias=False, kernel_init=he_init)
 def conv_norm(
     x: Array, conv: Conv, norm: BatchNorm, live: bool, pool: Callable[[Array], Array] = lambda x: x
 ) -> Array:
-    """`pool(norm(conv(x)))`, where `live` says that the norm uses the batch's statistics.
+    """Compute `pool(norm(conv(x)))`. With `live`, the norm uses the batch's statistics.
 
     With stored statistics the norm is linear. Its gain goes into the kernel and its shift comes
     after the pool, so it costs no pass over the convolution's output.
@@ -32,7 +32,7 @@ def conv_norm(
 
 
 class Block(nn.Module):
-    """Two 3×3 convolutions beside a shortcut; or, as a bottleneck, 1×1, 3×3 and a wider 1×1."""
+    """Add two 3×3 convolutions to a shortcut, or as a bottleneck 1×1, 3×3 and a wider 1×1."""
 
     width: int
     stride: int
@@ -59,7 +59,7 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    """512 features at depth 18, and 2,048 at depth 50, from images of any size and channel count.
+    """Compute 512 features at depth 18, or 2,048 at depth 50, from images of any shape.
 
     Frozen batch norm keeps its stored statistics in training, but its scale and bias still learn.
     """

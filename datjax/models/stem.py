@@ -18,7 +18,7 @@ WINDOWS = (((0, 1),), ((0, 2), (1, 0)))
 
 
 class StemConv(Conv):
-    """The 7×7 convolution of stride 2, as a 4×4 one of stride 1 over blocks of 2×2 pixels."""
+    """Compute the 7×7 convolution of stride 2 as a 4×4 one over blocks of 2×2 pixels."""
 
     size: int = 7
     stride: int = 2
@@ -33,7 +33,7 @@ class StemConv(Conv):
 
 
 def _blocks_to_channels(image: Array) -> Array:
-    """`[h, w, c]` to `[h / 2, w / 2, 4 c]`, with each side rounded up with zeros."""
+    """Turn `[h, w, c]` into `[h / 2, w / 2, 4 c]`, with each side rounded up with zeros."""
     height, width, channels = image.shape
     image = jnp.pad(image, ((0, height % 2), (0, width % 2), (0, 0)))
     rows, columns = (height + 1) // 2, (width + 1) // 2
@@ -41,7 +41,7 @@ def _blocks_to_channels(image: Array) -> Array:
 
 
 def max_pool(x: Array) -> Array:
-    """The maximum of 3×3 windows, with stride 2 and padding 1.
+    """Take the maximum of 3×3 windows, with stride 2 and padding 1.
 
     The gradient goes to the first of a window's largest entries, as in PyTorch. It is gathered
     from a stored int8 index, where XLA's own would search the input again and scatter.
@@ -57,7 +57,7 @@ def _pool_even_sides(x: Array) -> Array:
 
 
 def _maxima_and_winners(x: Array) -> tuple[Array, Array]:
-    """Each window's maximum, and its place 3 · row + column in the window."""
+    """Return each window's maximum, and its place 3 · row + column in the window."""
     n, height, width, channels = x.shape
     x = jnp.pad(x, ((0, 0), (1, 0), (1, 0), (0, 0)), constant_values=-jnp.inf)
     best, *others = (

@@ -23,12 +23,13 @@ def layer_norm(eps: float, name: str) -> nn.Module:
 
 
 def gelu(x: Array) -> Array:
-    """x · Φ(x), rounded once. `nn.gelu` takes Φ from erfc, which is slower than erf."""
+    """Compute x · Φ(x), rounded once. `nn.gelu` takes Φ from erfc, which is slower than erf."""
     wide = widen(x)
     return (wide * (0.5 + 0.5 * lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
 
 
 def swiglu(x: Array) -> Array:
+    """Gate the second half of the last axis by the SiLU of the first."""
     gate, value = jnp.split(x, 2, axis=-1)
     return nn.silu(gate) * value
 
@@ -44,7 +45,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class LoRADense(Dense):
-    """A dense layer plus x·A·B of low rank (Hu et al., 2022). B starts at 0."""
+    """Add x·A·B of low rank to a dense layer (Hu et al., 2022). B starts at 0."""
 
     rank: int = 0
 
@@ -62,13 +63,15 @@ Linear = partial(LoRADense, kernel_init=small_init, bias_init=nn.initializers.ze
 
 
 class Attention(nn.Module):
+    """Compute self-attention with several heads."""
+
     shape: TransformerShape
     lora_rank: int
     is_last: bool
 
     @nn.compact
     def __call__(self, x: Array, outputs: slice, bias: Array | None) -> Array:
-        """What the tokens in `outputs` gather from all. `bias` is added to the scores."""
+        """Return what the tokens in `outputs` gather from all. `bias` is added to the scores."""
         width, heads, asking = self.shape.width, self.shape.heads, x[:, outputs]
         linear = partial(Linear, width, rank=self.lora_rank)
         query, key, value = (
@@ -84,7 +87,7 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention, then an MLP. Both compute in `dtype`; the sum that they add to stays wide."""
+    """Apply attention and then an MLP, both in `dtype`. The sum that they add to stays wide."""
 
     shape: TransformerShape
     dtype: DTypeLike

@@ -20,7 +20,7 @@ DINOV2_SMALL = ViTShape(
 
 
 def bicubic_weights(old: int, new: int) -> np.ndarray:
-    """The `[new, old]` matrix of PyTorch's bicubic resizing along one axis.
+    """Return the `[new, old]` matrix of PyTorch's bicubic resizing along one axis.
 
     `jax.image.resize` has another kernel (a = −0.5), and does not repeat the border.
     """
@@ -33,7 +33,7 @@ def bicubic_weights(old: int, new: int) -> np.ndarray:
 
 
 def resize_positions(table: Array, rows: int, columns: int) -> Array:
-    """The square table `[positions, width]`, resized to `[rows · columns, width]`."""
+    """Resize the square table `[positions, width]` to `[rows · columns, width]`."""
     side = math.isqrt(len(table))
     down, across = (cast(bicubic_weights(side, n), table.dtype) for n in (rows, columns))
     grid = table.reshape(side, side, -1)
@@ -42,7 +42,7 @@ def resize_positions(table: Array, rows: int, columns: int) -> Array:
 
 
 class PatchProjection(nn.Module):
-    """A convolution whose stride is its size, as one product. Left-over pixels are dropped."""
+    """Convolve with a stride of the kernel's size, as one product. Spare pixels are dropped."""
 
     width: int
     size: int
@@ -69,7 +69,7 @@ class PatchProjection(nn.Module):
 
 
 class Embeddings(nn.Module):
-    """The class token and then one token per patch, each with its position added."""
+    """Make the class token and then one token per patch, each with its position added."""
 
     shape: ViTShape
 
@@ -89,7 +89,7 @@ class Embeddings(nn.Module):
 
 
 class ViT(nn.Module):
-    """The class token after the final norm, and after CLIP's projection."""
+    """The features are the class token after the final norm, and after CLIP's projection."""
 
     shape: ViTShape = DINOV2_SMALL
     dropout: float = 0.0
@@ -101,12 +101,14 @@ class ViT(nn.Module):
         """The last block computes only `last_outputs`: the features need none of its patches."""
         shape, dtype = self.shape, self.dtype or x.dtype
         tokens = Embeddings(shape, name="embeddings")(x)
-        tokens = layer_norm(shape.eps, "early_norm")(tokens) if shape.early_norm else tokens
+        if shape.early_norm:
+            tokens = layer_norm(shape.eps, "early_norm")(tokens)
         for index in range(shape.depth):
             last = index == shape.depth - 1
             block = Block(shape, dtype, self.lora_rank, last, name=f"encoder.layer.{index}")
             tokens = block(tokens, last_outputs if last else ALL_TOKENS)
-            tokens = tokens if last else place(f"block{index + 1}", tokens)
+            if not last:
+                tokens = place(f"block{index + 1}", tokens)
         features = layer_norm(shape.eps, "layernorm")(tokens)[:, 0]
         if shape.projection:
             features = Linear(shape.projection, use_bias=False, name="visual_projection")(features)

@@ -36,17 +36,21 @@ STARTS = [
 
 
 def find_weights(source: str) -> Path:
-    """The file that `source` names: itself, or a folder's or hub repository's weights or index."""
+    """Return the file that `source` names: itself, or a folder's or repository's weights.
+
+    Where those are stored in several files, this is their index.
+    """
     path = user_path(source)
     if path.is_dir():
-        path /= INDEX if (path / INDEX).exists() and not (path / FILE_NAME).exists() else FILE_NAME
+        is_sharded = (path / INDEX).exists() and not (path / FILE_NAME).exists()
+        path /= INDEX if is_sharded else FILE_NAME
     elif path.suffix.lower() in PICKLE_SUFFIXES:
         raise UserError(
             f"{source} names a PyTorch pickle, and only safetensors files are read. Convert it: "
             "safetensors.torch.save_file(torch.load(OLD, weights_only=True), 'model.safetensors')."
         )
     elif not path.exists() and path.suffix != ".safetensors" and REPOSITORY_ID.fullmatch(source):
-        return _downloaded(source)
+        return _download(source)
     if not path.is_file():
         raise UserError(
             f"There is no weights file {path}. Give a safetensors file, a folder that holds "
@@ -55,7 +59,8 @@ def find_weights(source: str) -> Path:
     return path
 
 
-def _downloaded(repository: str) -> Path:
+def _download(repository: str) -> Path:
+    """Download a repository's weights, and return their file or their index."""
     try:
         return find_file(repository, FILE_NAME)
     except Absent as absent:
@@ -81,13 +86,13 @@ def weight_files(path: Path) -> list[Path]:
 def load_pretrained(
     variables: Mapping[str, Any], path: Path, renamed: Mapping[str, str] = {}
 ) -> dict[str, Any]:
-    """A featurizer's `variables`, filled from the file. Only their shapes are read.
+    """Fill a featurizer's `variables` from the file. Only their shapes are read.
 
     `renamed` is a family's. LoRA's parameters are None where the file has none: they start fresh.
     """
-    tensors = _read(path, renamed)
+    tensors = _read_tensors(path, renamed)
     leaves = flatten_dict(variables)
-    keys = {place: _key(place, tensors) for place in leaves}
+    keys = {place: _key_in_file(place, tensors) for place in leaves}
     new = {p: None for p, key in keys.items() if f".{LORA}" in key and key not in tensors}
     keys = {place: key for place, key in keys.items() if place not in new}
 
@@ -98,9 +103,9 @@ def load_pretrained(
         )
 
     if missing := set(keys.values()) - set(tensors):
-        raise misfit(f"the file lacks {_some(missing)}")
+        raise misfit(f"the file lacks {_abbreviate(missing)}")
     if unused := {key for key in tensors.keys() - set(keys.values()) if not SPARE.fullmatch(key)}:
-        raise misfit(f"the model has no place for {_some(unused)}")
+        raise misfit(f"the model has no place for {_abbreviate(unused)}")
 
     loaded = {}
     for place, key in keys.items():
@@ -115,7 +120,8 @@ def load_pretrained(
     return {collection: {} for collection in variables} | unflatten_dict(loaded | new)
 
 
-def _read(path: Path, renamed: Mapping[str, str]) -> dict[str, np.ndarray]:
+def _read_tensors(path: Path, renamed: Mapping[str, str]) -> dict[str, np.ndarray]:
+    """Read the featurizer's tensors, under the keys that `renamed` gives them."""
     tensors: dict[str, np.ndarray] = {}
     for file in weight_files(path):
         try:
@@ -125,20 +131,20 @@ def _read(path: Path, renamed: Mapping[str, str]) -> dict[str, np.ndarray]:
                 f"Cannot read {file}: it is damaged or is no safetensors file ({error}). "
                 "Download or convert it again."
             ) from error
-    found: dict[str, np.ndarray] = {}
+    by_key: dict[str, np.ndarray] = {}
     for key, tensor in _featurizer_of(tensors).items():
         for pattern, replacement in renamed.items():
             key = re.sub(pattern, replacement, key)
         if renamed and ".qkv." in key:  # timm keeps the three in one
             parts = zip(("query", "key", "value"), np.split(tensor, 3), strict=True)
-            found |= {key.replace("qkv", name): part for name, part in parts}
+            by_key |= {key.replace("qkv", name): part for name, part in parts}
         elif key:
-            found[key] = tensor
-    return found
+            by_key[key] = tensor
+    return by_key
 
 
 def _featurizer_of(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """With dots in the keys, and without Flax's collections or the rest of a model of datjax."""
+    """Return the featurizer's tensors, with dots in their keys and without Flax's collections."""
     dotted = {key.replace("/", "."): tensor for key, tensor in tensors.items()}
     for start in STARTS:
         if any(map(start.match, dotted)):
@@ -146,30 +152,31 @@ def _featurizer_of(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return dotted
 
 
-def _key(place: tuple[Any, ...], keys: Container[str]) -> str:
-    """As Flax spells it if the file does, and otherwise as PyTorch does."""
+def _key_in_file(place: tuple[Any, ...], keys: Container[str]) -> str:
+    """Spell a variable's key as Flax does if the file has that, and otherwise as PyTorch does."""
     _collection, *modules, leaf = (str(part).replace("/", ".") for part in place)
     flax = ".".join([*modules, leaf])
     return flax if flax in keys else ".".join([*modules, LEAF_NAMES.get(leaf, leaf)])
 
 
 def _as_kernel(weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """PyTorch's `[out, in, *window]` as `[*window, in, out]`."""
+    """Turn PyTorch's `[out, in, *window]` into `[*window, in, out]`."""
     kernel = np.moveaxis(weight, (0, 1), (-1, -2)) if weight.ndim > 1 else weight
     is_rgb = kernel.ndim == len(shape) == 4 and kernel.shape[2] == 3
     return with_channels(kernel, shape[-2]) if is_rgb else kernel
 
 
 def with_channels(kernel: Any, count: int) -> Any:
-    """A convolution of RGB images serves any channel count: channel i copies channel i mod 3."""
+    """Fit a kernel for RGB to any number of channels: channel i copies channel i mod 3."""
     return kernel[:, :, np.arange(count) % kernel.shape[2]]
 
 
 def _stored_type(leaf: Any) -> np.dtype:
-    """An NNX module may count something."""
+    """Return float32, unless the variable is an integer, such as a counter of an NNX module."""
     return leaf.dtype if np.issubdtype(leaf.dtype, np.integer) else np.dtype(np.float32)
 
 
-def _some(keys: set[str]) -> str:
+def _abbreviate(keys: set[str]) -> str:
+    """Name the first of the keys, and count the others."""
     first = min(keys)
     return first if len(keys) == 1 else f"{first} and {len(keys) - 1} more"

@@ -15,19 +15,27 @@ START_PATIENCE, END_PATIENCE = 3, 6  # SWAD's N_s and N_e
 
 
 def shares(settings: RunSettings, steps: np.ndarray) -> np.ndarray:
-    """`ema` is a plain mean until it decays at 0.999. `swad` starts anew after each evaluation."""
+    """Return each step's share in the running average.
+
+    `ema` is a plain mean until it decays at 0.999. `swad` starts anew after each evaluation.
+    """
     if settings.average == "swad":
         return 1 / (1 + np.maximum(steps - 1, 0) % settings.interval)
     return np.maximum(1 / (1 + steps), EMA_SHARE)
 
 
 class Valley(NamedTuple):
+    """A valley is the stretch of training over which the validation loss stays low."""
+
     segments: range  # those that SWAD averages
     ended: bool
 
 
 def find_valley(losses: Sequence[float], tolerance: float) -> Valley | None:
-    """SWAD (Cha et al., 2021): from where the validation loss stops falling until it stays high."""
+    """Find SWAD's valley (Cha et al., 2021), or return None while the loss still falls.
+
+    It runs from where the validation loss stops falling until that loss stays high.
+    """
     for first in range(len(losses) - START_PATIENCE + 1):
         window = losses[first : first + START_PATIENCE]
         if window[0] == min(window):
@@ -41,7 +49,10 @@ def find_valley(losses: Sequence[float], tolerance: float) -> Valley | None:
 
 @dataclass
 class Segments:
-    """SWAD's memory. Only the latest segments are undecided; older ones are summed or dropped."""
+    """These are SWAD's averages, one for each stretch between two evaluations.
+
+    Only the latest segments are undecided. Older ones are summed or dropped.
+    """
 
     tolerance: float
     losses: list[float] = field(default_factory=list)
@@ -50,10 +61,12 @@ class Segments:
 
     @property
     def valley(self) -> Valley:
+        """Return the valley so far. Until there is one, the last segment stands for it."""
         last = Valley(range(len(self.losses) - 1, len(self.losses)), ended=False)
         return find_valley(self.losses, self.tolerance) or last
 
     def add(self, segment: Arrays, loss: float) -> None:
+        """Take in the average weights of a new segment, and the validation loss at its end."""
         self.losses.append(loss)
         self.recent.append(segment)
         if len(self.recent) > END_PATIENCE:
@@ -62,6 +75,7 @@ class Segments:
                 self.older = _sum([self.older, oldest])
 
     def mean(self) -> Arrays:
+        """Return the mean of the weights over the valley."""
         inside = self.valley.segments
         numbered = enumerate(self.recent, start=len(self.losses) - len(self.recent))
         total = _sum([self.older, *(segment for number, segment in numbered if number in inside)])

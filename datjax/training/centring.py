@@ -14,7 +14,7 @@ def with_centred_copy(
     shares: Sequence[float] | None,
     movable: np.ndarray,
 ) -> Examples:
-    """`examples`, and after them a copy in which each training domain is standardised by itself.
+    """Return `examples`, followed by a copy in which each domain is standardised by itself.
 
     A model that learns from both still works where the guard declines. A domain's classes, if
     any, are weighted to the common `shares`, so that its mix of them is not taken for its offset.
@@ -25,4 +25,8 @@ def with_centred_copy(
         weights = np.take(shares, y) / np.bincount(y)[y] if shares else np.ones(len(own))
         gain, shift = map(np.asarray, standardising(examples.x[own], weights.astype("f4"), movable))
         centred[own] = examples.x[own] * gain + shift
-    return Examples(*map(np.concatenate, zip(examples, examples._replace(x=centred), strict=True)))
+    return Examples(
+        x=np.concatenate([examples.x, centred]),
+        y=np.concatenate([examples.y, examples.y]),
+        aspect=np.concatenate([examples.aspect, examples.aspect]),
+    )

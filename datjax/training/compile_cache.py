@@ -51,7 +51,7 @@ def _install_store(fallback: Path) -> bool:
 
 @contextlib.contextmanager
 def compiling(key: str) -> Iterator[None]:
-    """One process at a time for each key, so the others find its program in the cache.
+    """Let one process at a time compile for a key, so the others find its program in the cache.
 
     The key must be the same text in every process. Do not nest these: two keys may share a lock.
     """
@@ -66,7 +66,10 @@ def compiling(key: str) -> Iterator[None]:
 
 
 class Store:
-    """JAX's `CacheInterface`. An entry that is damaged, or cannot be written, is only a miss."""
+    """Keep JAX's compiled programs in a folder, through JAX's `CacheInterface`.
+
+    An entry that is damaged, or cannot be written, is only a miss.
+    """
 
     def __init__(self, folder: Path, *others: Path) -> None:
         """Keep entries in `folder`, and look for them in the `others` too."""

@@ -16,7 +16,7 @@ KEPT = 48  # programs; a search under a preset has hundreds, which JAX would all
 
 
 class Static(Protocol):
-    """The hashable first argument of a function, which shapes its program."""
+    """This is the hashable first argument of a function, which shapes its program."""
 
     def __hash__(self) -> int: ...
 
@@ -25,19 +25,21 @@ class Static(Protocol):
 
 
 class Options(NamedTuple):
+    """These say how a function is compiled."""
+
     donate: tuple[int, ...] = ()  # the arguments that are updated in place
     once: bool = False  # it runs so seldom that optimising it fully would cost more than it saves
 
 
 def call(function: Callable[..., Any], static: Static, *arguments: Any, **options: Any) -> Any:
-    """`function(static, *arguments)`, compiled with `Options`."""
+    """Compute `function(static, *arguments)` with a program that is compiled under `Options`."""
     return compiled(function, static, *arguments, **options)(*arguments)
 
 
 def compiled(
     function: Callable[..., Any], static: Static, *arguments: Any, **options: Any
 ) -> jax.stages.Compiled:
-    """For arguments like these. Those on the host are replicated."""
+    """Return the program for arguments like these. Those on the host will be replicated."""
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple((leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)) for leaf in leaves)
     return _compile(function, static, Options(**options), structure, shapes)
@@ -51,6 +53,8 @@ def _compile(
     structure: Any,
     shapes: tuple[tuple[Any, Any, Any], ...],
 ) -> jax.stages.Compiled:
+    """Compile a function for these shapes, unless this process or the cache on disk has it."""
+
     def abstract(shape: Any, dtype: Any, sharding: Any) -> jax.ShapeDtypeStruct:
         dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding or static.placement.sharding())
@@ -60,11 +64,14 @@ def _compile(
         bound = jax.jit(functools.partial(function, static), donate_argnums=options.donate)
         lowered = bound.lower(*structure.unflatten(abstract(*leaf) for leaf in shapes))
         with compiling(hashlib.sha256(lowered.as_text().encode()).hexdigest()):
-            return lowered.compile(_effort(options, static.placement))
+            return lowered.compile(_compiler_options(options, static.placement))
 
 
-def _effort(options: Options, placement: Placement) -> dict[str, Any]:
-    """On a CPU, this level halves the compilation of random weights. The user's own level wins."""
+def _compiler_options(options: Options, placement: Placement) -> dict[str, Any]:
+    """Return XLA's options, which lower its effort for a program that runs once on a CPU.
+
+    That halves the time to compile a network's random weights. The user's own level wins.
+    """
     level = "xla_backend_optimization_level"
     full = placement.accelerated or not options.once or level in os.environ.get("XLA_FLAGS", "")
     return {} if full else {level: 1}

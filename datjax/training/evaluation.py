@@ -27,7 +27,10 @@ NUMBERS_PER_CALL = {False: 2**22, True: 2**27}
 
 
 def batch_size(input_shape: tuple[int, ...], placement: Placement, rows: int) -> int:
-    """A power of two on each device: large on an accelerator, and cache-sized on a CPU."""
+    """Choose how many rows to predict at once.
+
+    Each device gets a power of two: a large one on an accelerator, and one that fits a CPU's cache.
+    """
     devices, size = len(placement.devices), math.prod(input_shape)
     most = min(4096, 2**26 // size) if placement.accelerated else max(8, min(1024, 2**18 // size))
     return devices * 2 ** int(math.log2(max(1, min(most, 2 * rows // devices))))
@@ -35,7 +38,7 @@ def batch_size(input_shape: tuple[int, ...], placement: Placement, rows: int) ->
 
 @dataclass(frozen=True)
 class Predictor:
-    """The part of a `Program` that shapes a prediction, which most algorithms share."""
+    """This is the part of a `Program` that shapes a prediction. Most algorithms share one."""
 
     predict: Callable[..., Array]
     task: Task
@@ -58,7 +61,7 @@ def settings_for_prediction(program: Program, hp: HParams) -> HParams | None:
 def predict(
     predictor: Predictor, hp: HParams | None, weights: Weights, table: Examples | None, sent: Any
 ) -> Array:
-    """Logits as `[batch, example, class]`, for rows that were sent as `[batch, example]`."""
+    """Return logits as `[batch, example, class]`, for rows sent as `[batch, example]`."""
 
     def one_batch(sent: Any) -> Array:
         x = network_inputs(receive(table, sent), predictor.pixels)
@@ -69,7 +72,7 @@ def predict(
 
 
 class Evaluator:
-    """Predicts all the given parts of the data in one call, or in few if that would take long."""
+    """Predict all the given parts of the data in one call, or in few if that would take long."""
 
     def __init__(self, program: Program, loader: Loader, parts: Sequence[np.ndarray]) -> None:
         self._program, self._loader, self._rows = program, loader, np.concatenate(parts)
@@ -79,6 +82,7 @@ class Evaluator:
         self._sent = list(self._send()) if loader.resident else None
 
     def _send(self) -> Iterator[tuple[Predictor, Examples | None, Any]]:
+        """Yield each call's predictor, the data on the devices, and the rows to predict."""
         for size, alike in itertools.groupby(self._requests, lambda places: places.shape[1]):
             predictor = Predictor.of(self._program, size)
             table = self._loader.table(predictor.placement)
@@ -87,59 +91,67 @@ class Evaluator:
                 yield predictor, table, sent
 
     def logits(self, hp: HParams, weights: Weights, pause: Callable[[], None]) -> list[np.ndarray]:
-        """Of each part. `pause` follows each call."""
-        given = settings_for_prediction(self._program, hp), weights
+        """Return the logits of each part. `pause` is called after each call of the devices."""
+        settings = settings_for_prediction(self._program, hp)
         logits = np.empty((len(self._rows), self._program.task.num_classes), np.float32)
         sent = self._sent or self._send()
-        for places, (predictor, *data) in zip(self._requests, sent, strict=True):
+        for places, (predictor, table, rows) in zip(self._requests, sent, strict=True):
             if len(predictor.placement.devices) > 1:  # whose arrangement follows the batch's size
-                given = jax.device_put(given, predictor.placement.sharding())
-            logits[places] = call(predict, predictor, *given, *data)
+                sharding = predictor.placement.sharding()
+                settings, weights = jax.device_put((settings, weights), sharding)
+            logits[places] = call(predict, predictor, settings, weights, table, rows)
             pause()
         return np.split(logits, self._ends[:-1])
 
 
 def requests(program: Program, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Each call's entries of `parts`, as `[batch, example]`. Padding repeats the first ones."""
+    """Divide `parts` among calls, and return each call's entries as `[batch, example]`.
+
+    Padding repeats the first entries.
+    """
     shape = program.work_shape or program.task.input_shape
     placement, count = program.placement, sum(map(len, parts))
     most = NUMBERS_PER_CALL[placement.accelerated] // math.prod(shape)
 
     def calls(batches: np.ndarray) -> list[np.ndarray]:
-        number = _parts(len(batches), max(1, most // batches.shape[1]))
-        return list(np.resize(batches, (number, _parts(len(batches), number), batches.shape[1])))
+        number = _divide_up(len(batches), max(1, most // batches.shape[1]))
+        per_call = _divide_up(len(batches), number)
+        return list(np.resize(batches, (number, per_call, batches.shape[1])))
 
     if size := program.algorithm.eval_batch:
         # Examples affect each other, so a batch is of one part, and its last is not filled up.
         cut = (np.split(part, [len(part) // size * size]) for part in parts)
         whole, rest = zip(*cut, strict=True)
         batches = np.concatenate(whole).reshape(-1, size)
-        return (calls(batches) if len(batches) else []) + [last[None] for last in rest if len(last)]
-    number, unit = _parts(count, batch_size(shape, placement, count)), 8 * len(placement.devices)
-    size = unit * _parts(count, number * unit)
+        full_calls = calls(batches) if len(batches) else []
+        return full_calls + [last[None] for last in rest if len(last)]
+    number = _divide_up(count, batch_size(shape, placement, count))
+    unit = 8 * len(placement.devices)  # of which a batch's size is a multiple
+    size = unit * _divide_up(count, number * unit)
     return calls(np.resize(np.concatenate(parts), (number, size)))
 
 
-def _parts(total: int, most: int) -> int:
+def _divide_up(total: int, most: int) -> int:
     return -(-total // most)
 
 
 def scored_parts(splits: Mapping[int, Split]) -> list[np.ndarray]:
-    """The rows that `score_splits` needs logits of. A domain that is not split is scored once."""
-    return [rows for split in splits.values() for rows in _sides(split)]
+    """List the rows that `score_splits` needs logits of. An unsplit domain is scored once."""
+    return [rows for split in splits.values() for rows in _distinct_sides(split)]
 
 
-def _sides(split: Split) -> Sequence[np.ndarray]:
+def _distinct_sides(split: Split) -> Sequence[np.ndarray]:
+    """Return a split's `in` and `out` rows, or only one of them if they are the same."""
     return split[:1] if np.array_equal(*split) else split
 
 
 def of_in_splits(
     logits: Iterable[np.ndarray], splits: Mapping[int, Split]
 ) -> dict[int, np.ndarray]:
-    """By domain, from the logits of `scored_parts`."""
+    """Pick each domain's logits on its `in` split, from the logits of `scored_parts`."""
     each = iter(logits)
-    sides = {env: [next(each) for _ in _sides(split)] for env, split in splits.items()}
-    return {env: found[0] for env, found in sides.items()}
+    by_domain = {env: [next(each) for _ in _distinct_sides(split)] for env, split in splits.items()}
+    return {env: sides[0] for env, sides in by_domain.items()}
 
 
 def score_splits(
@@ -149,15 +161,21 @@ def score_splits(
     metric: str,
     subgroups: np.ndarray | None = None,
 ) -> Scores:
-    """`metric` and its task's usual ones, as in a record, from the logits of `scored_parts`."""
+    """Compute a record's scores from the logits of `scored_parts`.
+
+    Those are `metric` and its task's usual metrics, on both splits of each domain.
+    """
     truths = dict.fromkeys((*RECORDED[METRICS[metric].task], metric), y)
-    truths |= {} if subgroups is None else {WORST_GROUP: subgroups}
+    if subgroups is not None:
+        truths[WORST_GROUP] = subgroups
     scores: Scores = {}
     each = iter(logits)
     for env, split in splits.items():
-        sides = [(rows, next(each)) for rows in _sides(split)]
+        sides = [(rows, next(each)) for rows in _distinct_sides(split)]
         for name, truth in truths.items():
-            found = [score(name, truth[rows], said) if len(rows) else None for rows, said in sides]
-            scores[record_key(env, "in", name)] = found[0]
-            scores[record_key(env, "out", name)] = found[-1]
+            values = [
+                score(name, truth[rows], outputs) if len(rows) else None for rows, outputs in sides
+            ]
+            scores[record_key(env, "in", name)] = values[0]
+            scores[record_key(env, "out", name)] = values[-1]
     return scores

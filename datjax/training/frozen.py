@@ -28,6 +28,7 @@ BATCHES_AT_ONCE = 2  # one has work for the device while the other is read, or i
 def frozen_features(
     backbone: nn.Module, preprocessing: Preprocessing, variables: Mapping[str, Any], raw: Any
 ) -> Array:
+    """Compute a frozen network's features for one batch of raw inputs."""
     # By default, an accelerator rounds the factors of a float32 product.
     with jax.default_matmul_precision("highest" if _dtype(backbone) == jnp.float32 else None):
         return backbone.apply(variables, preprocessing.apply(raw), train=False)  # type: ignore[return-value]
@@ -42,7 +43,10 @@ def cached_features(
     cache: Path,
     on_rows: Callable[[int], object],
 ) -> np.ndarray:
-    """`identity` must change whenever `raw` does. Processes that ask at once share the work."""
+    """Return the features of all of `raw`, and compute only the parts that the cache lacks.
+
+    `identity` must change whenever `raw` does. Processes that ask at once share the work.
+    """
     about = (identity, preprocessing.model_dump_json(), repr(backbone))
     folder = cache / "features" / fingerprint(about, *jax.tree.leaves(variables))[:32]
     folder.mkdir(parents=True, exist_ok=True)
@@ -55,25 +59,26 @@ def cached_features(
         network = partial(frozen_features, backbone, preprocessing, variables)
 
         def of_batch(batch: np.ndarray) -> np.ndarray:
-            given = preprocessing.trimmed(raw[np.resize(batch, size)])
-            return np.asarray(network(given), np.float32)[: len(batch)]
+            inputs = preprocessing.trimmed(raw[np.resize(batch, size)])
+            return np.asarray(network(inputs), np.float32)[: len(batch)]
 
-        found = []
+        batches = []
         with ThreadPoolExecutor(BATCHES_AT_ONCE) as threads:
             for features in threads.map(of_batch, np.split(rows, range(size, len(rows), size))):
-                found.append(features)
-                on_rows(sum(map(len, [*parts.values(), *found])))
-        return np.concatenate(found)[np.argsort(rows)]
+                batches.append(features)
+                on_rows(sum(map(len, [*parts.values(), *batches])))
+        return np.concatenate(batches)[np.argsort(rows)]
 
     firsts = range(0, len(raw), PART)
     for wait in (False, True):  # at first, pass over the parts that others are computing
         for first in sorted(set(firsts) - set(parts)):
             with suppress(filelock.Timeout), Lock(folder / f".{first}.lock").acquire(blocking=wait):
-                parts[first] = _stored(folder / f"{first}.npz", partial(compute, first))
+                parts[first] = _read_or_compute(folder / f"{first}.npz", partial(compute, first))
     return np.concatenate([parts[first] for first in firsts])
 
 
-def _stored(path: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
+def _read_or_compute(path: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """Read a part's features, or compute and store them if its file is missing or damaged."""
     # It may be missing or damaged, and NumPy, zipfile and zlib each have their error.
     with suppress(Exception), np.load(path) as stored:  # a zip file, whose checksums reveal damage
         return stored["features"]
@@ -88,7 +93,7 @@ def _dtype(backbone: nn.Module) -> np.dtype:
 
 
 def _with_matrices_in(dtype: np.dtype, variables: Mapping[str, Any]) -> Mapping[str, Any]:
-    """On the device, and cast once as the dense layers would cast them for each batch."""
+    """Put the variables on the device, with the dense layers' matrices cast once for all."""
     return jax.device_put(
         jax.tree.map(
             lambda v: v.astype(dtype) if v.ndim == 2 and v.dtype == np.float32 else v, variables

@@ -14,6 +14,8 @@ PREFETCH = 2  # requests gathered ahead of the one in use
 
 
 class Examples(NamedTuple):
+    """These are inputs and labels, with each image's original width over its height."""
+
     x: Any  # uint8 images, or the network's float32 inputs
     y: Any
     aspect: Any
@@ -23,24 +25,26 @@ class Examples(NamedTuple):
 
 
 def receive(table: Examples | None, sent: Any) -> Examples:
-    """Inside a compiled function: the examples that `Loader.send` stands for."""
+    """Return the examples that `Loader.send` stands for, inside a compiled function."""
     return sent if table is None else table.take(sent)
 
 
 class Loader:
+    """Hold a run's examples, on the devices if they fit there and otherwise on the host."""
+
     def __init__(self, examples: Examples, placement: Placement, stream: bool = False) -> None:
         self.examples = examples
         self.resident = not stream and placement.holds(examples.x)
         self._table = placement.put(examples) if self.resident else None
 
     def table(self, placement: Placement) -> Examples | None:
-        """All the data if they are resident. Every mesh replicates them, so nothing is copied."""
+        """Return all the data if they are resident. Every mesh has them, so nothing is copied."""
         return jax.device_put(self._table, placement.sharding())
 
     def send(
         self, requests: Iterable[np.ndarray], placement: Placement, axis: int
     ) -> Iterator[Any]:
-        """For each array of row numbers, what `receive` needs, split along `axis`."""
+        """Yield what `receive` needs for each array of row numbers, split along `axis`."""
         if self._table is not None:
             yield from (placement.put(rows.astype(np.int32), axis) for rows in requests)
             return

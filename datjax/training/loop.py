@@ -35,7 +35,7 @@ REPORT_EVERY = 2  # seconds for which new records may wait for `on_records`
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """All that decides a run's results."""
+    """A job holds all that decides a run's results."""
 
     program: Program
     hp: HParams
@@ -52,7 +52,7 @@ class Job:
     subgroups: np.ndarray | None = None  # of each row: its subgroup's number × classes + its class
 
     def scores(self, outputs: Iterable[np.ndarray], envs: Iterable[int] = ()) -> evaluation.Scores:
-        """From the network's outputs on the `scored_parts` of these domains, or of all."""
+        """Score the network's outputs on the `scored_parts` of these domains, or of all."""
         splits = {env: self.splits[env] for env in envs or self.splits}
         y = self.target.decode_labels(self.loader.examples.y)
         return evaluation.score_splits(
@@ -66,7 +66,7 @@ class Job:
         return {env: own for env, own in rows.items() if np.isin(own[:1], trained).any()}
 
     def trivial_scores(self, training_rows: np.ndarray) -> evaluation.Scores:
-        """Of the model that reads no input."""
+        """Score the model that reads no input, such as the one that names the commonest class."""
         answer = self.target.trivial(self.loader.examples.y[training_rows])
         parts = evaluation.scored_parts(self.splits)
         return self.scores(np.broadcast_to(answer, (len(rows), len(answer))) for rows in parts)
@@ -74,7 +74,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Hooks:
-    """How a run reaches its surroundings."""
+    """Hooks are how a run reaches its surroundings."""
 
     # The weights of the record with the highest rank are kept; ties go to the earliest.
     rank: Callable[[Record], float | None] = lambda record: None
@@ -87,6 +87,8 @@ class Hooks:
 
 
 class Diverged(Exception):
+    """A run's loss or predictions have stopped being finite."""
+
     def __init__(self, step: int, what: str) -> None:
         super().__init__(f"{what} is not finite")
         self.step = step
@@ -94,7 +96,7 @@ class Diverged(Exception):
 
 @dataclass
 class Progress:
-    """The part of a run's state that is not arrays."""
+    """This is the part of a run's state that is not arrays."""
 
     done: int = 0  # steps
     evaluated: int = 0  # the value of `done` at the last evaluation
@@ -107,7 +109,7 @@ class Progress:
 
 
 class Training:
-    """A run in progress. It takes up where its newest checkpoint left off."""
+    """This is a run in progress. It takes up where its newest checkpoint left off."""
 
     def __init__(self, job: Job, hooks: Hooks) -> None:
         self.job, self.hooks, self.placement = job, hooks, job.program.placement
@@ -115,8 +117,10 @@ class Training:
         self.table = job.loader.table(self.placement)
         self.carry: Carry
         seed = np.uint32(job.sampler.seed)
-        given = self.hp, seed, job.pretrained, jax.tree.map(np.asarray, job.optimiser)
-        self.carry, self.keys = call(start, job.program, *given, once=True)
+        optimiser = jax.tree.map(np.asarray, job.optimiser)
+        self.carry, self.keys = call(
+            start, job.program, self.hp, seed, job.pretrained, optimiser, once=True
+        )
         jax.block_until_ready(self.carry)  # or its time would count as the first step's
         self.length = job.steps_per_call or self.placement.steps_per_call(
             job.settings.interval, self.carry.state.params
@@ -134,7 +138,7 @@ class Training:
                 self._restore(checkpoints.Snapshot(*parts))
 
     def run(self, until: int | None = None) -> None:
-        """To the end, or to the first evaluation after `until` steps."""
+        """Train to the end, or to the first evaluation after `until` steps."""
         settings, progress = self.job.settings, self.progress
         end = until or settings.steps
         between = self.job.program.algorithm.refresh
@@ -170,27 +174,29 @@ class Training:
     # Steps
 
     def _calls(self, steps: range, stream: int = 0) -> Iterator[tuple[range, Any]]:
-        """`steps` in parts of the compiled length, each with its batches."""
+        """Cut `steps` into parts of the compiled length, and pair each with its batches."""
         parts = [steps[first : first + self.length] for first in range(0, len(steps), self.length)]
         drawn = (self.job.sampler.batches(part, stream) for part in parts)
         batches = (np.resize(rows, (self.length, *rows.shape[1:])) for rows in drawn)
         return zip(parts, self.job.loader.send(batches, self.placement, axis=1), strict=True)
 
-    def _padded(self, part: range) -> np.ndarray:
+    def _padded_steps(self, part: range) -> np.ndarray:
+        """Return the numbers of the steps of a full call that begins where `part` does."""
         return part.start + np.arange(self.length)
 
     def _advance(
         self, program: Program, carry: Carry, part: range, examples: Any, share: np.ndarray
     ) -> tuple[Carry, Metrics]:
-        domains = self.job.sampler.domains(self._padded(part).tolist())
+        domains = self.job.sampler.domains(self._padded_steps(part).tolist())
         steps, count = Steps(examples, share.astype(np.float32), domains), np.int32(len(part))
-        given = self.hp, self.keys.step, self.table, carry, steps, count
-        return call(advance, program, *given, donate=(3,))
+        return call(
+            advance, program, self.hp, self.keys.step, self.table, carry, steps, count, donate=(3,)
+        )
 
     def _step_until(self, stop: int) -> None:
         began = time.perf_counter()
         for part, examples in self._calls(range(self.progress.done, stop)):
-            share = shares(self.job.settings, self._padded(part))
+            share = shares(self.job.settings, self._padded_steps(part))
             self.carry, metrics = self._advance(self.job.program, self.carry, part, examples, share)
             # Reading the call before this one keeps the device busy while the host waits.
             self._read_metrics()
@@ -202,6 +208,7 @@ class Training:
         self.progress.stepping_seconds += time.perf_counter() - began
 
     def _read_metrics(self) -> None:
+        """Add the metrics of finished calls to the totals, and raise if the loss is not finite."""
         totals = self.progress.totals
         while self._unread:
             part, metrics = jax.device_get(self._unread.pop())
@@ -213,26 +220,31 @@ class Training:
                     totals[name] = totals.get(name, 0.0) + value
 
     def _refresh(self) -> None:
+        """Do the algorithm's work between steps, such as ADA's making of new examples."""
         job, state = self.job, self.carry.state
         assert job.program.algorithm.refresh
         examples = sum(map(len, job.sampler.rows))
         numbers = range(job.program.algorithm.refresh.batches(job.program.task, job.hp, examples))
         batches = (job.sampler.batches([n], stream=1 + self.progress.done)[0] for n in numbers)
         for number, sent in enumerate(job.loader.send(batches, self.placement, axis=0)):
-            given = self.hp, self.keys.refresh, self.table, state, sent, np.int32(number)
-            state = jax.block_until_ready(call(refresh, job.program, *given, donate=(3,)))
+            key, index = self.keys.refresh, np.int32(number)
+            state = call(
+                refresh, job.program, self.hp, key, self.table, state, sent, index, donate=(3,)
+            )
+            jax.block_until_ready(state)
             self.hooks.on_call(self.progress.done)
         self.carry, self.progress.refreshed = self.carry._replace(state=state), self.progress.done
 
     # Evaluation
 
     def _evaluate(self) -> None:
+        """Make a record, or under SWAD end a segment."""
         job, progress = self.job, self.progress
         if job.settings.average == "swad":
             y, held_out = job.loader.examples.y, [job.splits[e].out_rows for e in job.swad_envs]
             evaluator = evaluation.Evaluator(job.program, job.loader, held_out)
-            found = zip(self._logits(evaluator, self.carry.weights), held_out, strict=True)
-            losses = [job.target.loss(y[rows], logits) for logits, rows in found if len(rows)]
+            parts = zip(self._logits(evaluator, self.carry.weights), held_out, strict=True)
+            losses = [job.target.loss(y[rows], logits) for logits, rows in parts if len(rows)]
             self.segments.add(to_arrays(self.carry.average), float(np.mean(losses)))
         else:
             self._record(self.carry.average or self.carry.weights, progress.done - 1)
@@ -250,6 +262,7 @@ class Training:
         return logits
 
     def _record(self, weights: Weights, step: int) -> None:
+        """Score `weights`, and keep them if their record ranks highest so far."""
         job, progress = self.job, self.progress
         if job.optimiser:  # averaging rounds even the weights that never move
             moving = job.optimiser.moving(weights.params)
@@ -278,11 +291,11 @@ class Training:
             self._best_logits = logits
 
     def best_logits(self) -> dict[int, np.ndarray]:
-        """Of the kept weights, on each domain's `in` split."""
+        """Return the logits of the kept weights on each domain's `in` split."""
         if self._best_logits is None:
             weights = Weights(**from_arrays(self.best, self.carry.weights._asdict()))
-            given = self.hp, self.placement.put(weights)
-            self._best_logits = self._evaluator.logits(*given, pause=lambda: None)
+            weights = self.placement.put(weights)
+            self._best_logits = self._evaluator.logits(self.hp, weights, pause=lambda: None)
         return evaluation.of_in_splits(self._best_logits, self.job.splits)
 
     def _deltas(self) -> Any:
@@ -291,7 +304,7 @@ class Training:
         return deltas(program.task, self.job.hp, self.carry.state.extra) if deltas else None
 
     def _swad_weights(self) -> Weights:
-        """The valley's mean, with batch-norm statistics of its own: the mean's are not the mean."""
+        """Return the valley's mean weights, with batch-norm statistics estimated anew for them."""
         mean = from_arrays(self.segments.mean(), self.carry.weights)
         if not self.job.program.task.live_batch_norm:
             return self.placement.put(mean)
@@ -300,7 +313,9 @@ class Training:
         carry = self.placement.put(Carry(state, jax.tree.map(np.array, mean)))
         batches = range(min(STATISTICS_BATCHES, self.job.settings.steps))
         for part, examples in self._calls(batches, stream=1):
-            carry, _ = self._advance(program, carry, part, examples, 1 / (1 + self._padded(part)))
+            carry, _ = self._advance(
+                program, carry, part, examples, 1 / (1 + self._padded_steps(part))
+            )
             jax.block_until_ready(carry)
             self._pause()
         assert carry.average
@@ -309,20 +324,21 @@ class Training:
     # Records and checkpoints
 
     def _pause(self) -> None:
-        """Called wherever the run could be taken up again."""
+        """Report, save or stop, if one is due. The run could resume from here."""
         self.hooks.on_call(self.progress.done)
         if time.monotonic() - self._reported_at > REPORT_EVERY:
             self._report()
         late = time.monotonic() - self._saved_at > self.hooks.checkpoint_every
-        stop, due = hosts.largest(max(self._signals.waiting, default=0), late)
-        if stop or due:
+        stop_signal, due = hosts.largest(max(self._signals.waiting, default=0), late)
+        if stop_signal or due:
             # On a CPU the steps would only compete with the save for the cores.
-            self.save(in_background=self.placement.accelerated and not stop)
-        if stop:
+            self.save(in_background=self.placement.accelerated and not stop_signal)
+        if stop_signal:
             hosts.meet()
-            self._signals.deliver(stop)
+            self._signals.deliver(stop_signal)
 
     def _report(self) -> None:
+        """Pass the records to `on_records`, if any are new."""
         if new := len(self.progress.records) - self._reported:
             with phase("saving"):
                 self.hooks.on_records(self.progress.records, new)

@@ -17,7 +17,7 @@ FIELDS = "optimizer", "schedule", "warmup", "clip_norm", "freeze"
 
 
 def find_optimiser(settings: RunSettings, plugins: Mapping[str, Code]) -> Optimiser | None:
-    """None for plain Adam, whose state is that of format 1."""
+    """Return the optimiser that the settings ask for, or None for the algorithm's plain Adam."""
     if all(getattr(settings, name) == getattr(RunSettings, name) for name in FIELDS):
         return None
     rule: Any = settings.optimizer
@@ -28,17 +28,24 @@ def find_optimiser(settings: RunSettings, plugins: Mapping[str, Code]) -> Optimi
                 f"the optimizer {code.name} must be an Optax transformation with its rate, such as "
                 "optax.lion(1e-4)."
             )
-    numbers = settings.steps, settings.warmup, settings.momentum, settings.clip_norm
-    return Optimiser(rule, settings.schedule, settings.freeze, *numbers)
+    return Optimiser(
+        rule,
+        settings.schedule,
+        settings.freeze,
+        settings.steps,
+        settings.warmup,
+        settings.momentum,
+        settings.clip_norm,
+    )
 
 
 def as_transformation(value: Any) -> Any:
-    """`MultiSteps` is used as one, though it is of another class."""
+    """Turn Optax's `MultiSteps` into a transformation, and return anything else as it is."""
     return value.gradient_transformation() if isinstance(value, optax.MultiSteps) else value
 
 
 def check_fit(optimiser: Optimiser, state: TrainState) -> None:
-    """`state` is an algorithm's first, or its shapes."""
+    """Refuse an optimiser that does not fit an algorithm's first `state`, or its shapes."""
     parts = jax.tree.leaves(state.opt_state, is_adam)
     if not parts or not all(map(is_adam, parts)):
         raise UserError(f"it has an optimiser of its own. Leave out {', '.join(FIELDS)}.")

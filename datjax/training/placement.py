@@ -32,23 +32,24 @@ class Placement:
 
     @property
     def shards(self) -> int:
+        """Return the number of parts into which a batch is split."""
         return self.mesh.shape[EXAMPLES]
 
     def __str__(self) -> str:
         return f"{len(self.devices)} × {self.devices[0].device_kind}"
 
     def for_batch(self, size: int) -> "Placement":
-        """Splits over a divisor of `size`. The spare devices repeat the others' work."""
+        """Arrange the devices to split over a divisor of `size`. Spare ones repeat the work."""
         shards = math.gcd(size, len(self.devices))
         return Placement(Mesh(self.mesh.devices.reshape(shards, -1), (EXAMPLES, SPARE)))
 
     def sharding(self, axis: int | None = None) -> NamedSharding:
-        """Split along `axis`, or else replicated."""
+        """Return the sharding that splits along `axis`, or that replicates if there is none."""
         spec = () if axis is None else (*[None] * axis, EXAMPLES)
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def put(self, tree: Any, axis: int | None = None) -> Any:
-        """Host arrays on the devices. With several hosts, each gives its own part."""
+        """Put host arrays on the devices. With several hosts, each gives its own part."""
         sharding = self.sharding(axis)
         if sharding.is_fully_addressable:
             return jax.device_put(tree, sharding)
@@ -57,7 +58,7 @@ class Placement:
         )
 
     def constrain(self, tree: Any, axis: int | None = None) -> Any:
-        """`put`, inside a compiled function."""
+        """Place arrays as `put` does, inside a compiled function."""
         return jax.lax.with_sharding_constraint(tree, self.sharding(axis))
 
     def steps_per_call(self, interval: int, params: Any) -> int:
@@ -71,6 +72,7 @@ class Placement:
         return min(interval, MOST_STEPS_PER_CALL)
 
     def holds(self, data: np.ndarray) -> bool:
+        """Return whether `data` are small enough to stay on the devices."""
         limit = self._memory("bytes_limit")
         return data.nbytes <= (RESIDENT_SHARE * limit if limit else RESIDENT_ON_CPU)
 
@@ -82,7 +84,7 @@ class Placement:
 
 
 def on_devices(count: int | None = None) -> Placement:
-    """The first `count` devices, or all of them."""
+    """Return a placement on the first `count` devices, or on all of them."""
     devices = jax.devices()
     if count is not None and not 1 <= count <= len(devices):
         raise UserError(f"Cannot use {count} devices: JAX finds {len(devices)}.")

@@ -22,7 +22,7 @@ CPU_INFO = Path("/proc/cpuinfo")
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """How the products and convolutions of a compiled program are computed."""
+    """This says how the products and convolutions of a compiled program are computed."""
 
     # "highest" in float32, which a TPU would else multiply in bfloat16 and a recent GPU in TF32
     products: str | None = None
@@ -44,7 +44,7 @@ def arithmetic_for(device: Any, *, float32: bool, tf32: bool) -> Arithmetic:
 
 
 def fastest_precision(device: Any, model: str, *, training: bool) -> Literal["float32", "bfloat16"]:
-    """For the model of that name, when it is trained or only computes frozen features."""
+    """Return the faster precision for a model that is trained, or only computes features."""
     match device.platform:
         case "tpu":
             faster = True
@@ -58,7 +58,7 @@ def fastest_precision(device: Any, model: str, *, training: bool) -> Literal["fl
 
 
 def _gpu_has_bfloat16(capability: str) -> bool:
-    """`capability` is like "8.6" under CUDA, and like "gfx90a" under ROCm."""
+    """Judge by the compute capability, which is like "8.6" in CUDA and "gfx90a" in ROCm."""
     if capability.startswith("gfx"):
         return not capability.startswith(AMD_WITHOUT)
     major = capability.partition(".")[0]

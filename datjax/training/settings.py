@@ -12,6 +12,8 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 @dataclass(frozen=True)
 class RunSettings:
+    """These settings say how any run is trained and evaluated."""
+
     model: str = hparam("mlp")
     frozen: bool = hparam(False)  # train only an MLP, on the model's cached features
     steps: int = hparam(5001, low=1)
@@ -41,16 +43,20 @@ class RunSettings:
 
     @property
     def interval(self) -> int:
+        """Return the number of steps between evaluations."""
         return self.eval_every or max(1, self.steps // EVALUATIONS)
 
     def next_evaluation(self, done: int) -> int:
-        """Evaluations follow the updates 0, `interval`, 2·`interval`, … and the last one."""
+        """Return how many steps will have been taken at the next evaluation after `done`.
+
+        Evaluations follow the updates 0, `interval`, 2·`interval`, … and the last one.
+        """
         return min(self.steps, -(-done // self.interval) * self.interval + 1)
 
 
 @dataclass(frozen=True)
 class DataSettings:
-    """What can differ, between the runs of a study, in how the data are read."""
+    """These settings say how the data are read, and can differ between the runs of a study."""
 
     image_size: int = hparam(224, static=True, low=8, high=1024)
     center_crop: bool = hparam(False)
@@ -64,6 +70,6 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class FrozenSettings:
-    """Of a run whose model is frozen."""
+    """These are the further settings of a run whose model is frozen."""
 
     backbone_precision: Precision = hparam("auto")

@@ -12,7 +12,7 @@ STOPS = [
 
 
 class HeldSignals:
-    """Inside the block a signal waits for `deliver`, and then does what it would have done."""
+    """Hold back Ctrl-C and other requests to stop, until `deliver` or the end of the block."""
 
     def __init__(self) -> None:
         self.waiting: list[int] = []
@@ -30,7 +30,7 @@ class HeldSignals:
             signal.raise_signal(self.waiting.pop())
 
     def deliver(self, number: int) -> None:
-        """`number` may have come to another of the run's processes."""
+        """Pass a signal to its usual handler. It may have come to another of the processes."""
         self._hold(number, None)
         self.__exit__()
         self.__enter__()

@@ -23,7 +23,7 @@ from datjax.training.precision import Arithmetic
 
 @dataclass(frozen=True)
 class Program:
-    """What shapes the compiled step. Runs with equal programs and static settings share one."""
+    """A program shapes the compiled step. Runs with equal ones and static settings share it."""
 
     algorithm: Algorithm
     task: Task
@@ -37,11 +37,15 @@ class Program:
 
 
 class Weights(NamedTuple):
+    """These are all that a network needs to predict: parameters and batch-norm statistics."""
+
     params: PyTree
     stats: PyTree
 
 
 class Carry(NamedTuple):
+    """This is what one step hands to the next: the state, and any average of its weights."""
+
     state: TrainState
     average: Weights | None
 
@@ -51,7 +55,7 @@ class Carry(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """What the host supplies for one call, with a leading axis of steps."""
+    """This is what the host supplies for one call, with a leading axis of steps."""
 
     examples: Any  # from `Loader.send`, as [step, example, domain]
     share: Any  # of each step's weights in the running average
@@ -59,6 +63,8 @@ class Steps(NamedTuple):
 
 
 class Keys(NamedTuple):
+    """These are the random keys of a run's steps, and of its algorithm's work between them."""
+
     step: Array
     refresh: Array
 
@@ -70,23 +76,24 @@ def start(
     pretrained: Mapping[str, Any] | None,
     optimiser: Optimiser | None = None,
 ) -> tuple[Carry, Keys]:
+    """Return a run's first state and its keys, with any pretrained weights in place."""
     key, *later = jax.random.split(jax.random.key(seed), 3)
     state = program.algorithm.init(program.task, hp, key)
     if pretrained is not None:
         state = state.replace(
-            params=_graft(state.params, pretrained["params"]),
-            stats=_graft(state.stats, pretrained.get("batch_stats", {})),
+            params=_with_pretrained(state.params, pretrained["params"]),
+            stats=_with_pretrained(state.stats, pretrained.get("batch_stats", {})),
         )
     state = with_optimiser(state, optimiser) if optimiser else state
     average = Weights(state.params, state.stats) if program.averaging else None
     return program.placement.constrain((Carry(state, average), Keys(*later)))
 
 
-def _graft(tree: PyTree, pretrained: PyTree) -> PyTree:
-    """`tree` with `pretrained` for each featurizer in it."""
+def _with_pretrained(tree: PyTree, pretrained: PyTree) -> PyTree:
+    """Return `tree` with `pretrained` in place of each featurizer in it."""
 
     def fitted(fresh: Array, trained: Array | None) -> Array:
-        """An algorithm may add channels to the images, or stack several networks."""
+        """Fit weights to an algorithm that adds channels to the images, or stacks networks."""
         if trained is None:
             return fresh
         if trained.ndim == 4 and trained.shape[-2] != fresh.shape[-2]:
@@ -95,7 +102,7 @@ def _graft(tree: PyTree, pretrained: PyTree) -> PyTree:
 
     if not isinstance(tree, dict):
         return tree
-    grafted = {name: _graft(part, pretrained) for name, part in tree.items()}
+    grafted = {name: _with_pretrained(part, pretrained) for name, part in tree.items()}
     if "featurizer" in tree:
         grafted["featurizer"] = jax.tree.map(fitted, tree["featurizer"], pretrained)
     return grafted
@@ -107,13 +114,17 @@ def network_inputs(
     augmentation: Augmentation | None = None,
     key: Any = None,
 ) -> Array:
+    """Augment and normalise images. Any other inputs are ready as they are."""
     if pixels is None:
         return examples.x
     return normalise(augment(key, examples.x, examples.aspect, augmentation), pixels)
 
 
 def make_batch(program: Program, examples: Examples, key: Array) -> Batch:
-    """From `[example, domain]`, an order in which flattening keeps each device's rows its own."""
+    """Make an algorithm's batch, `[domain, example]`, from examples as `[example, domain]`.
+
+    In the latter order, flattening keeps each device's rows its own.
+    """
     augment_key, dropout_key = jax.random.split(key)
     rows = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), examples)
     x = network_inputs(rows, program.pixels, program.augmentation, augment_key)
@@ -131,7 +142,7 @@ def advance(
     steps: Steps,
     count: Array,
 ) -> tuple[Carry, Metrics]:
-    """Takes the first `count` steps, and returns each one's metrics. Keys come from its number."""
+    """Take the first `count` steps, and return each one's metrics. Its number gives its keys."""
     algorithm, task, length = program.algorithm, program.task, len(steps.share)
 
     @jax.jit  # so that finding the metrics' names does not trace it a second time
@@ -148,27 +159,28 @@ def advance(
             moved = Carry(state, optax.incremental_update(moved.weights, carry.average, step.share))
         return moved, metrics
 
-    def noted_step(index: Array, both: tuple[Carry, Metrics]) -> tuple[Carry, Metrics]:
-        carry, metrics = one_step(both[0], index)
-        return carry, {name: both[1][name].at[index].set(metrics[name]) for name in metrics}
+    def noted_step(index: Array, so_far: tuple[Carry, Metrics]) -> tuple[Carry, Metrics]:
+        carry, noted = so_far
+        carry, metrics = one_step(carry, index)
+        return carry, {name: noted[name].at[index].set(metrics[name]) for name in metrics}
 
-    def step_if_asked(index: Array, both: tuple[Carry, Metrics]) -> tuple[Carry, Metrics]:
-        return optax.tree.where(index < count, noted_step(index, both), both)
+    def step_if_asked(index: Array, so_far: tuple[Carry, Metrics]) -> tuple[Carry, Metrics]:
+        return optax.tree.where(index < count, noted_step(index, so_far), so_far)
 
     with program.arithmetic.applied():
         first = jnp.zeros_like(count)
         names = one_step.eval_shape(carry, first)[1]
-        both = carry, {name: jnp.zeros(length) for name in names}
+        so_far = carry, {name: jnp.zeros(length) for name in names}
         if length == 1:  # a single step stays out of a loop
-            both = noted_step(first, both)
+            so_far = noted_step(first, so_far)
         elif program.placement.accelerated:
             # After each pass of a loop whose length is traced, and at each branch, the host waits
             # for the GPU. So the few calls that are not full compute spare steps and discard them,
             # which costs less than compiling a second program.
-            both = jax.lax.fori_loop(0, length, step_if_asked, both)
+            so_far = jax.lax.fori_loop(0, length, step_if_asked, so_far)
         else:
-            both = jax.lax.fori_loop(first, count, noted_step, both)
-    return program.placement.constrain(both)
+            so_far = jax.lax.fori_loop(first, count, noted_step, so_far)
+    return program.placement.constrain(so_far)
 
 
 def refresh(
@@ -180,7 +192,7 @@ def refresh(
     examples: Any,
     call: Array,
 ) -> TrainState:
-    """One call of the algorithm's work between steps."""
+    """Make one call of the algorithm's work between steps."""
     assert program.algorithm.refresh
     key = jax.random.fold_in(jax.random.fold_in(key, state.step), call)
     batch = make_batch(program, receive(table, examples), key)

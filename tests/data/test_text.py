@@ -113,8 +113,10 @@ def test_only_a_method_with_a_rank_gets_loras_defaults_and_the_data_stay_the_sam
 def test_frozen_text_beside_a_table_is_encoded_once_and_serves_every_command(
     encoder, datjax, tmp_path, monkeypatch
 ):
-    frame, calls, stored = reviews(), [], frozen._stored
-    monkeypatch.setattr(frozen, "_stored", lambda *given: calls.append(1) or stored(*given))
+    frame, calls, stored = reviews(), [], frozen._read_or_compute
+    monkeypatch.setattr(
+        frozen, "_read_or_compute", lambda *given: calls.append(1) or stored(*given)
+    )
     given = {"algorithm": "dat", "test_domain": ["b", "c"], "steps": 60, "lr": 0.01, "width": 8}
     study = api.run(frame, **ROLES, model=encoder, **given)
     assert len(calls) == 1 and study.scores().query("algorithm == 'dat'")["mean"].min() > 95

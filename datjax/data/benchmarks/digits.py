@@ -23,7 +23,7 @@ TINTED_BACKGROUND = 0.2
 
 
 def tinted_digits(options: DataOptions, trial: int) -> DomainData:
-    """scikit-learn's 8×8 digits, on a background whose faint tint gives the label away."""
+    """Put scikit-learn's 8×8 digits on a background whose faint tint gives the label away."""
     (images, digits), random = _small_digits(), np.random.RandomState(trial)
     hands = _deal(random.permutation(len(digits)), len(TINTED))
     rows, domain = _join([np.tile(hand, TINTED_REPEATS) for hand in hands])
@@ -36,14 +36,17 @@ def tinted_digits(options: DataOptions, trial: int) -> DomainData:
 
 
 def coloured_mnist(options: DataOptions, trial: int) -> DomainData:
-    """DomainBed's form: all the images, dealt into three domains."""
+    """Make ColoredMNIST in DomainBed's form, with all the images dealt into three domains."""
     pool, random = mnist.load(options), np.random.RandomState(trial)
     hands = _deal(random.permutation(len(pool.digits)), len(COLOURED))
     return _coloured(pool, hands, random, options.grey)
 
 
 def coloured_mnist_irm(options: DataOptions, trial: int) -> DomainData:
-    """The IRM paper's form: the training images at 14×14, the last sixth being the test domain."""
+    """Make ColoredMNIST in the IRM paper's form.
+
+    It has the training images at 14×14, and their last sixth is the test domain.
+    """
     pool, random = mnist.load(options), np.random.RandomState(trial)
     train, test = np.split(random.permutation(pool.num_train), [pool.num_train * 5 // 6])
     halved = pool._replace(images=pool.images[:, ::2, ::2])
@@ -51,6 +54,7 @@ def coloured_mnist_irm(options: DataOptions, trial: int) -> DomainData:
 
 
 def rotated_mnist(options: DataOptions, trial: int) -> DomainData:
+    """Make RotatedMNIST, in which each domain's digits are turned by an angle of its own."""
     pool, random = mnist.load(options), np.random.RandomState(trial)
     hands = _deal(random.permutation(len(pool.digits)), len(ROTATED))
     rows, domain = _join(hands)
@@ -67,7 +71,7 @@ def rotated_mnist(options: DataOptions, trial: int) -> DomainData:
 
 
 def _small_digits() -> tuple[np.ndarray, np.ndarray]:
-    """From the file behind `load_digits`, because importing scikit-learn takes a second."""
+    """Read the file behind `load_digits`, because importing scikit-learn takes a second."""
     package = importlib.util.find_spec("sklearn")
     assert package and package.origin
     file = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
@@ -78,9 +82,11 @@ def _small_digits() -> tuple[np.ndarray, np.ndarray]:
 def _coloured(
     pool: mnist.Mnist, hands: Sequence[np.ndarray], random: np.random.RandomState, grey: bool
 ) -> DomainData:
+    """Make a domain of each hand of rows, with each digit drawn in the channel of its cue."""
     rows, domain = _join(hands)
     y, cue = _label_and_cue(random, pool.digits[rows], domain, COLOURED)
-    x = pool.images[rows, ..., None] * (cue | grey)
+    lit_channels = np.ones_like(cue) if grey else cue
+    x = np.where(lit_channels, pool.images[rows, ..., None], np.uint8(0))
     return DomainData(
         tuple(COLOURED),
         BINARY_CLASSES,
@@ -93,11 +99,12 @@ def _coloured(
 
 
 def _deal(rows: np.ndarray, hands: int) -> list[np.ndarray]:
+    """Deal rows into `hands` parts in turn, like cards."""
     return [rows[i::hands] for i in range(hands)]
 
 
 def _join(hands: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """All the rows, and the domain of each."""
+    """Return the rows of all hands, and the domain of each."""
     domain = np.repeat(np.arange(len(hands), dtype=np.int32), [len(hand) for hand in hands])
     return np.concatenate(hands), domain
 
@@ -105,14 +112,17 @@ def _join(hands: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 def _label_and_cue(
     random: np.random.RandomState, digits: np.ndarray, domain: np.ndarray, flips: dict[str, float]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Noisy labels `[n]`, and a mask `[n, 1, 1, 2]` of the channel that carries the cue."""
+    """Draw noisy labels `[n]`, and a mask `[n, 1, 1, 2]` of the channel that carries the cue."""
     y = (digits < 5) ^ (random.random_sample(len(digits)) < LABEL_NOISE)
     colour = y ^ (random.random_sample(len(digits)) < np.array(list(flips.values()))[domain])
     return y.astype(np.int32), np.stack([~colour, colour], axis=-1)[:, None, None, :]
 
 
 def _rotate(images: np.ndarray, degrees: int) -> np.ndarray:
-    """Counter-clockwise, bilinear, with zeros outside. One sparse matrix turns every image."""
+    """Turn images counter-clockwise, bilinearly, with zeros outside.
+
+    One sparse matrix turns every image.
+    """
     from scipy import ndimage, sparse
 
     area = mnist.SIDE**2

@@ -22,16 +22,20 @@ DAMAGED = (
 
 
 class Remote(NamedTuple):
+    """A remote is one file to download."""
+
     name: str
     url: str
     page: str = ""  # of the authors, where the address is a copy that may go dead
 
 
-def _under(prefix: str, *paths: str) -> tuple[Remote, ...]:
+def _files_under(prefix: str, *paths: str) -> tuple[Remote, ...]:
+    """List files whose addresses share a prefix."""
     return tuple(Remote(path.rpartition("/")[2], prefix + path) for path in paths)
 
 
-def _drive(name: str, identifier: str, page: str) -> tuple[Remote, ...]:
+def _file_on_drive(name: str, identifier: str, page: str) -> tuple[Remote, ...]:
+    """List one file on Google Drive."""
     return (Remote(name, f"https://drive.google.com/uc?id={identifier}", page),)
 
 
@@ -40,17 +44,19 @@ _VENKATESWARA = "https://www.hemanthdv.org/officeHomeDataset.html"
 
 # By the name of the data set's folder.
 REMOTES: dict[str, tuple[Remote, ...]] = {
-    "MNIST": _under(
+    "MNIST": _files_under(
         "https://ossci-datasets.s3.amazonaws.com/mnist/",
         "train-images-idx3-ubyte.gz",
         "train-labels-idx1-ubyte.gz",
         "t10k-images-idx3-ubyte.gz",
         "t10k-labels-idx1-ubyte.gz",
     ),
-    "PACS": _drive("PACS.zip", "1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", _LI),
-    "VLCS": _drive("VLCS.tar.gz", "1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", _LI),
-    "office_home": _drive("office_home.zip", "1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC", _VENKATESWARA),
-    "domain_net": _under(
+    "PACS": _file_on_drive("PACS.zip", "1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", _LI),
+    "VLCS": _file_on_drive("VLCS.tar.gz", "1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", _LI),
+    "office_home": _file_on_drive(
+        "office_home.zip", "1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC", _VENKATESWARA
+    ),
+    "domain_net": _files_under(
         "http://csr.bu.edu/ftp/visda/2019/multi-source/",
         "groundtruth/clipart.zip",
         "infograph.zip",
@@ -59,12 +65,12 @@ REMOTES: dict[str, tuple[Remote, ...]] = {
         "real.zip",
         "sketch.zip",
     ),
-    "terra_incognita": _under(
+    "terra_incognita": _files_under(
         "https://storage.googleapis.com/public-datasets-lila/caltechcameratraps/",
         "eccv_18_annotations.tar.gz",
         "eccv_18_all_images_sm.tar.gz",
     ),
-    "bg_challenge": _under(
+    "bg_challenge": _files_under(
         "https://github.com/MadryLab/backgrounds_challenge/releases/download/data/",
         "backgrounds_challenge_data.tar.gz",
     ),
@@ -72,11 +78,14 @@ REMOTES: dict[str, tuple[Remote, ...]] = {
 
 
 class BadDownload(Exception):
-    """What went wrong with one file. The caller adds its address and the remedy."""
+    """One file could not be fetched or unpacked. The caller adds its address and the remedy."""
 
 
 def install(target: Path, build: Callable[[Path], Path]) -> Path:
-    """`build` fills a scratch folder and returns it, or a folder in it, to become `target`."""
+    """Make the folder `target` whole, or not at all.
+
+    `build` fills a scratch folder and returns it, or a folder in it, to become `target`.
+    """
     scratch = target.with_name(f".{target.name}.partial")
     try:
         if _occupied(target):
@@ -104,6 +113,7 @@ def _occupied(folder: Path) -> bool:
 
 
 def fetch(remote: Remote, path: Path) -> None:
+    """Download one file to `path`, or raise `BadDownload`."""
     import gdown
 
     try:
@@ -116,7 +126,7 @@ def fetch(remote: Remote, path: Path) -> None:
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Checks the archive's own checksums, and writes nothing outside `folder`."""
+    """Unpack an archive, check its own checksums, and write nothing outside `folder`."""
     try:
         if archive.suffix == ".zip":
             with zipfile.ZipFile(archive) as zipped:

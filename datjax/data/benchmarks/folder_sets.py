@@ -14,6 +14,8 @@ from datjax.phrases import some
 
 @dataclass(frozen=True)
 class FolderSet:
+    """This describes a published data set of images, so that a copy can be found and checked."""
+
     name: str
     folder: str  # as DomainBed names it
     domains: tuple[str, ...]
@@ -42,9 +44,12 @@ class FolderSet:
         return replace(data, notes=(*self._count_notes(data), *self.notes, *data.notes))
 
     def download(self, root: Path) -> Path:
-        """The data set's folder under `root`. Archives that lie in `root` are not fetched again."""
-        if found := self._find(root):
-            return found
+        """Return the data set's folder under `root`, and fetch it if it is not there.
+
+        Archives that lie in `root` are not fetched again.
+        """
+        if existing := self._find(root):
+            return existing
         target, remotes = root / self.folder, downloads.REMOTES[self.folder]
 
         def build(scratch: Path) -> Path:
@@ -56,7 +61,7 @@ class FolderSet:
                 if self.arrange:
                     self.arrange(unpacked)
                 # An archive's top folder has a name of its own, such as PACS's `kfold`.
-                top = next(filter(self._holds, children(unpacked)[0]), unpacked)
+                top = next(filter(self._has_all_domains, children(unpacked)[0]), unpacked)
                 self._list(top)
             except UserError as error:
                 cause = str(error).replace(str(unpacked), "the download")
@@ -69,16 +74,19 @@ class FolderSet:
         return downloads.install(target, build)
 
     def _find(self, root: Path) -> Path | None:
-        return next(filter(self._holds, [*named(root, self.folder, self.name), root]), None)
+        return next(
+            filter(self._has_all_domains, [*named(root, self.folder, self.name), root]), None
+        )
 
-    def _holds(self, folder: Path) -> bool:
+    def _has_all_domains(self, folder: Path) -> bool:
         return all(named(folder, domain) for domain in self.domains)
 
     def _list(self, folder: Path) -> Listing:
+        """List the images in `folder`, and refuse it if its domains or classes are others."""
         folders = {
-            domain: found / self.below
+            domain: path / self.below
             for domain in self.domains
-            for found in named(folder, domain)[:1]
+            for path in named(folder, domain)[:1]
         }
         listing = list_domains(folder, folders)
         if empty := [domain for domain in self.domains if domain not in listing.domains]:
@@ -97,10 +105,11 @@ class FolderSet:
         return replace(listing, classes=expected)
 
     def _count_notes(self, data: DomainData) -> list[str]:
+        """Return a note if the domains do not have the published numbers of images."""
         differences = [
-            f"{self.domains[i]} has {found:,}, not {published:,}"
+            f"{self.domains[i]} has {count:,}, not {published:,}"
             for i, published in enumerate(self.counts or ())
-            if (found := len(data.rows(i))) != published
+            if (count := len(data.rows(i))) != published
         ]
         if not differences or len(data.y) == self.other_total:
             return []
@@ -110,6 +119,7 @@ class FolderSet:
 def _fetch_and_unpack(
     remote: downloads.Remote, by_hand: Path, unpacked: Path, target: Path
 ) -> None:
+    """Unpack the archive that the user saved at `by_hand`, or else download it first."""
     fetched, at_hand = unpacked.with_name(remote.name), by_hand.is_file()
     try:
         if not at_hand:
@@ -117,7 +127,7 @@ def _fetch_and_unpack(
         downloads.unpack(by_hand if at_hand else fetched, unpacked)
     except downloads.BadDownload as error:
         problem = f"unpack {by_hand}" if at_hand else f"download {remote.url}"
-        page = f" If the link is dead, see the authors' page, {remote.page}" * bool(remote.page)
+        page = f" If the link is dead, see the authors' page, {remote.page}" if remote.page else ""
         raise UserError(
             f"Cannot {problem}: {error}. Nothing was kept. Save {remote.url} as {by_hand} by hand "
             f"and run this command again, or put an unpacked copy in {target}.{page}"

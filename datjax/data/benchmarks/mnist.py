@@ -29,6 +29,8 @@ SHA256 = {
 
 
 class Mnist(NamedTuple):
+    """This holds MNIST's images and labels, and a note if the copy is not the official one."""
+
     images: np.ndarray  # uint8 [n, 28, 28]: the training file's, then the test file's
     digits: np.ndarray  # uint8 [n]
     num_train: int
@@ -37,6 +39,7 @@ class Mnist(NamedTuple):
 
 
 def load(options: DataOptions) -> Mnist:
+    """Read MNIST, and download it first if there is no copy."""
     root = options.data_root
     if options.data_dir is not None and not root.is_dir():
         raise UserError(
@@ -48,9 +51,9 @@ def load(options: DataOptions) -> Mnist:
 
 
 def download(root: Path) -> Path:
-    """The folder under `root` that has the four files. They are fetched only if there is none."""
-    if found := _find(root):
-        return found
+    """Return the folder under `root` with the four files, and fetch them if there is none."""
+    if existing := _find(root):
+        return existing
     target = root / "MNIST" / "raw"
 
     def build(scratch: Path) -> Path:
@@ -71,20 +74,22 @@ def download(root: Path) -> Path:
 
 
 def _find(root: Path) -> Path | None:
+    """Return the folder that holds MNIST, if any. Refuse one that has only some of the files."""
     # torchvision adds MNIST/raw to the folder it is given, and DomainBed's script gives it MNIST/.
     tops = [*named(root, "MNIST"), root]
     folders = [top / below for top in tops for below in ("", "raw", "MNIST/raw")]
     best = max(folders, key=lambda folder: len(_files(folder)))
-    found = _files(best)
-    if found and (missing := [name for name in SHA256 if name not in found]):
+    present = _files(best)
+    if present and (missing := [name for name in SHA256 if name not in present]):
         raise UserError(
             f"{best} has only part of MNIST. Add {', '.join(missing)} (gzipped or not), or name "
             "an empty folder with --data-dir to download all four files."
         )
-    return best if found else None
+    return best if present else None
 
 
 def _files(folder: Path) -> dict[str, Path]:
+    """Return those of the four files that are in `folder`, by their official names."""
     return {
         name: folder / spelling
         for name in SHA256
@@ -95,6 +100,7 @@ def _files(folder: Path) -> dict[str, Path]:
 
 
 def _content(path: Path) -> bytes:
+    """Return a file's bytes, decompressed if they are gzipped."""
     content = path.read_bytes()
     try:  # by content, since browsers may decompress a file and keep its name
         return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
@@ -103,7 +109,7 @@ def _content(path: Path) -> bytes:
 
 
 def _parse(content: bytes, item_shape: tuple[int, ...]) -> np.ndarray:
-    """An idx file: two zeros, the type (8 for bytes), the rank, the shape, and the values."""
+    """Read an idx file: two zeros, the type (8 for bytes), the rank, the shape, and the values."""
     header = struct.Struct(f">HBB{1 + len(item_shape)}I")
     values = np.frombuffer(content, np.uint8)[header.size :]
     count, extra = divmod(len(values), int(np.prod(item_shape)))
@@ -114,7 +120,7 @@ def _parse(content: bytes, item_shape: tuple[int, ...]) -> np.ndarray:
 
 @functools.lru_cache(maxsize=1)
 def _read(files: tuple[Path, ...], _stamps: object) -> Mnist:
-    """Remembered until `_stamps` shows that a file has changed."""
+    """Read and check the four files. The result is kept until `_stamps` shows a change."""
     arrays, digests = [], []
     for file, item_shape in zip(files, [(SIDE, SIDE), ()] * 2, strict=True):
         try:

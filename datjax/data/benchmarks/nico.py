@@ -18,6 +18,7 @@ HOMEPAGE = "https://nico.thumedialab.com/"
 
 
 def load(options: DataOptions, trial: int) -> DomainData:
+    """Read NICO's images in the built-in split, or in one that lies beside them."""
     folder = locate(options.data_root)
     rows, notes = _read_split(SPLIT), []
     # OoD-Bench keeps the split beside the images.
@@ -30,21 +31,22 @@ def load(options: DataOptions, trial: int) -> DomainData:
         )
 
     files = {
-        _key(path.relative_to(folder).parts): path
+        _path_key(path.relative_to(folder).parts): path
         for top in named(folder, *CLASSES)
         for path in walk(top)
     }
-    if missing := ["/".join(parts) for _, parts in rows if _key(parts) not in files]:
+    if missing := ["/".join(parts) for _, parts in rows if _path_key(parts) not in files]:
         raise UserError(
             f"{folder} lacks {counted(len(missing), 'image')} of NICO's split: {some(missing)}. "
             f"Unpack all of NICO (not NICO++) there, from {HOMEPAGE}"
         )
-    examples = [Example(files[_key(parts)], domain, parts[0]) for domain, parts in rows]
+    examples = [Example(files[_path_key(parts)], domain, parts[0]) for domain, parts in rows]
     listing = Listing(folder, DOMAINS, CLASSES, examples, tuple(notes))
     return load_listing(listing, options, accept_truncated=True)
 
 
 def locate(root: Path) -> Path:
+    """Return NICO's folder under `root`, or say how to get it."""
     for folder in [*named(root, "NICO"), root]:
         if all(named(folder, name) for name in CLASSES):
             return folder
@@ -56,7 +58,7 @@ def locate(root: Path) -> Path:
 
 
 def _read_split(folder: Path) -> list[tuple[str, tuple[str, ...]]]:
-    """Each row's domain, and the parts of its path: class, category, context and file."""
+    """Return each row's domain, and the parts of its path: class, category, context and file."""
     rows = []
     for domain in DOMAINS:
         file = folder / f"env_{domain}.csv"
@@ -73,7 +75,10 @@ def _read_split(folder: Path) -> list[tuple[str, tuple[str, ...]]]:
     return rows
 
 
-def _key(parts: Iterable[str]) -> tuple[str, ...]:
-    """The same for Animal/bear/on snow/0.jpg and animal/images/bear/on_snow/0.jpg."""
+def _path_key(parts: Iterable[str]) -> tuple[str, ...]:
+    """Return a key that is the same for each spelling of an image's path.
+
+    Two such are Animal/bear/on snow/0.jpg and animal/images/bear/on_snow/0.jpg.
+    """
     spelt = (part.casefold().replace("_", " ") for part in parts)
     return tuple(part for part in spelt if part != "images")

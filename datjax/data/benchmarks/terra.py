@@ -18,7 +18,7 @@ PARTS = ("cis_test", "cis_val", "train", "trans_test", "trans_val")
 
 
 def cut(folder: Path) -> None:
-    """Files each image of the four locations under every class that it is annotated with."""
+    """Copy each image of the four locations under every class that it is annotated with."""
     try:
         for part in PARTS:
             for domain, label, name in _labels(folder / ANNOTATIONS / f"{part}_annotations.json"):
@@ -31,6 +31,7 @@ def cut(folder: Path) -> None:
 
 
 def _labels(path: Path) -> Iterator[tuple[str, str, str]]:
+    """Yield the domain, class and file name of each annotation that belongs to the data set."""
     coco = json.loads(path.read_bytes())
     images = {image["id"]: image for image in coco["images"]}
     labels = {category["id"]: category["name"] for category in coco["categories"]}

@@ -31,7 +31,7 @@ USAGE = {
 
 
 def exported(model: SavedModel) -> bytes:
-    """Checked against the model."""
+    """Return the model as the bytes of an ONNX file, after checking it against the model."""
     content = serialized(model)
     difference = checked_difference(model, content)
     log.info("Under onnxruntime, its outputs differ from the model's by at most %.1e.", difference)
@@ -39,6 +39,7 @@ def exported(model: SavedModel) -> bytes:
 
 
 def serialized(model: SavedModel) -> bytes:
+    """Translate the model to the bytes of an ONNX file, or say why that cannot be done."""
     form = model.spec.preprocessing
     if form.kind not in USAGE:
         raise _refusal(f"it takes {form.kind}, and only tables and arrays are served")
@@ -62,7 +63,7 @@ def serialized(model: SavedModel) -> bytes:
 
 
 def checked_difference(model: SavedModel, content: bytes) -> float:
-    """The largest difference between the outputs of the two, on random inputs."""
+    """Return the largest difference between the model and its ONNX file, on random inputs."""
     form = model.spec.preprocessing
     raw = random_rows(form, CHECKED_ROWS)
     options = onnxruntime.SessionOptions()
@@ -71,13 +72,14 @@ def checked_difference(model: SavedModel, content: bytes) -> float:
         onnx.checker.check_model(content)
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         # One row and then the others, to show that neither a batch's size nor its company matters.
-        found = [session.run(None, inputs.feed(form, rows))[-1] for rows in np.split(raw, [1])]
+        outputs = [session.run(None, inputs.feed(form, rows))[-1] for rows in np.split(raw, [1])]
     except Exception as error:  # these libraries' errors share no base class
         raise _refusal(error) from error
-    return check_outputs(model, raw, np.concatenate(found), OTHER_FORMAT)
+    return check_outputs(model, raw, np.concatenate(outputs), OTHER_FORMAT)
 
 
 def _outputs(graph: Graph, model: SavedModel, raw: Tensor) -> dict[str, Tensor]:
+    """Add the model to the graph, and return its outputs by name."""
     (logits,) = traced(graph, lambda rows: model.logits(model.variables, rows), raw)
     if model.spec.quantities:
         with jax.enable_x64():  # float32 would blur a large target, such as a time in seconds
@@ -92,7 +94,7 @@ def _outputs(graph: Graph, model: SavedModel, raw: Tensor) -> dict[str, Tensor]:
 
 
 def _metadata(model: SavedModel) -> dict[str, Any]:
-    """What the names and types of the inputs and outputs do not say."""
+    """Describe what the names and types of the inputs and outputs do not say."""
     spec, form = model.spec, model.spec.preprocessing
     names = model.labels or spec.target.names
     about: dict[str, Any] = {"classes" if spec.classes else "targets": names}

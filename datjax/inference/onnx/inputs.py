@@ -14,7 +14,10 @@ SPACE = r"[\s\pZ]"  # in RE2's syntax, which is ONNX's
 
 
 def declared(form: Preprocessing) -> list[Tensor]:
-    """A table's numbers are float64, as a frame has them. An array's are only if they must be."""
+    """List the file's inputs.
+
+    A table's numbers are float64, as a frame has them. An array's are only if they must be.
+    """
     if isinstance(form, TablePreprocessing):
         return [
             Tensor(c.name, (BATCH,), np.dtype(float if c.categories is None else object))
@@ -24,7 +27,7 @@ def declared(form: Preprocessing) -> list[Tensor]:
 
 
 def raw_rows(graph: Graph, form: Preprocessing) -> Tensor:
-    """What `form.convert` makes of the inputs."""
+    """Add the nodes that do to the inputs what `form.convert` does."""
     inputs = declared(form)
     exact = inputs[0].name
     if isinstance(form, TablePreprocessing):
@@ -36,27 +39,28 @@ def raw_rows(graph: Graph, form: Preprocessing) -> Tensor:
 
 
 def feed(form: Preprocessing, raw: np.ndarray) -> dict[str, np.ndarray]:
-    """The inputs that `raw` rows stand for."""
+    """Return the inputs that `raw` rows stand for."""
     exact = raw + np.array(form.offset or 0.0)
     parts = [exact]
     if isinstance(form, TablePreprocessing):
-        parts = [_as_given(cells, c) for cells, c in zip(exact.T, form.columns, strict=True)]
+        parts = [_as_user_input(cells, c) for cells, c in zip(exact.T, form.columns, strict=True)]
     return {x.name: part.astype(x.dtype) for x, part in zip(declared(form), parts, strict=True)}
 
 
-def _as_given(cells: np.ndarray, column: Numeric | Categorical) -> np.ndarray:
+def _as_user_input(cells: np.ndarray, column: Numeric | Categorical) -> np.ndarray:
+    """Return a column as a user would pass it, with names in place of the categories' indices."""
     if column.categories is None:
         return cells
     return np.array([*column.categories, ""], object)[np.nan_to_num(cells, nan=-1).astype(int)]
 
 
-def _column(graph: Graph, given: Tensor, column: Numeric | Categorical) -> str:
-    """`[row, 1]`: the numbers, or each cell's index among the categories and otherwise -1.
+def _column(graph: Graph, tensor: Tensor, column: Numeric | Categorical) -> str:
+    """Return `[row, 1]`: the numbers, or each cell's index among the categories, or else -1.
 
     Cells are matched to patterns, because ONNX looks up only exact strings, and lowers their case
     only with a locale that a server may lack. One pattern for many would outgrow RE2's memory.
     """
-    cells = graph.op("Unsqueeze", given, [1])
+    cells = graph.op("Unsqueeze", tensor, [1])
     if column.categories is None:
         return cells
     patterns = (_pattern(one, column.verbatim) for one in ("", *column.categories))
@@ -66,7 +70,7 @@ def _column(graph: Graph, given: Tensor, column: Numeric | Categorical) -> str:
 
 
 def _pattern(category: str, verbatim: bool) -> str:
-    """Matches the texts that a table's reader takes for `category`."""
+    """Return a pattern that matches the texts that a table's reader takes for `category`."""
     read, flags = (spelling, "") if verbatim else (key, "(?i)")
     forms = {key(category), unicodedata.normalize("NFD", category)}
     forms |= {category + end for end in ("", ".0", ".00", ",0", ",00")}

@@ -49,15 +49,18 @@ SAME = {
 }
 
 
-def _same(kind: str) -> Rule:
+def _same_operator(kind: str) -> Rule:
+    """Return the rule of a primitive that is exactly the operator `kind`."""
     return lambda g, *inputs, **_: g.op(kind, *inputs)
 
 
 def _reduction(kind: str) -> Rule:
+    """Return the rule of a primitive that reduces over axes, as the operator `kind` does."""
     return lambda g, x, axes, **_: g.op(kind, x, list(axes), keepdims=0, noop_with_empty_axes=1)
 
 
-def _like(x: Value, number: float) -> np.ndarray:
+def _constant_like(x: Value, number: float) -> np.ndarray:
+    """Return `number` as a constant of the type of `x`."""
     return np.array(number, x.dtype)
 
 
@@ -108,7 +111,7 @@ def _dynamic_slice(g: Graph, x: Value, *starts: Any, slice_sizes: Shape) -> str:
 def _gather(
     g: Graph, x: Value, indices: Value, dimension_numbers: Any, slice_sizes: Shape, **_: Any
 ) -> str:
-    """A slice at a fixed place, or `take` along one axis."""
+    """Translate a slice at a fixed place, or `take` along one axis."""
     kept, collapsed, indexed = dimension_numbers[:3]
     if len(indices.shape) == 1 and not isinstance(indices, Tensor):
         place = dict(zip(indexed, np.asarray(indices), strict=True))
@@ -131,6 +134,7 @@ def _pad(g: Graph, x: Value, fill: Value, padding_config: Sequence[Axes]) -> str
 
 
 def _dot(g: Graph, x: Value, y: Value, dimension_numbers: Any, **_: Any) -> str:
+    """Translate a product to MatMul where it is a dense layer's, and otherwise to Einsum."""
     (x_summed, y_summed), (x_shared, y_shared) = (map(list, pair) for pair in dimension_numbers)
     if (x_summed, y_summed, x_shared, len(y.shape)) == ([len(x.shape) - 1], [0], [], 2):
         return g.op("MatMul", x, y)
@@ -143,30 +147,30 @@ def _dot(g: Graph, x: Value, y: Value, dimension_numbers: Any, **_: Any) -> str:
     return g.op("Einsum", x, y, equation=f"{''.join(left)},{''.join(right)}->{''.join(out)}")
 
 
-def _convolve(g: Graph, x: Value, kernel: Value, **given: Any) -> str:
-    if max(*given["lhs_dilation"], given["batch_group_count"]) > 1:
+def _convolve(g: Graph, x: Value, kernel: Value, **params: Any) -> str:
+    if max(*params["lhs_dilation"], params["batch_group_count"]) > 1:
         raise NotImplementedError("conv_general_dilated, transposed")
-    x_axes, kernel_axes, out_axes = given["dimension_numbers"]  # each in ONNX's order
-    before, after = zip(*given["padding"], strict=True)
+    x_axes, kernel_axes, out_axes = params["dimension_numbers"]  # each in ONNX's order
+    before, after = zip(*params["padding"], strict=True)
     convolved = g.op(
         "Conv",
         _transpose(g, x, x_axes),
         _transpose(g, kernel, kernel_axes),
-        strides=given["window_strides"],
+        strides=params["window_strides"],
         pads=[*before, *after],
-        dilations=given["rhs_dilation"],
-        group=given["feature_group_count"],
+        dilations=params["rhs_dilation"],
+        group=params["feature_group_count"],
     )
     return _transpose(g, convolved, np.argsort(out_axes).tolist())
 
 
-def _pool(g: Graph, kind: str, x: Value, fill: float, given: dict[str, Any]) -> str:
-    """ONNX pools the axes after the second, and Flax those between the first and the last."""
-    window, strides = given["window_dimensions"], given["window_strides"]
+def _pool(g: Graph, kind: str, x: Value, fill: float, params: dict[str, Any]) -> str:
+    """Translate a pool, whose axes follow the second in ONNX and the first in Flax."""
+    window, strides = params["window_dimensions"], params["window_strides"]
     ends = window[0], window[-1], strides[0], strides[-1]
-    if len(window) < 3 or max(*ends, *given["base_dilation"], *given["window_dilation"]) > 1:
+    if len(window) < 3 or max(*ends, *params["base_dilation"], *params["window_dilation"]) > 1:
         raise NotImplementedError("reduce_window, dilated or across channels")
-    padded = _pad(g, x, _like(x, fill), [(*sides, 0) for sides in given["padding"]])
+    padded = _pad(g, x, _constant_like(x, fill), [(*sides, 0) for sides in params["padding"]])
     axes = [0, len(window) - 1, *range(1, len(window) - 1)]
     pooled = g.op(
         kind, _transpose(g, padded, axes), kernel_shape=window[1:-1], strides=strides[1:-1]
@@ -174,12 +178,13 @@ def _pool(g: Graph, kind: str, x: Value, fill: float, given: dict[str, Any]) -> 
     return _transpose(g, pooled, np.argsort(axes).tolist())
 
 
-def _sum_pool(g: Graph, x: Value, **given: Any) -> str:
-    count = _like(x, math.prod(given["window_dimensions"]))
-    return g.op("Mul", _pool(g, "AveragePool", x, 0, given), count)
+def _sum_pool(g: Graph, x: Value, **params: Any) -> str:
+    """Translate a sum over windows, which ONNX lacks, to their mean times their size."""
+    count = _constant_like(x, math.prod(params["window_dimensions"]))
+    return g.op("Mul", _pool(g, "AveragePool", x, 0, params), count)
 
 
-RULES: dict[str, Rule] = {name: _same(kind) for name, kind in SAME.items()} | {
+RULES: dict[str, Rule] = {name: _same_operator(kind) for name, kind in SAME.items()} | {
     "argmax": lambda g, x, axes, index_dtype: g.cast(
         g.op("ArgMax", x, axis=axes[0], keepdims=0), index_dtype
     ),
@@ -189,18 +194,18 @@ RULES: dict[str, Rule] = {name: _same(kind) for name, kind in SAME.items()} | {
     "convert_element_type": lambda g, x, new_dtype, **_: g.cast(x, new_dtype),
     "dot_general": _dot,
     "dynamic_slice": _dynamic_slice,
-    "erfc": lambda g, x, **_: g.op("Sub", _like(x, 1), g.op("Erf", x)),
-    "expm1": lambda g, x, **_: g.op("Sub", g.op("Exp", x), _like(x, 1)),
+    "erfc": lambda g, x, **_: g.op("Sub", _constant_like(x, 1), g.op("Erf", x)),
+    "expm1": lambda g, x, **_: g.op("Sub", g.op("Exp", x), _constant_like(x, 1)),
     "gather": _gather,
-    "integer_pow": lambda g, x, y: g.op("Pow", x, _like(x, y)),
-    "is_finite": lambda g, x: g.op("Less", g.op("Abs", x), _like(x, np.inf)),
-    "log1p": lambda g, x, **_: g.op("Log", g.op("Add", x, _like(x, 1))),
+    "integer_pow": lambda g, x, y: g.op("Pow", x, _constant_like(x, y)),
+    "is_finite": lambda g, x: g.op("Less", g.op("Abs", x), _constant_like(x, np.inf)),
+    "log1p": lambda g, x, **_: g.op("Log", g.op("Add", x, _constant_like(x, 1))),
     "ne": lambda g, x, y: g.op("Not", g.op("Equal", x, y)),
     "pad": _pad,
     "reduce_max": _reduction("ReduceMax"),
     "reduce_min": _reduction("ReduceMin"),
     "reduce_sum": _reduction("ReduceSum"),
-    "reduce_window_max": lambda g, x, **given: _pool(g, "MaxPool", x, -np.inf, given),
+    "reduce_window_max": lambda g, x, **params: _pool(g, "MaxPool", x, -np.inf, params),
     "reduce_window_sum": _sum_pool,
     "reshape": _reshape,
     "rsqrt": lambda g, x, **_: g.op("Reciprocal", g.op("Sqrt", x)),

@@ -24,11 +24,15 @@ CALLS = {
 
 
 def traced(graph: Graph, function: Callable[..., Any], x: Tensor) -> list[Tensor]:
-    """The outputs of `function(x)`. Raises `NotImplementedError` with a primitive's name."""
+    """Add `function(x)` to the graph, and return its outputs.
+
+    A primitive without a rule raises `NotImplementedError` with its name.
+    """
     return _call(graph, jax.make_jaxpr(function)(jax.ShapeDtypeStruct(x.shape, x.dtype)), [x])
 
 
 def _call(graph: Graph, called: Any, inputs: Sequence[Value]) -> list[Any]:
+    """Add a jaxpr's equations to the graph, and return its outputs."""
     jaxpr, constants = getattr(called, "jaxpr", called), getattr(called, "consts", ())
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
@@ -43,6 +47,7 @@ def _call(graph: Graph, called: Any, inputs: Sequence[Value]) -> list[Any]:
 
 
 def _apply(graph: Graph, equation: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+    """Add one equation to the graph, or compute it now if it depends on no input."""
     primitive, params = equation.primitive, equation.params
     if primitive.name in CALLS:
         return _call(graph, params[CALLS[primitive.name]], inputs)
@@ -54,10 +59,10 @@ def _apply(graph: Graph, equation: JaxprEqn, inputs: Sequence[Value]) -> Sequenc
     has_batch = any(jax.export.is_symbolic_dim(size) for like in types for size in like.shape)
     has_batch |= primitive.name == "dim_as_value"
     if not has_batch and not any(isinstance(x, Tensor) for x in inputs):
-        found = primitive.bind(*inputs, **params)  # of the weights alone, so it is computed now
-        return found if primitive.multiple_results else [found]
+        result = primitive.bind(*inputs, **params)  # of the weights alone, so it is computed now
+        return result if primitive.multiple_results else [result]
     if primitive.name not in RULES:
         raise NotImplementedError(primitive.name)
-    found = RULES[primitive.name](graph, *inputs, **params)
-    names = found if primitive.multiple_results else [found]
+    result = RULES[primitive.name](graph, *inputs, **params)
+    names = result if primitive.multiple_results else [result]
     return [Tensor(name, like.shape, like.dtype) for name, like in zip(names, types, strict=True)]
