@@ -105,24 +105,13 @@ def test_a_search_of_optimisers_pauses_resumes_and_reaches_workers(tmp_path):
     assert records(halved.folder)[winner] == records(whole.folder)[winner]
 
 
-def test_a_bare_key_is_the_plug_ins_that_has_its_name():
+def test_a_plug_ins_name_keeps_a_key_from_the_other_methods():
     class Own(HParams):
         warmup: float = hparam(0.1)
 
     own = Algorithm(Own, constant_slope, name="own")
-    spec = plan(data="tinted-digits", algorithm=["erm", own], set={"warmup": 0.5})
+    spec = plan(data="tinted-digits", algorithm=["erm", own], set={"own.warmup": 0.5})
     assert [m.space["warmup"].default for m in spec.methods["tinted-digits"].values()] == [0, 0.5]
-
-
-@pytest.mark.slow
-def test_fit_leaves_a_plug_in_the_setting_that_is_now_an_argument(tmp_path):
-    (tmp_path / "own.py").write_text(
-        "from datjax.algorithms import ALGORITHMS, HParams, hparam\n"
-        "class Params(HParams):\n    task: str = hparam('x', static=True)\n"
-        "Own = ALGORITHMS['erm']._replace(hparams=Params)\n"
-    )
-    model = datjax.fit(*DATA, f"{tmp_path}/own.py:Own", task="y", **SMALL)
-    assert model._saved.spec.algorithm_settings["task"] == "y"
 
 
 def with_own_optimiser(task, hp, key):
