@@ -12,7 +12,7 @@ from PIL import Image
 from datjax.cli import main
 from datjax.data.domains import IMAGENET
 from datjax.data.preprocessing import ArrayPreprocessing, ImagePreprocessing
-from datjax.inference.saved import SavedModel
+from datjax.inference.saved import SavedModel, read_model, write_model
 from datjax.models.weights import LEAF_NAMES
 from datjax.plugins import Plugin
 from datjax.training.flatten import to_arrays
@@ -107,6 +107,21 @@ def untrained(model, algorithm="erm", size=16, feature_scaling=None, **settings)
         "step": 0,
     }
     return SavedModel(model_spec, to_arrays(weights), origin)
+
+
+def save_model(path, saved):
+    """Write a model that `untrained` made, or that `read_saved` read."""
+    write_model(path, saved)
+
+
+def saved_of(model):
+    """Return what a `Model` would write to its file, as `read_saved` does."""
+    return model._saved
+
+
+def read_saved(path):
+    """Return a model's file as its `spec`, `arrays` and `origin`."""
+    return read_model(path)
 
 
 def untrained_frozen(backbone, features, size=16):

@@ -5,8 +5,7 @@ from xml.sax.saxutils import escape
 
 import numpy as np
 
-from datjax.data.options import DataOptions
-from datjax.data.sources import find_source
+from tests.sources import load_data
 
 HEADER = ["site", "age", "sex", "dose", "smoker", "outcome"]
 SITES = ["Genève", "Oslo", "Porto"]
@@ -34,8 +33,7 @@ def write(path, text, encoding="utf-8"):
 
 
 def load(path, **options):
-    options = DataOptions(**{"label": "outcome", "domain": "site", **options})
-    return find_source(str(path), options).load(options, 0)
+    return load_data(path, **{"label": "outcome", "domain": "site", **options})
 
 
 def write_xlsx(path, **sheets):

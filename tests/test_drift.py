@@ -7,11 +7,10 @@ import pytest
 
 from datjax import Model, UserError, fit, load
 from datjax.data.domains import DomainData
-from datjax.data.options import DEFAULTS
-from datjax.data.preprocessing import fit_preprocessing
 from datjax.inference.drift import summarise
 from datjax.sklearn import DomainClassifier
-from tests.shipping import patients, untrained
+from tests.shipping import patients, saved_of, untrained
+from tests.sources import fitted_preprocessing
 
 pytestmark = pytest.mark.filterwarnings("error:These inputs")
 FRAME = patients(1200)
@@ -35,7 +34,7 @@ def summarised(x, domain, y=None, envs=None, offset=()):
     """A model that can only look for drift, which needs no weights."""
     y, names = np.zeros(len(x), int) if y is None else y, tuple("abc"[: domain.max() + 1])
     data = DomainData(names, ("p", "q"), x, y, domain, offset=offset)
-    form, saved = fit_preprocessing(data, DEFAULTS, np.arange(len(x))), untrained("mlp", width=2)
+    form, saved = fitted_preprocessing(data), untrained("mlp", width=2)
     arrays = summarise(form, data, list(map(data.rows, envs or range(len(names)))))
     spec = saved.spec.model_copy(update={"preprocessing": form})
     return Model(dataclasses.replace(saved, spec=spec, arrays=arrays))
@@ -169,8 +168,8 @@ def test_the_summary_does_not_grow_with_the_rows_or_hold_a_lone_one(random):
     x = random.normal(size=(500, 3)).astype("f4")
     x[0] = 7
     lone, few = summarised(x, np.minimum(np.arange(500), 1)), summarised(x[:9], np.arange(9) % 3)
-    assert [a.shape for a in lone._saved.arrays.values()] == [
-        a.shape for a in few._saved.arrays.values()
+    assert [a.shape for a in saved_of(lone).arrays.values()] == [
+        a.shape for a in saved_of(few).arrays.values()
     ]
     assert (lone.drift(x + 99).high < 3).all() and not drifted(lone, x[:1])
 
@@ -178,7 +177,7 @@ def test_the_summary_does_not_grow_with_the_rows_or_hold_a_lone_one(random):
 def test_a_model_of_format_1_has_no_summary():
     (file,) = Path(__file__).parent.glob("format1/study/*erm_test2*/model.safetensors")
     model = load(file)
-    x = np.full((1, len(model._saved.spec.preprocessing.columns)), np.nan)
+    x = np.full((1, len(saved_of(model).spec.preprocessing.columns)), np.nan)
     assert len(model.predict(x)) == 1
     with pytest.raises(UserError, match="no summary of its training domains"):
         model.drift(x)

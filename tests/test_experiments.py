@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 
 from datjax.algorithms import ALGORITHMS
-from datjax.study.planning.config import Config, read_config
-from datjax.study.planning.plan import plan_study
-from datjax.study.records import read_study
 from tests.layouts import write_tiny
+from tests.plans import plan
 from tests.shipping import SQUARED_MEANS
-from tests.studies import cells, start
+from tests.studies import cells, start, statuses
 from tests.training.jobs import ON_DEMO
 
 FOLDER = Path(__file__).parents[1] / "experiments"
@@ -21,7 +19,7 @@ INNER_LOOPS = {"pgd_steps", "wrm_steps", "ada_steps"}
 
 
 def planned(name):
-    return plan_study(read_config(FOLDER / f"{name}.toml"), Config()).spec
+    return plan(FOLDER / f"{name}.toml")
 
 
 @pytest.mark.parametrize(
@@ -103,7 +101,7 @@ def test_each_experiment_runs_on_tiny_data(datjax, tmp_path, name):
             *(["--algorithm", list(methods)[-1]] if data != in_full else []),
             *("--keep", "none", "--out", tmp_path / "study"),
         )
-    assert {result.status for result in read_study(tmp_path / "study").results} == {"done"}
+    assert set(statuses(tmp_path / "study").values()) == {"done"}
     assert {cell["dataset"] for cell in cells(datjax, tmp_path / "study")} >= set(spec.datasets)
 
 

@@ -14,12 +14,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from datjax import Study, UserError, fit, load, run
-from datjax.data.options import DataOptions
-from datjax.data.sources import find_source
 from datjax.data.splits import split_domains
 from datjax.metrics import METRICS, score
 from tests.layouts import write_image
 from tests.shipping import read_csv
+from tests.sources import load_data, open_source
 
 SMALL = {"steps": 150, "width": 16, "lr": 0.02, "eval_every": 50, "weight_decay": 0}
 ROLES = {"label": "price", "domain": "site", "task": "regression"}
@@ -36,8 +35,7 @@ def houses(rows=450, offsets=(0, 0, 0), seed=0):
 
 
 def loaded(path, **options):
-    given = DataOptions(**ROLES | options)
-    return find_source(str(path), given).load(given, 0)
+    return load_data(path, **ROLES | options)
 
 
 @pytest.mark.parametrize("targets", [1, 3])
@@ -83,7 +81,7 @@ def test_targets_are_read_as_other_numbers_are(tmp_path):
 )
 def test_labels_that_look_like_a_quantity_are_doubted(labels, stops, tmp_path, datjax):
     houses(120).assign(price=labels).to_csv(file := tmp_path / "t.csv", index=False)
-    doubt = find_source(str(file), DataOptions(label="price", domain="site")).doubt
+    doubt = open_source(file, label="price", domain="site").doubt
     assert (doubt and doubt.stops) is stops
     flags = "run", "--data", file, "--label", "price", "--domain", "site", "--dry-run"
     said = datjax(*flags, status=2 * bool(stops)).err  # as an error, or else as a warning

@@ -15,13 +15,12 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from datjax import Model, Study, UserError, load
-from datjax.data.options import DataOptions
-from datjax.data.sources import find_source
 from datjax.data.splits import split_domains
 from datjax.inference.saved import SavedModel
 from datjax.inference.temperature import calibrated, losses
 from datjax.training.loop import Training
-from tests.shipping import COLUMNS, SMALL, patients, read_csv, train, untrained
+from tests.shipping import COLUMNS, SMALL, patients, read_csv, saved_of, train, untrained
+from tests.sources import load_data
 
 FRAME = patients(300).assign(y=lambda f: np.where(f.y == "=1+1", 1 + (f.age > 55), 0))
 FLAGS = (*COLUMNS, "--negative", 0, "--algorithm", "erm", *SMALL)
@@ -212,8 +211,7 @@ def test_rows_without_a_mistake_give_no_temperature():
 
 @pytest.mark.slow
 def test_a_final_model_takes_the_temperature_of_the_held_out_runs(datjax, folder, tmp_path):
-    options = DataOptions(label="y", domain="site", negative=("0",))
-    data = find_source(str(folder / "patients.csv"), options).load(options, 0)
+    data = load_data(folder / "patients.csv", label="y", domain="site", negative=("0",))
     held_out = []
     for env, site in enumerate("abc"):
         rows = FRAME.iloc[split_domains(data, 0.2, 0)[env].in_rows]
@@ -253,12 +251,12 @@ def test_a_temperature_divides_the_bias_of_a_prior_too(model):
     rows = FRAME[FRAME.site == "c"]
     adapted = model.adapt(rows, "prior", shares=[4, 1])
     found = adapted.calibrate(rows, rows.y)
-    assert abs(found.temperature - 1) > 0.05 and abs(adapted._saved.adaptation.bias).max() > 0.1
+    assert abs(found.temperature - 1) > 0.05 and abs(saved_of(adapted).adaptation.bias).max() > 0.1
     assert_allclose(found.logits(rows), adapted.logits(rows) / found.temperature, atol=1e-5)
 
 
 def test_only_runs_like_the_model_give_it_a_temperature(folder, model):
-    saved = model._saved
+    saved = saved_of(model)
 
     def changed(origin=saved.origin, **fields):
         return Model(SavedModel(saved.spec.model_copy(update=fields), saved.arrays, origin))

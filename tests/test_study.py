@@ -20,9 +20,8 @@ from datjax import Study, UserError, run
 from datjax.algorithms import HParams, from_penalty, hparam
 from datjax.api.request import KEYWORDS
 from datjax.cli import app, stopping
-from datjax.study.records import run_lock
 from datjax.terms import called_from, spoken
-from tests.studies import TINY, cells, records
+from tests.studies import TINY, as_if_running, cells, records
 
 SMALL = {
     "steps": 21,
@@ -173,7 +172,7 @@ def test_redo_trains_one_method_again_and_keeps_the_others(small, tmp_path):
         small(algorithm=edited, redo=edited, holdout=0, out=tmp_path)
     (tmp_path / "data_spread_test2_draw0_trial1" / "done").unlink()
     with (
-        run_lock(tmp_path / "data_spread_test2_draw0_trial1"),
+        as_if_running(tmp_path / "data_spread_test2_draw0_trial1"),
         pytest.raises(UserError, match="Stop it"),
     ):
         small(algorithm=edited, redo="spread", out=tmp_path)

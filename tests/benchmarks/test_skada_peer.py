@@ -10,9 +10,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from datjax import run
-from datjax.data.options import DataOptions
-from datjax.data.sources import find_source
 from datjax.data.splits import split_domains
+from tests.sources import load_data
 
 pytest.importorskip("skada", reason="needs skada (see CONTRIBUTING.md)")
 
@@ -35,7 +34,7 @@ def test_the_peer_works_on_the_studys_splits_and_undoes_a_shift(tmp_path, monkey
         lines = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()]
         return {line[0].strip(): float(line[-1]) for line in [*filter(None, lines)][2:]}
 
-    means, data = printed(), find_source(str(file), DataOptions()).load(DataOptions(), 0)
+    means, data = printed(), load_data(file)
     expected = []
     for trial in (0, 1):
         *training, tested = (split_domains(data, 0.2, trial)[env].in_rows for env in range(3))

@@ -6,14 +6,13 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from datjax import Study, UserError
+from datjax import Study, UserError, load
 from datjax.data.domains import IMAGENET
 from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
-from datjax.inference.saved import read_model, write_model
 from datjax.reporting import explanations
 from datjax.reporting.explained_images import named_images
 from datjax.reporting.explanations import delta_part, gradcam_part
-from tests.shipping import SQUARED_MEANS, train, untrained, write_photos
+from tests.shipping import SQUARED_MEANS, save_model, train, untrained, write_photos
 
 
 def panel_of(model, domain):
@@ -52,7 +51,7 @@ def test_a_tables_delta_is_drawn_beside_its_columns():
 
 
 def test_a_figure_is_written_and_mistakes_are_named(datjax, tmp_path):
-    write_model(model := tmp_path / "model", untrained(SQUARED_MEANS, size=8))
+    save_model(model := tmp_path / "model", untrained(SQUARED_MEANS, size=8))
     photos, out = write_photos(tmp_path / "photos", each=6), tmp_path / "maps.svg"
     image = photos / "a/red/00.png"
     assert (
@@ -93,7 +92,7 @@ def test_a_study_gives_the_named_algorithms_and_their_deltas(datjax, tmp_path):
     settings = "--test-domain", "c", "--set", "batch_size=2", "dat.eps=0.5"
     datjax("run", "--data", photos, *flags, *settings, "--out", study)
     (saved,) = study.glob("*_dat_*/model.safetensors")
-    deltas = read_model(saved).arrays["deltas"]
+    deltas = np.stack(list(load(saved).deltas.values()))
     assert deltas.shape == (2, 8, 8, 3)
     assert 0 < np.linalg.norm(deltas.reshape(2, -1), axis=1).max() <= 0.5 + 1e-6
 

@@ -9,9 +9,8 @@ from datjax import UserError, fit, load
 from datjax.data.audio import mel
 from datjax.data.preprocessing.audio import AudioPreprocessing
 from datjax.inference.exporting import checked_difference, serialized
-from datjax.inference.saved import write_model
 from tests.models.test_families import write_model as write_backbone
-from tests.shipping import COLUMNS, patients, untrained
+from tests.shipping import COLUMNS, patients, save_model, untrained
 
 
 def export(datjax, model, folder):
@@ -55,7 +54,7 @@ def test_a_table_is_encoded_from_the_description_alone(datjax, tmp_path):
 )
 def test_image_models_are_exported(datjax, tmp_path, model, algorithm, batch):
     saved = untrained(model, algorithm, context_width=2)
-    write_model(tmp_path / "model", saved)
+    save_model(tmp_path / "model", saved)
     exported, about = export(datjax, tmp_path / "model", tmp_path)
     assert (about["input"]["shape"], about["input"]["dtype"]) == ([batch, 16, 16, 3], "uint8")
     assert about["classes"] == list(load(tmp_path / "model").classes)
@@ -112,7 +111,7 @@ def test_a_model_of_sound_takes_log_mel_features(datjax, tmp_path):
     saved = untrained("mlp", width=4, size=1)
     kernel = np.random.default_rng(0).normal(0, 0.1, (4 * 32, 4)).astype(np.float32)
     arrays = saved.arrays | {"params/featurizer/layer0/kernel": kernel}
-    write_model(tmp_path / "model", replace(saved.with_spec(preprocessing=form), arrays=arrays))
+    save_model(tmp_path / "model", replace(saved.with_spec(preprocessing=form), arrays=arrays))
     exported, about = export(datjax, tmp_path / "model", tmp_path)
     given = about["input"]
     assert (given["kind"], given["shape"], given["rate"]) == ("audio", [None, 4, 32], 8000)
@@ -131,14 +130,14 @@ def test_an_artefact_that_differs_is_refused():
 
 
 def test_out_cannot_replace_a_model_or_results(datjax, tmp_path):
-    write_model(file := tmp_path / "model.safetensors", untrained("mlp", width=4))
+    save_model(file := tmp_path / "model.safetensors", untrained("mlp", width=4))
     assert "no .safetensors file" in datjax("export", file, "--out", file, status=2).err
     assert "place of results" in datjax("export", file, "--out", tmp_path / "study", status=2).err
 
 
 @pytest.mark.parametrize(("name", "out"), [("m", "m"), ("m.onnx", "m.onnx"), ("m.json", "m")])
 def test_out_cannot_replace_the_input_whatever_its_name(datjax, tmp_path, name, out):
-    write_model(file := tmp_path / name, untrained("mlp", width=4))
+    save_model(file := tmp_path / name, untrained("mlp", width=4))
     (link := tmp_path / "link").symlink_to(file)
     before = file.read_bytes()
     assert "would replace" in datjax("export", link, "--out", tmp_path / out, status=2).err

@@ -25,11 +25,10 @@ from datjax.data.targets import Quantities
 from datjax.inference.onnx.exporting import OPSET, checked_difference, exported, serialized
 from datjax.inference.onnx.graph import BATCH, Graph, Tensor
 from datjax.inference.onnx.tracing import traced
-from datjax.inference.saved import write_model
 from datjax.models.convnext import Depthwise
 from datjax.plugins import Plugin
 from datjax.training.flatten import to_arrays
-from tests.shipping import untrained
+from tests.shipping import save_model, untrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model does not know|Read as one")
 slow = pytest.mark.slow
@@ -85,7 +84,7 @@ FRAME = pd.DataFrame(
 
 def test_the_command_writes_a_file_that_describes_itself(datjax, tmp_path):
     saved = dataclasses.replace(model_of(TABLE, temperature=1.7), labels=[7, 3, 5])
-    write_model(tmp_path / "model", saved)
+    save_model(tmp_path / "model", saved)
     out = tmp_path / "new" / "m.onnx"
     assert datjax("export", tmp_path / "model", "--out", out).out == f"{out}\n"
     assert list(out.parent.iterdir()) == [out]
@@ -271,7 +270,7 @@ def test_a_file_that_differs_is_refused():
 
 
 def test_a_failed_export_keeps_the_old_file(datjax, tmp_path, monkeypatch):
-    write_model(tmp_path / "model", untrained("mlp", width=4))
+    save_model(tmp_path / "model", untrained("mlp", width=4))
     (out := tmp_path / "m.onnx").write_bytes(old := exported(model_of(TABLE)))
     assert "jaxexport" in datjax("export", tmp_path / "model", "--out", out, status=2).err
     monkeypatch.setitem(sys.modules, "onnxruntime", None)

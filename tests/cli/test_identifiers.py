@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 from datjax.cli.identifiers import read_identifiers
-from datjax.data.options import DataOptions
 from datjax.data.preprocessing.image_inputs import ImageForm, read_images
 from datjax.errors import UserError
 from tests.layouts import write_image
+from tests.sources import data_options
 
 STORED = Path(__file__).parents[1] / "format1"
 MODEL = STORED / "study" / "visits_erm_test2_draw0_trial0" / "model.safetensors"
@@ -40,7 +40,7 @@ def test_each_format_carries_the_users_own_names(datjax, tmp_path):
 def test_a_manifests_names_stay_with_their_images_when_one_is_skipped(tmp_path):
     write_image(tmp_path / "a.png")
     (path := tmp_path / "m.csv").write_text("id,file\nx,a.png\ny,absent.png\nz,a.png\n")
-    options = DataOptions(skip_corrupt=True)
+    options = data_options(skip_corrupt=True)
     read = read_images([path], ImageForm((8, 8, 3), False, None), options, print)
     assert read_identifiers([path], "id", [], options).of(read.names) == ["x", "z"]
     with pytest.raises(UserError, match=r"--id names a column .*a\.png is neither"):

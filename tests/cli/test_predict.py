@@ -11,23 +11,23 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from datjax import UserError, load, plugins
-from datjax.data.options import DataOptions
-from datjax.data.sources import find_source
 from datjax.data.splits import split_domains
 from datjax.inference.prediction import batches, probabilities
-from datjax.inference.saved import read_model, without_needless_code, write_model
-from datjax.study.records import read_study
-from datjax.study.selection import select
+from datjax.inference.saved import without_needless_code
 from tests.shipping import (
     COLUMNS,
     SMALL,
     patients,
     read_csv,
+    read_saved,
+    save_model,
     train,
     untrained,
     write_photos,
     write_resnet_weights,
 )
+from tests.sources import load_data
+from tests.studies import chosen_runs, run_results
 
 ERM = ("--algorithm", "erm", "--test-domain", "c")
 PLUGIN = """
@@ -63,14 +63,12 @@ def photos(tmp_path_factory):
 
 
 def chosen(study, method="erm"):
-    found = select(read_study(study))
+    found = chosen_runs(study)
     return next(c for c in found if (c.result.run.method, c.result.run.test_envs) == (method, (2,)))
 
 
 def assert_predicts_as_evaluated(datjax, study, table, tmp_path, method="erm", *flags):
-    data = find_source(str(table), options := DataOptions(label="y", domain="site")).load(
-        options, 0
-    )
+    data = load_data(table, label="y", domain="site")
     held_out = pd.read_csv(table).iloc[split_domains(data, 0.2, 0)[2].in_rows]
     held_out.to_csv(tmp_path / "c.csv", index=False)
     which = ("--algorithm", method, "--test-domain", "c", *flags)
@@ -159,7 +157,7 @@ def test_missing_and_wrong_choices_are_listed(datjax, study, table):
 
 
 def test_an_absent_model_is_explained(datjax, study, table, tmp_path):
-    loser = next(r for r in read_study(study).results if not any(r.folder.glob("*.safetensors")))
+    loser = next(r for r in run_results(study) if not any(r.folder.glob("*.safetensors")))
     assert "--keep best" in datjax("predict", loser.folder, table, status=2).err
 
     out = tmp_path / "study"
@@ -214,7 +212,7 @@ def test_an_algorithm_that_predicts_as_erm_does_needs_no_trust(tmp_path):
     source = "from datjax.algorithms import ALGORITHMS\nOwn = ALGORITHMS[{!r}]"
     for name in ("irm", "mtl"):
         model = untrained("mlp", plugins.Plugin("own.py", "Own", source.format(name)), width=2)
-        write_model(tmp_path / name, without_needless_code(model))
+        save_model(tmp_path / name, without_needless_code(model))
     assert len(load(tmp_path / "irm").classes) == 3
     with pytest.raises(UserError, match=r"own\.py"):
         load(tmp_path / "mtl")
@@ -246,10 +244,10 @@ def test_arm_predicts_as_evaluated_given_the_same_batches(datjax, photos, tmp_pa
     small = *SMALL, "context_width=2", "batch_size=4"
     datjax("run", "--data", photos, *small, *flags, "--metric", "auroc", "--out", tmp_path)
 
-    data = find_source(str(photos), options := DataOptions(image_size=8)).load(options, 0)
+    data = load_data(photos, image_size=8)
     best = chosen(tmp_path, "arm")
     rows, model = split_domains(data, 0.2, 0)[2].in_rows, best.result.folder / "model.safetensors"
-    rows = rows[np.argsort(np.concatenate(batches(read_model(model), data.x[rows])))]
+    rows = rows[np.argsort(np.concatenate(batches(read_saved(model), data.x[rows])))]
     with pytest.warns(UserWarning, match="depend on the other inputs"):
         shares = load(model).predict_proba([data.files[row] for row in rows])
     assert roc_auc_score(data.y[rows], shares[:, 1]) == pytest.approx(best.record["env2_in_auroc"])

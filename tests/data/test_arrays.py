@@ -6,17 +6,15 @@ from scipy import sparse
 
 from datjax.data.domains import Column
 from datjax.data.memory import original_labels
-from datjax.data.options import DataOptions
-from datjax.data.preprocessing import fit_preprocessing
-from datjax.data.sources import find_source, memory_source
 from datjax.errors import UserError
+from tests.sources import data_options, fitted_preprocessing, load_source, open_source
 
 Y, DOMAINS = [10, 2, 10, 2], ["b", "b", "a", "a"]
 
 
 def opened(x, y=Y, domains=DOMAINS, groups=None):
-    source = memory_source((x, y, domains, groups))
-    return source, source.load(DataOptions(), 0)
+    source = open_source((x, y, domains, groups))
+    return source, load_source(source)
 
 
 @pytest.mark.parametrize(
@@ -36,12 +34,12 @@ def test_arrays_come_back(shape, dtype, kind, row, tmp_path):
     np.testing.assert_array_equal(data.x, x.reshape(4, *row))
     assert (data.classes, data.y.tolist()) == (("2", "10"), [1, 0, 1, 0])
     assert (data.domains, data.groups.tolist()) == (("a", "b"), [0, 0, 1, 2])
-    preprocessing = fit_preprocessing(data, DataOptions(), np.arange(4))
+    preprocessing = fitted_preprocessing(data)
     np.testing.assert_array_equal(preprocessing.convert(x), data.x)
     np.savez(path := tmp_path / "a.npz", x=x, y=Y, domains=DOMAINS, groups=[7, 7, 8, 9])
     np.testing.assert_array_equal(preprocessing.read([path]).raw, data.x)
-    stored = find_source(str(path))
-    assert stored.load(DataOptions(), 0).fingerprint == data.fingerprint
+    stored = open_source(path)
+    assert load_source(stored).fingerprint == data.fingerprint
     assert stored.of_arrays and source.of_arrays and source.in_memory and not stored.in_memory
 
 
@@ -53,7 +51,7 @@ def test_arrays_come_back(shape, dtype, kind, row, tmp_path):
 def test_class_names_lead_back_to_the_labels(y, frame):
     x = pd.DataFrame(np.eye(4)) if frame else np.eye(4)
     _, data = opened(x, pd.Series(y, index=[3, 2, 1, 0]))
-    labels = original_labels(data.classes, (x, y, DOMAINS), DataOptions())
+    labels = original_labels(data.classes, (x, y, DOMAINS), data_options())
     labels = [labels[i] for i in data.y]
     assert labels == (["1", "1", "2", "2"] if "1.0" in y else y)
     assert type(labels[0]) is type(y[0])
@@ -61,7 +59,7 @@ def test_class_names_lead_back_to_the_labels(y, frame):
 
 def test_times_as_labels_come_back_as_text():
     y = np.array(["2020-01-01", "2021-01-01"] * 2, "datetime64[ns]")
-    labels = original_labels(opened(np.eye(4), y)[1].classes, (None, y, None), DataOptions())
+    labels = original_labels(opened(np.eye(4), y)[1].classes, (None, y, None), data_options())
     assert [label[:10] for label in labels] == ["2020-01-01", "2021-01-01"]
 
 
@@ -79,7 +77,7 @@ def test_times_as_labels_come_back_as_text():
 def test_masked_sparse_and_bfloat16_arrays(x, blank):
     data, expected = opened(x)[1], np.where(np.eye(4), 1, blank)
     np.testing.assert_array_equal(data.x, np.float32(expected), strict=True)
-    fitted = fit_preprocessing(data, DataOptions(), np.arange(4))
+    fitted = fitted_preprocessing(data)
     np.testing.assert_array_equal(fitted.convert(x), expected)
 
 
@@ -115,7 +113,7 @@ def test_a_data_frame_is_a_table():
     rows = [[1.234, 1, 0, 1, 0.1], [nan, 0, nan, nan, 1e-9], [3, nan, 1, 3, 3], [4, 0, 2, 4, 4]]
     np.testing.assert_array_equal(data.x, np.float32(rows))
     assert data.groups.tolist() == [0, 0, 1, 2]
-    preprocessing = fit_preprocessing(data, DataOptions(), np.arange(4))
+    preprocessing = fitted_preprocessing(data)
     np.testing.assert_array_equal(preprocessing.convert(frame.iloc[:, ::-1]), data.x)
 
 
@@ -146,7 +144,7 @@ def test_an_archive_needs_its_names_and_no_objects(tmp_path):
     path = tmp_path / "a.npz"
     np.savez(path, x=np.eye(4), labels=Y, domains=DOMAINS)
     with pytest.raises(UserError, match="no array y, only: x, labels, domains"):
-        find_source(str(path))
+        open_source(path)
     np.savez(path, x=np.eye(4), y=np.array(Y, object), domains=DOMAINS)
     with pytest.raises(UserError, match="never unpickled"):
-        find_source(str(path))
+        open_source(path)

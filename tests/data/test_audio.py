@@ -12,15 +12,16 @@ from numpy.testing import assert_allclose
 
 import datjax as api
 from datjax.data.audio import decoding, mel
-from datjax.data.options import DataOptions
 from datjax.data.preprocessing.audio import AudioPreprocessing
 from datjax.errors import UserError
+from tests.shipping import saved_of
+from tests.sources import data_options
 
 TONES = {"low": 400, "high": 2000}
 
 
 def decoded(files, **options):
-    result = decoding.decode_for_training(files, DataOptions(**options))
+    result = decoding.decode_for_training(files, data_options(**options))
     return SimpleNamespace(**result._asdict(), **result.make_data.keywords)
 
 
@@ -170,7 +171,7 @@ def test_a_folder_of_recordings_trains_predicts_scores_adapts_and_drifts(datjax,
     assert model.drift(pairs * 30).drifted.any()
     files = sorted(new.glob("*/*.wav"))
     assert not model.drift(files).drifted.any()
-    assert model.adapt(files, force=True)._saved.adaptation.shift.shape == (32,)
+    assert saved_of(model.adapt(files, force=True)).adaptation.shift.shape == (32,)
 
     (tmp_path / "list.csv").write_text("name,clip\nfirst,data/c/low/0.wav\n")
     said = datjax("predict", study, tmp_path / "list.csv", "--id", "name", "--format", "csv").out

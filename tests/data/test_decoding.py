@@ -17,9 +17,9 @@ from PIL import Image
 
 from datjax.data.images import formats
 from datjax.data.images.decoding import decode
-from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from tests.layouts import write_image
+from tests.sources import data_options
 
 COUNT = 70  # more than one chunk
 
@@ -31,7 +31,7 @@ def paths(tmp_path):
 
 @pytest.fixture
 def options(tmp_path):
-    return DataOptions(cache_dir=tmp_path / "cache", image_size=16)
+    return data_options(cache_dir=tmp_path / "cache", image_size=16)
 
 
 @pytest.fixture

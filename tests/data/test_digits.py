@@ -6,15 +6,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from datjax.data.benchmarks import digits, mnist
-from datjax.data.options import DataOptions
-from datjax.data.sources import BENCHMARKS
 from datjax.errors import UserError
 from tests.layouts import idx, write_mnist
+from tests.sources import data_options, load_data, open_source
 
 
 @pytest.fixture(scope="module")
 def options(tmp_path_factory):
-    return DataOptions(data_dir=write_mnist(tmp_path_factory.mktemp("mnist"), 9000, 1000))
+    return data_options(data_dir=write_mnist(tmp_path_factory.mktemp("mnist"), 9000, 1000))
 
 
 def by_domain(data, values):
@@ -46,7 +45,7 @@ def test_coloured_digits_have_their_noise_and_their_cue(options, load, counts, s
     assert_allclose(by_domain(data, data.y != (digit < 5)), 0.25, atol=0.03)
     assert_allclose(by_domain(data, data.y != colour(data)), [0.1, 0.2, 0.9], atol=0.025)
 
-    grey = load(DataOptions(data_dir=options.data_dir, grey=True), 0)
+    grey = load(data_options(data_dir=options.data_dir, grey=True), 0)
     assert_array_equal(grey.x, np.stack([ink, ink], axis=-1))
     assert_array_equal(grey.y, data.y)
 
@@ -60,7 +59,7 @@ def test_the_trial_alone_decides_the_draws(options):
 
 def test_rotation_is_pillows_and_counter_clockwise(tmp_path):
     write_mnist(tmp_path, 12, 0)
-    options = DataOptions(data_dir=tmp_path)
+    options = data_options(data_dir=tmp_path)
     data, pool = digits.rotated_mnist(options, 0), mnist.load(options)
     assert data.domains == ("0", "15", "30", "45", "60", "75")
     middle = np.s_[5:23, 5:23]  # Pillow does not blend with the zeros outside
@@ -74,11 +73,11 @@ def test_rotation_is_pillows_and_counter_clockwise(tmp_path):
 
 
 def test_tinted_digits_have_a_faint_cue_and_no_image_in_two_domains():
-    data = digits.tinted_digits(DataOptions(), 0)
-    assert_array_equal(np.bincount(data.domain), BENCHMARKS["tinted-digits"].counts)
+    data = digits.tinted_digits(data_options(), 0)
+    assert_array_equal(np.bincount(data.domain), open_source("tinted-digits").counts)
     assert_allclose(by_domain(data, data.y != colour(data)), [0.1, 0.2, 0.5, 0.9], atol=0.015)
     assert_array_equal(np.unique(data.x.min(axis=(1, 2))), np.round([255 * 0.2, 255 * 0.25]))
-    grey = digits.tinted_digits(DataOptions(grey=True), 0)
+    grey = digits.tinted_digits(data_options(grey=True), 0)
     assert_array_equal(grey.x[..., 0], data.x.min(axis=-1))
     assert sum(len(set(contents(grey.x[grey.rows(i)]))) for i in range(4)) == 1797
     assert len(set(contents(grey.x))) == 1797
@@ -93,7 +92,7 @@ def test_mnist_is_found_where_other_tools_put_it(tmp_path, below):
     plain, dotted, _, _ = sorted(folder.iterdir())
     plain.write_bytes(gzip.decompress(plain.read_bytes()))
     dotted.rename(folder / dotted.stem.replace("-idx", ".idx"))
-    pool = mnist.load(DataOptions(data_dir=tmp_path))
+    pool = mnist.load(data_options(data_dir=tmp_path))
     assert_array_equal(pool.digits, np.arange(300) % 10)
     assert_array_equal(pool.images.sum(axis=2).argmax(axis=1), 4 + 2 * pool.digits)
     assert "not the official MNIST" in pool.notes[0]
@@ -118,16 +117,16 @@ def test_a_bad_mnist_file_is_named(tmp_path, content, message):
     if content is not None:
         file.write_bytes(content)
     with pytest.raises(UserError, match=message):
-        mnist.load(DataOptions(data_dir=tmp_path))
+        mnist.load(data_options(data_dir=tmp_path))
 
 
 def test_a_mistyped_data_folder_starts_no_download(tmp_path):
     with pytest.raises(UserError, match=r"no folder .*typo"):
-        mnist.load(DataOptions(data_dir=tmp_path / "typo"))
+        mnist.load(data_options(data_dir=tmp_path / "typo"))
 
 
 @pytest.mark.parametrize("name", ["cmnist", "cmnist-irm", "rotated-mnist"])
 def test_the_real_mnist_gives_the_published_counts(real_data, name):
-    data = BENCHMARKS[name].load(DataOptions(data_dir=real_data), 0)
-    assert_array_equal(np.bincount(data.domain), BENCHMARKS[name].counts)
+    data = load_data(name, data_dir=real_data)
+    assert_array_equal(np.bincount(data.domain), open_source(name).counts)
     assert data.notes == ()

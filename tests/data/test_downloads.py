@@ -14,10 +14,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from datjax.data.benchmarks import downloads, mnist
-from datjax.data.options import DataOptions
-from datjax.data.sources import BENCHMARKS
 from datjax.errors import UserError
 from tests.layouts import FOLDERS, write_mnist
+from tests.sources import data_options, open_source
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -93,7 +92,7 @@ def files_in(folder):
 
 
 def download(name, root):
-    return BENCHMARKS[name].download(root)
+    return open_source(name).download(root)
 
 
 ARCHIVES = {  # the file, and its top folder
@@ -173,12 +172,12 @@ def test_mnist_is_fetched_on_first_use_and_verified(server, tmp_path, monkeypatc
     root = tmp_path / "data"
     monkeypatch.setenv("DATJAX_DATA_DIR", str(root))
     with pytest.raises(UserError, match=rf"{server.url}/train-images.*checksum.*MNIST/raw"):
-        mnist.load(DataOptions())
+        mnist.load(data_options())
     assert files_in(root) == {}
     for name, content in server.files.items():
         digest = hashlib.sha256(gzip.decompress(content)).hexdigest()
         monkeypatch.setitem(mnist.SHA256, name.removesuffix(".gz"), digest)
-    assert len(mnist.load(DataOptions()).images) == 300
+    assert len(mnist.load(data_options()).images) == 300
     assert files_in(root / "MNIST" / "raw") == server.files
 
 

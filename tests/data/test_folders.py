@@ -6,10 +6,9 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from datjax.data.listings.folders import list_folder, load_listing
-from datjax.data.options import DataOptions
-from datjax.data.sources import find_source
 from datjax.errors import UserError
 from tests.layouts import write_folder, write_image
+from tests.sources import data_options, load_data
 
 
 @pytest.fixture
@@ -18,7 +17,7 @@ def root(tmp_path):
 
 
 def load(root, **options):
-    return load_listing(list_folder(root), DataOptions(image_size=16, **options))
+    return load_listing(list_folder(root), data_options(image_size=16, **options))
 
 
 def test_rows_are_sorted_as_strings_and_keep_their_labels(tmp_path):
@@ -104,14 +103,13 @@ def test_the_limits_on_classes_refuse_before_an_image_is_opened(tmp_path, classe
 @pytest.mark.parametrize("size", [7, 1025])
 def test_the_limits_on_the_image_size(size):
     with pytest.raises(UserError, match="from 8 to 1024 pixels"):
-        DataOptions(image_size=size)
+        data_options(image_size=size)
 
 
 def test_classes_that_differ_only_in_case_are_pointed_out(root):
     (root / "b" / "dog").rename(root / "b" / "Dog")
     merged, apart = (
-        find_source(str(root)).load(DataOptions(image_size=16, verbatim=verbatim), 0).notes
-        for verbatim in (False, True)
+        load_data(root, image_size=16, verbatim=verbatim).notes for verbatim in (False, True)
     )
     assert "'Dog' = 'dog'" in merged[0]
     assert "These labels look alike, but are kept apart: 'Dog' and 'dog'." in apart

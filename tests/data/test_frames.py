@@ -8,15 +8,14 @@ import pytest
 
 from datjax.data.domains import Column
 from datjax.data.memory import original_labels
-from datjax.data.options import DataOptions
-from datjax.data.preprocessing import fit_preprocessing
-from datjax.data.sources import IN_MEMORY, find_source, memory_source
+from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
 from tests.layouts import write_folder
+from tests.sources import data_options, fitted_preprocessing, load_data, open_source
 from tests.tables import HEADER, ROWS, X, load
 
 nan = np.nan
-OPTIONS = DataOptions(label="outcome", domain="site")
+ROLES = {"label": "outcome", "domain": "site"}
 FRAME = pd.DataFrame(ROWS, columns=HEADER).replace("", nan).infer_objects()
 TYPED = pl.DataFrame(
     {
@@ -38,8 +37,8 @@ LIBRARIES = {
 }
 
 
-def loaded(data, options=OPTIONS):
-    return memory_source(data, options).load(options, 0)
+def loaded(data, **options):
+    return load_data(data, **ROLES | options)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -55,7 +54,7 @@ def test_a_frame_is_the_table_that_its_files_are(library, tmp_path):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_types_mean_the_same_in_each_library_and_columns_go_by_name(library):
     convert = LIBRARIES[library]
-    data = loaded((convert(TYPED), [0, 1, 0, 1], list("aabb")), DataOptions())
+    data = load_data((convert(TYPED), [0, 1, 0, 1], list("aabb")))
     assert data.columns == (
         Column("count"),
         Column("price"),
@@ -65,7 +64,7 @@ def test_types_mean_the_same_in_each_library_and_columns_go_by_name(library):
         Column("note", ("a", "b")),
     )
     np.testing.assert_array_equal(data.x[:3], np.float32(TYPED_X))
-    fitted = fit_preprocessing(data, DataOptions(), np.arange(4))
+    fitted = fitted_preprocessing(data)
     np.testing.assert_array_equal(fitted.convert(convert(TYPED[:, ::-1])), data.x)
 
 
@@ -79,32 +78,31 @@ def test_series_are_labels_domains_and_groups(series):
         series([7, 7, 3, 3]),
         series(["p", None, "p", "q"]),
     )
-    data = loaded(given, DataOptions())
+    data = load_data(given)
     assert (data.domains, data.groups.tolist()) == (("3", "7"), [0, 2, 0, 1])
-    assert original_labels(data.classes, given, DataOptions()) == [False, True]
+    assert original_labels(data.classes, given, data_options()) == [False, True]
 
 
 @pytest.mark.parametrize("arrow", [False, True])
 def test_a_null_in_a_categorical_series_is_missing(arrow):
     ward = pa.chunked_array([TYPED["ward"].to_arrow()]) if arrow else TYPED["ward"]
     with pytest.raises(UserError, match=r"y\[2\] is missing"):
-        loaded((np.eye(4), ward, list("aabb")), DataOptions())
+        load_data((np.eye(4), ward, list("aabb")))
 
 
 def test_a_frames_labels_keep_their_type_and_the_frame_stays_as_it_was():
     frame = FRAME.assign(outcome=FRAME.outcome.map({"ill": 10, "well": 9})).set_index("site")
     before, data = frame.copy(), loaded(frame)
-    assert original_labels(data.classes, frame, OPTIONS) == [9, 10]
+    assert original_labels(data.classes, frame, data_options(**ROLES)) == [9, 10]
     np.testing.assert_array_equal(data.x, X)
     pd.testing.assert_frame_equal(frame, before)
 
 
 def test_a_frame_of_paths_is_a_manifest(tmp_path, monkeypatch):
     monkeypatch.chdir(root := write_folder(tmp_path))
-    options = DataOptions(label="outcome", domain="site", image_size=8)
-    expected = find_source(str(root)).load(DataOptions(image_size=8), 0)
+    expected = load_data(root, image_size=8)
     rows = [(file.relative_to(root), *file.parts[-3:-1]) for file in expected.files]
-    data = loaded(pd.DataFrame(rows, columns=["file", "site", "outcome"]), options)
+    data = loaded(pd.DataFrame(rows, columns=["file", "site", "outcome"]), image_size=8)
     assert (data.files, data.fingerprint) == (expected.files, expected.fingerprint)
 
 
@@ -125,7 +123,7 @@ def test_mistakes_are_named(data, message):
 
 
 def test_data_in_memory_cannot_be_found_again():
-    source = memory_source(FRAME, OPTIONS)
+    source = open_source(FRAME, **ROLES)
     assert (source.name, source.record_name, source.location) == ("data", "data", IN_MEMORY)
     with pytest.raises(UserError, match="Pass them again"):
-        find_source(source.location)
+        open_source(source.location)

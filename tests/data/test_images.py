@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageFile
 
 from datjax.data.images.decoding import decode
-from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from tests.layouts import write_image
+from tests.sources import data_options
 
 RGB = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
 RAMP = np.arange(256).reshape(16, 16)
@@ -29,7 +29,7 @@ def save(tmp_path):
 
 
 def read(*paths, size=16, **settings):
-    return decode(paths, DataOptions(image_size=size), paths[0], **settings)
+    return decode(paths, data_options(image_size=size), paths[0], **settings)
 
 
 def grey(levels):
@@ -63,7 +63,7 @@ def test_the_centre_crop_keeps_224_of_256(tmp_path):
     path = write_image(tmp_path / "a.png", (256, 256))
     with Image.open(path) as image:
         expected = np.asarray(image)[16:240, 16:240]
-    assert_array_equal(decode([path], DataOptions(center_crop=True), path).x[0], expected)
+    assert_array_equal(decode([path], data_options(center_crop=True), path).x[0], expected)
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
@@ -156,7 +156,7 @@ def test_all_bad_files_are_listed_and_skipping_is_counted(save, tmp_path):
     listed = r"(?s)3 of 4.*b\.jpg.*truncated.*c\.jpg \(empty.*d\.jpg \(No such.*--skip-corrupt"
     with pytest.raises(UserError, match=listed):
         read(*paths)
-    skipping = DataOptions(image_size=16, skip_corrupt=True)
+    skipping = data_options(image_size=16, skip_corrupt=True)
     decoded = decode(paths, skipping, tmp_path)
     assert_array_equal(decoded.kept, [1])
     assert_array_equal(decoded.x, read(good).x)

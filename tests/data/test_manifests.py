@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from datjax.data.options import DataOptions
-from datjax.data.sources import find_source
 from datjax.errors import UserError
 from tests.layouts import write_folder
+from tests.sources import load_source, open_source
 from tests.tables import as_text, load, write
 
 HEADER = ["file", "site", "outcome", "patient"]
@@ -33,7 +32,7 @@ def test_a_manifest_lists_images_beside_it(text, read):
 def test_a_linked_manifest_keeps_its_own_folder(read, tmp_path):
     write(tmp_path / "my scans" / "blob", PLAIN)
     (tmp_path / "link.csv").symlink_to(tmp_path / "my scans" / "blob")
-    source = find_source(str(tmp_path / "link.csv"), DataOptions(label="outcome", domain="site"))
+    source = open_source(tmp_path / "link.csv", label="outcome", domain="site")
     assert (source.name, source.kind, source.counts) == ("link", "images", (4, 4))
 
 
@@ -62,10 +61,10 @@ def test_paths_that_lead_nowhere(read):
 
 def test_a_folder_takes_the_same_labels_but_no_columns(tmp_path):
     root = str(write_folder(tmp_path / "v1.csv", ["10", "9"], ["0", "2", "10"]))
-    source = find_source(root)
+    source = open_source(root)
     assert (source.name, source.domains, source.counts) == ("v1.csv", ("9", "10"), (6, 6))
-    assert source.load(DataOptions(image_size=8), 0).classes == ("0", "2", "10")
-    data = source.load(DataOptions(image_size=8, negative=("0",)), 0)
+    assert load_source(source, image_size=8).classes == ("0", "2", "10")
+    data = load_source(source, image_size=8, negative=("0",))
     np.testing.assert_array_equal(data.y, [file.parent.name != "0" for file in data.files])
     with pytest.raises(UserError, match="--group does not apply"):
-        find_source(root, DataOptions(group="patient"))
+        open_source(root, group="patient")

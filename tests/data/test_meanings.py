@@ -12,16 +12,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from datjax.data.domains import Column
 from datjax.data.labelled import Reader, roles_in
-from datjax.data.options import DataOptions
-from datjax.data.preprocessing import fit_preprocessing
 from datjax.data.preprocessing.tables import TablePreprocessing
-from datjax.data.sources import memory_source
 from datjax.errors import UserError
 from datjax.former_rules import OF_READING
-from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
-from datjax.study.spec import read_spec
-from tests.studies import plan
+from tests.plans import jobs_of, plan
+from tests.sources import data_options, fitted_preprocessing, load_data
+from tests.studies import stored_spec
 from tests.tables import as_text, load, write, write_xlsx
 
 nan = np.nan
@@ -42,20 +38,20 @@ def table(tmp_path):
 
 def fitted(data, **options):
     """As a saved model has it."""
-    form = fit_preprocessing(data, DataOptions(**options), np.arange(len(data.x)))
+    form = fitted_preprocessing(data, **options)
     return TablePreprocessing.model_validate_json(form.model_dump_json())
 
 
 def from_memory(values):
     given = pd.DataFrame({"v": values}), np.arange(len(values)) % 2, [0] * len(values)
-    return memory_source(given).load(DataOptions(), 0)
+    return load_data(given)
 
 
 def test_a_files_name_changes_no_seed(table):
     specs = [
         plan(data=str(table(name)), label="outcome", domain="site") for name in ("t.csv", "u.tsv")
     ]
-    one, other = (list(map(JobBuilder(s, {}, Machine()).seed, s.runs)) for s in specs)
+    one, other = (list(map(jobs_of(s).seed, s.runs)) for s in specs)
     assert one == other
     assert len(set(one)) == len(one) == 4
 
@@ -165,9 +161,9 @@ def test_scoring_reads_labels_and_domains_as_training_did(table):
     form, roles = fitted(load(path, verbatim=True)), {"label": "outcome", "domain": "site"}
     exact = Reader(form, GENOTYPES, roles_in(roles | {"verbatim": True}), notes.append)
     frame = pd.read_csv(path, sep=";")
-    for found in exact.from_file(path, DataOptions()), exact.from_memory(frame, "outcome", "site"):
+    for found in exact.from_file(path, data_options()), exact.from_memory(frame, "outcome", "site"):
         assert (found.y[:3].tolist(), found.domain.names, notes) == ([0, 1, 2], ("A", "a"), [])
-    Reader(form, ["aA", "B"], roles, notes.append).from_file(path, DataOptions())
+    Reader(form, ["aA", "B"], roles, notes.append).from_file(path, data_options())
     assert "'outcome' ('AA' = 'Aa' = 'aa'), 'site' ('A' = 'a')" in notes[0]
     assert "'outcome' ('aA' = 'AA')" in notes[1]
 
@@ -289,7 +285,7 @@ def test_a_study_of_the_first_release_keeps_its_dates_as_categories(datjax, tabl
     del stored["datasets"]["t"]["former_rules"], stored["checksum"]
     (out / "study.json").write_text(json.dumps(stored | {"format": 1}))
     assert "1 of 2 runs" in datjax("run", *run, "--trials", 2).err
-    assert read_spec(out).datasets["t"].fingerprint == stored["datasets"]["t"]["fingerprint"]
+    assert stored_spec(out).datasets["t"].fingerprint == stored["datasets"]["t"]["fingerprint"]
 
 
 def test_rows_between_two_stray_quotation_marks_are_not_lost_in_silence(tmp_path):

@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from datjax.api.request import read_request
 from datjax.data.domains import IMAGENET
-from datjax.data.options import DataOptions
 from datjax.data.preprocessing import ImagePreprocessing
-from datjax.data.sources import find_source
 from datjax.errors import UserError
 from datjax.former_rules import OF_READING, of_reading
 from datjax.study.planning.merging import continued
-from datjax.study.spec import write_spec
+from tests.plans import plan_call
+from tests.sources import load_data, open_source
+from tests.studies import store_spec
 
 CAFE = "café"
 
@@ -26,8 +25,7 @@ def save(path):
 
 
 def loaded(root, **options):
-    given = DataOptions(image_size=8, **options)
-    return find_source(str(root), given).load(given, 0)
+    return load_data(root, image_size=8, **options)
 
 
 @pytest.fixture
@@ -68,8 +66,8 @@ def test_the_first_rules_of_reading_keep_their_classes_and_files(tree):
 
 def test_an_old_study_of_a_tree_is_planned_with_its_own_domains(tree, tmp_path_factory):
     asked = {"data": tree, "out": tmp_path_factory.mktemp("study")}
-    write_spec(asked["out"], read_request(asked | {"reading": 1}).plan.spec)
-    (dataset,) = read_request(asked).plan.spec.datasets.values()
+    store_spec(asked["out"], plan_call(**asked, reading=1).spec)
+    (dataset,) = plan_call(**asked).spec.datasets.values()
     assert dataset.domains == ("a", "b", "c", "c ")
 
 
@@ -79,21 +77,21 @@ def test_an_old_study_in_the_default_folder_opens_what_only_its_rules_read(tmp_p
         save(tmp_path / "letters" / name / "1.png")
     asked = {"data": "letters", "out": True}
     with pytest.raises(UserError, match="class"):
-        read_request(asked)
-    first = read_request(asked | {"reading": 1})
-    first.folder.mkdir(parents=True)
-    write_spec(first.folder, first.plan.spec)
-    assert read_request(asked).plan.spec == first.plan.spec
+        plan_call(**asked)
+    first = plan_call(**asked, reading=1).spec
+    (folder := tmp_path / "runs" / "letters").mkdir(parents=True)
+    store_spec(folder, first)
+    assert plan_call(**asked).spec == first
 
 
 def test_an_old_study_of_a_benchmark_and_a_tree_continues(tree, tmp_path_factory):
     out = tmp_path_factory.mktemp("study")
     asked = {"data": ["tinted-digits", tree], "algorithm": "erm", "out": out}
-    stored = read_request(asked | {"reading": 1}).plan.spec.model_dump(mode="json")
+    stored = plan_call(**asked, reading=1).spec.model_dump(mode="json")
     for dataset in stored["datasets"].values():
         del dataset["former_rules"]
     (out / "study.json").write_text(json.dumps(stored | {"format": 1, "first_format": 1}))
-    datasets = continued(out, read_request(asked).plan).spec.datasets
+    datasets = continued(out, plan_call(**asked)).spec.datasets
     assert [of_reading(one.former_rules) for one in datasets.values()] == [(), OF_READING]
 
 
@@ -110,5 +108,4 @@ def test_all_that_pillow_reads_is_predicted_and_the_rest_is_counted(tmp_path):
 def test_a_table_of_features_may_name_the_recordings_that_it_came_from(tmp_path):
     rows = [f"{i}.wav,{i},{i % 2},{i % 3}" for i in range(12)]
     (tmp_path / "t.csv").write_text("\n".join(["file,pitch,y,site", *rows]))
-    options = DataOptions(label="y", domain="site")
-    assert find_source(str(tmp_path / "t.csv"), options).kind == "table"
+    assert open_source(tmp_path / "t.csv", label="y", domain="site").kind == "table"

@@ -6,10 +6,8 @@ import pandas as pd
 import pytest
 
 from datjax import UserError, fit
-from datjax.data.options import DataOptions
-from datjax.data.preprocessing import fit_preprocessing
-from datjax.data.sources import find_source
 from datjax.former_rules import OF_READING
+from tests.sources import fitted_preprocessing, load_data
 from tests.tables import load, write_xlsx
 
 EPOCH = 1_700_000_000
@@ -23,7 +21,7 @@ def saved(path, values):
     frame = pd.DataFrame({"time": values, "other": ROWS % 7, "outcome": Y, "site": SITE})
     if path.suffix == ".npz":
         np.savez(path, x=frame[["time", "other"]].to_numpy(), y=Y, domains=SITE)
-        return find_source(str(path)).load(DataOptions(), 0)
+        return load_data(path)
     if path.suffix == ".xlsx":
         write_xlsx(path, a=[list(frame), *frame.to_numpy().tolist()])
     else:
@@ -37,7 +35,7 @@ def test_an_offset_reaches_neither_the_model_nor_the_warnings(name, offset, tmp_
     small, large = saved(tmp_path / name, SECONDS), saved(tmp_path / name, offset + SECONDS)
     assert (small.offset, large.offset, large.notes) == ((), (offset, 0), small.notes)
     np.testing.assert_array_equal(large.x, small.x)
-    fitted = fit_preprocessing(large, DataOptions(), ROWS)
+    fitted = fitted_preprocessing(large, ROWS)
     np.testing.assert_array_equal(fitted.read([tmp_path / name]).raw, small.x)
     np.testing.assert_array_equal(fitted.convert([[offset + 3, 5]]), [[3, 5]])
 

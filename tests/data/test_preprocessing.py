@@ -9,11 +9,10 @@ import pytest
 from PIL import Image
 
 from datjax.data.domains import Column, DomainData
-from datjax.data.options import DataOptions
-from datjax.data.preprocessing import Preprocessing, fit_preprocessing
-from datjax.data.sources import find_source
+from datjax.data.preprocessing import Preprocessing
 from datjax.errors import UserError
 from tests.layouts import write_folder, write_image
+from tests.sources import data_options, fitted_preprocessing, load_data
 from tests.tables import HEADER, ROWS, X, as_text, load, write, write_xlsx
 
 nan = np.nan
@@ -25,31 +24,25 @@ def rows_of(x, columns=None):
     return DomainData(("a",), ("0", "1"), np.float32(x), zeros, zeros, columns=columns)
 
 
-def fit(data, rows=None, **options):
-    rows = np.arange(len(data.x)) if rows is None else np.array(rows)
-    return fit_preprocessing(data, DataOptions(**options), rows)
-
-
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
     root = write_folder(tmp_path_factory.mktemp("photos"))
-    options = DataOptions(image_size=8, center_crop=True)
-    data = find_source(str(root)).load(options, 0)
-    return root, data, fit(data, center_crop=True)
+    data = load_data(root, image_size=8, center_crop=True)
+    return root, data, fitted_preprocessing(data, center_crop=True)
 
 
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
-    return fit(load(write(tmp_path_factory.mktemp("table") / "t.csv", as_text())))
+    return fitted_preprocessing(load(write(tmp_path_factory.mktemp("table") / "t.csv", as_text())))
 
 
 def test_a_table_is_fitted_on_the_training_rows_alone(strict):
     training = [[0, 1, nan], [0, 1, nan], [2, 5, nan], [nan, 5, nan], [2, nan, nan]]
     data = rows_of([*training, [1, 1e6, 4], [1, 4, 5]], COLUMNS)
-    fitted = fit(data, range(5))
-    assert fitted == fit(rows_of(training, COLUMNS), [4, 2, 0, 1, 3])
+    fitted = fitted_preprocessing(data, range(5))
+    assert fitted == fitted_preprocessing(rows_of(training, COLUMNS), [4, 2, 0, 1, 3])
     assert (fitted.raw_shape, fitted.input_shape, fitted.numeric) == ((3,), (5,), 2)
-    assert fit(data, [5, 6]).input_shape == (5,)
+    assert fitted_preprocessing(data, [5, 6]).input_shape == (5,)
     expected = [[1, 0, 0, 0, 0], [0, 0, 0, 0, 1], [1, 0, 0, 0, 0], [0.5, 0, 0, 0, 0]]
     np.testing.assert_array_equal(fitted.apply(data.x[3:]), expected)
     np.testing.assert_array_equal(fitted.apply(data.x[:1]), [[-1, 0, 1, 0, 0]])
@@ -57,7 +50,7 @@ def test_a_table_is_fitted_on_the_training_rows_alone(strict):
 
 def test_missing_flags_are_set_only_where_training_had_gaps():
     data = rows_of([[0, 1, 1], [0, nan, 2], [0, nan, nan]], COLUMNS)
-    flags = fit(data, [0, 1], missing_flags=True).apply(data.x)[:, 5:]
+    flags = fitted_preprocessing(data, [0, 1], missing_flags=True).apply(data.x)[:, 5:]
     np.testing.assert_array_equal(flags, [[0, 0], [1, 0], [1, 0]])
 
 
@@ -65,7 +58,7 @@ def test_an_outlier_does_not_squash_its_column_and_a_rare_flag_survives():
     x = np.stack([np.linspace(0, 1, 500), np.zeros(500)], axis=1)
     x[0] = 1e9, 1
     data = rows_of(x, COLUMNS[1:])
-    inputs = np.asarray(fit(data).apply(data.x))
+    inputs = np.asarray(fitted_preprocessing(data).apply(data.x))
     assert inputs[1:, 0].std() == pytest.approx(1, abs=0.01)
     assert inputs[0, 1] == pytest.approx(499**0.5)
 
@@ -73,7 +66,7 @@ def test_an_outlier_does_not_squash_its_column_and_a_rare_flag_survives():
 def test_arrays_are_standardised_along_their_last_axis(strict):
     x = np.random.default_rng(0).normal([5, -3], [2, 0], size=(20, 6, 2))
     x[0, 0, 0] = nan
-    inputs = fit(rows_of(x), range(10)).apply(np.float32(x))
+    inputs = fitted_preprocessing(rows_of(x), range(10)).apply(np.float32(x))
     expected = (x[..., 0] - np.nanmean(x[:10, :, 0])) / np.nanstd(x[:10, :, 0])
     np.testing.assert_allclose(inputs[..., 0], np.nan_to_num(expected), atol=1e-5)
     np.testing.assert_array_equal(inputs[..., 1], 0)
@@ -97,7 +90,7 @@ def test_each_kind_survives_json_and_export(kind, photos):
         "categories": rows_of(x[:, :1], COLUMNS[:1]),
         "arrays": rows_of(x),
     }[kind]
-    fitted = fit(data, missing_flags=True)
+    fitted = fitted_preprocessing(data, missing_flags=True)
     again = pydantic.TypeAdapter(Preprocessing).validate_json(fitted.model_dump_json())
     assert again == fitted
     assert hash(again) == hash(fitted)
@@ -122,7 +115,7 @@ def test_prediction_takes_other_orders_extra_columns_and_no_labels(table, tmp_pa
 
 def test_the_order_of_a_tables_columns_does_not_reach_the_model(table, tmp_path):
     data = load(write(tmp_path / "t.csv", as_text(row[::-1] for row in (HEADER, *ROWS))))
-    np.testing.assert_array_equal(fit(data).apply(data.x), table.apply(X))
+    np.testing.assert_array_equal(fitted_preprocessing(data).apply(data.x), table.apply(X))
 
 
 def test_an_unseen_category_is_reported_and_sets_no_input(table, tmp_path):
@@ -182,7 +175,7 @@ def test_images_in_memory_are_turned_and_flattened(photos, tmp_path):
 
 
 def test_deep_images_keep_the_range_of_training(photos, tmp_path):
-    fitted = fit(replace(photos[1], value_range=(0, 1000)))
+    fitted = fitted_preprocessing(replace(photos[1], value_range=(0, 1000)))
     image = Image.fromarray(np.full((8, 8), 200, np.uint16))
     image.save(tmp_path / "a.png")
     np.testing.assert_array_equal(fitted.convert(image), 51)
@@ -200,16 +193,16 @@ def test_a_model_of_8_bit_images_scales_each_deep_one_alone(photos, tmp_path):
 
 def test_a_lone_point_is_in_doubt_for_a_model_of_decimal_commas(table, tmp_path):
     german = as_text(separator=";", cell=lambda value: str(value).replace(".", ","))
-    fitted = fit(load(write(tmp_path / "german.csv", german)))
+    fitted = fitted_preprocessing(load(write(tmp_path / "german.csv", german)))
     new = [write(tmp_path / "new.csv", "age;sex;dose;smoker\n40;Male;1.234;True\n")]
     assert table.read(new).raw[0, 2] == np.float32(1.234)
-    assert fitted.read(new, DataOptions(decimal=",")).raw[0, 2] == 1234
+    assert fitted.read(new, data_options(decimal=",")).raw[0, 2] == 1234
     with pytest.raises(UserError, match="whose point may mark decimals or thousands"):
         fitted.read(new)
 
 
 def test_a_category_of_the_held_out_domain_alone_gives_a_warning():
-    fitted = fit(rows_of([[0, 1, 2], [2, 3, 4], [1, 5, 6]], COLUMNS), [0, 1])
+    fitted = fitted_preprocessing(rows_of([[0, 1, 2], [2, 3, 4], [1, 5, 6]], COLUMNS), [0, 1])
     with pytest.warns(UserWarning, match="does not know 'green'"):
         fitted.convert([["green", 1, 1]])
 
@@ -222,7 +215,7 @@ def test_wrong_images_are_named(photos, tmp_path):
     for call in [fitted.read, fitted.convert]:
         with pytest.raises(UserError, match=r"bad\.jpg"):
             call([bad])
-    assert len(fitted.read([bad, root], DataOptions(skip_corrupt=True), notes.append).names) == 8
+    assert len(fitted.read([bad, root], data_options(skip_corrupt=True), notes.append).names) == 8
     assert "Skipped 1 corrupt file" in notes[0]
     with pytest.raises(UserError, match="under a name"):
         fitted.read([write(tmp_path / "list.txt", as_text(zip(data.files)))])
@@ -231,4 +224,4 @@ def test_wrong_images_are_named(photos, tmp_path):
     with pytest.raises(UserError, match="one image"):
         fitted.convert(data.x[0])
     with pytest.raises(UserError, match="takes arrays"):
-        fit(replace(data, x=data.x[..., :2])).read([root])
+        fitted_preprocessing(replace(data, x=data.x[..., :2])).read([root])

@@ -9,14 +9,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from datjax.data.benchmarks import nico
-from datjax.data.options import DataOptions
-from datjax.data.sources import BENCHMARKS
 from datjax.errors import UserError
 from tests.layouts import FOLDERS, write_folder, write_image, write_tiny
+from tests.sources import data_options, load_data, open_source
 
 
 def load(name, data_dir):
-    return BENCHMARKS[name].load(DataOptions(data_dir=data_dir, image_size=8), 0)
+    return load_data(name, data_dir=data_dir, image_size=8)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +25,7 @@ def load(name, data_dir):
 def test_each_layout_loads_in_the_published_order(name, tmp_path):
     folder, (_, domains, classes) = write_tiny(name, tmp_path), FOLDERS[name]
     data = load(name, tmp_path)
-    assert data.domains == BENCHMARKS[name].domains
+    assert data.domains == open_source(name).domains
     assert list(data.classes) == classes
     places = [folder / domains[d] / classes[y] for d, y in zip(data.domain, data.y, strict=True)]
     assert [file.parent for file in data.files] == places
@@ -36,8 +35,8 @@ def test_each_layout_loads_in_the_published_order(name, tmp_path):
 
 def test_another_cut_that_is_in_use_gives_no_warning(tmp_path):
     count = len(list(write_tiny("terra", tmp_path).rglob("*.jpg")))
-    options = DataOptions(data_dir=tmp_path, image_size=8)
-    files = BENCHMARKS["terra"].load.__self__
+    options = data_options(data_dir=tmp_path, image_size=8)
+    files = open_source("terra").load.__self__
     assert files.other_total == 24_330
     assert replace(files, other_total=count).load(options, 0).notes == ()
     assert "differ" in replace(files, other_total=count + 1).load(options, 0).notes[0]

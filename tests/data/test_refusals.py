@@ -12,11 +12,11 @@ import pytest
 
 from datjax.data import arrays, room
 from datjax.data.inputs import read_tables
-from datjax.data.options import DataOptions
 from datjax.data.tabular import labels, sheets
 from datjax.errors import UserError
-from datjax.study.planning.config import read_config
 from tests.data.test_meanings import rewritten
+from tests.plans import plan
+from tests.sources import data_options
 from tests.tables import HEADER, ROWS, as_text, load, write, write_xlsx
 
 BROKEN = as_text() + '"a row that cannot be split'
@@ -54,7 +54,7 @@ def test_so_is_a_label_that_is_not_named(tmp_path):
 def test_so_is_one_that_a_model_needs_and_one_of_parquet(tmp_path, monkeypatch):
     path, columns = write(tmp_path / "t.csv", BROKEN), ["age", "weight"]
     with pytest.raises(UserError, match="no column 'weight' that the model needs"):
-        read_tables([path], columns, None, DataOptions(), print)
+        read_tables([path], columns, None, data_options(), print)
     pd.DataFrame({"site": [1], "y": [2]}).to_parquet(tmp_path / "t.parquet")
     monkeypatch.delattr("pyarrow.parquet.ParquetFile.read")
     with pytest.raises(UserError, match="no column 'outcome' for --label"):
@@ -65,7 +65,7 @@ def test_too_many_targets_are_refused_by_their_names_or_shape():
     names = tuple(f"y{i}" for i in range(1001))
     header = sheets.Sheet("t", dict.fromkeys(["site", *names]), np.empty(0))
     with pytest.raises(UserError, match="limit is 1,000 targets, and t has 1,001"):
-        labels.target_columns(header, DataOptions(task="regression", label=names, domain="site"))
+        labels.target_columns(header, data_options(task="regression", label=names, domain="site"))
     with pytest.raises(UserError, match="limit is 1,000 targets"):
         arrays.measured(np.broadcast_to(0.0, (10**6, 10**6)), 10**6)
 
@@ -116,4 +116,4 @@ def test_data_in_place_of_a_study_file_point_to_the_flag(name, tmp_path, monkeyp
     write(tmp_path / "t.npz", " " * (10**7 + 1))
     (tmp_path / "photos").mkdir()
     with pytest.raises(UserError, match=f"If it is data, pass --data {name}"):
-        read_config((tmp_path / name).relative_to(tmp_path))
+        plan((tmp_path / name).relative_to(tmp_path))

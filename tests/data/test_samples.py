@@ -10,10 +10,10 @@ from PIL import Image
 from datjax.data.domains import IMAGENET
 from datjax.data.images import formats
 from datjax.data.images.decoding import decode
-from datjax.data.options import DataOptions
 from datjax.data.preprocessing import ImagePreprocessing
 from datjax.former_rules import OF_READING, Former
 from tests.image_files import directory, png, tiff
+from tests.sources import data_options
 
 RAMP = np.arange(256).reshape(16, 16)
 COLOURS = np.dstack([RAMP, RAMP.T, 255 - RAMP])
@@ -27,7 +27,7 @@ def read(tmp_path):
         paths = [tmp_path / f"{i}.img" for i in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content)
-        return decode(paths, DataOptions(image_size=16, **options), tmp_path)
+        return decode(paths, data_options(image_size=16, **options), tmp_path)
 
     return read
 

@@ -10,10 +10,9 @@ import pandas as pd
 import pytest
 
 from datjax.data.domains import Column
-from datjax.data.options import DataOptions
-from datjax.data.sources import find_source
 from datjax.data.tabular import cells, encoding, sheets
 from datjax.errors import UserError
+from tests.sources import load_source, open_source
 from tests.tables import HEADER, ROWS, SITES, X, as_text, load, write, write_xlsx
 
 PLAIN = as_text()
@@ -60,14 +59,13 @@ def test_the_source_describes_the_file_and_is_found_from_anywhere(tmp_path, monk
     write(tmp_path / "d[1].csv", PLAIN)
     write(tmp_path / "d1.csv", "another file")
     monkeypatch.chdir(tmp_path)
-    options = DataOptions(label="outcome", domain="site")
-    source = find_source("d[1].csv", options)
+    roles = {"label": "outcome", "domain": "site"}
+    source = open_source("d[1].csv", **roles)
     assert (source.name, source.kind, source.counts) == ("d[1]", "table", (8, 8, 8))
     assert (source.benchmark, source.by_trial, source.num_classes) == (False, False, 2)
     monkeypatch.chdir("/")
-    assert find_source(source.location, options).domains == tuple(SITES)
-    other = DataOptions(label="outcome", domain="site", ignore=("age",))
-    assert source.load(other, 0).x.shape == (24, 3)
+    assert open_source(source.location, **roles).domains == tuple(SITES)
+    assert load_source(source, **roles, ignore=("age",)).x.shape == (24, 3)
 
 
 SAME = {
@@ -258,7 +256,7 @@ def test_a_wrong_setting_is_named(options, message, read):
 @pytest.mark.parametrize("suffix", [".xlsx", ".parquet", ".npz", ".pdf"])
 def test_a_file_that_is_not_what_its_name_says(suffix, tmp_path):
     with pytest.raises(UserError, match=rf"t\{suffix}"):
-        find_source(str(write(tmp_path / f"t{suffix}", PLAIN)))
+        open_source(write(tmp_path / f"t{suffix}", PLAIN))
 
 
 def test_dropped_and_short_rows_are_counted(read):
@@ -387,7 +385,7 @@ def test_a_compressed_table_is_the_same_table(name, module, plain, tmp_path):
     path, packed = tmp_path / name, module.compress(PLAIN.encode())
     path.write_bytes(packed)
     assert_same(load(path), plain)
-    assert find_source(str(path), DataOptions(label="outcome", domain="site")).name == "t"
+    assert open_source(path, label="outcome", domain="site").name == "t"
     flipped = packed[:60] + bytes([packed[60] ^ 255]) + packed[61:]
     for damaged in (packed[:-9], flipped, PLAIN.encode()):
         path.write_bytes(damaged)

@@ -10,16 +10,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import datjax as api
-from datjax.api.request import read_request
-from datjax.data.options import DataOptions
-from datjax.data.sources import memory_source
 from datjax.data.text import columns
 from datjax.data.text.tokens import bare, tokenise
 from datjax.errors import UserError
-from datjax.study.execution.jobs import JobBuilder
 from datjax.training import frozen
 from tests.models.test_families import REFERENCE, write_model
+from tests.plans import jobs_of_call
 from tests.reference import families
+from tests.sources import load_data
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "film", "food", "very", "the"]
 TOKENIZER = {
@@ -71,8 +69,7 @@ def test_a_long_text_is_cut_and_counted_and_keeps_its_closing_token():
 
 def test_text_stays_text_and_several_columns_are_joined():
     frame = pd.DataFrame({"title": ["NA", "12", None], "body": ["a", "None", ""], "y": [0, 1, 0]})
-    options = DataOptions(label="y", domain="site", text=("Title", "body"))
-    data = memory_source(frame.assign(site="s"), options).load(options, 0)
+    data = load_data(frame.assign(site="s"), label="y", domain="site", text=("Title", "body"))
     assert data.texts == ("NA a", "12 None", "") and data.x.shape == (3, 0)
     assert any("text is empty" in note for note in data.notes)
     with pytest.raises(UserError, match="above the limit of 268,435,456 tokens"):
@@ -97,16 +94,15 @@ def test_what_cannot_read_text_is_refused(options, message, encoder):
 def test_only_a_method_with_a_rank_gets_loras_defaults_and_the_data_stay_the_same(encoder):
     frame = reviews().assign(stars=1_700_000_000 + np.arange(180))
     asked = {"data": frame, "model": encoder, "set": {"dat.lora_rank": 2}} | ROLES
-    request = read_request(asked)
-    plan = request.plan
-    builder, runs = JobBuilder(plan.spec, {}, request.machine, plan.sources), plan.spec.runs
+    builder = jobs_of_call(**asked)
+    runs = builder.spec.runs
     assert {run.method: builder.values(run)["frozen"] for run in runs} == {
         "erm": True,
         "dat": False,
     }
     assert len({builder.data(run).fine_fingerprint for run in runs if run.test_envs == (0,)}) == 1
     with pytest.raises(UserError, match="Make it a variant"):
-        read_request(asked | {"set": {}, "grid": {"lora_rank": [0, 2]}})
+        api.run(**asked | {"set": {}, "grid": {"lora_rank": [0, 2]}})
 
 
 @pytest.mark.slow

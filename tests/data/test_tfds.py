@@ -5,9 +5,8 @@ import pytest
 from PIL import Image
 
 from datjax.data.domains import Column
-from datjax.data.options import DataOptions
-from datjax.data.sources import find_source
 from datjax.errors import UserError
+from tests.sources import load_data, load_source, open_source
 
 pytest.importorskip("array_record", reason="TFDS installs array_record on Linux only")
 
@@ -60,26 +59,25 @@ def options(tmp_path, monkeypatch):
 
 
 def test_images_with_a_domain_feature(options):
-    source = find_source("tfds:scans", DataOptions(**options))
+    source = open_source("tfds:scans", **options)
     assert (source.name, source.location, source.kind) == ("scans", "tfds:scans", "images")
     assert (source.domains, source.counts) == (("Köln", "Oslo"), (3, 3))
-    data = source.load(DataOptions(**options), 0)
+    data = load_source(source, **options)
     assert data.x[:, 0, 0, 0].tolist() == [0, 10, 20, 30, 40, 50]
     assert [data.classes[y] for y in data.y] == ["well", "ill"] * 3
     assert "Dropped 1 row" in data.notes[0]
-    assert find_source("tfds:scans", DataOptions(**options | {"domain": "split"})).counts == (4, 2)
+    assert open_source("tfds:scans", **options | {"domain": "split"}).counts == (4, 2)
 
 
 def test_without_images_the_features_are_a_table(options):
-    options = DataOptions(**options, ignore=("image", "file_name"))
-    data = find_source("tfds:scans:1.0.0", options).load(options, 0)
+    data = load_data("tfds:scans:1.0.0", **options, ignore=("image", "file_name"))
     assert data.columns == (Column("meta/age"), Column("vector[0]"), Column("vector[1]"))
     np.testing.assert_array_equal(data.x, [[40 + i, i, 0.5] for i in range(6)])
 
 
 def test_mistakes_are_named(options):
     with pytest.raises(UserError, match=r"tfds:scans has no column 'site'.*'meta/site'"):
-        find_source("tfds:scans", DataOptions(**options | {"domain": "site"}))
+        open_source("tfds:scans", **options | {"domain": "site"})
     for name in ["absent", "", "not a name"]:
         with pytest.raises(UserError, match=r"no prepared TFDS data set.*--data-dir"):
-            find_source(f"tfds:{name}", DataOptions(**options))
+            open_source(f"tfds:{name}", **options)

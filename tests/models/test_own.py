@@ -10,16 +10,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import save_file
 
 import datjax
-from datjax.api.request import read_request
-from datjax.data.options import DataOptions
-from datjax.data.preprocessing import fit_preprocessing
-from datjax.data.sources import memory_source
 from datjax.errors import UserError
 from datjax.models.own import own_settings
 from datjax.models.weights import load_pretrained
-from datjax.study.execution.jobs import JobBuilder
 from tests.models.probes import shapes
 from tests.models.test_families import write_model
+from tests.plans import jobs_of_call
+from tests.sources import fitted_preprocessing, load_data
 
 rng = np.random.default_rng(0)
 X, SITE = rng.normal(size=(90, 4)), np.resize([0, 1, 2], 90)
@@ -40,11 +37,8 @@ class Net(nn.Module):
 
 
 def first_spec(data=(X, Y, SITE), **keywords):
-    request = read_request({"data": data, "model": Net, "algorithm": "dat"} | keywords)
-    builder = JobBuilder(
-        request.plan.spec, request.plan.plugins, request.machine, request.plan.sources
-    )
-    return [builder.model_spec(run) for run in request.plan.spec.runs if run.test_envs == (0,)]
+    builder = jobs_of_call(**{"data": data, "model": Net, "algorithm": "dat"} | keywords)
+    return [builder.model_spec(run) for run in builder.spec.runs if run.test_envs == (0,)]
 
 
 def test_fields_are_settings_that_can_be_searched_and_keep_apart_from_the_runs():
@@ -94,7 +88,7 @@ def test_weights_that_are_written_again_are_read_again(tmp_path):
 
 
 def test_a_network_brings_its_own_statistics_of_images(tmp_path):
-    images = np.zeros((90, 16, 16, 3), np.uint8), Y, SITE
+    images = np.random.default_rng(0).integers(256, size=(90, 16, 16, 3), dtype=np.uint8), Y, SITE
     pixels = first_spec(images)[0].preprocessing.pixels
     assert (pixels.mean, pixels.std) == ((0.5,) * 3, (0.1, 0.2, 0.3))
     (spec,) = first_spec(images, model=write_model(tmp_path, "CLIPModel"))
@@ -107,9 +101,8 @@ def test_without_scaling_numbers_stay_as_they_are(as_table):
 
     counts = np.float32([[0, 30_521], [3, np.nan], [900, 7], *[[1, 2]] * 200])
     x, labels = pd.DataFrame(counts, columns=["a", "b"]) if as_table else counts, np.arange(203) % 2
-    options = DataOptions(scale="none")
-    data = memory_source((x, labels, labels), options).load(options, 0)
-    form = fit_preprocessing(data, options, np.arange(203))
+    data = load_data((x, labels, labels), scale="none")
+    form = fitted_preprocessing(data, range(203), scale="none")
     assert_array_equal(form.apply(data.x, np), np.nan_to_num(counts))
 
 

@@ -17,15 +17,13 @@ import safetensors.numpy
 from flax import linen as nn
 from flax import nnx
 
+import datjax
 from datjax import UserError, fit, load
 from datjax.algorithms import ALGORITHMS, Algorithm, Batch, HParams, Task, forward, from_penalty
 from datjax.algorithms.network import encode, init_network
-from datjax.study.execution.machine import Machine
-from datjax.study.execution.running import run_study
-from datjax.study.planning.config import Config, parse
-from datjax.study.planning.plan import plan_study
 from datjax.training.model_spec import as_object
 from datjax.training.networks import find_featurizer
+from tests.plans import plan_call
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_algorithm.py"
 X = np.random.default_rng(0).normal(size=(90, 3)).astype(np.float32)
@@ -64,8 +62,8 @@ class NNX(nnx.Module):
         return self.layers(x)
 
 
-def planned(**table):
-    return plan_study(Config(), parse(Config, table, "the test"), data=(*DATA, None))
+def planned(**keywords):
+    return plan_call(data=DATA, **keywords)
 
 
 def labels(**table):
@@ -204,13 +202,14 @@ def test_an_algorithm_pickles():
 
 @pytest.mark.slow
 def test_only_workers_that_were_asked_for_are_refused(tmp_path, monkeypatch):
-    plan = planned(algorithm=Small, test_domain="none", trials=2, set=BRIEF)
-    for machine in (Machine(workers=2), Machine(launcher="slurm")):
+    asked = {"algorithm": Small, "test_domain": "none", "trials": 2, "set": BRIEF}
+    asked |= {"out": tmp_path / "study"}
+    for machine in ({"workers": 2}, {"launcher": "slurm"}):
         with pytest.raises(UserError, match="the object Small or data in memory"):
-            run_study(plan, tmp_path / "study", machine)
+            datjax.run(DATA, **asked, **machine)
     assert not (tmp_path / "study").exists()
     monkeypatch.setattr("datjax.study.execution.capacity.cpu_workers", lambda *given: 2)
-    assert run_study(plan, tmp_path / "study", Machine(devices=1, workers=None)) == []
+    assert set(datjax.run(DATA, **asked, devices=1, workers="auto").runs().status) == {"done"}
     assert len(list(tmp_path.glob("study/*/done"))) == 2
 
 

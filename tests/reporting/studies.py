@@ -2,12 +2,16 @@
 
 import json
 
-from datjax.study.records import DONE, RECORDS, STOPPED, write_records
-from datjax.study.spec import Dataset, Method, Run, StudySpec, write_spec
+from datjax.study.spec import Dataset, Method, Run, StudySpec
+from tests.studies import store_records, store_spec
 
 
 def dataset(domains=("a", "b", "c"), **others):
     return Dataset(**{"record_name": "Toy", "location": "toy", "domains": domains} | others)
+
+
+def make_method(**fields):
+    return Method(**fields)
 
 
 def record(step, scores, key="acc"):
@@ -52,14 +56,14 @@ class Builder:
         records = [record(100 * i, scores, key) | about for i, scores in enumerate(checkpoints)]
         for content, step_time in zip(records, step_times, strict=False):
             content["step_time"] = step_time
-        write_records(folder / RECORDS, records)
+        store_records(folder, records)
         if status == "done":
             baseline = record(0, [majority] * len(self.datasets[run.dataset].domains), key)
             outcome = {"records": len(records), "seconds": seconds, "baseline": baseline}
-            (folder / DONE).write_text(json.dumps(outcome))
+            (folder / "done").write_text(json.dumps(outcome))
         elif status in ("diverged", "failed", "pruned"):
             outcome = {"status": status, "cause": f"it [b]{status}", "step": 130}
-            (folder / STOPPED).write_text(json.dumps(outcome))
+            (folder / "stopped.json").write_text(json.dumps(outcome))
         return run
 
     def fill(self, label, by_trial, **others):
@@ -73,7 +77,7 @@ class Builder:
     def write(self, **others):
         self.folder.mkdir(exist_ok=True)
         content = {"datasets": self.datasets, "methods": self.methods, "runs": self.runs}
-        write_spec(self.folder, StudySpec(**content, **others))
+        store_spec(self.folder, StudySpec(**content, **others))
         return self.folder
 
 

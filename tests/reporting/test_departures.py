@@ -12,11 +12,9 @@ from datjax.reporting.paper_rows import protocol_notes
 from datjax.reporting.published import published
 from datjax.reporting.scores import boards
 from datjax.settings import LogUniform, Range
-from datjax.study.planning.config import Config, parse, read_config
-from datjax.study.planning.plan import plan_study
 from datjax.study.records import Result, StoredStudy
-from datjax.study.spec import Method
-from tests.reporting.studies import Builder, dataset, record, words
+from tests.plans import plan
+from tests.reporting.studies import Builder, dataset, make_method, record, words
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["draws 1 (paper: 20)", "trials 1 (paper: 3)"]
@@ -25,7 +23,7 @@ JOINT = "order joint (paper: sequential)"
 
 def planned(**table):
     usual = {"preset": "paper", "data": "pacs", "algorithm": "erm", "draws": 1, "trials": 1}
-    return plan_study(parse(Config, usual | table, "the test"), Config()).spec
+    return plan(usual | table)
 
 
 def boards_of(spec, statuses=()):
@@ -63,8 +61,7 @@ def with_dataset(spec, **facts):
 )
 def test_each_experiment_departs_only_in_the_order_of_dats_updates(name):
     """With one training domain, as in Tables 11 and 12 and on imagenet9, there is no order."""
-    file = read_config(ROOT / f"experiments/{name}.toml")
-    spec = plan_study(file, Config(draws=1, trials=1)).spec
+    spec = plan(ROOT / f"experiments/{name}.toml", draws=1, trials=1)
     rows = [(board, row) for board in boards_of(spec) for row in board.rows]
     assert rows
     for board, row in rows:
@@ -182,7 +179,7 @@ def test_each_departure_is_said_once_with_those_who_make_it():
 
 def test_a_sweep_of_domainbeds_says_what_is_not_compared(datjax, tmp_path):
     study = Builder(tmp_path, pacs=dataset(planned().datasets["pacs"].domains, benchmark=True))
-    study.fill("erm", [[70] * 4], method=Method(algorithm="erm")).write()
+    study.fill("erm", [[70] * 4], method=make_method(algorithm="erm")).write()
     printed = words(datjax("report", tmp_path, "--against", "paper").out)
     assert "steps 1 (paper: 5000)" in printed and "no setting but steps is compared" in printed
 

@@ -6,12 +6,9 @@ import pytest
 from datjax import Study
 from datjax.data.splits import Split
 from datjax.data.targets import Classes
-from datjax.study.planning.final import best_settings
-from datjax.study.records import read_study
-from datjax.study.selection import select
 from datjax.training.evaluation import score_splits
 from tests.reporting.studies import Builder, dataset, read_cells, words
-from tests.studies import TINY, write_blobs
+from tests.studies import TINY, chosen_runs, final_choice, write_blobs
 
 LOSS = {"key": "log_loss", "majority": 90}
 
@@ -33,12 +30,12 @@ def filled(study):
 def test_the_least_loss_is_selected(study, rule, draw, step):
     study.add("erm", (2,), [60, 60, 10], [30, 30, 70], [50, 50, 80], **LOSS)
     study.add("erm", (2,), [70, 70, 10], [40, 40, 90], [45, 45, 60], draw=1, **LOSS)
-    (chosen,) = select(read_study(study.write()), rule)
+    (chosen,) = chosen_runs(study.write(), rule)
     assert (chosen.result.run.draw, chosen.record["step"]) == (draw, step)
 
 
 def test_the_final_model_takes_the_least_mean_loss(filled):
-    winner = best_settings(read_study(filled))
+    winner = final_choice(filled)
     assert (winner.result.run.method, winner.score) == ("dat", pytest.approx(0.47))
 
 

@@ -8,8 +8,8 @@ from datjax import Study, UserError
 from datjax.reporting import plots
 from datjax.reporting.draws import expected_score
 from datjax.reporting.report import make_report
-from datjax.study.records import read_study
 from tests.reporting.studies import Builder, dataset
+from tests.studies import stored_study
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def report(tmp_path_factory):
             hparams = {"lr": lr, "norm": norm, "model": "mlp"}
             study.add("erm", (0,), *checkpoints, trial=trial, draw=draw, hparams=hparams)
     study.add("dat", (0,), status="waiting")
-    return make_report(read_study(study.write()))
+    return make_report(stored_study(study.write()))
 
 
 def points(line):

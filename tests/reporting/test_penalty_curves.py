@@ -1,18 +1,21 @@
+import json
+
 import pytest
 
 from datjax import Study, UserError
-from datjax.study.records import RECORDS, read_records, write_records
 from tests.reporting.studies import Builder
+from tests.studies import store_records
 
 
 def watched(study, label, trial, irm):
     """A run whose two training domains have IRM's penalties `irm` and 3·`irm`, step by step."""
     run = study.add(label, (0,), *[[50, 60, 70]] * len(irm), trial=trial)
-    records = read_records(path := study.folder / run.name / RECORDS)
+    lines = (study.folder / run.name / "results.jsonl").read_text().splitlines()
+    records = list(map(json.loads, lines))
     for record, value in zip(records, irm, strict=True):
         record |= {"env1_in_irm_penalty": value, "env2_in_irm_penalty": 3 * value}
         record |= {"env1_in_dat_penalty": 0.0, "env1_in_remainder": None, "env2_in_remainder": 0.5}
-    write_records(path, records)
+    store_records(study.folder / run.name, records)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -1,14 +1,14 @@
 import json
 
-from datjax.study.records import run_lock
 from tests.reporting.studies import Builder, words
+from tests.studies import as_if_running
 
 
 def test_status_counts_the_runs_and_names_those_in_trouble(datjax, tmp_path):
     study = Builder(tmp_path).fill("erm", [[60, 30, 90]])
     for draw, status in enumerate(["diverged", "failed", "waiting", "waiting", "interrupted"]):
         running = study.add("dat", (1,), [1, 2, 3], [1, 2, 3], draw=draw, status=status)
-    with run_lock(study.write() / running.name):
+    with as_if_running(study.write() / running.name):
         printed = words(datjax("status", tmp_path).out)
         data = json.loads(datjax("status", tmp_path, "--format", "json").out)
 

@@ -5,10 +5,9 @@ from importlib import resources
 import pytest
 
 from datjax.algorithms import ALGORITHMS
-from datjax.data.sources import BENCHMARKS
 from datjax.settings import LogUniform, Range
-from datjax.study.spec import Method
-from tests.reporting.studies import Builder, dataset, read_cells, words
+from tests.reporting.studies import Builder, dataset, make_method, read_cells, words
+from tests.sources import open_source
 
 PAPER = tomllib.loads((resources.files("datjax.reporting") / "published.toml").read_text("utf-8"))
 
@@ -24,7 +23,7 @@ def means(row):
 
 def benchmarks(folder, **rules):
     datasets = {
-        name: dataset(BENCHMARKS[name].domains, benchmark=True, rule=rule.replace("_", "-"))
+        name: dataset(open_source(name).domains, benchmark=True, rule=rule.replace("_", "-"))
         for name, rule in rules.items()
     }
     return Builder(folder, **datasets)
@@ -32,7 +31,7 @@ def benchmarks(folder, **rules):
 
 def dat(eps, alpha, norm="l2"):
     space = {"eps": Range(1.0, LogUniform(*eps)), "alpha": Range(0.1, LogUniform(*alpha))}
-    return Method(algorithm="dat", space=space | {"norm": Range(norm)})
+    return make_method(algorithm="dat", space=space | {"norm": Range(norm)})
 
 
 def figures(cell):
@@ -50,7 +49,7 @@ def test_the_figures_add_up_to_the_averages_that_the_paper_prints():
 
 def test_the_names_are_those_of_the_command_line():
     for name, protocol in PAPER["protocols"].items():
-        source = BENCHMARKS[name]
+        source = open_source(name)
         assert tuple(protocol["domains"]) == (source.test_domains or source.domains)
     assert {name for table in PAPER["tables"] for name in table["rows"]} <= set(ALGORITHMS)
 

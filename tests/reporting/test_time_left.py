@@ -11,12 +11,11 @@ import pytest
 from datjax.settings import Range
 from datjax.study import heartbeat
 from datjax.study.heartbeat import FILE_NAME, Heartbeat, Pulse, beating, read_heartbeat
-from datjax.study.records import DONE, STOPPED, run_lock
-from datjax.study.spec import Method
-from tests.reporting.studies import Builder, words
+from tests.reporting.studies import Builder, make_method, words
+from tests.studies import as_if_running
 
 NOW, STEPS = 1e9, 901
-METHOD = Method(algorithm="erm", space={"steps": Range(STEPS), "eval_every": Range(100)})
+METHOD = make_method(algorithm="erm", space={"steps": Range(STEPS), "eval_every": Range(100)})
 
 
 class Study:
@@ -34,7 +33,7 @@ class Study:
 
     def running(self, steps_done, silent=0, idle=0, label="erm", **facts):
         folder = self.add("interrupted", label=label)
-        self.locks.enter_context(run_lock(folder))
+        self.locks.enter_context(as_if_running(folder))
         times = {"written_at": NOW - silent, "progress_at": NOW - silent - idle}
         beat = Heartbeat(steps_done=steps_done, **times, **facts)
         (folder / FILE_NAME).write_text(beat.model_dump_json())
@@ -176,7 +175,7 @@ def test_the_pace_counts_evaluations_and_leaves_out_compiling_and_suspensions(mo
     )
 
 
-@pytest.mark.parametrize("ending", [DONE, STOPPED])
+@pytest.mark.parametrize("ending", ["done", "stopped.json"])
 def test_the_file_is_kept_fresh_and_stays_until_the_run_ends(tmp_path, monkeypatch, ending):
     monkeypatch.setattr(heartbeat, "WRITE_EVERY", 0.01)
     with beating(tmp_path) as pulse:

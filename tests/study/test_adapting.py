@@ -16,8 +16,8 @@ from sklearn.linear_model import LogisticRegression
 
 import datjax as package
 from datjax.data.splits import _shuffled
-from datjax.study.records import write_ending
-from tests.studies import cells, records, start, statuses
+from tests.shipping import saved_of
+from tests.studies import cells, records, start, statuses, store_ending
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These inputs lie further")]
 
@@ -82,7 +82,7 @@ def test_an_adapted_model_is_better_and_is_an_ordinary_model(datjax, model, tmp_
     head, logits = adapted.params["classifier"], adapted.logits(NEW)
     assert_allclose(adapted.features(NEW) @ head["kernel"] + head["bias"], logits, atol=1e-4)
     assert_allclose(adapted.apply(adapted.params, adapted.prepare(NEW)), logits, atol=1e-4)
-    categories = adapted._saved.adaptation
+    categories = saved_of(adapted).adaptation
     assert (categories.gain[6:].tolist(), categories.shift[6:].tolist()) == ([1, 1], [0, 0])
 
     datjax("export", file, "--out", tmp_path / "m.jaxexport")
@@ -205,7 +205,7 @@ def test_trained_runs_are_reused_and_adapted_rows_follow_them(study, table, tmp_
 
     # As if an earlier search had chosen another draw
     outcome = json.loads((adapted / "done").read_text())
-    write_ending(adapted / "done", outcome | {"source": ["another", 0]})
+    store_ending(adapted / "done", outcome | {"source": ["another", 0]})
     package.run(table, **asked, out=folder)
     assert json.loads((adapted / "done").read_text())["source"] == outcome["source"]
 
@@ -222,7 +222,7 @@ def test_trained_runs_are_reused_and_adapted_rows_follow_them(study, table, tmp_
 def test_studies_that_are_read_as_one_adapt_only_the_model_that_is_shown(study, tmp_path, caplog):
     other = shutil.copytree(study.folder, tmp_path / "other")
     (done,) = other.glob("sites_erm-infomax*/done")
-    write_ending(done, json.loads(done.read_text()) | {"source": ["erm_draw7_trial0", 0]})
+    store_ending(done, json.loads(done.read_text()) | {"source": ["erm_draw7_trial0", 0]})
     both = package.Study(other, study.folder).runs().set_index("algorithm")
     assert both.status["erm+infomax"] == "done" and "Left out" not in caplog.text
     again = shutil.copytree(other, tmp_path / "again")
@@ -247,7 +247,7 @@ def test_auto_adapts_only_where_that_helped_on_training_domains(study, table):
     known = sites().query("site != 'new'")
     x = known.drop(columns=["y", "site"])
     helped = package.fit(x, known.y, known.site, "auto", **SMALL)
-    assert set(helped._saved.origin["rehearsal"]["gains"]) == {"a", "b", "c"}
+    assert set(saved_of(helped).origin["rehearsal"]["gains"]) == {"a", "b", "c"}
     assert helped.adapt(NEW).adaptation
     assert helped.features(NEW).shape == (SIZE, 3 * 16)
 
@@ -271,7 +271,7 @@ def test_a_network_on_images_is_adapted_at_its_last_features():
     data, asked = (images, frame.y, frame.site), {"model": "mlp", "augment": "none"} | SMALL
     study = package.run(data, test_domain="new", **ROWS | {"adapt": "infomax"}, **asked)
     before, after, new = study.model("erm"), study.model("erm+infomax"), images[-SIZE:]
-    gain, shift = after._saved.adaptation[:2]
+    gain, shift = saved_of(after).adaptation[:2]
     assert_allclose(after.features(new), before.features(new) * gain + shift, atol=1e-4)
     score = 100 * np.mean(after.predict(new[IN_ROWS]) == NEW.y[IN_ROWS])
     assert by_row(study).loc["erm", "mean"] < by_row(study).loc["erm+infomax", "mean"]

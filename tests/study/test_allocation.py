@@ -9,10 +9,8 @@ import pytest
 from datjax.errors import UserError
 from datjax.study.execution import capacity, launch_local
 from datjax.study.execution.allocation import Allocation, on_accelerators
-from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.launch_local import Accelerators
-from datjax.study.execution.machine import Machine
-from tests.studies import plan
+from tests.plans import jobs_of, plan
 
 LARGE, LONG = {"model": "mnist-cnn"}, {"steps": 100_000}
 
@@ -31,8 +29,8 @@ def allocated(monkeypatch):
         asked = {"data": "tinted-digits", "algorithm": "erm", "draws": runs, "steps": 5000}
         spec = plan(**asked | {"set": {"batch_size": 32}} | (study or {}))
         spec = spec.model_copy(update={"auto_precision": settled or {}})
-        machine = Machine(**{"workers": None, "dedicated": True} | machine)
-        return on_accelerators(JobBuilder(spec, {}, machine), spec.runs)
+        builder = jobs_of(spec, **{"workers": None, "dedicated": True} | machine)
+        return on_accelerators(builder, spec.runs)
 
     return allocate
 

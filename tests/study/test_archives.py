@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 from datjax.study import archives
-from datjax.study.records import read_study
-from datjax.study.spec import Method
-from tests.reporting.studies import Builder, dataset, read_cells
+from tests.reporting.studies import Builder, dataset, make_method, read_cells
+from tests.studies import run_results, stored_study
 
 ROOT = Path(__file__).parents[2]
 pack = runpy.run_path(str(ROOT / "results/pack.py"))["pack"]
@@ -33,7 +32,7 @@ def tarred(folder, top="study"):
 
 
 def found(path):
-    return [(r.run, r.status, r.records, r.outcome) for r in read_study(path).results]
+    return [(r.run, r.status, r.records, r.outcome) for r in run_results(path)]
 
 
 @pytest.mark.parametrize("top", [".", "study", "runs/my study", "../../outside"])
@@ -77,7 +76,7 @@ def test_a_final_model_is_planned_from_an_archive(datjax, tmp_path, monkeypatch)
 
 
 def test_what_needs_the_folder_says_so(datjax, tmp_path):
-    own = Method(algorithm="plugins/0123456789ab/own.py:Own")
+    own = make_method(algorithm="plugins/0123456789ab/own.py:Own")
     archive = tarred(Builder(tmp_path / "own").fill("own", [(60, 70, 80)], method=own).write())
     whole = archive.read_bytes()
     for command in (
@@ -104,7 +103,7 @@ def test_what_needs_the_folder_says_so(datjax, tmp_path):
 )
 def test_damage_is_named(datjax, study, damage):
     archive = tarred(study)
-    read_study(archive)  # what was read before must not be taken for it
+    stored_study(archive)  # what was read before must not be taken for it
     archive.write_bytes(damage(archive.read_bytes()))
     assert f"{archive} is damaged" in datjax("report", archive, status=2).err
 
@@ -152,7 +151,7 @@ def test_packing_is_repeatable_and_leaves_this_machine_out(tmp_path):
     with tarfile.open(archive) as tar:
         names = {Path(name).name for name in tar.getnames()}
     assert names == {"study.json", "results.jsonl", "done", "stopped.json"}
-    packed = read_study(archive)
+    packed = stored_study(archive)
     assert (packed.spec.data_dir, packed.spec.datasets["toy"].location) == (None, "toy.csv")
     assert packed.results[0].hparams == {"weights": "w.pt", "hub": "a/b"}
 

@@ -8,9 +8,8 @@ import pytest
 
 import datjax as package
 from datjax.checksums import is_altered
-from datjax.study.records import STOPPED, read_result, read_study, write_ending
 from datjax.training import checkpoints
-from tests.studies import cells, records, statuses
+from tests.studies import cells, records, run_results, statuses, store_ending
 
 TESTS = Path(__file__).parents[1]
 DONE = Path("study/visits_erm_test2_draw0_trial0")
@@ -79,13 +78,13 @@ def test_a_damaged_checkpoint_is_named_and_not_used(caplog, monkeypatch, how):
     assert f"{PAUSED / 'checkpoints/1'} is damaged" in caplog.text
 
 
-@pytest.mark.parametrize("name", [STOPPED, "results.jsonl"])
+@pytest.mark.parametrize("name", ["stopped.json", "results.jsonl"])
 def test_halving_does_not_rank_a_pruned_run_by_damaged_files(name):
-    write_ending(PAUSED / STOPPED, {"status": "pruned"})
-    (_, pruned) = read_study(Path("study")).results
+    store_ending(PAUSED / "stopped.json", {"status": "pruned"})
+    (_, pruned) = run_results(Path("study"))
     assert pruned.status == "pruned"
     spoil(PAUSED / name, "digit changed")
-    assert read_result(Path("study"), pruned.run).outcome["cause"] == f"its {name} is damaged"
+    assert run_results(Path("study"))[1].outcome["cause"] == f"its {name} is damaged"
 
 
 @pytest.mark.parametrize("name", ["done", "results.jsonl", "model.safetensors"])

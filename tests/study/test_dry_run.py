@@ -6,9 +6,8 @@ import pytest
 import submitit  # noqa: F401  # imported within a test, it closes pytest's captured streams
 
 from datjax import UserError, run
-from datjax.study.records import run_lock
 from tests.reporting.studies import words
-from tests.studies import TINY, write_blobs
+from tests.studies import TINY, as_if_running, write_blobs
 
 TABLE1 = Path(__file__).parents[2] / "experiments" / "table1.toml"
 BROKEN = """
@@ -74,7 +73,7 @@ def test_beside_a_study_it_counts_what_is_left_and_what_would_go(datjax, command
     assert before == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.json*")}
 
     (busy := tmp_path / "runs/blobs/blobs_erm_test0_draw0_trial0").joinpath("done").unlink()
-    with run_lock(busy):
+    with as_if_running(busy):
         assert "Another process is training" in datjax(*redo, status=2).err
     write_blobs(tmp_path / "blobs.npz", shuffle_domain="b")
     assert "the content has changed" in datjax(*command, "--dry-run", status=2).err

@@ -6,20 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from datjax.api.request import read_request
 from datjax.study.estimation import estimate
 from datjax.study.estimation.pricing import Prices
 from datjax.study.estimation.probes import choose_probes, seconds_at
 from datjax.study.estimation.schedule import Task, schedule
 from datjax.study.estimation.sittings import Sitting, sittings_left
-from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
 from datjax.study.execution.probing import Compilation, Timing, evaluations, steps_in_whole_calls
 from datjax.study.execution.shortening import FeatureTiming
 from datjax.study.execution.sizes import Sizes
 from datjax.study.records import Result
 from datjax.training.frozen import PART
 from datjax.training.settings import RunSettings
+from tests.plans import jobs_of_call
 from tests.reporting.studies import words
 from tests.studies import TINY, write_blobs
 
@@ -35,8 +33,7 @@ def sizes(tmp_path):
     def planned(**asked):
         fixed = {} if "grid" in asked else {"batch_size": 8}
         asked = {"algorithm": "erm", "test_domain": "c", "steps": 901, **fixed, **asked}
-        plan = read_request({"data": data, "eval_every": 100, **asked}).plan
-        return Sizes(JobBuilder(plan.spec, plan.plugins, Machine(devices=1), plan.sources))
+        return Sizes(jobs_of_call(**{"data": data, "eval_every": 100, **asked}))
 
     return planned
 

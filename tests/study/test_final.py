@@ -3,9 +3,8 @@ import shutil
 import numpy as np
 import pytest
 
-from datjax.study.planning.final import best_settings
-from datjax.study.records import read_study, write_ending, write_records
 from tests.shipping import COLUMNS, SMALL, patients, train
+from tests.studies import final_choice, run_results, store_ending, store_records
 
 NONE = ("--test-domain", "none")
 
@@ -24,21 +23,21 @@ def study(trained, tmp_path):
     """MTL's draw 0 has the best single score and ERM's draw 1 the best mean."""
     scores = {("erm", 0): (0.5, 0.6), ("erm", 1): (0.7, 0.8), ("mtl", 0): (0.9, 0.5)}
     folder = shutil.copytree(trained, tmp_path / "study")
-    for result in read_study(folder).results:
+    for result in run_results(folder):
         (env,) = result.run.test_envs
         score = scores.get((result.run.method, result.run.draw), (0.6, 0.6))[env - 1]
         records = [record | {f"env{env}_in_acc": score} for record in result.records]
-        write_records(result.folder / "results.jsonl", records)
-        write_ending(result.folder / "done", result.outcome)
+        store_records(result.folder, records)
+        store_ending(result.folder / "done", result.outcome)
     return folder
 
 
 def test_a_draw_that_halving_cut_on_one_domain_counts_with_its_last_score(study):
-    for result in read_study(study).results:
+    for result in run_results(study):
         if result.run.method == "mtl" or result.run.test_envs == (1 + result.run.draw,):
             (result.folder / "done").unlink()
             (result.folder / "stopped.json").write_text('{"status": "pruned"}')
-    result, score, candidates = best_settings(read_study(study))
+    result, score, candidates = final_choice(study)
     assert (result.run.draw, result.status, score, candidates) == (1, "done", 0.75, 2)
 
 
@@ -46,8 +45,8 @@ def test_the_best_mean_is_retrained_on_all_domains(datjax, study, tmp_path):
     printed = datjax("run", "--from", study, *NONE, "--out", tmp_path / "final")
     assert "erm, draw 1 of trial 0" in printed.err
     assert "75.0%. As the best of 4, that is an optimistic estimate." in printed.err
-    (final,) = read_study(tmp_path / "final").results
-    draws = {r.run.draw: r.hparams for r in read_study(study).results if r.run.method == "erm"}
+    (final,) = run_results(tmp_path / "final")
+    draws = {r.run.draw: r.hparams for r in run_results(study) if r.run.method == "erm"}
     assert (final.run.method, final.run.test_envs, final.status) == ("erm", (), "done")
     assert final.hparams == draws[1] != draws[0]
     assert np.isfinite([final.records[-1][f"env{env}_out_acc"] for env in range(3)]).all()

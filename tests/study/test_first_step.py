@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import datjax
-from datjax.study.records import read_study
-from datjax.study.selection import select
+from tests.plans import plan
 from tests.reporting.studies import Builder
-from tests.studies import plan
+from tests.studies import chosen_runs
 
 
 @pytest.mark.parametrize("rule", ["training-domain", "leave-one-out"])
@@ -21,14 +20,14 @@ def test_the_first_record_is_chosen_only_where_it_always_was(tmp_path, rule, hpa
     study.add("erm", (2,), *checkpoints, hparams=hparams | {"steps": 201})
     for other in (0, 1):
         study.add("erm", (other, 2), *checkpoints, kind="pair")
-    (chosen,) = select(read_study(study.write()), rule)
+    (chosen,) = chosen_runs(study.write(), rule)
     assert chosen.record["step"] == step
 
 
 def test_a_run_of_one_step_has_a_result(tmp_path):
     study = Builder(tmp_path)
     study.add("erm", (2,), [90, 90, 40], hparams={"select_step0": False, "steps": 1})
-    assert [chosen.score for chosen in select(read_study(study.write()))] == [0.4]
+    assert [chosen.score for chosen in chosen_runs(study.write())] == [0.4]
 
 
 @pytest.mark.parametrize("preset", [None, "domainbed", "oodbench", "paper"])
@@ -44,4 +43,4 @@ def test_the_saved_model_is_the_one_that_the_report_chooses():
     given = {"algorithm": "erm", "test_domain": "none", "lr": 1e-30, "steps": 3, "average": "none"}
     study = datjax.run((x, y, np.arange(40) % 2), **given)
     assert study.model().history.attrs["step"] == 1
-    assert [chosen.record["step"] for chosen in select(study._stored)] == [1]
+    assert [chosen.record["step"] for chosen in chosen_runs(study.folder)] == [1]

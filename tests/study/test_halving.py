@@ -4,19 +4,17 @@ import pytest
 
 from datjax.metrics import record_key
 from datjax.study.execution import attempt
-from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
 from datjax.study.execution.strategies import END, PRUNE, STRATEGIES, by_compiled_step
-from datjax.study.records import Result, read_study
-from datjax.study.selection import select
-from tests.studies import TINY, cells, plan, records, statuses, write_blobs
+from datjax.study.records import Result
+from tests.plans import jobs_of, plan
+from tests.studies import TINY, cells, chosen_runs, records, run_results, statuses, write_blobs
 
 
 def simulate(score, **flags):
     """How many steps each run is given, if `score(run, step)` is its validation score."""
     flags = {"data": "cmnist", "algorithm": "erm", "test_domain": "-90%", "steps": 901} | flags
     spec = plan(strategy="halving", **flags)
-    builder, strategy = JobBuilder(spec, {}, Machine()), STRATEGIES["halving"]
+    builder, strategy = jobs_of(spec), STRATEGIES["halving"]
     (bracket,) = strategy.brackets(builder, spec.runs)
     results = {run: Result(run, None, "waiting", []) for run in bracket}
     while goals := strategy.next_goals(builder, results):
@@ -71,7 +69,7 @@ def test_pair_runs_go_as_far_as_the_draws_that_they_serve():
 def test_runs_that_share_a_step_follow_each_other():
     search = {"search": {"batch_size": {"choice": [8, 16]}}, "default": {"batch_size": 8}}
     spec = plan(search, data="cmnist", algorithm=["erm", "dat"], draws=8, trials=2)
-    groups = by_compiled_step(JobBuilder(spec, {}, Machine()), spec.runs)
+    groups = by_compiled_step(jobs_of(spec), spec.runs)
     kinds = [{(r.trial, r.method, spec.values(r)["batch_size"]) for r in group} for group in groups]
     expected = [(t, name, size) for t in (0, 1) for size in (8, 16) for name in ("erm", "dat")]
     assert kinds == [{kind} for kind in expected]
@@ -108,13 +106,13 @@ def test_halving_trains_the_start_of_the_full_search_and_is_named(datjax, search
     assert "nfinished" not in printed
     report = json.loads(datjax("report", tmp_path / "halving", "--format", "json").out)
     assert (report["strategy"], report["unfinished"]) == ("halving", [])
-    (chosen,) = select(read_study(tmp_path / "halving"))
+    (chosen,) = chosen_runs(tmp_path / "halving")
     assert [path.parent for path in tmp_path.glob("halving/*/model.safetensors")] == [
         chosen.result.folder
     ]
     assert not list(tmp_path.glob("halving/*/checkpoints"))
     assert not list(tmp_path.glob("halving/*/progress.json"))
-    assert all("seconds" in result.outcome for result in read_study(tmp_path / "halving").results)
+    assert all("seconds" in result.outcome for result in run_results(tmp_path / "halving"))
     assert "0 of 6 runs" in search("halving").err
     assert "strategy was halving" in search("halving", strategy="random", status=2).err
 

@@ -7,10 +7,9 @@ import pytest
 
 from datjax.study.execution import attempt, launch_slurm
 from datjax.study.execution.assignment import Assignment, carry_out
-from datjax.study.execution.machine import Machine
-from datjax.study.spec import read_spec
+from tests.plans import make_machine
 from tests.shipping import train
-from tests.studies import cells, records, start, statuses, write_blobs
+from tests.studies import cells, records, start, statuses, stored_spec, write_blobs
 from tests.study.launching import Study, saved, under_way, wait_for
 from tests.study.slurm import ask, free_port, running_slurm
 
@@ -74,7 +73,7 @@ def assigned(datjax, tmp_path, monkeypatch):
         datjax("run", "--data", write_blobs(tmp_path / "blobs.npz"), "--out", folder, status=1)
     assert set(statuses(folder).values()) == {"failed"}
     attempts.clear()
-    runs, machine = read_spec(folder).runs, Machine(checkpoint_every=float("inf"))
+    runs, machine = stored_spec(folder).runs, make_machine(checkpoint_every=float("inf"))
     return Assignment(study=folder, machine=machine, runs=runs, code=(), since=2**40), attempts
 
 

@@ -12,9 +12,10 @@ from datjax.settings import hparam
 from datjax.study.execution import jobs, precision
 from datjax.study.planning import plan as planning
 from datjax.study.planning import spaces
-from datjax.study.spec import read_spec
 from datjax.training.settings import RunSettings
-from tests.studies import TINY, plan, records, write_blobs
+from tests.plans import jobs_of, plan
+from tests.shipping import saved_of
+from tests.studies import TINY, records, stored_spec, write_blobs
 
 
 @pytest.fixture
@@ -112,7 +113,7 @@ def test_a_plugin_may_own_a_name_that_runs_gain_later(run, later_release, tmp_pa
     later_release()
     run("--trials", 2, algorithm=mine)
     assert {found["patience"] for found in settings(tmp_path / "study").values()} == {0.25}
-    assert "patience" not in package.load(tmp_path / "study", trial=1)._saved.spec.settings
+    assert "patience" not in saved_of(package.load(tmp_path / "study", trial=1)).spec.settings
 
     (tmp_path / "mine.py").write_text(PLUGIN.format(name="holdout"))
     assert "every run has that one" in run(algorithm=mine, out="other", status=2).err
@@ -124,7 +125,7 @@ def test_auto_stays_what_it_first_resolved_to(run, tmp_path, monkeypatch):
         patch.setattr(precision, "fastest_precision", lambda *given, training: "bfloat16")
         run()
     run("--trials", 2)
-    assert read_spec(tmp_path / "study").auto_precision == {"mlp": "bfloat16"}
+    assert stored_spec(tmp_path / "study").auto_precision == {"mlp": "bfloat16"}
     assert [found["precision"] for found in settings(tmp_path / "study").values()] == [
         "bfloat16"
     ] * 2
@@ -149,9 +150,9 @@ def test_a_study_of_format_1_keeps_its_meanings_as_it_grows(datjax, tmp_path, mo
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "format1", tmp_path / "copy"))
     monkeypatch.setattr(precision, "fastest_precision", lambda *given, training: "bfloat16")
     datjax("run", "study.toml", "--out", "study", "--algorithm", "irm")
-    spec = read_spec(Path("study"))
+    spec = stored_spec(Path("study"))
     assert spec.auto_precision == {}
-    builder, added = jobs.JobBuilder(spec, {}, jobs.Machine(devices=1)), spec.runs[-1]
+    builder, added = jobs_of(spec, devices=1), spec.runs[-1]
     assert builder.job(added)[0].program.task.featurizer.dtype is None
     assert builder.seed(added) == jobs.seed_hash("visits", "IRM", [2], 0, 0)
     assert json.loads(Path("study/study.json").read_text())["methods"]["visits"].keys() == {

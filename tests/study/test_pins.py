@@ -6,9 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import datjax as package
-from datjax.study.planning.rerun import rerun_config
-from datjax.study.records import read_study
-from tests.studies import write_blobs
+from tests.studies import rerun_file, write_blobs
 
 FIRST, SECOND = "1" * 40, "2" * 40
 NETWORK = """
@@ -69,8 +67,7 @@ def test_a_study_stays_with_the_hubs_commit_that_it_began_with(run, tmp_path, mo
     run("lab/net", "--trials", 2, algorithm="erm,vrex")
     for choice in ({"algorithm": "erm", "trial": 1}, {"algorithm": "vrex", "trial": 0}):
         assert starting_value(tmp_path / "w", **choice) == 1
-    study = read_study(tmp_path / "w")
-    assert rerun_config(study, study.results[0])["set"]["weights"] == f"lab/net@{FIRST}"
+    assert rerun_file(tmp_path / "w")["set"]["weights"] == f"lab/net@{FIRST}"
 
     (refs / "v1").write_text(FIRST)
     for weights, value in {"lab/net": 2, "lab/net@v1": 1}.items():

@@ -4,10 +4,9 @@ import pytest
 
 from datjax.errors import UserError
 from datjax.settings import Range, seed_hash
-from datjax.study.planning.config import read_config
 from datjax.study.spec import StudySpec, slug
 from tests.layouts import write_folder
-from tests.studies import plan
+from tests.plans import plan
 
 
 def values(spec, label, draw=0, trial=0):
@@ -207,14 +206,14 @@ def test_mistakes_are_named_with_the_choices(flags, message):
 def test_mistakes_in_a_file(tmp_path, content, message):
     (tmp_path / "study.toml").write_bytes(content)
     with pytest.raises(UserError, match=message):
-        read_config(tmp_path / "study.toml")
+        plan(tmp_path / "study.toml")
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     text = 'data = "pacs"\ntest-domain = "sketch"\n[set]\ndat.eps = 2\n'
     (tmp_path / "a.toml").write_text(text)
     (tmp_path / "b.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert read_config(tmp_path / "a.toml") == read_config(tmp_path / "b.toml")
+    assert plan(tmp_path / "a.toml") == plan(tmp_path / "b.toml")
 
 
 ODD = [0, 1, -1, 2.5, 1e300, float("nan"), float("inf"), 10**30, True, "", "none", "nan", "1e-3"]

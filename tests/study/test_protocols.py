@@ -12,16 +12,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from datjax import Study, UserError, fit, run
 from datjax.algorithms import ALGORITHMS, Algorithm, HParams, init_state
-from datjax.api.request import read_request
 from datjax.data.sampling import make_sampler
 from datjax.data.tabular.cells import code
 from datjax.data.tabular.partitions import by_period
-from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
-from datjax.study.spec import read_spec, write_spec
 from tests.algorithms import toy
 from tests.layouts import write_image
-from tests.studies import records
+from tests.plans import jobs_of_call, plan_call
+from tests.studies import records, store_spec, stored_spec
 
 slow = pytest.mark.slow
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -54,8 +51,8 @@ def visits(rows=600, seed=0, sites=("s1", "s2", "s3", "s5", "s10")):
 
 
 def planned(data, **asked):
-    plan = read_request({"data": data, **asked}).plan
-    return plan.spec, JobBuilder(plan.spec, plan.plugins, Machine(devices=1), plan.sources)
+    builder = jobs_of_call(data=data, **asked)
+    return builder.spec, builder
 
 
 def roles(**asked):
@@ -137,7 +134,7 @@ def test_going_forward_stops_where_the_names_may_not_give_the_order(in_time):
 )
 def test_going_forward_follows_names_that_give_the_order(in_time):
     asked = {"data": visits(sites=in_time), "test_domain": "next", "algorithm": "erm"}
-    plan = read_request(COLUMNS | asked).plan
+    plan = plan_call(**COLUMNS | asked)
     (dataset,) = plan.spec.datasets.values()
     assert not plan.objections
     assert [dataset.domains[one.test_envs[0]] for one in plan.spec.runs] == in_time[1:]
@@ -147,11 +144,11 @@ def test_going_forward_follows_names_that_give_the_order(in_time):
 def test_a_stored_study_keeps_its_leaking_split_and_says_so(tmp_path):
     asked = COLUMNS | SMALL | {"group": "person", "test_domain": "s5", "out": tmp_path}
     assert "trained on" not in run(visits(), **asked).report()
-    spec = read_spec(tmp_path)
+    spec = stored_spec(tmp_path)
     runs = tuple(one.model_copy(update={"apart": False}) for one in spec.runs)
-    write_spec(tmp_path, spec.model_copy(update={"runs": runs}))  # as a release wrote it
+    store_spec(tmp_path, spec, runs=runs)  # as a release wrote it
     report = run(visits(), **asked, trials=2).report()
-    assert [one.apart for one in read_spec(tmp_path).runs] == [False, False]
+    assert [one.apart for one in stored_spec(tmp_path).runs] == [False, False]
     assert "tested on groups that they trained on" in " ".join(report.split())
 
 

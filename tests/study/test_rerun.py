@@ -4,17 +4,15 @@ import pytest
 import tomli_w
 
 from datjax.plugins import Plugin, write_stored
-from datjax.study.planning.rerun import rerun_config
-from datjax.study.records import read_study
-from datjax.study.spec import Method
-from tests.reporting.studies import Builder, dataset
+from tests.reporting.studies import Builder, dataset, make_method
+from tests.studies import rerun_file, run_results
 
 
 def test_a_file_is_written_for_the_chosen_draw_alone(datjax, tmp_path):
     options = {"label": 'the "label"', "ignore": ["id"], "group": None}
     study = Builder(tmp_path / "study", toy=dataset(location="/data/x.csv", options=options))
     code = Plugin("mine.py", "MINE", "raise SystemExit")
-    plugin = Method(algorithm=code.stored)
+    plugin = make_method(algorithm=code.stored)
     for draw, validation in enumerate([70, 90, 80]):
         hparams = {"lr": 0.1 / 3**draw, "loss_clamp": None}
         scores = [validation, 10 * draw, validation]
@@ -52,8 +50,7 @@ def test_a_file_is_written_for_the_chosen_draw_alone(datjax, tmp_path):
 def test_names_the_domains_as_the_run_took_them(tmp_path, test_envs, kind, expected):
     builder = Builder(tmp_path)
     builder.add("erm", test_envs, [1, 2, 3], kind=kind)
-    study = read_study(builder.write())
-    config = rerun_config(study, study.results[0])
+    config = rerun_file(builder.write())
     assert {key: value for key, value in config.items() if key.endswith("_domain")} == expected
 
 
@@ -61,11 +58,11 @@ def test_names_the_domains_as_the_run_took_them(tmp_path, test_envs, kind, expec
 def test_the_file_trains_a_drawn_model_again(datjax, tmp_path):
     flags = ["--data", "tinted-digits", "--algorithm", "dat", "--steps", 20, "--seed", 3]
     datjax("run", *flags, "--draws", 2, "--set", "batch_size=16", "--out", tmp_path / "search")
-    search = read_study(tmp_path / "search")
-    (drawn,) = (result for result in search.results if result.run.draw == 1)
-    (tmp_path / "one.toml").write_text(tomli_w.dumps(rerun_config(search, drawn)))
+    _, drawn = run_results(tmp_path / "search")
+    assert drawn.run.draw == 1
+    (tmp_path / "one.toml").write_text(tomli_w.dumps(rerun_file(tmp_path / "search", 1)))
     datjax("run", tmp_path / "one.toml", "--out", tmp_path / "again")
 
-    (again,) = read_study(tmp_path / "again").results
+    (again,) = run_results(tmp_path / "again")
     for key in ("step", "loss", "env0_out_acc", "env3_in_acc"):
         assert [one[key] for one in again.records] == [one[key] for one in drawn.records]

@@ -7,13 +7,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from datjax.inference.saved import read_model
 from datjax.study.execution import attempt
-from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
-from datjax.study.records import read_study
-from datjax.study.selection import select
-from tests.studies import TINY, cells, plan, records, statuses, write_blobs
+from tests.plans import jobs_of, plan
+from tests.shipping import read_saved
+from tests.studies import TINY, cells, chosen_runs, records, statuses, write_blobs
 
 
 @pytest.fixture
@@ -45,7 +42,7 @@ def test_a_study_ends_with_its_report_and_domainbeds_records(run, tmp_path):
 
 def test_the_run_seed_is_domainbeds():
     spec = plan(data="vlcs", algorithm="erm", test_domain="VOC2007", draws=2, trials=2)
-    assert JobBuilder(spec, {}, Machine()).seed(spec.runs[-1]) == 1726329315
+    assert jobs_of(spec).seed(spec.runs[-1]) == 1726329315
 
 
 def test_a_study_grows_by_only_what_is_missing(run, tmp_path):
@@ -105,9 +102,9 @@ def test_bad_input_leaves_no_folder(run, tmp_path):
 @pytest.mark.parametrize("rule", ["training-domain", "leave-one-out", "oracle", "last"])
 def test_the_saved_model_is_the_one_that_the_rule_selects(run, tmp_path, rule):
     run("--test-domain", "c", "--draws", 3, "--select", rule)
-    (chosen,) = select(read_study(tmp_path / "study"))
+    (chosen,) = chosen_runs(tmp_path / "study")
     assert models(tmp_path / "study") == [chosen.result.run.name]
-    origin = read_model(chosen.result.folder / "model.safetensors").origin
+    origin = read_saved(chosen.result.folder / "model.safetensors").origin
     assert (origin["step"], origin["rule"]) == (chosen.record["step"], rule)
 
 
@@ -125,9 +122,8 @@ def test_the_test_labels_change_no_choice_but_the_oracles(run, tmp_path):
         data = write_blobs(out / "blobs.npz", shuffled)
         flags = "--test-domain", "c", "--draws", 4, "--select", "leave-one-out", "--average", "ema"
         run(*flags, data=data, out=out / "study")
-        study = read_study(out / "study")
         rules = ("training-domain", "leave-one-out", "last", "oracle")
-        found = {rule: select(study, rule)[0] for rule in rules}
+        found = {rule: chosen_runs(out / "study", rule)[0] for rule in rules}
         choices.append(
             {r: (c.result.run, c.record["step"], c.validation) for r, c in found.items()}
         )
@@ -141,7 +137,7 @@ def test_a_diverged_run_is_recorded_and_never_selected(datjax, run, tmp_path):
     (tmp_path / "s.toml").write_text("grid.lr = [1e30, 1e-2]")
     assert "diverged" in run("--test-domain", "c", "--", tmp_path / "s.toml").err
     assert list(statuses(tmp_path / "study").values()) == ["diverged", "done"]
-    assert [chosen.result.run.draw for chosen in select(read_study(tmp_path / "study"))] == [1]
+    assert [chosen.result.run.draw for chosen in chosen_runs(tmp_path / "study")] == [1]
     assert "diverged at step 0" in datjax("status", tmp_path / "study").out
 
 
@@ -198,7 +194,7 @@ def test_the_chosen_settings_rerun_that_model_alone(datjax, run, tmp_path):
 def test_a_limit_on_the_training_rows_changes_no_other_score():
     def sizes(**limits):
         spec = plan(data="tinted-digits", algorithm="erm", set=limits)
-        job, _ = JobBuilder(spec, {}, Machine()).job(spec.runs[0])
+        job, _ = jobs_of(spec).job(spec.runs[0])
         return {env: tuple(map(len, split)) for env, split in job.splits.items()}
 
     whole = sizes()  # the first two domains are trained on

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from datjax.study.domainbed import read_results
-from datjax.study.records import read_study
 from datjax.study.selection import select
 from tests.reporting.studies import Builder, dataset
+from tests.studies import chosen_runs
 
 REFERENCE = Path(__file__).parents[1] / "reference" / "selection"
 EXPECTED = json.loads((REFERENCE / "expected.json").read_text())
@@ -72,7 +72,7 @@ def test_each_rule_looks_at_its_own_domains(tmp_path, rule, draw, step, score):
     study.add("erm", (2,), [70, 75, 30], [60, 65, 40], val_envs=(1,), draw=1)
     study.add("erm", (2,), [99, 99, 99], val_envs=(1,), draw=2, status="diverged")
     study.add("erm", (2,), [99, 99, 99], val_envs=(1,), draw=3, status="interrupted")
-    (chosen,) = select(read_study(study.write()), rule)
+    (chosen,) = chosen_runs(study.write(), rule)
     assert (chosen.result.run.draw, chosen.record["step"], chosen.score) == (draw, step, score)
 
 
@@ -81,5 +81,5 @@ def test_an_undefined_score_is_left_out_of_the_mean(tmp_path, undefined):
     study = Builder(tmp_path, toy=dataset(metric="auroc"))
     checkpoints = [undefined, undefined, 10], [60, 70, 20], [undefined, 80, 30]
     study.add("erm", (2,), *checkpoints, key="auroc")
-    (chosen,) = select(read_study(study.write()))
+    (chosen,) = chosen_runs(study.write())
     assert (chosen.validation, chosen.score) == (0.8, 0.3)

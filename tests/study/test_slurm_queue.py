@@ -7,8 +7,8 @@ import pytest
 
 from datjax.study.execution import launch_slurm
 from datjax.study.execution.assignment import Assignment
-from datjax.study.execution.machine import Machine
 from datjax.study.spec import Run
+from tests.plans import make_machine
 
 RUNS = tuple(Run(dataset="d", method="erm", test_envs=(0,), draw=n, trial=0) for n in range(2))
 # The job is 77 on the cluster far, for as long as the file `queued` exists.
@@ -45,7 +45,7 @@ def launch(tmp_path, monkeypatch):
 
         clock = SimpleNamespace(sleep=sleep, monotonic=lambda: sum(pauses))
         monkeypatch.setattr(launch_slurm, "time", clock)
-        machine = Machine(workers=workers)
+        machine = make_machine(workers=workers)
         assignment = Assignment(
             study=tmp_path, machine=machine, runs=RUNS, code=(), since=time.time()
         )

@@ -1,20 +1,17 @@
 """Code runs only if the command names it, or the user trusts it."""
 
-import dataclasses
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-from datjax.inference.saved import read_model, write_model
 from datjax.plugins import Plugin, write_stored
 from datjax.settings import Range
 from datjax.study.execution.assignment import Assignment, carry_out
-from datjax.study.execution.machine import Machine
-from datjax.study.records import write_ending
-from datjax.study.spec import read_spec, write_spec
-from tests.studies import TINY, write_blobs
+from tests.plans import make_machine
+from tests.shipping import read_saved, save_model
+from tests.studies import TINY, store_ending, store_spec, stored_spec, write_blobs
 
 RUN = "run", "--data", "blobs.npz", "--test-domain", "c", "--algorithm", "erm", "--out", "w", *TINY
 FOLDER = Path("w/blobs_erm_test2_draw0_trial0")
@@ -37,12 +34,12 @@ def change_settings(**changes):
     lines = map(json.loads, (FOLDER / "results.jsonl").read_text().splitlines())
     changed = (json.dumps(line | {"hparams": line["hparams"] | changes}) for line in lines)
     (FOLDER / "results.jsonl").write_text("\n".join(changed))
-    write_ending(FOLDER / "done", json.loads((FOLDER / "done").read_text()))
+    store_ending(FOLDER / "done", json.loads((FOLDER / "done").read_text()))
 
 
 def test_adapting_runs_no_code_of_a_model_that_was_put_in_the_study(datjax, stranger):
-    model = read_model(FOLDER / "model.safetensors")
-    write_model(FOLDER / "model.safetensors", model.with_spec(model=stranger))
+    model = read_saved(FOLDER / "model.safetensors")
+    save_model(FOLDER / "model.safetensors", model.with_spec(model=stranger))
     assert "does not name" in datjax(*RUN, "--adapt", "none,infomax", status=2).err
     assert not MARK.exists()
 
@@ -66,10 +63,10 @@ def test_a_studys_copy_runs_if_the_command_itself_names_it(datjax, stranger):
 
 def test_a_study_leads_to_no_code_outside_its_copies(datjax, stranger):
     elsewhere = f"{shutil.copy(next(Path('w').glob('plugins/*/net.py')), Path.cwd())}:Net"
-    spec = read_spec(Path("w"))
+    spec = stored_spec(Path("w"))
     options = {"options": {"variant": {"theirs": {"algorithm": elsewhere}}}}
     datasets = {"blobs": spec.datasets["blobs"].model_copy(update=options)}
-    write_spec(Path("w"), spec.model_copy(update={"datasets": datasets}))
+    store_spec(Path("w"), spec, datasets=datasets)
     final = "run", "--from", "w", "--test-domain", "none", "--dry-run"
     datjax(*final)
     change_settings(model=elsewhere)
@@ -78,15 +75,15 @@ def test_a_study_leads_to_no_code_outside_its_copies(datjax, stranger):
 
 
 def test_resuming_runs_no_code_that_only_the_study_names(datjax, stranger):
-    spec = read_spec(Path("w"))
+    spec = stored_spec(Path("w"))
     method = spec.methods["blobs"]["erm"]
     method = method.model_copy(update={"space": method.space | {"model": Range(stranger.stored)}})
-    write_spec(Path("w"), spec.model_copy(update={"methods": {"blobs": {"erm": method}}}))
+    store_spec(Path("w"), spec, methods={"blobs": {"erm": method}})
     assert "not named now" in datjax(*RUN, "--trials", 2, status=2).err
 
     # The study may also change between the command's checks and a worker's start.
     shutil.rmtree(FOLDER)
-    machine = dataclasses.replace(Machine(), devices=1)
+    machine = make_machine(devices=1)
     work = Assignment(study=Path("w"), machine=machine, runs=spec.runs, code=(), since=0)
     carry_out(work.model_dump_json())
     assert (FOLDER / "stopped.json").exists() and not MARK.exists()

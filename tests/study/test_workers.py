@@ -7,11 +7,18 @@ import pytest
 
 from datjax import timing
 from datjax.study.execution import attempt, capacity, launch_local
-from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
 from datjax.study.execution.worker import Worker
-from datjax.study.records import read_study, run_lock
-from tests.studies import TINY, plan, records, start, statuses, write_blobs
+from tests.plans import jobs_of, plan
+from tests.studies import (
+    TINY,
+    as_if_running,
+    records,
+    run_results,
+    start,
+    statuses,
+    stored_study,
+    write_blobs,
+)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +37,7 @@ def test_a_worker_a_core_as_memory_and_work_allow(monkeypatch, cores, gigabytes,
     monkeypatch.setattr(capacity, "free_memory", lambda: gigabytes * 1e9)
     study = {"data": "tinted-digits", "algorithm": ["erm", "irm", "dat"], "draws": 4, "steps": 5000}
     spec = plan(**study | flags)
-    assert capacity.cpu_workers(JobBuilder(spec, {}, Machine()), spec.runs) == expected
+    assert capacity.cpu_workers(jobs_of(spec), spec.runs) == expected
 
 
 def test_workers_share_the_cores_unless_the_user_says_otherwise(monkeypatch):
@@ -53,17 +60,17 @@ def failed(datjax, tmp_path, monkeypatch):
         "run", "--data", data, "--out", out, "--algorithm", "erm", *TINY, "--trials", 2, status=1
     )
     assert set(statuses(out).values()) == {"failed"}
-    return read_study(out)
+    return stored_study(out)
 
 
 def test_a_worker_with_a_full_device_retires_and_another_takes_its_runs(failed, monkeypatch):
     def worker():
-        return Worker(failed.folder, JobBuilder(failed.spec, {}, Machine(devices=1)), since=0)
+        return Worker(failed.folder, jobs_of(failed.spec, devices=1), since=0)
 
     began = time.time()
-    with run_lock(failed.results[-1].folder):  # another worker is training
+    with as_if_running(failed.results[-1].folder):  # another worker is training
         worker().work(failed.spec.runs, wait=False)
-    assert sum(r.outcome["time"] > began for r in read_study(failed.folder).results) == 2
+    assert sum(r.outcome["time"] > began for r in run_results(failed.folder)) == 2
     monkeypatch.undo()
     worker().work(failed.spec.runs, wait=False)
     assert set(statuses(failed.folder).values()) == {"done"}

@@ -14,7 +14,7 @@ from datjax.training.loop import Diverged, Hooks, Training
 from datjax.training.networks import variable_shapes
 from datjax.training.placement import on_devices
 from datjax.training.settings import RunSettings
-from tests.studies import plan
+from tests.plans import plan
 from tests.training.jobs import ON_DEMO, RANDOM, SPLITS, X, Y, job, stop_at, train, untimed
 
 

@@ -23,8 +23,9 @@ from datjax.training.optimising import find_optimiser
 from datjax.training.settings import RunSettings
 from tests.algorithms.test_replay import as_params, assert_close, set_up, traced_step
 from tests.algorithms.toy import KEY
+from tests.plans import plan
 from tests.references import reference
-from tests.studies import plan, records, write_blobs
+from tests.studies import records, write_blobs
 
 X = np.random.default_rng(0).normal(size=(90, 4))
 DATA = X, X[:, 0] > 0, np.arange(90) % 3
