@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from datjax.metrics import record_key
 from datjax.reporting.canvas import PAGE_WIDTH, PALETTE, ShownFigure, add_heading
@@ -14,7 +15,7 @@ from datjax.reporting.scores import Leaderboard, Row
 TITLES = {
     "irm_penalty": "IRM's penalty",
     "dat_penalty": "DAT's penalty",
-    "remainder": "Remainder, as a share of f(x)",
+    "remainder": "Remainder / f(x)",
 }
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))  # for when the colours run out
 
@@ -42,13 +43,22 @@ def penalty_curves(board: Leaderboard, rows: Sequence[Row]) -> Figure | None:
             )
             panel.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
         if any(np.max(line.get_ydata()) > 0 for line in panel.lines):
-            panel.set_yscale("log")
+            _use_log_scale(panel)
         panel.set_title(name)
         panel.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
     if not marks:
         return None
     figure.supxlabel("step", fontsize=9)
     return add_heading(figure, f"{board.name}: Proposition 1 on the training domains", marks)
+
+
+def _use_log_scale(panel: Axes) -> None:
+    """Give the panel a logarithmic axis, with plain numbers at its ticks."""
+    panel.set_yscale("log")
+    low, high = panel.get_ylim()
+    panel.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+    panel.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+    panel.yaxis.set_minor_formatter(NullFormatter())
 
 
 def values_by_step(board: Leaderboard, row: Row, term: str) -> dict[int, list[float]]:
