@@ -23,6 +23,7 @@ nav:
       - Proposition 1: docs/identities.md
       - From DomainBed: docs/domainbed.md
   - Your own JAX code:
+      - Training steps: docs/steps.md
       - Losses: docs/losses.md
       - Extending: docs/extending.md
   - Any study:

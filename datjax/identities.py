@@ -6,7 +6,8 @@ several. With L_x = e(J·x)ᵀJ, the paper states
     Proposition 1   Penalty_IRM = (E[L_x·x])²   and   Penalty_DAT = ‖E[L_x]‖   in each domain,
     Remark 1        Penalty_LDAT² = ε²·Penalty_IRM                             for each example.
 
-Its proof takes f(x) = J·x. With the remainder r = f(x) - J·x, e = e(f(x)) and L_x = eᵀJ, every
+Its proof takes f(x) = J·x, which holds exactly if f is positively homogeneous of degree 1: if
+f(t·x) = t·f(x) for all t > 0. With the remainder r = f(x) - J·x, e = e(f(x)) and L_x = eᵀJ, every
 network satisfies
 
     Penalty_IRM = (E[L_x·x + e·r])²,   Penalty_DAT = ‖E[L_x]‖,
@@ -30,13 +31,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from datjax import objectives
+from datjax import objectives, steps
 from datjax.core.batches import Model
 from datjax.core.jacobians import jacobian_times
 from datjax.core.losses import over_domains
+from datjax.core.modules import as_network, is_linen, module_network
 from datjax.perturbations import ascend
 
-__all__ = ["Check", "Linearization", "Residuals", "check", "linearization_errors"]
+__all__ = ["Check", "DomainTerms", "Linearization", "Residuals", "check", "linearization_errors"]
 
 Cause = Literal["offset", "curvature", "mixing", "low precision", "saturation"]
 Terms = dict[str, Array]
@@ -54,7 +56,7 @@ MAX_ASCENTS = 500
 
 
 class Trained(Protocol):
-    """What `check` needs of a `datjax.Model`."""
+    """The part of a `datjax.Model` that `check` uses."""
 
     @property
     def classes(self) -> np.ndarray: ...
@@ -66,12 +68,14 @@ class Trained(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Residuals:
-    """Σ|left - right| / Σ penalty, over domains for Proposition 1 and examples for Remark 1.
+    """How far the two sides of each statement are apart, as Σ|left - right| / Σ penalty.
+
+    The sums are over domains for Proposition 1, and over examples for Remark 1.
 
     Attributes:
-        irm: Of Proposition 1's statement on IRM's penalty.
-        dat: Of its statement on DAT's penalty.
-        remark: Of Remark 1.
+        irm: The residual of Proposition 1's statement on IRM's penalty.
+        dat: That of its statement on DAT's penalty.
+        remark: That of Remark 1.
     """
 
     irm: float
@@ -80,16 +84,38 @@ class Residuals:
 
 
 @dataclasses.dataclass(frozen=True)
+class DomainTerms:
+    """The terms of the corrected Proposition 1 in one domain.
+
+    Attributes:
+        irm_penalty: Eq 4, which equals (`l_dot_x` + `e_dot_r`)².
+        dat_penalty: Eq 10, which equals ‖E[L_x]‖.
+        l_dot_x: E[L_x·x].
+        e_dot_r: E[e·r], the part of IRM's slope that the remainder makes.
+        remainder: ‖f(x) - J·x‖ / ‖f(x)‖.
+    """
+
+    irm_penalty: float
+    dat_penalty: float
+    l_dot_x: float
+    e_dot_r: float
+    remainder: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Check:
-    """What `check` found. Print it for a summary.
+    """The result of `check`. Print it for a summary.
 
     Attributes:
         printed: The residuals of the paper's statements.
         corrected: The residuals of the identities with the remainder.
         remainder: ‖f(x) - J·x‖ / ‖f(x)‖.
         rounding: The relative rounding error of f: about 1e-16 if it computes in float64.
-        cause: Of the printed residuals: `"offset"`, `"curvature"`, `"mixing"`, `"low precision"`
-            or `"saturation"`. None if they are negligible.
+        cause: The cause of the printed residuals: `"offset"`, `"curvature"`, `"mixing"`,
+            `"low precision"` or `"saturation"`. None if they are negligible.
+        by_domain: Both penalties and E[L_x·x], under each domain's name, or else its number.
+        zero_biases: Whether f(x) = J·x holds only because some of f's arrays are all zero, as the
+            biases of a new network are.
     """
 
     printed: Residuals
@@ -97,6 +123,8 @@ class Check:
     remainder: float
     rounding: float
     cause: Cause | None
+    by_domain: dict[Any, DomainTerms] = dataclasses.field(default_factory=dict)
+    zero_biases: bool = False
 
     def __str__(self) -> str:
         names = ("Proposition 1, IRM", "Proposition 1, DAT", "Remark 1")
@@ -105,13 +133,35 @@ class Check:
             f"{name:<20}{printed:>12.1e}{corrected:>12.1e}"
             for name, printed, corrected in zip(names, *residuals, strict=True)
         ]
+        notes = [textwrap.fill(note, 80) for note in self._notes()]
+        return "\n".join([*table, *self._domain_table(), *notes])
+
+    def _domain_table(self) -> list[str]:
+        if not self.by_domain:
+            return []
+        headings = "IRM penalty", "DAT penalty", "E[L·x]", "E[e·r]", "remainder"
+        lines = ["", f"{'Domain':<20}" + "".join(f"{heading:>12}" for heading in headings)]
+        for name, terms in self.by_domain.items():
+            figures = "".join(f"{value:>12.3g}" for value in dataclasses.astuple(terms))
+            lines.append(f"{name!s:<20}{figures}")
+        return [*lines, ""]
+
+    def _notes(self) -> list[str]:
         notes = [f"The remainder f(x) - J·x is {self.remainder:.1e} of f(x)."]
         if self.cause is None:
-            notes.append("The statements hold as printed.")
+            notes.append(
+                "The statements hold as printed. They do wherever f(t·x) = t·f(x) for t > 0, which "
+                "any bias that is not zero ends."
+            )
         else:
             if self.cause not in ("low precision", "saturation"):
                 notes.append("The statements do not hold as printed.")
             notes.append(f"Cause ({self.cause}): {EXPLANATIONS[self.cause]}")
+        if self.zero_biases:
+            notes.append(
+                "f(x) = J·x only because f's biases or shifts are all zero, as a new network's "
+                "are. Training moves them, and the statements then fail as printed."
+            )
         if max(dataclasses.astuple(self.corrected)) > max(NEGLIGIBLE, 100 * self.rounding):
             notes.append(
                 "The corrected identities are not confirmed: their residuals are above rounding. "
@@ -124,7 +174,7 @@ class Check:
                 f"f computes in less than float64 and rounds at about {self.rounding:.0e}, which "
                 "limits these figures. For sharper ones, make its parameters and dtype float64."
             )
-        return "\n".join(table + [textwrap.fill(note, 80) for note in notes])
+        return notes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,19 +194,22 @@ class Linearization:
     converged: bool
 
 
-def check(f: Model | Trained, x: Any, y: Any, domains: Any = None) -> Check:
-    """The residuals of Proposition 1 and Remark 1 for `f`, and their cause.
+def check(f: Any, x: Any, y: Any, domains: Any = None, *, state: Any = None) -> Check:
+    """Measure both sides of Proposition 1 and Remark 1 for `f`, and name the cause of any gap.
 
     As the statements have it, `f` sees one domain at a time for Proposition 1 and one example at a
     time for Remark 1. Its parameters may be float32.
 
     Args:
         f: A `datjax.Model`, which is checked as a function of its prepared inputs. Or any function
-            from `[n, ...]` inputs to `[n, class]` logits.
-        x: For a model, what its `predict` takes. For a function, `[domain, example, ...]`, or with
-            `domains`, `[n, ...]`. A domain is one batch, so give a large network few examples.
-        y: Each example's label: one of a model's `classes`, or for a function a class's number.
-        domains: Each example's domain. Without it, a model's examples are one domain.
+            from `[n, ...]` inputs to `[n, class]` logits. Or a module of Linen, NNX or Equinox,
+            which is checked in evaluation, and is left as it is.
+        x: For a `datjax.Model`, what its `predict` takes. Otherwise `[domain, example, ...]`, or
+            with `domains`, `[n, ...]`. A domain is one batch, so give a large network few examples.
+        y: Each example's label: one of a `datjax.Model`'s `classes`, or else a class's number.
+        domains: Each example's domain. Without it, a `datjax.Model`'s examples are one domain.
+        state: The `steps.State` in which `f` was trained, where `f` is the network that the steps
+            were given. Or a Linen module's variables, or an Equinox module's `State`.
 
     >>> x, y = np.arange(6.0).reshape(1, 3, 2), np.array([[0, 1, 1]])
     >>> check(lambda rows: rows, x, y).cause is None
@@ -166,18 +219,21 @@ def check(f: Model | Trained, x: Any, y: Any, domains: Any = None) -> Check:
     ('offset', True, True)
     """
     if callable(f):
-        apply, params = _without_params(f), ()
+        apply, params = _with_params(f, state)
     else:
-        apply, params, x, y = f.apply, f.params, f.prepare(x), _numbered(y, f.classes)
-        domains = np.zeros(len(x)) if domains is None else domains
+        model: Trained = f
+        apply, params = model.apply, model.params
+        x, y = model.prepare(x), _numbered(y, model.classes)
+        domains = np.zeros(len(x), int) if domains is None else domains
     with jax.enable_x64():
         batches = _by_domain(np.asarray(x, np.float64), np.asarray(y), domains)
-        wide = _in_float64(apply, params, batches[0][0])
+        first_rows, _ = next(iter(batches.values()))
+        wide = _in_float64(apply, params, first_rows)
         # The parameters are an argument: as constants, a large network's would be slow to compile.
         measure = jax.jit(lambda params, *batch: _measure(functools.partial(wide, params), *batch))
-        scale = np.mean([np.abs(rows).mean() for rows, _ in batches]) or 1
+        scale = np.mean([np.abs(rows).mean() for rows, _ in batches.values()]) or 1
         measured = []
-        for rows, labels in batches:
+        for rows, labels in batches.values():
             direction = np.random.default_rng(0).normal(size=rows.shape) * scale
             measured.append(jax.device_get(measure(params, rows, labels, direction)))
     proposition, remark, probes = jax.tree.map(_joined, *measured)
@@ -200,13 +256,25 @@ def check(f: Model | Trained, x: Any, y: Any, domains: Any = None) -> Check:
     remainder = _ratio(probes["remainder"], probes["logits"])
     rounding = _ratio(probes["rounding"], probes["slope"])
     cause = _cause(printed, remainder, rounding, probes)
-    return Check(printed, corrected, remainder, rounding, cause)
+    by_domain = {
+        name: DomainTerms(
+            irm_penalty=float(terms["irm"]),
+            dat_penalty=float(terms["dat"]),
+            l_dot_x=float(terms["l dot x"]),
+            e_dot_r=float(terms["e dot r"]),
+            remainder=_ratio(own_probes["remainder"], own_probes["logits"]),
+        )
+        for name, (terms, _, own_probes) in zip(batches, measured, strict=True)
+    }
+    noise = _noise(rounding)
+    zero_biases = remainder <= noise and _remainder_with_biases(wide, params, first_rows) > noise
+    return Check(printed, corrected, remainder, rounding, cause, by_domain, zero_biases)
 
 
 def linearization_errors(
     f: Model, x: ArrayLike, y: ArrayLike, eps: Sequence[float] = (1e-1, 1e-2, 1e-3, 1e-4)
 ) -> dict[str, Linearization]:
-    """The errors of Eq 7, 8 and 10 in the l2 ball, under the keys `at`, `uat` and `dat`.
+    """Measure the errors of Eq 7, 8 and 10 in the l2 ball, under the keys `at`, `uat` and `dat`.
 
     Each inner maximum is found by projected ascent from zero, run until δ is at rest.
 
@@ -223,7 +291,8 @@ def linearization_errors(
     with jax.enable_x64():
         x, y = jnp.asarray(x, jnp.float64), jnp.asarray(y)
         objectives.check_batch(x, y)
-        f = functools.partial(_in_float64(_without_params(f), (), x[0]), ())
+        apply, params = _with_params(f, None)
+        f = functools.partial(_in_float64(apply, params, x[0]), params)
         return {
             "at": _linearization(f, x, y, objectives.at_penalty, radii, batch_dims=2),
             "uat": _linearization(f, x, y, objectives.uat_penalty, radii, batch_dims=0),
@@ -232,7 +301,7 @@ def linearization_errors(
 
 
 def demonstration(seed: int) -> tuple[dict[tuple[str, int], Check], dict[str, Linearization]]:
-    """`check` on random 6-8-8-k networks, by name and k, and the linearisations of a tanh one."""
+    """Check random 6-8-8-k networks, by name and k, and linearise the losses of a tanh one."""
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(3, 32, 6))
     checks: dict[tuple[str, int], Check] = {}
@@ -267,19 +336,21 @@ def _proposition(f: Model, x: Array, y: Array) -> Terms:
     linear = jacobian_times(f, x, x)
     error = _error(logits, y)
     (printed,), (corrected,) = times_jacobian(_error(linear, y)), times_jacobian(error)  # L_x
-    correction = jnp.vdot(error, logits - linear)  # Σ e·r
+    l_dot_x, e_dot_r = jnp.vdot(corrected, x) / len(x), jnp.vdot(error, logits - linear) / len(x)
     return {
         "irm": objectives.irm_penalty(logits[None], y[None]),
         "dat": objectives.dat_penalty(f, x[None], y[None]),
         "printed irm": (jnp.vdot(printed, x) / len(x)) ** 2,
         "printed dat": jnp.linalg.norm(printed.mean(axis=0).ravel()),
-        "corrected irm": ((jnp.vdot(corrected, x) + correction) / len(x)) ** 2,
+        "l dot x": l_dot_x,
+        "e dot r": e_dot_r,
+        "corrected irm": (l_dot_x + e_dot_r) ** 2,
         "corrected dat": jnp.linalg.norm(corrected.mean(axis=0).ravel()),
     }
 
 
 def _remark(f: Model, x: Array, y: Array) -> Terms:
-    """For a domain of one example. ε scales both sides alike, so it is 1."""
+    """Return both sides of Remark 1 for one example. ε scales them alike, so it is 1."""
     logits, linear = f(x), jacobian_times(f, x, x)
     error = _error(logits, y)
     irm = objectives.irm_penalty(logits[None], y[None])
@@ -292,7 +363,7 @@ def _remark(f: Model, x: Array, y: Array) -> Terms:
 
 
 def _error(logits: Array, y: Array) -> Array:
-    """e(z) = -∂ℓ/∂z, written out."""
+    """Return e(z) = -∂ℓ/∂z, from its formula."""
     if logits.shape[1] > 1:
         return jax.nn.one_hot(y, logits.shape[1], dtype=logits.dtype) - jax.nn.softmax(logits)
     sign = jnp.where(y[:, None] > 0, 1.0, -1.0)
@@ -321,7 +392,7 @@ def _probes(f: Model, x: Array, y: Array, direction: Array) -> Terms:
 def _cause(printed: Residuals, remainder: float, rounding: float, probes: Terms) -> Cause | None:
     if all(residual <= NEGLIGIBLE for residual in dataclasses.astuple(printed)):
         return None
-    noise = max(NEGLIGIBLE, 4 * rounding)
+    noise = _noise(rounding)
     if _ratio(probes["mixing"], probes["logits"]) > noise:
         return "mixing"
     if remainder > noise:
@@ -329,12 +400,44 @@ def _cause(printed: Residuals, remainder: float, rounding: float, probes: Terms)
     return "low precision" if rounding > NEGLIGIBLE else "saturation"
 
 
+def _noise(rounding: float) -> float:
+    """Return the largest relative figure that rounding alone explains."""
+    return max(NEGLIGIBLE, 4 * rounding)
+
+
+def _remainder_with_biases(apply: Apply, params: Any, rows: np.ndarray) -> float:
+    """Return the relative remainder once each of the network's arrays of zeros has other values."""
+    rng = np.random.default_rng(0)
+
+    def is_zeros(array: Any) -> bool:
+        return jnp.issubdtype(array.dtype, jnp.floating) and not np.any(np.asarray(array))
+
+    with jax.enable_x64():
+        # A traced function's constants are its parameters, even those that a closure hides.
+        traced = jax.make_jaxpr(functools.partial(apply, params))(rows)
+        if not any(map(is_zeros, traced.consts)):
+            return 0.0
+        arrays = [
+            rng.uniform(0.1, 0.2, array.shape).astype(array.dtype) if is_zeros(array) else array
+            for array in traced.consts
+        ]
+
+        @jax.jit
+        def measure(arrays: list[Array], x: Array) -> tuple[Array, Array]:
+            def f(x: Array) -> Array:
+                return jax.core.eval_jaxpr(traced.jaxpr, arrays, x)[0]
+
+            return f(x) - jacobian_times(f, x, x), f(x)
+
+        return _ratio(*jax.device_get(measure(arrays, rows)))
+
+
 def _joined(*parts: Array) -> np.ndarray:
     return np.concatenate([np.ravel(part) for part in parts])
 
 
 def _ratio(part: Array, whole: Array, order: int = 2) -> float:
-    """‖part‖ / ‖whole‖, with 0 / 0 = 0."""
+    """Return ‖part‖ / ‖whole‖, with 0 / 0 = 0."""
     above, below = (float(np.linalg.norm(np.ravel(terms), order)) for terms in (part, whole))
     if below == 0:
         return math.inf if above else 0.0
@@ -347,7 +450,7 @@ def _ratio(part: Array, whole: Array, order: int = 2) -> float:
 def _linearization(
     f: Model, x: Array, y: Array, penalty: Callable, radii: tuple[float, ...], batch_dims: int
 ) -> Linearization:
-    """AT, DAT and UAT differ only in how many leading axes of x have a δ of their own."""
+    """Measure one loss's errors. The first `batch_dims` axes of x have a δ of their own."""
 
     def loss(deltas: Array) -> Array:
         return objectives.erm_loss(f, x + jnp.broadcast_to(deltas, x.shape), y)
@@ -378,17 +481,34 @@ def _linearization(
 # The arguments
 
 
-def _without_params(f: Model) -> Apply:
-    return lambda params, rows: f(rows)
+def _with_params(f: Any, state: Any) -> tuple[Apply, Any]:
+    """Return a function or a module as a pure function in evaluation, and its first argument."""
+    if is_linen(f) and f.scope is not None and state is None:
+        f, state = f.unbind()
+    if isinstance(state, steps.State):
+        is_stateful = state.model_state is not None
+        network, variables = as_network(f, is_stateful), (state.params, state.model_state)
+    elif module := module_network(f):
+        holds_params = not is_linen(getattr(f, "__self__", f))
+        network = module
+        variables = module.split(f, state) if holds_params else module.split(state, None)
+    elif state is None:
+        return lambda params, rows: f(rows), ()
+    else:
+        raise TypeError("For a function, state must be the State of a method of datjax.steps.")
+    return lambda variables, rows: network.apply(variables[0], variables[1], None, rows)[
+        0
+    ], variables
 
 
 def _numbered(y: Any, classes: np.ndarray) -> np.ndarray:
-    """Each label's place in `classes`, which a model that trained on a file has as text."""
+    """Return each label's place in `classes`, which a model that trained on a file has as text."""
     places = {label: place for place, label in enumerate(classes.tolist())}
 
     def place(label: Any) -> int:
-        whole = isinstance(label, float) and label.is_integer()
-        for spelling in (label, str(label), f"{label:.0f}" if whole else str(label).upper()):
+        is_whole = isinstance(label, float) and label.is_integer()
+        as_in_a_file = f"{label:.0f}" if is_whole else str(label).upper()  # 1 for 1.0; TRUE
+        for spelling in (label, str(label), as_in_a_file):
             if spelling in places:
                 return places[spelling]
         raise ValueError(f"y holds {label!r}, but the model's classes are {list(places)}.")
@@ -396,25 +516,34 @@ def _numbered(y: Any, classes: np.ndarray) -> np.ndarray:
     return np.array([place(label) for label in np.ravel(np.asarray(y, object)).tolist()], int)
 
 
-def _by_domain(x: np.ndarray, y: np.ndarray, domains: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+def _by_domain(
+    x: np.ndarray, y: np.ndarray, domains: Any
+) -> dict[Any, tuple[np.ndarray, np.ndarray]]:
+    """Return each domain's inputs and labels, under its name or else its number."""
     if domains is None:
         objectives.check_batch(jnp.asarray(x), jnp.asarray(y))
-        return list(zip(x, y, strict=True))
+        return dict(enumerate(zip(x, y, strict=True)))
     names = np.asarray(domains).astype(str).ravel()
     if not 0 < len(x) == len(y) == len(names):
         raise ValueError(
             f"x has {len(x)} examples, y {len(y)} and domains {len(names)}. Give each the same "
             "number, and at least one."
         )
-    return [(x[names == name], y[names == name]) for name in np.unique(names)]
+    # Names of mixed types can be compared only as text, but each keeps its own type as a key.
+    texts, firsts = np.unique(names, return_index=True)
+    keys = np.ravel(np.asarray(domains, object))[firsts].tolist()
+    return {
+        key: (x[names == text], y[names == text]) for key, text in zip(keys, texts, strict=True)
+    }
 
 
 def _in_float64(apply: Apply, params: Any, rows: ArrayLike) -> Apply:
-    """From float64 inputs like `rows` to float64 logits `[n, classes]`."""
+    """Return `apply` as a function from float64 inputs like `rows` to float64 logits."""
 
     def taking(dtype: DTypeLike) -> Apply:
         def cast(leaf: Array) -> Array:
-            return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+            is_floating = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+            return jnp.asarray(leaf).astype(dtype) if is_floating else leaf
 
         def logits(params: Any, rows: Array) -> Array:
             f = functools.partial(apply, jax.tree.map(cast, params))

@@ -20,7 +20,7 @@ Equation numbers are those of "Domain-wise Adversarial Training for Out-of-Distr
 Generalization".
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
 import chex
@@ -40,16 +40,17 @@ from datjax.core.batches import (
     ratio,
     widened,
 )
+from datjax.core.loops import iterate
 from datjax.core.losses import ExampleLoss, Targets, cross_entropy
 from datjax.perturbations import (
     Bounds,
     Norm,
     Shapes,
     ascend,
-    check_norm,
-    l2_norm,
+    dual_norm,
     leaves_like,
     shifted,
+    sum_within,
 )
 
 __all__ = [
@@ -99,9 +100,10 @@ class Options(Labelled, Replicated, total=False):
 def risks(
     logits: Array, y: Array, *, clamp: ArrayLike | None = None, **options: Unpack[Options]
 ) -> Array:
-    """R_e, the mean ℓ of each domain, for logits `[domain, example, classes]`. 0 if it is absent.
+    """Return R_e, the mean ℓ of each domain, for logits `[domain, example, classes]`.
 
-    With `clamp`, an example counts at most that much, and above it gives no gradient.
+    An absent domain's is 0. With `clamp`, an example counts at most that much, and above it gives
+    no gradient.
     """
     targets = Targets(y, **options)
     return targets.layout.means(targets.losses(logits, clamp))
@@ -116,7 +118,9 @@ def irm_penalty(
     reduce: bool = True,
     **options: Unpack[Labelled],
 ) -> Array:
-    """Eq 4: (d/dw R_e(w·logits))² at w = 1, averaged over domains unless `reduce` is false.
+    """Return the penalty of Eq 4, which is (d/dw R_e(w·logits))² at w = 1.
+
+    It is averaged over the domains, unless `reduce` is false.
 
     On a batch the square is biased upwards. `estimator="split"` multiplies the slopes of the even
     and the odd examples instead, as DomainBed does: unbiased, and at times negative. A domain with
@@ -133,19 +137,22 @@ def irm_penalty(
         raise ValueError("The split estimator needs at least 2 examples per domain")
     slopes = targets.slopes(logits)
     halves = layout.halves(slopes) if estimator == "split" else [(layout, slopes)] * 2
-    first, second = (half.means(values) for half, values in halves)
-    return average(first * second, halves[1][0].present()) if reduce else first * second
+    (first, first_slopes), (second, second_slopes) = halves
+    products = first.means(first_slopes) * second.means(second_slopes)
+    return average(products, second.present()) if reduce else products
 
 
 def vrex_penalty(logits: Array, y: Array, **options: Unpack[Options]) -> Array:
-    """V-REx (Krueger et al., 2021): the biased variance of R_e over the domains."""
+    """Return the penalty of V-REx (Krueger et al., 2021): the biased variance of the risks R_e."""
     return _variance(risks(logits, y, **options), Targets(y, **options).layout.present(), ddof=0)
 
 
 def groupdro_risk(
     logits: Array, y: Array, log_q: Array, *, eta: ArrayLike, **options: Unpack[Options]
 ) -> tuple[Array, Array]:
-    """GroupDRO (Sagawa et al., 2020): Σ_e q_e·R_e after the step q_e ∝ q_e·exp(η·R_e); and log q.
+    """Take a step of GroupDRO (Sagawa et al., 2020), and return its risk and the new log q.
+
+    The step is q_e ∝ q_e·exp(η·R_e), and the risk is Σ_e q_e·R_e after it.
 
     Keep `log_q`, which is `[domain]` and may start at zeros, from step to step. As logarithms, no
     weight can underflow for good. An absent domain keeps its weight, and has no part in the sum.
@@ -165,9 +172,9 @@ def groupdro_risk(
 
 
 def coral_penalty(features: Array, **options: Unpack[Replicated]) -> Array:
-    """Deep CORAL (Sun and Saenko, 2016), as DomainBed has it.
+    """Return the penalty of Deep CORAL (Sun and Saenko, 2016), as DomainBed has it.
 
-    The mean over pairs of domains of the mean squared differences of their means and of their
+    It is the mean over pairs of domains of the mean squared differences of their means and of their
     unbiased covariances. A domain with one example has no covariance, and is absent.
     """
     layout = lay_out(features, **options)
@@ -183,7 +190,7 @@ def coral_penalty(features: Array, **options: Unpack[Replicated]) -> Array:
 
 
 def mmd_penalty(features: Array, **options: Unpack[Replicated]) -> Array:
-    """The squared maximum mean discrepancy (Li et al., 2018), averaged over pairs of domains.
+    """Return the squared maximum mean discrepancy (Li et al., 2018), averaged over domain pairs.
 
     As in DomainBed, the kernel is Σ exp(−γ·distance²) over γ = 0.001, 0.01, …, 1000.
     """
@@ -198,7 +205,8 @@ def mmd_penalty(features: Array, **options: Unpack[Replicated]) -> Array:
     kernel = sum(jnp.exp(-g * distances) for g in PRECISIONS)
     means = layout.means(layout.examples(layout.means(layout.examples(kernel)).T))
     a, b = jnp.triu_indices(layout.size, k=1)
-    present = jnp.ones(layout.size, bool) if (found := layout.present()) is None else found
+    if (present := layout.present()) is None:
+        present = jnp.ones(layout.size, bool)
     value = average(means[a, a] + means[b, b] - 2 * means[a, b], present[a] & present[b])
     return value if own.axis_name is None else jax.lax.pmean(value, own.axis_name)
 
@@ -209,7 +217,7 @@ def mmd_penalty(features: Array, **options: Unpack[Replicated]) -> Array:
 def erm_loss(
     f: Model, x: PyTree, y: Array, *, has_aux: bool = False, **options: Unpack[Options]
 ) -> Any:
-    """Eq 2: mean_e R_e.
+    """Return the loss of empirical risk minimisation, Eq 2: mean_e R_e.
 
     >>> x, y = jnp.ones((2, 5, 3)), jnp.zeros((2, 5), int)
     >>> erm_loss(lambda rows: rows, x, y).round(3)  # log 3
@@ -232,13 +240,9 @@ def irm_loss(
     has_aux: bool = False,
     **options: Unpack[Labelled],
 ) -> Any:
-    """Eq 4, IRMv1 (Arjovsky et al., 2019): mean_e R_e + `weight`·`irm_penalty`."""
-    # In an even batch the risk is this replica's own, whose mean over the replicas is the whole.
-    is_even = Targets(y, **options).layout.is_even
-    targets = Targets(y, axis_name=None if is_even else axis_name, **options)
-    logits, aux = targets.outputs(f, x, has_aux)
-    penalty = irm_penalty(logits, y, estimator=estimator, axis_name=axis_name, **options)
-    value = targets.layout.mean(targets.losses(logits)) + weight * penalty
+    """Return the loss of IRMv1 (Arjovsky et al., 2019), Eq 4: mean_e R_e + `weight`·penalty."""
+    risk, penalty, aux = irm_terms(f, x, y, estimator, axis_name, has_aux, **options)
+    value = risk + weight * penalty
     return (value, aux) if has_aux else value
 
 
@@ -256,29 +260,26 @@ def at_loss(
     delta_shape: Shapes = None,
     **options: Unpack[Options],
 ) -> Any:
-    """Eq 5, adversarial training (Madry et al., 2018): mean ℓ(f(x + δ_x), y).
+    """Return the loss of adversarial training (Madry et al., 2018), Eq 5: mean ℓ(f(x + δ_x), y).
 
     Each example has its own δ_x, found from zero by `steps` projected ascents of size `alpha` in
     the ball of radius `eps`, and constant to the gradient. `aux` is that of the last pass.
     δ_x covers every floating leaf of an input, unless `delta_shape` gives its shape or shapes.
     """
     targets = Targets(y, **options)
-    x, dims, is_whole = targets.layout.finite(x), len(targets.layout.shape), delta_shape is None
-
-    def loss(deltas: PyTree) -> Any:
-        return targets.mean_risk(f, shifted(x, deltas, dims, None if is_whole else clip), has_aux)
-
-    def attack(deltas: PyTree) -> PyTree:
-        deltas = ascend(
-            loss, deltas, eps=eps, alpha=alpha, norm=norm, batch_dims=dims, has_aux=has_aux
-        )
-        if clip is not None and is_whole:  # a δ with a value for each input can itself be cut
-            moved = leaves_like(shifted(x, deltas, dims, clip), deltas)
-            deltas = jax.tree.map(jnp.subtract, moved, leaves_like(x, deltas))
-        return jax.tree.map(lambda new, old: new.astype(old.dtype), deltas, start)
-
-    start = _zero_deltas(targets.layout, x, delta_shape)
-    return loss(jax.lax.stop_gradient(iterate(attack, start, steps)))
+    perturbed, _ = attack(
+        f,
+        x,
+        targets,
+        eps=eps,
+        alpha=alpha,
+        steps=steps,
+        norm=norm,
+        clip=clip,
+        has_aux=has_aux,
+        delta_shape=delta_shape,
+    )
+    return targets.mean_risk(f, perturbed, has_aux)
 
 
 def uat_loss(
@@ -292,9 +293,9 @@ def uat_loss(
     has_aux: bool = False,
     **options: Unpack[Options],
 ) -> Any:
-    """Eq 6, universal adversarial training (Shafahi et al., 2020): DAT with one δ for all domains.
+    """Return the loss of universal adversarial training (Shafahi et al., 2020), Eq 6.
 
-    `delta` is one of DAT's δs. Move it with `ascend(..., batch_dims=0)`.
+    It is DAT's with one δ for all domains. Move `delta` with `ascend(..., batch_dims=0)`.
     """
     size = Targets(y, **options).layout.size
     deltas = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (size, *leaf.shape)), delta)
@@ -312,7 +313,7 @@ def dat_loss(
     has_aux: bool = False,
     **options: Unpack[Options],
 ) -> Any:
-    """Eq 9, domain-wise adversarial training: mean_e mean ℓ(f(x + δ_e), y).
+    """Return the loss of domain-wise adversarial training, Eq 9: mean_e mean ℓ(f(x + δ_e), y).
 
     `deltas` is `[domain, ...]`, and each δ broadcasts to an input. For a pytree `x`, it has the
     leaves that are to move. Raise this loss in `deltas` with `ascend`, then lower it in the
@@ -350,9 +351,9 @@ def at_penalty(
     delta_shape: Shapes = None,
     **options: Unpack[Options],
 ) -> Array:
-    """Eq 7: the mean of ‖∇_x ℓ‖ over examples, or with `reduce` false each example's."""
+    """Return Eq 7: the mean of ‖∇_x ℓ‖ over examples, or with `reduce` false each example's."""
     layout = Targets(y, **options).layout
-    norms = _dual_norm(input_gradients(f, x, y, delta_shape, **options), norm, len(layout.shape))
+    norms = dual_norm(input_gradients(f, x, y, delta_shape, **options), norm, len(layout.shape))
     return layout.mean(norms) if reduce else norms
 
 
@@ -365,9 +366,9 @@ def uat_penalty(
     delta_shape: Shapes = None,
     **options: Unpack[Options],
 ) -> Array:
-    """Eq 8: ‖mean ∇_x ℓ‖, with the mean over the examples of all domains."""
+    """Return Eq 8: ‖mean ∇_x ℓ‖, with the mean over the examples of all domains."""
     gradients = input_gradients(f, x, y, delta_shape, **options)
-    return _dual_norm(jax.tree.map(Targets(y, **options).layout.mean, gradients), norm, 0)
+    return dual_norm(jax.tree.map(Targets(y, **options).layout.mean, gradients), norm, 0)
 
 
 def dat_penalty(
@@ -380,12 +381,10 @@ def dat_penalty(
     delta_shape: Shapes = None,
     **options: Unpack[Options],
 ) -> Array:
-    """Eq 10: ‖mean ∇_x ℓ‖ within a domain, averaged over domains unless `reduce` is false."""
-    layout, gradients = (
-        Targets(y, **options).layout,
-        input_gradients(f, x, y, delta_shape, **options),
-    )
-    norms = _dual_norm(jax.tree.map(layout.means, gradients), norm, batch_dims=1)
+    """Return Eq 10: ‖mean ∇_x ℓ‖ in a domain, averaged over domains unless `reduce` is false."""
+    layout = Targets(y, **options).layout
+    gradients = input_gradients(f, x, y, delta_shape, **options)
+    norms = dual_norm(jax.tree.map(layout.means, gradients), norm, batch_dims=1)
     return average(norms, layout.present()) if reduce else norms
 
 
@@ -399,26 +398,79 @@ def linearized_dat_penalty(
     delta_shape: Shapes = None,
     **options: Unpack[Options],
 ) -> Array:
-    """Eq 12: ⟨∇_x ℓ, δ⟩ for the worse of δ = ±εx, that is ε·|∇_x ℓ · x|.
+    """Return Eq 12: ⟨∇_x ℓ, δ⟩ for the worse of δ = ±εx, that is ε·|∇_x ℓ · x|.
 
-    Averaged over examples, or with `reduce` false each example's. The paper calls it LDAT.
+    It is averaged over the examples, unless `reduce` is false. The paper calls it LDAT.
     Here `delta_shape` only chooses the leaves.
     """
     layout = Targets(y, **options).layout
     moving = leaves_like(layout.finite(x), _zero_deltas(layout, x, delta_shape))
     whole = jax.tree.map(lambda leaf: leaf.shape[len(layout.shape) :], moving)
     products = jax.tree.map(jnp.multiply, input_gradients(f, x, y, whole, **options), moving)
-    terms = jnp.abs(_sum_within(products, len(layout.shape))) * eps
+    terms = jnp.abs(sum_within(products, len(layout.shape))) * eps
     return layout.mean(terms) if reduce else terms
 
 
-# Shared with the algorithms and the identities
+# Shared with the steps, the algorithms and the identities
+
+
+def irm_terms(
+    f: Model,
+    x: PyTree,
+    y: Array,
+    estimator: Estimator,
+    axis_name: Hashable | None,
+    has_aux: bool,
+    **options: Unpack[Labelled],
+) -> tuple[Array, Array, Any]:
+    """Return the mean risk and the penalty that make up `irm_loss`, and `aux` or None."""
+    # In an even batch the risk is this replica's own, whose mean over the replicas is the whole.
+    is_even = Targets(y, **options).layout.is_even
+    targets = Targets(y, axis_name=None if is_even else axis_name, **options)
+    logits, aux = targets.outputs(f, x, has_aux)
+    penalty = irm_penalty(logits, y, estimator=estimator, axis_name=axis_name, **options)
+    return targets.layout.mean(targets.losses(logits)), penalty, aux
+
+
+def attack(
+    f: Model,
+    x: PyTree,
+    targets: Targets,
+    *,
+    eps: ArrayLike,
+    alpha: ArrayLike,
+    steps: int,
+    norm: Norm,
+    clip: Bounds | None,
+    has_aux: bool,
+    delta_shape: Shapes,
+) -> tuple[PyTree, PyTree]:
+    """Return the perturbed inputs at which `at_loss` is taken, and each example's δ."""
+    x, dims = targets.layout.finite(x), len(targets.layout.shape)
+    # A δ with a value for each input is itself cut to `clip`. One that broadcasts cannot be.
+    delta_clip, input_clip = (clip, None) if delta_shape is None else (None, clip)
+
+    def loss(deltas: PyTree) -> Any:
+        return targets.mean_risk(f, shifted(x, deltas, dims, input_clip), has_aux)
+
+    def one_ascent(deltas: PyTree) -> PyTree:
+        deltas = ascend(
+            loss, deltas, eps=eps, alpha=alpha, norm=norm, batch_dims=dims, has_aux=has_aux
+        )
+        if delta_clip is not None:
+            moved = leaves_like(shifted(x, deltas, dims, delta_clip), deltas)
+            deltas = jax.tree.map(jnp.subtract, moved, leaves_like(x, deltas))
+        return jax.tree.map(lambda new, old: new.astype(old.dtype), deltas, start)
+
+    start = _zero_deltas(targets.layout, x, delta_shape)
+    deltas = jax.lax.stop_gradient(iterate(one_ascent, start, steps))
+    return shifted(x, deltas, dims, input_clip), deltas
 
 
 def input_gradients(
     f: Model, x: PyTree, y: Array, delta_shape: Shapes = None, **options: Unpack[Options]
 ) -> PyTree:
-    """∇_x ℓ of each example. Where `f` mixes examples, the gradient of their summed loss."""
+    """Return each example's ∇_x ℓ. Where `f` mixes examples, ℓ is their summed loss."""
     targets = Targets(y, **options)
     layout = targets.layout
 
@@ -429,22 +481,14 @@ def input_gradients(
     return jax.grad(total)(_zero_deltas(layout, x, delta_shape))
 
 
-def iterate(update: Callable[[Any], Any], start: Any, times: int) -> Any:
-    """`update` applied `times` times, as a compiled loop where that is safe."""
-    # XLA's CPU backend runs a convolution's gradient 10 to 50 times slower inside a loop.
-    # Unrolling by 1 keeps the loop, even one of a single pass.
-    unroll = max(times, 2) if jax.default_backend() == "cpu" else 1
-    return jax.lax.fori_loop(0, times, lambda _, value: update(value), start, unroll=unroll)
-
-
 def check_batch(x: Array, y: Array) -> None:
-    """Of a rectangular batch with one label an example."""
+    """Refuse a batch that is not stacked, with one label for each example."""
     chex.assert_rank(y, 2, custom_message=SHAPES)
     lay_out(y).check(x)
 
 
 def _zero_deltas(layout: Layout, x: PyTree, shapes: Shapes) -> PyTree:
-    """One for each example, made from `x` so that under `shard_map` they vary as it does."""
+    """Return a δ of 0 for each example, made from `x` so that it varies over replicas alike."""
     layout.check(x)
     if shapes is None:
         return jax.tree.map(
@@ -458,20 +502,8 @@ def _zero_deltas(layout: Layout, x: PyTree, shapes: Shapes) -> PyTree:
     )
 
 
-def _dual_norm(gradient: PyTree, norm: Norm, batch_dims: int) -> Array:
-    check_norm(norm)
-    if norm == "l2":
-        # An input may be one number, which has no axis for a ball.
-        return l2_norm(jax.tree.map(lambda leaf: leaf[..., None], gradient), batch_dims)
-    return _sum_within(jax.tree.map(jnp.abs, gradient), batch_dims)
-
-
-def _sum_within(tree: PyTree, batch_dims: int) -> Any:
-    return sum(leaf.sum(axis=tuple(range(batch_dims, leaf.ndim))) for leaf in jax.tree.leaves(tree))
-
-
 def _variance(values: Array, present: Array | None, ddof: int) -> Array:
-    """Over the domains that are present."""
+    """Return the variance over the domains that are present."""
     if present is None:
         return values.var(axis=0, ddof=ddof)
     count = present.sum().astype(values.dtype)

@@ -6,10 +6,9 @@ import numpy as np
 import optax
 from flax import nnx
 
-from datjax.objectives import dat_loss
-from datjax.perturbations import ascend, init_deltas
+from datjax import steps
 
-EPS, ALPHA, SITES = 0.1, 0.02, 4
+SITES = 4
 rng = np.random.default_rng(0)
 offsets = rng.normal(size=(SITES + 1, 6)) * (np.arange(6) > 1)
 
@@ -31,26 +30,17 @@ class Net(nnx.Module):
 
 
 model = Net(nnx.Rngs(0))
-optimiser = nnx.Optimizer(model, optax.adamw(optax.cosine_decay_schedule(0.02, 600)), wrt=nnx.Param)
-deltas = init_deltas(jax.random.key(1), {"readings": (SITES, 6)}, EPS)  # `kind` does not move
-
-
-@nnx.jit
-def step(model, optimiser, deltas, x, y, site):
-    def loss(model, deltas):
-        return dat_loss(model, x, y, deltas, domains=site, loss=optax.huber_loss)
-
-    deltas = ascend(lambda d: loss(model, d), deltas, eps=EPS, alpha=ALPHA)
-    value, grads = nnx.value_and_grad(loss)(model, deltas)
-    optimiser.update(model, grads)
-    return deltas, value
-
-
+optimiser = optax.adamw(optax.cosine_decay_schedule(0.02, 600))
+method = steps.dat(model, optimiser, eps=0.1, alpha=0.02, loss=optax.huber_loss)
+# δ has no leaf `kind`, so that does not move.
+state = method.init(jax.random.key(1), model, delta_shape={"readings": (SITES, 6)})
+step = jax.jit(method.step)
 for i in range(601):
     site = rng.choice(SITES, 64, p=[0.6, 0.3, 0.08, 0.02])
-    deltas, value = step(model, optimiser, deltas, *sample(site), site)
+    state, metrics = step(state, *sample(site), domains=site)
     if i % 200 == 0:
-        print(f"step {i:3}  DAT loss {value:.3f}")
+        print(f"step {i:3}  DAT loss {metrics['loss']:.3f}")
 
 x, y = sample(np.full(1000, SITES))
-print(f"mean absolute error in an unseen domain {jnp.abs(model(x) - y).mean():.3f}")
+error = jnp.abs(steps.predict(model, state, x) - y).mean()
+print(f"mean absolute error in an unseen domain {error:.3f}")

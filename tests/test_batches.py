@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -296,3 +296,34 @@ def test_mistakes_in_a_flat_batch_are_named_or_give_nan():
             jax.eval_shape(lambda loss=loss: o.erm_loss(f, x, y, domains=ids, loss=loss))
     with pytest.raises(ValueError, match=r"\['imgae'\].*\['image'\]"):
         o.dat_loss(f, {"image": x}, y, {"imgae": DELTAS}, **flat)
+
+
+@pytest.mark.parametrize("form", ["flat", pytest.param("stacked", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "dat" else pytest.mark.slow) for n in OBJECTIVES]
+)
+def test_a_mesh_with_explicit_axes_equals_one_device(name, form):
+    x, y, ids, weights = sample(7)
+    batch, spec = {"x": x, "y": y, "domains": ids, "weights": weights}, P("data")
+    if form == "stacked":
+        batch, spec = {"x": x.reshape(DOMAINS, -1, 4), "y": y.reshape(DOMAINS, -1)}, P(None, "data")
+
+    @jax.jit
+    @jax.value_and_grad
+    def objective(w, batch):
+        return OBJECTIVES[name](network(w), num_domains=DOMAINS, **batch)
+
+    expected = jax.device_get(objective(W, batch))
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        assert_same(objective(W, jax.device_put(batch, spec)), expected)
+
+
+@pytest.mark.slow
+def test_explicit_axes_need_no_jit_nor_a_mesh_that_is_set_nor_split_domains():
+    x, y, ids, _ = sample(8)
+    mesh, f = jax.make_mesh((2, 2), ("data", "model")), network(W)
+    split = jax.device_put((x, y, ids), NamedSharding(mesh, P("data")))
+    expected = o.dat_loss(f, x, y, DELTAS, domains=ids)
+    assert_allclose(o.dat_loss(f, *split[:2], DELTAS, domains=split[2]), expected)
+    with jax.set_mesh(mesh):
+        assert_allclose(o.dat_loss(f, *split[:2], DELTAS, domains=ids), expected)

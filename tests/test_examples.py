@@ -2,6 +2,7 @@ import re
 import runpy
 from pathlib import Path
 
+import chex
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -13,6 +14,11 @@ pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+@pytest.fixture(autouse=True)
+def beside_the_examples(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)  # as when Python runs one of them
+
+
 def run(name, capsys):
     """Runs an example, checks that it learns, and returns its variables."""
     variables = runpy.run_path(str(EXAMPLES / f"dat_{name}.py"), run_name="__main__")
@@ -21,14 +27,13 @@ def run(name, capsys):
     assert losses[-1] < 0.6 * losses[0]
     # The classes are 4 deviations apart, so the best possible accuracy is 97.7%.
     assert float(re.search(r"unseen domain (\S+)%", output)[1]) > 93
-    lengths = np.linalg.norm(variables["deltas"], axis=-1)
-    assert (lengths > 0.5 * variables["EPS"]).all()
-    assert (lengths < variables["EPS"] + 1e-5).all()
+    lengths = np.linalg.norm(variables["state"].deltas, axis=-1)
+    assert ((lengths > 0.5) & (lengths < 1 + 1e-5)).all()  # ε is 1
     return variables
 
 
 def test_linen_learns_and_keeps_its_batch_statistics(capsys):
-    stats = run("linen", capsys)["stats"]["batch_stats"]["BatchNorm_0"]
+    stats = run("linen", capsys)["variables"]["batch_stats"]["BatchNorm_0"]
     assert np.all(stats["mean"] != 0)
 
 
@@ -40,17 +45,23 @@ def test_the_regression_on_flat_batches_nears_the_noise_in_an_unseen_domain(caps
     variables = runpy.run_path(str(EXAMPLES / "dat_regression.py"), run_name="__main__")
     # The noise alone gives 0.08, and predicting 0 gives 0.8.
     assert float(re.search(r"unseen domain (\S+)", capsys.readouterr().out)[1]) < 0.2
-    assert (np.linalg.norm(variables["deltas"]["readings"], axis=-1) > 0.5 * variables["EPS"]).all()
+    assert (np.linalg.norm(variables["state"].deltas["readings"], axis=-1) > 0.05).all()
 
 
 def test_equinox_learns(capsys):
-    assert run("equinox", capsys)["deltas"].shape == (3, 8)
+    assert run("equinox", capsys)["state"].deltas.shape == (3, 8)
 
 
 def test_pmap_learns_and_its_replicas_agree(capsys):
-    variables = run("pmap", capsys)
-    for replicas in map(np.asarray, (variables["deltas"], variables["params"]["out"])):
+    state = run("pmap", capsys)["state"]
+    for replicas in map(np.asarray, (state.deltas, state.params["out"])):
         np.testing.assert_array_equal(replicas, np.stack([replicas[0]] * 4))
+
+
+def test_a_run_resumed_on_four_devices_matches_an_unbroken_one_on_one(capsys):
+    variables = run("resume", capsys)
+    assert (variables["four"].size, variables["one"].size, variables["state"].step) == (4, 1, 101)
+    chex.assert_trees_all_close(variables["state"], variables["unbroken"], atol=1e-4)
 
 
 def test_the_notebook_finds_its_algorithm_better_plots_it_and_checks_it(tmp_path):

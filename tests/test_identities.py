@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import json
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -61,6 +62,46 @@ def test_the_printed_residuals_are_pytorchs_and_the_corrected_ones_vanish(name, 
     assert worst(found.corrected) < 1e-12
     assert found.cause == cause
     assert (f"Cause ({cause})" if cause else "hold as printed") in str(found)
+
+
+@slow
+@pytest.mark.parametrize(
+    "activation",
+    [nn.leaky_relu, jnp.abs, lambda z: jnp.maximum(z, z[:, ::-1])],
+    ids=["leaky ReLU", "abs", "maxout"],
+)
+def test_the_statements_hold_for_any_positively_homogeneous_network(activation):
+    result = check(lambda rows: activation(rows @ W) @ W[:3], X, Y)
+    assert result.cause is None and not result.zero_biases
+    assert "f(t·x) = t·f(x)" in str(result) and "Training" not in str(result)
+
+
+@slow
+def test_each_domains_terms_follow_their_formulas():
+    bias, names = np.array([[1.0, 0.0, -2.0]]), np.repeat(["north", "east"], 6)
+    result = check(lambda rows: rows @ W + bias, X.reshape(12, 4), Y.ravel(), names)
+    for name, x, y in zip(("north", "east"), X, Y, strict=True):
+        logits = x @ W + bias
+        error = np.eye(3)[y] - softmax(logits, axis=1)
+        expected = identities.DomainTerms(
+            irm_penalty=(error * logits).sum(axis=1).mean() ** 2,
+            dat_penalty=np.linalg.norm((error @ W.T).mean(axis=0)),
+            l_dot_x=((error @ W.T) * x).sum(axis=1).mean(),
+            e_dot_r=(error * bias).sum(axis=1).mean(),
+            remainder=np.linalg.norm(bias) * 6**0.5 / np.linalg.norm(logits),
+        )
+        assert_allclose(*map(dataclasses.astuple, (result.by_domain[name], expected)))
+        assert f"{name} {expected.irm_penalty:.3g}" in " ".join(str(result).split())
+
+
+@slow
+def test_the_identity_gives_no_bound_between_the_penalties():
+    """Each example's L is σ(−1) times its label's sign, so the two cancel, and L·x is σ(−1)."""
+    result = check(lambda rows: rows, np.array([[[1.0], [-1.0]]]), np.array([[1, 0]]))
+    (terms,) = result.by_domain.values()
+    assert result.cause is None
+    assert (terms.dat_penalty, terms.irm_penalty) == pytest.approx((0, expit(-1) ** 2))
+    assert "no bound" in (Path(__file__).parents[1] / "docs/identities.md").read_text("utf-8")
 
 
 @slow
@@ -221,6 +262,7 @@ def test_the_command_checks_a_studys_model_on_its_data_or_on_inputs(datjax, tmp_
     found = json.loads(datjax(*command, "--format", "json").out)
     assert (found["examples"], found["labels"]) == ({"a": 40, "b": 40}, "true")
     assert found["cause"] == "offset" and max(found["corrected"].values()) < 1e-10
+    assert list(found["by_domain"]) == ["a", "b"]
     assert "corrected identities hold" in datjax(*command, "--examples", 5).out
 
     model = load(study, algorithm="dat")

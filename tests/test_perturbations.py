@@ -3,11 +3,19 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
-from datjax.perturbations import ascend, ascent_step, init_deltas, l2_norm, project
+from datjax.perturbations import (
+    ascend,
+    ascent_step,
+    init_deltas,
+    l2_norm,
+    project,
+    projected_ascent,
+)
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -144,3 +152,26 @@ def test_mistakes_are_named():
         ascent_step(deltas, np.zeros((1, 3)), eps=1.0, alpha=1.0)
     with pytest.raises(AssertionError, match="prefix"):
         project([deltas, np.zeros((3, 3))], 1.0)
+
+
+@both_norms
+def test_projected_ascent_climbs_by_its_schedule_and_stays_in_the_ball(norm):
+    ascent = projected_ascent(1.0, optax.linear_schedule(0.5, 0.25, 1), norm, batch_dims=0)
+    deltas, gradient = {"a": jnp.zeros(2)}, {"a": jnp.array([3.0, -4.0])}
+    state, direction = ascent.init(deltas), {"l2": [0.6, -0.8], "linf": [1, -1]}[norm]
+    with jax.numpy_dtype_promotion("standard"):  # which Optax's schedules need
+        for length in (0.5, 0.75, 1.0, 1.0):
+            updates, state = jax.jit(ascent.update)(gradient, state, deltas)
+            deltas = optax.apply_updates(deltas, updates)
+            assert_allclose(deltas["a"], length * np.array(direction), rtol=1e-6)
+    with pytest.raises(ValueError, match="needs the δs"):
+        ascent.update(gradient, state)
+
+
+def test_after_adam_the_first_ascent_follows_the_gradients_signs():
+    ascent = optax.chain(optax.scale_by_adam(), projected_ascent(9.0, 2**0.5))
+    deltas = jnp.zeros((2, 2))
+    with jax.numpy_dtype_promotion("standard"):
+        gradient = jnp.array([[30.0, -0.1], [0.0, 0.0]])
+        updates, _ = jax.jit(ascent.update)(gradient, ascent.init(deltas), deltas)
+    assert_allclose(updates, [[1, -1], [0, 0]], rtol=1e-4)

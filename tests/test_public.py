@@ -78,6 +78,7 @@ def test_the_public_surface_is_pinned():
     ("module", "unwanted"),
     [
         ("datjax.objectives", {"flax", "orbax", "tensorflow_datasets", "matplotlib"}),
+        ("datjax.identities", {"flax", "equinox", "orbax", "pandas", "pydantic"}),  # and the steps
         ("datjax.api.study", {"jax", "pandas", "matplotlib"}),
         ("datjax.cli", {"jax", "pandas", "scipy", "sklearn", "matplotlib"}),
     ],

@@ -107,10 +107,10 @@ ALGORITHMS: dict[str, Algorithm] = {name: getattr(*source) for name, source in _
 
 
 def record_name(name: str) -> str:
-    """DomainBed's spelling, for records and run seeds. A user's own algorithm keeps its name."""
+    """Return DomainBed's spelling, for records and run seeds. A user's algorithm keeps its name."""
     return _SOURCES[name][1] if name in _SOURCES else name
 
 
 def summary(name: str) -> str:
-    """One line on one of `ALGORITHMS`."""
+    """Return the line that describes one of `ALGORITHMS`."""
     return (inspect.getdoc(_SOURCES[name][0]) or "").partition("\n")[0]

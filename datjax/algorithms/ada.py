@@ -13,8 +13,8 @@ from datjax.algorithms.network import forward, init_network, mean_risk
 from datjax.algorithms.record import Algorithm, Refresh, start_state
 from datjax.algorithms.requirements import require_numeric
 from datjax.core.batches import leading
+from datjax.core.loops import iterate
 from datjax.errors import UserError
-from datjax.objectives import iterate
 from datjax.settings import Choice, LogUniform, Uniform, hparam
 
 
@@ -42,26 +42,30 @@ def batches_that_fit(task: Task, hp: ADAParams) -> int:
 
 
 def batches_per_round(task: Task, hp: ADAParams, examples: int) -> int:
-    """Enough to copy the data once, but no copies that the same round would overwrite."""
+    """Count the batches that copy the data once, or fill the pool if that is fewer."""
     return min(math.ceil(examples / (task.num_domains * hp.batch_size)), batches_that_fit(task, hp))
 
 
 def init(task: Task, hp: ADAParams, key: Array) -> TrainState:
     ever = hp.ada_rounds * batches_per_round(task, hp, task.num_domains * max(task.domain_size, 1))
     slots = (task.num_domains, min(ever, batches_that_fit(task, hp)) * hp.batch_size)
-    counts = (jnp.zeros((), jnp.int32) for _ in range(2))
-    pool = Pool(jnp.zeros((*slots, *task.input_shape)), task.blank_targets(*slots), *counts)
+    pool = Pool(
+        x=jnp.zeros((*slots, *task.input_shape)),
+        y=task.blank_targets(*slots),
+        written=jnp.zeros((), jnp.int32),
+        rounds=jnp.zeros((), jnp.int32),
+    )
     return start_state(*init_network(task, key), pool)
 
 
 def mix_in(pool: Pool, batch: Batch) -> Batch:
-    """A sample of the grown data, of which r / (r + 1) are copies after r rounds."""
+    """Draw a batch from the grown data, of which r / (r + 1) are copies after r rounds."""
     source_key, slot_key, key = jax.random.split(batch.key, 3)
     copied = jax.random.randint(source_key, batch.x.shape[:2], 0, pool.rounds + 1) > 0
     filled = jnp.minimum(pool.written, pool.y.shape[1])
     slots = jnp.arange(len(pool.y))[:, None], jax.random.randint(slot_key, copied.shape, 0, filled)
-    pairs = (pool.x, batch.x), (pool.y, batch.y)
-    x, y = (jnp.where(leading(copied, own), ring[slots], own) for ring, own in pairs)
+    x = jnp.where(leading(copied, batch.x), pool.x[slots], batch.x)
+    y = jnp.where(leading(copied, batch.y), pool.y[slots], batch.y)
     return Batch(x, y, key)
 
 
@@ -72,7 +76,7 @@ def step(
 
 
 def harden(task: Task, hp: ADAParams, state: TrainState, batch: Batch) -> Array:
-    """Inputs with a higher loss and nearly the same features."""
+    """Move the inputs to where the loss is higher and the features are nearly the same."""
 
     def run(x: Array) -> Output:
         return forward(task, state.params, state.stats, batch._replace(x=x))
@@ -89,16 +93,17 @@ def harden(task: Task, hp: ADAParams, state: TrainState, batch: Batch) -> Array:
 def add_copies(
     task: Task, hp: ADAParams, state: TrainState, batch: Batch, call: Array
 ) -> TrainState:
+    """Harden a batch of the data as they were before this round, and write it to the pool."""
     pool = state.extra
     rounds = jnp.where(call == 0, pool.rounds + 1, pool.rounds)
     before_round = pool._replace(written=pool.written - call * hp.batch_size, rounds=rounds - 1)
     batch = mix_in(before_round, batch)
-    x, y = (
-        jax.lax.dynamic_update_slice_in_dim(
-            ring, new.astype(ring.dtype), pool.written % ring.shape[1], axis=1
-        )
-        for ring, new in ((pool.x, harden(task, hp, state, batch)), (pool.y, batch.y))
-    )
+
+    def written(ring: Array, new: Array) -> Array:
+        slot = pool.written % ring.shape[1]
+        return jax.lax.dynamic_update_slice_in_dim(ring, new.astype(ring.dtype), slot, axis=1)
+
+    x, y = written(pool.x, harden(task, hp, state, batch)), written(pool.y, batch.y)
     return state.replace(extra=Pool(x, y, pool.written + hp.batch_size, rounds))
 
 

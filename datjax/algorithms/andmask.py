@@ -6,11 +6,11 @@ import optax
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.in_turn import in_turn
 from datjax.algorithms.network import bind_risk
 from datjax.algorithms.optimiser import apply_gradient
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import needs
+from datjax.core.loops import in_turn
 from datjax.settings import Uniform, hparam
 
 
@@ -34,8 +34,8 @@ def step(
         return mask * (total / task.num_domains) / (mask.mean() + 1e-10)
 
     zero = optax.tree.zeros_like(state.params)
-    (*sums, stats), losses = in_turn(add_domain, (zero, zero, state.stats), task.num_domains)
-    state = apply_gradient(hp, state, jax.tree.map(where_agreed, *sums), stats)
+    (total, signs, stats), losses = in_turn(add_domain, (zero, zero, state.stats), task.num_domains)
+    state = apply_gradient(hp, state, jax.tree.map(where_agreed, total, signs), stats)
     return state, {"loss": losses.mean()}
 
 

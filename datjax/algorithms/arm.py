@@ -1,7 +1,6 @@
 """Adaptive risk minimisation (Zhang et al., 2021): the batch's context is one more channel."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -62,9 +61,11 @@ def step(
     task: Task, hp: ARMParams, state: TrainState, batch: Batch, draws: PyTree
 ) -> tuple[TrainState, Metrics]:
     def loss(params: PyTree) -> Loss:
-        given = context_net(task, hp), "context", params, state.stats
-        run = functools.partial(run_module, *given, key=batch.key)
-        contexts, stats = over_domains(run, batch.x, has_aux=True)
+        def contexts_of(rows: Array) -> tuple[Array, PyTree]:
+            module = context_net(task, hp)
+            return run_module(module, "context", params, state.stats, rows, batch.key)
+
+        contexts, stats = over_domains(contexts_of, batch.x, has_aux=True)
         x = with_context(batch.x, contexts)
         value, stats = bind_risk(task, stats, batch._replace(x=x))(params)
         return value, (stats, {})
@@ -73,9 +74,11 @@ def step(
 
 
 def predict(task: Task, hp: ARMParams, params: PyTree, stats: PyTree, x: Array) -> Array:
+    """Return logits, with a context for each `batch_size` rows, or else one for all the rows."""
     group = len(x) if len(x) % hp.batch_size else hp.batch_size
     contexts, _ = run_module(context_net(task, hp), "context", params, stats, x, key=None)
-    groups = with_context(*(rows.reshape(-1, group, *rows.shape[1:]) for rows in (x, contexts)))
+    x, contexts = (rows.reshape(-1, group, *rows.shape[1:]) for rows in (x, contexts))
+    groups = with_context(x, contexts)
     return predict_logits(task, hp, params, stats, groups.reshape(-1, *groups.shape[2:]))
 
 

@@ -8,10 +8,11 @@ from datjax.algorithms.base import Batch, Metrics, PyTree, Task, TrainState
 from datjax.algorithms.coral import CORAL
 from datjax.algorithms.dat import DAT
 from datjax.algorithms.erm import ERM
-from datjax.algorithms.in_turn import member, of_a_step, stack
 from datjax.algorithms.mmd import MMDParams
 from datjax.algorithms.perturbed import DATParams, check_order
 from datjax.algorithms.record import Algorithm, member_logits
+from datjax.algorithms.sampling import of_a_step
+from datjax.core.loops import member, stack
 
 MEMBERS = 3
 
@@ -21,7 +22,7 @@ class AutoParams(DATParams, MMDParams):
 
 
 def portfolio(task: Task, hp: AutoParams) -> tuple[Algorithm, ...]:
-    """ERM stands in for a member that cannot work on the data."""
+    """Return the members' algorithms. ERM stands in for one that cannot work on the data."""
     has_numbers = task.numeric != 0
     has_covariances = min(of_a_step(task).num_domains, hp.batch_size) > 1
     return ERM, DAT if has_numbers else ERM, CORAL if has_covariances else ERM
@@ -54,7 +55,7 @@ def check(task: Task, hp: AutoParams) -> str | None:
 
 
 def _joined(states: list[TrainState]) -> TrainState:
-    """The networks are stacked. What else the members keep differs in shape."""
+    """Stack the members' networks. Their `extra`s differ in shape, and so form a tuple."""
     stacked = stack([state.replace(step=(), extra=()) for state in states])
     return stacked.replace(step=states[0].step, extra=tuple(state.extra for state in states))
 

@@ -1,4 +1,4 @@
-"""What the functions of an algorithm take and return."""
+"""The types that the functions of an algorithm take and return."""
 
 import functools
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class HParams(struct.PyTreeNode):
     Attributes:
         lr: The learning rate.
         weight_decay: As in PyTorch: it joins the gradient, except under `adamw`.
-        batch_size: Examples of each domain in a batch.
+        batch_size: The number of examples of each domain in a batch.
     """
 
     lr: float = hparam(1e-3, LogUniform(-4.5, -2.5))
@@ -35,17 +35,17 @@ class HParams(struct.PyTreeNode):
 
 @dataclass(frozen=True)
 class Task:
-    """What is fixed when a step is compiled. All of it can steer Python branches and shapes.
+    """The facts that are fixed when a step is compiled, and so can steer branches and shapes.
 
     Attributes:
         featurizer: The Linen module from inputs to features. An NNX model is wrapped as one.
-        input_shape: Of one example, after preprocessing. Images are channels-last.
+        input_shape: The shape of one example, after preprocessing. Images are channels-last.
         num_classes: The number of logits, or of a regression's targets.
         num_domains: The number of domains that are trained on.
-        domain_size: Examples in the largest domain.
+        domain_size: The number of examples in the largest domain.
         bounds: The lowest and highest legal input of each channel, or None if there are none.
         live_batch_norm: Whether the featurizer has statistics that training updates.
-        numeric: Of a table, how many inputs are numbers. They come first, and no gradient reaches
+        numeric: How many of a table's inputs are numbers. They come first, and no gradient reaches
             the others. None for other data.
         whole_gradient: The gradient reaches those others too, as in a trained `Model`.
         regression: The targets are numbers, which training has standardised.
@@ -70,19 +70,20 @@ class Task:
 
     @property
     def delta_shape(self) -> tuple[int, ...]:
-        """Of one additive δ, which broadcasts against an example."""
+        """Return the shape of one additive δ, which broadcasts against an example."""
         return self.input_shape[-1:] if self.by_channel else self.input_shape
 
     @property
     def places(self) -> dict[str, tuple[int, ...]]:
-        """Where `forward` can read or change activations, in order, with one example's shape.
+        """Return the places at which `forward` can read or change activations, in order.
 
-        The first is `input` and the last is `features`. A network marks those between.
+        Each name has the shape of one example there. The first is `input` and the last is
+        `features`. A network marks those between.
         """
         return dict(_places(self.featurizer, self.input_shape))
 
     def blank_targets(self, *examples: int) -> Array:
-        """Zeros in the form of `Batch.y`."""
+        """Return zeros in the form of `Batch.y`."""
         if self.regression:
             return jnp.zeros((*examples, self.num_classes))
         return jnp.zeros(examples, jnp.int32)
@@ -114,7 +115,7 @@ class TrainState(struct.PyTreeNode):
         params: `{"featurizer": ..., "classifier": {"kernel": [feature, class], "bias": [class]}}`,
             and any further networks under names of their own.
         stats: Batch-norm statistics, as `{"featurizer": ...}`.
-        opt_state: The optimiser's, for `descend`. By default, Adam's moments.
+        opt_state: The optimiser's state, for `descend`. By default it is Adam's moments.
         extra: The algorithm's own pytree, such as DAT's δs.
     """
 
@@ -126,13 +127,13 @@ class TrainState(struct.PyTreeNode):
 
 
 class Batch(NamedTuple):
-    """`batch_size` examples of each training domain.
+    """The data of one step: `batch_size` examples of each training domain.
 
     Attributes:
         x: Inputs after preprocessing and augmentation, as float32 `[domain, example, ...]`.
         y: Indices of classes, as `[domain, example]`; in a regression, standardised numbers as
             `[domain, example, target]`.
-        key: For dropout.
+        key: The key for dropout.
     """
 
     x: Array
@@ -140,12 +141,12 @@ class Batch(NamedTuple):
     key: Array
 
     def domain(self, index: int | Array) -> "Batch":
-        """One domain's examples, as a batch of one domain."""
+        """Return one domain's examples, as a batch of one domain."""
         return Batch(self.x[index][None], self.y[index][None], jax.random.fold_in(self.key, index))
 
 
 class Output(NamedTuple):
-    """What `forward` returns, and a penalty receives.
+    """The result of `forward`, which a penalty receives.
 
     Attributes:
         logits: `[domain, example, class]`.

@@ -17,7 +17,7 @@ from datjax.settings import LogUniform, hparam
 
 
 class ColourParams(DATParams):
-    """ε and α measure the matrix, which acts on pixels between 0 and 1."""
+    """The settings of colour DAT. ε and α measure the matrix, which acts on pixels from 0 to 1."""
 
     eps: float = hparam(2.0, LogUniform(0, 0.5))
     alpha: float = hparam(0.3, LogUniform(-1.5, 0))

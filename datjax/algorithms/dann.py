@@ -40,7 +40,7 @@ def discriminator(hp: DANNParams, domains: int) -> MLP:
 
 
 def players(tree: PyTree) -> tuple[PyTree, PyTree]:
-    """The generator's part of a tree like the parameters, and the discriminator's."""
+    """Divide a tree like the parameters into the generator's part and the discriminator's."""
     ours = {name: tree[name] for name in GENERATOR}
     return ours, {name: part for name, part in tree.items() if name not in ours}
 
@@ -53,7 +53,8 @@ def init(task: Task, hp: DANNParams, key: Array, conditional: bool = False) -> T
     params["discriminator"] = variables["params"]
     if conditional:
         params["class_embedding"] = jax.random.normal(embedding_key, features.shape)
-    numbers = jnp.arange(task.num_domains) if task.domains_per_step else ()  # to know a sample by
+    # A step on sampled domains gets their part of `extra`, which so tells it their numbers.
+    numbers = jnp.arange(task.num_domains) if task.domains_per_step else ()
     adams = tuple(map(adam_init, players(params)))
     return start_state(params, stats, numbers).replace(opt_state=adams)
 
@@ -61,6 +62,7 @@ def init(task: Task, hp: DANNParams, key: Array, conditional: bool = False) -> T
 def discriminator_loss(
     task: Task, hp: DANNParams, params: PyTree, features: Array, batch: Batch, numbers: Array
 ) -> Array:
+    """Return the loss of guessing each example's domain, whose `numbers` are the batch's."""
     domains = jnp.broadcast_to(numbers[:, None], features.shape[:2])
     weights = jnp.full(domains.shape, 1 / domains.size)
     if "class_embedding" in params:  # CDANN, in which every class weighs the same

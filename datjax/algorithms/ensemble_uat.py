@@ -8,9 +8,9 @@ from jax import Array
 
 from datjax.algorithms import uat
 from datjax.algorithms.base import Batch, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.in_turn import in_turn, member
 from datjax.algorithms.perturbed import check_order
 from datjax.algorithms.record import Algorithm, member_logits
+from datjax.core.loops import in_turn, member
 from datjax.errors import UserError
 
 
@@ -34,9 +34,9 @@ def step(
 
 
 def predict(task: Task, hp: uat.UATParams, params: PyTree, stats: PyTree, x: Array) -> Array:
-    """log((votes + mean probability) / (members + 1)). The probability can only break a tie.
+    """Return the members' vote, as log((votes + mean probability) / (members + 1)).
 
-    A regression has the mean of the members.
+    The probability can only break a tie. A regression gets the mean of the members.
     """
     logits, count = member_logits(task, hp, params, stats, x), task.num_domains
     if task.regression:

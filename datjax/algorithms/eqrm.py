@@ -25,7 +25,10 @@ class EQRMParams(HParams):
 
 
 def smoothed_quantile(values: Array, level: float) -> Array:
-    """A quantile of the Gaussian kernel density. Only its first bracket carries a gradient."""
+    """Find a quantile of the values' Gaussian kernel density, by bisection.
+
+    As in DomainBed, the gradient passes only through the ends of the first bracket.
+    """
     count = len(values)
     deviation = l2_norm(values - values.mean(), batch_dims=0) / math.sqrt(count - 1)
     bandwidth = 1.06 * deviation * count**-0.2

@@ -4,9 +4,9 @@ import jax
 
 from datjax.algorithms import erm
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.in_turn import in_turn, member
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import needs
+from datjax.core.loops import in_turn, member
 from datjax.settings import Choice, hparam
 
 
@@ -17,9 +17,10 @@ class FishParams(HParams):
 def step(
     task: Task, hp: FishParams, state: TrainState, batch: Batch, draws: PyTree
 ) -> tuple[TrainState, Metrics]:
-    inner, metrics = in_turn(
-        lambda inner, index: erm.step(task, hp, inner, batch.domain(index)), state, task.num_domains
-    )
+    def one_domain(inner: TrainState, index: int) -> tuple[TrainState, Metrics]:
+        return erm.step(task, hp, inner, batch.domain(index))
+
+    inner, metrics = in_turn(one_domain, state, task.num_domains)
     params, stats = jax.tree.map(
         lambda old, new: old + hp.meta_lr * (new - old),
         (state.params, state.stats),

@@ -25,7 +25,7 @@ def init(task: Task, hp: FishrParams, key: Array) -> TrainState:
 
 
 def gradient_variances(output: Output, y: Array) -> Array:
-    """The variance of the examples' gradients in the kernel and, as a last row, the bias.
+    """Return each domain's variance of gradients in the kernel and, as a last row, the bias.
 
     An example's gradient is an outer product, so its moments need no array of all the gradients.
     """

@@ -41,7 +41,7 @@ def start(task: Task, hp: LDATParams, key: Array) -> Factors:
 
 
 def deltas(task: Task, hp: LDATParams, factors: Factors) -> Array:
-    """Each domain's δ, in the network's units."""
+    """Return each domain's δ, in the network's units."""
     product = jnp.einsum("echr,ecrw->ehwc", *factors)
     _, span = pixel_units(task, product)
     return span * project(product, hp.at_eps)

@@ -24,7 +24,7 @@ def exchange(hp: MixStyleParams, style: Array, key: Array) -> tuple[Array, Array
 
 
 def early(places: list[str]) -> list[str]:
-    """Not the last of several, whose means tell the class."""
+    """Choose up to three first places, but not the last of several, whose means tell the class."""
     return places[:-1][:3] or places
 
 

@@ -6,11 +6,11 @@ import optax
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.in_turn import in_turn
 from datjax.algorithms.network import bind_risk
 from datjax.algorithms.optimiser import apply_gradient, restarted, update
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require
+from datjax.core.loops import in_turn
 from datjax.settings import LogUniform, hparam
 
 
@@ -24,7 +24,7 @@ def draw(task: Task, hp: MLDGParams, key: Array) -> PyTree:
 
 
 def pairs(domains: int, tests: int | None) -> list[tuple[int, int]]:
-    """Places in the drawn order: that of a meta-train domain, and that of its meta-test domain."""
+    """Pair each meta-train domain with a meta-test domain, by their places in the drawn order."""
     if tests is None:
         return [(place, (place + 1) % domains) for place in range(domains)]
     return [(place, domains - tests + place % tests) for place in range(domains - tests)]
@@ -43,7 +43,8 @@ def step(
         return (value, gradient), stats
 
     def add_pair(carry: PyTree, index: int) -> tuple[PyTree, None]:
-        (total, stats), (train, test) = carry, domains[index]
+        total, stats = carry  # `total`, `here` and `there` are each a risk and its gradient
+        train, test = domains[index]
         here, stats = risk_and_gradient(state.params, stats, train)
         ahead, _ = update(state.params, here[1], fresh, state.step, hp.lr, hp.weight_decay)
         there, stats = risk_and_gradient(ahead, stats, test)

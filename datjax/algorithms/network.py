@@ -11,8 +11,8 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from datjax.algorithms.base import Batch, Output, PyTree, Task
-from datjax.algorithms.in_turn import in_turn
 from datjax.core.batches import Layout, lay_out
+from datjax.core.loops import in_turn
 from datjax.core.losses import ExampleLoss, over_domains
 from datjax.models.layers import Dense, per_channel, widen
 from datjax.models.places import Edit, editing, place
@@ -20,7 +20,7 @@ from datjax.objectives import cross_entropy, erm_loss, risks
 
 
 def loss_for(y: Array) -> ExampleLoss:
-    """The `loss=` for a batch's `y`: the cross-entropy for classes, or else the squared error."""
+    """Return the `loss=` for a batch's `y`: the cross-entropy, or for numbers the squared error."""
     return squared_error if jnp.issubdtype(y.dtype, jnp.floating) else cross_entropy
 
 
@@ -50,7 +50,7 @@ def feature_count(params: PyTree) -> int:
 
 
 def init_network(task: Task, key: Array) -> tuple[PyTree, PyTree]:
-    """Fresh parameters and statistics."""
+    """Return fresh parameters and batch-norm statistics."""
     body_key, head_key = jax.random.split(key)
     x = jnp.zeros((1, *task.input_shape))
     features, variables = task.featurizer.init_with_output(body_key, x, train=False)
@@ -62,7 +62,10 @@ def init_network(task: Task, key: Array) -> tuple[PyTree, PyTree]:
 def run_module(
     module: nn.Module, name: str, params: PyTree, stats: PyTree, rows: Array, key: Array | None
 ) -> tuple[Array, PyTree]:
-    """The output of the network stored under `name`, and new statistics. No key is evaluation."""
+    """Return the output of the network stored under `name`, and the new statistics.
+
+    Without a key, the network is in evaluation.
+    """
     variables = {"params": params[name], "batch_stats": stats[name]}
     rngs = None if key is None else {"dropout": key}
     output, changed = module.apply(
@@ -74,7 +77,7 @@ def run_module(
 def encode(
     task: Task, params: PyTree, stats: PyTree, rows: Array, key: Array | None = None
 ) -> tuple[Array, PyTree]:
-    """Features of `[n, ...]` inputs, and new statistics."""
+    """Return the features of `[n, ...]` inputs, and the new statistics."""
     if task.numeric is not None and not task.whole_gradient:
         # No gradient reaches a category or a flag, so no ascent moves one.
         rows = jnp.where(jnp.arange(rows.shape[-1])[None] < task.numeric, rows, stop_gradient(rows))
@@ -86,13 +89,13 @@ def encode(
 def bind_network(
     task: Task, params: PyTree, stats: PyTree, key: Array | None
 ) -> Callable[[Array], tuple[Array, PyTree]]:
-    """The network as the `f` that `datjax.objectives` takes with `has_aux=True`.
+    """Return the network as the `f` that `datjax.objectives` takes with `has_aux=True`.
 
     Args:
-        task: The step's.
-        params: As in `TrainState`.
-        stats: As in `TrainState`.
-        key: For dropout, such as `batch.key`. With None, the network is in evaluation.
+        task: The task that the step was given.
+        params: The parameters, as in `TrainState`.
+        stats: The batch-norm statistics, as in `TrainState`.
+        key: The key for dropout, such as `batch.key`. With None, the network is in evaluation.
 
     Returns:
         A function from inputs `[example, ...]` to logits `[example, class]` and new statistics.
@@ -108,7 +111,7 @@ def bind_network(
 def featurize(
     task: Task, params: PyTree, stats: PyTree, batch: Batch, separately: bool = False
 ) -> tuple[Array, PyTree]:
-    """`forward` without the classifier."""
+    """Return the features and the new statistics, as `forward` computes them."""
     if not (separately and task.live_batch_norm):
         return over_domains(
             lambda rows: encode(task, params, stats, rows, batch.key), batch.x, True
@@ -130,14 +133,14 @@ def forward(
     separately: bool = False,
     edit: Edit | None = None,
 ) -> Output:
-    """The network in training, on every domain of a batch.
+    """Run the network in training, on every domain of a batch.
 
     Args:
-        task: The step's.
-        params: As in `TrainState`.
-        stats: As in `TrainState`.
-        batch: The step's, or one with other inputs: `batch._replace(x=...)`.
-        separately: Live batch norm sees one domain at a time.
+        task: The task that the step was given.
+        params: The parameters, as in `TrainState`.
+        stats: The batch-norm statistics, as in `TrainState`.
+        batch: The step's batch, or one with other inputs: `batch._replace(x=...)`.
+        separately: Whether live batch norm sees one domain at a time.
         edit: `(name, x) -> x`, called at each of `task.places` with the activations there, as
             `[domain, example, ...]` in at least float32. The network goes on with what it returns.
     """
@@ -156,7 +159,7 @@ def _on_rows(edit: Edit, layout: Layout, name: str, rows: Array) -> Array:
 
 
 def bind_risk(task: Task, stats: PyTree, batch: Batch) -> Callable[[PyTree], tuple[Array, PyTree]]:
-    """params -> the mean risk on `batch`, and new statistics."""
+    """Return the function from parameters to the mean risk on `batch` and the new statistics."""
     x, y, key = batch
     return lambda params: erm_loss(
         bind_network(task, params, stats, key), x, y, has_aux=True, loss=loss_for(y)

@@ -28,7 +28,7 @@ SCHEDULES: dict[str, Callable[[Array], Any]] = {
 
 
 class Optimiser(struct.PyTreeNode):
-    """A rule, with its state. The numbers are traced, so that a search of them compiles once."""
+    """An update rule with its state. Its numbers are traced, so a search of them compiles once."""
 
     rule: str | optax.GradientTransformation = struct.field(pytree_node=False, default="adam")
     schedule: str = struct.field(pytree_node=False, default="constant")
@@ -41,7 +41,7 @@ class Optimiser(struct.PyTreeNode):
     state: PyTree = ()
 
     def moving(self, tree: PyTree) -> PyTree:
-        """A tree like the parameters, without the frozen ones."""
+        """Return a tree like the parameters, with None in the place of each frozen one."""
 
         def unless_frozen(path: Any, leaf: Any) -> Any:
             return None if is_frozen(self.within + parameter_name(path), self.freeze) else leaf
@@ -49,32 +49,44 @@ class Optimiser(struct.PyTreeNode):
         return jax.tree.map_with_path(unless_frozen, tree) if self.freeze else tree
 
     def started(self, params: PyTree) -> "Optimiser":
-        return self.replace(state=self._chain(0.0, 0.0, BETAS)[1].init(self.moving(params)))
+        """Return this optimiser with a fresh state for `params`."""
+        return self.replace(state=self._transformation(BETAS).init(self.moving(params)))
 
     def update(
-        self, params: PyTree, gradient: PyTree, step: Array, *numbers: Any
+        self,
+        params: PyTree,
+        gradient: PyTree,
+        step: Array,
+        lr: ArrayLike,
+        weight_decay: ArrayLike,
+        betas: tuple[Any, Any],
     ) -> tuple[PyTree, "Optimiser"]:
-        """Nothing reads a frozen parameter's gradient, so the compiler never computes it."""
+        """Return the parameters after one update, and the optimiser with its new state.
+
+        Nothing reads a frozen parameter's gradient, so the compiler never computes it.
+        """
         own, gradient = self.moving(params), self.moving(gradient)
-        before, core, after, rate = self._chain(*numbers)
+        is_built_in = isinstance(self.rule, str)  # a user's own has its rate and its decay within
+        rate: ArrayLike = jnp.negative(lr) if is_built_in else 1.0
         if self.clip_norm is not None:
             gradient, _ = optax.clip_by_global_norm(self.clip_norm).update(gradient, ())
-        direction, state = core.update(_decayed(gradient, before, own), self.state, own)
-        rate = rate if self.steps is None else rate * self._share(step)
-        moved = optax.tree.add_scale(own, rate, _decayed(direction, after, own))
+        if is_built_in and self.rule != "adamw":
+            gradient = optax.tree.add_scale(gradient, weight_decay, own)
+        direction, state = self._transformation(betas).update(gradient, self.state, own)
+        if self.steps is not None:
+            rate = rate * self._share(step)
+        if self.rule == "adamw":
+            direction = optax.tree.add_scale(direction, weight_decay, own)
+        moved = optax.tree.add_scale(own, rate, direction)
         return filled(moved, params), self.replace(state=state)
 
-    def _chain(
-        self, lr: ArrayLike, decay: ArrayLike, betas: tuple[Any, Any]
-    ) -> tuple[Any, optax.GradientTransformation, Any, Any]:
-        """The decay that joins the gradient, the rule, the decay that follows it, and the rate."""
-        if not isinstance(self.rule, str):  # a user's own has its rate and its decay within
-            return None, self.rule, None, 1.0
-        core = optax.trace(self.momentum) if self.rule == "sgd" else optax.scale_by_adam(*betas)
-        before, after = (None, decay) if self.rule == "adamw" else (decay, None)
-        return before, core, after, jnp.negative(lr)
+    def _transformation(self, betas: tuple[Any, Any]) -> optax.GradientTransformation:
+        if not isinstance(self.rule, str):
+            return self.rule
+        return optax.trace(self.momentum) if self.rule == "sgd" else optax.scale_by_adam(*betas)
 
     def _share(self, step: Array) -> Array:
+        """Return the share of the rate that the warm-up and the schedule leave at `step`."""
         done = jnp.clip((step - self.warmup) / jnp.maximum(self.steps - self.warmup, 1), 0, 1)
         rising = (step + 1) / jnp.maximum(self.warmup, 1)
         return jnp.where(step < self.warmup, rising, SCHEDULES[self.schedule](done))
@@ -85,22 +97,26 @@ def parameter_name(path: Any) -> str:
 
 
 def is_frozen(name: str, patterns: str | None) -> bool:
-    """A pattern is whole parts of a name, which `/` and `.` separate, and may hold wildcards.
+    """Tell whether any of the `patterns`, which commas separate, names a parameter.
 
-    `A!B` is what A names and B does not.
+    A pattern is whole parts of a name, which `/` and `.` separate, and may hold wildcards. `A!B`
+    is what A names and B does not.
     """
-    name, each = f"/{name}/".replace(".", "/"), (patterns or "").replace(".", "/").split(",")
+    path = f"/{name}/".replace(".", "/")
 
-    def names(pattern: str) -> bool:
-        part = pattern.strip().strip("/")
-        return bool(part) and fnmatch.fnmatchcase(name, f"*/{part}/*")
+    def matches(pattern: str) -> bool:
+        part = pattern.replace(".", "/").strip().strip("/")
+        return bool(part) and fnmatch.fnmatchcase(path, f"*/{part}/*")
 
-    split = (re.split(r"(?<!\[)!", pattern) for pattern in each)
-    return any(names(first) and not any(map(names, spared)) for first, *spared in split)
+    for pattern in (patterns or "").split(","):
+        wanted, *spared = re.split(r"(?<!\[)!", pattern)  # `[!` begins a wildcard
+        if matches(wanted) and not any(map(matches, spared)):
+            return True
+    return False
 
 
 def filled(tree: PyTree, whole: PyTree) -> PyTree:
-    """`tree`, with the leaves of `whole` where it has None."""
+    """Replace each None in `tree` with the leaf that `whole` has there."""
     return jax.tree.map(lambda old, new: old if new is None else new, whole, tree)
 
 
@@ -113,7 +129,7 @@ def is_adam(node: Any) -> bool:
 
 
 def with_optimiser(state: TrainState, optimiser: Optimiser) -> TrainState:
-    """An algorithm's first state, with `optimiser` in the place of each Adam."""
+    """Put `optimiser` in the place of each Adam, in an algorithm's first state."""
 
     def started(path: Any, adam: Any) -> Any:
         if not is_adam(adam):
@@ -142,26 +158,28 @@ def update(
     weight_decay: ArrayLike,
     betas: tuple[Any, Any] = BETAS,
 ) -> tuple[PyTree, PyTree]:
-    """New parameters, and the new state of the run's optimiser or of plain Adam."""
+    """Return the new parameters, and the new state of the run's optimiser or of plain Adam."""
     optimiser = Optimiser(state=opt_state) if is_adam(opt_state) else opt_state
     params, optimiser = optimiser.update(params, gradient, step, lr, weight_decay, betas)
     return params, optimiser.state if is_adam(opt_state) else optimiser
 
 
 def apply_gradient(hp: HParams, state: TrainState, gradient: PyTree, stats: PyTree) -> TrainState:
-    given = state.params, gradient, state.opt_state, state.step
-    params, opt_state = update(*given, hp.lr, hp.weight_decay)
+    """Return the state after the optimiser's update, with these new batch-norm statistics."""
+    params, opt_state = update(
+        state.params, gradient, state.opt_state, state.step, hp.lr, hp.weight_decay
+    )
     return state.replace(params=params, stats=stats, opt_state=opt_state)
 
 
 def descend(
     hp: HParams, state: TrainState, loss: Callable[[PyTree], Loss]
 ) -> tuple[TrainState, Metrics]:
-    """One step of the run's optimiser on a loss.
+    """Take one step of the run's optimiser on a loss.
 
     Args:
-        hp: Gives `lr` and `weight_decay`.
-        state: Before the step.
+        hp: The settings, which give `lr` and `weight_decay`.
+        state: The state before the step.
         loss: `params -> (value, (stats, metrics))`. A third entry after the metrics becomes the
             state's `extra`.
 
@@ -175,10 +193,6 @@ def descend(
 
 
 def restart_optimiser(state: TrainState, at: ArrayLike) -> TrainState:
-    """Fresh moments before the update of step `at`, where the loss changes its scale."""
+    """Start the optimiser anew if this is the step `at`, where the loss changes its scale."""
     fresh = restarted(state.opt_state, state.params)
     return state.replace(opt_state=optax.tree.where(state.step == at, fresh, state.opt_state))
-
-
-def _decayed(tree: PyTree, decay: Any, params: PyTree) -> PyTree:
-    return tree if decay is None else optax.tree.add_scale(tree, decay, params)

@@ -58,6 +58,7 @@ def _values(names: list[str], hp: HParams) -> list[int]:
 def from_penalties(
     hparams: type[HParams], penalties: Mapping[str, Penalty], separately: bool = False, **rest: Any
 ) -> Algorithm:
+    """Return the algorithm that adds several penalties, which its metrics show by these names."""
     starts = [penalty.start for penalty in penalties.values() if penalty.start]
     rest.setdefault("penalty_starts", functools.partial(_values, starts))
     return Algorithm(hparams, functools.partial(penalised_step, penalties, separately), **rest)
@@ -73,16 +74,16 @@ def from_penalty(
     separately: bool = False,
     **rest: Any,
 ) -> Algorithm:
-    """The algorithm that minimises the mean risk + w·`penalty(hp, output, y)`.
+    """Return the algorithm that minimises the mean risk + w·`penalty(hp, output, y)`.
 
     Args:
         hparams: The subclass of `HParams` with the algorithm's settings.
-        penalty: From the settings, an `Output` and the labels `[domain, example]` to a scalar.
+        penalty: A function of the settings, an `Output` and the labels `[domain, example]`.
         weight: The name of the setting that holds w.
         start: The name of the setting that holds the penalty's first step. The optimiser restarts
             there, and it is the algorithm's `penalty_starts`.
         early_weight: The penalty's weight before `start`.
-        separately: As in `forward`.
+        separately: Whether live batch norm sees one domain at a time.
         **rest: Other fields of `Algorithm`, such as `name`.
     """
     term = Penalty(penalty, weight, start, early_weight)

@@ -2,19 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.in_turn import in_turn, member
+from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
 from datjax.algorithms.network import bind_network, loss_for
-from datjax.algorithms.optimiser import apply_gradient, descend
+from datjax.algorithms.optimiser import apply_gradient
 from datjax.algorithms.record import Algorithm, init_state
 from datjax.algorithms.requirements import require_numeric
+from datjax.core import orders
 from datjax.core.batches import Model
+from datjax.core.loops import in_turn, member
 from datjax.errors import UserError
 from datjax.models.layers import per_channel
 from datjax.objectives import dat_loss
@@ -32,7 +34,7 @@ class ClipParams(HParams):
 
 
 class BallParams(ClipParams):
-    """ε and α are in the units of the network's input, after normalisation."""
+    """The settings of an additive δ. ε and α are in the units of the network's own input."""
 
     eps: float = hparam(1.0, LogUniform(-1, 2))
     alpha: float = hparam(0.1, LogUniform(-2, 1))
@@ -41,7 +43,7 @@ class BallParams(ClipParams):
 
 class AscentParams(ClipParams):
     loss_clamp: float | None = hparam(None)  # an example's largest loss, in the ascent only
-    order: Literal["joint", "sequential", "simultaneous"] = hparam("joint", static=True)
+    order: orders.Order = hparam("joint", static=True)
 
 
 class DATParams(AscentParams, BallParams):
@@ -49,7 +51,7 @@ class DATParams(AscentParams, BallParams):
 
 
 class PixelParams(AscentParams):
-    """For MAT and LDAT, whose ε and α are in pixel units: black is 0 and white is 1."""
+    """The settings of MAT and LDAT, whose ε and α are in pixel units: black is 0 and white 1."""
 
     at_eps: float = hparam(1.0, Choice(0.1))
     at_alpha: float = hparam(0.1, LogUniform(-2, 1))
@@ -57,13 +59,13 @@ class PixelParams(AscentParams):
 
 
 def pixel_units(task: Task, like: Array) -> tuple[Array, Array]:
-    """Black, and the span from black to white, in the network's units and the rank of `like`."""
+    """Return black, and the span to white, in the network's units and the rank of `like`."""
     low, high = (per_channel(jnp.asarray(end), like) for end in task.bounds or ((0.0,), (1.0,)))
     return low, high - low
 
 
 def random_deltas(task: Task, key: Array, count: int, eps: float, norm: Norm = "l2") -> Array:
-    """`count` additive perturbations from inside the ball. A table's are 0 but on its numbers."""
+    """Draw `count` additive δs from the ball. A table's are 0 except on its numeric columns."""
     if task.numeric is None:
         return init_deltas(key, (count, *task.delta_shape), eps, norm)
     deltas = init_deltas(key, (count, task.numeric), eps, norm)
@@ -79,7 +81,7 @@ def move_in_ball(hp: BallParams, deltas: PyTree, gradient: PyTree, batch_dims: i
 def shifted_loss(
     shift: Callable[[Task, Any, PyTree, Array], Array],
 ) -> Callable[[Task, Any], Callable[..., Any]]:
-    """DAT's loss for a δ that moves the inputs by `shift(task, hp, deltas, x)`."""
+    """Return DAT's loss for a δ that moves the inputs by `shift(task, hp, deltas, x)`."""
 
     def loss(
         task: Task, hp: Any, f: Model, x: Array, y: Array, deltas: PyTree, **options: Any
@@ -90,7 +92,10 @@ def shifted_loss(
 
 
 class Perturbation(NamedTuple):
-    """A shape of δ. It lives in `state.extra`; for the sequential order, as `[domain, ...]`."""
+    """A form of δ: how it starts, how it enters the loss, and how it moves.
+
+    δ is kept in `state.extra`. The sequential order needs it as `[domain, ...]`.
+    """
 
     start: Callable[[Task, Any, Array], PyTree]
     # (task, hp) -> a loss that is called as `objectives.dat_loss` is
@@ -105,67 +110,51 @@ class Perturbation(NamedTuple):
     def step(
         self, task: Task, hp: AscentParams, state: TrainState, batch: Batch, draws: PyTree
     ) -> tuple[TrainState, Metrics]:
-        return ORDERS[hp.order](self, task, hp, state, batch)
+        take = sequential if hp.order == "sequential" else at_once
+        return take(self, task, hp, state, batch)
 
     def algorithm(self, hparams: type[AscentParams], **rest: Any) -> Algorithm:
         usual = Algorithm(hparams, self.step, self.init, check=check_order, by_domain=True)
         return usual._replace(**rest)
 
 
-def bind_loss(
-    shape: Perturbation, task: Task, hp: AscentParams, stats: PyTree, batch: Batch
-) -> Callable[..., tuple[Array, PyTree]]:
-    def loss(params: PyTree, deltas: PyTree, clamp: float | None = None) -> tuple[Array, PyTree]:
-        f = bind_network(task, params, stats, batch.key)
+def at_once(
+    shape: Perturbation, task: Task, hp: AscentParams, state: TrainState, batch: Batch
+) -> tuple[TrainState, Metrics]:
+    """Take one ascent and one descent, on all the domains of `batch`."""
+
+    def loss(params: PyTree, deltas: PyTree, clamp: ArrayLike | None) -> tuple[Array, PyTree]:
+        f = bind_network(task, params, state.stats, batch.key)
         options = {"clip": hp.bounds(task), "clamp": clamp, "loss": loss_for(batch.y)}
         return shape.loss(task, hp)(f, batch.x, batch.y, deltas, has_aux=True, **options)
 
-    return loss
+    def move(gradient: PyTree) -> tuple[PyTree, None]:
+        return shape.move(hp, state.extra, gradient), None
 
-
-def joint(
-    shape: Perturbation, task: Task, hp: AscentParams, state: TrainState, batch: Batch
-) -> tuple[TrainState, Metrics]:
-    """Every δ ascends, then the network takes one step at the new δ."""
-    loss = bind_loss(shape, task, hp, state.stats, batch)
-    gradient, _ = jax.grad(loss, argnums=1, has_aux=True)(state.params, state.extra, hp.loss_clamp)
-    deltas = shape.move(hp, state.extra, gradient)
-
-    def at_new_deltas(params: PyTree) -> Loss:
-        value, stats = loss(params, deltas)
-        return value, (stats, {})
-
-    return descend(hp, state.replace(extra=deltas), at_new_deltas)
+    if hp.order == "simultaneous":
+        outcome = orders.simultaneous(loss, move, state.params, state.extra)
+    else:
+        outcome = orders.joint(loss, move, state.params, state.extra, hp.loss_clamp)
+    after = apply_gradient(hp, state, outcome.gradient, stats=outcome.aux)
+    return after.replace(extra=outcome.deltas), {"loss": outcome.value}
 
 
 def sequential(
     shape: Perturbation, task: Task, hp: AscentParams, state: TrainState, batch: Batch
 ) -> tuple[TrainState, Metrics]:
-    """Algorithm 1: an ascent and a descent for each domain in turn."""
+    """Take an ascent and a descent for each domain in turn, as the paper's Algorithm 1 does."""
 
     def one_domain(inner: TrainState, index: int) -> tuple[TrainState, PyTree]:
         own = jax.tree.map(lambda leaf: leaf[index][None], state.extra)
-        inner, metrics = joint(shape, task, hp, inner.replace(extra=own), batch.domain(index))
+        inner, metrics = at_once(shape, task, hp, inner.replace(extra=own), batch.domain(index))
         return inner.replace(extra=()), (member(inner.extra, 0), metrics["loss"])
 
     after, (deltas, losses) = in_turn(one_domain, state.replace(extra=()), len(batch.x))
     return after.replace(extra=deltas), {"loss": losses.mean()}
 
 
-def simultaneous(
-    shape: Perturbation, task: Task, hp: AscentParams, state: TrainState, batch: Batch
-) -> tuple[TrainState, Metrics]:
-    """Both gradients from one backward pass, so the network trains on the δ of the step before."""
-    both = jax.value_and_grad(bind_loss(shape, task, hp, state.stats, batch), (0, 1), has_aux=True)
-    (value, stats), (for_params, for_deltas) = both(state.params, state.extra)
-    state = state.replace(extra=shape.move(hp, state.extra, for_deltas))
-    return apply_gradient(hp, state, for_params, stats), {"loss": value}
-
-
-ORDERS = {"joint": joint, "sequential": sequential, "simultaneous": simultaneous}
-
-
 def check_order(task: Task, hp: AscentParams) -> str | None:
+    """Refuse settings with which an order cannot work, or return a warning about them."""
     require_numeric(task, hp)
     if hp.order == "simultaneous" and hp.loss_clamp is not None:
         raise UserError(

@@ -3,20 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.in_turn import member, of_a_step, on_sample
 from datjax.algorithms.network import bind_network, init_network
 from datjax.algorithms.optimiser import adam_init
+from datjax.algorithms.sampling import of_a_step, on_sample
+from datjax.core.loops import member
 
 
 def start_state(params: PyTree, stats: PyTree, extra: PyTree = ()) -> TrainState:
-    """The state at step 0, with fresh moments of Adam for all of `params`.
+    """Return the state at step 0, with fresh moments of Adam for all of `params`.
 
     Args:
-        params: Those of `init_state`, with any further networks under names of their own.
+        params: The parameters of `init_state`, with any further networks under names of their own.
         stats: Batch-norm statistics, under the same names.
         extra: What else the algorithm carries from step to step.
     """
@@ -24,7 +26,7 @@ def start_state(params: PyTree, stats: PyTree, extra: PyTree = ()) -> TrainState
 
 
 def init_state(task: Task, hp: Any, key: Array) -> TrainState:
-    """The default `Algorithm.init`: a fresh featurizer and classifier, and no `extra`."""
+    """Return a fresh featurizer and classifier, and no `extra`: the default `Algorithm.init`."""
     return start_state(*init_network(task, key))
 
 
@@ -33,7 +35,7 @@ def predict_logits(task: Task, hp: Any, params: PyTree, stats: PyTree, x: Array)
 
 
 def member_logits(task: Task, hp: Any, params: PyTree, stats: PyTree, x: Array) -> Array:
-    """Of networks whose weights are stacked, as `[member, example, class]`."""
+    """Return the logits of networks whose weights are stacked, as `[member, example, class]`."""
     count = len(params["classifier"]["bias"])
     members = ((member(params, index), member(stats, index)) for index in range(count))
     return jnp.stack([predict_logits(task, hp, *weights, x) for weights in members])
@@ -53,7 +55,7 @@ def no_starts(hp: Any) -> Sequence[int]:
 
 
 class Refresh(NamedTuple):
-    """Work between steps that is too rare and too large to be part of one. Compiled apart."""
+    """Work between steps that is too rare and too large to be part of one, so is compiled apart."""
 
     after: Callable[[Any], Sequence[int]]  # hp -> the numbers of steps after which it runs
     batches: Callable[[Task, Any, int], int]  # (task, hp, training examples) -> calls each time
@@ -74,19 +76,19 @@ class Algorithm(NamedTuple):
         draw: `(task, hp, key) -> draws`: the step's randomness, apart so that a test can pass
             its own.
         predict: `(task, hp, params, stats, x) -> logits`, from `[example, ...]` in evaluation.
-        eval_batch: Where a prediction depends on its batch: one domain at a time is evaluated,
-            in batches of this size.
+        eval_batch: The size of an evaluation's batches, each of one domain. Set it where a
+            prediction depends on its batch.
         refresh: Rare work between steps, as `ada` has. Its form is internal.
         check: `(task, hp)`, before training: raises `datjax.UserError` where the algorithm cannot
             work, or returns a warning as text.
-        deltas: `(task, hp, extra) ->` each domain's additive δ as `[domain, ...]`, which is saved
-            with the model.
+        deltas: `(task, hp, extra) ->` each domain's additive δ as `[domain, *task.delta_shape]`,
+            which is saved with the model.
         penalty_starts: `hp ->` the steps at which its penalties start. Successive halving cuts no
             draw before one of them that falls within the run.
         name: Its label in a study, where it is passed as an object.
         by_domain: True if each array of `extra` has a first axis of domains, and False if all are
             shared; or a tuple of those for a tuple. Any `extra` needs it for sampling domains.
-        pools: It never tells domains apart, so it can train on pooled rows (`balance=rows`).
+        pools: Whether it never tells domains apart, and so can train with `balance=rows`.
     """
 
     hparams: type[HParams]
@@ -104,6 +106,19 @@ class Algorithm(NamedTuple):
     pools: bool = False
 
 
+def check_deltas(algorithm: Algorithm, task: Task, hp: HParams, extra: PyTree) -> None:
+    """Refuse an algorithm whose `deltas` are not one additive δ for each training domain."""
+    deltas = algorithm.deltas and algorithm.deltas(task, hp, extra)
+    if deltas is None:
+        return
+    shapes = [(task.num_domains, *shape) for shape in (task.delta_shape, task.input_shape)]
+    if getattr(deltas, "shape", None) not in shapes:
+        raise ValueError(
+            f"deltas must return one array with each domain's δ, of the shape {shapes[0]}, but it "
+            f"returned {jax.tree.map(jnp.shape, deltas)}"
+        )
+
+
 def take_step(
     algorithm: Algorithm,
     task: Task,
@@ -113,7 +128,7 @@ def take_step(
     draws: PyTree,
     domains: Array | None = None,
 ) -> tuple[TrainState, Metrics]:
-    """`domains` are those of the batch, if they were sampled."""
+    """Take an algorithm's step, and count it. `domains` are the batch's, if they were sampled."""
 
     def step(state: TrainState) -> tuple[TrainState, Metrics]:
         return algorithm.step(of_a_step(task), hp, state, batch, draws)

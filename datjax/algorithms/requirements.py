@@ -9,7 +9,7 @@ from datjax.errors import UserError
 
 
 def require(task: Task, hp: HParams, *, domains: int = 1, examples: int = 1, why: str) -> None:
-    """Refuses fewer training domains, or fewer examples of each in a batch, than are needed."""
+    """Refuse fewer training domains, or fewer examples of each in a batch, than are needed."""
     if task.num_domains < domains:
         raise UserError(f"it needs at least {domains} training domains, because {why}.")
     if hp.batch_size < examples:
@@ -17,7 +17,7 @@ def require(task: Task, hp: HParams, *, domains: int = 1, examples: int = 1, why
 
 
 def needs(*, domains: int = 1, examples: int = 1, why: str) -> Callable[[Task, Any], None]:
-    """The `check` of an algorithm that only has something to `require`."""
+    """Return the `check` of an algorithm that only has something to `require`."""
     return functools.partial(require, domains=domains, examples=examples, why=why)
 
 

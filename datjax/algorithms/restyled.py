@@ -24,18 +24,23 @@ class StyleParams(HParams):
 
 
 def style_axes(rank: int) -> tuple[int, ...]:
-    """Of `[domain, example, ...]`: a channel's positions, or all the entries of a vector."""
+    """Return the axes of `[domain, example, ...]` over which a style is taken.
+
+    Those are a channel's positions, or all the entries of a vector.
+    """
     return tuple(range(2, max(3, rank - 1)))
 
 
 def style_of(x: Array) -> Array:
-    """The mean and the deviation, stacked."""
+    """Return the activations' mean and deviation, stacked."""
     axes = style_axes(x.ndim)
     deviation = jnp.sqrt(x.var(axes, ddof=1, keepdims=True) + EPS)
     return jnp.stack([x.mean(axes, keepdims=True), deviation])
 
 
 class Restyling(NamedTuple):
+    """A way to change styles in training, and the places at which it acts by default."""
+
     # (hp, style, key) -> the style to take out, and the one to put in
     exchange: Callable[[Any, Array, Array], tuple[Array, Array]]
     default_places: Callable[[list[str]], list[str]]  # from those inside the network

@@ -18,6 +18,8 @@ class RSCParams(HParams):
 
 
 def kept_features(hp: RSCParams, head: PyTree, features: Array, y: Array) -> Array:
+    """Tell which features stay: the weak ones, and all of the examples that muting hurts least."""
+
     def true_probability(features: Array) -> Array:
         return jnp.exp(-cross_entropy(classify(head, features), y))
 

@@ -1,7 +1,6 @@
 """Style-agnostic networks (Nam et al., 2021): ignore the mean and variance of features."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +43,7 @@ def draw(task: Task, hp: SagNetParams, key: Array) -> PyTree:
 
 
 def take_apart(rows: Array) -> tuple[Array, Array]:
-    """Each row's content, and its style: its mean and variance, as `[2, row, 1]`."""
+    """Divide rows into their content and their style: the mean and variance, as `[2, row, 1]`."""
     mean, var = rows.mean(axis=1, keepdims=True), rows.var(axis=1, ddof=1, keepdims=True)
     return (rows - mean) / jnp.sqrt(var + EPS), jnp.stack([mean, var])
 
@@ -66,17 +65,17 @@ def step(
         swapped = put_together(stop_gradient(content[draws[order]]), style)
         return classify(params["style_classifier"], swapped)
 
-    def style_loss(*inputs: Any) -> Array:
-        return cross_entropy(style_logits("content_perm_style", *inputs), y).mean()
+    def style_loss(params: PyTree, content: Array, style: Array) -> Array:
+        return cross_entropy(style_logits("content_perm_style", params, content, style), y).mean()
 
-    def adversarial_loss(*inputs: Any) -> Array:
-        logits = style_logits("content_perm_adversary", *inputs)
+    def adversarial_loss(params: PyTree, content: Array, style: Array) -> Array:
+        logits = style_logits("content_perm_adversary", params, content, style)
         return -hp.sag_w_adv * jax.nn.log_softmax(logits).mean()
 
     def train(
         state: TrainState, key: Array, loss: Callable[..., Array], *names: str
     ) -> tuple[TrainState, Array]:
-        """A forward pass, and a step of each network in `names`."""
+        """Make a forward pass, and update each network in `names`."""
 
         def of_params(params: PyTree) -> tuple[Array, PyTree]:
             features, stats = featurize(task, params, state.stats, batch._replace(key=key))

@@ -7,7 +7,8 @@ from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainS
 from datjax.algorithms.network import bind_network, loss_for
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require_numeric
-from datjax.objectives import input_gradients, iterate
+from datjax.core.loops import iterate
+from datjax.objectives import input_gradients
 from datjax.settings import LogUniform, hparam
 
 
@@ -23,7 +24,7 @@ def step(
     f = bind_network(task, state.params, state.stats, batch.key)
 
     def climb(x: Array) -> Array:
-        """A step up ℓ(x) − γ‖x − x₀‖², for each example."""
+        """Move each example one step up ℓ(x) − γ‖x − x₀‖²."""
         slope = input_gradients(lambda rows: f(rows)[0], x, batch.y, loss=loss_for(batch.y))
         return x + hp.wrm_lr * (slope - 2 * hp.wrm_gamma * (x - batch.x))
 

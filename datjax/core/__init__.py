@@ -1,1 +1,1 @@
-"""What lies beneath the public mathematics. It is internal, and imports only JAX and chex."""
+"""What lies beneath the public mathematics. It is internal, and needs only JAX and chex."""

@@ -1,5 +1,6 @@
 """How a batch's examples make up domains, so that each formula serves every form of batch."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -10,6 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from datjax.core import meshes
+from datjax.core.modules import call_network
+
 PyTree = Any
 Model = Callable[[PyTree], Any]
 SHAPES = "a batch must be [domain, example, ...], or [row, ...] with domains=[row]"
@@ -17,7 +21,11 @@ FILLING = 0.5  # of padding: a logarithm, a quotient and a norm all have a slope
 
 
 class Layout(NamedTuple):
-    """Arrays of the examples begin with `shape`. Those of the domains begin with `size`."""
+    """The arrangement of a batch: stacked as `[domain, example, ...]`, or flat as `[row, ...]`.
+
+    An array with an entry for each example begins with the axes `shape`, and one with an entry for
+    each domain begins with an axis of length `size`.
+    """
 
     shape: tuple[int, ...]  # (domain, example), or (row,)
     size: int  # the number of domains, with any that are absent
@@ -27,20 +35,23 @@ class Layout(NamedTuple):
 
     @property
     def is_even(self) -> bool:
-        """Every domain has as many examples, and all weigh the same."""
+        """Tell whether every domain has as many examples, and all weigh the same."""
         return self.domains is None and self.weights is None
 
     # Examples and rows
 
     def rows(self, tree: PyTree) -> PyTree:
-        """As `[n, ...]`. Example-major rows keep a batch that is sharded over examples sharded."""
+        """Flatten the examples to `[n, ...]`.
+
+        The domains are interleaved, so that a batch that is split by example stays split.
+        """
         if self.domains is not None:
             return tree
         rows = math.prod(self.shape)
         return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(rows, *leaf.shape[2:]), tree)
 
     def examples(self, rows: PyTree) -> PyTree:
-        """The inverse of `rows`."""
+        """Undo `rows`."""
 
         def restored(leaf: Array) -> Array:
             chex.assert_axis_dimension(leaf, 0, math.prod(self.shape))
@@ -50,22 +61,23 @@ class Layout(NamedTuple):
         return jax.tree.map(restored, rows)
 
     def outputs(self, f: Model, x: PyTree, has_aux: bool = False) -> tuple[PyTree, Any]:
-        """One call of `f` on all of `x`: its output for each example, and `aux` or None."""
+        """Call `f` once on all of `x`. Return its output for each example, and `aux` or None."""
         self.check(x)
-        result = f(self.rows(self.finite(x)))
+        result = call_network(f, self.rows(self.finite(x)))
         if has_aux and not isinstance(result, tuple):
             raise TypeError("With has_aux=True, f must return (logits, aux).")
         rows, aux = result if has_aux else (result, None)
         return self.examples(rows), aux
 
     def check(self, tree: PyTree) -> None:
+        """Refuse arrays that do not have an entry for each example."""
         for leaf in jax.tree.leaves(tree):
             chex.assert_shape(leaf, (*self.shape, ...), custom_message=SHAPES)
 
     # Padding
 
     def finite(self, tree: PyTree) -> PyTree:
-        """Without what is not finite in the padding, since a gradient of 0 × NaN is NaN."""
+        """Replace what is not finite in the padding, since a gradient of 0 × NaN is NaN."""
         if self.weights is None:
             return tree
 
@@ -77,7 +89,7 @@ class Layout(NamedTuple):
         return jax.tree.map(cleaned, tree)
 
     def detached(self, tree: PyTree) -> PyTree:
-        """No gradient returns to an example of padding, not even a NaN from its loss."""
+        """Stop the gradient at the padding, so that not even a NaN returns from its loss."""
         if self.weights is None:
             return tree
         counts = self._weighted_examples()
@@ -86,7 +98,7 @@ class Layout(NamedTuple):
         )
 
     def _counts(self, like: Array) -> Array:
-        """Whether each entry of `like` belongs to a token, or else an example, with a weight."""
+        """Tell which entries of `like` belong to a token, or else an example, with a weight."""
         assert self.weights is not None
         counts = self.weights.astype(bool)
         if like.shape[: counts.ndim] != counts.shape:
@@ -94,7 +106,7 @@ class Layout(NamedTuple):
         return leading(counts, like)
 
     def _weighted_examples(self) -> Array:
-        """Whether each example, or any of its tokens, has a weight."""
+        """Tell which examples have a weight, or a token with one."""
         assert self.weights is not None
         return self.weights.astype(bool).any(axis=self._within(self.weights))
 
@@ -104,7 +116,7 @@ class Layout(NamedTuple):
     # Means
 
     def over_tokens(self, values: Array) -> Array:
-        """One value for each example, where there may be one for each of its tokens."""
+        """Average any values of an example's tokens, to leave one value for each example."""
         if self.weights is None or self.weights.ndim == len(self.shape):
             return values.mean(axis=self._within(values)) if self._within(values) else values
         message = "weights for tokens need a loss for each token"
@@ -114,7 +126,7 @@ class Layout(NamedTuple):
         return ratio(_weighted(weights, values).sum(within), weights.sum(within))
 
     def example_weights(self, dtype: DTypeLike) -> Array:
-        """A row that counts, and whose domain does not exist, has the weight NaN."""
+        """Return each example's weight. It is NaN for a row whose domain does not exist."""
         weights = (
             jnp.ones(self.shape, dtype) if self.weights is None else self.weights.astype(dtype)
         )
@@ -125,15 +137,16 @@ class Layout(NamedTuple):
         return jnp.where(exists | (weights == 0), weights, jnp.nan)
 
     def sums(self, values: Array) -> Array:
-        """Over each domain's examples, on all replicas."""
+        """Sum over each domain's examples, on all replicas."""
         if self.domains is None:
             totals = values.sum(axis=1)
         else:
-            totals = jax.ops.segment_sum(values, self.domains, self.size, mode="clip")
+            by_domain = functools.partial(jax.ops.segment_sum, num_segments=self.size, mode="clip")
+            totals = meshes.summed_over_devices(by_domain, values, self.domains)
         return totals if self.axis_name is None else jax.lax.psum(totals, self.axis_name)
 
     def means(self, values: Array) -> Array:
-        """Each domain's weighted mean, which is 0 for an absent one."""
+        """Return each domain's weighted mean, which is 0 for an absent one."""
         if self.is_even:
             means = values.mean(axis=1)
             return means if self.axis_name is None else jax.lax.pmean(means, self.axis_name)
@@ -143,54 +156,55 @@ class Layout(NamedTuple):
         return ratio(totals, leading(self.sums(weights), totals))
 
     def present(self) -> Array | None:
-        """Which domains have an example that counts. None is all of them."""
+        """Tell which domains have an example with a weight. None stands for all of them."""
         return None if self.is_even else self.sums(self.example_weights("float32")) != 0
 
     def mean(self, values: Array) -> Array:
-        """The mean over the domains that are present, of each one's weighted mean."""
+        """Average the weighted means of the domains that are present."""
         return average(self.means(values), self.present())
 
     def of_examples(self, by_domain: Array) -> Array:
-        """Each example's own domain's entry, or something that broadcasts to that."""
+        """Give each example its domain's entry. A stacked batch gets an array that broadcasts."""
         if self.domains is None:
             return by_domain[:, None]
-        return jnp.take(jnp.asarray(by_domain), self.domains, axis=0, mode="clip")
+        take = functools.partial(jnp.take, axis=0, mode="clip")
+        return meshes.split_like(self.domains, take, jnp.asarray(by_domain), self.domains)
 
     def products(self, values: Array) -> Array:
-        """Each domain's weighted mean of the outer products of `[..., feature]` with itself."""
+        """Return each domain's weighted mean of its examples' outer products with themselves."""
         weights = self.example_weights(values.dtype)
         shares = ratio(weights, self.of_examples(self.sums(weights)))
-        if self.domains is None:
-            totals = jnp.einsum("eif,eig->efg", shares[..., None] * values, values)
-        else:
+        formula, factors = "eif,eig->efg", [shares[..., None] * values, values]
+        if self.domains is not None:
             own = jax.nn.one_hot(self.domains, self.size, dtype=values.dtype)
-            totals = jnp.einsum("ie,if,ig->efg", own, shares[:, None] * values, values)
+            formula, factors = "ie,if,ig->efg", [own, *factors]
+        totals = meshes.summed_over_devices(functools.partial(jnp.einsum, formula), *factors)
         return totals if self.axis_name is None else jax.lax.psum(totals, self.axis_name)
 
     # Other layouts of the same examples
 
     def halves(self, values: Array) -> list[tuple["Layout", Array]]:
-        """The even and the odd examples of each domain, not counting the padding."""
+        """Divide each domain's examples into the even and the odd, not counting the padding."""
+        values = meshes.gathered(values)
         if self.is_even:
             return [(self, values[:, first::2]) for first in (0, 1)]
-        weights = self.example_weights(values.dtype)
+        weights, domains = meshes.gathered((self.example_weights(values.dtype), self.domains))
         counts = (weights != 0).astype(jnp.int32)
-        if self.domains is None:
-            rank = counts.cumsum(axis=1)
+        if domains is None:
+            place = counts.cumsum(axis=1)  # of each example in its domain, from 1
         else:
-            own = jax.nn.one_hot(self.domains, self.size, dtype=jnp.int32)
-            rank = (own * (own * counts[:, None]).cumsum(axis=0)).sum(axis=1)
-        return [
-            (self._replace(weights=jnp.where(rank % 2 == r, weights, 0)), values) for r in (1, 0)
-        ]
+            own = jax.nn.one_hot(domains, self.size, dtype=jnp.int32)
+            place = (own * (own * counts[:, None]).cumsum(axis=0)).sum(axis=1)
+        halves = (jnp.where(place % 2 == parity, weights, 0) for parity in (1, 0))
+        return [(self._replace(domains=domains, weights=half), values) for half in halves]
 
     def gathered(self, values: Array) -> tuple["Layout", Array]:
-        """The examples of all replicas, on each."""
-        if self.axis_name is None:
-            return self, values
-        parts = values, self.domains, self.weights
+        """Give every device the examples of all. Return their layout and their `values`."""
+        parts = meshes.gathered((values, self.domains, self.weights))
         axis = len(self.shape) - 1
-        values, domains, weights = jax.lax.all_gather(parts, self.axis_name, axis=axis, tiled=True)
+        if self.axis_name is not None:
+            parts = jax.lax.all_gather(parts, self.axis_name, axis=axis, tiled=True)
+        values, domains, weights = parts
         return Layout(values.shape[: axis + 1], self.size, domains, weights), values
 
 
@@ -201,24 +215,24 @@ def lay_out(
     weights: ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> Layout:
-    """Of the batch that `like` is a part of."""
-    given = None if weights is None else jnp.asarray(weights)
+    """Return the layout of the batch to which `like`, such as its labels, belongs."""
+    weights = None if weights is None else jnp.asarray(weights)
     if domains is None:
         first = jax.tree.leaves(like)[0]
         chex.assert_shape(first, (num_domains, None, ...), custom_message=SHAPES)
-        layout = Layout(first.shape[:2], first.shape[0], None, given, axis_name)
+        layout = Layout(first.shape[:2], first.shape[0], None, weights, axis_name)
     else:
         numbers = jnp.asarray(domains)
         chex.assert_rank(numbers, 1, custom_message=SHAPES)
         chex.assert_type(numbers, jnp.integer, custom_message="domains must be integers")
         count = _highest(domains) + 1 if num_domains is None else num_domains
-        layout = Layout(numbers.shape, count, numbers.astype(jnp.int32), given, axis_name)
-    layout.check((like, given))
+        layout = Layout(numbers.shape, count, numbers.astype(jnp.int32), weights, axis_name)
+    layout.check((like, weights))
     return layout
 
 
 def average(terms: Array, present: Array | None) -> Array:
-    """Over the first axis, of the entries that are present. Of none, it is 0."""
+    """Average the entries of the first axis that are present. The average of none is 0."""
     if present is None:
         return terms.mean(axis=0)
     total = jnp.where(leading(present, terms), terms, 0).sum(axis=0)
@@ -226,22 +240,22 @@ def average(terms: Array, present: Array | None) -> Array:
 
 
 def ratio(total: Array, weight: Array) -> Array:
-    """0 / 0 is 0, in value and gradient."""
+    """Divide a weighted total by its weight. 0 / 0 is 0, and has a finite gradient."""
     return total / jnp.where(weight == 0, 1, weight)
 
 
 def leading(values: Array, like: Array) -> Array:
-    """`values` with the rank of `like`, along whose first axes it lies."""
+    """Add axes at the end of `values`, so that it broadcasts along the first axes of `like`."""
     return jnp.expand_dims(values, tuple(range(values.ndim, like.ndim)))
 
 
 def widened(values: Array) -> Array:
-    """In at least float32."""
+    """Cast `values` to float32, unless they are float64."""
     return values.astype(jnp.float64 if values.dtype == jnp.float64 else jnp.float32)
 
 
 def clipped(x: Array, bounds: Any) -> Array:
-    """`x` within `bounds`. On a bound the gradient is whole, where `jnp.clip` halves it."""
+    """Clip `x` to `bounds`. On a bound the gradient is whole, where `jnp.clip` halves it."""
     if bounds is None:
         return x
     low, high = (jnp.broadcast_to(jnp.asarray(bound, x.dtype), x.shape) for bound in bounds)

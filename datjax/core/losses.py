@@ -15,7 +15,7 @@ ExampleLoss = Callable[[Any, Any], Array]
 
 
 def cross_entropy(logits: Array, y: Array) -> Array:
-    """ℓ of each example, for logits `[..., classes]`. A label that is no class gives NaN.
+    """Return each example's ℓ, for logits `[..., classes]`. A label that is no class gives NaN.
 
     >>> cross_entropy(jnp.zeros((1, 4)), jnp.array([2])).round(3)  # log 4
     Array([1.386...], dtype=float32)
@@ -33,6 +33,7 @@ class Targets:
         self._y, self._loss = self.layout.finite(y), None if loss is cross_entropy else loss
 
     def outputs(self, f: Model, x: PyTree, has_aux: bool = False) -> tuple[PyTree, Any]:
+        """Return `f`'s output for each example, and `aux` or None. One logit gets an axis."""
         outputs, aux = self.layout.outputs(f, x, has_aux)
         if self._loss is None and isinstance(outputs, tuple):
             raise TypeError("f returned a tuple. A loss takes (logits, aux) with has_aux=True.")
@@ -40,29 +41,30 @@ class Targets:
         return outputs[..., None] if is_one_logit else outputs, aux
 
     def mean_risk(self, f: Model, x: PyTree, has_aux: bool, clamp: ArrayLike | None = None) -> Any:
+        """Return the mean over domains of `f`'s risk, and with `has_aux` its `aux` too."""
         outputs, aux = self.outputs(f, x, has_aux)
         value = self.layout.mean(self.losses(outputs, clamp))
         return (value, aux) if has_aux else value
 
     def losses(self, outputs: PyTree, clamp: ArrayLike | None = None) -> Array:
-        """ℓ of each example."""
+        """Return each example's ℓ, which is at most `clamp`."""
         layout, outputs = self.layout, self.layout.finite(outputs)
         if self._loss is None:
             losses = cross_entropy(outputs, self._y)
         else:
-            given = layout.rows((layout.detached(outputs), self._y))
-            found = self._loss(*given)
-            shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
-            if not (found.ndim and any(shape[: found.ndim] == found.shape for shape in shapes)):
+            output_rows, y_rows = layout.rows((layout.detached(outputs), self._y))
+            by_row = self._loss(output_rows, y_rows)
+            shapes = [leaf.shape for leaf in jax.tree.leaves((output_rows, y_rows))]
+            if not (by_row.ndim and any(shape[: by_row.ndim] == by_row.shape for shape in shapes)):
                 raise ValueError(
                     f"loss must give a value for each row or token, but for outputs and targets of "
-                    f"the shapes {shapes} it gave {found.shape}. Take no mean over the rows."
+                    f"the shapes {shapes} it gave {by_row.shape}. Take no mean over the rows."
                 )
-            losses = widened(layout.examples(found))
+            losses = widened(layout.examples(by_row))
         return clipped(layout.over_tokens(losses), None if clamp is None else (-jnp.inf, clamp))
 
     def slopes(self, outputs: PyTree) -> Array:
-        """d/dw ℓ(w·outputs) at w = 1, of each example.
+        """Return each example's d/dw ℓ(w·outputs) at w = 1.
 
         There is no dummy scale, since `shard_map` would sum its gradient over the replicas.
         """
@@ -76,12 +78,12 @@ class Targets:
 
 
 def over_domains(f: Model, x: Array, has_aux: bool = False) -> tuple[Array, Any]:
-    """One call of `f` on all of `x`: its output as `[domain, example, ...]`, and `aux` or None."""
+    """Call `f` once on all of `x`. Return outputs `[domain, example, ...]`, and `aux` or None."""
     return Targets(x).outputs(f, x, has_aux)
 
 
 def _as_multiclass(logits: Array, y: Array) -> tuple[Array, Array]:
-    """Logits in at least float32. One logit z becomes (0, z), whose softmax is the sigmoid."""
+    """Widen the logits to float32, and turn one logit z into (0, z), whose softmax is σ(z)."""
     message = "labels must be integers, unless you pass another loss="
     chex.assert_type(y, jnp.integer, custom_message=message)
     message = f"logits must be [*y.shape, classes], and {SHAPES}"

@@ -62,7 +62,7 @@ def from_files(
 
 
 def check_sample(model: SavedModel, sample: Sample) -> identities.Check:
-    domains = np.repeat(np.arange(len(sample.y)), [len(part) for part in sample.y])
+    domains = np.repeat(sample.domains, [len(part) for part in sample.y])
     raw, y = np.concatenate(sample.raw), np.concatenate(sample.y)
     return identities.check(Network(model), raw, y, domains)
 

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 
 from datjax.algorithms.base import HParams
-from datjax.algorithms.in_turn import of_a_step
 from datjax.algorithms.network import loss_for
+from datjax.algorithms.sampling import of_a_step
 from datjax.core.batches import leading
 from datjax.core.jacobians import jacobian_times
 from datjax.core.losses import Targets

@@ -10,9 +10,10 @@ import optax
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.in_turn import member, of_a_step
 from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.algorithms.record import Algorithm, take_step
+from datjax.algorithms.sampling import of_a_step
+from datjax.core.loops import member
 from datjax.data.augment import Augmentation, augment, normalise
 from datjax.data.domains import Pixels
 from datjax.models.weights import with_channels

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from datjax.algorithms import ALGORITHMS, Batch, Task
-from datjax.algorithms.in_turn import of_a_step
 from datjax.algorithms.record import take_step
+from datjax.algorithms.sampling import of_a_step
 from datjax.models.layers import BatchNorm, Conv, cast, place, widen
 from datjax.models.mlp import MLP
 from datjax.settings import fill

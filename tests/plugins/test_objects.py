@@ -222,6 +222,12 @@ def test_only_workers_that_were_asked_for_are_refused(tmp_path, monkeypatch):
         ({"algorithm": from_penalty(Weighted, lambda hp, o, y: o.logit)}, r"py, line \d+, fails"),
         ({"algorithm": Small._replace(check=lambda task, hp: 1 / 0)}, "ZeroDivisionError"),
         ({"algorithm": Small._replace(predict=lambda *given: given[-1])}, "predict must return"),
+        (
+            {"algorithm": Small._replace(deltas=lambda *_: jnp.zeros((3, 2)))},
+            r"shape \(3, 3\), but",
+        ),
+        ({"algorithm": Small._replace(deltas=lambda *_: jnp.zeros(3))}, "deltas must return"),
+        ({"algorithm": Small._replace(deltas=lambda *_: {"x": jnp.zeros((3, 3))})}, "one array"),
         ({"model": size}, "must be a flax.linen.Module"),
         ({"model": nn.Dense}, "needs a default"),
         ({"model": nn.Sequential([nn.Dense(2)])}, "Use tuples"),

@@ -389,7 +389,7 @@ def test_domains_in_a_loop_equal_domains_written_out(name, monkeypatch):
     state, given = toy.start(name, toy.LIVE_TASK, hp), toy.examples(toy.LIVE_TASK, 8)
     found = []
     for unrolled in (8, 0):
-        monkeypatch.setattr("datjax.algorithms.in_turn.UNROLLED", unrolled)
+        monkeypatch.setattr("datjax.core.loops.UNROLLED", unrolled)
         step = jax.jit(lambda *given: toy.step.__wrapped__(name, toy.LIVE_TASK, *given))
         found.append(jax.tree.leaves(step(hp, state, *given, toy.keys())))
     for written, looped in zip(*found, strict=True):

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from datjax.algorithms.base import Batch, HParams, Task
-from datjax.algorithms.in_turn import of_a_step
 from datjax.algorithms.optimiser import Optimiser, with_optimiser
-from datjax.algorithms.record import Algorithm, take_step
+from datjax.algorithms.record import Algorithm, check_deltas, take_step
+from datjax.algorithms.sampling import of_a_step
 from datjax.data.preprocessing import ArrayPreprocessing
 from datjax.errors import UserError
 from datjax.models import hub
@@ -279,6 +279,7 @@ def _trace(
         logits = algorithm.predict(task, hp, state.params, state.stats, batch.x[0])
         if jnp.shape(logits) != (hp.batch_size, task.num_classes):
             raise ValueError("predict must return logits, as [example, class]")
+        check_deltas(algorithm, task, hp, state.extra)
 
     hash(algorithm)  # it is the key of its compiled step
     jax.eval_shape(first_step, hp, jax.eval_shape(jax.random.key, 0))
