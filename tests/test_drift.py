@@ -1,6 +1,5 @@
 import dataclasses
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from datjax.inference.drift import summarise
 from datjax.sklearn import DomainClassifier
 from tests.shipping import patients, saved_of, untrained
 from tests.sources import fitted_preprocessing
+from tests.stored.archives import VISITS
 
 pytestmark = pytest.mark.filterwarnings("error:These inputs")
 FRAME = patients(1200)
@@ -175,7 +175,7 @@ def test_the_summary_does_not_grow_with_the_rows_or_hold_a_lone_one(random):
 
 
 def test_a_model_of_format_1_has_no_summary():
-    (file,) = Path(__file__).parent.glob("format1/study/*erm_test2*/model.safetensors")
+    (file,) = VISITS[1].glob("study/*erm_test2*/model.safetensors")
     model = load(file)
     x = np.full((1, len(saved_of(model).spec.preprocessing.columns)), np.nan)
     assert len(model.predict(x)) == 1

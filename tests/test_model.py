@@ -4,7 +4,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ from datjax import Model, UserError, fit, load
 from datjax.algorithms import ALGORITHMS
 from datjax.identities import check
 from tests.shipping import patients, untrained, untrained_frozen
+from tests.stored.archives import VISITS
 
 SETTINGS = {"model": "mlp", "steps": 20, "width": 8, "eval_every": 10, "lr": 0.02, "devices": 1}
 FRAME = patients()
@@ -118,7 +118,7 @@ def test_the_history_is_the_runs_and_moves_with_the_file(model, study, tmp_path)
 
 
 def test_a_model_of_format_1_has_the_history_that_lies_beside_it(tmp_path):
-    stored = Path(__file__).with_name("format1")
+    stored = VISITS[1]
     history = load(stored / "study", algorithm="erm").history
     assert history.step.tolist() == [0, 10, 20]
     alone = shutil.copytree(stored / "study" / "visits_erm_test2_draw0_trial0", tmp_path / "run")

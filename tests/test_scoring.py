@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -21,6 +20,7 @@ from datjax.inference.temperature import calibrated, losses
 from datjax.training.loop import Training
 from tests.shipping import COLUMNS, SMALL, patients, read_csv, saved_of, train, untrained
 from tests.sources import load_data
+from tests.stored.archives import VISITS
 
 FRAME = patients(300).assign(y=lambda f: np.where(f.y == "=1+1", 1 + (f.age > 55), 0))
 FLAGS = (*COLUMNS, "--negative", 0, "--algorithm", "erm", *SMALL)
@@ -147,7 +147,7 @@ def test_mistakes_in_the_shell(score, frame, flags, message):
 
 
 def test_a_model_of_format_1_knows_its_columns_only_in_its_study(datjax, tmp_path):
-    old = Path(__file__).parent / "format1"
+    old = VISITS[1]
     (file,) = old.glob("study/*erm_test2*/model.safetensors")
     (table,) = old.glob("**/visits.csv")
     assert len(read_csv(datjax("score", file, table, "--format", "csv").out)) == 4

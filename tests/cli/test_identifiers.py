@@ -2,7 +2,6 @@
 
 import csv
 import json
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -12,8 +11,9 @@ from datjax.data.preprocessing.image_inputs import ImageForm, read_images
 from datjax.errors import UserError
 from tests.layouts import write_image
 from tests.sources import data_options
+from tests.stored.archives import VISITS
 
-STORED = Path(__file__).parents[1] / "format1"
+STORED = VISITS[1]
 MODEL = STORED / "study" / "visits_erm_test2_draw0_trial0" / "model.safetensors"
 IDS = ["007", "1.0", "NA", "=1+1", ""]
 

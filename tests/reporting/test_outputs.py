@@ -20,10 +20,10 @@ from datjax.reporting.outputs import output_file
 from datjax.signatures import Kind, is_output
 from tests.reporting.studies import Builder, dataset
 from tests.shipping import write_photos
+from tests.stored.archives import VISITS
 from tests.studies import write_blobs
 
-FORMAT1 = Path(__file__).parents[1] / "format1"
-FORMAT2 = FORMAT1.with_name("format2")
+FORMAT1, FORMAT2 = VISITS[1], VISITS[2]
 
 
 # What users own, by the suffix that an output would have. Some resemble an output.

@@ -2,12 +2,12 @@
 
 import csv
 import io
-from pathlib import Path
 
 import numpy as np
 
 import datjax as package
 from tests.reporting.studies import Builder, dataset, read_cells, words
+from tests.stored.archives import VISITS
 
 DOMAINS = ("average", "average (domain)", "worst")
 
@@ -23,7 +23,7 @@ def test_domains_and_methods_are_told_from_the_reports_words(datjax, tmp_path):
 
 
 def test_a_scorecard_tells_a_domain_from_the_average():
-    model = package.load(Path(__file__).parents[1] / "format1/images.safetensors")
+    model = package.load(VISITS[1] / "images.safetensors")
     found = model.score(np.zeros((3, 8, 8, 3), np.uint8), [3, 7, 3], ["average", "b", "b"])
     assert dict(zip(found.domain, found.rows, strict=True)) == {
         "average (domain)": 1,

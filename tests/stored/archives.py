@@ -10,6 +10,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 RELEASES = {1: "d895ec1", 2: "65e0a7f"}  # the commit that wrote each format's archives
 MADE_IN = Path("/tmp/datjax-stored")  # a study records the absolute paths of its inputs
+# One small study of each format lies unpacked, for the tests that need any old file.
+VISITS = {format: HERE / f"format{format}" / "visits" for format in (1, 2)}
 
 
 def archive(format, name):
@@ -32,7 +34,9 @@ def pack(folder, format, name):
 def unpack(format, name, folder):
     """Unpack a case into `folder`, and make its studies name the inputs there."""
     with tarfile.open(archive(format, name)) as tar:
-        tar.extractall(folder, filter="data")
+        # Python before 3.11.4 has no filters, and later versions warn unless one is chosen.
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)
+        tar.extractall(folder)
     for path in folder.glob("*/study.json"):
         content = path.read_bytes().replace(bytes(MADE_IN), bytes(folder.resolve()))
         path.write_bytes(_with_checksum(content))

@@ -1,5 +1,6 @@
 """Today's code opens what each release stored, and gives the answers that the release gave."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -73,11 +74,24 @@ def records(study):
     }
 
 
-def assert_answers_as_the_release(stored, study):
+def assert_predicts(stored, path, expected, by_commands=True):
+    """The commands take longest, and tell nothing new of a model whose twin they have read."""
+    if not by_commands and stored.case.rows:
+        actual = cases.predictions(
+            dataclasses.replace(stored.case, files=None), path, stored.format
+        )
+        expected = {key: expected[key] for key in expected.keys() - {"command", "scores"}}
+    else:
+        actual = cases.predictions(stored.case, path, stored.format)
+    assert_kept(actual, expected, str(path))
+
+
+def assert_answers_as_the_release(stored, study, by_commands=True):
     assert_kept(cases.report(study), stored.expected["finished"])
-    predictions = cases.study_predictions(stored.case, study, stored.format)
-    assert predictions.keys() == stored.expected["predictions"].keys()
-    assert_kept(predictions, stored.expected["predictions"])
+    expected = stored.expected["predictions"]
+    assert {path.parent.name for path in Path(study).glob("*/model.safetensors")} == set(expected)
+    for run in expected:
+        assert_predicts(stored, Path(study, run), expected[run], by_commands)
 
 
 def skip_unless_objects_have_their_hashes(stored):
@@ -100,9 +114,9 @@ def test_studies_and_models_give_the_releases_reports_and_predictions(stored):
     objects = {"code": stored.case.objects()} if stored.case.objects else {}
     for name, expected in stored.expected["models"].items():
         path = f"models/{name}.safetensors"
-        assert_kept(cases.predictions(stored.case, path, stored.format), expected, name)
+        assert_predicts(stored, path, expected)
         datjax.load(path, trust=True, **objects).save("again.safetensors")
-        assert_kept(cases.predictions(stored.case, "again.safetensors", stored.format), expected)
+        assert_predicts(stored, "again.safetensors", expected)
 
 
 @each_stored()
@@ -119,7 +133,7 @@ def test_a_stopped_study_resumes_to_the_releases_records_and_a_finished_one_stay
     for run, earlier in before.items():
         timings = [record.get("step_time") for record in resumed[run][: len(earlier)]]
         assert timings == [record.get("step_time") for record in earlier], f"{run} began again"
-    assert_answers_as_the_release(stored, "stopped")
+    assert_answers_as_the_release(stored, "stopped", by_commands=False)
 
     stored.case.train("finished")
     assert records("finished") == expected

@@ -5,7 +5,6 @@ import io
 import json
 import pickle
 import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 import datjax as package
 from datjax.data.splits import _shuffled
 from tests.shipping import saved_of
+from tests.stored.archives import VISITS
 from tests.studies import cells, records, start, statuses, store_ending
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These inputs lie further")]
@@ -119,7 +119,7 @@ def test_mistakes_are_named(model, asked, message):
 
 
 def test_a_model_of_format_1_needs_the_shares():
-    folder = Path(__file__).parents[1] / "format1"
+    folder = VISITS[1]
     old = package.load(folder / "study/visits_erm_test2_draw0_trial0")
     visits = pd.read_csv(folder / "visits.csv")
     with pytest.warns(UserWarning, match="format 1"):

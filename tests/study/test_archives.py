@@ -11,6 +11,7 @@ import pytest
 
 from datjax.study import archives
 from tests.reporting.studies import Builder, dataset, make_method, read_cells
+from tests.stored.archives import VISITS
 from tests.studies import run_results, stored_study
 
 ROOT = Path(__file__).parents[2]
@@ -59,7 +60,7 @@ def test_commands_print_the_same_for_both(datjax, study, command):
 
 def test_figures_and_settings_come_from_an_archive(datjax, tmp_path):
     archive = tmp_path / "old.tar.xz"
-    pack(ROOT / "tests/format1/study", archive)
+    pack(VISITS[1] / "study", archive)
     flags = "--figures", tmp_path / "png", "--settings", tmp_path / "toml"
     datjax("report", archive, *flags, "--out", tmp_path / "report.html")
     assert "old.tar.xz" in (tmp_path / "report.html").read_text()
@@ -69,8 +70,8 @@ def test_figures_and_settings_come_from_an_archive(datjax, tmp_path):
 
 
 def test_a_final_model_is_planned_from_an_archive(datjax, tmp_path, monkeypatch):
-    pack(ROOT / "tests/format1/study", tmp_path / "old.tar.xz")
-    (tmp_path / "visits.csv").symlink_to(ROOT / "tests/format1/visits.csv")
+    pack(VISITS[1] / "study", tmp_path / "old.tar.xz")
+    (tmp_path / "visits.csv").symlink_to(VISITS[1] / "visits.csv")
     monkeypatch.chdir(tmp_path)
     assert "runs/old-final" in datjax("run", "--from", "old.tar.xz", "--dry-run").out
 
@@ -80,7 +81,7 @@ def test_what_needs_the_folder_says_so(datjax, tmp_path):
     archive = tarred(Builder(tmp_path / "own").fill("own", [(60, 70, 80)], method=own).write())
     whole = archive.read_bytes()
     for command in (
-        ("predict", archive, ROOT / "tests/format1/visits.csv"),
+        ("predict", archive, VISITS[1] / "visits.csv"),
         ("report", archive, "--settings", tmp_path / "chosen"),
         ("run", "--from", archive, "--trust"),
     ):

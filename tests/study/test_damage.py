@@ -9,9 +9,9 @@ import pytest
 import datjax as package
 from datjax.checksums import is_altered
 from datjax.training import checkpoints
+from tests.stored.archives import VISITS
 from tests.studies import cells, records, run_results, statuses, store_ending
 
-TESTS = Path(__file__).parents[1]
 DONE = Path("study/visits_erm_test2_draw0_trial0")
 PAUSED = Path("study/visits_dat_test2_draw0_trial0")
 RUN = "run", "study.toml", "--out", "study", "--algorithm", "erm"
@@ -37,7 +37,7 @@ def spoil(path, how):
 
 @pytest.fixture(autouse=True)
 def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(TESTS / "format2", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(VISITS[2], tmp_path / "copy"))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_halving_does_not_rank_a_pruned_run_by_damaged_files(name):
 
 @pytest.mark.parametrize("name", ["done", "results.jsonl", "model.safetensors"])
 def test_a_cut_is_found_in_format_1_too(datjax, name):
-    old = shutil.copytree(TESTS / "format1/study", "old")
+    old = shutil.copytree(VISITS[1] / "study", "old")
     spoil(Path(old, DONE.name, name), "halved")
     assert f"its {name} is damaged" in datjax("status", old, "--format", "json").out
 

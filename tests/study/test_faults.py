@@ -7,11 +7,11 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from tests.layouts import write_folder
+from tests.stored.archives import VISITS
 from tests.studies import records, start, statuses
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
@@ -168,7 +168,7 @@ Unrelated()
 
 
 def test_reads_that_orbax_abandons_are_quiet_and_other_faults_are_not(tmp_path):
-    (stored,) = Path(__file__).parents[1].glob("format1/study/*/checkpoints")
+    (stored,) = VISITS[1].glob("study/*/checkpoints")
     folder = shutil.copytree(stored, tmp_path / "checkpoints")
     for path in folder.glob("1/arrays/**/d/*"):
         path.write_bytes(b"")

@@ -4,10 +4,10 @@ import errno
 import fcntl
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
+from tests.stored.archives import VISITS
 from tests.studies import TINY, write_blobs
 
 pytestmark = pytest.mark.filterwarnings("error:flock")
@@ -29,7 +29,7 @@ def test_a_study_there_is_refused_before_training(datjax, tmp_path):
 
 
 def test_a_copy_there_is_reported_and_a_dead_nodes_run_is_not_running(datjax, tmp_path):
-    study = shutil.copytree(Path(__file__).parents[1] / "format1/study", tmp_path / "study")
+    study = shutil.copytree(VISITS[1] / "study", tmp_path / "study")
     (study / "visits_dat_test2_draw0_trial0/.lock").write_text("4321\nanother-node\n")
     assert "interrupted" in datjax("status", study).out
     assert "interrupted at step 10" in datjax("report", study).out

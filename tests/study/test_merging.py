@@ -15,6 +15,7 @@ from datjax.study.planning import spaces
 from datjax.training.settings import RunSettings
 from tests.plans import jobs_of, plan
 from tests.shipping import saved_of
+from tests.stored.archives import VISITS
 from tests.studies import TINY, records, stored_spec, write_blobs
 
 
@@ -147,7 +148,7 @@ def test_a_backbone_follows_the_precision_that_the_user_gives(said, expected):
 
 @pytest.mark.slow
 def test_a_study_of_format_1_keeps_its_meanings_as_it_grows(datjax, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "format1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(VISITS[1], tmp_path / "copy"))
     monkeypatch.setattr(precision, "fastest_precision", lambda *given, training: "bfloat16")
     datjax("run", "study.toml", "--out", "study", "--algorithm", "irm")
     spec = stored_spec(Path("study"))

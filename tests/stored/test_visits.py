@@ -1,4 +1,4 @@
-"""Files of each format, as their release wrote them. Every later release must open them whole."""
+"""The unpacked study of each format, as its release wrote it, opens and resumes."""
 
 import json
 import shutil
@@ -9,16 +9,16 @@ import pandas as pd
 import pytest
 
 import datjax as package
+from tests.stored.archives import VISITS
 from tests.studies import cells, records, statuses
 
-TESTS = Path(__file__).parent
-FIRST = TESTS / "format1"
+FIRST = VISITS[1]
 
 
-@pytest.fixture(params=[1, 2])
+@pytest.fixture(params=VISITS)
 def expected(request, tmp_path, monkeypatch):
     """In a copy of that format's files."""
-    monkeypatch.chdir(shutil.copytree(TESTS / f"format{request.param}", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(VISITS[request.param], tmp_path / "copy"))
     return json.loads(Path("expected.json").read_text())
 
 
@@ -55,7 +55,7 @@ def test_the_model_of_images_predicts():
 
 @pytest.mark.parametrize("name", ["saved", "adapted"])
 def test_a_models_own_file_predicts(name):
-    stored = TESTS / "format2"
+    stored = VISITS[2]
     model = package.load(stored / f"{name}.safetensors")
     assert bool(model.adaptation) == (name == "adapted")
     found = model.predict_proba(pd.read_csv(stored / "visits.csv")[:4])
