@@ -122,7 +122,7 @@ def test_a_model_of_format_1_needs_the_shares():
     folder = VISITS[1]
     old = package.load(folder / "study/visits_erm_test2_draw0_trial0")
     visits = pd.read_csv(folder / "visits.csv")
-    with pytest.warns(UserWarning, match="format 1"):
+    with pytest.warns(UserWarning, match="too old to record its classes"):
         assert old.adapt(visits) is old
     assert old.adapt(visits, shares=[1, 1], force=True).adaptation["shares"] == [0.5, 0.5]
 
