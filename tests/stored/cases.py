@@ -76,6 +76,17 @@ def fit_frame(out):
     datjax.fit(x, frame.outcome == "ill", frame.site, groups=groups, out=out, **KEYWORDS)
 
 
+def read_table_with_commas():
+    """Format 1 made text of these cells, and so read the number 1.234 as 1,234."""
+    return read_table().assign(level=np.resize(np.array(["1,5", 1.234, "7,25"], object), 90))
+
+
+def fit_frame_with_commas(out):
+    frame = read_table_with_commas()
+    x = frame.drop(columns=["outcome", "site"])
+    datjax.fit(x, frame.outcome, frame.site, "erm", out=out, **KEYWORDS)
+
+
 def fit_arrays(out):
     stored = np.load("arrays.npz")
     keywords = KEYWORDS | {"model": "mlp", "augment": "none"}
@@ -127,15 +138,20 @@ class Case:
     rows: Callable[[], object] | None = read_table  # what its models predict in Python
     files: str | None = "table.csv"  # what the commands predict and score
     models: Callable[[str], dict] = only_model  # those to keep as files of their own
+    resume: Callable[[str], object] | None = None  # in place of `train`, if it asks for more
     prepare: Callable[[], object] = lambda: None  # the release's work before it trains
     extends: tuple[int, str] | None = None  # the earlier format's stopped study that it grows from
     objects: Callable[[], list] | None = None  # Python objects that its models need
     extra: str | None = None  # an optional package that it needs
 
+    def finish(self, study):
+        (self.resume or self.train)(study)
+
 
 FIRST, LATER = range(1, 2), range(2, 100)
 PHOTOS = {"rows": files_in("photos"), "files": "photos"}
 TEXT = f"{TABLE} --text note --model backbone --test-domain c"
+GROWING = f"--data photos {PIXELS} --test-domain c --steps 31 --set eval_every=10 width=4 depth=1"
 SOURCE = f"{TABLE} --algorithm erm --draws 2 {SHORT} width=4 depth=1"
 
 CASES = {
@@ -190,6 +206,9 @@ CASES = {
         files="arrays.npz",
     ),
     "frame-in-memory": Case("table", fit_frame, rows=read_mixed_table, files=None),
+    "mixed-cells": Case(
+        "table", fit_frame_with_commas, formats=FIRST, files=None, rows=read_table_with_commas
+    ),
     "images-in-memory": Case("image_arrays", fit_arrays, rows=read_arrays, files="arrays.npz"),
     "images": Case(
         "odd_images",
@@ -242,6 +261,19 @@ CASES = {
     "sound": Case(
         "sounds",
         run(f"--data sounds --algorithm erm --test-domain c {SHORT} width=4"),
+        formats=LATER,
+        rows=files_in("sounds"),
+        files="sounds",
+        extra="soundfile",
+    ),
+    # Both releases let the test domain's inputs decide offsets, ranges, rates and lengths
+    "copies": Case("copies_and_outliers", run(f"{TABLE} {ONE_RUN}")),
+    "bright-site": Case(
+        "deep_images_with_a_bright_site", run(f"--data photos {PIXELS} {ONE_RUN}"), **PHOTOS
+    ),
+    "slow-site": Case(
+        "sounds_with_a_slow_site",
+        run(f"--data sounds --model mlp {ONE_RUN}"),
         formats=LATER,
         rows=files_in("sounds"),
         files="sounds",
@@ -307,6 +339,13 @@ CASES = {
         run("--from source --test-domain none"),
         formats=LATER,
         prepare=lambda: run(f"{TABLE} --split part --algorithm erm {SMALL}")("source"),
+    ),
+    "grown": Case(
+        "images",
+        run(f"{GROWING} --algorithm erm"),
+        resume=run(f"{GROWING} --algorithm erm,sd --draws 2"),
+        models=saved(algorithm="sd"),
+        **PHOTOS,
     ),
     "extended": Case(
         "nothing",

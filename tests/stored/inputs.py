@@ -156,6 +156,15 @@ def first_rules_by_choice(folder):
     (folder / "study.toml").write_text('data = "table.csv"\nreading = 1\n')
 
 
+def copies_and_outliers(folder):
+    """Six rows of site a recur in site c, which also has the least of some large numbers."""
+    random = np.random.default_rng(8)
+    frame = patients().assign(serial=1_700_000_000 + random.integers(200, size=ROWS))
+    frame.loc[frame.site == "c", "serial"] -= 90
+    frame = pd.concat([frame, frame[4:10].assign(site="c")])
+    frame.to_csv(folder / "table.csv", index=False)
+
+
 def official_split(folder):
     _write_table(folder, part=np.resize(["train", "train", "train", "val", "test"], ROWS))
 
@@ -323,6 +332,15 @@ def deep_images(folder):
     pd.DataFrame({"file": names, **labels}).to_csv(folder / "table.csv", index=False)
 
 
+def deep_images_with_a_bright_site(folder):
+    """Site c alone has the brightest pixels."""
+    for number, colours in enumerate(_pictures(36, 16)):
+        site = "abc"[number // 12]
+        path = folder / "photos" / site / ["cat", "dog"][number % 2] / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(png(np.uint16(1000 + (9000 if site == "c" else 3000) * colours[..., 0])))
+
+
 def _resnet18_shapes():
     convolutions = {"conv1": (64, 3, 7, 7)}
     for stage, (narrow, wide) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
@@ -388,6 +406,16 @@ def sounds(folder):
             for take in range(5):
                 path = folder / "sounds" / speaker / word / f"{take}.wav"
                 _write_tone(path, pitch + random.integers(300), rate, 0.15 + take / 50, random)
+
+
+def sounds_with_a_slow_site(folder):
+    """Speaker c alone has a low rate, and long recordings."""
+    random = np.random.default_rng(9)
+    for speaker, rate, seconds in [("a", 16000, 0.1), ("b", 16000, 0.1), ("c", 8000, 0.23)]:
+        for word, pitch in {"low": 500, "high": 900}.items():
+            for take in range(5):
+                path = folder / "sounds" / speaker / word / f"{take}.wav"
+                _write_tone(path, pitch + random.integers(300), rate, seconds, random)
 
 
 def nothing(folder):

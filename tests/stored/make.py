@@ -53,7 +53,7 @@ def train_and_ask(case, format):
     case.prepare()
     train_until_ctrl_c(case)
     shutil.copytree("stopped", "finished")
-    case.train("finished")
+    case.finish("finished")
     models = {}
     for name, model in case.models("finished").items():
         model.save(path := f"models/{name}.safetensors")

@@ -126,7 +126,7 @@ def test_a_stopped_study_resumes_to_the_releases_records_and_a_finished_one_stay
     assert "interrupted" in {run["status"] for run in runs}
     before, expected = records("stopped"), records("finished")
 
-    stored.case.train("stopped")
+    stored.case.finish("stopped")
     resumed = records("stopped")
     assert resumed.keys() == expected.keys()
     assert_kept(resumed, expected)
@@ -135,6 +135,6 @@ def test_a_stopped_study_resumes_to_the_releases_records_and_a_finished_one_stay
         assert timings == [record.get("step_time") for record in earlier], f"{run} began again"
     assert_answers_as_the_release(stored, "stopped", by_commands=False)
 
-    stored.case.train("finished")
+    stored.case.finish("finished")
     assert records("finished") == expected
     assert_kept(cases.report("finished"), stored.expected["finished"])
