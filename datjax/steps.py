@@ -36,7 +36,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from datjax import objectives
-from datjax.core import orders
+from datjax.core import meshes, orders
 from datjax.core.batches import Layout, Model, PyTree, average, lay_out, leading
 from datjax.core.loops import in_turn, member
 from datjax.core.losses import ExampleLoss, Targets
@@ -570,9 +570,9 @@ def _one_domain(batch: _Batch, layout: Layout, index: Any) -> _Batch:
     """Return a batch of one domain. A flat batch keeps the others' rows, as padding."""
     key = jax.random.fold_in(batch.key, index)
     if layout.domains is None:
-        x, y, weights = jax.tree.map(
-            lambda leaf: jnp.asarray(leaf)[index][None], (batch.x, batch.y, layout.weights)
-        )
+        arrays = batch.x, batch.y, layout.weights
+        arrays = meshes.gathered(arrays) if layout.is_split_by_domain else arrays
+        x, y, weights = jax.tree.map(lambda leaf: jnp.asarray(leaf)[index][None], arrays)
         return _Batch(x, y, None, weights, 1, key)
     # A row of no domain is left in, so that it gives NaN as it does in the other orders.
     is_stray = (layout.domains < 0) | (layout.domains >= layout.size)

@@ -304,18 +304,36 @@ def test_mistakes_in_a_flat_batch_are_named_or_give_nan():
 )
 def test_a_mesh_with_explicit_axes_equals_one_device(name, form):
     x, y, ids, weights = sample(7)
-    batch, spec = {"x": x, "y": y, "domains": ids, "weights": weights}, P("data")
-    if form == "stacked":
-        batch, spec = {"x": x.reshape(DOMAINS, -1, 4), "y": y.reshape(DOMAINS, -1)}, P(None, "data")
+    batch, specs = {"x": x, "y": y, "domains": ids, "weights": weights}, [P("data")]
+    if form == "stacked":  # which is split by example, and then by domain
+        batch = {"x": x.reshape(DOMAINS, -1, 4), "y": y.reshape(DOMAINS, -1)}
+        specs = [P(None, "data"), P("data")]
+    bounds = {"clip": (-1, np.arange(4.0))}
+    options = {"at": bounds, "dat": bounds | {"clamp": 1.0}, "dat penalty": {"delta_shape": (1,)}}
 
     @jax.jit
     @jax.value_and_grad
     def objective(w, batch):
-        return OBJECTIVES[name](network(w), num_domains=DOMAINS, **batch)
+        return OBJECTIVES[name](network(w), num_domains=DOMAINS, **batch, **options.get(name, {}))
 
     expected = jax.device_get(objective(W, batch))
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
-        assert_same(objective(W, jax.device_put(batch, spec)), expected)
+        for spec in specs:
+            assert_same(objective(W, jax.device_put(batch, spec)), expected)
+
+
+@pytest.mark.slow
+def test_explicit_axes_take_a_weight_for_each_token():
+    logits, y, weights = (
+        rng.normal(size=(8, 5, 3)),
+        rng.integers(3, size=(8, 5)),
+        rng.random((8, 5)),
+    )
+    batch = {"logits": logits, "y": y, "weights": weights, "domains": np.arange(8) % 2}
+    penalty = jax.jit(functools.partial(o.irm_penalty, num_domains=2))
+    expected = jax.device_get(penalty(**batch))
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        assert_allclose(penalty(**jax.device_put(batch, P("data"))), expected)
 
 
 @pytest.mark.slow

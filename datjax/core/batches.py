@@ -32,6 +32,7 @@ class Layout(NamedTuple):
     domains: Array | None = None  # of each row of a flat batch
     weights: Array | None = None  # of each example, or of each of its tokens
     axis_name: Hashable | None = None
+    is_split_by_domain: bool = False  # a stacked batch, by an explicit axis of a mesh
 
     @property
     def is_even(self) -> bool:
@@ -43,18 +44,25 @@ class Layout(NamedTuple):
     def rows(self, tree: PyTree) -> PyTree:
         """Flatten the examples to `[n, ...]`.
 
-        The domains are interleaved, so that a batch that is split by example stays split.
+        Each device keeps its own rows: the domains are interleaved, unless the batch is split by
+        domain.
         """
         if self.domains is not None:
             return tree
-        rows = math.prod(self.shape)
-        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(rows, *leaf.shape[2:]), tree)
+
+        def flattened(leaf: Array) -> Array:
+            leaf = leaf if self.is_split_by_domain else leaf.swapaxes(0, 1)
+            return leaf.reshape(math.prod(self.shape), *leaf.shape[2:])
+
+        return jax.tree.map(flattened, tree)
 
     def examples(self, rows: PyTree) -> PyTree:
         """Undo `rows`."""
 
         def restored(leaf: Array) -> Array:
             chex.assert_axis_dimension(leaf, 0, math.prod(self.shape))
+            if self.is_split_by_domain:
+                return leaf.reshape(*self.shape, *leaf.shape[1:])
             leaf = leaf.reshape(*self.shape[::-1], *leaf.shape[1:])
             return leaf.swapaxes(0, len(self.shape) - 1)
 
@@ -121,7 +129,7 @@ class Layout(NamedTuple):
             return values.mean(axis=self._within(values)) if self._within(values) else values
         message = "weights for tokens need a loss for each token"
         chex.assert_shape(values, (*self.weights.shape, ...), custom_message=message)
-        weights = jnp.broadcast_to(leading(self.weights.astype(values.dtype), values), values.shape)
+        weights = meshes.broadcast_like(leading(self.weights, values), values)
         within = self._within(values)
         return ratio(_weighted(weights, values).sum(within), weights.sum(within))
 
@@ -139,7 +147,7 @@ class Layout(NamedTuple):
     def sums(self, values: Array) -> Array:
         """Sum over each domain's examples, on all replicas."""
         if self.domains is None:
-            totals = values.sum(axis=1)
+            totals = meshes.gathered(values.sum(axis=1))
         else:
             by_domain = functools.partial(jax.ops.segment_sum, num_segments=self.size, mode="clip")
             totals = meshes.summed_over_devices(by_domain, values, self.domains)
@@ -148,7 +156,7 @@ class Layout(NamedTuple):
     def means(self, values: Array) -> Array:
         """Return each domain's weighted mean, which is 0 for an absent one."""
         if self.is_even:
-            means = values.mean(axis=1)
+            means = meshes.gathered(values.mean(axis=1))
             return means if self.axis_name is None else jax.lax.pmean(means, self.axis_name)
         wide = widened(values)
         weights = self.example_weights(wide.dtype)
@@ -220,7 +228,8 @@ def lay_out(
     if domains is None:
         first = jax.tree.leaves(like)[0]
         chex.assert_shape(first, (num_domains, None, ...), custom_message=SHAPES)
-        layout = Layout(first.shape[:2], first.shape[0], None, weights, axis_name)
+        by_domain = meshes.is_split_along_first_axis(first)
+        layout = Layout(first.shape[:2], first.shape[0], None, weights, axis_name, by_domain)
     else:
         numbers = jnp.asarray(domains)
         chex.assert_rank(numbers, 1, custom_message=SHAPES)
@@ -258,7 +267,7 @@ def clipped(x: Array, bounds: Any) -> Array:
     """Clip `x` to `bounds`. On a bound the gradient is whole, where `jnp.clip` halves it."""
     if bounds is None:
         return x
-    low, high = (jnp.broadcast_to(jnp.asarray(bound, x.dtype), x.shape) for bound in bounds)
+    low, high = (meshes.broadcast_like(bound, x) for bound in bounds)
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
 

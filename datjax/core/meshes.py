@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -15,6 +16,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 def is_split(array: Any) -> bool:
     """Tell whether an explicit axis of a mesh splits `array`."""
     return any(name is not None for name in jax.typeof(array).sharding.spec)
+
+
+def is_split_along_first_axis(array: Any) -> bool:
+    return any(name is not None for name in jax.typeof(array).sharding.spec[:1])
+
+
+def broadcast_like(value: Any, like: Array) -> Array:
+    """Return `value` with the shape and dtype of `like`, and split as that is."""
+    sharding = jax.typeof(like).sharding if is_split(like) else None
+    return jnp.broadcast_to(jnp.asarray(value, like.dtype), like.shape, out_sharding=sharding)
 
 
 def gathered(tree: Any) -> Any:

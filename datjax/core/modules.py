@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from datjax.core.meshes import is_split, split_like
@@ -55,6 +56,11 @@ def as_network(model: Any, stateful: bool = False, axis_name: Hashable | None = 
             raise ValueError(
                 "apply(params, x) cannot use a model_state. Pass stateful=True, and write "
                 "apply(params, model_state, key, x) -> (logits, model_state)."
+            )
+        if module_network(params) and not all(map(_is_floating, jax.tree.leaves(params))):
+            raise TypeError(
+                "This module holds more than parameters. Pass the module itself in place of the "
+                "function, as in steps.dat(model, optimiser, ...)."
             )
         return params, None
 
@@ -184,6 +190,8 @@ def _from_equinox(module: Any, replica_axis: Hashable | None) -> Network:
     batch_axis = next((name for name in jax.tree.leaves(names) if name != replica_axis), "batch")
 
     def split(model: Any, model_state: Any) -> tuple[PyTree, PyTree]:
+        if isinstance(model, tuple) and model_state is None:  # as `make_with_state` returns them
+            model, model_state = model
         if not isinstance(model, eqx.Module):
             raise TypeError("For an Equinox module, pass the module itself as the parameters.")
         if is_stateful and model_state is None:
@@ -227,6 +235,10 @@ def _from_equinox(module: Any, replica_axis: Hashable | None) -> Network:
                 raise for_one_example from None
 
     return Network(split, apply)
+
+
+def _is_floating(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _parts(tree: PyTree, kind: type) -> list[Any]:

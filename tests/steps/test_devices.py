@@ -90,6 +90,18 @@ def test_every_way_to_share_a_batch_agrees_with_one_device(name, form):
         assert_close(jax.device_get(train(make_method, state, batches)), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dat", "dat sequential"])
+def test_each_device_may_have_a_domain_of_its_own(name):
+    method, batch = make(name, clip=(-1, 1), clamp=2.0), toy.stacked(0)
+    batch["weights"] = np.random.default_rng(0).random(batch["y"].shape)
+    state, step = start(name, method), jax.jit(method.step)
+    expected = jax.device_get(step(state, **batch))
+    with jax.set_mesh(jax.make_mesh((3,), ("data",), devices=jax.devices()[:3])):
+        state, batch = jax.device_put(state, P()), jax.device_put(batch, P("data"))
+        assert_close(jax.device_get(step(state, **batch)), expected)
+
+
 @pytest.mark.parametrize("way", [pytest.param("pmap", marks=pytest.mark.slow), "shard_map"])
 def test_replicas_draw_their_own_dropout_and_average_their_statistics(way):
     def network(params, state, key, x):

@@ -205,8 +205,12 @@ def test_a_module_without_what_it_needs_says_so():
     case, (x, y) = equinox_case(), toy.stacked(0).values()
     with pytest.raises(ValueError, match="make_with_state"):
         make("erm", case.model).init(KEY, case.model)
+    state = make("erm", case.model).init(KEY, (case.model, case.model_state))
+    chex.assert_trees_all_equal(state.model_state, case.model_state)
     with pytest.raises(TypeError, match="the module itself"):
         make("erm", nnx_net(0.1)).init(KEY, toy.PARAMS)
+    with pytest.raises(TypeError, match="in place of the function"):
+        make("erm", lambda model, x: model(x)).init(KEY, nnx_net(0.1))
     with pytest.raises(TypeError, match="`check` as state"):
         check(LinenNet(0.1), x, y)
 
