@@ -1,3 +1,4 @@
+import hashlib
 import os
 import subprocess
 import sys
@@ -5,6 +6,8 @@ import types
 
 import pytest
 
+from datjax.objectives import cross_entropy
+from datjax.plugins.digests import digest
 from datjax.training.model_spec import as_object
 
 CELL = """
@@ -127,3 +130,9 @@ def test_a_users_module_counts_by_its_content(source, tmp_path, monkeypatch):
     after = digests(source)
     del sys.modules["own_terms"]
     assert after != before
+
+
+def test_a_moved_function_keeps_the_hash_that_stored_studies_have():
+    """A library's function counts by its name alone."""
+    parts = [repr("datjax.losses.cross_entropy")]
+    assert digest(cross_entropy) == hashlib.sha256(repr(parts).encode()).hexdigest()
