@@ -20,8 +20,8 @@ from datjax.errors import UserError
 from datjax.inference import adapting
 from datjax.inference.saved import SavedModel, read_model
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
 from datjax.study.finding import model_of_run
+from datjax.study.options import Machine
 from datjax.study.records import read_study
 from datjax.study.selection import select
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
+from datjax.study.options import Machine
 from datjax.study.records import Result, read_study
 
 # What the peer can do. With any other value it would be timed on other work than ours.

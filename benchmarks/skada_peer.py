@@ -36,7 +36,7 @@ from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.markup import as_markdown
 from datjax.reporting.scores import estimate
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
+from datjax.study.options import Machine
 from datjax.study.records import FINAL, read_study
 from datjax.study.spec import Run
 

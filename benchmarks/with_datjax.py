@@ -16,9 +16,9 @@ from workloads import Size
 from datjax.data.domains import DomainData
 from datjax.data.splits import Split
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
 from datjax.study.execution.running import run_study
 from datjax.study.execution.strategies import by_compiled_step
+from datjax.study.options import Machine
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.plan import Plan, plan_study
 from datjax.study.records import Result, read_study

@@ -2,7 +2,7 @@
 
 from datjax.api.request import read_request
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
+from datjax.study.options import Machine
 from datjax.study.planning.config import Config, parse, read_config
 from datjax.study.planning.plan import plan_study
 

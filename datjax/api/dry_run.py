@@ -82,7 +82,7 @@ def _dataset_line(spec: StudySpec, name: str, missing: Collection[Run]) -> Line:
     runs = [run for run in spec.runs if run.dataset == name]
     methods = spec.methods[name].values()
     models = dict.fromkeys(_model_name(method) for method in methods)
-    splits = {(run.test_envs, run.idle) for run in runs if run.kind != "pair"}
+    splits = {(run.test_envs, run.idle) for run in runs if not run.is_pair}
     cells = [
         some(list(models), 1, " "),
         f"{len(splits):,}",

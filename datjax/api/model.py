@@ -19,8 +19,8 @@ from datjax.inference.network import Network
 from datjax.inference.saved import SavedModel, write_model
 from datjax.reporting.outputs import output_file
 from datjax.study.calibration import held_out_losses
-from datjax.study.finding import Wanted
 from datjax.study.opening import open_models
+from datjax.study.options import Wanted
 from datjax.study.records import StoredStudy, read_study
 from datjax.terms import python_api
 from datjax.training.model_spec import as_object

@@ -6,35 +6,33 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar
 
 import pydantic
 
 from datjax.api.study import Study
 from datjax.data.sources import UNNAMED, locate
-from datjax.errors import UserError, choose
+from datjax.declarations import declared_options
+from datjax.errors import UserError
 from datjax.files import check_writable, user_path
 from datjax.former_rules import FormerRules
 from datjax.metrics import METRICS
 from datjax.study import archives
-from datjax.study.execution.launch_hosts import Hosts
-from datjax.study.execution.machine import Machine
-from datjax.study.planning.config import SHORTCUTS, Config, parse, read_config
+from datjax.study.options import FLAGGED_SETTINGS, Command, Hosts, Machine
+from datjax.study.planning.config import Config, checked_fields, parse, read_config
 from datjax.study.planning.final import best_settings, final_config
 from datjax.study.planning.plan import DEFAULTS, Plan, plan_study
 from datjax.study.planning.problems import for_every_dataset
-from datjax.study.records import Keep
 from datjax.study.spec import read_spec, slug
 from datjax.terms import in_shell, option
 
 log = logging.getLogger(__name__)
 DEMO = DEFAULTS.with_name("demo.toml")
 
-OF_MACHINE = {field.name for field in dataclasses.fields(Machine)} - {"dedicated", "distributed"}
-OF_HOSTS = {"distributed", *Hosts._fields}
-OF_STUDY = {*Config.model_fields, *SHORTCUTS}
-OTHERS = {"file", "from_", "trust", "out", "redo", "dry_run", "estimate", "details"}
-KEYWORDS = OF_MACHINE | OF_HOSTS | OF_STUDY | OTHERS  # any other is a setting
+OF_STUDY = {*Config.model_fields, *FLAGGED_SETTINGS}
+OF_THE_CALL = {name for holder in (Command, Machine, Hosts) for name in declared_options(holder)}
+KEYWORDS = {"file", *OF_STUDY, *OF_THE_CALL}  # any other is a setting
+Holder = TypeVar("Holder", Machine, Hosts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +45,9 @@ class Request:
     about: str | None  # the study file's remark
     studied: str | None  # with `from_`, the fingerprint of the data that were scored
     began: float
+    dry_run: bool
+    estimate: bool
+    details: bool
 
 
 def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Request:
@@ -81,7 +82,8 @@ def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Req
     else:
         file = Config() if said.data or in_memory is not None else read_config(DEMO)
 
-    machine, hosts = _machine(given), _hosts(given)
+    hosts = _hosts(given)
+    machine = _machine(given, hosts)
     named = () if in_memory is not None else said.data or file.data or ()
     located = for_every_dataset(named, locate)
     if (out := given.get("out")) is True:
@@ -96,7 +98,8 @@ def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Req
     plan = plan.redoing(given.get("redo", ()))
     # The remark is left out where flags have changed the task that it speaks of.
     about = None if said.data or said.keys() else file.about
-    return Request(plan, machine, hosts, folder, in_memory, about, studied, began)
+    switches = (bool(given.get(name)) for name in ("dry_run", "estimate", "details"))
+    return Request(plan, machine, hosts, folder, in_memory, about, studied, began, *switches)
 
 
 def _folder_name(datasets: Sequence[str]) -> str:
@@ -130,39 +133,50 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _machine(given: Mapping[str, Any]) -> Machine:
-    said = {key: _plain(value) for key, value in given.items() if key in OF_MACHINE}
-    said["launcher"] = choose(str(said.get("launcher", "local")), ("local", "slurm"), "launcher")
-    said["keep"] = choose(str(said.get("keep", "best")), get_args(Keep), "value of --keep")
-    if isinstance(slurm := said.get("slurm"), Mapping):
-        said["slurm"] = [key if value is True else f"{key}={value}" for key, value in slurm.items()]
-    if slurm and said["launcher"] != "slurm":
-        raise UserError(f"--slurm needs {option('launcher', 'slurm')}.")
-    if "cache_dir" in said:
-        said["cache_dir"] = user_path(said["cache_dir"])
-        if not said["cache_dir"].is_dir():
-            check_writable(said["cache_dir"] / "compiled")
+def _machine(given: Mapping[str, Any], hosts: Hosts | None) -> Machine:
+    """Return how this call is to use its machine."""
     # A call from Python stays in its own process unless it asks for more.
-    workers = said.get("workers", "auto" if in_shell() or said["launcher"] == "slurm" else 1)
-    if _hosts(given):
-        if said["launcher"] != "local" or workers not in ("auto", 1) or "devices" in said:
-            raise UserError(
-                "--distributed gives each run every device of every host. "
-                "Leave out --launcher, --workers and --devices."
-            )
-        workers, said["distributed"] = 1, True
-    said |= {"workers": None if workers == "auto" else workers, "dedicated": in_shell()}
-    try:
-        return pydantic.TypeAdapter(Machine).validate_python(said)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise UserError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}.") from None
+    is_auto = given.get("workers") == "auto"
+    machine = _checked(Machine, {**given, "workers": None} if is_auto else given)
+    if "workers" not in given:
+        is_auto = in_shell() or machine.launcher == "slurm"
+    if machine.slurm and machine.launcher != "slurm":
+        raise UserError(f"--slurm needs {option('launcher', 'slurm')}.")
+    cache_dir = machine.cache_dir and user_path(machine.cache_dir)
+    if cache_dir and not cache_dir.is_dir():
+        check_writable(cache_dir / "compiled")
+    if hosts and (machine.launcher != "local" or machine.workers != 1 or machine.devices):
+        raise UserError(
+            "--distributed gives each run every device of every host. "
+            "Leave out --launcher, --workers and --devices."
+        )
+    return dataclasses.replace(
+        machine,
+        cache_dir=cache_dir,
+        workers=None if is_auto and not hosts else machine.workers,
+        distributed=bool(hosts),
+        dedicated=in_shell(),
+    )
 
 
 def _hosts(given: Mapping[str, Any]) -> Hosts | None:
-    hosts = Hosts(*map(given.get, Hosts._fields))
-    hosts.check()
+    """Return where the processes meet, if runs are split over several."""
+    hosts = _checked(Hosts, given)
     return hosts if given.get("distributed") or hosts != Hosts() else None
+
+
+def _checked(holder: type[Holder], given: Mapping[str, Any]) -> Holder:
+    """Return `holder` with the options that it declares, checked as it declares them."""
+    fields = checked_fields(holder)
+    values = {name: _plain(given[name]) for name in fields if name in given}
+    try:
+        checked = pydantic.create_model(holder.__name__, **fields).model_validate(values)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        if isinstance(cause := first.get("ctx", {}).get("error"), UserError):
+            raise cause from None
+        raise UserError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}.") from None
+    return holder(**{name: value for name, value in checked if value is not None})
 
 
 def _final(source: Study, said: Config) -> tuple[Config, str]:

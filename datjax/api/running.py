@@ -18,7 +18,7 @@ from datjax.api.study import Made, Study
 from datjax.study.execution.launch_hosts import connected
 from datjax.study.execution.running import run_study
 from datjax.study.records import StoredStudy, read_study
-from datjax.study.spec import Rule, Run
+from datjax.study.spec import Run
 from datjax.terms import python_api
 
 log = logging.getLogger(__name__)
@@ -94,23 +94,26 @@ def run(
         "test_domain": test_domain,
     }
     named |= {"draws": draws, "trials": trials, "out": out, "redo": redo, "from_": from_}
+    named |= {"dry_run": dry_run, "estimate": estimate, "details": details}
     request = read_request({"data": data, "file": file, "workers": workers, **named, **more})
-    if untrained := foreseen(request, dry_run, estimate, details):
+    if untrained := preview(request):
         return Study._of(untrained)
     return carry_out(request).study
 
 
-def foreseen(request: Request, dry_run: bool, estimate: bool, details: bool) -> StoredStudy | None:
+def preview(request: Request) -> StoredStudy | None:
     """Print the estimate or the plan if one is asked for, and then return the untrained study."""
-    if estimate:
-        return estimating.estimate(request, details)
-    return planning.dry_run(request, details) if dry_run or details else None
+    if request.estimate:
+        return estimating.estimate(request, request.details)
+    if request.dry_run or request.details:
+        return planning.dry_run(request, request.details)
+    return None
 
 
 class Outcome(NamedTuple):
     study: Study
     failed: list[Run]
-    rule: Rule | None  # if it was asked for, and is not the study's own
+    rule: str | None  # if it was asked for, and is not the study's own
     leading: bool = True  # of several hosts, only one has the results
 
 

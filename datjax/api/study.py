@@ -231,7 +231,7 @@ class Study:
         """
         from datjax.data.options import DataOptions
         from datjax.reporting.explaining import explain_models, make_sample
-        from datjax.study.finding import Wanted
+        from datjax.study.options import Wanted
 
         self._require_own_models()
         algorithms = algorithm if isinstance(algorithm, str | None) else ",".join(algorithm)

@@ -27,7 +27,7 @@ Force = Annotated[
 ]
 
 
-@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES)
+@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES, flags.MANIFEST)
 def adapt(
     context: typer.Context,
     location: choosing.Location,
@@ -44,14 +44,12 @@ def adapt(
     shares: Shares = None,
     force: Force = False,
     trust: choosing.Trust = False,
-    path_column: flags.PathColumn = None,
-    path_template: flags.PathTemplate = None,
 ) -> None:
     """Fit a trained model to unlabelled data of a new domain."""
     from datjax.api.model import Model
     from datjax.reporting.outputs import model_file
 
-    out, options = model_file(out, location), flags.data_options(context.params)
+    out, options = model_file(out, location), flags.data_options(context)
     (model,) = choosing.open_models(context, location, trust)
     raw = model.spec.preprocessing.read(inputs, options, log.warning).raw
     Model(adapted(model, raw, inputs, method, shares, force)).save(out)

@@ -11,7 +11,13 @@ from datjax.cli import choosing, flags
 log = logging.getLogger(__name__)
 
 
-@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES)
+@flags.taking(
+    choosing.CHOICE,
+    flags.SAVING,
+    flags.FILES,
+    flags.of_data("label", "domain", "negative"),
+    flags.MANIFEST,
+)
 def calibrate(
     context: typer.Context,
     location: choosing.Location,
@@ -24,11 +30,6 @@ def calibrate(
     ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The new model: FILE.safetensors.")],
     trust: choosing.Trust = False,
-    label: flags.Label = None,
-    domain: flags.Domain = None,
-    negative: flags.Negative = None,
-    path_column: flags.PathColumn = None,
-    path_template: flags.PathTemplate = None,
 ) -> None:
     """Fit a temperature on held-out domains, so that probabilities hold on a new one."""
     from datjax.api.model import Model
@@ -39,7 +40,7 @@ def calibrate(
     from datjax.study.records import read_study
 
     out = model_file(out, location)
-    options = flags.data_options(context.params)
+    options = flags.data_options(context)
     (model,) = choosing.open_models(context, location, trust)
     if calibration.is_study(held_out := user_path(held_out)):
         losses = calibration.held_out_losses(read_study(held_out), model)

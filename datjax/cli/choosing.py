@@ -2,9 +2,13 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from datjax.cli import flags
+from datjax.declarations import declared_options
+from datjax.study.options import Wanted
 
 if TYPE_CHECKING:
     from datjax.inference.saved import SavedModel
@@ -13,29 +17,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _choice(text: str, metavar: str) -> Any:
-    return typer.Option(
-        help=text, metavar=metavar, rich_help_panel="Which of a study's models", show_default=False
-    )
-
-
 Location = Annotated[
     Path, typer.Argument(metavar="DIR", help="A study, a run's folder or a model's file.")
 ]
-Algorithm = Annotated[str | None, _choice("The algorithm or variant.", "NAME")]
-Algorithms = Annotated[str | None, _choice("Side by side. Default: all.", "NAMES")]
-TestDomain = Annotated[str | None, _choice("The domain that it left out.", "NAME|none")]
-TrainDomain = Annotated[str | None, _choice("The one domain that it trained on.", "NAME")]
-Trial = Annotated[int | None, _choice("The trial.", "N")]
-Data = Annotated[str | None, _choice("The data set.", "NAME")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run any Python code that the model holds.")]
-CHOICE = {
-    "algorithm": Algorithm,
-    "test_domain": TestDomain,
-    "train_domain": TrainDomain,
-    "trial": Trial,
-    "data": Data,
-}
+CHOICE = declared_options(Wanted)
 
 
 def find(
@@ -44,9 +30,8 @@ def find(
     """The models that the command's flags choose. Says which they are."""
     from datjax.reporting.document import printable
     from datjax.study import opening
-    from datjax.study.finding import Wanted
 
-    wanted = Wanted(*(context.params[name] for name in Wanted._fields))
+    wanted = Wanted(**flags.said(context, CHOICE))
     found = opening.open_models(location, wanted, trust, several)
     for model, file in found:
         log.info("%s", printable(f"Using {model}: {file}"))

@@ -43,7 +43,7 @@ def download(
 
 
 @app.command(cls=Command)
-@flags.taking(flags.COLUMNS, flags.SAVING, flags.FILES)
+@flags.taking(flags.OF_DATA)
 def check(
     context: typer.Context,
     data: Annotated[str, typer.Argument(help="A benchmark, or a folder, manifest or table.")],
@@ -57,7 +57,7 @@ def check(
     from datjax.data.check import take_inventory
     from datjax.data.sources import find_source
 
-    options = flags.data_options(context.params)
+    options = flags.data_options(context, data_dir=data_dir, image_size=image_size)
     inventory = take_inventory(find_source(data, options), options)
     if format == Format.JSON:
         typer.echo(json.dumps(dataclasses.asdict(inventory), indent=2))

@@ -8,9 +8,15 @@ import typer
 from datjax.cli import choosing, flags
 
 SAMPLING = "Images from the study's own data"
+CHOICE = choosing.CHOICE | {
+    "algorithm": choosing.CHOICE["algorithm"]._replace(
+        help="Side by side. Default: all.", metavar="NAMES"
+    ),
+    "test_domain": choosing.CHOICE["test_domain"]._replace(metavar="NAME|each|none"),
+}
 
 
-@flags.taking(flags.FILES)
+@flags.taking(CHOICE, flags.FILES, flags.of_data("path_column"))
 def explain(
     context: typer.Context,
     location: choosing.Location,
@@ -39,28 +45,19 @@ def explain(
         Path | None, flags.flag(SAMPLING, "Where the benchmarks are, if they have moved.", "DIR")
     ] = None,
     trust: choosing.Trust = False,
-    algorithm: choosing.Algorithms = None,
-    test_domain: Annotated[
-        str | None,
-        flags.flag("Which of a study's models", "The domain that it left out.", "NAME|each|none"),
-    ] = None,
-    train_domain: choosing.TrainDomain = None,
-    trial: choosing.Trial = None,
-    data: choosing.Data = None,
-    path_column: flags.PathColumn = None,
 ) -> None:
     """Draw Grad-CAM maps of several algorithms side by side, or their perturbations."""
     from datjax.reporting.explaining import explain_models, make_sample
-    from datjax.study.finding import Wanted
+    from datjax.study.options import Wanted
 
     explain_models(
         location,
-        Wanted(data, algorithm, test_domain, train_domain, trial),
+        Wanted(**flags.said(context, CHOICE)),
         images=images or (),
         sample=make_sample(sample, from_domain or (), seed),
         class_name=class_name,
         deltas=deltas,
-        options=flags.data_options(context.params),
+        options=flags.data_options(context, data_dir=data_dir),
         out=out,
         trust=trust,
     )

@@ -40,7 +40,7 @@ LINEARIZED = """\
 HEADINGS = ("Network", "Logits", "Prop 1 IRM", "Prop 1 DAT", "Remark 1")
 
 
-@flags.taking(choosing.CHOICE, flags.SAVING)
+@flags.taking(choosing.CHOICE, flags.SAVING, flags.of_data("path_column"), flags.FILES)
 def identities(
     context: typer.Context,
     inputs: Annotated[
@@ -66,14 +66,11 @@ def identities(
         int, typer.Option(min=0, help="Seed of the random networks, or of the choice of examples.")
     ] = 0,
     trust: choosing.Trust = False,
-    path_column: flags.PathColumn = None,
-    skip_corrupt: flags.SkipCorrupt = None,
-    cache_dir: flags.CacheDir = None,
 ) -> None:
     """Check the paper's Proposition 1 and Remark 1, on random networks or a trained model."""
     if model is None:
-        given = flags.given(context.params, context.params.keys() - {"format", "seed", "trust"})
-        if given:
+        for_a_model = context.params.keys() - {"format", "seed", "trust"}
+        if given := [name for name in for_a_model if context.params[name] not in (None, (), [])]:
             what = "INPUT" if inputs else f"--{min(given).replace('_', '-')}"
             raise UserError(f"{what} is for a trained model. Name one with --model DIR.")
         _demonstrate(seed, format)
@@ -81,13 +78,13 @@ def identities(
     from datjax.inference import proposition
     from datjax.study.opening import training_data
 
-    options = flags.data_options(context.params)
+    options = flags.data_options(context)
     (found,) = choosing.find(context, model, trust)
     if inputs:
         sample = proposition.from_files(found.model, inputs, options, log.warning, examples, seed)
     else:
         sample = proposition.from_data(
-            found.model, *training_data(found, cache_dir), examples, seed
+            found.model, *training_data(found, options.cache_dir), examples, seed
         )
     log.info("Checking on %s.", sample)
     result = proposition.check_sample(found.model, sample)

@@ -27,7 +27,7 @@ def list_names(
     from datjax.models.families import FAMILIES
     from datjax.plugins import is_code
     from datjax.study.planning.config import preset_summaries
-    from datjax.study.selection import RULES
+    from datjax.study.rules import RULES
     from datjax.training.settings import RunSettings
 
     sections = {
@@ -35,10 +35,10 @@ def list_names(
         "Data sets": {name: source.summary for name, source in BENCHMARKS.items()},
         "Models": {name: inspect.getdoc(kind) or "" for name, kind in MODELS.items()}
         | {"hf:OWNER/NAME": f"From the hub or a folder: {', '.join(FAMILIES)}."},
-        "Rules": RULES,
+        "Rules": {name: rule.about for name, rule in RULES.items()},
         "Presets": preset_summaries(),
         "Metrics": {
-            name: metric.about + ". Lower is better" * metric.lower_is_better
+            name: f"{metric.about}. Lower is better" if metric.lower_is_better else metric.about
             for name, metric in METRICS.items()
         },
     }

@@ -20,7 +20,7 @@ class Format(enum.StrEnum):
     JSON = "json"
 
 
-@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES)
+@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES, flags.MANIFEST)
 def predict(
     context: typer.Context,
     location: choosing.Location,
@@ -46,8 +46,6 @@ def predict(
     shares: Shares = None,
     force: Force = False,
     trust: choosing.Trust = False,
-    path_column: flags.PathColumn = None,
-    path_template: flags.PathTemplate = None,
 ) -> None:
     """Label new data with a trained model."""
     from datjax.cli.identifiers import read_identifiers
@@ -64,7 +62,7 @@ def predict(
     adapting = adapt is not None and adapt.lower() != "none"
     if (shares or force) and not adapting:
         raise UserError("--shares and --force need --adapt.")
-    options = flags.data_options(context.params)
+    options = flags.data_options(context)
     (model,) = choosing.open_models(context, location, trust)
     form = model.spec.preprocessing
     needed = getattr(form, "header", ())

@@ -14,7 +14,13 @@ from datjax.errors import UserError, choose
 log = logging.getLogger(__name__)
 
 
-@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES)
+@flags.taking(
+    choosing.CHOICE,
+    flags.SAVING,
+    flags.FILES,
+    flags.of_data("label", "domain", "negative", "period", "subgroup"),
+    flags.MANIFEST,
+)
 def score(
     context: typer.Context,
     location: choosing.Location,
@@ -29,13 +35,6 @@ def score(
         typer.Option(metavar="FILE", help="Draw the mistakes: .png, .pdf or .svg."),
     ] = None,
     trust: choosing.Trust = False,
-    label: flags.Label = None,
-    domain: flags.Domain = None,
-    negative: flags.Negative = None,
-    path_column: flags.PathColumn = None,
-    path_template: flags.PathTemplate = None,
-    period: flags.Period = None,
-    subgroup: flags.Subgroup = None,
 ) -> None:
     """Score a trained model on labelled data, by domain, class and confidence."""
     from datjax.files import user_path
@@ -48,7 +47,7 @@ def score(
         if (plot := user_path(plot)).is_dir():
             raise UserError(f"--plot needs a file's name, and {plot} is a folder.")
         output_file(plot, "figure")
-    options = flags.data_options(context.params)
+    options = flags.data_options(context)
     (model,) = choosing.open_models(context, location, trust)
     examples = scoring.reader(model, log.warning).from_file(labelled, options)
     scored = scoring.scored(model, examples, log.warning)

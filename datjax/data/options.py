@@ -1,74 +1,102 @@
 """What a user can set about loading data."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
-from datjax.data.cache import default_cache_dir, default_data_dir
+import platformdirs
+
+from datjax.declarations import (
+    assignments,
+    declare,
+    joined_names,
+    names,
+    one_name,
+    one_of,
+    one_or_more_names,
+    some_of,
+)
 from datjax.errors import UserError, choose
 from datjax.files import user_path
 from datjax.former_rules import Former, FormerRules
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
+# The options that name columns, and so apply only to tables and manifests
 COLUMNS = (
-    "label",
-    "domain",
-    "group",
-    "ignore",
-    "path_column",
-    "categorical",
-    "text",
-    "split",
-    "subgroup",
-    "period",
-    "path_template",
+    *("label", "domain", "group", "ignore", "path_column", "categorical"),
+    *("text", "split", "subgroup", "period", "path_template"),
 )
+HOW_SAVED = "encoding", "separator", "decimal", "skip_rows", "sheet"
 TASKS = "classification", "regression"
 PERIODS = "year", "quarter", "month"
-FIELD = re.compile(
-    r"\{([^{}:]+)(?::0(\d)d?)?\}"
-)  # of a path template: a column, and digits to fill
+# A field of a path template: a column, and the number of digits to fill
+FIELD = re.compile(r"\{([^{}:]+)(?::0(\d)d?)?\}")
+
+
+def _list_of(help: str, metavar: str) -> tuple[str, ...]:
+    return declare(help, metavar, default=(), parse=names, commas=True)
 
 
 @dataclass(frozen=True)
 class DataOptions:
+    """How data are read. Each declared field is a flag, a keyword and a key of a study file."""
+
+    PANEL: ClassVar[str] = "Your own data"
+
     data_dir: Path | None = None  # holds PACS/, MNIST/, ..., or is one of them
     cache_dir: Path | None = None
+
+    # These come from a run's `DataSettings`, so they can differ within a study.
     image_size: int = 224  # of image files; digits keep their own size
-    skip_corrupt: bool = False
-    keep_copies: bool = False  # train on copies of test examples too
     center_crop: bool = False  # resize to 256/224 of the size, then keep the centre
     seconds: float | None = None  # to which recordings are cut; by default, as they suggest
+    max_tokens: int = 256
     tint: float = 0.05  # the strength of tinted-digits' cue
     grey: bool = False  # the coloured digits without their colour, as a baseline
-
-    # Columns of a table or a manifest, or features of a TFDS data set
-    task: str | None = None  # unless it is given, labels that look like a quantity are doubted
-    label: str | tuple[str, ...] | None = None  # a regression may have several
-    domain: str | None = None
-    ignore: tuple[str, ...] = ()
-    group: str | None = None  # rows that share its value stay on one side of a split
-    path_column: str | None = None  # of a manifest
-    path_template: str | None = None  # in its place, such as images/{site}/{number}.png
-    period: str | None = None  # by which the domain's column of dates is taken
-    split: str | None = None  # each row's official role
-    split_roles: tuple[str, ...] = ()  # which of its values is which, as in train=0
-    subgroup: str | None = None  # each of its values is scored, in each class
-    categorical: tuple[str, ...] = ()  # columns whose numbers are codes
-    text: tuple[str, ...] = ()  # columns of free text, which are read as one
-    negative: tuple[str, ...] = ()  # these labels become class 0, and all others class 1
-    verbatim: bool = False  # no two spellings are one category, and only an empty cell is missing
     missing_flags: bool = False  # an input for each numeric column that says whether it is missing
     scale: str = "standard"  # or "none", which leaves numbers as they are
 
-    # How a table was saved
-    encoding: str | None = None  # UTF-8 by default
-    separator: str | None = None
-    decimal: str | None = None
-    skip_rows: int = 0
-    sheet: str | None = None  # a name, or a number from 1
-    former_rules: FormerRules = ()  # that a stored study or model keeps
+    # Unless the task is given, labels that look like a quantity are doubted.
+    task: str | None = declare(
+        "Is the label a class or a number?", "|".join(TASKS), parse=one_of(TASKS, "task")
+    )
+    label: str | tuple[str, ...] | None = declare(
+        "The column to predict; in a regression, also several.", "COLUMN", parse=one_or_more_names
+    )
+    domain: str | None = declare("The column that names the domain.", "COLUMN", parse=joined_names)
+    ignore: tuple[str, ...] = _list_of("Columns to leave out.", "COLUMNS")
+    group: str | None = declare(
+        "Rows that share it stay on one side of a split.", "COLUMN", parse=joined_names
+    )
+    categorical: tuple[str, ...] = _list_of("Columns whose numbers are codes.", "COLUMNS")
+    text: tuple[str, ...] = _list_of("Columns of free text.", "COLUMNS")
+    negative: tuple[str, ...] = _list_of("Make the label binary: these against the rest.", "LABELS")
+    verbatim: bool = declare("Keep Aa and aa apart, and NA as a category.", default=False)
+    path_column: str | None = declare(
+        "A manifest's column of image or audio files.", "COLUMN", parse=one_name
+    )
+    path_template: str | None = declare("In its place, such as images/{site}/{id}.png.", "TEXT")
+    period: str | None = declare("The domain is a date: take it by this.", "|".join(PERIODS))
+    split: str | None = declare(
+        "The column that says train, val or test.", "COLUMN", parse=one_name
+    )
+    split_roles: tuple[str, ...] = declare(
+        "Its other values, as train=0,test=1.", "ROLE=VALUE", (), parse=assignments, commas=True
+    )
+    subgroup: str | None = declare(
+        "Score each class within each of its values.", "COLUMN", parse=joined_names
+    )
+    keep_copies: bool = declare("Train on copies of test images, sounds and texts.", default=False)
+    encoding: str | None = declare("Default: UTF-8.", "NAME")
+    separator: str | None = declare("One character, or tab.", "CHAR")
+    decimal: str | None = declare("The decimal mark.", ".|,")
+    skip_rows: int = declare("Lines above the header.", "N", default=0)
+    sheet: str | None = declare("Of a workbook.", "NAME|N", parse=one_name)
+    skip_corrupt: bool = declare("Leave out files that cannot be read.", default=False)
+    former_rules: FormerRules = declare(None, default=(), parse=some_of(Former, "former rule"))
 
     def __post_init__(self) -> None:
         if not MIN_IMAGE_SIZE <= self.image_size <= MAX_IMAGE_SIZE:
@@ -97,11 +125,11 @@ class DataOptions:
         if self.skip_rows < 0:
             raise UserError(f"The number of rows to skip cannot be {self.skip_rows}.")
 
-    def refuse(self, names: Iterable[str], because: str) -> None:
-        """Ignoring --group in silence would give the very leak that it is meant to prevent."""
-        for name in names:
-            if getattr(self, name):
-                flag = f"--{name.replace('_', '-')}"
+    def refuse(self, options: Iterable[str], because: str) -> None:
+        """Refuse these options. Ignoring --group would give the leak that it is to prevent."""
+        for option in options:
+            if getattr(self, option):
+                flag = f"--{option.replace('_', '-')}"
                 raise UserError(f"{flag} does not apply: {because}. Leave it out, or use a table.")
 
     @property
@@ -120,7 +148,7 @@ class DataOptions:
 
     @property
     def columns(self) -> list[str]:
-        """Those that a table's header must name."""
+        """The columns that a table's header must name."""
         lists = map(spellings, (self.label, self.domain, self.split, self.subgroup))
         listed = (name for each in lists for spelling in each for name in spelling)
         fields = (name for name, _ in FIELD.findall(self.path_template or ""))
@@ -141,10 +169,22 @@ class DataOptions:
 
 
 def spellings(label: str | Sequence[str] | None) -> list[list[str]]:
-    """The columns that an option may mean. One column's name may hold a comma, and then it wins."""
+    """Return each list of columns that an option may mean. A name with a comma comes first."""
     if not isinstance(label, str):
         return [list(label or ())]
-    return [[label], *[[name.strip() for name in label.split(",")]] * ("," in label)]
+    return [[label], [name.strip() for name in label.split(",")]] if "," in label else [[label]]
+
+
+def default_cache_dir() -> Path:
+    """Return where decoded images, features and compiled steps are kept."""
+    named = os.environ.get("DATJAX_CACHE_DIR")
+    return Path(named).expanduser() if named else platformdirs.user_cache_path("datjax")
+
+
+def default_data_dir() -> Path:
+    """Return where the benchmarks are downloaded to."""
+    named = os.environ.get("DATJAX_DATA_DIR")
+    return Path(named).expanduser() if named else platformdirs.user_data_path("datjax") / "data"
 
 
 DEFAULTS = DataOptions()

@@ -9,7 +9,7 @@ from datjax.former_rules import Former
 from datjax.metrics import METRICS, PER_CENT, Unit, record_key
 from datjax.phrases import counted
 from datjax.reporting.scores import Cell, Leaderboard, trivial_label, trivial_score, unfinished
-from datjax.study.selection import mean_score
+from datjax.study.rules import default_rule, mean_score
 from datjax.terms import option
 
 FEW_ROWS = 20
@@ -77,7 +77,7 @@ def _learnt_from_all(board: Leaderboard) -> list[str]:
 
 def board_notes(board: Leaderboard) -> list[str]:
     """Return what an earlier release took from the test domains without touching the scores."""
-    if board.kind == "final" or Former.LEARNS_FROM_ALL not in board.dataset.former_rules:
+    if not board.protocol.is_tested or Former.LEARNS_FROM_ALL not in board.dataset.former_rules:
         return []
     return [
         "An earlier release began this study, so its classes, categories, lengths and default "
@@ -89,14 +89,10 @@ def _seen_by_the_rule(board: Leaderboard) -> list[str]:
     """With a validation domain, the other domains are not split."""
     if not any(run.val_envs for run in board.columns.values()):
         return []
-    seen = {
-        "training-domain": "examples that the model was trained on",
-        "oracle": "the very examples that it reports",
-    }
-    if board.rule not in seen:
+    if not (seen := board.chosen_by.when_unsplit):
         return []
-    remedy = option("select", "ood-validation")
-    return [f"Here {board.rule} chooses on {seen[board.rule]}. Use {remedy}."]
+    remedy = option("select", default_rule(has_validation_domain=True))
+    return [f"Here {board.rule} chooses on {seen}. Use {remedy}."]
 
 
 def findings(board: Leaderboard, cell: Cell) -> list[Finding]:

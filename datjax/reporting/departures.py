@@ -49,7 +49,7 @@ def _domains(board: Leaderboard) -> Iterator[tuple[str, str, str]]:
     def named(envs: Iterable[int]) -> str:
         return _listed(board.dataset.domains[env] for env in envs)
 
-    is_single = board.kind == "single-source"
+    is_single = board.protocol.by_source
     role = "training domains" if is_single else "test domains"
     yield role, _listed(board.columns), _listed(paper_columns(board))
     validation = sorted({env for run in board.columns.values() for env in run.val_envs})
@@ -67,7 +67,7 @@ def _domains(board: Leaderboard) -> Iterator[tuple[str, str, str]]:
 
 def _search(board: Leaderboard, row: Row, figure: Published) -> Iterator[tuple[str, str, str]]:
     """Yield how models were searched for and chosen. Only runs that have ended count."""
-    ended = [r for r in row.average.results if r.status in FINAL and r.run.kind != "pair"]
+    ended = [r for r in row.average.results if r.status in FINAL and not r.run.is_pair]
     draws = Counter(search_of(result.run) for result in ended).values()
     trials = [len(cell.scores) for cell in row.cells]
     is_halved = any(result.status == "pruned" for result in ended)
@@ -80,7 +80,7 @@ def _search(board: Leaderboard, row: Row, figure: Published) -> Iterator[tuple[s
 
 def _settings(board: Leaderboard, method: Method, figure: Published, ran: Result) -> Iterator[str]:
     """Yield a phrase for each setting that differs. `ran` is one of the method's finished runs."""
-    by_algorithm = {} if board.kind == "single-source" else protocol_of(board).get("steps", {})
+    by_algorithm = {} if board.protocol.by_source else protocol_of(board).get("steps", {})
     steps = by_algorithm.get(method.algorithm, USUAL_STEPS)
     ours = _as_run(method, ran.hparams)
     ours.setdefault("steps", Range(ran.records[-1]["step"] + 1))

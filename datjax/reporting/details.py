@@ -11,7 +11,7 @@ from datjax.reporting.scores import Cell, Leaderboard, on_one_domain
 def detail_tables(report: Report) -> Iterator[Table]:
     """Yield each single source's scores by test domain, the chosen models, and the data."""
     for board in report.boards:
-        if board.kind == "single-source" and not board.is_wide:
+        if board.protocol.by_source and not board.is_wide:
             yield _by_test_domain(report, board)
         if not board.is_wide:
             yield _chosen(board)

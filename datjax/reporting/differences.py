@@ -41,7 +41,7 @@ def budget_warning(cell: Cell, baseline: Cell) -> str | None:
 
 def _budget(cell: Cell) -> str | None:
     """Of one choice. A draw that diverged was spent; one that has yet to run was not."""
-    spent = [r for r in cell.results if r.status in FINAL and r.run.kind != "pair"]
+    spent = [r for r in cell.results if r.status in FINAL and not r.run.is_pair]
     spent = [result for result in spent if "validation" not in result.outcome]  # not derived
     draws = sorted(Counter((result.run.test_envs, result.run.trial) for result in spent).values())
     steps = [result.records[-1]["step"] + 1 for result in spent if result.status == "done"]

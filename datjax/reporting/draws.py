@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from datjax.reporting.scores import Cell, Leaderboard, Row
 from datjax.study.records import StoredStudy
-from datjax.study.selection import best_checkpoints, mean_score
+from datjax.study.rules import mean_score
+from datjax.study.selection import best_checkpoints
 
 
 def expected_score(ranked: Sequence[float], draws: int) -> float:

@@ -4,23 +4,17 @@ from collections.abc import Mapping, Sequence
 
 from datjax.metrics import Unit
 from datjax.phrases import apart, counted
+from datjax.reporting.cells import ReportedCell
 from datjax.reporting.document import MISSING, Entry
-from datjax.reporting.report import is_flagged
-from datjax.reporting.scores import Cell, Leaderboard, estimate
+from datjax.reporting.report import Report
+from datjax.reporting.scores import Cell, Estimate, Leaderboard, estimate
 
-KIND_TITLES = {
-    "held-out": "",
-    "single-source": ", single source",
-    "final": ", final model",
-    "pooled": ", in sets",
-    "forward": ", forward in time",
-}
 SEEN = "These models have seen the test domain's inputs, though not its labels."
 
 
 def title(board: Leaderboard) -> str:
     """Return the data set's name, and the way in which it was run if that is not the usual one."""
-    return board.name + KIND_TITLES[board.kind] + (", adapted" if board.adapted else "")
+    return board.name + board.protocol.title + (", adapted" if board.adapted else "")
 
 
 def number(value: object) -> str:
@@ -42,8 +36,7 @@ def figure_entry(unit: Unit, mean: float | None, stderr: float | None = None) ->
 
 def trials_entry(unit: Unit, scores: Mapping[int, float], ddof: int) -> Entry:
     """Return the mean of the trials' scores with its standard error."""
-    mean, stderr, _ = estimate(scores, ddof)
-    return figure_entry(unit, mean, stderr)
+    return estimate_entry(unit, estimate(scores, ddof))
 
 
 def mean_entry(unit: Unit, cell: Cell | None) -> Entry:
@@ -51,14 +44,23 @@ def mean_entry(unit: Unit, cell: Cell | None) -> Entry:
     return figure_entry(unit, cell.mean) if cell else MISSING
 
 
-def judged_entry(board: Leaderboard, cell: Cell, rivals: Sequence[Cell], ddof: int) -> Entry:
-    """Return a cell with its flag, marked if it is the best of `rivals` as they are printed."""
-    unit = board.metric.unit
-    means = {rival: float(mean_entry(unit, rival).value) for rival in rivals if rival.scores}
-    best = len(set(means.values())) > 1 and means.get(cell) == board.metric.best(means.values())
-    return trials_entry(unit, cell.scores, ddof)._replace(
-        best=best, flagged=is_flagged(board, cell)
-    )
+def estimate_entry(unit: Unit, score: Estimate) -> Entry:
+    """Return a mean with its standard error."""
+    return figure_entry(unit, score.mean, score.stderr)
+
+
+def judged_entry(report: Report, cell: ReportedCell) -> Entry:
+    """Return a cell with its flag, marked if it is the best of its column as that is printed."""
+    metric = cell.board.metric
+    rivals = (report.cells_of(row)[cell.column] for row in cell.board.rows)
+    means = {
+        rival: float(metric.unit.text(rival.estimate.mean))
+        for rival in rivals
+        if rival.estimate.mean is not None
+    }
+    is_best = len(set(means.values())) > 1 and means.get(cell) == metric.best(means.values())
+    entry = estimate_entry(metric.unit, cell.estimate)
+    return entry._replace(best=is_best, flagged=bool(cell.findings))
 
 
 def trials_phrase(

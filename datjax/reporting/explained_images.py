@@ -13,8 +13,8 @@ from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError, choose_several
 from datjax.inference.saved import SavedModel
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
 from datjax.study.opening import Found
+from datjax.study.options import Machine
 from datjax.study.spec import Run, StudySpec
 
 log = logging.getLogger(__name__)

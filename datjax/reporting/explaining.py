@@ -1,5 +1,6 @@
 """From a request to explain a study's models to the figure and its file."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,8 +17,8 @@ from datjax.reporting.explained_images import Sample, named_images, sampled_imag
 from datjax.reporting.explanations import delta_part, explanation, gradcam_part
 from datjax.reporting.formats import FIGURE_FORMATS
 from datjax.reporting.outputs import output_file, write_file
-from datjax.study.finding import Wanted
 from datjax.study.opening import open_models
+from datjax.study.options import Wanted
 from datjax.study.spec import FILE_NAME, read_spec
 from datjax.terms import option
 
@@ -99,4 +100,4 @@ def _choices(location: Path, wanted: Wanted, each_by_default: bool) -> list[Want
     tested = [",".join(domains[env] for env in envs) for envs in sorted(held_out)]
     if wanted.test_domain in domains or wanted.train_domain:
         return [wanted]
-    return [wanted._replace(test_domain=one) for one in tested] or [wanted]
+    return [dataclasses.replace(wanted, test_domain=one) for one in tested] or [wanted]

@@ -49,7 +49,7 @@ def pictures(report: Report, format: str) -> list[Picture]:
     with styled():
         for board in report.boards:
             rule = board.rule if report.has_several_rules else None
-            which = board.kind != "held-out" and board.kind, board.adapted and "adapted", rule
+            which = board.protocol.title and board.kind, board.adapted and "adapted", rule
             for kind, about, draw, algorithm in _drawings(report, board):
                 if figure := draw():
                     parts = board.name, *which, kind, algorithm
@@ -88,11 +88,11 @@ def one_figure(report: Report, kind: str, algorithm: str | None, data: str | Non
 
 def _drawings(report: Report, board: Leaderboard) -> Iterator[Drawing]:
     rows = [row for row in board.rows if any(cell.scores for cell in row.cells)]
-    if rows and board.kind != "final":
+    if rows and board.protocol.is_tested:
         about = f"{title(board)}: the mean and its standard error, with a tick for each trial."
         plot = plots.by_domain
-        if board.kind == "forward" or board.is_wide:
-            order = "in time" if board.kind == "forward" else "from its worst"
+        if board.protocol.in_time or board.is_wide:
+            order = "in time" if board.protocol.in_time else "from its worst"
             plot, about = plots.across_domains, f"{title(board)}: each method's domains, {order}."
         yield Drawing("domains", about, partial(plot, board, rows, report.ddof))
     rows = [row for row in rows if not (row.method and row.method.derived)]  # those have no steps
@@ -101,7 +101,7 @@ def _drawings(report: Report, board: Leaderboard) -> Iterator[Drawing]:
         yield Drawing("curves", about, partial(plots.curves, board, rows))
         about = f"{board.name}: the terms of Proposition 1, as the chosen runs' median and range."
         yield Drawing("penalties", about, partial(penalty_curves, board, rows))
-    if rows and board.kind != "final":
+    if rows and board.protocol.is_tested:
         about = f"{title(board)}: the average score that a search of fewer draws would expect."
         yield Drawing("draws", about, partial(plots.against_draws, report.study, board, rows))
     for row in rows:

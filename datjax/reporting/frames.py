@@ -12,6 +12,7 @@ from datjax.reporting.scores import names
 from datjax.reporting.serialise import cells
 from datjax.study.history import by_column
 from datjax.study.records import Result, StoredStudy
+from datjax.study.rules import RULES
 from datjax.study.selection import best_checkpoints, select
 
 CELL = "dataset", "algorithm", "test_domain", "rule", "metric", "mean", "stderr", "trials"
@@ -33,7 +34,7 @@ def runs(study: StoredStudy) -> pd.DataFrame:
             "status": result.status,
             "chosen": result in winners,
             "step": found and found.record["step"],
-            "validation": shown(found.validation) if found and rule != "last" else None,
+            "validation": shown(found.validation) if found and RULES[rule].chooses else None,
             "test": shown(found.score) if found else None,
             "seconds": result.outcome.get("seconds"),
             "cause": result.outcome.get("cause"),

@@ -25,10 +25,7 @@ def overview_table(report: Report, group: Sequence[Leaderboard]) -> Table:
     lines = []
     for label, rows in by_label.items():
         entries = [
-            judged_entry(board, row.average, [rival.average for rival in board.rows], report.ddof)
-            if row
-            else MISSING
-            for board, row in zip(group, rows, strict=True)
+            judged_entry(report, report.cells_of(row)[-1]) if row else MISSING for row in rows
         ]
         mean = figure_entry(metric.unit, overall(rows))
         is_best = best is not None and overall(rows) == best
@@ -67,7 +64,7 @@ def _heading(board: Leaderboard) -> str:
 
 
 def _coverage(board: Leaderboard) -> str:
-    role = "training" if board.kind == "single-source" else "test"
+    role = board.protocol.column_role
     return (
         f"The figure for {board.name} covers {len(board.columns)} of its {_usual_count(board)} "
         f"{role} domains: {some(list(board.columns), 12)}."
@@ -86,6 +83,6 @@ def _usual_count(board: Leaderboard) -> int:
     fixed_tests = len(source.test_domains or ()) if source else 0
     validation = {env for run in board.columns.values() for env in run.val_envs}
     free = len(board.dataset.domains) - len(validation)
-    if board.kind == "single-source":
+    if board.protocol.by_source:
         return free - fixed_tests
     return fixed_tests or free

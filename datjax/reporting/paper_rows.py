@@ -45,7 +45,7 @@ def protocol_notes(board: Leaderboard) -> list[str]:
         if row.average.chosen and (sources := published(board, row))
     }
     if not rows:
-        return ["The paper has no figure to set beside these."] if board.kind != "final" else []
+        return ["The paper has no figure to set beside these."] if board.protocol.is_tested else []
     makers = defaultdict(list)
     for row, source in rows.items():
         for phrase in departures(board, row, source):

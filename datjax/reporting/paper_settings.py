@@ -29,7 +29,7 @@ def paper_settings(board: Leaderboard, algorithm: str, figure: Published) -> Pap
     protocol = protocol_of(board)
     study = {"preset": "paper", "data": board.name, "algorithm": algorithm, "draws": 1, "trials": 1}
     study |= protocol.get("study", {})
-    if board.kind == "single-source":
+    if board.protocol.by_source:
         study |= protocol.get("single_source", {})
     elif len(protocol.get("training_domains", protocol["domains"])) > 1:
         study |= paper()["with_several_training_domains"]

@@ -28,7 +28,8 @@ from datjax.reporting.entries import number, title
 from datjax.reporting.report import searched
 from datjax.reporting.scores import Cell, Leaderboard, Row, estimate, scored_on
 from datjax.study.records import Record, StoredStudy
-from datjax.study.selection import Chosen, best_checkpoints, mean_score
+from datjax.study.rules import mean_score
+from datjax.study.selection import Chosen, best_checkpoints
 
 ROLES = {"training domains": GREY, "validation domain": GREEN, "test": BLUE}
 ROUND = [1, 2, 5, 10]  # the spacings of ticks
@@ -63,7 +64,7 @@ def by_domain(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
         panel.xaxis.set_major_locator(MaxNLocator(3 if len(columns) > 2 else 6, steps=ROUND))
         panel.ticklabel_format(axis="x", useOffset=False)
         panel.margins(x=0.12)
-    role = "training" if board.kind == "single-source" else "test"
+    role = board.protocol.column_role
     figure.supxlabel(f"test {board.metric.heading}, by {role} domain", fontsize=9)
     return add_heading(figure, title(board), marks)
 
@@ -95,7 +96,7 @@ def _letters(figure: Figure, across: int) -> int:
 def across_domains(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
     """Draw a line for each method: over time, or else from its worst domain to its best."""
     figure, (panel,) = make_panels(1, 1, (6.5, 3))
-    in_time, marks = board.kind == "forward", {}
+    in_time, marks = board.protocol.in_time, {}
     for index, row in enumerate([*rows, *filter(None, [board.trivial])]):
         cells = row.cells if in_time else board.ranked(row)
         found = np.array([estimate(cell.scores, ddof)[:2] for cell in cells], float).reshape(-1, 2)
@@ -232,7 +233,7 @@ def against_settings(study: StoredStudy, board: Leaderboard, row: Row) -> Figure
         )
         panel.set_xlabel(wrapped(name))
         panel.margins(0.08)
-    role = "validation" if board.kind == "final" else "test"
+    role = "test" if board.protocol.is_tested else "validation"
     figure.supylabel(f"{role} {board.metric.heading}", fontsize=9)
     return add_heading(figure, f"{title(board)}, {row.label}", marks)
 

@@ -74,14 +74,14 @@ def comparable(board: Leaderboard, one: Published) -> dict[str, Figure]:
 def paper_columns(board: Leaderboard) -> list[str]:
     """Return the domains that the paper averages over: those held out, or the single sources."""
     protocol = protocol_of(board)
-    if board.kind == "single-source":
+    if board.protocol.by_source:
         return protocol.get("training_domains", protocol["domains"])
     return protocol["domains"]
 
 
 def paper_tests(board: Leaderboard, column: str) -> list[str]:
     """Return the domains on which the paper scores the models of one column."""
-    if board.kind == "single-source":
+    if board.protocol.by_source:
         return [domain for domain in protocol_of(board)["domains"] if domain != column]
     return [column]
 

@@ -1,18 +1,20 @@
 """What a report is made from: a study's boards, and what they are to be compared with."""
 
+import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast, get_args
+from typing import Any
 
 from datjax.errors import UserError, choose, choose_several
-from datjax.reporting import audits
+from datjax.reporting.cells import ReportedCell
 from datjax.reporting.row_choice import Renaming, RowChoice, choose_rows
-from datjax.reporting.scores import Cell, Leaderboard, Row, boards
+from datjax.reporting.scores import Leaderboard, Row, boards
 from datjax.study.records import Result, StoredStudy
+from datjax.study.rules import RULES
 from datjax.study.selection import Chosen
-from datjax.study.spec import Roles, Rule
+from datjax.study.spec import Roles
 from datjax.terms import option
 
 
@@ -28,6 +30,25 @@ class Report:
     has_several_rules: bool = False
     shows_trivial: bool = True  # whether the tables have the row of the majority class or the mean
 
+    @functools.cached_property
+    def cells(self) -> list[ReportedCell]:
+        """Each method on each domain of each board, followed by its average."""
+        return [cell for row in self._cells_by_row.values() for cell in row]
+
+    def cells_of(self, row: Row) -> list[ReportedCell]:
+        """Return the cells of one row, of which the last is its average."""
+        return self._cells_by_row[row]
+
+    @functools.cached_property
+    def _cells_by_row(self) -> dict[Row, list[ReportedCell]]:
+        by_row = {}
+        for board in self.boards:
+            baseline, columns = self.baseline_row(board), range(len(board.columns) + 1)
+            for row in board.rows:
+                other = None if baseline is row else baseline
+                by_row[row] = [ReportedCell(board, row, n, self.ddof, other) for n in columns]
+        return by_row
+
     def baseline_row(self, board: Leaderboard) -> Row | None:
         """Return the row to subtract. An adapted board's may be among the rows not adapted."""
 
@@ -38,7 +59,7 @@ class Report:
             row
             for other in self.boards
             if place(other) == place(board)
-            if board.kind != "final" and other.adapted <= board.adapted
+            if board.protocol.is_tested and other.adapted <= board.adapted
             for row in other.rows
         ]
         return next((row for row in rows if row.label == self.baseline), None)
@@ -61,7 +82,7 @@ class Report:
         by_kind: dict[tuple[str, str, bool, int], list[Leaderboard]] = defaultdict(list)
         for same in sorted(self.boards_by_rule(), key=lambda same: same[0].dataset.shift or "~"):
             for rule_number, board in enumerate(same):
-                if board.kind != "final":
+                if board.protocol.is_tested:
                     by_kind[board.kind, board.dataset.metric, board.adapted, rule_number] += [board]
         return [group for _, group in sorted(by_kind.items()) if len(group) > 1]
 
@@ -80,7 +101,7 @@ def make_report(
     against_paper = bool(against and choose(against, ["paper"], "source of figures"))
     if ddof not in (0, 1):
         raise UserError(f"--ddof is 0 or 1, not {ddof!r}.")
-    asked: Sequence[Rule | None] = [*rules] or [None]
+    asked: Sequence[str | None] = [*rules] or [None]
     # Final models fall back on another rule, so two rules can give them the same board.
     every_board = {
         (board.name, board.kind, board.adapted, board.rule): board
@@ -93,20 +114,20 @@ def make_report(
     return Report(study, shown, ddof, baseline, against_paper, len(rules) > 1, choice.has_trivial)
 
 
-def _rules(study: StoredStudy, select: str | Sequence[str] | None) -> list[Rule]:
+def _rules(study: StoredStudy, select: str | Sequence[str] | None) -> list[str]:
     """Return the rules in `select`, which may have commas between them."""
-    rules = cast(list[Rule], choose_several(select or [], get_args(Rule), "rule"))
+    rules = choose_several(select or [], RULES, "rule")
     for rule in rules:
         _check_rule(study, rule)
     return rules
 
 
-def _check_rule(study: StoredStudy, rule: Rule) -> None:
+def _check_rule(study: StoredStudy, rule: str) -> None:
     """Refuse a rule that suits none of the data sets."""
     runs, reason = study.spec.runs, None
-    if rule == "ood-validation" and not any(run.val_envs for run in runs):
+    if RULES[rule].reads == "validation" and not any(run.val_envs for run in runs):
         reason = "it has no validation domain"
-    elif rule == "leave-one-out" and not any(run.kind == "pair" for run in runs):
+    elif RULES[rule].uses_pairs and not any(run.is_pair for run in runs):
         reason = f"no run holds out two domains (running with {option('select', rule)} adds them)"
     if reason and runs:
         name, dataset = next(iter(study.spec.datasets.items()))
@@ -134,11 +155,6 @@ def overall(rows: Sequence[Row | None]) -> float | None:
     """Return the mean of the data sets' averages, if none is missing."""
     means = [row.average.mean for row in rows if row and row.average.mean is not None]
     return statistics.fmean(means) if len(means) == len(rows) else None
-
-
-def is_flagged(board: Leaderboard, cell: Cell) -> bool:
-    """Tell whether a warning is about `cell`, or about a domain that it averages."""
-    return any(audits.findings(board, part) for part in cell.parts or [cell])
 
 
 def searched(results: Sequence[Result]) -> dict[str, list[Any]]:

@@ -6,19 +6,18 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from datjax.metrics import METRICS, Metric, record_key
 from datjax.phrases import apart
+from datjax.study.protocols import PROTOCOLS, Column, Protocol
 from datjax.study.records import Result, StoredStudy
-from datjax.study.selection import Chosen, mean_score, pair_runs, search_of, select
-from datjax.study.spec import Dataset, Method, Rule, Run
+from datjax.study.rules import RULES, Rule, default_rule, mean_score
+from datjax.study.selection import Chosen, search_of, select
+from datjax.study.spec import Dataset, Method, Run
 
 AVERAGE = "average"
 
-# A final model has no test domain, so it has only a validation score.
-Kind = Literal["held-out", "pooled", "forward", "single-source", "final"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
 WIDE = 12  # domains, above which tables and figures show their distribution
 
 
@@ -76,12 +75,20 @@ class Leaderboard:
 
     name: str
     dataset: Dataset
-    kind: Kind
-    rule: Rule
+    kind: str  # the name of its protocol
+    rule: str
     columns: dict[str, Run]  # for each domain, a run that shows the roles of all the domains
     rows: list[Row]
     trivial: Row | None  # the majority class, the mean, or else chance
     adapted: bool = False  # its methods have seen the test domain's inputs, so they stand apart
+
+    @property
+    def protocol(self) -> Protocol:
+        return PROTOCOLS[self.kind]
+
+    @property
+    def chosen_by(self) -> Rule:
+        return RULES[self.rule]
 
     @property
     def metric(self) -> Metric:
@@ -137,17 +144,17 @@ class Leaderboard:
         return sum(min(size, result.hparams.get("eval_limit") or size) for size in sizes)
 
 
-def boards(study: StoredStudy, rule: Rule | None = None) -> list[Leaderboard]:
+def boards(study: StoredStudy, rule: str | None = None) -> list[Leaderboard]:
     """Under `rule`, or else each data set's own."""
     by_board = defaultdict(list)
     for result in study.results:
         run, method = result.run, study.spec.method(result.run)
-        if run.kind != "pair" and not (method.is_auxiliary and run.test_envs):
+        if not run.is_pair and not (method.is_auxiliary and run.test_envs):
             kind = run.kind if run.test_envs else "final"
             by_board[run.dataset, kind, method.is_adapted].append(result)
     return [
         _board(study, name, kind, rule, by_board[name, kind, adapted])
-        for kind in KINDS
+        for kind in PROTOCOLS
         for name in study.spec.datasets
         for adapted in (False, True)
         if (name, kind, adapted) in by_board
@@ -175,79 +182,61 @@ def trivial_label(result: Result, metric: str) -> str:
     return {"classification": "majority", "regression": "mean"}[METRICS[metric].task]
 
 
-def scored_on(run: Run, dataset: Dataset, rule: Rule) -> tuple[tuple[int, ...], str]:
+def scored_on(run: Run, dataset: Dataset, rule: str) -> tuple[tuple[int, ...], str]:
     """The domains and the split of a run's reported score."""
     if run.test_envs:
         return run.test_envs, "in"
-    return run.val_envs if rule == "ood-validation" else run.train_envs(dataset), "out"
+    return run.val_envs if RULES[rule].reads == "validation" else run.train_envs(dataset), "out"
 
 
-class Place(NamedTuple):
-    """A column of a board. They sort by their first field."""
-
-    position: tuple[int, ...]
-    named: tuple[int, ...]  # the domains in its title
-    envs: tuple[int, ...]  # those that it scores
-    sources: tuple[int, ...] = ()  # those trained on, where a board's runs can differ in them
-
-
-def _places(run: Run, dataset: Dataset) -> list[Place]:
-    """Domains that are held out together get a column each."""
-    trained = run.train_envs(dataset)
-    if run.kind == "single-source":
-        return [Place(trained, trained, run.test_envs)]
-    if run.kind == "held-out" or not run.test_envs:
-        return [Place(run.test_envs, run.test_envs, run.test_envs, trained if run.idle else ())]
-    in_time = (len(trained),) if run.kind == "forward" else ()
-    return [Place((*in_time, env), (env,), (env,), trained) for env in run.test_envs]
-
-
-def _titles(places: Iterable[Place], dataset: Dataset) -> dict[Place, str]:
-    plain = {
-        place: apart(names(dataset, place.named), "domain", [AVERAGE], dataset.domains)
+def _titles(columns: Iterable[Column], dataset: Dataset) -> dict[Column, str]:
+    """Head each column by its domains, and by those trained on too if that tells two apart."""
+    titles = {
+        column: apart(names(dataset, column.named), "domain", [AVERAGE], dataset.domains)
         or "validation"
-        for place in places
+        for column in columns
     }
-    uses = Counter(plain.values())
-    return {
-        place: title
-        + f" from {names(dataset, place.sources)}" * bool(uses[title] > 1 and place.sources)
-        for place, title in plain.items()
-    }
+    uses = Counter(titles.values())
+    for column, title in titles.items():
+        if uses[title] > 1 and column.sources:
+            titles[column] = f"{title} from {names(dataset, column.sources)}"
+    return titles
 
 
 def _board(
-    study: StoredStudy, name: str, kind: Kind, asked: Rule | None, results: Sequence[Result]
+    study: StoredStudy, name: str, kind: str, asked: str | None, results: Sequence[Result]
 ) -> Leaderboard:
     dataset = study.spec.datasets[name]
-    rule, metric = asked or dataset.rule, dataset.metric
-    if kind == "final" and rule in ("oracle", "leave-one-out"):  # both need a test domain
-        rule = "ood-validation" if results[0].run.val_envs else "training-domain"
-    pairs = {result.run: result for result in study.results if result.run.kind == "pair"}
+    rule, metric, protocol = asked or dataset.rule, dataset.metric, PROTOCOLS[kind]
+    if not protocol.is_tested and RULES[rule].for_final_model:  # the rule needs a test domain
+        rule = default_rule(bool(results[0].run.val_envs))
+    pairs = {result.run: result for result in study.results if result.run.is_pair}
     only_these = StoredStudy(study.folder, study.spec, [*results, *pairs.values()])
     winners = {search_of(chosen.result.run): chosen for chosen in select(only_these, rule)}
 
-    places = {place: result.run for result in results for place in _places(result.run, dataset)}
+    places = {
+        place: result.run for result in results for place in protocol.columns(result.run, dataset)
+    }
     places = dict(sorted(places.items()))
-    if kind == "forward":  # an algorithm that needs two training domains begins later
+    if protocol.in_time:  # an algorithm that needs two training domains begins later
         firsts = {r.run.method: r.run for r in sorted(results, key=lambda r: len(r.run.idle))}
         latest = min(len(run.idle) for run in firsts.values())
         places = {place: run for place, run in places.items() if len(run.idle) <= latest}
     titles = _titles(places, dataset)
     candidates = defaultdict(list)
     for result in sorted(results, key=lambda result: (result.run.trial, result.run.draw)):
-        if rule != "last" or result.run.draw == 0:
-            for place in _places(result.run, dataset):
+        if RULES[rule].chooses or result.run.draw == 0:
+            for place in protocol.columns(result.run, dataset):
                 candidates[result.run.method, place].append(result)
 
-    def cell(label: str, place: Place) -> Cell:
+    def cell(label: str, place: Column) -> Cell:
         own = candidates[label, place]
         searches = dict.fromkeys(search_of(result.run) for result in own)
         chosen = [winners[run] for run in searches if run in winners]
         helpers = [
             pairs[run]
-            for result in (own if rule == "leave-one-out" else ())
-            for run in pair_runs(dataset, result.run).values()
+            for result in own
+            for run in result.run.chosen_by_runs(dataset, rule)
             if run in pairs
         ]
         found = Cell(label, titles[place], {}, [*own, *helpers], chosen, envs=place.envs)

@@ -4,21 +4,17 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from datjax.reporting import audits, published
+from datjax.reporting import published
+from datjax.reporting.cells import ReportedCell
 from datjax.reporting.departures import departures
-from datjax.reporting.differences import budget_warning, difference
 from datjax.reporting.document import csv_line
 from datjax.reporting.report import Report, overall, rows_across
 from datjax.reporting.scores import (
-    Cell,
     Leaderboard,
     Row,
-    by_subgroup,
-    declined,
     estimate,
     names,
     on_one_domain,
-    on_other_rows,
     unfinished,
 )
 from datjax.reporting.status import run_data
@@ -32,7 +28,7 @@ CSV_TIMES = ("runs", "seconds", "seconds_per_run", "seconds_per_step")  # of a c
 
 
 def as_json(report: Report) -> str:
-    final = [board for board in report.boards if board.kind == "final"]
+    final = [board for board in report.boards if not board.protocol.is_tested]
     content = {
         "cells": list(cells(report)),
         "overall": list(_overall(report)),
@@ -56,83 +52,85 @@ def as_json(report: Report) -> str:
 
 
 def as_csv(report: Report) -> str:
-    extra = ["baseline", "difference", "difference_low", "difference_high"] * bool(report.baseline)
-    extra += ["paper", "paper_stderr", "paper_source"] * report.against_paper
-    extra += ["adapted", "other_rows", "declined"] * any(board.adapted for board in report.boards)
-    columns = [*CSV_COLUMNS, *extra, "warnings", "rows", "protocol", *CSV_TIMES]
+    """Return a line for each cell, with the columns that the report's options call for."""
+    columns = list(CSV_COLUMNS)
+    if report.baseline:
+        columns += ["baseline", "difference", "difference_low", "difference_high"]
+    if report.against_paper:
+        columns += ["paper", "paper_stderr", "paper_source"]
+    if any(board.adapted for board in report.boards):
+        columns += ["adapted", "other_rows", "declined"]
+    columns += ["warnings", "rows", "protocol", *CSV_TIMES]
     if report.against_paper:
         columns.append("paper_protocol_differences")
     lines = [csv_line(columns)]
-    for board, row, column in _places(report):
-        cell = _cell(report, board, row, column)
+    for reported in _tested(report):
+        cell = _as_data(reported, report.against_paper)
         gap, paper = cell.get("difference", {}), (cell.get("paper") or [{}])[0]
         flat = cell | {"baseline": gap.get("baseline"), "warnings": " ".join(cell["warnings"])}
         flat |= {f"difference_{key}": value for key, value in gap.items()}
         flat |= {f"paper_{key}": value for key, value in paper.items()}
         flat |= {"difference": gap.get("mean"), "paper": paper.get("mean")}
         flat["paper_protocol_differences"] = "; ".join(paper.get("protocol_differences", ()))
-        flat |= training_time(_at(row, column).results)._asdict()
+        flat |= training_time(reported.cell.results)._asdict()
         lines.append(csv_line(map(flat.get, columns)))
     return "".join(lines)
 
 
 def cells(report: Report) -> Iterator[dict[str, Any]]:
     """Yield a cell for each method on each domain, and one for its average."""
-    return (_cell(report, *place) for place in _places(report))
+    return (_as_data(reported, report.against_paper) for reported in _tested(report))
 
 
-def _places(report: Report) -> Iterator[tuple[Leaderboard, Row, int]]:
-    for board in report.boards:
-        for row in board.rows if board.kind != "final" else ():
-            for column in range(len(board.columns) + 1):
-                yield board, row, column
+def _tested(report: Report) -> list[ReportedCell]:
+    return [reported for reported in report.cells if reported.board.protocol.is_tested]
 
 
-def _at(row: Row, column: int) -> Cell:
-    return [*row.cells, row.average][column]
-
-
-def _cell(report: Report, board: Leaderboard, row: Row, column: int) -> dict[str, Any]:
-    cell, dataset = _at(row, column), board.dataset
+def _as_data(reported: ReportedCell, against_paper: bool) -> dict[str, Any]:
+    board, row, cell = reported.board, reported.row, reported.cell
+    dataset = board.dataset
     content: dict[str, Any] = {
         "dataset": board.name,
         "algorithm": row.label,
         "test_domain": cell.domain,
         "rule": board.rule,
         "metric": dataset.metric,
-        **estimate(cell.scores, report.ddof)._asdict(),
+        **reported.estimate._asdict(),
         "by_trial": cell.scores,
         "rows": board.rows_scored(cell),
         "protocol": board.kind,
-        "majority": _at(board.trivial, column).mean if board.trivial else None,
-        "warnings": audits.warnings(board, cell),
+        "majority": reported.majority,
+        "warnings": reported.warnings,
         "adapted": board.adapted,
     }
     if board.adapted:
-        content["other_rows"] = estimate(on_other_rows(cell, dataset)).mean
-        content["declined"] = len(declined(cell, dataset))
+        content |= {"other_rows": reported.other_rows.mean, "declined": len(reported.declined)}
     if equal := board.equal_rows(cell):
         content["equal_rows"] = equal
-    if subgroups := by_subgroup(board, cell):
-        content["subgroups"] = {n: {"accuracy": a, "rows": r} for n, (a, r) in subgroups.items()}
+    if subgroups := reported.subgroups:
+        content["subgroups"] = {
+            name: {"accuracy": accuracy, "rows": rows}
+            for name, (accuracy, rows) in subgroups.items()
+        }
     if cell.parts:
         content["tenth_percentile"] = board.tenth_percentile(row)
         worst = board.worst(row)
         content["worst"] = worst and {"domain": worst.domain, "mean": worst.mean}
-    if board.kind == "single-source":
+    if board.protocol.by_source:
         content["train_domain"] = cell.domain
-        if not cell.parts:
-            envs = board.columns[cell.domain].test_envs
-            content["test_domain"] = names(dataset, envs)
-            content["by_test_domain"] = {
-                dataset.domains[env]: estimate(on_one_domain(cell, env, dataset.metric)).mean
-                for env in envs
-            }
-    if (baseline := report.baseline_row(board)) and baseline is not row:
-        rival = _at(baseline, column)
-        content["difference"] = {"baseline": baseline.label, **difference(cell, rival)._asdict()}
-        content["warnings"] += filter(None, [budget_warning(cell, rival)])
-    if report.against_paper:
+    if board.protocol.by_source and not cell.parts:
+        envs = board.columns[cell.domain].test_envs
+        content["test_domain"] = names(dataset, envs)
+        content["by_test_domain"] = {
+            dataset.domains[env]: estimate(on_one_domain(cell, env, dataset.metric)).mean
+            for env in envs
+        }
+    if reported.baseline and reported.difference:
+        content["difference"] = {
+            "baseline": reported.baseline.label,
+            **reported.difference._asdict(),
+        }
+    if against_paper:
         content["paper"] = [
             {
                 "source": one.source,
@@ -161,8 +159,8 @@ def _overall(report: Report) -> Iterator[dict[str, Any]]:
 
 
 def _final(report: Report, board: Leaderboard, row: Row) -> dict[str, Any]:
-    (cell,) = row.cells
-    validation, stderr, trials = estimate(cell.scores, report.ddof)
+    reported = report.cells_of(row)[0]
+    validation, stderr, trials = reported.estimate
     return {
         "dataset": board.name,
         "algorithm": row.label,
@@ -171,7 +169,7 @@ def _final(report: Report, board: Leaderboard, row: Row) -> dict[str, Any]:
         "validation": validation,
         "stderr": stderr,
         "trials": trials,
-        "warnings": audits.warnings(board, cell),
+        "warnings": reported.warnings,
     }
 
 
@@ -182,7 +180,9 @@ def _chosen(report: Report) -> Iterator[dict[str, Any]]:
             "algorithm": row.label,
             "rule": board.rule,
             "step": chosen.record["step"],
-            "validation": None if board.rule == "last" else board.metric.shown(chosen.validation),
+            "validation": board.metric.shown(
+                chosen.validation if board.chosen_by.chooses else None
+            ),
             "test": board.metric.shown(chosen.score),
             "settings": chosen.result.hparams,
         }

@@ -148,7 +148,7 @@ def _method_name(study: StoredStudy, dataset: str, label: str) -> str:
 
 def _describe(study: StoredStudy, result: Result) -> str:
     run, dataset = result.run, study.dataset(result)
-    if run.kind == "single-source":
+    if run.protocol.by_source:
         roles = f"trained on {names(dataset, run.train_envs(dataset))}"
     else:
         roles = f"test {names(dataset, run.test_envs)}" if run.test_envs else "final model"

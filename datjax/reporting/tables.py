@@ -6,22 +6,23 @@ from collections.abc import Callable, Iterator, Sequence
 from datjax.metrics import PER_CENT, Unit
 from datjax.phrases import apart, counted, some
 from datjax.reporting import audits
-from datjax.reporting.differences import Difference, budget_warning, difference
+from datjax.reporting.cells import ReportedCell
+from datjax.reporting.differences import Difference
 from datjax.reporting.document import MISSING, Entry, Line, Table
 from datjax.reporting.entries import (
     SEEN,
+    estimate_entry,
     figure_entry,
     judged_entry,
     mean_entry,
     method_label,
     title,
-    trials_entry,
     trials_phrase,
 )
 from datjax.reporting.overview import overview_table
 from datjax.reporting.paper_rows import paper_lines, protocol_notes
 from datjax.reporting.report import Report
-from datjax.reporting.scores import WIDE, Leaderboard, Row, by_subgroup, declined, on_other_rows
+from datjax.reporting.scores import WIDE, Leaderboard, Row
 from datjax.reporting.side_by_side import side_by_side
 from datjax.reporting.status import troubles
 from datjax.reporting.training_time import time_tables
@@ -37,9 +38,9 @@ def summary_tables(report: Report) -> list[Table]:
     for boards in report.boards_by_rule():
         caption = _caption(report, boards)
         tables.append(side_by_side({one.rule: _scores(report, one, caption) for one in boards}))
-        tables += [table for board in boards for table in _subgroups(board)]
+        tables += [table for board in boards for table in _subgroups(report, board)]
         differences = {
-            str(board.rule): _differences(board, baseline)
+            str(board.rule): _differences(report, board, baseline)
             for board in boards
             if (baseline := report.baseline_row(board)) and board.rows != [baseline]
         }
@@ -55,11 +56,12 @@ def summary_tables(report: Report) -> list[Table]:
 def _caption(report: Report, boards: Sequence[Leaderboard]) -> str:
     """Describe the scores of one board under one or several rules."""
     board = boards[0]
-    where = {"final": "", "single-source": " on the rest, by training domain"}
-    usual = f" over {len(board.columns)} test domains" if board.is_wide else " by test domain"
+    where = f" over {len(board.columns)} test domains" if board.is_wide else " by test domain"
+    if board.protocol.by_source:
+        where = " on the rest, by training domain"
     rules = " and ".join(one.rule for one in boards)
     parts = [
-        f"{board.metric.heading}{where.get(board.kind, usual)}",
+        f"{board.metric.heading}{where if board.protocol.is_tested else ''}",
         f"rules {rules}" if len(boards) > 1 else f"rule {rules}",
         trials_phrase(boards),
     ]
@@ -78,7 +80,6 @@ def _scores(report: Report, board: Leaderboard, caption: str) -> Table:
     if board.is_wide or (len(board.columns) > 1 and not report.has_several_rules):
         summaries["worst"] = lambda row: mean_entry(unit, board.worst(row))
     header = ["algorithm", *_headings(board), *summaries]
-    rivals = list(zip(*(row.shown[columns] for row in board.rows), strict=True))
 
     def tail(row: Row) -> list[Entry]:
         return [summary(row) for summary in summaries.values()]
@@ -88,8 +89,7 @@ def _scores(report: Report, board: Leaderboard, caption: str) -> Table:
 
     lines = []
     for row in board.rows:
-        cells = zip(row.shown[columns], rivals, strict=True)
-        entries = [judged_entry(board, cell, column, report.ddof) for cell, column in cells]
+        entries = [judged_entry(report, cell) for cell in _cells(report, row)[columns]]
         lines.append(Line(method_label(row.label), [*entries, *tail(row)]))
         if board.adapted:
             lines.append(aside(_other_rows(report, board, row)))
@@ -99,12 +99,14 @@ def _scores(report: Report, board: Leaderboard, caption: str) -> Table:
         entries = [mean_entry(unit, cell) for cell in trivial.shown[columns]]
         lines.append(Line(trivial.label, [*entries, *tail(trivial)], aside=True))
 
-    notes = list(_notes(board))
+    notes = list(_notes(report, board))
     if report.study.spec.strategy == "halving":
         notes += _halving_notes(board)
     if report.against_paper and not board.adapted:
         notes += protocol_notes(board)
-    return Table(title(board), caption, header, lines, warnings=_warnings(board), notes=notes)
+    return Table(
+        title(board), caption, header, lines, warnings=_warnings(report, board), notes=notes
+    )
 
 
 def _headings(board: Leaderboard) -> list[str]:
@@ -117,8 +119,13 @@ def _shown(board: Leaderboard) -> slice:
     return slice(-1, None) if board.is_wide else slice(None)
 
 
-def _subgroups(board: Leaderboard) -> Iterator[Table]:
-    found = {row.label: by_subgroup(board, row.average) for row in board.rows}
+def _cells(report: Report, row: Row) -> list[ReportedCell]:
+    """Return a row's domains, and their average if there are several."""
+    return report.cells_of(row)[: len(row.shown)]
+
+
+def _subgroups(report: Report, board: Leaderboard) -> Iterator[Table]:
+    found = {row.label: report.cells_of(row)[-1].subgroups for row in board.rows}
     sizes = {name: rows for scores in found.values() for name, (_, rows) in scores.items()}
     if not sizes:
         return
@@ -143,30 +150,30 @@ def _subgroups(board: Leaderboard) -> Iterator[Table]:
         + (f" · the worst {WIDE} of {len(sizes)}" if len(sizes) > WIDE else ""),
         ["algorithm", *shown],
         [*lines, Line("rows", counts, aside=True)],
-        warnings=[few] * any(entry.flagged for entry in counts),
+        warnings=[few] if any(entry.flagged for entry in counts) else [],
     )
 
 
-def _warnings(board: Leaderboard) -> list[str]:
+def _warnings(report: Report, board: Leaderboard) -> list[str]:
     """Each claim once, with the places where it holds."""
     places = defaultdict(list)
     for row in board.rows:
-        for cell in row.cells:
-            place = f"{row.label} on {cell.domain}" if len(row.cells) > 1 else row.label
-            for finding in audits.findings(board, cell):
+        for reported in report.cells_of(row)[:-1]:
+            place = f"{row.label} on {reported.cell.domain}" if len(row.cells) > 1 else row.label
+            for finding in reported.findings:
                 places[finding.claim].append(finding.after(place))
     placed = [f"{claim}: {some(found, PLACES, '; ')}." for claim, found in places.items()]
     return [*audits.board_warnings(board), *placed]
 
 
-def _notes(board: Leaderboard) -> Iterator[str]:
-    if board.kind == "final":
+def _notes(report: Report, board: Leaderboard) -> Iterator[str]:
+    if not board.protocol.is_tested:
         yield "A final model holds no domain out for testing, so it has no test score."
     yield from audits.board_notes(board)
     if board.is_wide:
         yield "The formats csv and json have each domain's score."
     if board.adapted:
-        yield from _adapted_notes(board)
+        yield from _adapted_notes(report, board)
     untrained = [
         f"{row.label} ({count} of {len(row.average.chosen)})"
         for row in board.rows
@@ -174,17 +181,16 @@ def _notes(board: Leaderboard) -> Iterator[str]:
     ]
     if untrained:
         yield f"Models chosen at step 0, before they could learn: {', '.join(untrained)}."
-    if board.rule == "oracle":
-        yield "The oracle chooses on the test domain, so its scores are optimistic."
+    if board.chosen_by.caveat:
+        yield board.chosen_by.caveat
 
 
 def _other_rows(report: Report, board: Leaderboard, row: Row) -> Line:
-    scores = (on_other_rows(cell, board.dataset) for cell in row.shown)
-    entries = [trials_entry(board.metric.unit, found, report.ddof) for found in scores]
+    entries = [estimate_entry(board.metric.unit, cell.other_rows) for cell in _cells(report, row)]
     return Line("other rows", entries, aside=True, indented=True)
 
 
-def _adapted_notes(board: Leaderboard) -> Iterator[str]:
+def _adapted_notes(report: Report, board: Leaderboard) -> Iterator[str]:
     yield (
         f"{SEEN} Each is scored on the rows that it was adapted to, and below that on the "
         "domain's other rows."
@@ -193,8 +199,8 @@ def _adapted_notes(board: Leaderboard) -> Iterator[str]:
         yield f"Only the models of the study's own rule, {board.dataset.rule}, were adapted."
     for row in board.rows:
         places = defaultdict(list)
-        for cell in row.cells:
-            for reason, count in Counter(declined(cell, board.dataset)).items():
+        for cell, reported in zip(row.cells, report.cells_of(row), strict=False):
+            for reason, count in Counter(reported.declined).items():
                 times = f" ({count} of {len(cell.chosen)})" if count < len(cell.chosen) else ""
                 places[reason].append(cell.domain + times)
         for reason, found in places.items():
@@ -214,14 +220,17 @@ def _is_untrained(chosen: Chosen) -> bool:
     return chosen.record["step"] == 0 and len(chosen.result.records) > 1
 
 
-def _differences(board: Leaderboard, baseline: Row) -> Table:
+def _differences(report: Report, board: Leaderboard, baseline: Row) -> Table:
     rows = [row for row in board.rows if row is not baseline]
-    found = [list(map(difference, row.shown, baseline.shown))[_shown(board)] for row in rows]
+    found = [
+        [cell.difference for cell in _cells(report, row)[_shown(board)] if cell.difference]
+        for row in rows
+    ]
     lines = [
         Line(row.label, [_gap(board.metric.unit, gap) for gap in gaps])
         for row, gaps in zip(rows, found, strict=True)
     ]
-    budgets = [budget_warning(row.average, baseline.average) for row in rows]
+    budgets = [report.cells_of(row)[-1].budget_warning for row in rows]
     if any(gap.low is not None for gaps in found for gap in gaps):
         note = "* marks an interval that excludes 0. Among many, 1 in 20 does so by chance."
     else:

@@ -6,7 +6,8 @@ import safetensors
 
 from datjax.checksums import is_altered
 from datjax.study.finding import has_model
-from datjax.study.records import MODEL, Keep, Result, StoredStudy, damaged
+from datjax.study.options import Keep
+from datjax.study.records import MODEL, Result, StoredStudy, damaged
 from datjax.study.selection import best_checkpoints, search_of, select
 
 

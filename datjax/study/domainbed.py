@@ -22,6 +22,7 @@ from datjax.study.records import (
     json_lines,
     read_study,
 )
+from datjax.study.rules import default_rule
 from datjax.study.spec import FILE_NAME, Dataset, Method, Run, StudySpec
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ def _dataset(name: str, source: "Source | None", runs: Sequence[Found]) -> Datas
         record_name=runs[0].args.dataset,
         location=name,
         domains=source.domains if source and len(source.domains) == len(domains) else domains,
-        rule="ood-validation" if any(run.args.val_envs for run in runs) else "training-domain",
+        rule=default_rule(any(run.args.val_envs for run in runs)),
         benchmark=source is not None,
         ceiling=source.ceiling if source else None,
         shift=source.shift if source else None,

@@ -4,11 +4,12 @@ import logging
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+from datjax.declarations import declared_options
 from datjax.errors import UserError, choose
 from datjax.files import user_path
 from datjax.study import archives
+from datjax.study.options import Wanted
 from datjax.study.records import (
     FINAL,
     MODEL,
@@ -25,16 +26,6 @@ from datjax.terms import in_python, option
 log = logging.getLogger(__name__)
 
 
-class Wanted(NamedTuple):
-    """Which of a study's selected models. None is "not said"."""
-
-    data: str | None = None
-    algorithm: str | None = None
-    test_domain: str | None = None
-    train_domain: str | None = None
-    trial: int | str | None = None
-
-
 def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]:
     """One file, or with `several` one for each algorithm that is named, or else for all."""
     path = user_path(path)
@@ -43,17 +34,17 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
         file = model_of_run(path) if path.is_dir() else path
         if not file.exists():
             raise UserError(f"There is no study, run or model {path}.")
-        if said := [_flag(name) for name, value in wanted._asdict().items() if value is not None]:
+        if said := [_flag(name) for name, value in vars(wanted).items() if value is not None]:
             raise UserError(f"{path} is one model, not a study. Leave out {' and '.join(said)}.")
         return [file]
 
     study = read_study(path)
-    runs = (run for run in study.spec.runs if run.kind != "pair" and has_model(study.spec, run))
+    runs = (run for run in study.spec.runs if not run.is_pair and has_model(study.spec, run))
     by_marks: dict[tuple[str, ...], Run] = {}
     for place in dict.fromkeys(map(search_of, runs)):  # two protocols may give the same roles
         by_marks.setdefault(tuple(_marks(study.spec, place).values()), place)
     places = {place: _marks(study.spec, place) for place in by_marks.values()}
-    for name, value in wanted._asdict().items():
+    for name, value in vars(wanted).items():
         if value is not None:
             choices = list(dict.fromkeys(marks[name] for marks in places.values()))
             typed = [str(value)]
@@ -83,16 +74,16 @@ def _marks(spec: StudySpec, run: Run) -> dict[str, str]:
     """What each field of `Wanted` would have to say to mean `run`."""
     dataset = spec.datasets[run.dataset]
     sources = ",".join(dataset.domains[env] for env in run.train_envs(dataset))
-    trained = sources if run.kind == "single-source" or run.idle else "all"
+    trained = sources if run.protocol.by_source or run.idle else "all"
     tested = ",".join(dataset.domains[env] for env in run.test_envs) or "none"
     marks = run.dataset, run.method, tested, trained, str(run.trial)
-    return dict(zip(Wanted._fields, marks, strict=True))
+    return dict(zip(declared_options(Wanted), marks, strict=True))
 
 
 def _check_decided(study: Path, places: Sequence[dict[str, str]], free: Sequence[str]) -> None:
     lines = [
         f"\n  {option(name, *(map(int, choices) if name == 'trial' else choices))}"
-        for name in Wanted._fields
+        for name in declared_options(Wanted)
         if name not in free and len(choices := dict.fromkeys(marks[name] for marks in places)) > 1
     ]
     if not lines:

@@ -14,9 +14,9 @@ from datjax.errors import UserError
 from datjax.inference.saved import SavedModel, read_model
 from datjax.plugins import Object
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
-from datjax.study.finding import Wanted, find_models
+from datjax.study.finding import find_models
 from datjax.study.history import by_column
+from datjax.study.options import Machine, Wanted
 from datjax.study.records import MODEL, RECORDS, read_records
 from datjax.study.spec import FILE_NAME, Run, StudySpec, read_spec
 

@@ -26,7 +26,6 @@ STOPPED = "stopped.json"  # status, cause and step of a run that was pruned, div
 RECORDS_CHECKSUM = "records_checksum"  # in either of those two
 TRACEBACK = "err.txt"  # of a run that failed
 
-Keep = Literal["best", "all", "none"]  # which models stay
 Record = dict[str, Any]
 Status = Literal["done", "pruned", "running", "interrupted", "waiting", "diverged", "failed"]
 FINAL = ("done", "pruned", "diverged")  # a run that failed is tried again

@@ -5,8 +5,9 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import pydantic
 
@@ -18,17 +19,22 @@ from datjax.phrases import some
 from datjax.plugins import is_code
 from datjax.settings import Choice, Range, Value, draw_values
 from datjax.study import archives
+from datjax.study.options import Strategy
+from datjax.study.protocols import PROTOCOLS, Protocol
+from datjax.study.rules import RULES
 from datjax.study.sizing import Sizing
 
 FILE_NAME = "study.json"
 CODE_SETTINGS = frozenset({"model", "optimizer"})  # which may name a user's own code
 
-Rule = Literal["training-domain", "leave-one-out", "oracle", "ood-validation", "last"]
-Strategy = Literal["random", "halving"]
-# A pair run holds out one more domain than another run, and only serves the leave-one-out rule.
-Kind = Literal["held-out", "single-source", "pooled", "forward", "pair"]
-Adapter = Literal["infomax", "centre", "prior"]
-Baseline = Literal["linear", "trees"]
+
+def _one_of(names: Collection[str]) -> pydantic.AfterValidator:
+    def check(name: str) -> str:
+        if name not in names:
+            raise ValueError(f"{name!r} is not one of {', '.join(names)}")
+        return name
+
+    return pydantic.AfterValidator(check)
 
 
 class Frozen(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -48,7 +54,9 @@ class Dataset(Frozen, frozen=True):
     seed_name: str | None = None  # in the runs' seeds, if not `record_name`
     location: str  # a benchmark's name, tfds:NAME or a path
     domains: tuple[str, ...]
-    rule: Rule = "training-domain"  # chooses the saved models, and is the report's default
+    rule: Annotated[str, _one_of(RULES)] = (
+        "training-domain"  # chooses the saved models, and is the report's default
+    )
     metric: str = "accuracy"
     options: dict[str, Any] = {}  # how a user's files are read: label, domain, ...
     former_rules: FormerRules = ()
@@ -82,7 +90,7 @@ class Method(Frozen, frozen=True):
     follows: dict[str, str] = {}  # settings that take the value of one on the grid
     few: dict[str, tuple[Value, ...]] = {}  # drawn in place of a static setting's whole range
     given: tuple[str, ...] = ()  # what the user or a preset chose, as NAME.default or NAME.search
-    derived: Adapter | Baseline | None = None  # what makes its runs, if the engine does not
+    derived: str | None = None  # the adaptation or baseline that makes its runs, if not the engine
     source: str | None = None  # the label of the method that it adapts, or is the centred form of
     pretrained: tuple[tuple[str, str], ...] = ()  # each source of its network, and that one's pin
     unrecorded: tuple[str, ...] = ()  # settings that are newer than it, which its records lack
@@ -161,7 +169,7 @@ class Run(Frozen, frozen=True):
     trial: int
     val_envs: tuple[int, ...] = ()
     idle: tuple[int, ...] = ()  # domains that it neither trains nor is tested on
-    kind: Kind = "held-out"
+    kind: Annotated[str, _one_of(PROTOCOLS)] = "held-out"  # the name of its protocol
     apart: bool = False  # no training row shares a group with a test or validation row
 
     @property
@@ -170,8 +178,36 @@ class Run(Frozen, frozen=True):
 
     @property
     def is_estimate(self) -> bool:
-        """Of how a model of all domains would do in a new one."""
-        return bool(self.test_envs) and self.kind not in ("single-source", "pair")
+        """Whether its score says how a model of all domains would do in a new one."""
+        return bool(self.test_envs) and not (self.protocol.by_source or self.is_pair)
+
+    @property
+    def protocol(self) -> Protocol:
+        return PROTOCOLS[self.kind]
+
+    @property
+    def is_pair(self) -> bool:
+        """Whether it only serves to choose another run's checkpoint."""
+        return self.kind == "pair"
+
+    @property
+    def draw_key(self) -> tuple[str, str, int, int]:
+        """What it shares with the runs that differ from it only in their domains."""
+        return self.dataset, self.method, self.draw, self.trial
+
+    def pair_runs(self, dataset: Dataset) -> dict[int, "Run"]:
+        """Return, for each of its training domains, the run that holds that one out as well."""
+        return {
+            env: self.model_copy(
+                update={"kind": "pair", "test_envs": tuple(sorted((*self.test_envs, env)))}
+            )
+            for env in self.train_envs(dataset)
+        }
+
+    def chosen_by_runs(self, dataset: Dataset, rule: str | None = None) -> list["Run"]:
+        """Return the pair runs that `rule`, or else the data set's own, needs for this run."""
+        uses_pairs = RULES[rule or dataset.rule].uses_pairs
+        return list(self.pair_runs(dataset).values()) if uses_pairs else []
 
     def train_envs(self, dataset: Dataset) -> tuple[int, ...]:
         others = {*self.test_envs, *self.val_envs, *self.idle}
@@ -179,12 +215,10 @@ class Run(Frozen, frozen=True):
 
     @property
     def name(self) -> str:
-        """Of its folder."""
-        role = {"held-out": "test", "single-source": "single-source-test", "pair": "pair"}
-        role |= {"pooled": "pooled-test", "forward": "forward-test"}
-        held_out = role[self.kind] + ("+".join(map(str, self.test_envs)) or "-none")
+        """The name of its folder."""
+        held_out = self.protocol.folder_word + ("+".join(map(str, self.test_envs)) or "-none")
         held_out += "-without" + "+".join(map(str, self.idle)) if self.idle else ""
-        held_out += "-apart" * (self.apart and self.kind == "pair")
+        held_out += "-apart" if self.apart and self.is_pair else ""
         held_out = slug(held_out) if len(held_out) > 60 else held_out
         parts = slug(self.dataset), slug(self.method), held_out
         return "_".join([*parts, f"draw{self.draw}", f"trial{self.trial}"])
@@ -221,12 +255,15 @@ class StudySpec(Frozen, frozen=True):
         return any(rule in dataset.former_rules for dataset in self.datasets.values())
 
     def title(self, run: Run) -> str:
-        dataset = self.datasets[run.dataset]
-        envs = run.train_envs(dataset) if run.kind == "single-source" else run.test_envs
-        names = some([dataset.domains[env] for env in envs], 3, " and " if len(envs) < 4 else ", ")
-        role = f"from {names}" if run.kind == "single-source" else f"without {names}" * bool(names)
-        numbers = [f"draw {run.draw}"] * bool(run.draw) + [f"trial {run.trial}"] * bool(run.trial)
-        return ", ".join([f"{run.method} on {run.dataset} {role}".strip(), *numbers])
+        """Return a phrase such as "dat on pacs without sketch, trial 2"."""
+        dataset, by_source = self.datasets[run.dataset], run.protocol.by_source
+        title = f"{run.method} on {run.dataset}"
+        if envs := run.train_envs(dataset) if by_source else run.test_envs:
+            names = [dataset.domains[env] for env in envs]
+            listed = some(names, 3, " and " if len(names) < 4 else ", ")
+            title += f" from {listed}" if by_source else f" without {listed}"
+        numbers = {"draw": run.draw, "trial": run.trial}
+        return ", ".join([title, *(f"{name} {value}" for name, value in numbers.items() if value)])
 
 
 def slug(name: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from datjax.data.cache import default_cache_dir
+from datjax.data.options import default_cache_dir
 from datjax.files import Lock, NoLocks, replacing
 
 LIMIT = 2 * 2**30  # bytes

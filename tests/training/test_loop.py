@@ -7,7 +7,7 @@ import pytest
 
 from datjax.algorithms import ALGORITHMS
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
+from datjax.study.options import Machine
 from datjax.training import compiled, evaluation, loop, step
 from datjax.training.flatten import to_arrays
 from datjax.training.loop import Diverged, Hooks, Training

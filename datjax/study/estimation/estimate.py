@@ -27,11 +27,11 @@ from datjax.study.estimation.schedule import Task, schedule
 from datjax.study.estimation.sittings import Sitting, sittings_left
 from datjax.study.execution import capacity, launch_local, probing
 from datjax.study.execution.assignment import Assignment
-from datjax.study.execution.machine import SLURM_WORKERS, Machine
 from datjax.study.execution.precision import settle
 from datjax.study.execution.preparation import Prepared, find_backlog, prepare
 from datjax.study.execution.probing import Timing
 from datjax.study.execution.sizes import Sizes
+from datjax.study.options import SLURM_WORKERS, Machine
 from datjax.study.planning import merging
 from datjax.study.planning.plan import Plan
 from datjax.study.spec import Run

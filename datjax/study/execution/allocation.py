@@ -82,7 +82,7 @@ def _are_small(sizes: Sizes, runs: Sequence[Run]) -> bool:
 def _cores_if_faster(sizes: Sizes, runs: Sequence[Run], gpu_workers: int) -> Allocation | None:
     """Return workers on the CPU if they would finish these runs of small networks first."""
     builder = sizes.builder
-    draws = {(run.dataset, run.method, run.draw, run.trial): run for run in runs}.values()
+    draws = {run.draw_key: run for run in runs}.values()
     if any(_needs_accelerator(sizes, run) for run in draws):
         return None
     workers = capacity.cpu_workers(builder, runs)

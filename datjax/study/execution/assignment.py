@@ -15,10 +15,10 @@ from datjax.files import write_text
 from datjax.logs import log_to_standard_error
 from datjax.plugins import read_stored
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
 from datjax.study.execution.precision import settle
 from datjax.study.execution.probing import probe
 from datjax.study.execution.worker import Worker
+from datjax.study.options import Machine
 from datjax.study.records import DONE, STOPPED
 from datjax.study.spec import Run
 from datjax.timing import timed

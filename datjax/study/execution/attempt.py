@@ -24,6 +24,7 @@ from datjax.study.execution.keeping import discard_beaten, keep_model
 from datjax.study.execution.outcomes import facts_of_tests
 from datjax.study.heartbeat import Pulse, beating, read_heartbeat, remove_heartbeat
 from datjax.study.records import CHECKPOINTS, DONE, RECORDS, STOPPED, Record, Result
+from datjax.study.rules import RULES
 from datjax.study.spec import Run, StudySpec
 from datjax.terms import spoken
 from datjax.timing import phase
@@ -158,12 +159,11 @@ def _ranking(
 ) -> Callable[[Record], float | None]:
     """Makes the engine keep the checkpoint that the data set's rule will choose."""
     dataset = spec.datasets[run.dataset]
-    if run.kind == "pair":
+    if run.is_pair:
         return lambda record: None
-    if dataset.rule in selection.AT_THE_END:
+    if RULES[dataset.rule].at_the_end:
         return lambda record: record["step"]
-    pairs = selection.pair_runs(dataset, run).values() if dataset.rule == "leave-one-out" else ()
-    results = [records.read_result(study, pair) for pair in pairs]
+    results = [records.read_result(study, pair) for pair in run.chosen_by_runs(dataset)]
     for pair in results:
         if pair.status not in ("done", "diverged") and (pair.status == "failed" or not until):
             raise RuntimeError(f"its checkpoint is chosen by {pair.run.name}, which has not ended")

@@ -23,11 +23,12 @@ from datjax.models.own import is_built
 from datjax.models.pins import find_pin
 from datjax.plugins import Code, failure
 from datjax.settings import fill
-from datjax.study.execution.baselines import MOST_INPUTS
+from datjax.study.baselines import MOST_INPUTS
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.overlaps import find_overlaps
 from datjax.study.planning.plan import Plan
 from datjax.study.planning.problems import for_every_dataset
+from datjax.study.rules import RULES
 from datjax.study.spec import Dataset, Method, Overlap, Run, StudySpec
 from datjax.terms import option, spoken
 from datjax.training.model_spec import ModelSpec, by_owner, find_algorithm
@@ -87,7 +88,7 @@ def _pinned(method: Method) -> Method:
 
 def _without_early_tests(spec: StudySpec, builder: JobBuilder) -> tuple[StudySpec, list[str]]:
     """Going forward, the first test has one training domain, which some algorithms cannot use."""
-    if not any(run.kind == "forward" for run in spec.runs):
+    if not any(run.protocol.in_time for run in spec.runs):
         return spec, []
     lone = [run for run in spec.runs if len(run.train_envs(spec.datasets[run.dataset])) == 1]
     early = {(run.dataset, run.idle) for run in lone}  # which a test shares with its pair runs
@@ -104,9 +105,14 @@ def _without_early_tests(spec: StudySpec, builder: JobBuilder) -> tuple[StudySpe
 
 def _check_rows(builder: JobBuilder, runs: Sequence[Run]) -> None:
     dataset = builder.spec.datasets[runs[0].dataset]
+    rule = RULES[dataset.rule]
     counts = np.bincount(builder.whole_data(runs[0]).domain)
     for run in {(r.test_envs, r.idle, r.trial): r for r in runs}.values():
-        if dataset.rule == "training-domain" and counts[list(run.train_envs(dataset))].max() < 2:
+        if (
+            rule.needs_holdout
+            and rule.reads == "training"
+            and counts[list(run.train_envs(dataset))].max() < 2
+        ):
             raise UserError(
                 f"No training domain of {builder.spec.title(run)} has a second row to choose a "
                 f"model by. Pass {option('select', 'last')}, or choose other domains."
@@ -153,9 +159,7 @@ def _settings_warnings(
     builder: JobBuilder, model_spec: ModelSpec, dataset: Dataset
 ) -> Iterator[str]:
     settings, inputs = fill(RunSettings, model_spec.settings), model_spec.preprocessing
-    if settings.holdout == 0 and (
-        dataset.rule in ("training-domain", "oracle") or settings.average == "swad"
-    ):
+    if settings.holdout == 0 and (RULES[dataset.rule].needs_holdout or settings.average == "swad"):
         raise UserError(
             f"With holdout=0 nothing is left to choose by. Pass {option('select', 'last')}."
         )

@@ -16,12 +16,13 @@ from datjax.inference import adapting
 from datjax.inference.saved import SavedModel, read_model, write_model
 from datjax.plugins.trust import Untrusted
 from datjax.study import records, selection
+from datjax.study.baselines import fit_baseline
 from datjax.study.discarding import discard_run
-from datjax.study.execution import baselines
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.outcomes import facts_of_tests
 from datjax.study.finding import model_of_run
 from datjax.study.records import DONE, MODEL, RECORDS, Record, Result, StoredStudy
+from datjax.study.rules import mean_score
 from datjax.study.selection import Chosen
 from datjax.study.spec import Run, StudySpec
 from datjax.terms import option
@@ -137,8 +138,7 @@ def _baseline(study: Path, builder: JobBuilder, run: Run) -> Derived:
     rows, name = np.concatenate(builder.training_rows(run)), builder.spec.method(run).derived
     by = {"classes": y, "groups": job.subgroups}.get(job.settings.balance)
     weights = None if by is None else compute_sample_weight("balanced", by[rows])
-    fitted = baselines.FITTED[job.target.task]
-    outputs = fitted(str(name), inputs(rows), y[rows], len(job.target.names), weights, run.trial)
+    outputs = fit_baseline(str(name), job.target, inputs(rows), y[rows], weights, run.trial)
     said = [outputs(inputs(part)) for part in scored_parts(job.splits)]
     scores, facts = (
         job.scores(said),
@@ -146,7 +146,7 @@ def _baseline(study: Path, builder: JobBuilder, run: Run) -> Derived:
     )
     args = {"dataset": dataset.record_name, "test_envs": list(run.test_envs)}
     record = scores | {"step": 0, "hparams": {}, "args": args | {"trial_seed": run.trial}}
-    validation = selection.mean_score(record, run.train_envs(dataset), "out", job.metric)
+    validation = mean_score(record, run.train_envs(dataset), "out", job.metric)
     return Derived(
         record, facts | {"validation": validation or 0.0, "baseline": job.trivial_scores(rows)}
     )
@@ -156,7 +156,7 @@ def _chosen(study: Path, spec: StudySpec, run: Run) -> Chosen | None:
     """The model that the study's rule selects, of which `run` is the adapted form."""
     place = run.model_copy(update={"method": spec.method(run).source})
     alike = (one for one in spec.runs if (one.method, one.trial) == (place.method, place.trial))
-    needed = [one for one in alike if one.kind == "pair" or selection.search_of(one) == place]
+    needed = [one for one in alike if one.is_pair or selection.search_of(one) == place]
     results = [records.read_result(study, one) for one in needed]
     return next(iter(selection.select(StoredStudy(study, spec, results))), None)
 

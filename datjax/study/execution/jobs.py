@@ -32,9 +32,9 @@ from datjax.models.shapes import Backbone, TextShape
 from datjax.plugins import Code
 from datjax.settings import declared, fill, seed_hash
 from datjax.study.execution.features import backbone, features, head_inputs, without_table
-from datjax.study.execution.machine import Machine
 from datjax.study.execution.precision import DTYPES, resolved
 from datjax.study.execution.rows import run_splits
+from datjax.study.options import Machine
 from datjax.study.spec import Run, StudySpec
 from datjax.training.centring import with_centred_copy
 from datjax.training.flatten import Arrays

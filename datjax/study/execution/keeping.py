@@ -10,6 +10,7 @@ from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.rehearsal import rehearse
 from datjax.study.history import by_column
 from datjax.study.records import MODEL, StoredStudy
+from datjax.study.rules import mean_score
 from datjax.study.spec import Run, StudySpec
 from datjax.training.flatten import to_arrays
 from datjax.training.loop import Training
@@ -33,7 +34,7 @@ def keep_model(
         "rule": dataset.rule,
     }
     skill = "r2" if model_spec.quantities else "accuracy"  # for the guards of adapting
-    origin[skill] = selection.mean_score(kept, run.train_envs(dataset), "out", skill)
+    origin[skill] = mean_score(kept, run.train_envs(dataset), "out", skill)
     if training.job.settings.rehearse:
         if builder.machine.keep != "all":  # or else it has just been saved
             training.save_pause()  # so that a stop in the rehearsal loses none of the run
@@ -54,8 +55,7 @@ def discard_beaten(study: Path, spec: StudySpec, run: Run) -> None:
     if len(kept) < 2:
         return
     dataset = spec.datasets[run.dataset]
-    pairs = [pair for draw in kept for pair in selection.pair_runs(dataset, draw).values()]
-    needed = kept + pairs * (dataset.rule == "leave-one-out")
+    needed = kept + [pair for draw in kept for pair in draw.chosen_by_runs(dataset)]
     results = [records.read_result(study, other) for other in needed]
     winners = [chosen.result for chosen in selection.select(StoredStudy(study, spec, results))]
     for result in results:

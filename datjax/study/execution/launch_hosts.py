@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import astuple, replace
 
 import jax
 import psutil
@@ -15,7 +15,7 @@ from datjax.errors import UserError
 from datjax.progress import hide_bars
 from datjax.stopping import on_stop
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
+from datjax.study.options import Hosts, Machine
 from datjax.study.planning.plan import Plan
 from datjax.study.spec import Run, StudySpec
 from datjax.training import hosts
@@ -26,19 +26,6 @@ log = logging.getLogger(__name__)
 PATIENCE = 30  # seconds for which a process that has failed waits for the others
 DETECTION_TIMEOUT = 300  # seconds for which a cluster may look for its coordinator, as in JAX
 BIND_VARIABLE = "JAX_COORDINATOR_BIND_ADDRESS"
-
-
-class Hosts(NamedTuple):
-    """JAX asks the cluster for whatever is not given."""
-
-    coordinator: str | None = None
-    processes: int | None = None
-    rank: int | None = None
-
-    def check(self) -> None:
-        """Refuse a coordinator that is no address."""
-        if self.coordinator is not None and not self.coordinator.rpartition(":")[2].isdecimal():
-            raise UserError(f"--coordinator takes HOST:PORT, not {self.coordinator!r}.")
 
 
 @contextlib.contextmanager
@@ -70,13 +57,13 @@ def connected(where: Hosts) -> Iterator[bool]:
 
 def _join(where: Hosts) -> None:
     """Start JAX's distributed runtime, whose coordinator would otherwise listen everywhere."""
-    detection = None if None in where else "deactivate"
+    detection = None if None in astuple(where) else "deactivate"
     listen_on = os.environ.get(BIND_VARIABLE) or None
     if listen_on is None:
         where = _completed(where)
         if where.coordinator is not None:
             listen_on = _reachable(where.coordinator)
-            where = where._replace(coordinator=listen_on)
+            where = replace(where, coordinator=listen_on)
             if where.rank == 0:
                 _check_is_this_machine(listen_on)
     jax.distributed.initialize(
@@ -91,16 +78,16 @@ def _join(where: Hosts) -> None:
 
 def _completed(where: Hosts) -> Hosts:
     """Fill in what the user left out, as JAX would. It has no public way to ask beforehand."""
-    where = where._replace(
-        coordinator=where.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    where = replace(
+        where, coordinator=where.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
     )
-    if None not in where:
+    if None not in astuple(where):
         return where
     try:
         from jax._src.clusters import ClusterEnv
 
         coordinator, processes, rank, _ = ClusterEnv.auto_detect_unset_distributed_params(
-            *where, None, None, DETECTION_TIMEOUT
+            where.coordinator, where.processes, where.rank, None, None, DETECTION_TIMEOUT
         )
     except (ImportError, AttributeError, TypeError):
         log.warning(

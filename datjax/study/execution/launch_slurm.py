@@ -17,7 +17,7 @@ from datjax.errors import UserError
 from datjax.files import replacing
 from datjax.progress import counting
 from datjax.study.execution.assignment import Assignment, carry_out
-from datjax.study.execution.machine import SLURM_WORKERS
+from datjax.study.options import SLURM_WORKERS
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ def find_overlaps(
     data: DomainData, options: DataOptions, dataset: Dataset, runs: Sequence[Run]
 ) -> tuple[tuple[Overlap, ...], tuple[str, ...]]:
     """Count the test rows that equal a training row, and note any copies that are left out."""
-    tested = {run.roles: run for run in runs if run.test_envs and run.kind != "pair"}
+    tested = {run.roles: run for run in runs if run.test_envs and not run.is_pair}
     if not tested:
         return (), ()
     identities = data.digests

@@ -23,7 +23,7 @@ def settle(study: Path, runs: Iterable[Run], device: Any) -> StudySpec:
     """
     with Lock(study / ".lock"):
         spec = read_spec(study)
-        one_of_each = {(run.dataset, run.method, run.draw, run.trial): run for run in runs}.values()
+        one_of_each = {run.draw_key: run for run in runs}.values()
         networks = {name for run in one_of_each for name in _networks(spec.values(run)).values()}
         fastest = {
             name: fastest_precision(device, name.removesuffix(FROZEN), training=FROZEN not in name)

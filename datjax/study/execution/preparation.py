@@ -17,7 +17,7 @@ from datjax.study.damage import to_train_again
 from datjax.study.execution import allocation
 from datjax.study.execution.checks import check_devices, checked
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
+from datjax.study.options import Machine
 from datjax.study.planning import merging
 from datjax.study.planning.plan import Plan
 from datjax.study.records import FINAL, Result, read_study

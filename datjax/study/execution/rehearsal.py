@@ -11,7 +11,7 @@ from datjax.metrics import METRICS
 from datjax.settings import fill
 from datjax.study.execution.deriving import adapted_scores
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.selection import mean_score
+from datjax.study.rules import mean_score
 from datjax.study.spec import Run
 from datjax.timing import phase
 from datjax.training.loop import Hooks, Training

@@ -15,10 +15,10 @@ from datjax.progress import counting
 from datjax.study.execution import deriving, launch_hosts, launch_local
 from datjax.study.execution.assignment import Assignment
 from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.machine import Machine
 from datjax.study.execution.precision import settle
 from datjax.study.execution.preparation import Prepared, find_backlog, prepare
 from datjax.study.execution.worker import Worker, unfinished
+from datjax.study.options import Machine
 from datjax.study.planning import merging
 from datjax.study.planning.plan import Plan
 from datjax.study.records import DONE, FINAL, MODEL, Result, read_status, run_lock

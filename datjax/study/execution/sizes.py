@@ -57,14 +57,14 @@ class Sizes:
 
     def values(self, run: Run) -> dict[str, Any]:
         """Return the run's settings, most of which its draw's other test domains share."""
-        draw = run.dataset, run.method, run.draw, run.trial
+        draw = run.draw_key
         if draw not in self._values:
             self._values[draw] = self.builder.spec.values(run)
         return self._values[draw] | self.builder.spec.sized_values(run)
 
     def network_key(self, run: Run) -> Hashable:
         """Return a key that is the same for runs whose networks have the same shapes."""
-        draw = run.dataset, run.method, run.draw, run.trial
+        draw = run.draw_key
         if draw not in self._keys:
             settings = by_owner(self.builder.algorithm(run), self.values(run))["settings"]
             shaping = (

@@ -11,7 +11,8 @@ from datjax.settings import declared, fill
 from datjax.study.execution.jobs import JobBuilder
 from datjax.study.halving import rung_shares, rung_steps, survivors
 from datjax.study.records import FINAL, Result
-from datjax.study.selection import best_record, pair_runs, search_of
+from datjax.study.rules import RULES
+from datjax.study.selection import best_record, search_of
 from datjax.study.spec import Run
 from datjax.training.settings import RunSettings
 
@@ -65,7 +66,7 @@ def by_compiled_step(builder: JobBuilder, runs: Sequence[Run]) -> list[list[Run]
         fixed = static_settings(builder.algorithm(run), builder.spec.values(run))
         return run.dataset, run.trial, run.method, fixed
 
-    draws = _grouped(runs, lambda run: (run.dataset, run.method, run.draw, run.trial))
+    draws = _grouped(runs, lambda run: run.draw_key)
     keys = {run: key for alike in draws for key in [static(alike[0])] for run in alike}
     # The defaults give a first table. After them, runs on the same split share its preprocessing.
     return [
@@ -77,7 +78,7 @@ def by_compiled_step(builder: JobBuilder, runs: Sequence[Run]) -> list[list[Run]
 def _pairs_first(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
     """A run's best checkpoint can depend on its pair runs."""
     for pairs in (True, False):
-        yield {run: END for run in results if (run.kind == "pair") == pairs}
+        yield {run: END for run in results if run.is_pair == pairs}
 
 
 # Successive halving (Jamieson and Talwalkar, 2016)
@@ -87,7 +88,7 @@ def _by_search(builder: JobBuilder, runs: Sequence[Run]) -> list[list[Run]]:
     """With all the study's draws, asked for or not. Searches that share pair runs stay together."""
 
     def search(run: Run) -> Hashable:
-        shared = builder.spec.datasets[run.dataset].rule == "leave-one-out" or run.kind == "pair"
+        shared = RULES[builder.spec.datasets[run.dataset].rule].uses_pairs or run.is_pair
         return (run.dataset, run.method, run.trial) if shared else search_of(run)
 
     asked = set(map(search, runs))
@@ -98,12 +99,11 @@ def _by_search(builder: JobBuilder, runs: Sequence[Run]) -> list[list[Run]]:
 
 def _rungs(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
     """Of 20 draws, all take a ninth of their steps, 7 take a third, and 3 take them all."""
-    alive = [run for run in results if run.kind != "pair"]
+    alive = [run for run in results if not run.is_pair]
     dataset = builder.spec.datasets[next(iter(results)).dataset]
 
     def pairs_of(run: Run) -> list[Run]:
-        wanted = pair_runs(dataset, run).values() if dataset.rule == "leave-one-out" else ()
-        return [pair for pair in wanted if pair in results]
+        return [pair for pair in run.chosen_by_runs(dataset) if pair in results]
 
     def standing(run: Run, goal: int) -> tuple[float, int]:
         so_far = [record for record in results[run].records if record["step"] < goal]
@@ -124,8 +124,8 @@ def _rungs(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
         needed = {pair for run in spared for pair in (run, *pairs_of(run))}
         yield {cut: PRUNE for run in alive for cut in (run, *pairs_of(run)) if cut not in needed}
         alive = [run for run in alive if run in spared]
-    if dataset.rule != "leave-one-out":  # pair runs that were added for another rule's report
-        yield {run: END for run in results if run.kind == "pair"}
+    if not RULES[dataset.rule].uses_pairs:  # pair runs that were added for another rule's report
+        yield {run: END for run in results if run.is_pair}
     yield {pair: END for run in alive for pair in pairs_of(run)}
     yield dict.fromkeys(alive, END)
 

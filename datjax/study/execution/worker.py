@@ -75,7 +75,7 @@ class Worker:
     def _await(self, bracket: Sequence[Run], wait: bool) -> bool:
         """For another worker's run, if told to or if more depends on it. Returns whether it did."""
         goals = self._goals(bracket)
-        if not wait and all(goal is END and run.kind != "pair" for run, goal in goals.items()):
+        if not wait and all(goal is END and not run.is_pair for run, goal in goals.items()):
             return any(self._claim(run, goal, GLANCE) for run, goal in goals.items())
         for run, goal in list(goals.items())[:1]:
             if wait and not self._claim(run, goal, GLANCE):

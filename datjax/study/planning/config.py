@@ -1,53 +1,31 @@
 """What a user asks for, in a TOML file or in flags: read and checked for form, not yet resolved."""
 
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
 from datjax.algorithms import ALGORITHMS, Algorithm
+from datjax.data.options import DataOptions
+from datjax.declarations import declared_options
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
-from datjax.former_rules import Former, FormerRules
-from datjax.metrics import METRICS, RECORDED
 from datjax.plugins import is_code
 from datjax.settings import Distribution
-from datjax.study.spec import CODE_SETTINGS, Adapter, Baseline, Rule, Strategy
+from datjax.study.options import FLAGGED_SETTINGS, StudyOptions
+from datjax.study.spec import CODE_SETTINGS
 from datjax.terms import option
 
 PRESETS = Path(__file__).parent / "presets"
-# Settings that have a flag, and so may also stand at the top of a file.
-SHORTCUTS = ("model", "weights", "frozen", "steps", "image_size", "augment", "average", "balance")
 DISTRIBUTIONS = ("uniform", "log10", "log2", "choice")
 LARGEST = 10**7  # bytes of a study file
 PASTED = set("“”‘’\N{NO-BREAK SPACE}")  # from a word processor or a web page
 
 Key = tuple[str | None, str]  # the algorithm or variant that is meant, if only one; the setting
 L = TypeVar("L", bound="Layer")
-
-
-def _names(value: Any) -> Any:
-    listed = value if isinstance(value, list | tuple) else [value]
-    return [str(item) if isinstance(item, int | float) else item for item in listed]
-
-
-def _one_or_more(value: Any) -> Any:
-    return names[0] if len(names := _names(value)) == 1 else names
-
-
-def _joined(value: Any) -> Any:
-    names = _names(value)
-    return ",".join(names) if all(isinstance(name, str) for name in names) else value
-
-
-def _assignments(value: Any) -> list[str]:
-    """`{train = [0, 1], test = 2}` or `"train=0,train=1,test=2"`, as a list of such parts."""
-    if isinstance(value, Mapping):
-        return [f"{role}={one}" for role, values in value.items() for one in _names(values)]
-    return value.split(",") if isinstance(value, str) else value
 
 
 def _algorithm(value: Any) -> Any:
@@ -57,10 +35,6 @@ def _algorithm(value: Any) -> Any:
         "must be a name, FILE.py:NAME or a datjax.algorithms.Algorithm, such as from_penalty "
         f"returns, not {getattr(value, '__name__', None) or type(value).__name__}"
     )
-
-
-def _algorithms(value: Any) -> Any:
-    return [value] if isinstance(value, Algorithm) else _names(value)  # it is a tuple itself
 
 
 def _keyed(table: Any) -> dict[Key, Any]:
@@ -84,34 +58,44 @@ def _distribution(value: Any) -> Distribution:
     raise ValueError("must be like { log10 = [-4, -2] }, with uniform, log10, log2 or choice")
 
 
-def _one_of(choices: Iterable[str], kind: str) -> BeforeValidator:
-    return BeforeValidator(lambda name: choose(str(name), choices, kind))
+def checked_fields(*holders: type) -> dict[str, Any]:
+    """Return the options that these classes declare, as pydantic's fields that default to None."""
+    fields = {}
+    for name, declared in (item for one in holders for item in declared_options(one).items()):
+        checks = [Field(ge=declared.low, le=declared.high)]
+        checks += [BeforeValidator(declared.parse)] if declared.parse else []
+        fields[name] = Annotated[declared.kind, *checks] | None, None
+    return fields
 
 
-def _some_of(choices: Any, kind: str) -> BeforeValidator:
-    def chosen(value: Any) -> list[str]:
-        typed = (part for name in _names(value) for part in str(name).split(","))
-        return list(dict.fromkeys(choose(name.strip(), choices, kind) for name in typed))
+FIELDS = checked_fields(StudyOptions, DataOptions)
+OF_A_DATA_SET = "select", "test_domain"  # options that an `on` table can set for one data set
 
-    return BeforeValidator(chosen)
+if TYPE_CHECKING:
 
+    class Options(StudyOptions, DataOptions): ...  # type: ignore[misc]
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
-Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
-Columns = Annotated[str, BeforeValidator(_joined)]
+    class DataSetOptions(pydantic.BaseModel, frozen=True):
+        select: str | None = None
+        test_domain: tuple[str, ...] | None = None
+
+else:
+    Options = pydantic.create_model("Options", **FIELDS)
+    DataSetOptions = pydantic.create_model(
+        "DataSetOptions", **{name: FIELDS[name] for name in OF_A_DATA_SET}
+    )
+
 NameOrAlgorithm = Annotated[Any, BeforeValidator(_algorithm)]
 Keyed = BeforeValidator(_keyed)
 
 
-class Layer(pydantic.BaseModel, frozen=True):
+class Layer(DataSetOptions, pydantic.BaseModel, frozen=True):
     """Settings. A later layer overrides an earlier one."""
 
     set: Annotated[dict[Key, Any], Keyed] = {}  # fixed, in every draw
     default: Annotated[dict[Key, Any], Keyed] = {}  # of draw 0
     search: Annotated[dict[Key, Annotated[Any, BeforeValidator(_distribution)]], Keyed] = {}
     grid: Annotated[dict[Key, Annotated[tuple[Any, ...], Field(min_length=1)]], Keyed] = {}
-    select: Annotated[Rule, _one_of(get_args(Rule), "rule")] | None = None
-    test_domain: Names | None = None
     on: dict[str, "Layer"] = {}  # by data set, kind of data or model
 
     @pydantic.model_validator(mode="before")
@@ -121,13 +105,13 @@ class Layer(pydantic.BaseModel, frozen=True):
             return table
         spelt = {}
         for key, value in table.items():
-            name = choose(key, [*cls.model_fields, *SHORTCUTS], "key")
+            name = choose(key, [*cls.model_fields, *FLAGGED_SETTINGS], "key")
             if name in spelt:
                 raise ValueError(f"{name} is given twice")
             spelt[name] = value
         if "variant" in cls.model_fields and isinstance(spelt.get("algorithm"), Mapping):
             spelt |= _as_variants(spelt["algorithm"], spelt.get("variant", {}))
-        short = {name: spelt.pop(name) for name in SHORTCUTS if name in spelt}
+        short = {name: spelt.pop(name) for name in FLAGGED_SETTINGS if name in spelt}
         fixed = spelt.get("set", {})
         return spelt | {"set": short | dict(fixed) if isinstance(fixed, Mapping) else fixed}
 
@@ -156,55 +140,21 @@ class Variant(Layer, frozen=True):
     algorithm: NameOrAlgorithm
 
 
-class Config(Layer, frozen=True):
-    """None is "not said here"."""
+class Config(Layer, Options, pydantic.BaseModel, frozen=True):
+    """The options and the settings of a file, or of the flags. None means "not said here"."""
 
-    about: str | None = None  # printed below the report
-    preset: str | None = None
-    data: Names | None = None
-    data_dir: str | None = None
-    algorithm: Annotated[tuple[NameOrAlgorithm, ...], BeforeValidator(_algorithms)] | None = None
     variant: dict[str, Variant] = {}
-    train_domain: Names | None = None
-    val_domain: Names | None = None
-    pool: bool | None = None
-    folds: Annotated[int, Field(ge=2)] | None = None
-    domain_order: Names | None = None
-    metric: Annotated[str, _one_of(METRICS, "metric")] | None = None
-    draws: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    strategy: Annotated[Strategy, _one_of(get_args(Strategy), "strategy")] | None = None
-    adapt: Annotated[tuple[str, ...], _some_of(("none", *get_args(Adapter)), "method")] | None = (
-        None
-    )
-    baselines: Annotated[tuple[str, ...], _some_of(get_args(Baseline), "baseline")] | None = None
-    trials: Annotated[int, Field(ge=1, le=1000)] | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 
-    # How a user's own files are read, under the names of `DataOptions`
-    task: Annotated[str, _one_of(RECORDED, "task")] | None = None
-    label: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_more)] | None = None
-    domain: Columns | None = None
-    ignore: Names | None = None
-    group: Columns | None = None
-    path_column: Text | None = None
-    path_template: str | None = None
-    period: str | None = None
-    split: Text | None = None
-    split_roles: Annotated[tuple[str, ...], BeforeValidator(_assignments)] | None = None
-    subgroup: Columns | None = None
-    categorical: Names | None = None
-    text: Names | None = None
-    negative: Names | None = None
-    verbatim: bool | None = None
-    encoding: str | None = None
-    separator: str | None = None
-    decimal: str | None = None
-    skip_rows: int | None = None
-    sheet: Text | None = None
-    skip_corrupt: bool | None = None
-    keep_copies: bool | None = None
-    reading: Annotated[int, Field(ge=1, le=2)] | None = None
-    former_rules: Annotated[FormerRules, _some_of(tuple(Former), "former rule")] | None = None
+    @pydantic.field_validator("algorithm", check_fields=False)
+    @classmethod
+    def _check_algorithms(cls, algorithms: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+        return algorithms and tuple(map(_algorithm, algorithms))
+
+    @property
+    def data_options(self) -> dict[str, Any]:
+        """Those that were said of how a user's own files are read."""
+        said = {name: getattr(self, name) for name in declared_options(DataOptions)}
+        return {name: value for name, value in said.items() if value is not None}
 
 
 def parse(kind: type[L], table: Mapping[str, Any], where: object) -> L:
@@ -242,8 +192,9 @@ def read_config(path: Path) -> Config:
             f"{path} is not UTF-8 text, as TOML must be.{hint or ' Save it as UTF-8.'}"
         ) from None
     except tomllib.TOMLDecodeError as error:
-        pasted = " Replace its curly quotes and non-breaking spaces." * bool(set(text) & PASTED)
-        raise UserError(f"{path} is not valid TOML: {error}.{hint or pasted}") from None
+        if set(text) & PASTED and not hint:
+            hint = " Replace its curly quotes and non-breaking spaces."
+        raise UserError(f"{path} is not valid TOML: {error}.{hint}") from None
     return _anchored(parse(Config, table, path), path.resolve().parent)
 
 

@@ -1,11 +1,11 @@
 """Methods that the engine does not train: adapted rows, and scikit-learn's baselines."""
 
 from collections.abc import Mapping, Sequence
-from typing import get_args
 
 from datjax.errors import UserError
 from datjax.settings import Range
-from datjax.study.spec import Adapter, Method
+from datjax.study.options import ADAPTERS
+from datjax.study.spec import Method
 
 
 def with_adapted(trained: Mapping[str, Method], asked: Sequence[str] | None) -> dict[str, Method]:
@@ -21,11 +21,12 @@ def with_adapted(trained: Mapping[str, Method], asked: Sequence[str] | None) -> 
         methods[label] = method
 
     for label, method in trained.items():
-        wanted = asked or ["none", *["infomax"] * (method.space["rehearse"].default is True)]
+        rehearses = method.space["rehearse"].default is True
+        wanted = asked or (["none", "infomax"] if rehearses else ["none"])
         is_centred = method.space.get("centre") == Range(True)
         if set(wanted) != {"centre"} or is_centred:
             methods[label] = method
-        for name in (name for name in get_args(Adapter) if name in wanted):
+        for name in (name for name in ADAPTERS if name in wanted):
             source = label
             if name == "centre" and not is_centred:
                 add(source := f"{label}-centred", _centred(method, label))

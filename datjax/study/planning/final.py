@@ -13,7 +13,8 @@ from datjax.plugins import Object
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.rerun import rerun_config
 from datjax.study.records import Result, StoredStudy
-from datjax.study.selection import Chosen, best_checkpoints, mean_score
+from datjax.study.rules import RULES, mean_score
+from datjax.study.selection import Chosen, best_checkpoints
 from datjax.study.spec import CODE_SETTINGS
 from datjax.terms import option
 
@@ -48,7 +49,7 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
         {run.test_envs for run in runs if run.method == label} for label in {r.method for r in runs}
     ]
     # Going forward, an algorithm that needs two training domains begins later.
-    is_forward = all(run.kind == "forward" for run in runs)
+    is_forward = all(run.protocol.in_time for run in runs)
     domains = set.intersection(*tests) if is_forward else set.union(*tests)
     eligible = {run for run in runs if run.test_envs in domains}
     scored = [*best_checkpoints(study), *_cut_short(study)]  # a finished run stands for its draw
@@ -100,9 +101,7 @@ def final_config(study: StoredStudy, result: Result, objects: Sequence[Object] =
     """Trains `result`'s method and values on all domains."""
     check_final(study.dataset(result).domains)
     rule = study.dataset(result).rule
-    # These two rules need a test domain. The oracle's checkpoint is the last.
-    rule = {"oracle": "last", "leave-one-out": "training-domain"}.get(rule, rule)  # type: ignore[assignment]
-    table = rerun_config(study, result, rule)
+    table = rerun_config(study, result, RULES[rule].for_final_model or rule)
     table = {key: value for key, value in table.items() if key not in ("pool", "train_domain")}
     table["test_domain"] = table["set"]["run_seed"] = "none"
     table["former_rules"] = of_reading(study.dataset(result).former_rules) or None

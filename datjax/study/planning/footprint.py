@@ -5,8 +5,8 @@ import functools
 import jax
 
 from datjax.models.shapes import Backbone, TextShape
+from datjax.study.options import Keep
 from datjax.study.planning.plan import Plan
-from datjax.study.records import Keep
 from datjax.study.selection import search_of
 from datjax.training.networks import find_featurizer, find_network, variable_shapes
 from datjax.training.settings import EVALUATIONS
@@ -46,7 +46,7 @@ def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
 
     with_model = {
         "all": spec.runs,
-        "best": {search_of(run) for run in spec.runs if run.kind != "pair"},
+        "best": {search_of(run) for run in spec.runs if not run.is_pair},
         "none": (),
     }[keep]
     models = sum(sizes(run.dataset, run.method)[1] for run in with_model)

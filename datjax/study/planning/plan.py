@@ -22,11 +22,19 @@ from datjax.plugins import Code, Object, is_code, is_studys_copy, read_plugin
 from datjax.plugins.trust import require_trust
 from datjax.settings import Range, Value, declared
 from datjax.study.planning import spaces
-from datjax.study.planning.config import Config, Layer, overlaid, parse, read_config, read_presets
+from datjax.study.planning.config import (
+    OF_A_DATA_SET,
+    Config,
+    Layer,
+    overlaid,
+    parse,
+    read_config,
+    read_presets,
+)
 from datjax.study.planning.derived import derived, with_adapted
 from datjax.study.planning.objects import Objects
-from datjax.study.planning.roles import doubt_about_order, roles, validation_domains
-from datjax.study.selection import pair_runs
+from datjax.study.planning.roles import Domains, roles_of_runs
+from datjax.study.rules import RULES, default_rule
 from datjax.study.sizing import Sizing
 from datjax.study.spec import Dataset, Method, Run, StudySpec
 from datjax.terms import option
@@ -36,7 +44,6 @@ from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
 log = logging.getLogger(__name__)
 DEFAULTS = Path(__file__).with_name("defaults.toml")
 MOST_RUNS = 200_000
-OF_A_DATA_SET = ("select", "test_domain")  # keys that hold for all the methods on a data set
 
 
 @dataclass(frozen=True)
@@ -123,15 +130,9 @@ def plan_study(
         return code.stored
 
     data_dir = config.data_dir and str(user_path(config.data_dir).resolve())
-    reading = {
-        field.name: getattr(config, field.name)
-        for field in dataclasses.fields(DataOptions)
-        if field.name not in ("data_dir", "former_rules")
-        and getattr(config, field.name, None) is not None
-    }
+    reading = config.data_options
+    asked_rules = (*reading.pop("former_rules", ()), *rules_of_edition(config.reading))
     options = DataOptions(Path(data_dir) if data_dir else None, cache_dir, **reading)
-
-    asked_rules = (*(config.former_rules or ()), *rules_of_edition(config.reading))
 
     def options_of(name: str) -> DataOptions:
         former_rules = in_order((*asked_rules, *begun.get(name, ())))
@@ -168,7 +169,7 @@ def plan_study(
         runs += _runs(for_data, source, datasets[name], methods[name])
         if source.doubt and source.doubt.stops:
             objections[name] = source.doubt.message
-        elif doubt := doubt_about_order(source, for_data):
+        elif doubt := Domains(source, for_data).doubt_about_order():
             objections[name] = doubt
 
     _check_keys(file, flags, config, algorithms, methods, read)
@@ -302,7 +303,7 @@ def _for_data(config: Config, layers: Sequence[Layer], source: Source) -> Config
 def _dataset(
     source: Source, config: Config, reading: dict[str, Any], former_rules: FormerRules
 ) -> Dataset:
-    validation = validation_domains(source, config)
+    validation = Domains(source, config).val
     if source.benchmark:  # the rules of reading are only for a user's own files
         former_rules = tuple(rule for rule in former_rules if rule not in OF_READING)
     return Dataset(
@@ -310,7 +311,7 @@ def _dataset(
         seed_name=None if source.benchmark else "data",  # a file's name must change no result
         location=source.location,
         domains=source.domains,
-        rule=config.select or ("ood-validation" if validation else "training-domain"),
+        rule=config.select or default_rule(bool(validation)),
         folds=config.folds,
         val_domains=tuple(source.domains[env] for env in validation if config.val_domain),
         metric=_metric(source, config),
@@ -342,10 +343,11 @@ def _runs(
     config: Config, source: Source, dataset: Dataset, methods: Mapping[str, Method]
 ) -> list[Run]:
     """Early trials and draws come first, so that a study in progress already has a whole table."""
-    parts = roles(source, dataset, config)
+    parts = roles_of_runs(Domains(source, config, dataset.former_rules), dataset.rule)
     draws = config.draws or 1
-    if dataset.rule == "last" and draws > 1:
-        log.warning("The rule last chooses nothing, so only the first of %d draws runs.", draws)
+    if not RULES[dataset.rule].chooses and draws > 1:
+        message = "The rule %s chooses nothing, so only the first of %d draws runs."
+        log.warning(message, dataset.rule, draws)
         draws = 1
     trials = range(config.seed or 0, (config.seed or 0) + (config.trials or 1))
     counts = {label: 1 if m.derived else draws * m.grid_size for label, m in methods.items()}
@@ -360,8 +362,8 @@ def _runs(
                     # A final model has no test domain to be adapted to.
                     for part in (p for p in parts if p["test_envs"] or not method.is_adapted):
                         run = Run(dataset=source.name, method=label, draw=draw, trial=trial, **part)
-                        if dataset.rule == "leave-one-out" and not method.derived:
-                            yield from pair_runs(dataset, run).values()
+                        if not method.derived:
+                            yield from run.chosen_by_runs(dataset)
                         yield run
 
     return list(dict.fromkeys(each()))

@@ -1,20 +1,19 @@
 """The configuration that trains one model of a study again, alone."""
 
-import dataclasses
 from typing import Any
 
 from datjax.data.options import DataOptions
+from datjax.declarations import declared_options
 from datjax.metrics import METRICS
 from datjax.plugins import STORED_OBJECT, is_code, locate_stored, read_stored
 from datjax.study import archives
 from datjax.study.records import Result, StoredStudy
-from datjax.study.spec import Rule
 
 # Any other key among a stored study's options could bring code into the file, as `variant` does.
-READING_OPTIONS = {field.name for field in dataclasses.fields(DataOptions)}
+READING_OPTIONS = declared_options(DataOptions)
 
 
-def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -> dict[str, Any]:
+def rerun_config(study: StoredStudy, result: Result, rule: str | None = None) -> dict[str, Any]:
     """The content of a study file for `datjax run`. `rule` is by default the data set's own."""
     run, dataset, record = result.run, study.dataset(result), result.records[-1]
     method = study.spec.method(run)
@@ -28,7 +27,7 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
         return locate_stored(name, result.folder.parent.resolve())
 
     domains = {"test_domain": [dataset.domains[env] for env in run.test_envs]}
-    if run.kind != "held-out":
+    if run.protocol.in_sets or run.protocol.by_source:
         domains["train_domain"] = [dataset.domains[env] for env in run.train_envs(dataset)]
     config = {
         "data": dataset.location,
@@ -38,7 +37,7 @@ def rerun_config(study: StoredStudy, result: Result, rule: Rule | None = None) -
         "former_rules": [str(rule) for rule in dataset.former_rules] or None,
         "algorithm": located(method.algorithm),
         **{key: names or "none" for key, names in domains.items()},
-        "pool": run.kind in ("pooled", "forward") or None,
+        "pool": run.protocol.in_sets or None,
         "val_domain": list(dataset.val_domains) or None,
         "select": rule or dataset.rule,
         "metric": dataset.metric,

@@ -12,7 +12,8 @@ from datjax.models.own import own_settings
 from datjax.models.shapes import Backbone
 from datjax.plugins import Code, is_code
 from datjax.settings import Distribution, Range, Setting, Value, declared
-from datjax.study.planning.config import SHORTCUTS, Key, Layer, parse
+from datjax.study.options import FLAGGED_SETTINGS
+from datjax.study.planning.config import Key, Layer, parse
 from datjax.study.spec import CODE_SETTINGS
 from datjax.training.networks import APART, Network, find_network, taken_names
 from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
@@ -126,7 +127,7 @@ def resolve(
     _check_fit(source, model, network)
     of_model = model_settings(network, frozen, own.keys())
     others = declared(RunSettings) | of_model | data_settings(source)
-    if taken := own.keys() & {*SHORTCUTS, *READ_BY_THE_STUDY, *of_model} & others.keys():
+    if taken := own.keys() & {*FLAGGED_SETTINGS, *READ_BY_THE_STUDY, *of_model} & others.keys():
         raise UserError(f"{names[0]} cannot name a setting {min(taken)}: every run has that one.")
     kept = [name for name, setting in own.items() if setting != common.get(name)]
     if isinstance(network, Code):
