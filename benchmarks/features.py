@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from datjax.data.domains import Pixels
-from datjax.data.preprocessing import ImagePreprocessing
+from datjax.data.kinds.images import ImagePreprocessing
 from datjax.models.vit import ViT
 from datjax.training.frozen import cached_features
 from datjax.training.precision import fastest_precision

@@ -19,7 +19,7 @@ import pandas as pd
 from datjax.errors import UserError
 from datjax.inference import adapting
 from datjax.inference.saved import SavedModel, read_model
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.workspace import Workspace
 from datjax.study.finding import model_of_run
 from datjax.study.options import Machine
 from datjax.study.records import read_study
@@ -63,7 +63,7 @@ def adapted_accuracies(
 def measured(folder: Path, methods: list[str]) -> Iterator[dict[str, Any]]:
     """A record for each batch and method."""
     study = read_study(folder)
-    builder = JobBuilder(study.spec, {}, Machine())
+    workspace = Workspace(study.spec, {}, Machine())
     chosen = {
         (found.run.method, found.run.test_envs, found.run.trial): found
         for found in (one.result for one in select(study))
@@ -76,7 +76,11 @@ def measured(folder: Path, methods: list[str]) -> Iterator[dict[str, Any]]:
             label: read_model(model_of_run(chosen[label, run.test_envs, run.trial].folder))
             for label in needed
         }
-        data, splits, (env,) = builder.data(run), builder.splits(run), run.test_envs
+        data, splits, (env,) = (
+            workspace.run_data(run).data,
+            workspace.run_data(run).splits,
+            run.test_envs,
+        )
         new, random = splits[env].in_rows, np.random.default_rng([env, run.trial])
         known = [splits[e].out_rows for e in run.train_envs(study.spec.datasets[run.dataset])]
         cases = [(case, new[positions]) for case, positions in batches(data.y[new], random)]

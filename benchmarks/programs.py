@@ -16,7 +16,7 @@ from datjax.models.layers import BatchNorm, Conv, GlobalPool, place
 from datjax.models.shapes import Backbone
 from datjax.settings import declared, fill
 from datjax.study.execution.precision import DTYPES
-from datjax.training.networks import find_featurizer, variable_shapes
+from datjax.training.networks import as_network, variable_shapes
 from datjax.training.placement import Placement
 from datjax.training.precision import arithmetic_for
 from datjax.training.step import Program
@@ -57,7 +57,7 @@ def program_for(
     if network.model == "small":
         featurizer: nn.Module = SmallNetwork()
     else:
-        featurizer = find_featurizer(network.model, settings, DTYPES[precision])
+        featurizer = as_network(network.model).build(settings, DTYPES[precision])
     pixels = None if len(shape) < 3 else IMAGENET if shape[-1] == 3 else Pixels()
     has_statistics = "batch_stats" in variable_shapes(featurizer, shape)
     task = Task(

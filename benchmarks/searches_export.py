@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
 from datjax.study.records import Result, read_study
 
@@ -26,10 +26,13 @@ SUPPORTED = {
 }
 
 
-def table(builder: JobBuilder, result: Result) -> dict[str, np.ndarray]:
+def table(workspace: Workspace, result: Result) -> dict[str, np.ndarray]:
     """The network's inputs, flat, with each domain's `in` and `out` split end to end."""
-    data, splits = builder.data(result.run), builder.splits(result.run).values()
-    inputs = builder.model_spec(result.run).preprocessing
+    data, splits = (
+        workspace.run_data(result.run).data,
+        workspace.run_data(result.run).splits.values(),
+    )
+    inputs = workspace.model_spec(result.run).preprocessing
     rows = np.concatenate([part for split in splits for part in split])
     x = np.asarray(inputs.apply(data.x[rows]), np.float32).reshape(len(rows), -1)
     sizes = np.array([[len(part) for part in split] for split in splits])
@@ -44,7 +47,7 @@ def table(builder: JobBuilder, result: Result) -> dict[str, np.ndarray]:
 
 def export(source: Path, folder: Path) -> None:
     study, runs = read_study(source), []
-    builder = JobBuilder(study.spec, {}, Machine())
+    workspace = Workspace(study.spec, {}, Machine())
     folder.mkdir()
     for result in (result for result in study.results if result.records):
         run, dataset = result.run, study.dataset(result)
@@ -54,7 +57,7 @@ def export(source: Path, folder: Path) -> None:
         (test_env,) = run.test_envs
         name = f"test{test_env}_trial{run.trial}.npz"
         if not (folder / name).exists():
-            np.savez(folder / name, **table(builder, result))
+            np.savez(folder / name, **table(workspace, result))
         runs.append(
             {
                 "table": name,

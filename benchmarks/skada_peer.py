@@ -35,7 +35,7 @@ from datjax.metrics import score
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.markup import as_markdown
 from datjax.reporting.scores import estimate
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
 from datjax.study.records import FINAL, read_study
 from datjax.study.spec import Run
@@ -54,8 +54,8 @@ class Problem(NamedTuple):
     metric: str
 
 
-def problem(builder: JobBuilder, run: Run) -> Problem:
-    data, inputs = builder.data(run), builder.model_spec(run).preprocessing
+def problem(workspace: Workspace, run: Run) -> Problem:
+    data, inputs = workspace.run_data(run).data, workspace.model_spec(run).preprocessing
 
     def examples(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x = np.asarray(inputs.apply(data.x[rows], np), np.float64, order="C")
@@ -63,10 +63,14 @@ def problem(builder: JobBuilder, run: Run) -> Problem:
 
     (test_env,) = run.test_envs
     return Problem(
-        *examples(np.concatenate(builder.training_rows(run))),
-        *examples(builder.splits(run)[test_env].in_rows[: builder.values(run)["eval_limit"]]),
+        *examples(np.concatenate(workspace.run_data(run).training_rows)),
+        *examples(
+            workspace.run_data(run)
+            .splits[test_env]
+            .in_rows[: workspace.resolve(run).values["eval_limit"]]
+        ),
         len(data.classes),
-        builder.spec.datasets[run.dataset].metric,
+        workspace.spec.datasets[run.dataset].metric,
     )
 
 
@@ -108,10 +112,10 @@ def measured(folder: Path, out: Path) -> Iterator[dict[str, Any]]:
     ((name, dataset),) = study.spec.datasets.items()
     if dataset.metric not in METRICS:
         raise UserError(f"{folder} is scored by {dataset.metric}, not {' or '.join(METRICS)}.")
-    builder = JobBuilder(study.spec, {}, Machine())
+    workspace = Workspace(study.spec, {}, Machine())
     stored = json.loads(out.read_text()) if out.exists() else {}
     for run in runs:
-        task = problem(builder, run)
+        task = problem(workspace, run)
         if (key := joblib.hash(tuple(task))) not in stored:
             about = {"data": name, "test_domain": dataset.domains[run.test_envs[0]]}
             stored[key] = about | {"trial": run.trial, "scores": peer_scores(task)}

@@ -15,9 +15,9 @@ from workloads import Size
 
 from datjax.data.domains import DomainData
 from datjax.data.splits import Split
-from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.running import run_study
 from datjax.study.execution.strategies import by_compiled_step
+from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.plan import Plan, plan_study
@@ -61,9 +61,9 @@ def cold_study(plan: Plan, folder: Path) -> tuple[float, list[Result]]:
     return seconds, results
 
 
-def builder_for(plan: Plan, folder: Path) -> JobBuilder:
+def workspace_for(plan: Plan, folder: Path) -> Workspace:
     machine = Machine(cache_dir=folder / "cache", devices=1)
-    return JobBuilder(plan.spec, plan.plugins, machine, plan.sources)
+    return Workspace(plan.spec, plan.plugins, machine, plan.sources)
 
 
 def step(folder: Path, size: Size, model: str, algorithm: str) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def step(folder: Path, size: Size, model: str, algorithm: str) -> dict[str, Any]
     if algorithm == "simultaneous":
         algorithm, settings = "dat", settings | {"order": "simultaneous"}
     plan = plan_for(folder, size, model, settings, algorithm=algorithm)
-    job, _ = builder_for(plan, folder).job(plan.spec.runs[0])
+    job, _ = workspace_for(plan, folder).job(plan.spec.runs[0])
     first_split = {0: Split(*(rows[:1] for rows in job.splits[0]))}
     with timed(time.time()) as seconds:
         training = Training(dataclasses.replace(job, splits=first_split), Hooks())
@@ -109,10 +109,10 @@ def search(folder: Path, size: Size) -> dict[str, Any]:
         folder, size, "mnist-cnn", {"steps": own["steps"]}, draws=own["draws"], search=ranges
     )
     seconds, results = cold_study(plan, folder)
-    builder, busy = builder_for(plan, folder), 0.0
-    groups = by_compiled_step(builder, plan.spec.runs)
+    workspace, busy = workspace_for(plan, folder), 0.0
+    groups = by_compiled_step(workspace, plan.spec.runs)
     for group in groups:
-        one_step, one_evaluation = device_seconds(builder.job(group[0])[0], size["window"])
+        one_step, one_evaluation = device_seconds(workspace.job(group[0])[0], size["window"])
         busy += len(group) * (own["steps"] * one_step + len(results[0].records) * one_evaluation)
     counts = {"runs": len(results), "compiled_steps": len(groups)}
     return {"seconds": seconds, "busy_seconds": busy} | counts

@@ -1,7 +1,7 @@
 """Plan a study and build its runs' jobs, without training. Tests reach the planner only here."""
 
 from datjax.api.request import read_request
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
 from datjax.study.planning.config import Config, parse, read_config
 from datjax.study.planning.plan import plan_study
@@ -25,10 +25,10 @@ def make_machine(**options):
 
 def jobs_of(spec, **machine):
     """Return what builds the jobs of a spec whose data and code are all named."""
-    return JobBuilder(spec, {}, Machine(**machine))
+    return Workspace(spec, {}, Machine(**machine))
 
 
 def jobs_of_call(**keywords):
     """Return what builds the jobs of `datjax.run(**keywords)`, on one device. It has the `spec`."""
     planned = plan_call(**keywords)
-    return JobBuilder(planned.spec, planned.plugins, Machine(devices=1), planned.sources)
+    return Workspace(planned.spec, planned.plugins, Machine(devices=1), planned.sources)

@@ -11,7 +11,8 @@ from PIL import Image
 
 from datjax.cli import main
 from datjax.data.domains import IMAGENET
-from datjax.data.preprocessing import ArrayPreprocessing, ImagePreprocessing
+from datjax.data.kinds.arrays import ArrayPreprocessing
+from datjax.data.kinds.images import ImagePreprocessing
 from datjax.inference.saved import SavedModel, read_model, write_model
 from datjax.models.weights import LEAF_NAMES
 from datjax.plugins import Plugin

@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 
+from datjax.data.kinds import KINDS
 from datjax.data.options import DataOptions
-from datjax.data.preprocessing import fit_preprocessing
 from datjax.data.sources import find_source, memory_source
 
 
@@ -33,4 +33,6 @@ def load_data(data, **options):
 def fitted_preprocessing(data, rows=None, **options):
     """Fit the preprocessing to some rows of a `DomainData`, or to all."""
     rows = np.arange(len(data.x)) if rows is None else np.array(rows)
-    return fit_preprocessing(data, DataOptions(**options), rows)
+    is_table = data.columns is not None
+    kind = "text" if hasattr(data, "texts") else "table" if is_table else "arrays"
+    return KINDS["audio" if hasattr(data, "rate") else kind].fit(data, rows, DataOptions(**options))

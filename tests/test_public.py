@@ -17,7 +17,7 @@ import datjax
 from datjax.algorithms import ALGORITHMS
 from datjax.cli import app
 from datjax.data.sources import BENCHMARKS
-from datjax.models import MODELS
+from datjax.models import MODELS, Ensemble
 from datjax.models.layers import GlobalPool
 from datjax.settings import declared
 from datjax.study.planning.config import Config, preset_summaries
@@ -28,7 +28,7 @@ PINNED = Path(__file__).with_name("public.json")
 
 
 def parameters(function):
-    if not callable(function) or function in (datjax.UserError, GlobalPool):
+    if not callable(function) or function in (datjax.UserError, GlobalPool, Ensemble):
         return ""
     signature = inspect.signature(function)
     plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]

@@ -66,7 +66,7 @@ def test_python_and_the_shell_give_the_same_records(datjax, study, frame, tmp_pa
 
 def test_every_flag_is_a_keyword():
     flags = {one.name for one in typer.main.get_command(app).commands["run"].params}
-    assert flags - KEYWORDS == {"words", "set_"}
+    assert flags - KEYWORDS == {"words"}
 
 
 def test_scores_are_the_cells_of_the_report(datjax, study):

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from datjax.data.preprocessing.tables import TablePreprocessing
+from datjax.data.kinds.table import TablePreprocessing
 from datjax.errors import UserError
 from datjax.files import user_path
 from datjax.inference import adapting, drift, prediction, scoring, temperature

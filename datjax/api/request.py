@@ -142,9 +142,8 @@ def _machine(given: Mapping[str, Any], hosts: Hosts | None) -> Machine:
         is_auto = in_shell() or machine.launcher == "slurm"
     if machine.slurm and machine.launcher != "slurm":
         raise UserError(f"--slurm needs {option('launcher', 'slurm')}.")
-    cache_dir = machine.cache_dir and user_path(machine.cache_dir)
-    if cache_dir and not cache_dir.is_dir():
-        check_writable(cache_dir / "compiled")
+    if machine.cache_dir and not machine.cache_dir.is_dir():
+        check_writable(machine.cache_dir / "compiled")
     if hosts and (machine.launcher != "local" or machine.workers != 1 or machine.devices):
         raise UserError(
             "--distributed gives each run every device of every host. "
@@ -152,7 +151,6 @@ def _machine(given: Mapping[str, Any], hosts: Hosts | None) -> Machine:
         )
     return dataclasses.replace(
         machine,
-        cache_dir=cache_dir,
         workers=None if is_auto and not hosts else machine.workers,
         distributed=bool(hosts),
         dedicated=in_shell(),
@@ -169,6 +167,8 @@ def _checked(holder: type[Holder], given: Mapping[str, Any]) -> Holder:
     """Return `holder` with the options that it declares, checked as it declares them."""
     fields = checked_fields(holder)
     values = {name: _plain(given[name]) for name in fields if name in given}
+    if "cache_dir" in values:
+        values["cache_dir"] = user_path(values["cache_dir"])
     try:
         checked = pydantic.create_model(holder.__name__, **fields).model_validate(values)
     except pydantic.ValidationError as error:

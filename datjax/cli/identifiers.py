@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from datjax.data.inputs import Paths, existing
+from datjax.data.kinds.base import Preprocessing
 from datjax.data.listings import manifests
 from datjax.data.options import DataOptions
 from datjax.data.tabular import sheets
@@ -26,9 +27,9 @@ class Identifiers(NamedTuple):
 
 
 def read_identifiers(
-    paths: Paths, column: str, inputs: Sequence[str], options: DataOptions
+    paths: Paths, column: str, form: Preprocessing, options: DataOptions
 ) -> Identifiers:
-    """`inputs` are the columns that the model takes, if it takes any."""
+    """Read the user's column from the tables that a model with this preprocessing is to read."""
     found = Identifiers(column, [], [])
 
     def named(sheet: sheets.Sheet) -> str:
@@ -37,14 +38,10 @@ def read_identifiers(
     for path in existing(paths):
         if path.is_dir() or not sheets.is_table(path):
             raise UserError(f"--id names a column of a table or a manifest, and {path} is neither.")
-        wanted = [*inputs, *filter(None, [options.path_column])]
+        wanted = [*form.header, *filter(None, [options.path_column])]
         sheet = sheets.read_sheet(path, options, wanted, named)
         cells = sheet.columns[named(sheet)]
         found.values.extend(cell if isinstance(cell, str) else text(cell) for cell in cells)
-        if (
-            options.skip_corrupt
-            and not inputs
-            and (files := manifests.path_column(sheet, options, path.parent))
-        ):
-            found.files.extend(manifests.listed_paths(sheet, files, path.parent))
+        if options.skip_corrupt and form.medium:
+            found.files.extend(manifests.files_of_model(sheet, form.medium, options, path.parent))
     return found

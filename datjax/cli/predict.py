@@ -65,8 +65,7 @@ def predict(
     options = flags.data_options(context)
     (model,) = choosing.open_models(context, location, trust)
     form = model.spec.preprocessing
-    needed = getattr(form, "header", ())
-    ids = None if id_ is None else read_identifiers(inputs, id_, needed, options)
+    ids = None if id_ is None else read_identifiers(inputs, id_, form, options)
     names, raw = form.read(inputs, options, log.warning)
     if adapting:
         model = adapted(model, raw, inputs, adapt, shares, force)

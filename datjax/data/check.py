@@ -1,15 +1,14 @@
 """What a data set holds: its counts, and the examples that occur in more than one domain."""
 
-import hashlib
 from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
+from datjax.data.copies import in_several_domains
 from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
 from datjax.data.sources import Source
-from datjax.data.text.columns import TextData
 from datjax.phrases import some
 
 
@@ -56,12 +55,11 @@ def take_inventory(source: Source, options: DataOptions) -> Inventory:
 
 
 def duplicate_rows(data: DomainData) -> list[list[int]]:
-    """Rows with equal inputs, where they span domains. Images count as equal once decoded."""
-    rows_by_digest = defaultdict(list)
-    for row, values in enumerate(data.x):
-        text = data.texts[row] if isinstance(data, TextData) else ""
-        rows_by_digest[hashlib.sha256(values.tobytes()).digest(), text].append(row)
-    return [rows for rows in rows_by_digest.values() if len(set(data.domain[rows])) > 1]
+    """Return each set of rows with equal inputs that spans domains."""
+    identities, rows_by_identity = data.identities, defaultdict(list)
+    for row in np.flatnonzero(in_several_domains(identities, data.domain)).tolist():
+        rows_by_identity[identities[row]].append(row)
+    return list(rows_by_identity.values())
 
 
 def _copy(data: DomainData, row: int) -> Copy:

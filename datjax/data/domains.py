@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from datjax.data.copies import digests
 from datjax.phrases import some
 
 MAX_CLASSES = 1000
@@ -91,8 +92,19 @@ class DomainData:
             return self.fingerprint
         return fingerprint((self.fingerprint,), np.array(self.offset), self.x)
 
+    @cached_property
+    def identities(self) -> np.ndarray:
+        """A number for each row, which is the same for rows with equal inputs."""
+        return digests(row.tobytes() for row in self.x) if self.digests is None else self.digests
+
     def rows(self, domain: int) -> np.ndarray:
-        return np.flatnonzero(self.domain == domain)
+        """Return the numbers of one domain's rows."""
+        return self._rows_by_domain[domain]
+
+    @cached_property
+    def _rows_by_domain(self) -> list[np.ndarray]:
+        ends = np.cumsum(np.bincount(self.domain, minlength=len(self.domains)))
+        return np.split(np.argsort(self.domain, kind="stable"), ends[:-1])
 
 
 class DecodedFiles(NamedTuple):

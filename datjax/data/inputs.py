@@ -25,10 +25,10 @@ class Inputs(NamedTuple):
 
 
 def read_tables(
-    paths: Paths, header: Sequence[str], encode: Encode, options: DataOptions, warn: Warn
+    paths: Sequence[Path], header: Sequence[str], encode: Encode, options: DataOptions, warn: Warn
 ) -> Inputs:
     names, parts = list[str](), []
-    for path in existing(paths):
+    for path in paths:
         sheet = sheets.read_sheet(
             path, options, header, lambda top: top.require(header, "that the model needs")
         )
@@ -40,9 +40,9 @@ def read_tables(
     return Inputs(names, np.concatenate(parts))
 
 
-def read_arrays(paths: Paths, convert: Callable[[np.ndarray], np.ndarray]) -> Inputs:
+def read_arrays(paths: Sequence[Path], convert: Callable[[np.ndarray], np.ndarray]) -> Inputs:
     names, parts = list[str](), []
-    for path in existing(paths):
+    for path in paths:
         if path.suffix.lower() not in arrays.SUFFIXES:
             raise UserError(
                 f"This model takes arrays like those it trained on, and {path} is none. Give an "

@@ -10,21 +10,18 @@ import numpy as np
 
 from datjax.data import arrays
 from datjax.data.inputs import Warn, existing
+from datjax.data.kinds.base import Preprocessing
 from datjax.data.listings import folders, manifests
-from datjax.data.listings.media import MEDIA, SOUNDS, Medium
+from datjax.data.listings.media import Medium
 from datjax.data.options import DEFAULTS, DataOptions, spellings
-from datjax.data.preprocessing import Preprocessing, TextPreprocessing
-from datjax.data.preprocessing.tables import TablePreprocessing
 from datjax.data.tabular import frames, sheets
 from datjax.data.tabular.cells import Coded, categorise, code, key, spelling
 from datjax.data.tabular.labels import (
-    has_values,
     label_columns,
-    read_domains,
+    read_labelled_rows,
     read_subgroups,
     read_targets,
     role_losses,
-    target_notes,
 )
 from datjax.data.tabular.losses import Loss, loss, loss_notes
 from datjax.data.tabular.partitions import by_period
@@ -32,16 +29,8 @@ from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError
 from datjax.phrases import counted, some
 
-ROLES = (
-    "label",
-    "domain",
-    "negative",
-    "path_column",
-    "period",
-    "subgroup",
-    "verbatim",
-)  # the options that a model remembers
-OF_TABLES = TablePreprocessing, TextPreprocessing
+# The options that a model remembers
+ROLES = "label", "domain", "negative", "path_column", "period", "subgroup", "verbatim"
 WHOLE = "all"  # the one domain of data that name none
 
 
@@ -111,25 +100,28 @@ class Reader(NamedTuple):
         former_rules, verbatim = self.form.former_rules, self.roles.get("verbatim", False)
         options = replace(options, former_rules=former_rules, verbatim=verbatim)
         reader = self._replace(roles=self.roles | roles_in(vars(options)))
-        medium = MEDIA.get(self.form.kind)
+        medium = self.form.medium
         is_table = sheets.is_table(path) and not path.is_dir()
-        if isinstance(self.form, OF_TABLES) or (medium and is_table):
+        if self.form.header or (medium and is_table):
             return reader._from_table(path, options)
         if medium and path.is_dir() and not self.targets:
             options.refuse(("label", "domain", "path_column"), f"{path} is a folder")
             return reader._from_folder(path, medium, options)
         if path.suffix.lower() not in arrays.SUFFIXES:
-            forms = ["a folder"] * (not self.targets) + ["a manifest"] if medium else []
-            forms += ["an .npz file of x and y"] * (medium is not SOUNDS)
-            raise UserError(f"To score this model, give {' or '.join(forms)}: not {path}.")
+            forms = {
+                "a folder": medium and not self.targets,
+                "a manifest": medium,
+                "an .npz file of x and y": self.form.takes_arrays,
+            }
+            listed = " or ".join(form for form, is_taken in forms.items() if is_taken)
+            raise UserError(f"To score this model, give {listed}: not {path}.")
         options.refuse(("label", "domain", "path_column"), f"{path} holds arrays")
         stored = arrays.read_archive(path, ["x", "y"], optional=["domains"])
         return reader.from_memory(stored["x"], stored["y"], stored.get("domains"), str(path))
 
     def _from_table(self, path: Path, options: DataOptions) -> Examples:
         roles = self.roles
-        inputs = self.form.header if isinstance(self.form, OF_TABLES) else []
-        wanted = [*inputs, *spellings(roles.get("label", self.targets))[-1]]
+        wanted = [*self.form.header, *spellings(roles.get("label", self.targets))[-1]]
         sheet = sheets.read_sheet(path, options, wanted)
         for note in sheet.notes:
             self.warn(note)
@@ -137,14 +129,12 @@ class Reader(NamedTuple):
         of_subgroup = _present(sheet, roles.get("subgroup"), options.subgroup, "for --subgroup")
         self._tell(role_losses(sheet, of_subgroup))
         subgroup = read_subgroups(sheet, of_subgroup).codes if of_subgroup else None
-        if isinstance(self.form, OF_TABLES):
+        if not self.form.medium:
             return Examples(self.form.encode(sheet, options, self.warn), y, domain, subgroup)
         named = options.path_column or sheet.find(roles.get("path_column", ""))
-        given = MEDIA[self.form.kind], replace(options, path_column=named), path.parent
-        column = manifests.required_column(sheet, *given)
-        return self._decoded(
-            manifests.listed_paths(sheet, column, path.parent), y, domain, options, subgroup
-        )
+        located = replace(options, path_column=named)
+        files = manifests.files_of_model(sheet, self.form.medium, located, path.parent)
+        return self._decoded(files, y, domain, options, subgroup)
 
     def _labels(
         self, sheet: sheets.Sheet, options: DataOptions
@@ -162,23 +152,18 @@ class Reader(NamedTuple):
         has_column, domains = bool(domains), [name for name in domains if name not in labels]
         if "domain" in roles and not has_column:
             self.warn(f"{sheet.origin} has no column {roles['domain']!r}, so it is one domain.")
-        values = read_targets(sheet, labels, options) if self.targets else None
-        self._tell(role_losses(sheet, [*labels * (values is None), *domains]))
-        for note in target_notes(sheet, labels, values) if values is not None else ():
-            self.warn(note)
-        keep = has_values(sheet, labels, values) & has_values(sheet, domains)
-        if not keep.any():
-            listed = " and ".join(map(repr, labels + domains))
-            raise UserError(f"No row of {sheet.origin} has a value in {listed}.")
-        if not keep.all():
-            dropped = sheets.row_numbers(sheet.rows[~keep].tolist())
-            self.warn(f"Dropped {dropped} without a label{' or a domain' * bool(domains)}.")
-            sheet = sheet.select(keep)
         period = options.period or (None if options.domain else roles.get("period"))
-        domain = read_domains(sheet, domains, period) if domains else _whole(len(sheet.rows))
-        if values is None:
-            return sheet, self._numbered(sheet.coded(labels[0]), sheet.origin), domain
-        return sheet, self._in_order(Measured(tuple(labels), values[keep])), domain
+        task = "regression" if self.targets else "classification"
+        rows = read_labelled_rows(
+            sheet, labels, domains, replace(options, task=task, period=period)
+        )
+        self._tell(rows.losses)
+        for note in rows.notes:
+            self.warn(note)
+        domain = rows.domain or _whole(len(rows.sheet.rows))
+        if isinstance(rows.label, Measured):
+            return rows.sheet, self._in_order(rows.label), domain
+        return rows.sheet, self._numbered(rows.label, sheet.origin), domain
 
     def _from_folder(self, root: Path, medium: Medium, options: DataOptions) -> Examples:
         """As domain/class/file, or for one domain as class/file."""
@@ -187,7 +172,7 @@ class Reader(NamedTuple):
         above, below = (any(key(f.name) in known for f in level) for level in (first, second))
         nested = below or (second and not above)
         listing = folders.list_domains(
-            root, {f.name: f for f in first} if nested else {WHOLE: root}, medium=medium
+            root, {f.name: f for f in first} if nested else {WHOLE: root}, medium
         )
         if not listing.examples:
             raise UserError(

@@ -5,17 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from datjax.data import arrays
 from datjax.data.domains import DomainData
+from datjax.data.kinds import KINDS, known_media
+from datjax.data.kinds.base import InputKind
 from datjax.data.listings import manifests
 from datjax.data.listings.folders import LAYOUT, Listing, coded_names, list_folder
 from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.tabular import sheets
-from datjax.data.tabular.encoding import load_table
 from datjax.data.tabular.labels import (
     Labels,
     lookalike_notes,
@@ -23,14 +24,13 @@ from datjax.data.tabular.labels import (
     read_labels,
     target_columns,
 )
-from datjax.data.text.columns import load_text
 from datjax.errors import UserError
-
-Kind = Literal["images", "table", "arrays", "text", "audio"]
 
 
 class Opened(NamedTuple):
-    kind: Kind
+    """Data whose labels have been read."""
+
+    kind: InputKind
     domains: tuple[str, ...]
     classes: tuple[str, ...]
     counts: tuple[int, ...]
@@ -66,24 +66,29 @@ def open_data(location: str, options: DataOptions) -> Opened:
 
 def open_arrays(given: Mapping[str, Any], options: DataOptions, origin: str) -> Opened:
     data = arrays.load_arrays(given, options, origin)
-    kind: Kind = "images" if arrays.is_rgb(data.x) else "arrays"
+    kind = KINDS["images" if arrays.is_rgb(data.x) else "arrays"]
     return _loaded(kind, data)._replace(of_arrays=True)
 
 
 def open_sheet(sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
-    """If it is a manifest, its files are relative to the folder of `path`."""
+    """Open a table. If it is a manifest, its files are relative to the folder of `path`."""
     labels, sheet = read_labels(sheet, options)
-    if options.text:
-        options.refuse(("path_column", "path_template"), "a model takes either text or files")
-        return _loaded("text", load_text(sheet, labels, options))
-    column = manifests.path_column(sheet, options, path.parent)
-    if column is None:
-        return _loaded("table", load_table(sheet, labels, options))
-    return _listed(manifests.list_manifest(path, sheet, column, labels), labels, options)
+    asked = [kind for kind in KINDS.values() if kind.asked_by and getattr(options, kind.asked_by)]
+    if asked:
+        because = f"a model takes either {asked[0].name} or files"
+        options.refuse(("path_column", "path_template"), because)
+    else:
+        media = known_media(options.former_rules)
+        if column := manifests.path_column(sheet, options, path.parent, media):
+            listing = manifests.list_manifest(path, sheet, column, labels, media)
+            return _listed(listing, labels, options)
+    kind = asked[0] if asked else KINDS["table"]
+    assert kind.load_columns
+    return _loaded(kind, kind.load_columns(sheet, labels, options))
 
 
 def _open_folder(root: Path, options: DataOptions) -> Opened:
-    listing = list_folder(root, options.former_rules)
+    listing = list_folder(root, known_media(options.former_rules))
     classes, domains, merged = coded_names(listing, options)
     label, domain, *_ = make_labels(classes, domains, None, options, str(root))
     examples = [
@@ -91,7 +96,7 @@ def _open_folder(root: Path, options: DataOptions) -> Opened:
         for example, env, y in zip(listing.examples, domain.codes, label[1], strict=True)
     ]
     notes = (*listing.notes, *merged, *lookalike_notes(label=classes, domain=domain))
-    listing = Listing(root, domain.names, label.names, examples, notes, medium=listing.medium)
+    listing = Listing(root, domain.names, label.names, examples, listing.medium, notes)
     return _listed(listing, None, options)
 
 
@@ -100,10 +105,15 @@ def _listed(listing: Listing, labels: Labels | None, options: DataOptions) -> Op
     counts = tuple(tally[domain] for domain in listing.domains)
     load = partial(manifests.load_manifest, listing, labels, options)
     return Opened(
-        listing.medium.kind, listing.domains, listing.classes, counts, load, bool(options.group)
+        KINDS[listing.medium.kind],
+        listing.domains,
+        listing.classes,
+        counts,
+        load,
+        bool(options.group),
     )
 
 
-def _loaded(kind: Kind, data: DomainData) -> Opened:
+def _loaded(kind: InputKind, data: DomainData) -> Opened:
     counts = tuple(np.bincount(data.domain).tolist())
     return Opened(kind, data.domains, data.classes, counts, lambda: data, data.groups is not None)

@@ -11,9 +11,11 @@ from typing import Any, Literal
 from datjax.data.benchmarks import digits, mnist, nico, terra
 from datjax.data.benchmarks.folder_sets import FolderSet
 from datjax.data.domains import DomainData
+from datjax.data.kinds import images
+from datjax.data.kinds.base import InputKind
 from datjax.data.memory import open_memory, original_labels
 from datjax.data.options import DEFAULTS, DataOptions
-from datjax.data.own import Kind, Opened, open_data
+from datjax.data.own import Opened, open_data
 from datjax.data.tabular.partitions import TEST, VAL
 from datjax.data.tabular.quantities import Doubt, doubt_about
 from datjax.data.tabular.sheets import uncompressed
@@ -42,7 +44,8 @@ class Source:
     shift: Shift | None = None
     counts: tuple[int, ...] | None = None  # of examples in each domain, as published or listed
     download: Callable[[Path], Path] | None = None  # from the data folder to the set's own
-    kind: Kind | Literal["digits"] = "images"
+    kind: InputKind = images.KIND
+    settings: tuple[str, ...] = ()  # those of `DataSettings` that apply, beyond its kind's
     by_trial: bool = False  # whether each trial generates other examples
     origin: str | None = None  # of a user's own data: an absolute path, tfds:NAME or IN_MEMORY
     of_arrays: bool = False  # whose images keep their size
@@ -95,7 +98,8 @@ _SOURCES = (
         domains=tuple(digits.TINTED),
         num_classes=2,
         load=digits.tinted_digits,
-        kind="digits",
+        settings=("tint", "grey"),
+        kind=images.DIGITS,
         by_trial=True,
         validation_domain="50%",
         test_domains=("-90%",),
@@ -110,7 +114,8 @@ _SOURCES = (
         domains=tuple(digits.COLOURED),
         num_classes=2,
         load=digits.coloured_mnist,
-        kind="digits",
+        settings=("grey",),
+        kind=images.DIGITS,
         by_trial=True,
         ceiling=1 - digits.LABEL_NOISE,
         shift="correlation",
@@ -124,7 +129,8 @@ _SOURCES = (
         domains=tuple(digits.COLOURED),
         num_classes=2,
         load=digits.coloured_mnist_irm,
-        kind="digits",
+        settings=("grey",),
+        kind=images.DIGITS,
         by_trial=True,
         test_domains=("-90%",),
         ceiling=1 - digits.LABEL_NOISE,
@@ -139,7 +145,7 @@ _SOURCES = (
         domains=tuple(digits.ROTATED),
         num_classes=10,
         load=digits.rotated_mnist,
-        kind="digits",
+        kind=images.DIGITS,
         by_trial=True,
         counts=(11667, 11667, 11667, 11667, 11666, 11666),
         download=mnist.download,
@@ -298,7 +304,7 @@ def _own_source(
         return (opened if given == options else open_with(given)).load()
 
     is_settled = options.task or os.path.isdir(location)  # noqa: PTH112
-    noun = {"images": "images", "audio": "recordings"}.get(opened.kind, "rows")
+    noun = f"{opened.kind.medium.noun}s" if opened.kind.medium else "rows"
     return Source(
         name=name,
         record_name=name,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datjax.data.domains import DomainData, strata
-from datjax.data.preprocessing import Preprocessing
+from datjax.data.kinds.base import Preprocessing
 from datjax.errors import UserError
 from datjax.inference.measures import Measures, Summary, Totals
 from datjax.inference.saved import SavedModel

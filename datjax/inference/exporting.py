@@ -9,14 +9,6 @@ import numpy as np
 from jax import Array
 
 from datjax import __version__
-from datjax.data.audio import mel
-from datjax.data.preprocessing import Preprocessing
-from datjax.data.preprocessing.arrays import Standardised
-from datjax.data.preprocessing.audio import AudioPreprocessing
-from datjax.data.preprocessing.images import ImagePreprocessing
-from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
-from datjax.data.preprocessing.text import TextPreprocessing
-from datjax.data.text.tokens import PADDING
 from datjax.errors import UserError, first_line
 from datjax.inference.saved import SavedModel
 
@@ -26,7 +18,6 @@ TOLERANCE = (
     1e-3  # of a probability, or relative; an accelerator's products are not exact to float32
 )
 CHECKED_ROWS = 7
-CHECKED_IDS = 30  # fewer than any vocabulary has
 
 
 class Exported(NamedTuple):
@@ -66,7 +57,7 @@ def serialized(model: SavedModel) -> bytes:
 
 def checked_difference(model: SavedModel, artefact: bytes) -> float:
     """The largest difference between the outputs of the two, on random inputs."""
-    raw = random_rows(model.spec.preprocessing, model.algorithm.eval_batch or CHECKED_ROWS)
+    raw = model.spec.preprocessing.random_rows(model.algorithm.eval_batch or CHECKED_ROWS)
     found = jax.export.deserialize(bytearray(artefact)).call(raw)
     return check_outputs(model, raw, found, "Use `datjax predict` or `datjax.load`.")
 
@@ -88,19 +79,7 @@ def description(model: SavedModel) -> dict[str, Any]:
     form = model.spec.preprocessing
     shape = [model.algorithm.eval_batch, *form.raw_shape]
     given: dict[str, Any] = {"kind": form.kind, "dtype": form.raw_dtype.name, "shape": shape}
-    if isinstance(form, ImagePreprocessing):
-        given |= {"center_crop": form.center_crop, "value_range": form.value_range}
-    if isinstance(form, TablePreprocessing | TextPreprocessing):
-        given["columns"] = [
-            {"name": c.name, "categories": c.categories} | ({"unit": unit(c)} if c.time else {})
-            for c in form.columns
-        ]
-    if isinstance(form, TextPreprocessing):
-        given |= {"text_columns": form.text_columns, "tokens": form.length, "padding": PADDING}
-        given["tokenizer"] = form.tokenizer
-    if isinstance(form, AudioPreprocessing):
-        given |= {"rate": form.rate, "hop_seconds": mel.HOP, "padding": -mel.FLOOR}
-        given["band_corners_hertz"] = mel.corners(form.rate).tolist()
+    given |= form.described()
     if form.offset:
         given["offset"] = form.offset
     return {
@@ -112,34 +91,6 @@ def description(model: SavedModel) -> dict[str, Any]:
     }
 
 
-def unit(column: Numeric | Categorical) -> str:
-    """Of a column of dates or times, which an export takes as numbers."""
-    return "days" if column.time == "time" else "days since 1970-01-01 UTC"
-
-
 def _outputs(model: SavedModel, logits: Array) -> Array:
     """Probabilities, or a regression's quantities."""
     return jax.nn.softmax(logits) if model.spec.classes else model.spec.target.decode(logits)
-
-
-def random_rows(form: Preprocessing, count: int) -> np.ndarray:
-    random, shape = np.random.default_rng(count), (count, *form.raw_shape)
-
-    def cells(column: Numeric | Categorical) -> np.ndarray:
-        if isinstance(column, Numeric):
-            return random.normal(column.mean, column.std, count)
-        return random.integers(-1, len(column.categories), count)
-
-    if isinstance(form, ImagePreprocessing):
-        return random.integers(256, size=shape, dtype=np.uint8)
-    if isinstance(form, TextPreprocessing):
-        lengths = random.integers(1, form.length + 1, (count, 1))
-        ids = random.integers(CHECKED_IDS, size=(count, form.length))
-        table = [random_rows(form.table, count)] if form.table else []
-        padded = np.where(np.arange(form.length) < lengths, ids, PADDING)
-        return np.hstack([*table, padded], dtype=np.float32)
-    if isinstance(form, Standardised):
-        values = random.normal(form.mean, form.std, shape)
-    else:
-        values = np.stack([cells(column) for column in form.columns], axis=1)
-    return np.where(random.random(shape) < 0.1, np.nan, values).astype(np.float32)

@@ -6,21 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datjax.data.audio import mel
-from datjax.data.preprocessing import (
-    AudioPreprocessing,
-    ImagePreprocessing,
-    Preprocessing,
-    TextPreprocessing,
-)
-from datjax.data.preprocessing.tables import Categorical, TablePreprocessing
-from datjax.data.text.tokens import lengths
+from datjax.data.kinds.base import Preprocessing
 
 MOST_ROWS, MOST_IMAGES = 10_000, 256  # of one set of rows, a sample of this size is measured
 NUMBERS_AT_ONCE = 2**20
-GRID = 32  # pixels that are looked at, along each side of an image
 FLOOR = 0.5  # standard deviations: less is no drift, however alike the training domains are
-_TEXT_NAMES = "tokens in a text", "rarity of its tokens"
 SHARE_SCALE = 0.5  # the standard deviation of a coin toss
 
 
@@ -52,21 +42,7 @@ class Measures:
 
     def __init__(self, form: Preprocessing) -> None:
         self._form = form
-        self._categorical: dict[int, Categorical] = {}
-        if isinstance(form, ImagePreprocessing):
-            self._numeric = dict(enumerate(_image_names(form.raw_shape[-1])))
-        elif isinstance(form, TablePreprocessing | TextPreprocessing):
-            columns = dict(enumerate(form.columns))
-            self._categorical = {i: c for i, c in columns.items() if isinstance(c, Categorical)}
-            self._numeric = {i: c.name for i, c in columns.items() if i not in self._categorical}
-            texts = _TEXT_NAMES if isinstance(form, TextPreprocessing) else ()
-            self._numeric |= dict(enumerate(texts, len(columns)))
-        elif isinstance(form, AudioPreprocessing):
-            middles = mel.corners(form.rate)[1:-1]
-            self._numeric = {i: f"band at {hertz:.0f} Hz" for i, hertz in enumerate(middles)}
-        else:
-            axes = ":, " * len(form.raw_shape)
-            self._numeric = {i: f"x[{axes}{i}]" for i in range(form.raw_shape[-1])}
+        self._numeric, self._categorical = form.measured_names, form.categorical_columns
 
     @property
     def names(self) -> list[tuple[str, str]]:
@@ -129,11 +105,7 @@ class Measures:
 
     def _of_rows(self, raw: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """`[row, measure]`. The mean and the spread of what is missing are NaN."""
-        if isinstance(self._form, TextPreprocessing):
-            cells, ids = np.split(raw, [len(self._form.columns)], axis=1)
-            raw = np.hstack([cells, _text_numbers(ids)])
-        numbers = _image_numbers(raw) if self._form.pixels else raw[..., list(self._numeric)]
-        moved = numbers - centre
+        moved = self._form.measured(raw) - centre
         found = [np.isnan(moved), moved, np.abs(moved)]
         if inner := tuple(range(1, moved.ndim - 1)):  # such as a series' times
             found = [np.nansum(one, inner) / (~np.isnan(one)).sum(inner) for one in found]
@@ -142,31 +114,3 @@ class Measures:
             missing, known = np.isnan(codes), codes == np.flatnonzero(column.seen)
             found += [missing, ~(missing | known.any(axis=1, keepdims=True)), known]
         return np.concatenate(found, axis=1, dtype=np.float64)
-
-
-def _text_numbers(ids: np.ndarray) -> np.ndarray:
-    """Vocabularies list common tokens first, so jargon and other languages have high ids."""
-    count = lengths(ids)
-    return np.stack([count, np.log1p(ids.clip(0)).sum(axis=1) / np.maximum(count, 1)], axis=1)
-
-
-def _image_names(channels: int) -> list[str]:
-    numbered = [f"channel {number}" for number in range(channels)]
-    colours = {1: ["brightness"], 3: ["red", "green", "blue"]}.get(channels, numbered)
-    return [*colours, "contrast", "sharpness", *["saturation"] * (channels > 1)]
-
-
-def _image_numbers(images: np.ndarray) -> np.ndarray:
-    """`[image, name]`, in levels from 0 to 255."""
-    down, across = (max(1, side // GRID) for side in images.shape[1:3])
-    lines = images[:, ::down]
-    pixels = lines[:, :, ::across].astype(np.float32)
-    beside = np.roll(lines, -1, axis=2)[:, :, ::across]
-    numbers = [
-        *pixels.mean(axis=(1, 2), dtype=np.float64).T,
-        pixels.mean(axis=3).std(axis=(1, 2)),
-        np.abs(pixels - beside).mean(axis=(1, 2, 3)),
-    ]
-    if images.shape[3] > 1:
-        numbers.append(np.ptp(pixels, axis=3).mean(axis=(1, 2)))
-    return np.stack(numbers, axis=1)

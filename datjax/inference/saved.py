@@ -30,7 +30,7 @@ from datjax.plugins import Code, Object, Plugin
 from datjax.plugins.trust import is_among, require_trust
 from datjax.training.flatten import Arrays, from_arrays
 from datjax.training.model_spec import ModelSpec, find_algorithm
-from datjax.training.networks import find_featurizer, variable_shapes
+from datjax.training.networks import variable_shapes
 from datjax.training.step import Weights
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class SavedModel:
 
     @cached_property
     def algorithm(self) -> Algorithm:
-        return find_algorithm(self.spec.algorithm)
+        return self.spec.trained_algorithm()
 
     def with_spec(self, **changes: Any) -> "SavedModel":
         return dataclasses.replace(self, spec=self.spec.model_copy(update=changes))
@@ -86,7 +86,7 @@ class SavedModel:
         """The first argument of the pure functions below."""
         spec, frozen = self.spec, {}
         if spec.feature_scaling:
-            backbone = find_featurizer(spec.model, spec.settings)
+            backbone = spec.network.build(spec.settings)
             frozen["backbone"] = variable_shapes(backbone, spec.preprocessing.input_shape)
         return self.weights._asdict() | self._on_device(frozen)
 
@@ -106,7 +106,7 @@ class SavedModel:
         spec = self.spec
         if spec.feature_scaling is None:
             return x
-        backbone = find_featurizer(spec.model, spec.settings)
+        backbone = spec.network.build(spec.settings)
         with jax.default_matmul_precision("highest"):
             features: Any = backbone.apply(variables["backbone"], x, train=False)
         return spec.feature_scaling.standardise(features)
@@ -148,7 +148,8 @@ class SavedModel:
 
 def without_needless_code(model: SavedModel) -> SavedModel:
     """A user's algorithm that predicts as ERM does is not needed to use its model."""
-    if isinstance(model.spec.algorithm, Code) and model.algorithm.predict is predict_logits:
+    algorithm = model.spec.algorithm
+    if isinstance(algorithm, Code) and find_algorithm(algorithm).predict is predict_logits:
         return model.with_spec(algorithm="erm")
     return model
 

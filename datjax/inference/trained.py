@@ -12,6 +12,7 @@ from jax import Array
 
 from datjax.algorithms.base import HParams, Task
 from datjax.errors import UserError
+from datjax.models.ensemble import members_of
 from datjax.training.step import Weights
 
 
@@ -39,7 +40,7 @@ class Trained:
             self.logits(hp, weights, inputs)
         if found and all(part.shape[0] == inputs.shape[0] for part in found):
             with suppress(jax.errors.UnexpectedTracerError):  # from within a `vmap` or a `jit`
-                return jnp.stack(found, axis=1)
+                return jnp.hstack(found)[:, None] if self._members else jnp.stack(found, axis=1)
         raise UserError(
             "This model has no features, because its algorithm's predict does not call the "
             "featurizer directly on the batch. Apply your network to model.params instead."
@@ -53,13 +54,28 @@ class Trained:
             return self.logits(hp, weights, rows)
         each = iter(jnp.unstack(rows, axis=1))
         unread = jnp.zeros((rows.shape[0], *self.task.input_shape), rows.dtype)
-        with self._featurizer_as(lambda call: next(each)):
+        taken = 0
+
+        def next_part(call: Callable[[], Array]) -> Array:
+            """Give a member its share of an ensemble's features, which may differ in width."""
+            nonlocal taken
+            first, taken = taken, taken + call().shape[1]
+            return rows[:, 0, first:taken]
+
+        with self._featurizer_as(next_part if self._members else lambda call: next(each)):
             return self.logits(hp, weights, unread)
 
+    @property
+    def _members(self) -> tuple[nn.Module, ...]:
+        return members_of(self.task.featurizer)
+
     def _featurizer_as(self, stand_in: Callable[[Callable[[], Array]], Array]) -> Any:
+        """Return a context in which each call of the featurizer goes through `stand_in`."""
+        kinds = {type(module) for module in self._members or [self.task.featurizer]}
+
         def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             module = context.module
-            outermost = type(module) is type(self.task.featurizer) and not module.path
+            outermost = type(module) in kinds and not module.path
             if outermost and context.method_name == "__call__" and not module.is_initializing():
                 return stand_in(lambda: call(*args, **kwargs))
             return call(*args, **kwargs)

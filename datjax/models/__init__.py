@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 from flax import linen as nn
 from jax.typing import DTypeLike
 
+from datjax.data.domains import DomainData
+from datjax.data.kinds.base import InputKind, Preprocessing
+from datjax.data.options import DataOptions
 from datjax.models.bert import TextEncoder
 from datjax.models.conv1d import Conv1D
 from datjax.models.convnext import ConvNeXt
+from datjax.models.ensemble import Ensemble
 from datjax.models.mlp import MLP
 from datjax.models.mnist_cnn import MnistCNN
 from datjax.models.resnet import ResNet
@@ -17,15 +22,31 @@ from datjax.models.shapes import Backbone, ConvNeXtShape, TextShape, ViTShape
 from datjax.models.vit import DINOV2_SMALL, ViT
 from datjax.settings import Setting, declared, fill, hparam
 
+__all__ = ["Ensemble"]
 
-class Architecture(Protocol):
-    """A dataclass of settings."""
+Reads = Literal["anything", "images", "signals", "text"]
 
-    def build(self, dtype: DTypeLike | None) -> nn.Module: ...
+
+class Architecture:
+    """A built-in network. A subclass is a dataclass of its settings, with a summary as its doc."""
+
+    READS: ClassVar[Reads] = "anything"
+    FAMILY: ClassVar[str | None] = None  # that names its pretrained weights, if it is not timm's
+
+    def build(self, dtype: DTypeLike | None) -> nn.Module:
+        """Return the featurizer. An `Ensemble` has each of its members trained on its own."""
+        raise NotImplementedError
+
+    @classmethod
+    def fit_preprocessing(
+        cls, kind: InputKind, data: DomainData, rows: np.ndarray, options: DataOptions
+    ) -> Preprocessing:
+        """Return the preprocessing for these training rows, which by default is the kind's own."""
+        return kind.fit(data, rows, options)
 
 
 @dataclass(frozen=True)
-class Perceptron:
+class Perceptron(Architecture):
     """Linear layers with ReLU. Depth 0 is a linear model."""
 
     width: int = hparam(128, low=1, high=16384)
@@ -38,16 +59,20 @@ class Perceptron:
 
 
 @dataclass(frozen=True)
-class DigitCNN:
+class DigitCNN(Architecture):
     """DomainBed's four convolutions for 28×28 digits."""
+
+    READS: ClassVar[Reads] = "images"
 
     def build(self, dtype: DTypeLike | None) -> nn.Module:
         return MnistCNN(dtype)
 
 
 @dataclass(frozen=True)
-class Convolutions:
+class Convolutions(Architecture):
     """Convolutions along the time of signals and sounds."""
+
+    READS: ClassVar[Reads] = "signals"
 
     width: int = hparam(64, low=1, high=4096)
     depth: int = hparam(4, low=1, high=16)
@@ -58,13 +83,14 @@ class Convolutions:
 
 
 @dataclass(frozen=True)
-class ResNet18:
+class ResNet18(Architecture):
     """ResNet-18, pretrained on ImageNet."""
 
     weights: str | None = hparam("timm/resnet18.a1_in1k")
     batch_norm: Literal["live", "frozen"] = hparam("live")
     resnet_dropout: float = hparam(0.0, high=0.99)
     DEPTH: ClassVar[Literal[18, 50]] = 18
+    READS: ClassVar[Reads] = "images"
 
     def build(self, dtype: DTypeLike | None) -> nn.Module:
         return ResNet(self.DEPTH, self.batch_norm == "frozen", self.resnet_dropout, dtype)
@@ -80,7 +106,7 @@ class ResNet50(ResNet18):
 
 @dataclass(frozen=True)
 class Pretrained:
-    """Of a network that its own files describe, whose weights are the default."""
+    """The settings of a network that its own files describe, whose weights are the default."""
 
     weights: str | None = hparam(None)
     dropout: float = hparam(0.0, high=0.99)
@@ -92,10 +118,12 @@ class Transformer(Pretrained):
 
 
 @dataclass(frozen=True)
-class DinoV2Small(Transformer):
+class DinoV2Small(Transformer, Architecture):
     """A vision transformer, pretrained without labels."""
 
     weights: str | None = hparam("facebook/dinov2-small")
+    READS: ClassVar[Reads] = "images"
+    FAMILY: ClassVar[str] = "dinov2"
 
     def build(self, dtype: DTypeLike | None) -> nn.Module:
         return ViT(DINOV2_SMALL, self.dropout, self.lora_rank, dtype)
@@ -112,13 +140,15 @@ MODELS: dict[str, type[Architecture]] = {
 
 
 def backbone_settings(backbone: Backbone) -> dict[str, Setting]:
-    found = declared(Pretrained if isinstance(backbone.shape, ConvNeXtShape) else Transformer)
-    return found | {"weights": replace(found["weights"], default=backbone.source)}
+    """Return the settings of a network from the hub or a folder."""
+    settings = declared(Pretrained if isinstance(backbone.shape, ConvNeXtShape) else Transformer)
+    return settings | {"weights": replace(settings["weights"], default=backbone.source)}
 
 
 def build_backbone(
     backbone: Backbone, values: Mapping[str, Any], dtype: DTypeLike | None
 ) -> nn.Module:
+    """Return the featurizer of a network from the hub or a folder."""
     said = fill(Transformer, values)
     match backbone.shape:
         case ViTShape():

@@ -70,9 +70,5 @@ class Backbone(_Shape, frozen=True):
     std: Rgb = (0.229, 0.224, 0.225)
     image_size: int = 224
 
-    @property
-    def reads_text(self) -> bool:
-        return isinstance(self.shape, TextShape)
-
     def with_table(self, inputs: int) -> "Backbone":
         return self.model_copy(update={"shape": self.shape.model_copy(update={"beside": inputs})})

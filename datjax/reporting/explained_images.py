@@ -12,9 +12,8 @@ from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError, choose_several
 from datjax.inference.saved import SavedModel
-from datjax.study.execution.jobs import JobBuilder
-from datjax.study.opening import Found
-from datjax.study.options import Machine
+from datjax.study.execution.workspace import Workspace
+from datjax.study.opening import Found, workspace_for
 from datjax.study.spec import Run, StudySpec
 
 log = logging.getLogger(__name__)
@@ -67,7 +66,7 @@ def sampled_images(
     runs = {run.name: run for run in spec.runs}
     run_of = {one.model: runs[one.file.parent.name] for group in groups for one in group}
     _require_images(list(run_of))
-    builder = _builder(spec, run_of, options)
+    workspace = _workspace(spec, run_of, options)
     places = [
         (group, env)
         for group in groups
@@ -75,17 +74,17 @@ def sampled_images(
     ]
     _check_count(sample.per_domain * len(places))
     random, images = np.random.default_rng(sample.seed), []
-    count = len(builder.data(run_of[groups[0][0].model]).classes)
+    count = len(workspace.run_data(run_of[groups[0][0].model]).data.classes)
     classes = itertools.cycle(random.permutation(count).tolist())
     for group, env in places:
         run = run_of[group[0].model]
-        data, split = builder.data(run), builder.splits(run)[env]
+        data, split = workspace.run_data(run).data, workspace.run_data(run).splits[env]
         is_trained_on = env in run.train_envs(spec.datasets[run.dataset])
         candidates = random.permutation(split.out_rows if is_trained_on else split.in_rows)
         rows = _of_each_class(candidates, data.y, classes, sample.per_domain)
         if len(rows) < sample.per_domain:
             log.warning("%s has only %d images to draw from.", data.domains[env], len(rows))
-        pixels = {one.model: builder.data(run_of[one.model]).x[rows] for one in group}
+        pixels = {one.model: workspace.run_data(run_of[one.model]).data.x[rows] for one in group}
         for index, row in enumerate(rows):
             name = data.classes[data.y[row]]
             each = {model: np.asarray(batch[index]) for model, batch in pixels.items()}
@@ -114,17 +113,13 @@ def _domains(spec: StudySpec, run: Run, named: Sequence[str]) -> list[int]:
     return envs or list(run.test_envs)
 
 
-def _builder(spec: StudySpec, run_of: dict[SavedModel, Run], options: DataOptions) -> JobBuilder:
+def _workspace(spec: StudySpec, run_of: dict[SavedModel, Run], options: DataOptions) -> Workspace:
     """Return a reader of the study's data, which uses only the code that the models brought."""
     if any(spec.datasets[run.dataset].location == IN_MEMORY for run in run_of.values()):
         raise UserError("This study's data were in memory, and were not kept. Name some images.")
     if options.data_dir:
         spec = spec.model_copy(update={"data_dir": str(options.data_dir)})
-    code: dict = {}
-    for model, run in run_of.items():
-        code[spec.method(run).algorithm] = model.spec.algorithm
-        code[spec.values(run)["model"]] = model.spec.model
-    return JobBuilder(spec, code, Machine(options.cache_dir))
+    return workspace_for(spec, run_of, options.cache_dir)
 
 
 def _require_images(models: Sequence[SavedModel]) -> None:

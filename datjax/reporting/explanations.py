@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
-from datjax.data.preprocessing.tables import TablePreprocessing
+from datjax.data.kinds.table import TablePreprocessing
 from datjax.errors import UserError, choose
 from datjax.inference.prediction import batch_caveat
 from datjax.inference.saved import SavedModel
@@ -161,10 +161,10 @@ def _bars(panel: Axes, model: SavedModel, domain: int, is_first: bool) -> None:
     """Draw the inputs that δ moves most, over all domains. The first panel names them."""
     form, deltas = model.spec.preprocessing, model.arrays["deltas"]
     deltas = deltas.reshape(len(deltas), -1)
-    noun = "feature" if form.kind == "text" else "input"
-    noun = "channel" if model.spec.model == "conv1d" else noun
+    noun = "feature" if form.has_tokens else "input"
+    noun = "channel" if model.spec.network.reads == "signals" else noun
     names = [f"{noun} {i}" for i in range(form.numeric or deltas.shape[1])]
-    if model.spec.feature_scaling and form.kind != "text":
+    if model.spec.feature_scaling and not form.has_tokens:
         names = [f"feature {i}" for i in range(deltas.shape[1])]
     elif isinstance(table := getattr(form, "table", form), TablePreprocessing):
         names[len(names) - table.numeric :] = table.numeric_names

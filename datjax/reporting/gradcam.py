@@ -13,7 +13,6 @@ from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
 from datjax.models.layers import GlobalPool
 from datjax.models.transformer import Attention
-from datjax.training.networks import find_featurizer
 
 
 class Explanation(NamedTuple):
@@ -58,7 +57,7 @@ def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanati
     def on_grid(maps: Array) -> Array:
         if maps.ndim == 4:
             return maps[0]
-        patch = find_featurizer(model.spec.model, model.spec.settings).shape.patch
+        patch = model.spec.network.build(model.spec.settings).shape.patch
         return maps[0, 1:].reshape(*(side // patch for side in form.raw_shape[:2]), -1)
 
     image = jax.ShapeDtypeStruct(form.raw_shape, form.raw_dtype)

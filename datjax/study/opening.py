@@ -1,9 +1,9 @@
 """A saved model, with what the study around its file knows of it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
 from datjax.inference.saved import SavedModel, read_model
 from datjax.plugins import Object
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.workspace import Workspace
 from datjax.study.finding import find_models
 from datjax.study.history import by_column
 from datjax.study.options import Machine, Wanted
@@ -41,13 +41,23 @@ def training_data(found: Found, cache_dir: Path | None) -> tuple[DomainData, lis
     spec, run = place
     if spec.datasets[run.dataset].location == IN_MEMORY:
         raise UserError(f"This model trained on data in memory, which were not kept. {remedy}")
-    # The model's own algorithm, which is trusted already, stands for any in the study's folder.
-    algorithm: dict = {spec.method(run).algorithm: found.model.spec.algorithm}
-    builder = JobBuilder(spec, algorithm, Machine(cache_dir))
+    workspace = workspace_for(spec, {found.model: run}, cache_dir)
     try:
-        return builder.data(run), builder.training_rows(run)
+        run_data = workspace.run_data(run)
+        return run_data.data, run_data.training_rows
     except UserError as error:
         raise UserError(f"The study's data cannot be used. {remedy} ({error})") from None
+
+
+def workspace_for(
+    spec: StudySpec, run_of: Mapping[SavedModel, Run], cache_dir: Path | None
+) -> Workspace:
+    """Return a reader of the study's data that runs only the code which these models brought."""
+    code: dict[str, Any] = {}
+    for model, run in run_of.items():
+        code[spec.method(run).algorithm] = model.spec.algorithm
+        code[spec.values(run)["model"]] = model.spec.model
+    return Workspace(spec, code, Machine(cache_dir))
 
 
 def _completed(model: SavedModel, file: Path) -> SavedModel:

@@ -158,6 +158,11 @@ class Roles(NamedTuple):
     idle: tuple[int, ...]
     apart: bool
 
+    def train_envs(self, domains: int) -> tuple[int, ...]:
+        """Return those of so many domains that are trained on."""
+        others = {*self.test_envs, *self.val_envs, *self.idle}
+        return tuple(env for env in range(domains) if env not in others)
+
 
 class Run(Frozen, frozen=True):
     """One model to train. Domains are indices, and those in no other role are trained on."""
@@ -210,8 +215,7 @@ class Run(Frozen, frozen=True):
         return list(self.pair_runs(dataset).values()) if uses_pairs else []
 
     def train_envs(self, dataset: Dataset) -> tuple[int, ...]:
-        others = {*self.test_envs, *self.val_envs, *self.idle}
-        return tuple(index for index in range(len(dataset.domains)) if index not in others)
+        return self.roles.train_envs(len(dataset.domains))
 
     @property
     def name(self) -> str:

@@ -15,7 +15,7 @@ from flax import linen as nn
 from jax import Array
 
 from datjax.data.domains import fingerprint
-from datjax.data.preprocessing import Preprocessing
+from datjax.data.kinds.base import Preprocessing
 from datjax.files import Lock, replacing
 from datjax.training.evaluation import batch_size
 from datjax.training.placement import on_devices

@@ -11,24 +11,27 @@ from jax.typing import DTypeLike
 from datjax.algorithms import ALGORITHMS
 from datjax.algorithms.base import HParams, Task
 from datjax.algorithms.record import Algorithm
-from datjax.data.preprocessing import ArrayPreprocessing, Preprocessing
+from datjax.data.kinds.arrays import ArrayPreprocessing
+from datjax.data.kinds.base import AnyPreprocessing, Preprocessing
 from datjax.data.targets import Classes, Quantities, Target
 from datjax.errors import UserError
 from datjax.models import Perceptron
+from datjax.models.ensemble import members_of
 from datjax.models.transformer import LORA
 from datjax.plugins import Code, Object, failure
 from datjax.plugins.digests import digest
 from datjax.settings import declared, fill
-from datjax.training.networks import Network, find_featurizer, starting_variables, variable_shapes
+from datjax.training.ensembles import for_each_member
+from datjax.training.networks import Network, StoredNetwork, as_network, variable_shapes
 from datjax.training.settings import RunSettings
 
 
 class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     algorithm: str | Code
-    model: Network
+    model: StoredNetwork
     settings: dict[str, Any]  # of the run, the model and the data
     algorithm_settings: dict[str, Any]
-    preprocessing: Preprocessing
+    preprocessing: AnyPreprocessing
     feature_scaling: ArrayPreprocessing | None = None  # between a frozen model and the MLP on it
     classes: tuple[str, ...]
     training_domains: tuple[str, ...]
@@ -36,6 +39,15 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     class_shares: tuple[float, ...] | None = None  # of the training batches, if that is known
     quantities: Quantities | None = None  # of a regression, which has no classes
     temperature: pydantic.PositiveFloat = 1.0  # divides a saved model's logits
+
+    @property
+    def network(self) -> Network:
+        return as_network(self.model)
+
+    @property
+    def trained_inputs(self) -> Preprocessing:
+        """The preprocessing of the part that is trained, which may be a frozen model's head."""
+        return self.feature_scaling or self.preprocessing
 
     @property
     def target(self) -> Target:
@@ -50,33 +62,40 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     @property
     def adapts_features(self) -> bool:
         """Whether an adaptation acts on the last features, and not on the inputs."""
-        return (self.feature_scaling or self.preprocessing).kind in ("images", "text")
+        return self.trained_inputs.adapts_features
 
     def require_classes(self, what: str) -> None:
         if self.quantities:
             raise UserError(f"{what} needs a model of classes, and this one is a regression.")
 
-    def run_settings(self, values: Mapping[str, Any] | None = None) -> RunSettings:
-        """Of this run, or of another draw's `values`. LoRA freezes the rest of the featurizer."""
-        values = self.settings if values is None else values
-        found = fill(RunSettings, values)
-        if not values.get("lora_rank"):
-            return found
-        return replace(found, freeze=",".join(filter(None, [found.freeze, f"featurizer!{LORA}*"])))
-
     def pretrained(self) -> dict[str, Any] | None:
-        return starting_variables(self.model, self.settings, self.preprocessing.input_shape)
+        """Return the variables that the network starts from, if there are any."""
+        return self.network.starting_variables(self.settings, self.preprocessing.input_shape)
+
+    def trained_algorithm(self) -> Algorithm:
+        """Return the algorithm, applied to each member if the network is an ensemble."""
+        algorithm = find_algorithm(self.algorithm)
+        members = (
+            () if self.settings.get("frozen") else members_of(self.network.build(self.settings))
+        )
+        return for_each_member(algorithm, len(members)) if members else algorithm  # type: ignore[arg-type]
 
     def hparams(self) -> HParams:
         return fill(find_algorithm(self.algorithm).hparams, self.algorithm_settings)
 
+    def task_without_features(self) -> Task:
+        """Return the task for checks, with a stand-in for a frozen network's features."""
+        stand_in = ArrayPreprocessing(raw_shape=(1,), mean=(0,), std=(1,))
+        changes = {"feature_scaling": stand_in} if self.settings["frozen"] else {}
+        return self.model_copy(update=changes).task()
+
     def task(self, dtype: DTypeLike | None = None) -> Task:
-        """Of the part that is trained."""
-        inputs = self.feature_scaling or self.preprocessing
+        """Return what is fixed in the compiled step of the part that is trained."""
+        inputs = self.trained_inputs
         if self.feature_scaling:
             featurizer = fill(Perceptron, self.settings).build(dtype)
         else:
-            featurizer = find_featurizer(self.model, self.settings, dtype)
+            featurizer = self.network.build(self.settings, dtype)
         has_statistics = "batch_stats" in variable_shapes(featurizer, inputs.input_shape)
         # The size differs between splits, so only an algorithm that may need it pays to compile.
         may_read_size = isinstance(self.algorithm, Code) or find_algorithm(self.algorithm).refresh
@@ -91,16 +110,26 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
             numeric=inputs.numeric,
             regression=bool(self.quantities),
             domains_per_step=self.domains_per_step,
-            by_channel=self.model == "conv1d",
-            has_tokens=inputs.kind == "text",
+            by_channel=self.network.reads == "signals",
+            has_tokens=inputs.has_tokens,
         )
 
 
-def by_owner(algorithm: Algorithm, values: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's values as the two fields of `ModelSpec`. The algorithm has first claim to a name."""
+def read_run_settings(values: Mapping[str, Any]) -> RunSettings:
+    """Return the settings that every run has. LoRA freezes the rest of the featurizer."""
+    settings = fill(RunSettings, values)
+    if not values.get("lora_rank"):
+        return settings
+    patterns = filter(None, [settings.freeze, f"featurizer!{LORA}*"])
+    return replace(settings, freeze=",".join(patterns))
+
+
+def by_owner(
+    algorithm: Algorithm, values: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the algorithm's values and all the others. The algorithm has first claim to a name."""
     own = {name: values[name] for name in declared(algorithm.hparams) if name in values}
-    rest = {name: value for name, value in values.items() if name not in own}
-    return {"settings": rest, "algorithm_settings": own}
+    return own, {name: value for name, value in values.items() if name not in own}
 
 
 def as_object(value: Any) -> Object:

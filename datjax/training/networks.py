@@ -1,7 +1,10 @@
-"""From a model's name and settings to its network, its shapes and its first weights."""
+"""A `Network`: all that a study asks of a model, whether built in, from the hub or a user's own."""
 
+import abc
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -11,68 +14,335 @@ import numpy as np
 from flax import linen as nn
 from jax.typing import DTypeLike
 
-from datjax.data.domains import Pixels
+from datjax.data.arrays import is_rgb
+from datjax.data.domains import DomainData, Pixels
+from datjax.data.kinds.base import InputKind, Preprocessing
+from datjax.data.kinds.text import TextPreprocessing
+from datjax.data.kinds.text.columns import TextData, needed_length, tokenised
+from datjax.data.kinds.text.tokens import bare
+from datjax.data.options import DataOptions
 from datjax.errors import UserError, first_line
-from datjax.models import MODELS, Perceptron, build_backbone, hub
+from datjax.models import (
+    MODELS,
+    Perceptron,
+    Pretrained,
+    Reads,
+    backbone_settings,
+    build_backbone,
+    hub,
+)
+from datjax.models.ensemble import members_of
 from datjax.models.families import FAMILIES, read_backbone
-from datjax.models.own import is_nnx_network, own_featurizer, own_settings
-from datjax.models.shapes import Backbone
+from datjax.models.own import is_built, is_nnx_network, own_featurizer, own_settings
+from datjax.models.shapes import Backbone, TextShape
 from datjax.models.weights import find_weights, load_pretrained
 from datjax.plugins import Code
-from datjax.settings import declared, fill
+from datjax.settings import Setting, declared, fill
 from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
 
-Network = str | Code | Backbone
-# The settings of runs, data and pretrained models, from which a user's own fields are kept apart
+StoredNetwork = str | Code | Backbone  # as a model's file holds it
+Values = Mapping[str, Any]
+
+# A field of a user's network with one of these names is the setting `model_NAME`.
 RESERVED = {*declared(RunSettings), *declared(DataSettings), "weights", "lora_rank", "batch_norm"}
-OF_HEAD = {*declared(FrozenSettings), *declared(Perceptron)}
+OF_HEAD = declared(FrozenSettings) | declared(Perceptron)  # which are reserved too if it is frozen
 APART = "model_"
 
 
-def find_featurizer(
-    model: Network, settings: Mapping[str, Any], dtype: DTypeLike | None = None
-) -> nn.Module:
-    if isinstance(model, str):
-        return fill(MODELS[model], settings).build(dtype)
-    if isinstance(model, Backbone):
-        return build_backbone(model, settings, dtype)
-    fields, taken = own_settings(model.load()), taken_names(settings.get("frozen", False))
-    values = {name: settings[name] for name in fields if name in settings and name not in taken}
-    values |= {name: settings[APART + name] for name in fields if APART + name in settings}
-    return own_featurizer(model, dtype, values)
+class Network(abc.ABC):
+    """A model before it has settings or weights. Equal ones are the same network."""
+
+    code: Code | None = None  # if it is a user's own
+
+    @property
+    @abc.abstractmethod
+    def tag(self) -> str:
+        """The name by which an `on` table reaches it."""
+
+    @property
+    def reads(self) -> Reads:
+        return "anything"
+
+    @property
+    def family(self) -> str | None:
+        """The family that names its pretrained weights."""
+        return None
+
+    @property
+    def image_size(self) -> int | None:
+        """The size that it was trained at, if its files say."""
+        return None
+
+    @abc.abstractmethod
+    def declared(self) -> dict[str, Setting]:
+        """Return the settings that it has when it is trained."""
+
+    def fields(self, frozen: bool, others: Set[str]) -> dict[str, Setting]:
+        """Return the settings that a user's code declares, kept apart from the names `others`."""
+        return {}
+
+    @abc.abstractmethod
+    def build(self, values: Values, dtype: DTypeLike | None = None) -> nn.Module:
+        """Return its featurizer, from a run's values."""
+
+    @abc.abstractmethod
+    def stored(self, form: Preprocessing) -> StoredNetwork:
+        """Return what a model with this preprocessing stores of it."""
+
+    def settings(self, frozen: bool, others: Set[str]) -> dict[str, Setting]:
+        """Return its settings in a run. Those of a frozen one are mostly its head's."""
+        own = self.declared()
+        if frozen and "weights" not in own:
+            pretrained = [name for name, kind in MODELS.items() if "weights" in declared(kind)]
+            raise UserError(
+                f"--frozen needs a pretrained model: {', '.join(pretrained)}, hf:NAME or your own."
+            )
+        own = {"weights": own["weights"], **OF_HEAD} if frozen else own
+        every = own | self.fields(frozen, others)
+        return {name: dataclasses.replace(one, static=True) for name, one in every.items()}
+
+    def check_reads(self, kind: InputKind, name: str) -> None:
+        """Refuse a kind of input that it cannot take. `name` is the user's for it."""
+        if self.reads == "text" and kind.needs_network != "text":
+            raise UserError(f"The model {name} reads text, so it needs --text COLUMN.")
+        if kind.needs_network == "text" and self.reads != "text":
+            raise UserError(
+                f"--text needs a text encoder, as hf:OWNER/NAME or a folder, and {name} is none."
+            )
+        if kind.needs_network == "rows" and self.reads != "anything":
+            raise UserError(
+                f"The model {name} needs {self.reads}. For a {kind.name}, use mlp or your own."
+            )
+
+    # Its own part in preprocessing
+
+    def raw_data(self, data: DomainData, options: DataOptions, frozen: bool) -> DomainData:
+        """Return the data with whatever only it can add to their raw rows, such as tokens."""
+        return data
+
+    def pixels(self) -> Pixels | None:
+        """Return the statistics of RGB images that it brings, if it does."""
+        return None
+
+    def fit_preprocessing(
+        self, kind: InputKind, data: DomainData, rows: np.ndarray, options: DataOptions
+    ) -> Preprocessing:
+        """Return the preprocessing for these training rows."""
+        pixels = self.pixels() if is_rgb(data.x) else None
+        return kind.fit(dataclasses.replace(data, pixels=pixels) if pixels else data, rows, options)
+
+    def for_rows(
+        self, featurizer: nn.Module, form: Preprocessing, raw: np.ndarray, training_rows: np.ndarray
+    ) -> nn.Module:
+        """Return a featurizer that gives the same results on these rows, and may be quicker."""
+        return featurizer
+
+    # Its first weights
+
+    @property
+    def brings_weights(self) -> bool:
+        """Whether the module itself may hold trained weights."""
+        return False
+
+    def starting_variables(
+        self, values: Values, input_shape: tuple[int, ...]
+    ) -> dict[str, Any] | None:
+        """Return the variables that it starts from, or None if training draws them."""
+        featurizer = self.build(values)
+        if (weights := values.get("weights")) is not None:
+            if members_of(featurizer) and not values.get("frozen"):
+                raise UserError("The members of an ensemble start afresh. Leave out --weights.")
+            status = (path := find_weights(weights)).stat()
+            version = status.st_size, status.st_ctime_ns
+            return _loaded(featurizer, input_shape, path, self.family, version)
+        if not values.get("frozen"):
+            return None
+        # A fixed transform has no parameters, and so needs no weights.
+        if variable_shapes(featurizer, input_shape).get("params") and not self.brings_weights:
+            raise UserError("--frozen needs pretrained weights. Give them with --weights FILE.")
+        return _initial(featurizer, input_shape)
+
+    def doubt_about_freezing(self, values: Values) -> str | None:
+        """Return a warning if freezing it may keep random weights."""
+        return None
 
 
-def taken_names(frozen: bool) -> set[str]:
-    """A field of a user's network with one of these names is the setting `model_NAME`."""
-    return RESERVED | OF_HEAD if frozen else RESERVED
+@dataclasses.dataclass(frozen=True)
+class BuiltIn(Network):
+    """One of `MODELS`."""
+
+    name: str
+
+    @property
+    def tag(self) -> str:
+        return self.name
+
+    @property
+    def reads(self) -> Reads:
+        return MODELS[self.name].READS
+
+    @property
+    def family(self) -> str | None:
+        return MODELS[self.name].FAMILY
+
+    def declared(self) -> dict[str, Setting]:
+        return declared(MODELS[self.name])
+
+    def build(self, values: Values, dtype: DTypeLike | None = None) -> nn.Module:
+        return fill(MODELS[self.name], values).build(dtype)
+
+    def stored(self, form: Preprocessing) -> str:
+        return self.name
+
+    def fit_preprocessing(
+        self, kind: InputKind, data: DomainData, rows: np.ndarray, options: DataOptions
+    ) -> Preprocessing:
+        return MODELS[self.name].fit_preprocessing(kind, data, rows, options)
+
+
+@dataclasses.dataclass(frozen=True)
+class FromFiles(Network):
+    """A pretrained network that its own files describe, on the hub or in a folder."""
+
+    backbone: Backbone
+
+    @property
+    def tag(self) -> str:
+        return self.backbone.shape.tag
+
+    @property
+    def reads(self) -> Reads:
+        return "images"
+
+    @property
+    def family(self) -> str:
+        return self.backbone.family
+
+    @property
+    def image_size(self) -> int:
+        return self.backbone.image_size
+
+    def declared(self) -> dict[str, Setting]:
+        return backbone_settings(self.backbone)
+
+    def build(self, values: Values, dtype: DTypeLike | None = None) -> nn.Module:
+        return build_backbone(self.backbone, values, dtype)
+
+    def stored(self, form: Preprocessing) -> Backbone:
+        return self.backbone
+
+    def pixels(self) -> Pixels:
+        return Pixels(self.backbone.mean, self.backbone.std)
+
+
+class TextEncoderFromFiles(FromFiles):
+    """A pretrained encoder of text, which brings its tokenizer."""
+
+    @property
+    def reads(self) -> Reads:
+        return "text"
+
+    def stored(self, form: Preprocessing) -> Backbone:
+        assert isinstance(form, TextPreprocessing)
+        return self.backbone.with_table(form.beside)
+
+    def raw_data(self, data: DomainData, options: DataOptions, frozen: bool) -> DomainData:
+        shape = self.backbone.shape
+        assert isinstance(data, TextData) and isinstance(shape, TextShape)
+        tokenizer = bare(hub.read_json(self.backbone.source, "tokenizer.json"))
+        length, tight = (
+            min(options.max_tokens, shape.longest),
+            options.learns_from_all and not frozen,
+        )
+        return tokenised(data, tokenizer, shape.width, length, tight)
+
+    def for_rows(
+        self, featurizer: nn.Module, form: Preprocessing, raw: np.ndarray, training_rows: np.ndarray
+    ) -> nn.Module:
+        ids = form.backbone_rows(raw)
+        return featurizer.clone(
+            training_tokens=needed_length(ids[training_rows]), evaluated_tokens=needed_length(ids)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Own(Network):
+    """A user's Linen or NNX module."""
+
+    code: Code = dataclasses.field()
+
+    @property
+    def tag(self) -> str:
+        return self.code.stored
+
+    def declared(self) -> dict[str, Setting]:
+        return {"weights": declared(Pretrained)["weights"]}
+
+    def fields(self, frozen: bool, others: Set[str]) -> dict[str, Setting]:
+        taken, fields = {*_reserved(frozen), *others}, {}
+        for name, setting in own_settings(self.code.load()).items():
+            spelt = APART + name if name in taken else name
+            fields[spelt] = dataclasses.replace(setting, name=spelt)
+        return fields
+
+    def build(self, values: Values, dtype: DTypeLike | None = None) -> nn.Module:
+        fields, taken = own_settings(self.code.load()), _reserved(values.get("frozen", False))
+        own = {name: values[name] for name in fields if name in values and name not in taken}
+        own |= {name: values[APART + name] for name in fields if APART + name in values}
+        return own_featurizer(self.code, dtype, own)
+
+    def stored(self, form: Preprocessing) -> Code:
+        return self.code
+
+    def pixels(self) -> Pixels | None:
+        statistics = [getattr(self.code.load(), name, None) for name in ("pixel_mean", "pixel_std")]
+        if all(one is None for one in statistics):
+            return None
+        with contextlib.suppress(TypeError, ValueError):
+            mean, std = (np.broadcast_to(np.array(one, float), 3).tolist() for one in statistics)
+            if np.isfinite(mean).all() and min(std) > 0:
+                return Pixels(tuple(mean), tuple(std))
+        raise UserError(
+            f"pixel_mean and pixel_std of {self.code.name} must each be one or three numbers."
+        )
+
+    @property
+    def brings_weights(self) -> bool:
+        return is_nnx_network(self.code.load())
+
+    def doubt_about_freezing(self, values: Values) -> str | None:
+        if values["weights"] or is_built(self.code.load()):
+            return None
+        return (
+            f"Without --weights, {self.code.name} is frozen with random weights, unless it loads "
+            "some."
+        )
+
+
+def as_network(stored: StoredNetwork) -> Network:
+    """Return the network that a model's file describes. Nothing else asks which sort it is."""
+    if isinstance(stored, str):
+        return BuiltIn(stored)
+    if isinstance(stored, Backbone):
+        is_text = isinstance(stored.shape, TextShape)
+        return TextEncoderFromFiles(stored) if is_text else FromFiles(stored)
+    return Own(stored)
 
 
 def find_network(name: str, plugins: Mapping[str, Code]) -> Network:
-    """From a study's name for it."""
-    return read_backbone(name) if name.startswith(hub.PREFIX) else plugins.get(name, name)
+    """Return the network that a study calls `name`."""
+    return as_network(
+        read_backbone(name) if name.startswith(hub.PREFIX) else plugins.get(name, name)
+    )
 
 
-def find_pixels(model: Network) -> Pixels | None:
-    """The statistics of RGB images that a network brings, if it does."""
-    if isinstance(model, str):
-        return None
-    if isinstance(model, Backbone):
-        return Pixels(model.mean, model.std)
-    given = [getattr(model.load(), name, None) for name in ("pixel_mean", "pixel_std")]
-    if all(one is None for one in given):
-        return None
-    try:
-        mean, std = (tuple(np.broadcast_to(np.array(one, float), 3).tolist()) for one in given)
-        if np.isfinite(mean).all() and min(std) > 0:
-            return Pixels(mean, std)
-    except (TypeError, ValueError):
-        pass
-    raise UserError(f"pixel_mean and pixel_std of {model.name} must each be one or three numbers.")
+def _reserved(frozen: bool) -> set[str]:
+    return RESERVED | OF_HEAD.keys() if frozen else RESERVED
 
 
 @functools.lru_cache(maxsize=64)
 def variable_shapes(featurizer: nn.Module, input_shape: tuple[int, ...]) -> dict[str, Any]:
-    """Also checks, without computing anything, that the featurizer takes such inputs."""
+    """Return the shapes of its variables, or refuse inputs that the featurizer cannot take."""
     name = (featurizer.name or type(featurizer).__name__).rpartition(":")[2]
     try:
         features, variables = jax.eval_shape(
@@ -89,24 +359,6 @@ def variable_shapes(featurizer: nn.Module, input_shape: tuple[int, ...]) -> dict
     return {"params": {}, **variables}
 
 
-def starting_variables(
-    model: Network, settings: Mapping[str, Any], input_shape: tuple[int, ...]
-) -> dict[str, Any] | None:
-    """Those of the network, if it starts from any."""
-    given = find_featurizer(model, settings), input_shape
-    if (weights := settings.get("weights")) is not None:
-        family = "dinov2" if model == "dinov2-small" else getattr(model, "family", None)
-        status = (path := find_weights(weights)).stat()
-        return _loaded(*given, path, family, (status.st_size, status.st_ctime_ns))
-    if not settings.get("frozen"):
-        return None
-    # An NNX module may come with its weights, and a fixed transform needs none.
-    is_nnx = isinstance(model, Code) and is_nnx_network(model.load())
-    if variable_shapes(*given).get("params") and not is_nnx:
-        raise UserError("--frozen needs pretrained weights. Give them with --weights FILE.")
-    return _initial(*given)
-
-
 @functools.lru_cache(maxsize=1)
 def _loaded(
     featurizer: nn.Module,
@@ -115,7 +367,7 @@ def _loaded(
     family: str | None,
     version: object,
 ) -> dict[str, Any]:
-    """`version` changes with the file, which a notebook may write again."""
+    """Read pretrained weights. `version` changes with the file, which a notebook may rewrite."""
     renamed = FAMILIES[family].renamed if family else {}
     return load_pretrained(variable_shapes(featurizer, input_shape), path, renamed)
 

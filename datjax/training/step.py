@@ -10,13 +10,14 @@ import optax
 from jax import Array
 
 from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
-from datjax.algorithms.optimiser import Optimiser, with_optimiser
+from datjax.algorithms.optimiser import Optimiser
 from datjax.algorithms.record import Algorithm, take_step
 from datjax.algorithms.sampling import of_a_step
 from datjax.core.loops import member
 from datjax.data.augment import Augmentation, augment, normalise
 from datjax.data.domains import Pixels
 from datjax.models.weights import with_channels
+from datjax.training.ensembles import start_optimiser
 from datjax.training.loader import Examples, receive
 from datjax.training.placement import Placement
 from datjax.training.precision import Arithmetic
@@ -85,7 +86,7 @@ def start(
             params=_with_pretrained(state.params, pretrained["params"]),
             stats=_with_pretrained(state.stats, pretrained.get("batch_stats", {})),
         )
-    state = with_optimiser(state, optimiser) if optimiser else state
+    state = start_optimiser(program.task, state, optimiser) if optimiser else state
     average = Weights(state.params, state.stats) if program.averaging else None
     return program.placement.constrain((Carry(state, average), Keys(*later)))
 

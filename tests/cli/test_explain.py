@@ -8,7 +8,7 @@ from PIL import Image
 
 from datjax import Study, UserError, load
 from datjax.data.domains import IMAGENET
-from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
+from datjax.data.kinds.table import Categorical, Numeric, TablePreprocessing
 from datjax.reporting import explanations
 from datjax.reporting.explained_images import named_images
 from datjax.reporting.explanations import delta_part, gradcam_part

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from datjax import UserError, fit, load
-from datjax.data.audio import mel
-from datjax.data.preprocessing.audio import AudioPreprocessing
+from datjax.data.kinds.audio import AudioPreprocessing, mel
 from datjax.inference.exporting import checked_difference, serialized
 from tests.models.test_families import write_model as write_backbone
 from tests.shipping import COLUMNS, patients, save_model, untrained

@@ -18,8 +18,8 @@ from onnxruntime import InferenceSession
 from datjax import Model, UserError, fit
 from datjax.adaptation import Adaptation
 from datjax.algorithms import ALGORITHMS
-from datjax.data.preprocessing import ArrayPreprocessing
-from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
+from datjax.data.kinds.arrays import ArrayPreprocessing
+from datjax.data.kinds.table import Categorical, Numeric, TablePreprocessing
 from datjax.data.tabular.encoding import MAX_CATEGORIES
 from datjax.data.targets import Quantities
 from datjax.inference.onnx.exporting import OPSET, checked_difference, exported, serialized

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 from datjax.cli.identifiers import read_identifiers
-from datjax.data.preprocessing.image_inputs import ImageForm, read_images
 from datjax.errors import UserError
 from tests.layouts import write_image
 from tests.sources import data_options
@@ -41,7 +40,8 @@ def test_a_manifests_names_stay_with_their_images_when_one_is_skipped(tmp_path):
     write_image(tmp_path / "a.png")
     (path := tmp_path / "m.csv").write_text("id,file\nx,a.png\ny,absent.png\nz,a.png\n")
     options = data_options(skip_corrupt=True)
-    read = read_images([path], ImageForm((8, 8, 3), False, None), options, print)
-    assert read_identifiers([path], "id", [], options).of(read.names) == ["x", "z"]
+    form = ImagePreprocessing(raw_shape=(8, 8, 3), pixels=IMAGENET)
+    read = form.read([path], options, print)
+    assert read_identifiers([path], "id", form, options).of(read.names) == ["x", "z"]
     with pytest.raises(UserError, match=r"--id names a column .*a\.png is neither"):
-        read_identifiers([tmp_path / "a.png"], "id", [], options)
+        read_identifiers([tmp_path / "a.png"], "id", form, options)

@@ -11,8 +11,7 @@ import soundfile
 from numpy.testing import assert_allclose
 
 import datjax as api
-from datjax.data.audio import decoding, mel
-from datjax.data.preprocessing.audio import AudioPreprocessing
+from datjax.data.kinds.audio import AudioPreprocessing, decoding, mel
 from datjax.errors import UserError
 from tests.shipping import saved_of
 from tests.sources import data_options

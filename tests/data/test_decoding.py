@@ -15,8 +15,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from datjax.data.images import formats
-from datjax.data.images.decoding import decode
+from datjax.data.kinds.images import formats
+from datjax.data.kinds.images.decoding import decode
 from datjax.errors import UserError
 from tests.layouts import write_image
 from tests.sources import data_options
@@ -98,7 +98,7 @@ def test_a_damaged_cache_is_rebuilt(paths, options, which):
 
 
 def test_memory_does_not_grow_with_the_pixels(paths, options, monkeypatch):
-    monkeypatch.setattr("datjax.data.images.decoding.CHUNK", 4)  # threads hold one or two
+    monkeypatch.setattr("datjax.data.kinds.images.decoding.CHUNK", 4)  # threads hold one or two
 
     def peak(count):
         tracemalloc.start()
@@ -124,8 +124,8 @@ def test_too_little_space_is_refused_before_any_decoding(paths, options, reads, 
 SCRIPT = """
 import os, resource, signal, sys
 from pathlib import Path
-from datjax.data.images import formats
-from datjax.data.images.decoding import decode
+from datjax.data.kinds.images import formats
+from datjax.data.kinds.images.decoding import decode
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
 

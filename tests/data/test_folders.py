@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
+from datjax.data.kinds import known_media
 from datjax.data.listings.folders import list_folder, load_listing
 from datjax.errors import UserError
 from tests.layouts import write_folder, write_image
@@ -17,7 +18,7 @@ def root(tmp_path):
 
 
 def load(root, **options):
-    return load_listing(list_folder(root), data_options(image_size=16, **options))
+    return load_listing(list_folder(root, known_media()), data_options(image_size=16, **options))
 
 
 def test_rows_are_sorted_as_strings_and_keep_their_labels(tmp_path):
@@ -83,12 +84,12 @@ def test_the_fingerprint_is_of_content_and_labels_alone(root):
 )
 def test_the_wrong_level_of_a_folder_is_explained(root, level, message):
     with pytest.raises(UserError, match=message):
-        list_folder((root / level).resolve())
+        list_folder((root / level).resolve(), known_media())
 
 
 def test_a_folder_without_images_lists_the_extensions(tmp_path):
     with pytest.raises(UserError, match=r"holds no images \(\.bmp"):
-        list_folder(tmp_path)
+        list_folder(tmp_path, known_media())
 
 
 @pytest.mark.parametrize("classes", [1, 1001])
@@ -97,7 +98,7 @@ def test_the_limits_on_classes_refuse_before_an_image_is_opened(tmp_path, classe
         (tmp_path / "a" / str(label)).mkdir(parents=True)
         (tmp_path / "a" / str(label) / "empty.jpg").touch()
     with pytest.raises(UserError, match=f"from 2 to 1,000 classes.* has {classes:,}:"):
-        list_folder(tmp_path)
+        list_folder(tmp_path, known_media())
 
 
 @pytest.mark.parametrize("size", [7, 1025])

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageFile
 
-from datjax.data.images.decoding import decode
+from datjax.data.kinds.images.decoding import decode
 from datjax.errors import UserError
 from tests.layouts import write_image
 from tests.sources import data_options

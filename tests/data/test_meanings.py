@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from datjax.data.domains import Column
+from datjax.data.kinds.table import TablePreprocessing
 from datjax.data.labelled import Reader, roles_in
-from datjax.data.preprocessing.tables import TablePreprocessing
 from datjax.errors import UserError
 from datjax.former_rules import OF_READING
 from tests.plans import jobs_of, plan

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from datjax.data.domains import IMAGENET
-from datjax.data.preprocessing import ImagePreprocessing
+from datjax.data.kinds.images import ImagePreprocessing
 from datjax.errors import UserError
 from datjax.former_rules import OF_READING, of_reading
 from datjax.study.planning.merging import continued

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from datjax.data.domains import Column, DomainData
-from datjax.data.preprocessing import Preprocessing
+from datjax.data.kinds.base import Preprocessing
 from datjax.errors import UserError
 from tests.layouts import write_folder, write_image
 from tests.sources import data_options, fitted_preprocessing, load_data

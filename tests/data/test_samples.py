@@ -8,9 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from datjax.data.domains import IMAGENET
-from datjax.data.images import formats
-from datjax.data.images.decoding import decode
-from datjax.data.preprocessing import ImagePreprocessing
+from datjax.data.kinds.images import ImagePreprocessing, formats
+from datjax.data.kinds.images.decoding import decode
 from datjax.former_rules import OF_READING, Former
 from tests.image_files import directory, png, tiff
 from tests.sources import data_options

@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import datjax as api
-from datjax.data.text import columns
-from datjax.data.text.tokens import bare, tokenise
+from datjax.data.kinds.text import columns
+from datjax.data.kinds.text.tokens import bare, tokenise
 from datjax.errors import UserError
 from datjax.training import frozen
 from tests.models.test_families import REFERENCE, write_model
@@ -94,13 +94,18 @@ def test_what_cannot_read_text_is_refused(options, message, encoder):
 def test_only_a_method_with_a_rank_gets_loras_defaults_and_the_data_stay_the_same(encoder):
     frame = reviews().assign(stars=1_700_000_000 + np.arange(180))
     asked = {"data": frame, "model": encoder, "set": {"dat.lora_rank": 2}} | ROLES
-    builder = jobs_of_call(**asked)
-    runs = builder.spec.runs
-    assert {run.method: builder.values(run)["frozen"] for run in runs} == {
+    workspace = jobs_of_call(**asked)
+    runs = workspace.spec.runs
+    assert {run.method: workspace.resolve(run).values["frozen"] for run in runs} == {
         "erm": True,
         "dat": False,
     }
-    assert len({builder.data(run).fine_fingerprint for run in runs if run.test_envs == (0,)}) == 1
+    assert (
+        len(
+            {workspace.run_data(run).data.fine_fingerprint for run in runs if run.test_envs == (0,)}
+        )
+        == 1
+    )
     with pytest.raises(UserError, match="Make it a variant"):
         api.run(**asked | {"set": {}, "grid": {"lora_rank": [0, 2]}})
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from safetensors.numpy import save_file
 
-from datjax.data.text.tokens import bare, tokenise
+from datjax.data.kinds.text.tokens import bare, tokenise
 from datjax.errors import UserError
 from datjax.models import build_backbone, hub
 from datjax.models.families import FAMILIES, read_backbone

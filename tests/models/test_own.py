@@ -37,8 +37,8 @@ class Net(nn.Module):
 
 
 def first_spec(data=(X, Y, SITE), **keywords):
-    builder = jobs_of_call(**{"data": data, "model": Net, "algorithm": "dat"} | keywords)
-    return [builder.model_spec(run) for run in builder.spec.runs if run.test_envs == (0,)]
+    workspace = jobs_of_call(**{"data": data, "model": Net, "algorithm": "dat"} | keywords)
+    return [workspace.model_spec(run) for run in workspace.spec.runs if run.test_envs == (0,)]
 
 
 def test_fields_are_settings_that_can_be_searched_and_keep_apart_from_the_runs():

@@ -22,7 +22,7 @@ from datjax import UserError, fit, load
 from datjax.algorithms import ALGORITHMS, Algorithm, Batch, HParams, Task, forward, from_penalty
 from datjax.algorithms.network import encode, init_network
 from datjax.training.model_spec import as_object
-from datjax.training.networks import find_featurizer
+from datjax.training.networks import as_network
 from tests.plans import plan_call
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_algorithm.py"
@@ -126,7 +126,7 @@ def test_an_edited_global_is_neither_pooled_nor_served_an_old_program(tmp_path, 
 
 @pytest.mark.parametrize("model", [Linen, NNX, lambda rngs: NNX(rngs)])
 def test_a_module_has_both_modes_and_starts_from_the_seed(model):
-    task = Task(find_featurizer(as_object(model), {}), (3,), 2, 1)
+    task = Task(as_network(as_object(model)).build({}), (3,), 2, 1)
 
     @jax.jit
     def probe(seed, dropout_seed):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from datjax.data.domains import IMAGENET
-from datjax.data.preprocessing import ArrayPreprocessing
+from datjax.data.kinds.arrays import ArrayPreprocessing
 from datjax.errors import UserError
 from datjax.reporting.gradcam import explainer, grad_cam
 from tests.shipping import SQUARED_MEANS, untrained

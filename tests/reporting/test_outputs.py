@@ -13,6 +13,7 @@ import safetensors.numpy
 from matplotlib.figure import Figure
 
 import datjax as package
+from datjax.data.kinds import known_media
 from datjax.data.listings.folders import list_folder
 from datjax.files import replacing
 from datjax.reporting.canvas import as_bytes
@@ -139,11 +140,11 @@ def test_a_new_model_does_not_replace_the_one_that_it_is_made_from(datjax, study
 
 
 def test_figures_among_the_data_are_no_examples(tmp_path):
-    before = list_folder(write_photos(tmp_path, each=1))
+    before = list_folder(write_photos(tmp_path, each=1), known_media())
     for folder in ("runs/figures", "a/figures", "a/red"):
         (tmp_path / folder).mkdir(parents=True, exist_ok=True)
         (tmp_path / folder / "figure.png").write_bytes(drawn("png", by_datjax=True))
-    after = list_folder(tmp_path)
+    after = list_folder(tmp_path, known_media())
     assert (after.domains, after.classes) == (before.domains, before.classes)
     assert after.examples == before.examples
 

@@ -29,8 +29,8 @@ def allocated(monkeypatch):
         asked = {"data": "tinted-digits", "algorithm": "erm", "draws": runs, "steps": 5000}
         spec = plan(**asked | {"set": {"batch_size": 32}} | (study or {}))
         spec = spec.model_copy(update={"auto_precision": settled or {}})
-        builder = jobs_of(spec, **{"workers": None, "dedicated": True} | machine)
-        return on_accelerators(builder, spec.runs)
+        workspace = jobs_of(spec, **{"workers": None, "dedicated": True} | machine)
+        return on_accelerators(workspace, spec.runs)
 
     return allocate
 
@@ -139,7 +139,7 @@ importlib.util.find_spec, find_spec = lambda name: True, importlib.util.find_spe
 number = launch_local.find_accelerators().number
 importlib.util.find_spec = find_spec
 launch_local.find_accelerators = lambda here: launch_local.Accelerators("gpu", number)
-def checked(plan, builder):
+def checked(plan, workspace):
     print(number, backends_are_initialized(), preparation.jax.config.jax_platforms)
     raise SystemExit
 preparation.checked = checked

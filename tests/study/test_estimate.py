@@ -39,7 +39,7 @@ def sizes(tmp_path):
 
 
 def sittings_of(sizes, begun={}):  # noqa: B006
-    return list(chain(*sittings_left(sizes, sizes.builder.spec.runs, begun)))
+    return list(chain(*sittings_left(sizes, sizes.workspace.spec.runs, begun)))
 
 
 def priced(sizes, timing):
@@ -85,7 +85,7 @@ def test_halving_has_the_sittings_of_its_rungs(sizes):
 
 def test_an_interrupted_run_goes_on_and_a_failed_one_starts_again(sizes):
     search = sizes(draws=3)
-    paused, failed, new = search.builder.spec.runs
+    paused, failed, new = search.workspace.spec.runs
     begun = {
         run: Result(run, Path(), status, [{"step": 400}])
         for run, status in ((paused, "interrupted"), (failed, "failed"))
@@ -167,8 +167,8 @@ def test_draws_on_one_split_prepare_it_once_and_a_pause_adds_no_evaluation(sizes
 def test_work_between_steps_is_priced_by_its_calls(sizes):
     study = sizes(algorithm="ada")
     (task,) = priced(study, TIMING.model_copy(update={"refresh": 1000}))
-    (run,) = study.builder.spec.runs
-    job, _ = study.builder.job(run)
+    (run,) = study.workspace.spec.runs
+    job, _ = study.workspace.job(run)
     refresh, examples = job.program.algorithm.refresh, sum(map(len, job.sampler.rows))
     rounds = {done for done in refresh.after(job.hp) if done <= 901}
     calls = len(rounds) * refresh.batches(job.program.task, job.hp, examples)

@@ -14,10 +14,10 @@ def simulate(score, **flags):
     """How many steps each run is given, if `score(run, step)` is its validation score."""
     flags = {"data": "cmnist", "algorithm": "erm", "test_domain": "-90%", "steps": 901} | flags
     spec = plan(strategy="halving", **flags)
-    builder, strategy = jobs_of(spec), STRATEGIES["halving"]
-    (bracket,) = strategy.brackets(builder, spec.runs)
+    workspace, strategy = jobs_of(spec), STRATEGIES["halving"]
+    (bracket,) = strategy.brackets(workspace, spec.runs)
     results = {run: Result(run, None, "waiting", []) for run in bracket}
-    while goals := strategy.next_goals(builder, results):
+    while goals := strategy.next_goals(workspace, results):
         for run, goal in goals.items():
             metric = flags.get("metric", "accuracy")
             keys = [record_key(env, side, metric) for env in range(3) for side in ("in", "out")]

@@ -5,8 +5,9 @@ import sys
 import jax
 import pytest
 
-from datjax.study.execution import attempt, launch_slurm
+from datjax.study.execution import launch_slurm
 from datjax.study.execution.assignment import Assignment, carry_out
+from datjax.study.execution.learners import engine
 from tests.plans import make_machine
 from tests.shipping import train
 from tests.studies import cells, records, start, statuses, stored_spec, write_blobs
@@ -62,12 +63,12 @@ def assigned(datjax, tmp_path, monkeypatch):
     """A study whose runs have all failed, and a list that notes each later attempt."""
     attempts = []
 
-    def fail(study, builder, run, until, pulse):
-        builder.data(run)
-        attempts.append(run)
+    def fail(assigned):
+        assigned.workspace.run_data(assigned.run)
+        attempts.append(assigned.run)
         raise RuntimeError("on purpose")
 
-    monkeypatch.setattr(attempt, "_train", fail)
+    monkeypatch.setattr(engine, "LEARNER", engine.LEARNER._replace(learn=fail))
     folder = tmp_path / "study"
     with contextlib.suppress(AssertionError):  # whatever a report of no finished run exits with
         datjax("run", "--data", write_blobs(tmp_path / "blobs.npz"), "--out", folder, status=1)

@@ -143,7 +143,7 @@ def test_auto_stays_what_it_first_resolved_to(run, tmp_path, monkeypatch):
 def test_a_backbone_follows_the_precision_that_the_user_gives(said, expected):
     spec = plan(data="pacs", model="dinov2-small", frozen=True, set=said)
     auto = {"wide mlp": "float32", "dinov2-small (frozen)": "bfloat16"}
-    assert precision.resolved(spec.values(spec.runs[0]), auto) == expected
+    assert precision.settled_precisions(spec.values(spec.runs[0]), auto) == expected
 
 
 @pytest.mark.slow
@@ -153,9 +153,9 @@ def test_a_study_of_format_1_keeps_its_meanings_as_it_grows(datjax, tmp_path, mo
     datjax("run", "study.toml", "--out", "study", "--algorithm", "irm")
     spec = stored_spec(Path("study"))
     assert spec.auto_precision == {}
-    builder, added = jobs_of(spec, devices=1), spec.runs[-1]
-    assert builder.job(added)[0].program.task.featurizer.dtype is None
-    assert builder.seed(added) == jobs.seed_hash("visits", "IRM", [2], 0, 0)
+    workspace, added = jobs_of(spec, devices=1), spec.runs[-1]
+    assert workspace.job(added)[0].program.task.featurizer.dtype is None
+    assert workspace.resolve(added).seed == jobs.seed_hash("visits", "IRM", [2], 0, 0)
     assert json.loads(Path("study/study.json").read_text())["methods"]["visits"].keys() == {
         "erm",
         "dat",

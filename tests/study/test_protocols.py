@@ -51,8 +51,8 @@ def visits(rows=600, seed=0, sites=("s1", "s2", "s3", "s5", "s10")):
 
 
 def planned(data, **asked):
-    builder = jobs_of_call(data=data, **asked)
-    return builder.spec, builder
+    workspace = jobs_of_call(data=data, **asked)
+    return workspace.spec, workspace
 
 
 def roles(**asked):
@@ -68,10 +68,10 @@ def test_no_test_row_or_its_group_reaches_training_scaling_or_selection(protocol
     frame = visits(seed=seed)
     frame["x"] += 3 * (frame.site == "s10") + 2 * (frame.part == "test")
     asked = COLUMNS | PROTOCOLS[protocol] | {"group": "person", "seed": seed, "algorithm": "erm"}
-    spec, builder = planned(frame, **asked)
+    spec, workspace = planned(frame, **asked)
     (dataset,), time = spec.datasets.values(), frame.site.str[1:].astype(int)
     for one in spec.runs:
-        job, model = builder.job(one)
+        job, model = workspace.job(one)
         trained = np.unique(job.sampler.batches(range(200)))
         judges = one.val_envs or one.train_envs(dataset)
         choosing = np.concatenate([job.splits[env].out_rows for env in judges])
@@ -93,10 +93,12 @@ def test_groups_beside_arrays_are_kept_apart_and_a_validation_domain_may_be_one_
     frame = visits()
     groups = frame.person.where(frame.site != "s1", -1)
     data = frame[["x"]].to_numpy(), frame.y, frame.site, groups
-    spec, builder = planned(data, algorithm="erm", folds=2, val_domain="s1")
+    spec, workspace = planned(data, algorithm="erm", folds=2, val_domain="s1")
     for one in spec.runs:
-        tested = np.isin(builder.data(one).domain, one.test_envs)
-        assert set(groups[np.concatenate(builder.training_rows(one))]).isdisjoint(groups[tested])
+        tested = np.isin(workspace.run_data(one).data.domain, one.test_envs)
+        assert set(groups[np.concatenate(workspace.run_data(one).training_rows)]).isdisjoint(
+            groups[tested]
+        )
 
 
 @pytest.mark.parametrize(
@@ -157,9 +159,9 @@ def test_a_stored_study_keeps_its_leaking_split_and_says_so(tmp_path):
 def test_the_test_rows_values_and_labels_leave_no_trace_in_the_weights_or_the_summary(protocol):
     """Nor do those of any other rows of the same people."""
     asked = COLUMNS | SMALL | PROTOCOLS[protocol] | {"group": "person", "select": "last"}
-    spec, builder = planned(clean := visits(), **asked)
+    spec, workspace = planned(clean := visits(), **asked)
     last = max(spec.runs, key=lambda one: one.test_envs)
-    tested = np.isin(builder.data(last).domain, last.test_envs)
+    tested = np.isin(workspace.run_data(last).data.domain, last.test_envs)
     hidden = clean.person.isin(clean.person[tested])
     poisoned = clean.assign(x=clean.x.mask(hidden, 50 + clean.x), y=clean.y.mask(hidden, 0))
     first, second = (
@@ -177,8 +179,8 @@ def test_a_final_model_leaves_out_the_official_test_rows_unless_they_are_named(t
     final = run(from_=study, test_domain="none")
     assert final.runs().train_domains[0] == study.runs().train_domains[0]
     assert "test" not in final.runs().train_domains[0] and "test" not in str(final.model())
-    spec, builder = planned(frame, **asked, test_domain="none")
-    trained = frame.person[np.concatenate(builder.training_rows(spec.runs[0]))]
+    spec, workspace = planned(frame, **asked, test_domain="none")
+    trained = frame.person[np.concatenate(workspace.run_data(spec.runs[0]).training_rows)]
     assert not trained.isin(frame.person[frame.part == "test"]).any()
     whole = run(from_=study, test_domain="none", pool=True, train_domain="each")
     assert "test" in whole.runs().train_domains[0]
@@ -190,8 +192,8 @@ def test_only_the_training_rows_of_an_official_split_need_a_domain():
     parts = frame.site.str.cat(frame.sex, "/").fillna(frame.part)
     frame["part"] = frame.part.map({"train": 0, "val": 1, "test": 2})
     frame.loc[len(frame)] = {"part": -1}  # with no label, it is no role
-    spec, builder = planned(frame, **COLUMNS | {"domain": ["site", "sex"]}, split="part")
-    data = builder.data(spec.runs[0])
+    spec, workspace = planned(frame, **COLUMNS | {"domain": ["site", "sex"]}, split="part")
+    data = workspace.run_data(spec.runs[0]).data
     counts = dict(zip(data.domains, np.bincount(data.domain), strict=True))
     assert counts == parts.value_counts().to_dict()
 
@@ -333,8 +335,8 @@ def test_the_study_files_read_the_published_layouts(name, tmp_path):
         write_image(tmp_path / file)
     frame.to_csv(tmp_path / "metadata.csv", index=name == "camelyon17")
     asked = {"file": EXPERIMENTS / f"wilds/{name}.toml", "image_size": 8, "cache_dir": tmp_path}
-    spec, builder = planned(tmp_path / "metadata.csv", **asked)
-    data = builder.data(spec.runs[0])
+    spec, workspace = planned(tmp_path / "metadata.csv", **asked)
+    data = workspace.run_data(spec.runs[0]).data
     assert dict(zip(data.domains, np.bincount(data.domain), strict=True)) == expected
     assert {(one.val_envs, one.test_envs) for one in spec.runs} == {
         ((len(expected) - 2,), (len(expected) - 1,))
@@ -361,10 +363,10 @@ def test_each_balance_and_a_sample_of_domains_draw_as_they_say():
     )
 
     def drawn(**settings):
-        spec, builder = planned(
+        spec, workspace = planned(
             frame, **COLUMNS, algorithm="erm", subgroup="sex", test_domain="c", **settings
         )
-        sampler = builder.job(spec.runs[0])[0].sampler
+        sampler = workspace.job(spec.runs[0])[0].sampler
         return sampler, frame.iloc[sampler.batches(range(300)).ravel()]
 
     assert_allclose((drawn()[1].site == "big").mean(), 1 / 3)

@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from datjax.data.domains import Pixels
-from datjax.data.preprocessing import ArrayPreprocessing, ImagePreprocessing
+from datjax.data.kinds.arrays import ArrayPreprocessing
+from datjax.data.kinds.images import ImagePreprocessing
 from datjax.models.mlp import MLP
 from datjax.models.vit import ViT
 from datjax.models.weights import find_weights, load_pretrained

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from datjax.algorithms import ALGORITHMS
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
 from datjax.training import compiled, evaluation, loop, step
 from datjax.training.flatten import to_arrays
@@ -126,16 +126,16 @@ def test_swad_resumes_exactly(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def builder():
+def workspace():
     spec = plan(data="tinted-digits", algorithm=list(ALGORITHMS), steps=6, set=ON_DEMO)
-    return JobBuilder(spec, {}, Machine(devices=1, steps_per_call=1))
+    return Workspace(spec, {}, Machine(devices=1, steps_per_call=1))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_every_algorithm_resumes_exactly(builder, tmp_path, name):
-    (run,) = (run for run in builder.spec.runs if run.method == name)
-    assert_resumes_exactly(builder.job(run)[0], tmp_path, stop=3)
+def test_every_algorithm_resumes_exactly(workspace, tmp_path, name):
+    (run,) = (run for run in workspace.spec.runs if run.method == name)
+    assert_resumes_exactly(workspace.job(run)[0], tmp_path, stop=3)
 
 
 def test_a_new_draw_of_rates_compiles_nothing():

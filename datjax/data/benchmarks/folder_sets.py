@@ -6,6 +6,7 @@ from pathlib import Path
 
 from datjax.data.benchmarks import downloads
 from datjax.data.domains import DomainData
+from datjax.data.kinds.images import PUBLISHED_IMAGES
 from datjax.data.listings.folders import Listing, children, list_domains, load_listing, named
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
@@ -40,7 +41,7 @@ class FolderSet:
                 f"--data-dir, or run `datjax data download {self.name}`"
                 f"{' with the same --data-dir' if options.data_dir else ''}."
             )
-        data = load_listing(self._list(folder), options, accept_truncated=True)
+        data = load_listing(self._list(folder), options)
         return replace(data, notes=(*self._count_notes(data), *self.notes, *data.notes))
 
     def download(self, root: Path) -> Path:
@@ -88,7 +89,7 @@ class FolderSet:
             for domain in self.domains
             for path in named(folder, domain)[:1]
         }
-        listing = list_domains(folder, folders)
+        listing = list_domains(folder, folders, PUBLISHED_IMAGES)
         if empty := [domain for domain in self.domains if domain not in listing.domains]:
             raise UserError(f"There is no class/image of {some(empty)} in {folder}.")
         expected = listing.classes if isinstance(self.classes, int) else self.classes

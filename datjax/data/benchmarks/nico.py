@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from datjax.data.domains import DomainData
+from datjax.data.kinds.images import PUBLISHED_IMAGES
 from datjax.data.listings.folders import Example, Listing, load_listing, named, walk
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
@@ -41,8 +42,8 @@ def load(options: DataOptions, trial: int) -> DomainData:
             f"Unpack all of NICO (not NICO++) there, from {HOMEPAGE}"
         )
     examples = [Example(files[_path_key(parts)], domain, parts[0]) for domain, parts in rows]
-    listing = Listing(folder, DOMAINS, CLASSES, examples, tuple(notes))
-    return load_listing(listing, options, accept_truncated=True)
+    listing = Listing(folder, DOMAINS, CLASSES, examples, PUBLISHED_IMAGES, tuple(notes))
+    return load_listing(listing, options)
 
 
 def locate(root: Path) -> Path:

@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datjax.data.audio import decoding as sounds
 from datjax.data.domains import MAX_CLASSES, DomainData, absence_notes, fingerprint
-from datjax.data.listings.media import IMAGES, SOUNDS, USUAL_IMAGES, Medium, medium_of
+from datjax.data.listings.media import Medium, medium_of
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, categorise, code
 from datjax.data.tabular.losses import loss, loss_notes
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError, plain
-from datjax.former_rules import Former, FormerRules
+from datjax.former_rules import Former
 from datjax.phrases import counted, some
 from datjax.signatures import is_output
 
@@ -40,24 +39,18 @@ class Listing:
     domains: tuple[str, ...]
     classes: tuple[str, ...]
     examples: Sequence[Example]
+    medium: Medium
     notes: tuple[str, ...] = ()
     measured: Measured | None = None  # each example's targets, in place of classes
-    medium: Medium = IMAGES
 
 
-def load_listing(
-    listing: Listing, options: DataOptions, *, accept_truncated: bool = False
-) -> DomainData:
+def load_listing(listing: Listing, options: DataOptions) -> DomainData:
+    """Decode the files, and give each its label and its domain."""
     domains, classes, noun = listing.domains, listing.classes, listing.medium.noun
     if not listing.measured:
         check_classes(listing)
     paths = [example.path for example in listing.examples]
-    if listing.medium is SOUNDS:
-        decoded = sounds.decode_for_training(paths, options)
-    else:
-        from datjax.data.images.decoding import decode_for_training  # and with it Pillow
-
-        decoded = decode_for_training(paths, options, listing.origin, accept_truncated)
+    decoded = listing.medium.decode(paths, options, listing.origin)
     examples = [listing.examples[i] for i in decoded.kept]
     if listing.measured:
         targets, y = listing.measured.names, listing.measured.values[decoded.kept]
@@ -94,15 +87,15 @@ def check_classes(listing: Listing) -> None:
         )
 
 
-def list_folder(root: Path, former_rules: FormerRules = ()) -> Listing:
+def list_folder(root: Path, media: Sequence[Medium]) -> Listing:
     """A user's folder, in which every subfolder with examples is a domain."""
     folders, files = children(root)
-    medium = medium_of(list(walk(root)), former_rules)
-    listing = list_domains(root, {folder.name: folder for folder in folders}, files, medium)
+    medium = medium_of(list(walk(root)), media)
+    listing = list_domains(root, {folder.name: folder for folder in folders}, medium, files)
     # Without this, train/domain/class/file would load with its domains as the classes.
     deeper = [example.path for example in listing.examples if example.path.parents[2] != root]
     if len(deeper) == len(listing.examples):
-        raise UserError(f"{_wrong_level(root, medium)} {LAYOUT}")
+        raise UserError(f"{_wrong_level(root, medium, media)} {LAYOUT}")
     check_classes(listing)
     if 2 * len(deeper) <= len(listing.examples):
         return listing
@@ -116,8 +109,8 @@ def list_folder(root: Path, former_rules: FormerRules = ()) -> Listing:
 def list_domains(
     root: Path,
     folders: Mapping[str, Path],
+    medium: Medium,
     ignored: Sequence[Path] = (),
-    medium: Medium = USUAL_IMAGES,
 ) -> Listing:
     """The files under each domain's class folders, with one list of classes for all."""
     examples, ignored, notes = [], list(ignored), []
@@ -140,7 +133,7 @@ def list_domains(
             f"Ignored {counted(len(names), 'file')} outside a class folder or without the "
             f"extension of {medium.noun}s: {some(names)}."
         )
-    return Listing(root, domains, classes, examples, tuple(notes), medium=medium)
+    return Listing(root, domains, classes, examples, medium, tuple(notes))
 
 
 def coded_names(listing: Listing, options: DataOptions) -> tuple[Coded, Coded, list[str]]:
@@ -209,11 +202,11 @@ def _numbered(names: Sequence[str], choices: Sequence[str]) -> np.ndarray:
     return np.array([number[name] for name in names], np.int32)
 
 
-def _wrong_level(root: Path, medium: Medium) -> str:
+def _wrong_level(root: Path, medium: Medium, media: Sequence[Medium]) -> str:
     images = filter(medium.has, walk(root))
     image = max(images, key=lambda path: len(path.parts), default=None)
     if image is None:
-        return f"{root} holds no images ({USUAL_IMAGES}, and others) and no sounds ({SOUNDS})."
+        return f"{root} holds no {' and no '.join(map(str, media))}."
     example = image.relative_to(root)
     if len(example.parts) > 3:
         return (

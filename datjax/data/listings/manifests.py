@@ -2,35 +2,34 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from datjax.data.domains import DomainData
 from datjax.data.listings.folders import Example, Listing, load_listing, walk
-from datjax.data.listings.media import USUAL_IMAGES, Medium, medium_of
+from datjax.data.listings.media import Medium, medium_of
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, text
 from datjax.data.tabular.labels import Labels, with_groups
 from datjax.data.tabular.sheets import PATHS, Sheet, is_table, read_sheet
 from datjax.errors import UserError
-from datjax.former_rules import FormerRules
 from datjax.phrases import counted, some
 
 SAMPLE = 100  # rows that tell whether a column holds files
 
 
-def path_column(sheet: Sheet, options: DataOptions, folder: Path) -> str | None:
+def path_column(
+    sheet: Sheet, options: DataOptions, folder: Path, media: Sequence[Medium]
+) -> str | None:
     """The column of files, if the table is a manifest."""
     if options.path_template:
         return PATHS
     if options.path_column:
         return sheet.require([options.path_column], "for --path-column")[0]
     found = [
-        name
-        for name, cells in sheet.columns.items()
-        if _holds_files(cells[:SAMPLE], folder, options.former_rules)
+        name for name, cells in sheet.columns.items() if _holds_files(cells[:SAMPLE], folder, media)
     ]
     if len(found) > 1:
         raise UserError(
@@ -40,26 +39,31 @@ def path_column(sheet: Sheet, options: DataOptions, folder: Path) -> str | None:
     return found[0] if found else None
 
 
-def listed_paths(sheet: Sheet, column: str, folder: Path) -> list[Path]:
+def listed_paths(sheet: Sheet, column: str, folder: Path, media: Sequence[Medium]) -> list[Path]:
+    """Return the file that each row names."""
     cells = [str(cell).strip() if text(cell) else "" for cell in sheet.columns[column]]
     paths = [_path(folder, cell) for cell in cells]
+    noun = medium_of(paths, media).noun
     if not all(cells):
         raise UserError(
-            f"Column {column!r} of {sheet.origin} names no {medium_of(paths).noun} in row "
+            f"Column {column!r} of {sheet.origin} names no {noun} in row "
             f"{sheet.rows[cells.index('')]:,}. Fill the cell, or remove the row."
         )
     if not any(map(os.path.isfile, paths)):
         raise UserError(
-            f"None of the {medium_of(paths).noun}s in column {column!r} of {sheet.origin} exists, "
-            f"such as {paths[0]}. Paths must be absolute, or relative to {folder}. To train on the "
-            "other columns instead, pass this one to --ignore."
+            f"None of the {noun}s in column {column!r} of {sheet.origin} exists, such as "
+            f"{paths[0]}. Paths must be absolute, or relative to {folder}. To train on the other "
+            "columns instead, pass this one to --ignore."
         )
     return paths
 
 
-def list_manifest(path: Path, sheet: Sheet, column: str, labels: Labels) -> Listing:
-    paths, notes = listed_paths(sheet, column, path.parent), list(sheet.notes)
-    (label, domain), medium = labels[:2], medium_of(paths)
+def list_manifest(
+    path: Path, sheet: Sheet, column: str, labels: Labels, media: Sequence[Medium]
+) -> Listing:
+    """Return the labelled files of the manifest at `path`."""
+    paths, notes = listed_paths(sheet, column, path.parent, media), list(sheet.notes)
+    (label, domain), medium = labels[:2], medium_of(paths, media)
     is_class = isinstance(label, Coded)
     names = np.take(label.names, label[1]).tolist() if is_class else [""] * len(paths)
     examples = list(map(Example, paths, (domain.names[d] for d in domain.codes), names))
@@ -69,7 +73,7 @@ def list_manifest(path: Path, sheet: Sheet, column: str, labels: Labels) -> List
             f"{some(repeated)}."
         )
     classes, measured = (label.names, None) if isinstance(label, Coded) else ((), label)
-    return Listing(path, domain.names, classes, examples, tuple(notes), measured, medium)
+    return Listing(path, domain.names, classes, examples, medium, tuple(notes), measured)
 
 
 def named_files(
@@ -86,17 +90,18 @@ def named_files(
     if not is_table(path):
         return [path]
     sheet = read_sheet(path, options, [options.path_column] if options.path_column else [])
-    return listed_paths(sheet, required_column(sheet, medium, options, path.parent), path.parent)
+    return files_of_model(sheet, medium, options, path.parent)
 
 
-def required_column(sheet: Sheet, medium: Medium, options: DataOptions, folder: Path) -> str:
-    column = path_column(sheet, options, folder)
+def files_of_model(sheet: Sheet, medium: Medium, options: DataOptions, folder: Path) -> list[Path]:
+    """Return the files that a table lists for a model of this medium."""
+    column = path_column(sheet, options, folder, [medium])
     if column is None or medium.has(Path(column)):
         raise UserError(
             f"The model takes {medium.noun}s, so {sheet.origin} needs a column of {medium.noun} "
             f"files under a name. Choose it with --path-column. {sheet.contents}"
         )
-    return column
+    return listed_paths(sheet, column, folder, [medium])
 
 
 def load_manifest(listing: Listing, labels: Labels | None, options: DataOptions) -> DomainData:
@@ -111,7 +116,7 @@ def _path(folder: Path, cell: str) -> Path:
     return folder / cell.replace("\\", "/")
 
 
-def _holds_files(cells: np.ndarray, folder: Path, former_rules: FormerRules) -> bool:
+def _holds_files(cells: np.ndarray, folder: Path, media: Sequence[Medium]) -> bool:
     """Tables of features often name the files that they came from, so those must be there.
 
     The usual images need not be, so that a manifest in the wrong folder is told so.
@@ -119,5 +124,7 @@ def _holds_files(cells: np.ndarray, folder: Path, former_rules: FormerRules) -> 
     paths = [_path(folder, name) for name in map(text, cells) if name]
     if not any(sign.isalpha() for path in paths for sign in path.suffix):
         return False  # as for numbers and most words, which need no look at the disk
-    medium = medium_of(paths, former_rules) if any(map(os.path.isfile, paths)) else USUAL_IMAGES
-    return 2 * sum(map(medium.has, paths)) > len(paths)
+    if any(map(os.path.isfile, paths)):
+        return 2 * sum(map(medium_of(paths, media).has, paths)) > len(paths)
+    usual = {extension for medium in media for extension in medium.usual}
+    return 2 * sum(path.suffix.lower() in usual for path in paths) > len(paths)

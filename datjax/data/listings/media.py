@@ -1,48 +1,37 @@
-"""The kinds of file of which each is one example, known by their extensions."""
+"""A kind of file of which each is one example, known by its extension."""
 
-import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from datjax.former_rules import Former, FormerRules
+from datjax.data.domains import DecodedFiles
+from datjax.data.options import DataOptions
 
 
 class Medium(NamedTuple):
-    kind: Literal["images", "audio"]
+    """The files of one kind of input."""
+
+    kind: str  # the name of that `InputKind`
     noun: str
-    extensions: Callable[[], frozenset[str]]
+    extensions: Callable[[], frozenset[str]]  # a function, since finding them may need a library
+    # From a data set's files, the options, and the folder or manifest that lists them
+    decode: Callable[[Sequence[Path], DataOptions, Path], DecodedFiles]
+    # Extensions that make a table a manifest even if its files are not there
+    usual: frozenset[str] = frozenset()
 
     def has(self, path: Path) -> bool:
         return path.suffix.lower() in self.extensions()
 
     def __str__(self) -> str:
-        return ", ".join(sorted(self.extensions()))
+        return f"{self.noun}s ({', '.join(sorted(self.usual or self.extensions()))})"
 
 
-def _listed(names: str) -> Callable[[], frozenset[str]]:
-    found = frozenset(f".{name}" for name in names.split())
-    return lambda: found
+def extensions(names: str) -> Callable[[], frozenset[str]]:
+    """Return a medium's `extensions` from names without dots, with spaces between."""
+    known = frozenset(f".{name}" for name in names.split())
+    return lambda: known
 
 
-@functools.cache
-def _of_pillow() -> frozenset[str]:
-    from PIL import Image
-
-    from datjax.data.images.formats import readers
-
-    known = readers()
-    return frozenset(end for end, name in Image.registered_extensions().items() if name in known)
-
-
-USUAL_IMAGES = Medium("images", "image", _listed("bmp gif jfif jpeg jpg pgm png ppm tif tiff webp"))
-IMAGES = USUAL_IMAGES._replace(extensions=_of_pillow)
-SOUNDS = Medium("audio", "recording", _listed("aif aiff au caf flac mp3 oga ogg opus w64 wav wave"))
-MEDIA: dict[str, Medium] = {medium.kind: medium for medium in (IMAGES, SOUNDS)}
-
-
-def medium_of(paths: Sequence[Path], former_rules: FormerRules = ()) -> Medium:
-    """Return the medium that most of the files belong to."""
-    if Former.PLAIN_IMAGES in former_rules:
-        return USUAL_IMAGES
-    return max(MEDIA.values(), key=lambda medium: sum(map(medium.has, paths)))
+def medium_of(paths: Sequence[Path], media: Sequence[Medium]) -> Medium:
+    """Return the one of `media` that most of the files belong to."""
+    return max(media, key=lambda medium: sum(map(medium.has, paths)))

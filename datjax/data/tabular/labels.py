@@ -73,39 +73,31 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     unused.update(sheet.require(options.ignore, "to --ignore"))
 
     notes = list(sheet.notes)
-    values = read_targets(sheet, targets, options) if options.is_regression else None
-    keep, roles = has_values(sheet, targets, values), np.full(len(sheet.rows), TRAIN)
-    if of_split and keep.any():
-        split = combined(sheet.select(keep), of_split)
-        roles[keep], remarks = row_roles(split, options.split_roles, sheet.origin)
-        notes += remarks
-    # The domain of an official validation or test row is never used.
-    keep &= has_values(sheet, of_domain or of_split) | (roles != TRAIN)
-    if not keep.any():
-        raise UserError(
-            f"No row of {sheet.origin} has a value in both {some(list(map(repr, targets)))} and "
-            f"{(of_domain or of_split)[0]!r}. Check --label and --domain."
-        )
-    if not keep.all():
-        notes.append(
-            f"Dropped {row_numbers(sheet.rows[~keep].tolist())} without a label or a domain."
-        )
-    if values is not None:
-        notes += target_notes(sheet, targets, values)
-    keep &= roles != ""
-    sheet = sheet if keep.all() else sheet.select(keep)
 
-    label = combined(sheet, targets) if values is None else Measured(tuple(targets), values[keep])
-    domain = (
-        read_domains(sheet, of_domain, options.period) if of_domain else code([TRAIN] * keep.sum())
-    )
+    def official_roles(has_label: np.ndarray) -> np.ndarray:
+        roles = np.full(len(sheet.rows), TRAIN)
+        if of_split and has_label.any():
+            split = combined(sheet.select(has_label), of_split)
+            roles[has_label], remarks = row_roles(split, options.split_roles, sheet.origin)
+            notes.extend(remarks)
+        return roles
+
+    rows = read_labelled_rows(sheet, targets, of_domain, options, official_roles)
+    sheet, label, domain = rows.sheet, rows.label, rows.domain or code([TRAIN] * len(rows.roles))
+    notes += rows.notes
     notes += _spelling_notes({"label": label, "domain": domain})
     if of_split:
-        domain = official_domains(domain, roles[keep], sheet.origin)
+        domain = official_domains(domain, rows.roles, sheet.origin)
     group = _groups(sheet, of_group) if of_group else None
     if group and (alone := sheet.rows[group.codes < 0].tolist()):
         notes.append(f"Without a group, each of {row_numbers(alone)} is a group of its own.")
-    losses = role_losses(sheet, [*targets * (values is None), *of_domain, *of_split, *of_subgroup])
+    losses = [
+        *rows.losses,
+        *role_losses(
+            sheet,
+            [name for name in (*of_split, *of_subgroup) if name not in (*targets, *of_domain)],
+        ),
+    ]
     if len(of_group) == 1 and group:
         losses.append(loss(of_group[0], sheet.columns[of_group[0]], group))
     else:
@@ -119,6 +111,54 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
         labels = labels._replace(subgroup=read_subgroups(sheet, of_subgroup))
     columns = {name: cells for name, cells in sheet.columns.items() if name not in unused}
     return labels, replace(sheet, columns=columns, notes=(*notes, *lost))
+
+
+class LabelledRows(NamedTuple):
+    """The rows of a table that have a label and a domain."""
+
+    sheet: Sheet
+    label: Coded | Measured
+    domain: Coded | None  # None if no column names it
+    roles: np.ndarray  # of an official split
+    notes: list[str]
+    losses: list[Loss]  # spellings that were read as one value
+
+
+def read_labelled_rows(
+    sheet: Sheet,
+    of_label: Sequence[str],
+    of_domain: Sequence[str],
+    options: DataOptions,
+    official_roles: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> LabelledRows:
+    """Read the label and the domain from these columns, for training or for scoring.
+
+    `official_roles` gives each row's role from a mask of those that have a label. A row whose role
+    is empty is left out.
+    """
+    values = read_targets(sheet, of_label, options) if options.is_regression else None
+    keep = has_values(sheet, of_label, values)
+    roles = official_roles(keep) if official_roles else np.full(len(keep), TRAIN)
+    # The domain of an official validation or test row is never used.
+    keep &= has_values(sheet, of_domain) | (roles != TRAIN)
+    if not keep.any():
+        listed = " and ".join(map(repr, [*of_label, *of_domain]))
+        both = "both " if len(of_label) == len(of_domain) == 1 else ""
+        raise UserError(
+            f"No row of {sheet.origin} has a value in {both}{listed}. Check --label and --domain."
+        )
+    notes = []
+    if not keep.all():
+        lacking = "a label or a domain" if of_domain else "a label"
+        notes.append(f"Dropped {row_numbers(sheet.rows[~keep].tolist())} without {lacking}.")
+    if values is not None:
+        notes += target_notes(sheet, of_label, values)
+    keep &= roles != ""
+    sheet = sheet if keep.all() else sheet.select(keep)
+    label = combined(sheet, of_label) if values is None else Measured(tuple(of_label), values[keep])
+    domain = read_domains(sheet, of_domain, options.period) if of_domain else None
+    losses = role_losses(sheet, [*of_label, *of_domain] if values is None else of_domain)
+    return LabelledRows(sheet, label, domain, roles[keep], notes, losses)
 
 
 def role_losses(sheet: Sheet, names: Sequence[str]) -> list[Loss]:

@@ -10,9 +10,9 @@ import onnx
 import onnxruntime
 
 from datjax import __version__
-from datjax.data.preprocessing.tables import TablePreprocessing
+from datjax.data.kinds.table import TablePreprocessing, unit_of
 from datjax.errors import UserError, first_line
-from datjax.inference.exporting import check_outputs, random_rows, unit
+from datjax.inference.exporting import check_outputs
 from datjax.inference.onnx import inputs
 from datjax.inference.onnx.graph import Graph, Tensor
 from datjax.inference.onnx.tracing import traced
@@ -22,12 +22,6 @@ log = logging.getLogger(__name__)
 OPSET = 20  # the first with RegexFullMatch
 CHECKED_ROWS = 64
 OTHER_FORMAT = "Export it for JAX instead, with a name such as --out model.jaxexport."
-USAGE = {
-    "table": "Each input is a column. A missing number is NaN, and a missing category is the empty "
-    "string. An unknown category counts as missing. Spacing does not matter in a category, nor "
-    "does case unless its column is verbatim. Dates and times are numbers: see units.",
-    "arrays": "The input is a batch of arrays in the units of training. A missing number is NaN.",
-}
 
 
 def exported(model: SavedModel) -> bytes:
@@ -41,7 +35,7 @@ def exported(model: SavedModel) -> bytes:
 def serialized(model: SavedModel) -> bytes:
     """Translate the model to the bytes of an ONNX file, or say why that cannot be done."""
     form = model.spec.preprocessing
-    if form.kind not in USAGE:
+    if not form.onnx_usage:
         raise _refusal(f"it takes {form.kind}, and only tables and arrays are served")
     if model.algorithm.eval_batch:
         raise _refusal(f"the inputs of {model.origin['method']} affect each other")
@@ -52,7 +46,7 @@ def serialized(model: SavedModel) -> bytes:
             opset_imports=[onnx.helper.make_opsetid("", OPSET)],
             producer_name="datjax",
             producer_version=__version__,
-            doc_string=f"{model}. {USAGE[form.kind]}",
+            doc_string=f"{model}. {form.onnx_usage}",
         )
         onnx.helper.set_model_props(file, {k: json.dumps(v) for k, v in _metadata(model).items()})
         return file.SerializeToString()
@@ -65,7 +59,7 @@ def serialized(model: SavedModel) -> bytes:
 def checked_difference(model: SavedModel, content: bytes) -> float:
     """Return the largest difference between the model and its ONNX file, on random inputs."""
     form = model.spec.preprocessing
-    raw = random_rows(form, CHECKED_ROWS)
+    raw = form.random_rows(CHECKED_ROWS)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # what goes wrong is raised too
     try:
@@ -103,7 +97,7 @@ def _metadata(model: SavedModel) -> dict[str, Any]:
         about |= {
             "categories": known,
             "verbatim": [c.name for c in form.columns if c.verbatim],
-            "units": {c.name: unit(c) for c in form.columns if c.time},
+            "units": {c.name: unit_of(c) for c in form.columns if c.time},
         }
     return about | {"model": model.origin}
 

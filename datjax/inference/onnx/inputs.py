@@ -5,8 +5,8 @@ import unicodedata
 
 import numpy as np
 
-from datjax.data.preprocessing import Preprocessing
-from datjax.data.preprocessing.tables import Categorical, Numeric, TablePreprocessing
+from datjax.data.kinds.base import Preprocessing
+from datjax.data.kinds.table import Categorical, Numeric, TablePreprocessing
 from datjax.data.tabular.cells import key, spelling
 from datjax.inference.onnx.graph import BATCH, Graph, Tensor
 

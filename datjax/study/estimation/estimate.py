@@ -83,7 +83,7 @@ def estimate_study(plan: Plan, folder: Path | None, machine: Machine, began: flo
         prepared = prepare(find_backlog(plan, folder, machine), folder, machine)
         if not prepared.backlog.missing:
             return Estimate(prepared)
-        starting, sizes = time.time() - began, Sizes(prepared.builder)
+        starting, sizes = time.time() - began, Sizes(prepared.workspace)
         stages = list(_stages(sizes, prepared))
         probes = choose_probes(sizes, [one for stage in stages for one in chain(*stage)])
         runs = list(dict.fromkeys(probe for chosen in probes.values() for probe in chosen))
@@ -93,7 +93,7 @@ def estimate_study(plan: Plan, folder: Path | None, machine: Machine, began: flo
 
 def _stages(sizes: Sizes, prepared: Prepared) -> Iterator[Stage]:
     """Yield the brackets that are trained, and then those of baselines and adaptations."""
-    backlog, spec = prepared.backlog, prepared.builder.spec
+    backlog, spec = prepared.backlog, prepared.workspace.spec
     for derived in (False, True):
         if runs := [run for run in backlog.missing if bool(spec.method(run).derived) == derived]:
             yield sittings_left(sizes, runs, backlog.begun)
@@ -101,7 +101,7 @@ def _stages(sizes: Sizes, prepared: Prepared) -> Iterator[Stage]:
 
 def _timed(prepared: Prepared, runs: Sequence[Run], study: Path) -> dict[Run, Timing]:
     """Time these runs where the real ones would train: in this process, or in like workers."""
-    builder, plan = prepared.builder, prepared.backlog.plan
+    workspace, plan = prepared.workspace, prepared.backlog.plan
     merging.open_study(study, plan.spec, plan)
     # One worker that sees all of this machine stands for a job of Slurm's.
     workers = prepared.allocation.workers if prepared.slurm is None else [{}]
@@ -109,18 +109,18 @@ def _timed(prepared: Prepared, runs: Sequence[Run], study: Path) -> dict[Run, Ti
     if workers:
         work = Assignment(
             study=study,
-            machine=builder.machine,
+            machine=workspace.machine,
             runs=tuple(runs),
-            code=tuple(builder.plugins),
+            code=tuple(workspace.plugins),
             since=time.time(),
             probing=True,
         )
         with Interruptible():
             launch_local.launch(work, workers[: len(runs)])
     else:
-        builder.spec = settle(study, runs, builder.placement.devices[0])
+        workspace.spec = settle(study, runs, workspace.placement.devices[0])
         with counting("Timing", len(runs)) as on_runs:
-            probing.probe(study, builder, runs, on_end=on_runs)
+            probing.probe(study, workspace, runs, on_end=on_runs)
     return {run: probing.read_timing(study, run) for run in runs}
 
 
@@ -128,7 +128,7 @@ def _added_up(
     prepared: Prepared, prices: Prices, stages: Sequence[Stage], starting: float
 ) -> Estimate:
     """Schedule each stage on the workers, and add what they do before their first runs."""
-    machine, timings = prepared.builder.machine, list(prices.timings.values())
+    machine, timings = prepared.workspace.machine, list(prices.timings.values())
     workers = len(prepared.allocation.workers) or 1
     if prepared.slurm is not None:
         workers = min(len(prepared.backlog.missing), machine.workers or SLURM_WORKERS)

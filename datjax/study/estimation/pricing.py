@@ -8,13 +8,11 @@ from datjax.settings import fill
 from datjax.study.estimation.probes import seconds_at
 from datjax.study.estimation.schedule import Task
 from datjax.study.estimation.sittings import Sitting
-from datjax.study.execution.checks import trained_part
+from datjax.study.execution.learners import learner_of
 from datjax.study.execution.probing import Compilation, Timing, evaluations
 from datjax.study.execution.sizes import Sizes
 from datjax.study.execution.strategies import static_settings
 from datjax.study.spec import Run
-from datjax.training.model_spec import by_owner
-from datjax.training.settings import RunSettings
 
 
 class Prices:
@@ -26,7 +24,7 @@ class Prices:
     def __init__(
         self, sizes: Sizes, probes: Mapping[Run, tuple[Run, ...]], timings: Mapping[Run, Timing]
     ) -> None:
-        self.sizes, self.spec = sizes, sizes.builder.spec
+        self.sizes, self.spec = sizes, sizes.workspace.spec
         self.probes, self.timings = probes, timings
         # Methods share an evaluation's program, so only the first of their probes has paid for it.
         self._evaluation_programs: dict[Hashable, Compilation] = defaultdict(Compilation)
@@ -69,11 +67,9 @@ class Prices:
         method = self.spec.method(run)
         seconds = {"saving": self._mean(run, "overhead")}
         if method.derived:
-            phase = "adapting" if method.is_adapted else "baselines"
-            return Task(seconds | {phase: self._mean(run, "deriving")})
+            return Task(seconds | {learner_of(method).phase: self._mean(run, "deriving")})
 
-        owners = by_owner(self.sizes.builder.algorithm(run), self.sizes.values(run))
-        settings = fill(RunSettings, owners["settings"])
+        settings = self.sizes.workspace.resolve(run).settings
         before = evaluations(start, settings.steps, settings.interval)
         after = evaluations(stop, settings.steps, settings.interval)
         seconds["starting"] = self._mean(run, "new_split") if is_new_split else 0
@@ -93,13 +89,13 @@ class Prices:
 
     def _refreshing(self, sitting: Sitting) -> float:
         """Return the seconds of the algorithm's rounds of work between the sitting's steps."""
-        (run, start, stop), builder = sitting, self.sizes.builder
-        algorithm = builder.algorithm(run)
+        (run, start, stop), workspace = sitting, self.sizes.workspace
+        algorithm = workspace.resolve(run).algorithm
         if not algorithm.refresh:
             return 0
         if (key := (run.dataset, run.method, run.test_envs, run.idle)) not in self._refresh_inputs:
-            examples = sum(map(len, builder.training_rows(run)))
-            self._refresh_inputs[key] = trained_part(builder.model_spec(run)), examples
+            examples = sum(map(len, workspace.run_data(run).training_rows))
+            self._refresh_inputs[key] = workspace.model_spec(run).task_without_features(), examples
         task, examples = self._refresh_inputs[key]
         hp = fill(algorithm.hparams, self.sizes.values(run))
         rounds = {done for done in algorithm.refresh.after(hp) if start < done <= stop}
@@ -108,7 +104,10 @@ class Prices:
 
     def _programs(self, run: Run) -> dict[Hashable, Compilation]:
         """Return the run's three programs, under keys that hold all that shapes each."""
-        algorithm, network = self.sizes.builder.algorithm(run), self.sizes.network_key(run)
+        algorithm, network = (
+            self.sizes.workspace.resolve(run).algorithm,
+            self.sizes.network_key(run),
+        )
         static = static_settings(algorithm, self.sizes.values(run))
         domains = len(run.train_envs(self.spec.datasets[run.dataset]))
         timed = [self.timings[probe].programs for probe in self.probes[run]]

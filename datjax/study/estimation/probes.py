@@ -34,7 +34,7 @@ def choose_probes(sizes: Sizes, sittings: Sequence[Sitting]) -> dict[Run, tuple[
 
 def _by_kind(sizes: Sizes, runs: Sequence[Run]) -> list[list[Run]]:
     """Group one method's runs by network, and by such settings as an attack's steps if few."""
-    own = declared(sizes.builder.algorithm(runs[0]).hparams)
+    own = declared(sizes.workspace.resolve(runs[0]).algorithm.hparams)
     static = [name for name, setting in own.items() if setting.static and name != "batch_size"]
 
     def grouped(names: Sequence[str]) -> list[list[Run]]:

@@ -24,16 +24,16 @@ def sittings_left(
     sizes: Sizes, missing: Sequence[Run], begun: Mapping[Run, Result]
 ) -> list[list[Sitting]]:
     """Return the sittings that end the `missing` runs, in the brackets that workers take."""
-    builder = sizes.builder
-    brackets = STRATEGIES[builder.spec.strategy].brackets(builder, missing)
+    workspace = sizes.workspace
+    brackets = STRATEGIES[workspace.spec.strategy].brackets(workspace, missing)
     return [list(_played(sizes, bracket, begun)) for bracket in brackets]
 
 
 def _played(sizes: Sizes, bracket: Sequence[Run], begun: Mapping[Run, Result]) -> Iterator[Sitting]:
     """Yield what the strategy asks for, and answer each request as if it had been trained."""
-    spec = sizes.builder.spec
+    spec = sizes.workspace.spec
     results = {run: _to_continue(run, begun.get(run)) for run in bracket}
-    for stage in STRATEGIES[spec.strategy].stages(sizes.builder, results):
+    for stage in STRATEGIES[spec.strategy].stages(sizes.workspace, results):
         for run, goal in stage.items():
             if reached(before := results[run], goal):
                 continue

@@ -10,11 +10,9 @@ from typing import NamedTuple
 
 from datjax.errors import UserError
 from datjax.study.execution import capacity, launch_local
-from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.precision import resolved
 from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.workspace import Workspace
 from datjax.study.spec import Run
-from datjax.training.model_spec import by_owner
 
 # Operations of a step that one GPU takes in less time than several need to exchange gradients
 LARGEST_SMALL_STEP = 1e10
@@ -32,13 +30,13 @@ class Allocation(NamedTuple):
     spares_accelerators: bool = False  # the machine has some, and its cores train instead
 
 
-def on_accelerators(builder: JobBuilder, runs: Sequence[Run]) -> Allocation:
+def on_accelerators(workspace: Workspace, runs: Sequence[Run]) -> Allocation:
     """Share out this machine's accelerators, if it has any.
 
     A process keeps the devices that it has looked at, so this looks at none unless this process
     is sure to train.
     """
-    machine, as_asked = builder.machine, Allocation(devices=builder.machine.devices)
+    machine, as_asked = workspace.machine, Allocation(devices=workspace.machine.devices)
     if machine.launcher == "slurm" or machine.distributed or not runs:
         return as_asked
     platform, number = launch_local.find_accelerators(here=machine.workers == 1)
@@ -49,7 +47,7 @@ def on_accelerators(builder: JobBuilder, runs: Sequence[Run]) -> Allocation:
     if (machine.devices or 1) > number:
         raise UserError(f"Cannot use {machine.devices} devices: JAX finds {number}.")
 
-    sizes = Sizes(builder)
+    sizes = Sizes(workspace)
     is_small = not machine.devices and _are_small(sizes, runs)
     each = machine.devices or 1
     workers = min(len(runs), machine.workers or number // each) if platform == "gpu" else 1
@@ -62,13 +60,13 @@ def on_accelerators(builder: JobBuilder, runs: Sequence[Run]) -> Allocation:
     return Allocation(launch_local.on_gpus(workers, each, number), machine.devices)
 
 
-def on_cores(builder: JobBuilder, runs: Sequence[Run]) -> Allocation:
+def on_cores(workspace: Workspace, runs: Sequence[Run]) -> Allocation:
     """Share out the cores, where this process would otherwise train on its CPU."""
-    asked, workers = builder.machine.workers, []
-    if asked != 1 and len(runs) > 1 and not builder.placement.accelerated:
-        count = min(len(runs), asked or capacity.cpu_workers(builder, runs))
+    asked, workers = workspace.machine.workers, []
+    if asked != 1 and len(runs) > 1 and not workspace.placement.accelerated:
+        count = min(len(runs), asked or capacity.cpu_workers(workspace, runs))
         workers = launch_local.on_cores(count)
-    return Allocation(workers, builder.machine.devices)
+    return Allocation(workers, workspace.machine.devices)
 
 
 def _are_small(sizes: Sizes, runs: Sequence[Run]) -> bool:
@@ -81,12 +79,12 @@ def _are_small(sizes: Sizes, runs: Sequence[Run]) -> bool:
 
 def _cores_if_faster(sizes: Sizes, runs: Sequence[Run], gpu_workers: int) -> Allocation | None:
     """Return workers on the CPU if they would finish these runs of small networks first."""
-    builder = sizes.builder
+    workspace = sizes.workspace
     draws = {run.draw_key: run for run in runs}.values()
     if any(_needs_accelerator(sizes, run) for run in draws):
         return None
-    workers = capacity.cpu_workers(builder, runs)
-    if workers == 1 and not builder.machine.dedicated:  # a caller's JAX keeps its default device
+    workers = capacity.cpu_workers(workspace, runs)
+    if workers == 1 and not workspace.machine.dedicated:  # a caller's JAX keeps its default device
         return None
     steps = {run: sizes.values(run)["steps"] for run in runs}
     on_cpu = sum(steps[run] * (CORE_STEP + sizes.step(run).work / CORE_SPEED) for run in runs)
@@ -98,6 +96,5 @@ def _cores_if_faster(sizes: Sizes, runs: Sequence[Run], gpu_workers: int) -> All
 
 def _needs_accelerator(sizes: Sizes, run: Run) -> bool:
     """Return whether the run has a backbone to compute, or bfloat16, which most CPUs emulate."""
-    settings = by_owner(sizes.builder.algorithm(run), sizes.values(run))["settings"]
-    settings |= resolved(settings, sizes.builder.spec.auto_precision)
-    return bool(settings["frozen"] or settings["precision"] == "bfloat16")
+    settings = sizes.workspace.resolve(run).settings
+    return settings.frozen or settings.precision == "bfloat16"

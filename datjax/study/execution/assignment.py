@@ -14,10 +14,10 @@ from datjax.errors import UserError
 from datjax.files import write_text
 from datjax.logs import log_to_standard_error
 from datjax.plugins import read_stored
-from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.precision import settle
 from datjax.study.execution.probing import probe
 from datjax.study.execution.worker import Worker
+from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
 from datjax.study.records import DONE, STOPPED
 from datjax.study.spec import Run
@@ -64,11 +64,11 @@ def carry_out(text: str) -> None:
             keep_compilations(machine.cache_dir, scratch)
             spec = settle(study, runs, on_devices(machine.devices).devices[0])
             plugins = {name: read_stored(name, study) for name in assignment.code}
-            builder = JobBuilder(spec, plugins, machine)
+            workspace = Workspace(spec, plugins, machine)
             if assignment.probing:
-                probe(study, builder, runs, worker_start=time.time() - assignment.since)
+                probe(study, workspace, runs, worker_start=time.time() - assignment.since)
             else:
-                Worker(study, builder, assignment.since).work(runs, wait=False)
+                Worker(study, workspace, assignment.since).work(runs, wait=False)
         assignment.note_seconds(seconds)
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -4,32 +4,36 @@ import logging
 import shutil
 import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from datjax.algorithms import record_name
+from datjax.data.domains import DomainData
 from datjax.errors import UserError
 from datjax.files import write_text
-from datjax.inference import temperature
-from datjax.metrics import METRICS
-from datjax.progress import counting, duration
+from datjax.inference.saved import write_model
+from datjax.metrics import by_subgroup
+from datjax.progress import duration
 from datjax.study import records, selection
-from datjax.study.calibration import LOSSES
-from datjax.study.execution.deriving import derive
-from datjax.study.execution.jobs import JobBuilder
-from datjax.study.execution.keeping import discard_beaten, keep_model
-from datjax.study.execution.outcomes import facts_of_tests
-from datjax.study.heartbeat import Pulse, beating, read_heartbeat, remove_heartbeat
-from datjax.study.records import CHECKPOINTS, DONE, RECORDS, STOPPED, Record, Result
-from datjax.study.rules import RULES
+from datjax.study.execution.learners import learner_of
+from datjax.study.execution.learners.learner import Assigned, Learnt
+from datjax.study.execution.workspace import Workspace
+from datjax.study.heartbeat import beating, read_heartbeat, remove_heartbeat
+from datjax.study.records import (
+    CHECKPOINTS,
+    DONE,
+    MODEL,
+    RECORDS,
+    STOPPED,
+    Result,
+    StoredStudy,
+)
 from datjax.study.spec import Run, StudySpec
 from datjax.terms import spoken
 from datjax.timing import phase
 from datjax.training import hosts
-from datjax.training.loop import Diverged, Hooks, Job, Training
+from datjax.training.loop import Diverged
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +43,17 @@ class Failure(NamedTuple):
     out_of_memory: bool
 
 
-def train(study: Path, builder: JobBuilder, run: Run, until: int | None) -> Failure | None:
-    """A run's own failure is recorded and returned. One that would stop every run is raised."""
-    folder, name = study / run.name, builder.spec.title(run)
+def train(study: Path, workspace: Workspace, run: Run, until: int | None) -> Failure | None:
+    """Carry out a run. Record and return its own failure, and raise one that would stop all."""
+    folder, name = study / run.name, workspace.spec.title(run)
     for leftover in (folder / DONE, folder / STOPPED, *folder.glob("**/.*.partial")):
         leftover.unlink(missing_ok=True)
     hosts.from_leader({"run": run.model_dump_json(), "until": until})
     try:
         with beating(folder) as pulse:
-            if builder.spec.method(run).derived:
-                derive(study, builder, run)
-            else:
-                _train(study, builder, run, until, pulse)
+            assigned = Assigned(study, workspace, run, until, pulse)
+            if learnt := learner_of(workspace.spec.method(run)).learn(assigned):
+                _finish(assigned, learnt)
         return None
     except Diverged as error:
         log.warning("%s diverged: %s", name, error)
@@ -90,116 +93,48 @@ def _failure(error: Exception) -> Failure:
     return Failure(f"{type(error).__name__}: {first_line}", out_of_memory=False)
 
 
-def _train(study: Path, builder: JobBuilder, run: Run, until: int | None, pulse: Pulse) -> None:
-    folder, machine = study / run.name, builder.machine
-    job, model_spec = builder.job(run)
-    unrecorded = builder.spec.method(run).unrecorded
-    hparams = {name: value for name, value in builder.values(run).items() if name not in unrecorded}
-    constant = {"hparams": hparams, "args": _arguments(builder, run, job)}
+@phase("saving")
+def _finish(assigned: Assigned, learnt: Learnt) -> None:
+    """Write what a finished run leaves, last of all its `done`, and delete what it replaces."""
+    workspace, run, folder = assigned.workspace, assigned.run, assigned.folder
+    records.write_records(folder / RECORDS, learnt.records)
+    if learnt.model:
+        write_model(folder / MODEL, learnt.model)
+    seconds, whole = assigned.pulse.heartbeat().seconds, workspace.run_data(run).whole
+    rows = {whole.domains[env]: len(learnt.job.splits[env].in_rows) for env in run.test_envs}
+    outcome = learnt.outcome | {"records": len(learnt.records), "seconds": seconds, "rows": rows}
+    if whole.subgroups is not None:
+        outcome["subgroups"] = learnt.outcome.get("subgroups", {}) | _subgroup_counts(whole, learnt)
+    records.write_ending(folder / DONE, outcome)
+    if workspace.machine.keep != "all":
+        shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+    _discard_beaten(assigned.study, workspace.spec, run)
+    if not workspace.spec.method(run).derived:
+        log.info("%s: done in %s", workspace.spec.title(run), duration(seconds))
 
-    def on_records(found: list[Record], new: int) -> None:
-        records.write_records(folder / RECORDS, (record | constant for record in found))
-        if machine.tensorboard:
-            _write_curves(folder, found[-new:])
 
-    with counting(builder.spec.title(run), job.settings.steps) as on_step:
-        rank = _ranking(study, builder.spec, run, until, constant)
-        hooks = Hooks(
-            rank=rank,
-            on_step=on_step,
-            on_records=on_records,
-            checkpoints=folder / CHECKPOINTS,
-            checkpoint_every=machine.checkpoint_every,
-            on_call=pulse.note_call,
-        )
-        training = Training(job, hooks)
-        pulse.start_training(training.progress.done, job.settings.interval)
-        training.run(until)
-    if until:
-        training.save_pause()
+def _subgroup_counts(data: DomainData, learnt: Learnt) -> dict[str, dict[str, tuple[int, int]]]:
+    """Return each subgroup's hits and rows, by test domain."""
+    counts, job = {}, learnt.job
+    for env, outputs in learnt.predictions.items():
+        groups = np.asarray(data.subgroups)[job.splits[env].in_rows]
+        hits, sizes = by_subgroup(groups, job.target.decode(outputs))
+        named = zip(data.subgroup_names, hits, sizes, strict=False)
+        counts[data.domains[env]] = {name: (int(h), int(size)) for name, h, size in named if size}
+    return counts
+
+
+def _discard_beaten(study: Path, spec: StudySpec, run: Run) -> None:
+    """Delete the models of the draws that have lost, unless they were trained to be kept."""
+    numbers = {other.draw for other in spec.runs if other.method == run.method}
+    draws = (run.model_copy(update={"draw": number}) for number in numbers)
+    kept = [draw for draw in draws if (study / draw.name / MODEL).exists()]
+    if len(kept) < 2:
         return
-    if machine.keep == "all":
-        training.save()
-
-    with phase("saving"):
-        keep_model(study, builder, run, model_spec, training)
-        outcome = {
-            "records": len(training.progress.records),
-            "seconds": pulse.heartbeat().seconds,
-            "devices": str(builder.placement),
-            "keep": machine.keep,
-            "baseline": job.trivial_scores(np.concatenate(job.sampler.rows)),
-            LOSSES: _losses(builder.spec, run, training) if model_spec.classes else {},
-        }
-        has_groups = training.best and job.subgroups is not None
-        outcome |= facts_of_tests(builder, run, job, training.best_logits() if has_groups else {})
-        records.write_ending(folder / DONE, outcome)
-        if machine.keep != "all":
-            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-        discard_beaten(study, builder.spec, run)
-    log.info("%s: done in %s", builder.spec.title(run), duration(pulse.heartbeat().seconds))
-
-
-def _losses(spec: StudySpec, run: Run, training: Training) -> dict[str, list[float]]:
-    """Of the kept weights on each test domain, from which another model can get a temperature."""
-    if not (training.best and run.is_estimate):
-        return {}
-    job, logits, names = training.job, training.best_logits(), spec.datasets[run.dataset].domains
-    losses = {}
-    for env in run.test_envs:
-        y = job.loader.examples.y[job.splits[env].in_rows]
-        # No temperature helps a row of a class that the model lacks.
-        if (known := y < len(job.target.names)).any():
-            losses[names[env]] = temperature.losses(y[known], logits[env][known])
-    return losses
-
-
-def _ranking(
-    study: Path, spec: StudySpec, run: Run, until: int | None, constant: Record
-) -> Callable[[Record], float | None]:
-    """Makes the engine keep the checkpoint that the data set's rule will choose."""
     dataset = spec.datasets[run.dataset]
-    if run.is_pair:
-        return lambda record: None
-    if RULES[dataset.rule].at_the_end:
-        return lambda record: record["step"]
-    results = [records.read_result(study, pair) for pair in run.chosen_by_runs(dataset)]
-    for pair in results:
-        if pair.status not in ("done", "diverged") and (pair.status == "failed" or not until):
-            raise RuntimeError(f"its checkpoint is chosen by {pair.run.name}, which has not ended")
-    validate = selection.validator(dataset.rule, dataset, run, results)
-    merit = METRICS[dataset.metric].merit
-    return lambda record: None if (score := validate(record | constant)) is None else merit(score)
-
-
-def _arguments(builder: JobBuilder, run: Run, job: Job) -> dict[str, Any]:
-    """As DomainBed's scripts expect them."""
-    return {
-        "algorithm": record_name(run.method),
-        "checkpoint_freq": job.settings.interval,
-        "data_dir": None,
-        "dataset": builder.spec.datasets[run.dataset].record_name,
-        "holdout_fraction": job.settings.holdout,
-        "hparams": None,
-        "hparams_seed": run.draw,
-        "output_dir": run.name,
-        "save_model_every_checkpoint": False,
-        "seed": job.sampler.seed,
-        "skip_model_save": builder.machine.keep == "none",
-        "steps": job.settings.steps,
-        "task": "domain_generalization",
-        "test_envs": list(run.test_envs),
-        "trial_seed": run.trial,
-        "uda_holdout_fraction": 0,
-        "val_envs": list(run.val_envs),
-    }
-
-
-def _write_curves(folder: Path, found: list[Record]) -> None:
-    from tensorboardX import SummaryWriter
-
-    with SummaryWriter(str(folder), filename_suffix=f".{found[0]['step']}") as writer:
-        for record in found:
-            for name, value in record.items():
-                if value is not None and name != "step":
-                    writer.add_scalar(name, value, record["step"])
+    needed = kept + [pair for draw in kept for pair in draw.chosen_by_runs(dataset)]
+    results = [records.read_result(study, other) for other in needed]
+    winners = [chosen.result for chosen in selection.select(StoredStudy(study, spec, results))]
+    for result in results:
+        if winners and result not in winners and result.outcome.get("keep") == "best":
+            (result.folder / MODEL).unlink(missing_ok=True)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from datjax.data.room import CONTAINER_LIMIT
-from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.workspace import Workspace
 from datjax.study.spec import Run
 
 PROCESS = 500e6  # bytes of a worker with its libraries
@@ -30,13 +30,13 @@ def free_memory() -> float:
     return float(free)
 
 
-def cpu_workers(builder: JobBuilder, runs: Sequence[Run]) -> int:
+def cpu_workers(workspace: Workspace, runs: Sequence[Run]) -> int:
     """Return one for each core, but no more than fit in memory and have enough to do."""
-    sizes, work, memory = Sizes(builder), 0, 0.0
+    sizes, work, memory = Sizes(workspace), 0, 0.0
     data_bytes: dict[str, int] = {}
     for run in runs:
         if run.dataset not in data_bytes:
-            data = builder.data(run)  # held as read, split, scaled and on the device
+            data = workspace.run_data(run).data  # held as read, split, scaled and on the device
             data_bytes[run.dataset] = 0 if data.files else 4 * data.x.nbytes
         values, step = sizes.values(run), sizes.step(run)
         work += values["steps"] * step.bytes

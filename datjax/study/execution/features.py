@@ -1,56 +1,69 @@
 """A frozen model's features, as the data on which its head is trained."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import linen as nn
 
 from datjax.data.domains import DomainData
-from datjax.data.preprocessing import ArrayPreprocessing, TextPreprocessing, fit_arrays
-from datjax.models.shapes import Backbone
+from datjax.data.kinds.arrays import ArrayPreprocessing, fit_arrays
+from datjax.data.kinds.base import Preprocessing
 from datjax.progress import counting
 from datjax.settings import fill
 from datjax.study.execution.precision import DTYPES
+from datjax.study.execution.resolved import ResolvedRun
+from datjax.study.execution.run_data import RunData
 from datjax.timing import phase
 from datjax.training.frozen import cached_features
-from datjax.training.model_spec import ModelSpec
-from datjax.training.networks import find_featurizer
+from datjax.training.networks import as_network
 from datjax.training.settings import FrozenSettings
 
 
-def without_table(spec: ModelSpec) -> ModelSpec:
-    """A table passes a text encoder by, so every split shares the texts' features."""
-    if not (isinstance(spec.preprocessing, TextPreprocessing) and isinstance(spec.model, Backbone)):
-        return spec
-    form = spec.preprocessing.model_copy(update={"table": None})
-    return spec.model_copy(update={"model": spec.model.with_table(0), "preprocessing": form})
+class FeatureSource(NamedTuple):
+    """All that decides the features. Every split of a data set usually has the same."""
+
+    name: str  # of the data set
+    identity: str  # changes whenever the data do
+    form: Preprocessing
+    backbone: nn.Module
+    weights: str | None
+    cache: Path
 
 
-def backbone(spec: ModelSpec) -> nn.Module:
-    dtype = DTYPES[fill(FrozenSettings, spec.settings).backbone_precision]
-    return find_featurizer(spec.model, spec.settings | {"dropout": 0.0}, dtype)
+# From a source, its raw rows and a function that loads the backbone's variables
+ComputeFeatures = Callable[[FeatureSource, np.ndarray, Callable[[], Mapping[str, Any]]], np.ndarray]
+
+
+def feature_source(resolved: ResolvedRun, run_data: RunData) -> FeatureSource:
+    """Return what decides the features of a run whose network is frozen."""
+    values, options, name = resolved.other_values, resolved.options, resolved.run.dataset
+    form = run_data.preprocessing.for_backbone()
+    dtype = DTYPES.get(fill(FrozenSettings, values).backbone_precision)
+    backbone = as_network(resolved.network.stored(form)).build(values | {"dropout": 0.0}, dtype)
+    trial = run_data.trial if run_data.source.by_trial else 0
+    identity = str((run_data.whole.fine_fingerprint, name, trial, options.tint, options.grey))
+    return FeatureSource(name, identity, form, backbone, values["weights"], options.cache_root)
 
 
 @phase("features")
-def features(
-    spec: ModelSpec, data: DomainData, name: str, identity: str, cache: Path
+def compute_features(
+    source: FeatureSource, raw: np.ndarray, variables: Callable[[], Mapping[str, Any]]
 ) -> np.ndarray:
-    """`spec` is `without_table`, and `identity` changes whenever the data do."""
-    form = spec.preprocessing
-    raw = data.x[:, -form.length :] if isinstance(form, TextPreprocessing) else data.x
-    variables = spec.pretrained() or {}
-    with counting(f"Features of {name}", len(raw)) as on_rows:
-        return cached_features(backbone(spec), form, variables, raw, identity, cache, on_rows)
+    """Return the features of all rows, from the cache as far as it has them."""
+    with counting(f"Features of {source.name}", len(raw)) as on_rows:
+        return cached_features(
+            source.backbone, source.form, variables(), raw, source.identity, source.cache, on_rows
+        )
 
 
-def head_inputs(
-    spec: ModelSpec, data: DomainData, x: np.ndarray, rows: np.ndarray
-) -> tuple[DomainData, ArrayPreprocessing]:
-    """The features `x` beside any table, and their scaling, which is fitted to `rows`."""
-    if not isinstance(form := spec.preprocessing, TextPreprocessing):
-        return dataclasses.replace(data, x=x), fit_arrays(x[rows])
-    if form.table:
-        x = np.hstack([x, form.table.apply(data.x[:, : -form.length], np)])
-    scaling = fit_arrays(x[rows], form.width).model_copy(update={"numeric": form.numeric})
-    return dataclasses.replace(data, x=x), scaling
+def head_inputs(features: np.ndarray, run_data: RunData) -> tuple[DomainData, ArrayPreprocessing]:
+    """Return the features beside any table, and their scaling as the training rows call for."""
+    form, rows = run_data.preprocessing, np.sort(np.concatenate(run_data.training_rows))
+    x = form.beside_features(features, run_data.data.x)
+    scaling = fit_arrays(x[rows], scaled=features.shape[1])
+    if form.has_tokens:
+        scaling = scaling.model_copy(update={"numeric": form.numeric})
+    return dataclasses.replace(run_data.data, x=x), scaling

@@ -14,7 +14,7 @@ import psutil
 from datjax.errors import UserError
 from datjax.progress import hide_bars
 from datjax.stopping import on_stop
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Hosts, Machine
 from datjax.study.planning.plan import Plan
 from datjax.study.spec import Run, StudySpec
@@ -166,8 +166,8 @@ def follow(plan: Plan, machine: Machine) -> None:
         raise UserError("Process 0 could not start the study, and says why.")
     spec = StudySpec.model_validate_json(study)
     located = spec.model_copy(update={"data_dir": plan.spec.data_dir or spec.data_dir})
-    builder = JobBuilder(located, plan.plugins, machine, plan.sources)
+    workspace = Workspace(located, plan.plugins, machine, plan.sources)
     while order := hosts.from_leader():
-        job, _ = builder.job(Run.model_validate_json(order["run"]))
+        job, _ = workspace.job(Run.model_validate_json(order["run"]))
         with contextlib.suppress(Diverged):
             Training(job, Hooks()).run(order["until"])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from datjax.data.copies import digests, in_several_domains
+from datjax.data.copies import in_several_domains
 from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
 from datjax.phrases import counted
@@ -19,9 +19,7 @@ def find_overlaps(
     tested = {run.roles: run for run in runs if run.test_envs and not run.is_pair}
     if not tested:
         return (), ()
-    identities = data.digests
-    if identities is None:
-        identities = digests(row.tobytes() for row in data.x)
+    identities = data.identities
     if not (shared := in_several_domains(identities, data.domain)).any():
         return (), ()
     if data.digests is not None and options.drops_copies:

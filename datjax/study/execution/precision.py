@@ -36,8 +36,8 @@ def settle(study: Path, runs: Iterable[Run], device: Any) -> StudySpec:
     return spec
 
 
-def resolved(settings: Mapping[str, Any], auto: Mapping[str, str]) -> dict[str, str]:
-    """Those of a run's precisions that are `auto`. A backbone follows a `precision` that is not."""
+def settled_precisions(settings: Mapping[str, Any], auto: Mapping[str, str]) -> dict[str, str]:
+    """Return what a run's `auto` precisions mean. A backbone follows a `precision` that is said."""
     said = settings["precision"]
     return {
         setting: auto.get(name, said) if said == "auto" else said

@@ -15,8 +15,9 @@ from datjax.errors import UserError
 from datjax.files import Lock, NoLocks, check_writable
 from datjax.study.damage import to_train_again
 from datjax.study.execution import allocation
-from datjax.study.execution.checks import check_devices, checked
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.checks import check_devices
+from datjax.study.execution.settling import settled_spec
+from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
 from datjax.study.planning import merging
 from datjax.study.planning.plan import Plan
@@ -45,7 +46,7 @@ class Prepared:
     """A plan that has passed every check, and where it is to train."""
 
     backlog: Backlog  # whose plan has the facts of its data, and only methods that can work
-    builder: JobBuilder
+    workspace: Workspace
     allocation: allocation.Allocation
     slurm: Mapping[str, str | bool] | None  # the options of sbatch, if Slurm starts the workers
 
@@ -55,9 +56,9 @@ class Prepared:
         workers = len(self.allocation.workers)
         if self.slurm is not None:
             return "through Slurm"
-        if self.builder.machine.distributed and jax.process_count() == 1:
+        if self.workspace.machine.distributed and jax.process_count() == 1:
             return "on all hosts"
-        place = f"with {workers} workers" if workers else f"on {self.builder.placement}"
+        place = f"with {workers} workers" if workers else f"on {self.workspace.placement}"
         if self.allocation.spares_accelerators:
             return f"{place} (for networks so small, the CPU is faster than a GPU)"
         return place
@@ -93,22 +94,22 @@ def prepare(backlog: Backlog, folder: Path | None, machine: Machine) -> Prepared
     if folder:
         _check_folder(folder)
 
-    builder = JobBuilder(plan.spec, plan.plugins, machine, plan.sources)
-    shared = allocation.on_accelerators(builder, backlog.missing)
-    builder.machine = dataclasses.replace(machine, devices=shared.devices)
+    workspace = Workspace(plan.spec, plan.plugins, machine, plan.sources)
+    shared = allocation.on_accelerators(workspace, backlog.missing)
+    workspace.machine = dataclasses.replace(machine, devices=shared.devices)
     has_workers = bool(shared.workers) or slurm is not None
     if machine.dedicated and (has_workers or shared.spares_accelerators):
         jax.config.update("jax_platforms", "cpu")  # this process must leave the accelerators alone
 
-    builder.spec = checked(plan, builder)
-    plan = dataclasses.replace(plan, spec=builder.spec)
+    workspace.spec = settled_spec(plan, workspace)
+    plan = dataclasses.replace(plan, spec=workspace.spec)
     merging.continued(folder, plan)  # which now compares the data too
     backlog = dataclasses.replace(backlog, plan=plan)
     if not has_workers:
-        check_devices(builder, plan.spec.runs)
+        check_devices(workspace, plan.spec.runs)
     if not (has_workers or shared.spares_accelerators or shared.devices != machine.devices):
-        shared = allocation.on_cores(builder, backlog.missing)
-    return Prepared(backlog, builder, shared, slurm)
+        shared = allocation.on_cores(workspace, backlog.missing)
+    return Prepared(backlog, workspace, shared, slurm)
 
 
 def _within_reach(plan: Plan, machine: Machine) -> Machine:

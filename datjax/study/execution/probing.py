@@ -25,8 +25,9 @@ from datjax.files import write_text
 from datjax.progress import without_bars
 from datjax.study import records
 from datjax.study.execution import attempt
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.learners import learner_of
 from datjax.study.execution.shortening import FeatureTiming, Shortened
+from datjax.study.execution.workspace import Workspace
 from datjax.study.spec import Run, StudySpec
 from datjax.timing import timed
 from datjax.training import evaluation, step
@@ -79,19 +80,19 @@ class Pass(NamedTuple):
 
 def probe(
     study: Path,
-    builder: JobBuilder,
+    workspace: Workspace,
     runs: Sequence[Run],
     worker_start: float = 0,
     on_end: Callable[[int], object] = lambda ended: None,
 ) -> None:
     """Time those of `runs` that no other worker has taken, in a study that is only for that."""
-    short, scratch = Shortened(builder), study / uuid.uuid4().hex
+    short, scratch = Shortened(workspace), study / uuid.uuid4().hex
     for number, run in enumerate(runs):
         try:
             (study / run.name).mkdir()
         except FileExistsError:
             continue
-        measure = _time_deriving if builder.spec.method(run).derived else _time_training
+        measure = _time_deriving if workspace.spec.method(run).derived else _time_training
         short.feature_timing = FeatureTiming()
         with _quietly():
             timing = measure(scratch, short, run)
@@ -137,15 +138,15 @@ def evaluations(done: int, steps: int, interval: int) -> int:
     return math.ceil(done / interval)
 
 
-def _time_training(scratch: Path, builder: Shortened, run: Run) -> Timing:
+def _time_training(scratch: Path, workspace: Shortened, run: Run) -> Timing:
     """Time a run of the engine."""
-    machine = builder.machine
-    builder.machine = dataclasses.replace(machine, keep="all")  # a checkpoint takes memory too
-    cold = _pass(scratch, builder, run, refreshes=1)
-    builder.machine = machine
-    run = _other_split(builder.spec, run)
-    moved = warm = _pass(scratch, builder, run)
-    whole = builder.built[run][0]
+    machine = workspace.machine
+    workspace.machine = dataclasses.replace(machine, keep="all")  # a checkpoint takes memory too
+    cold = _pass(scratch, workspace, run, refreshes=1)
+    workspace.machine = machine
+    run = _other_split(workspace.spec, run)
+    moved = warm = _pass(scratch, workspace, run)
+    whole = workspace.built[run][0]
     # A call on an accelerator computes all its steps, however few it is asked for.
     spare = _least_steps_of_a_call(whole) - 1
     asked = 1
@@ -153,15 +154,15 @@ def _time_training(scratch: Path, builder: Shortened, run: Run) -> Timing:
         wanted = 1.3 * ENOUGH * (asked + spare) / warm.seconds["steps"]
         asked = steps_in_whole_calls(wanted, spare + 1, whole.settings.interval)
         asked = min(asked, whole.settings.steps)
-        warm = _pass(scratch, builder, run, asked)
+        warm = _pass(scratch, workspace, run, asked)
     per_step = warm.seconds["steps"] / (warm.steps + spare)
 
-    short = builder.built[run][1]
+    short = workspace.built[run][1]
     scored = _scored_rows(short) * evaluations(warm.steps, asked, short.settings.interval)
     return Timing(
         step=per_step,
         evaluation=warm.seconds["evaluation"] * _scored_rows(whole) / max(1, scored),
-        refresh=_time_refresh(scratch, builder, run, first_call=per_step * (1 + spare)),
+        refresh=_time_refresh(scratch, workspace, run, first_call=per_step * (1 + spare)),
         overhead=warm.overhead,
         new_split=max(0, moved.overhead - warm.overhead),
         # The cold pass also imports Orbax for its checkpoint, which a short run never does.
@@ -187,30 +188,31 @@ def _least_steps_of_a_call(job: Job) -> int:
     return job.steps_per_call or placement.steps_per_call(job.settings.interval, params={})
 
 
-def _time_refresh(scratch: Path, builder: Shortened, run: Run, first_call: float) -> float:
+def _time_refresh(scratch: Path, workspace: Shortened, run: Run, first_call: float) -> float:
     """Time a call of the algorithm's work between steps, as what it adds to the `first_call`."""
-    if not builder.algorithm(run).refresh:
+    if not workspace.resolve(run).algorithm.refresh:
         return 0
     calls = 1
-    while (seconds := _pass(scratch, builder, run, refreshes=calls).seconds["steps"]) < ENOUGH:
+    while (seconds := _pass(scratch, workspace, run, refreshes=calls).seconds["steps"]) < ENOUGH:
         if calls > 1:  # two passes must do, even for work that takes no time
             break
         calls = 1 + math.ceil(ENOUGH / seconds)
     return max(0, seconds - first_call) / calls
 
 
-def _time_deriving(scratch: Path, builder: Shortened, run: Run) -> Timing:
+def _time_deriving(scratch: Path, workspace: Shortened, run: Run) -> Timing:
     """Time a baseline, or the adaptation of a model that has taken one step."""
-    method, source = builder.spec.method(run), run
+    method, source = workspace.spec.method(run), run
     if method.is_adapted:
         source = run.model_copy(update={"method": method.source})
-        _pass(scratch, builder, source)
-    cold = warm = _pass(scratch, builder, run)
-    work = "adapting" if method.is_adapted else "baselines"
+        _pass(scratch, workspace, source)
+    cold = warm = _pass(scratch, workspace, run)
+    work = learner_of(method).phase
     if method.is_adapted or cold.seconds[work] < 10 * ENOUGH:  # much of it may be imports
-        warm = _pass(scratch, builder, run)
+        warm = _pass(scratch, workspace, run)
     whole, short = (
-        sum(len(job.splits[env].in_rows) for env in run.test_envs) for job in builder.built[source]
+        sum(len(job.splits[env].in_rows) for env in run.test_envs)
+        for job in workspace.built[source]
     )
     return Timing(
         deriving=warm.seconds[work] * (whole / short if method.is_adapted else 1),
@@ -219,17 +221,19 @@ def _time_deriving(scratch: Path, builder: Shortened, run: Run) -> Timing:
     )
 
 
-def _pass(scratch: Path, builder: Shortened, run: Run, steps: int = 1, refreshes: int = 0) -> Pass:
+def _pass(
+    scratch: Path, workspace: Shortened, run: Run, steps: int = 1, refreshes: int = 0
+) -> Pass:
     """Train the run afresh for `steps`, with that many calls of any work between steps."""
     folder = scratch / run.name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    builder.steps, builder.refresh_calls = steps, refreshes
+    workspace.steps, workspace.refresh_calls = steps, refreshes
     with timed(time.time()) as seconds, _compile_times() as compiling:
-        failure = attempt.train(scratch, builder, run, None)
+        failure = attempt.train(scratch, workspace, run, None)
         result = records.read_result(scratch, run)
     if failure:
-        raise UserError(f"{builder.spec.title(run)} fails in its first steps: {failure.cause}")
+        raise UserError(f"{workspace.spec.title(run)} fails in its first steps: {failure.cause}")
     done = result.outcome["step"] + 1 if result.status == "diverged" else steps
     return Pass(seconds, _programs(compiling, seconds["compiling"]), done)
 

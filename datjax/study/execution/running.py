@@ -12,12 +12,13 @@ import jax
 from datjax.errors import UserError
 from datjax.phrases import counted, some
 from datjax.progress import counting
-from datjax.study.execution import deriving, launch_hosts, launch_local
+from datjax.study.execution import launch_hosts, launch_local
 from datjax.study.execution.assignment import Assignment
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.learners.adaptation import discard_outdated
 from datjax.study.execution.precision import settle
 from datjax.study.execution.preparation import Prepared, find_backlog, prepare
 from datjax.study.execution.worker import Worker, unfinished
+from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
 from datjax.study.planning import merging
 from datjax.study.planning.plan import Plan
@@ -49,14 +50,16 @@ def run_study(plan: Plan, folder: Path, machine: Machine, began: float | None = 
 
     with timed(began) as seconds:
         prepared = _opened(plan, folder, machine)
-        builder, runs = prepared.builder, prepared.backlog.plan.spec.runs
+        workspace, runs = prepared.workspace, prepared.backlog.plan.spec.runs
         _reopen(prepared.backlog.lost_models, machine)
         missing, launcher, where = unfinished(folder, runs), _launcher(prepared), prepared.where
         log.info("%d of %d runs to train %s, in %s", len(missing), len(runs), where, folder)
-        trained = [run for run in runs if not builder.spec.method(run).derived]
-        of_workers = Counter(_work(folder, builder, trained, launcher, began))
-        if derived := deriving.due(folder, builder.spec, runs):
-            of_workers.update(_work(folder, builder, derived, launcher, time.time()))
+        trained = [run for run in runs if not workspace.spec.method(run).derived]
+        of_workers = Counter(_work(folder, workspace, trained, launcher, began))
+        asked = [run for run in runs if workspace.spec.method(run).derived]
+        outdated = discard_outdated(folder, workspace.spec, runs)
+        if derived := list(dict.fromkeys(asked + outdated)):
+            of_workers.update(_work(folder, workspace, derived, launcher, time.time()))
     if missing:
         log.info("%s", summary(of_workers if launcher else seconds))
     return [run for run in runs if read_status(folder / run.name)[0] == "failed"]
@@ -69,7 +72,7 @@ def _opened(plan: Plan, folder: Path, machine: Machine) -> Prepared:
         plan = prepared.backlog.plan
         if discarded := prepared.backlog.discarded:
             log.info("Deleting %s, to be trained again.", counted(len(discarded), "run"))
-        prepared.builder.spec = merging.open_study(folder, plan.spec, plan)
+        prepared.workspace.spec = merging.open_study(folder, plan.spec, plan)
     except (UserError, OSError):
         hosts.from_leader(None)
         raise
@@ -87,20 +90,20 @@ def _launcher(prepared: Prepared) -> Launcher | None:
 
 
 def _work(
-    folder: Path, builder: JobBuilder, runs: Sequence[Run], launcher: Launcher | None, since: float
+    folder: Path, workspace: Workspace, runs: Sequence[Run], launcher: Launcher | None, since: float
 ) -> dict[str, float]:
     """Ends these runs, and returns the mean seconds that any workers spent on each phase."""
     missing = tuple(unfinished(folder, runs))
     if not launcher:
-        _train_here(folder, builder, runs, missing, since)
+        _train_here(folder, workspace, runs, missing, since)
     if not (launcher and missing):
         return {}
-    builder.forget()
+    workspace.forget()
     work = Assignment(
         study=folder.absolute(),
-        machine=builder.machine,
+        machine=workspace.machine,
         runs=missing,
-        code=tuple(builder.plugins),
+        code=tuple(workspace.plugins),
         since=since,
     )
     with Interruptible():
@@ -110,11 +113,11 @@ def _work(
 
 
 def _train_here(
-    folder: Path, builder: JobBuilder, runs: Sequence[Run], missing: Sequence[Run], since: float
+    folder: Path, workspace: Workspace, runs: Sequence[Run], missing: Sequence[Run], since: float
 ) -> None:
     if missing:
-        builder.spec = settle(folder, missing, builder.placement.devices[0])
-    hosts.from_leader(builder.spec.model_dump_json())
+        workspace.spec = settle(folder, missing, workspace.placement.devices[0])
+    hosts.from_leader(workspace.spec.model_dump_json())
     ended = set(runs) - set(missing)
     with counting("Runs", len(runs), done=len(ended)) as on_runs:
 
@@ -122,7 +125,7 @@ def _train_here(
             ended.add(run)
             on_runs(len(ended))
 
-        Worker(folder, builder, since, on_end).work(missing)
+        Worker(folder, workspace, since, on_end).work(missing)
     hosts.from_leader(None)
 
 

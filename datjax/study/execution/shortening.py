@@ -5,19 +5,16 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from datjax.data.domains import DomainData
-from datjax.data.preprocessing import TextPreprocessing
 from datjax.data.splits import Split
-from datjax.study.execution.features import backbone
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.features import FeatureSource
 from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.workspace import Workspace
 from datjax.study.spec import Run
 from datjax.timing import phase
 from datjax.training import evaluation
@@ -44,18 +41,19 @@ class FeatureTiming(NamedTuple):
         return self.warm_up + self.per_row * min(self.rows, math.ceil(parts / workers) * PART)
 
 
-class Shortened(JobBuilder):
+class Shortened(Workspace):
     """Builds a run's real job, and cuts its steps, its scored rows and its work between steps."""
 
-    def __init__(self, whole: JobBuilder) -> None:
+    def __init__(self, whole: Workspace) -> None:
         # This rule keeps a model of every run, however short, and needs no other run to choose it.
         datasets = {
             name: dataset.model_copy(update={"rule": "last"})
             for name, dataset in whole.spec.datasets.items()
         }
         spec = whole.spec.model_copy(update={"datasets": datasets})
-        super().__init__(spec, whole.plugins, whole.machine, whole._sources)
-        self._latest = whole._latest  # the data that the checks loaded serve a real run too
+        super().__init__(spec, whole.plugins, whole.machine, whole.sources)
+        self._loaded = whole._loaded  # the checks have loaded the data already
+        self.compute_features_with(self._time_features)
         self.sizes = Sizes(self)
         self.steps = 1
         self.refresh_calls = 0  # of the algorithm's work between steps, which follow the first step
@@ -87,21 +85,21 @@ class Shortened(JobBuilder):
         return self.refresh_calls
 
     @phase("features")
-    def compute_features(
-        self, spec: ModelSpec, data: DomainData, name: str, identity: str, cache: Path
+    def _time_features(
+        self, source: FeatureSource, raw: np.ndarray, variables: Callable[[], Mapping[str, Any]]
     ) -> np.ndarray:
         """Time the features of some rows. Noise stands in for them, unless all are at hand."""
-        form, network, variables = spec.preprocessing, backbone(spec), spec.pretrained() or {}
-        is_text = isinstance(form, TextPreprocessing)
-        raw = data.x[:, -form.length :] if isinstance(form, TextPreprocessing) else data.x
-        clock, features = _FeatureClock(len(raw), by_part=is_text), None
+        form, network, weights = source.form, source.backbone, variables()
+        clock, features = _FeatureClock(len(raw), by_part=form.has_tokens), None
         with contextlib.suppress(_Enough):
-            features = cached_features(network, form, variables, raw, identity, cache, clock.note)
+            features = cached_features(
+                network, form, weights, raw, source.identity, source.cache, clock.note
+            )
         self.feature_timing = clock.timing(finished=features is not None)
         if features is not None:
             return features
         apply = functools.partial(frozen_features, network, form)
-        width = jax.eval_shape(apply, variables, form.trimmed(raw[:1])).shape[1]
+        width = jax.eval_shape(apply, weights, form.trimmed(raw[:1])).shape[1]
         return np.random.default_rng(0).standard_normal((len(raw), width), np.float32)
 
 

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from datjax.study.execution.checks import trained_part
-from datjax.study.execution.jobs import JobBuilder
+from datjax.study.execution.workspace import Workspace
 from datjax.study.spec import Run
-from datjax.training.model_spec import by_owner
 from datjax.training.networks import variable_shapes
 
 COPIES = 8  # of the parameters: Adam's moments, gradients, the average, the best and a checkpoint
@@ -49,8 +47,8 @@ class StepSize(NamedTuple):
 class Sizes:
     """Finds the settings and the step size of any run, and traces each network only once."""
 
-    def __init__(self, builder: JobBuilder) -> None:
-        self.builder = builder
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
         self._values: dict[Hashable, dict[str, Any]] = {}
         self._keys: dict[Hashable, Hashable] = {}
         self._networks: dict[Hashable, NetworkSize] = {}
@@ -59,14 +57,14 @@ class Sizes:
         """Return the run's settings, most of which its draw's other test domains share."""
         draw = run.draw_key
         if draw not in self._values:
-            self._values[draw] = self.builder.spec.values(run)
-        return self._values[draw] | self.builder.spec.sized_values(run)
+            self._values[draw] = self.workspace.spec.values(run)
+        return self._values[draw] | self.workspace.spec.sized_values(run)
 
     def network_key(self, run: Run) -> Hashable:
         """Return a key that is the same for runs whose networks have the same shapes."""
         draw = run.draw_key
         if draw not in self._keys:
-            settings = by_owner(self.builder.algorithm(run), self.values(run))["settings"]
+            settings = self.workspace.resolve(run).other_values
             shaping = (
                 (name, value)
                 for name, value in sorted(settings.items())
@@ -78,16 +76,16 @@ class Sizes:
     def step(self, run: Run) -> StepSize:
         """Return the size of one of the run's steps."""
         if (key := self.network_key(run)) not in self._networks:
-            self._networks[key] = _traced(self.builder, run)
+            self._networks[key] = _traced(self.workspace, run)
         values = self.values(run)
-        domains = len(run.train_envs(self.builder.spec.datasets[run.dataset]))
+        domains = len(run.train_envs(self.workspace.spec.datasets[run.dataset]))
         domains = min(domains, values.get("domains_per_step") or domains)
         return StepSize(self._networks[key], values["batch_size"] * domains)
 
 
-def _traced(builder: JobBuilder, run: Run) -> NetworkSize:
+def _traced(workspace: Workspace, run: Run) -> NetworkSize:
     """Count the parameters of the run's network, and the arrays of its forward pass."""
-    task = trained_part(builder.model_spec(run))
+    task = workspace.model_spec(run).task_without_features()
     variables = variable_shapes(task.featurizer, task.input_shape)
     example = jax.ShapeDtypeStruct((1, *task.input_shape), "float32")
     forward = jax.make_jaxpr(lambda *given: task.featurizer.apply(*given, train=False))

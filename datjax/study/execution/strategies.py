@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 from datjax.algorithms.record import Algorithm
 from datjax.metrics import METRICS
-from datjax.settings import declared, fill
-from datjax.study.execution.jobs import JobBuilder
+from datjax.settings import declared
+from datjax.study.execution.workspace import Workspace
 from datjax.study.halving import rung_shares, rung_steps, survivors
 from datjax.study.records import FINAL, Result
 from datjax.study.rules import RULES
 from datjax.study.selection import best_record, search_of
 from datjax.study.spec import Run
-from datjax.training.settings import RunSettings
 
 END, PRUNE = None, 0  # as goals
 
@@ -24,12 +23,12 @@ Results = Mapping[Run, Result]  # in which a run that failed is not to be tried 
 
 class Strategy(NamedTuple):
     # The brackets: sets of runs that depend on no others, and are best trained in this order
-    brackets: Callable[[JobBuilder, Sequence[Run]], list[list[Run]]]
+    brackets: Callable[[Workspace, Sequence[Run]], list[list[Run]]]
     # The stages of one bracket. Each is asked for only if `results` have reached those before it
-    stages: Callable[[JobBuilder, Results], Iterator[dict[Run, Goal]]]
+    stages: Callable[[Workspace, Results], Iterator[dict[Run, Goal]]]
 
-    def next_goals(self, builder: JobBuilder, results: Results) -> dict[Run, Goal]:
-        for stage in self.stages(builder, results):
+    def next_goals(self, workspace: Workspace, results: Results) -> dict[Run, Goal]:
+        for stage in self.stages(workspace, results):
             if behind := {run: to for run, to in stage.items() if not reached(results[run], to)}:
                 return behind
         return {}
@@ -59,11 +58,11 @@ def static_settings(algorithm: Algorithm, values: Mapping[str, Any]) -> Hashable
     return tuple(item for item in values.items() if item[0] not in own or own[item[0]].static)
 
 
-def by_compiled_step(builder: JobBuilder, runs: Sequence[Run]) -> list[list[Run]]:
+def by_compiled_step(workspace: Workspace, runs: Sequence[Run]) -> list[list[Run]]:
     """Runs that differ only in their domains and traced settings. Trials can differ in data."""
 
     def static(run: Run) -> Hashable:
-        fixed = static_settings(builder.algorithm(run), builder.spec.values(run))
+        fixed = static_settings(workspace.resolve(run).algorithm, workspace.spec.values(run))
         return run.dataset, run.trial, run.method, fixed
 
     draws = _grouped(runs, lambda run: run.draw_key)
@@ -75,7 +74,7 @@ def by_compiled_step(builder: JobBuilder, runs: Sequence[Run]) -> list[list[Run]
     ]
 
 
-def _pairs_first(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
+def _pairs_first(workspace: Workspace, results: Results) -> Iterator[dict[Run, Goal]]:
     """A run's best checkpoint can depend on its pair runs."""
     for pairs in (True, False):
         yield {run: END for run in results if run.is_pair == pairs}
@@ -84,23 +83,23 @@ def _pairs_first(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Go
 # Successive halving (Jamieson and Talwalkar, 2016)
 
 
-def _by_search(builder: JobBuilder, runs: Sequence[Run]) -> list[list[Run]]:
+def _by_search(workspace: Workspace, runs: Sequence[Run]) -> list[list[Run]]:
     """With all the study's draws, asked for or not. Searches that share pair runs stay together."""
 
     def search(run: Run) -> Hashable:
-        shared = RULES[builder.spec.datasets[run.dataset].rule].uses_pairs or run.is_pair
+        shared = RULES[workspace.spec.datasets[run.dataset].rule].uses_pairs or run.is_pair
         return (run.dataset, run.method, run.trial) if shared else search_of(run)
 
     asked = set(map(search, runs))
-    groups = _grouped((run for run in builder.spec.runs if search(run) in asked), search)
+    groups = _grouped((run for run in workspace.spec.runs if search(run) in asked), search)
     # Test domains share their draws. Taken in opposite orders, two workers compile different ones.
     return [group[:: (-1) ** number] for number, group in enumerate(groups)]
 
 
-def _rungs(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
+def _rungs(workspace: Workspace, results: Results) -> Iterator[dict[Run, Goal]]:
     """Of 20 draws, all take a ninth of their steps, 7 take a third, and 3 take them all."""
     alive = [run for run in results if not run.is_pair]
-    dataset = builder.spec.datasets[next(iter(results)).dataset]
+    dataset = workspace.spec.datasets[next(iter(results)).dataset]
 
     def pairs_of(run: Run) -> list[Run]:
         return [pair for pair in run.chosen_by_runs(dataset) if pair in results]
@@ -114,9 +113,9 @@ def _rungs(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
     for share in rung_shares(len({run.draw for run in results})):
         goals, spared = {}, set()
         for run in alive:
-            goals[run], may_be_cut = _rung(builder, run, share)
+            goals[run], may_be_cut = _rung(workspace, run, share)
             spared |= set() if may_be_cut else {run}
-        yield {pair: _rung(builder, pair, share)[0] for run in alive for pair in pairs_of(run)}
+        yield {pair: _rung(workspace, pair, share)[0] for run in alive for pair in pairs_of(run)}
         yield goals
         for search in _grouped((run for run in alive if run not in spared), search_of):
             ranked = sorted(search, key=lambda run: standing(run, goals[run] or 0), reverse=True)
@@ -130,14 +129,14 @@ def _rungs(builder: JobBuilder, results: Results) -> Iterator[dict[Run, Goal]]:
     yield dict.fromkeys(alive, END)
 
 
-def _rung(builder: JobBuilder, run: Run, share: float) -> tuple[Goal, bool]:
+def _rung(workspace: Workspace, run: Run, share: float) -> tuple[Goal, bool]:
     """The first evaluation after that share of the steps, and whether the run may be cut there."""
-    values, algorithm = builder.spec.values(run), builder.algorithm(run)
-    settings = fill(RunSettings, values)
+    resolved = workspace.resolve(run)
+    settings = resolved.settings
     goal = rung_steps(settings, share)
     if goal >= settings.steps:
         return END, False
-    starts = algorithm.penalty_starts(fill(algorithm.hparams, values))
+    starts = resolved.algorithm.penalty_starts(resolved.hp)
     return goal, not any(goal <= start < settings.steps for start in starts)
 
 

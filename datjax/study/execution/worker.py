@@ -9,8 +9,8 @@ import filelock
 
 from datjax.study import records
 from datjax.study.execution import attempt
-from datjax.study.execution.jobs import JobBuilder
 from datjax.study.execution.strategies import END, PRUNE, STRATEGIES, Goal, reached
+from datjax.study.execution.workspace import Workspace
 from datjax.study.records import FINAL, Result
 from datjax.study.spec import Run
 from datjax.timing import phase
@@ -34,18 +34,18 @@ class Worker:
     def __init__(
         self,
         study: Path,
-        builder: JobBuilder,
+        workspace: Workspace,
         since: float,
         on_end: Callable[[Run], object] = lambda run: None,
     ) -> None:
-        self.study, self.builder, self.since, self.on_end = study, builder, since, on_end
-        self.strategy = STRATEGIES[builder.spec.strategy]
+        self.study, self.workspace, self.since, self.on_end = study, workspace, since, on_end
+        self.strategy = STRATEGIES[workspace.spec.strategy]
         self._failed: dict[Run, bool] = {}  # here, and whether for want of memory
         self._has_trained = False
 
     def work(self, runs: Sequence[Run], wait: bool = True) -> None:
         """Without `wait`, it may return while other workers still train the last of `runs`."""
-        brackets = self.strategy.brackets(self.builder, runs)
+        brackets = self.strategy.brackets(self.workspace, runs)
         try:
             # At first a worker leaves a bracket to whoever is there, so each compiles other steps.
             for joining in (False, True):
@@ -57,7 +57,7 @@ class Worker:
             log.warning("A worker's device seems to be full. The others take its runs.")
 
     def _goals(self, bracket: Sequence[Run]) -> dict[Run, Goal]:
-        return self.strategy.next_goals(self.builder, {run: self._read(run) for run in bracket})
+        return self.strategy.next_goals(self.workspace, {run: self._read(run) for run in bracket})
 
     def _advance(self, bracket: Sequence[Run], joining: bool) -> bool:
         """Does what nobody else is doing. Returns whether the bracket is finished."""
@@ -96,7 +96,7 @@ class Worker:
                 return True
             if goal == PRUNE:
                 attempt.prune(result)
-            elif failure := attempt.train(self.study, self.builder, run, goal):
+            elif failure := attempt.train(self.study, self.workspace, run, goal):
                 self._failed[run] = failure.out_of_memory
             else:
                 self._has_trained = True
@@ -118,7 +118,7 @@ class Worker:
 
     def _retire_unless_alone(self) -> None:
         """The last worker goes on, since the runs may be too large for any device."""
-        others = (self.study / run.name for run in self.builder.spec.runs)
+        others = (self.study / run.name for run in self.workspace.spec.runs)
         if any(records.read_status(folder)[0] == "running" for folder in others):
             raise DeviceFull
 

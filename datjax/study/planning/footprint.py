@@ -4,11 +4,10 @@ import functools
 
 import jax
 
-from datjax.models.shapes import Backbone, TextShape
 from datjax.study.options import Keep
 from datjax.study.planning.plan import Plan
 from datjax.study.selection import search_of
-from datjax.training.networks import find_featurizer, find_network, variable_shapes
+from datjax.training.networks import find_network, variable_shapes
 from datjax.training.settings import EVALUATIONS
 
 RECORD_BYTES = 1600
@@ -33,11 +32,12 @@ def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
         if model in plan.plugins:
             return records * RECORD_BYTES, 0, images
         network = find_network(model, {})
-        shape = (side, side, 3) if side else SMALL_INPUT[model == "conv1d" :]
-        if isinstance(network, Backbone):
-            shape = (network.image_size, network.image_size, 3)
-            shape = (network.shape.width + 1,) if isinstance(network.shape, TextShape) else shape
-        shapes = variable_shapes(find_featurizer(network, values), shape)
+        side = network.image_size or side
+        shape = (side, side, 3) if side else SMALL_INPUT[-2 if network.reads == "signals" else 0 :]
+        featurizer = network.build(values)
+        if network.reads == "text":
+            shape = (featurizer.shape.width + 1,)
+        shapes = variable_shapes(featurizer, shape)
         return (
             records * RECORD_BYTES,
             sum(4 * leaf.size for leaf in jax.tree.leaves(shapes)),

@@ -6,11 +6,11 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from datjax.algorithms import ALGORITHMS
+from datjax.data.kinds import KINDS
 from datjax.data.options import COLUMNS, DataOptions
-from datjax.data.own import Kind
 from datjax.data.sources import BENCHMARKS, UNNAMED, Source, find_source, locate, memory_source
 from datjax.errors import UserError, choose, plain
 from datjax.files import user_path
@@ -240,11 +240,10 @@ def _algorithms(
 
 def _sizing(source: Source, frozen: bool) -> Sizing:
     """Return how the steps and the weight decay suit the size of a user's own data."""
-    decay = 10 if source.kind in ("table", "arrays", "audio") else None
-    epochs = None if frozen else {"images": 30, "text": 5}.get(source.kind)
-    if epochs:
-        return Sizing(epochs=epochs, least_steps=100)
-    return Sizing(epochs=40, least_steps=400, decay_times_rows=decay)
+    if source.kind.tuning_epochs and not frozen:
+        return Sizing(epochs=source.kind.tuning_epochs, least_steps=100)
+    is_pretrained = source.kind.tuning_epochs is not None
+    return Sizing(epochs=40, least_steps=400, decay_times_rows=None if is_pretrained else 10)
 
 
 def _sized_layer(source: Source) -> Layer:
@@ -317,7 +316,7 @@ def _dataset(
         metric=_metric(source, config),
         options={key: list(v) if isinstance(v, tuple) else v for key, v in reading.items()},
         former_rules=former_rules,
-        kind=source.kind,
+        kind=source.kind.name,
         counts=() if source.benchmark else source.counts or (),
         benchmark=source.benchmark,
         ceiling=source.ceiling,
@@ -422,7 +421,7 @@ def _check_tags(layer: Layer, is_for_data: bool) -> None:
     for key in OF_A_DATA_SET:
         if getattr(layer, key) and not is_for_data:
             raise UserError(f"A variant or a model cannot set {key}: it serves a whole data set.")
-    of_data = [*BENCHMARKS, *get_args(Kind), "digits", "benchmark", "own", "regression"]
+    of_data = [*BENCHMARKS, *KINDS, "digits", "benchmark", "own", "regression"]
     for tag, inner in layer.on.items():
         tag = choose(
             tag, [*of_data, *MODELS, "vit", "convnext", "bert", "frozen", "lora"], "name after on:"

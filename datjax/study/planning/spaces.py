@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 from datjax.algorithms.base import HParams
 from datjax.data.sources import Source
 from datjax.errors import UserError, choose, plain
-from datjax.models import MODELS, Perceptron, Pretrained, Transformer, backbone_settings, hub
-from datjax.models.own import own_settings
-from datjax.models.shapes import Backbone
+from datjax.models import MODELS, Transformer, hub
 from datjax.plugins import Code, is_code
 from datjax.settings import Distribution, Range, Setting, Value, declared
 from datjax.study.options import FLAGGED_SETTINGS
 from datjax.study.planning.config import Key, Layer, parse
 from datjax.study.spec import CODE_SETTINGS
-from datjax.training.networks import APART, Network, find_network, taken_names
-from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
+from datjax.training.networks import as_network, find_network
+from datjax.training.settings import DataSettings, RunSettings
 
 # An algorithm owns any name that it declares, unless that has a flag, is the network's, or is here.
 READ_BY_THE_STUDY = "eval_every", "eval_limit", "holdout", "precision", "run_seed"
@@ -65,8 +63,9 @@ class Space(NamedTuple):
 def data_tags(source: Source) -> list[str]:
     """The names by which an `on` table can reach this data set."""
     if source.benchmark:
-        return [source.kind, "benchmark", source.name]
-    return [source.kind, "own", *["npz"] * source.of_arrays, *["regression"] * source.regression]
+        return [source.kind.name, "benchmark", source.name]
+    further = {"npz": source.of_arrays, "regression": source.regression}
+    return [source.kind.name, "own", *(tag for tag, applies in further.items() if applies)]
 
 
 def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:
@@ -76,40 +75,10 @@ def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:
         yield from applying((part for tag, part in layer.on.items() if plain(tag) in wanted), tags)
 
 
-def model_settings(model: Network, frozen: bool, others: Set[str]) -> dict[str, Setting]:
-    """`others` are the algorithm's names, from which a user's own fields are kept apart too."""
-    fields = {}
-    if isinstance(model, str):
-        own = declared(MODELS[model])
-    elif isinstance(model, Backbone):
-        own = backbone_settings(model)
-    else:
-        own, taken = {"weights": declared(Pretrained)["weights"]}, taken_names(frozen) | set(others)
-        for name, setting in own_settings(model.load()).items():
-            spelt = APART + name if name in taken else name
-            fields[spelt] = dataclasses.replace(setting, name=spelt)
-    if frozen and "weights" not in own:
-        pretrained = [name for name, kind in MODELS.items() if "weights" in declared(kind)]
-        raise UserError(
-            f"--frozen needs a pretrained model: {', '.join(pretrained)}, hf:NAME or your own."
-        )
-    if frozen:
-        own = {"weights": own["weights"], **declared(FrozenSettings), **declared(Perceptron)}
-    return {name: dataclasses.replace(one, static=True) for name, one in (own | fields).items()}
-
-
 def data_settings(source: Source) -> dict[str, Setting]:
-    applies = {
-        "image_size": source.kind == "images",
-        "center_crop": source.kind == "images",
-        "tint": source.benchmark and source.name == "tinted-digits",
-        "grey": source.kind == "digits" and source.ceiling is not None,
-        "missing_flags": source.kind in ("table", "text"),
-        "scale": source.kind in ("table", "arrays", "text"),
-        "seconds": source.kind == "audio",
-        "max_tokens": source.kind == "text",
-    }
-    return {name: setting for name, setting in declared(DataSettings).items() if applies[name]}
+    """Return the settings of reading that apply to this data set."""
+    applying = {*source.kind.settings, *source.settings}
+    return {name: setting for name, setting in declared(DataSettings).items() if name in applying}
 
 
 def resolve(
@@ -123,35 +92,22 @@ def resolve(
     # The model decides which other settings there are, and which `on` tables apply.
     common, own = declared(HParams), declared(hparams)
     model, frozen, tags = _network(source, names, layers, own.keys())
-    network = read(model) if is_code(model) else find_network(model, {})
-    _check_fit(source, model, network)
-    of_model = model_settings(network, frozen, own.keys())
+    network = as_network(read(model)) if is_code(model) else find_network(model, {})
+    network.check_reads(source.kind, model)
+    of_model = network.settings(frozen, own.keys())
     others = declared(RunSettings) | of_model | data_settings(source)
-    if taken := own.keys() & {*FLAGGED_SETTINGS, *READ_BY_THE_STUDY, *of_model} & others.keys():
+    if taken := own.keys() & others.keys() & {*FLAGGED_SETTINGS, *READ_BY_THE_STUDY, *of_model}:
         raise UserError(f"{names[0]} cannot name a setting {min(taken)}: every run has that one.")
+    # The defaults and the presets leave alone what an algorithm or a user's network declares.
     kept = [name for name, setting in own.items() if setting != common.get(name)]
-    if isinstance(network, Code):
-        kept += of_model.keys() - taken_names(frozen)
-    if isinstance(network, Backbone):
-        size = parse(Layer, {"default": {"image_size": network.image_size}}, network.source)
+    kept += network.fields(frozen, own.keys())
+    if network.image_size:
+        size = parse(Layer, {"default": {"image_size": network.image_size}}, model)
         layers = layers._replace(defaults=[*layers.defaults, size])
-    tags += [getattr(getattr(network, "shape", None), "tag", model), *["frozen"] * frozen]
+    tags += [network.tag, "frozen"] if frozen else [network.tag]
     space = _apply(own | others | own, kept, names, layers, tags)
     space.ranges.update(model=Range(model), frozen=Range(frozen))
     return space
-
-
-def _check_fit(source: Source, name: str, network: Network) -> None:
-    reads_text = isinstance(network, Backbone) and network.reads_text
-    if reads_text != (source.kind == "text"):
-        raise UserError(
-            f"The model {name} reads text, so it needs --text COLUMN."
-            if reads_text
-            else f"--text needs a text encoder, as hf:OWNER/NAME or a folder, and {name} is none."
-        )
-    if source.kind == "table" and not isinstance(network, Code) and name != "mlp":
-        needs = "signals" if name == "conv1d" else "images"
-        raise UserError(f"The model {name} needs {needs}. For a table, use mlp or your own.")
 
 
 def _network(
@@ -170,7 +126,8 @@ def _network(
             values.search and values.search.covers(0)
         ):
             raise UserError("lora_rank=0 trains all weights, at another rate. Make it a variant.")
-        tags += ["lora"] * any(ranks)
+        if any(ranks):
+            tags.append("lora")
     # The recommended frozen model gives way to any sign that the user wants to train a network.
     for extra in ([] if asked & {"model", "weights", "augment"} else ["recommended"], []):
         space = _apply(

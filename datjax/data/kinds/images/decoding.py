@@ -20,7 +20,7 @@ from rich.progress import track
 
 from datjax.data.copies import digest
 from datjax.data.domains import DEEP_IMAGES, IMAGENET, DecodedFiles, DomainData, fingerprint
-from datjax.data.images import formats
+from datjax.data.kinds.images import formats
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from datjax.files import Lock, replacing

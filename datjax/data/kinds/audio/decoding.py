@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from datjax.data.audio import mel
 from datjax.data.copies import digest
 from datjax.data.domains import DecodedFiles, DomainData
+from datjax.data.kinds.audio import mel
 from datjax.data.options import DataOptions
 from datjax.errors import UserError, optional
 from datjax.phrases import counted, some

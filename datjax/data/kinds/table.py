@@ -1,31 +1,29 @@
-"""From a table's raw row to the network's input."""
+"""Tables, whose columns hold numbers or categories."""
 
 import warnings
-from dataclasses import replace
 from types import ModuleType
 from typing import Any, ClassVar, Literal
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
 
 from datjax.data import inputs
 from datjax.data.domains import Column, DomainData, TimeForm
-from datjax.data.inputs import Paths, Warn
-from datjax.data.offsets import TAIL, rounded
-from datjax.data.options import DEFAULTS, DataOptions
-from datjax.data.preprocessing.scaling import (
-    Form,
+from datjax.data.inputs import Warn
+from datjax.data.kinds.base import (
+    Array,
+    InputKind,
+    Preprocessing,
     Stored,
     along_last_axis,
     moments,
     present,
     standardise,
+    with_gaps,
 )
+from datjax.data.offsets import TAIL, rounded
+from datjax.data.options import DataOptions
 from datjax.data.tabular import encoding
 from datjax.data.tabular.sheets import Sheet
-from datjax.former_rules import of_reading
 from datjax.terms import spoken
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -60,10 +58,12 @@ class Categorical(Stored, frozen=True):
     @property
     def known(self) -> tuple[str, ...]:
         """`categories`, with a blank for each that training never saw."""
-        return tuple(name * seen for name, seen in zip(self.categories, self.seen, strict=True))
+        return tuple(
+            name if seen else "" for name, seen in zip(self.categories, self.seen, strict=True)
+        )
 
 
-class TablePreprocessing(Form, frozen=True):
+class TablePreprocessing(Preprocessing, frozen=True):
     """The inputs are the numeric columns, then the categories, then any missing flags."""
 
     kind: Literal["table"] = "table"
@@ -72,9 +72,12 @@ class TablePreprocessing(Form, frozen=True):
     decimal_comma: bool = False  # in the training file, so a lone 1.234 may be a thousand
     offset: tuple[float, ...] = ()  # a raw row, and so all that is fitted, is the numbers less this
 
-    raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
-    bounds: ClassVar[None] = None
     pixels: ClassVar[None] = None
+    onnx_usage: ClassVar[str] = (
+        "Each input is a column. A missing number is NaN, and a missing category is the empty "
+        "string. An unknown category counts as missing. Spacing does not matter in a category, nor "
+        "does case unless its column is verbatim. Dates and times are numbers: see units."
+    )
 
     @property
     def header(self) -> list[str]:
@@ -90,7 +93,7 @@ class TablePreprocessing(Form, frozen=True):
 
     @property
     def numeric_names(self) -> list[str]:
-        """Of the first inputs, in their order."""
+        """The names of the first inputs, in their order."""
         return [column.name for _, column in self._by_name if isinstance(column, Numeric)]
 
     @property
@@ -104,8 +107,7 @@ class TablePreprocessing(Form, frozen=True):
         categories = sum(len(column.categories or ()) for column in self.columns)
         return (self.numeric * (2 if self.missing_flags else 1) + categories,)
 
-    def apply(self, raw: ArrayLike, xp: ModuleType = jnp) -> Array:
-        rows = xp.asarray(raw, np.float32)
+    def transform(self, rows: Array, xp: ModuleType) -> Array:
         numeric = {i: c for i, c in self._by_name if isinstance(c, Numeric)}
         low, high, mean, std, ever_missing = (
             along_last_axis([getattr(column, field) for column in numeric.values()], rows)
@@ -119,23 +121,44 @@ class TablePreprocessing(Form, frozen=True):
             parts.append(xp.where(missing, ever_missing, 0))
         return xp.concatenate(parts, axis=-1)
 
-    def read(
-        self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
-    ) -> inputs.Inputs:
-        """Tables with the model's columns, in any order and among others."""
-        options = replace(options, former_rules=self.former_rules)
-        return inputs.read_tables(paths, self.header, self.encode, options, warn)
-
     def encode(self, sheet: Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
-        """A table that has been read."""
         return rounded(encoding.encode(sheet, self._schema, options, warn), self.offset)
 
     def convert(self, x: Any) -> np.ndarray:
-        """A data frame, by its columns' names, or an array with the columns in their order."""
+        """Take a data frame by its columns' names, or an array with them in their order."""
         exact = inputs.convert_table(
             x, self._schema, lambda note: warnings.warn(spoken(note), stacklevel=1)
         )
         return rounded(exact, self.offset)
+
+    @property
+    def measured_names(self) -> dict[int, str]:
+        return {
+            i: column.name for i, column in enumerate(self.columns) if isinstance(column, Numeric)
+        }
+
+    @property
+    def categorical_columns(self) -> dict[int, Categorical]:
+        return {
+            i: column for i, column in enumerate(self.columns) if isinstance(column, Categorical)
+        }
+
+    def described(self) -> dict[str, Any]:
+        columns = []
+        for column in self.columns:
+            unit = {"unit": unit_of(column)} if column.time else {}
+            columns.append({"name": column.name, "categories": column.categories} | unit)
+        return {"columns": columns}
+
+    def random_rows(self, count: int) -> np.ndarray:
+        random = np.random.default_rng(count)
+
+        def cells(column: Numeric | Categorical) -> np.ndarray:
+            if isinstance(column, Numeric):
+                return random.normal(column.mean, column.std, count)
+            return random.integers(-1, len(column.categories), count)
+
+        return with_gaps(np.stack([cells(column) for column in self.columns], axis=1), random)
 
     @property
     def _by_name(self) -> list[tuple[int, Numeric | Categorical]]:
@@ -159,15 +182,23 @@ class TablePreprocessing(Form, frozen=True):
         return (codes == along_last_axis([code for _, code in slots], raw)).astype(np.float32)
 
 
-def fit_table(data: DomainData, x: np.ndarray, options: DataOptions) -> TablePreprocessing:
-    """`x` are the training rows of `data`."""
+def unit_of(column: Numeric | Categorical) -> str:
+    """Return the unit in which an export takes a column of dates or times."""
+    return "days" if column.time == "time" else "days since 1970-01-01 UTC"
+
+
+def fit_table(data: DomainData, rows: np.ndarray, options: DataOptions) -> TablePreprocessing:
+    """Fit to these rows of the table's columns, which come first in `data.x`."""
     columns, scaled = data.columns or (), options.scale != "none"
+    cells = data.x[rows, : len(columns)].T
     return TablePreprocessing(
-        columns=tuple(_fit_column(*given, scaled) for given in zip(columns, x.T, strict=True)),
+        columns=tuple(
+            _fit_column(column, values, scaled)
+            for column, values in zip(columns, cells, strict=True)
+        ),
         missing_flags=options.missing_flags,
         decimal_comma=any(column.decimal_comma for column in columns),
         offset=data.offset,
-        former_rules=of_reading(options.former_rules),
     )
 
 
@@ -198,3 +229,12 @@ def _fit_column(column: Column, values: np.ndarray, scaled: bool) -> Numeric | C
         ever_missing=ever_missing,
         time=column.time,
     )
+
+
+KIND = InputKind(
+    "table",
+    fit_table,
+    settings=("missing_flags", "scale"),
+    load_columns=encoding.load_table,
+    needs_network="rows",
+)

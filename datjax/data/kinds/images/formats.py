@@ -14,8 +14,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from datjax.data.copies import digest
-from datjax.data.images import samples
-from datjax.data.images.samples import Samples
+from datjax.data.kinds.images import samples
+from datjax.data.kinds.images.samples import Samples
 
 Range = tuple[float, float]
 

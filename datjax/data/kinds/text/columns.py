@@ -1,19 +1,19 @@
 """A table with columns of free text, alone or beside its other columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from datjax.data.copies import digests
 from datjax.data.domains import DomainData, fingerprint
+from datjax.data.kinds.text.tokens import lengths, tokenise
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import as_texts
 from datjax.data.tabular.encoding import load_table
 from datjax.data.tabular.labels import Labels, labelled
 from datjax.data.tabular.sheets import Sheet, row_numbers
-from datjax.data.text.tokens import lengths, tokenise
 from datjax.errors import UserError
 
 MAX_TOKENS = 2**28  # rows times their length, which take 1 GB
@@ -53,7 +53,11 @@ def load_text(sheet: Sheet, labels: Labels, options: DataOptions) -> TextData:
         table, fingerprint=fingerprint((table.fingerprint,), texts), notes=(*table.notes, *notes)
     )
     table = replace(table, digests=digests(map(_content, texts, table.x)))
-    return TextData(**vars(table), text_columns=tuple(names), texts=texts)
+    return TextData(
+        **{field.name: getattr(table, field.name) for field in fields(table)},
+        text_columns=tuple(names),
+        texts=texts,
+    )
 
 
 def _content(text: str, cells: np.ndarray) -> bytes:

@@ -1,1 +1,0 @@
-"""Recordings, as log-mel features."""

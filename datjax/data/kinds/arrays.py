@@ -1,0 +1,74 @@
+"""Arrays of numbers, among them a frozen model's features."""
+
+from types import ModuleType
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from datjax.data import inputs
+from datjax.data.domains import DomainData
+from datjax.data.kinds import images
+from datjax.data.kinds.base import (
+    Array,
+    InputKind,
+    Preprocessing,
+    moments,
+    present,
+    standardise,
+    with_gaps,
+)
+from datjax.data.offsets import rounded
+from datjax.data.options import DataOptions
+
+
+class Standardised(Preprocessing, frozen=True):
+    """Standardises each entry of the last axis. A missing value becomes the mean."""
+
+    raw_shape: tuple[int, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    offset: tuple[float, ...] = ()
+    numeric: int | None = None  # of a text's features, which a table's categories follow
+
+    pixels: ClassVar[None] = None
+
+    def transform(self, rows: Array, xp: ModuleType) -> Array:
+        return xp.nan_to_num(self.standardise(rows))
+
+    def standardise(self, x: Array) -> Array:
+        """Standardise in the precision of `x`."""
+        return standardise(x, self.mean, self.std)
+
+    def random_rows(self, count: int) -> np.ndarray:
+        random = np.random.default_rng(count)
+        return with_gaps(random.normal(self.mean, self.std, (count, *self.raw_shape)), random)
+
+
+class ArrayPreprocessing(Standardised, frozen=True):
+    kind: Literal["arrays"] = "arrays"
+
+    takes_arrays: ClassVar[bool] = True
+    onnx_usage: ClassVar[str] = (
+        "The input is a batch of arrays in the units of training. A missing number is NaN."
+    )
+
+    def convert(self, x: Any) -> np.ndarray:
+        return rounded(inputs.convert_arrays(x, self.raw_shape), self.offset)
+
+
+def fit_arrays(x: np.ndarray, scaled: int | None = None) -> ArrayPreprocessing:
+    """Fit to `x`. If `scaled` is given, only so many entries of the last axis are standardised."""
+    fitted = [moments(present(part)) for part in np.moveaxis(x, -1, 0)[:scaled]]
+    unscaled = [(0.0, 1.0)] * (x.shape[-1] - len(fitted))
+    mean, std = zip(*fitted, *unscaled, strict=True)
+    return ArrayPreprocessing(raw_shape=x.shape[1:], mean=mean, std=std)
+
+
+def _fit(data: DomainData, rows: np.ndarray, options: DataOptions) -> Preprocessing:
+    if data.x.dtype == np.uint8:  # pictures that are not RGB, and so suit no pretrained network
+        return images.KIND.fit(data, rows, options)
+    fitted = fit_arrays(data.x[rows], 0 if options.scale == "none" else None)
+    return fitted.model_copy(update={"offset": data.offset})
+
+
+KIND = InputKind("arrays", _fit, settings=("scale",))

@@ -1,0 +1,246 @@
+"""What each kind of input provides: an `InputKind` for training, a `Preprocessing` for a model.
+
+Reading data loads no JAX, so nothing here imports it until `apply` is traced.
+"""
+
+import importlib
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+import numpy as np
+import pydantic
+
+from datjax.data import inputs
+from datjax.data.domains import DomainData, Pixels
+from datjax.data.inputs import Inputs, Paths, Warn
+from datjax.data.listings.manifests import named_files
+from datjax.data.listings.media import Medium
+from datjax.data.options import DEFAULTS, DataOptions
+from datjax.data.tabular.labels import Labels
+from datjax.data.tabular.sheets import Sheet
+from datjax.former_rules import FormerRules, of_reading
+
+Array = Any  # of NumPy or of JAX
+Numbers = Sequence[float] | np.ndarray
+Bounds = tuple[tuple[float, ...], tuple[float, ...]]  # the least and greatest input, by channel
+
+_BY_STORED_KIND: dict[str, type["Preprocessing"]] = {}
+
+
+class Stored(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """A part of a model's file: hashable, equal by value, and exact through JSON."""
+
+
+class Preprocessing(Stored, frozen=True):
+    """The way from a user's example to the network's input, which is stored with the model.
+
+    `read` and `convert` give raw rows, as the training data hold them. `apply` turns those into
+    the network's inputs. A subclass is found again by the default of its field `kind`.
+    """
+
+    former_rules: FormerRules = ()  # by which its training files were read, and new ones are
+
+    raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+    medium: ClassVar[Medium | None] = None  # if each example is a file
+    takes_arrays: ClassVar[bool] = False  # from an .npz file
+    adapts_features: ClassVar[bool] = False  # an adaptation cannot move the inputs themselves
+    has_tokens: ClassVar[bool] = False
+    onnx_usage: ClassVar[str | None] = None  # what an ONNX file says of its inputs, if it has one
+
+    if TYPE_CHECKING:  # each subclass has these, as a field, a constant or a property
+
+        @property
+        def kind(self) -> str: ...
+        @property
+        def raw_shape(self) -> tuple[int, ...]: ...
+        @property
+        def pixels(self) -> Pixels | None: ...  # of images, which stay uint8 on the device
+        @property
+        def numeric(self) -> int | None: ...  # how many inputs δ may move, if not all
+        @property
+        def offset(self) -> tuple[float, ...]: ...  # a raw row is the user's numbers less this
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
+        if "kind" in cls.model_fields:
+            _BY_STORED_KIND[cls.model_fields["kind"].default] = cls
+
+    # Reading
+
+    def read(
+        self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
+    ) -> Inputs:
+        """Return the raw rows in files or folders, by the rules that training read by."""
+        options = replace(options, former_rules=self.former_rules)
+        return self.read_paths(inputs.existing(paths), options, warn)
+
+    def read_paths(self, paths: Sequence[Path], options: DataOptions, warn: Warn) -> Inputs:
+        """Read tables if it takes columns, else files of its medium, or else arrays."""
+        if self.header:
+            return inputs.read_tables(paths, self.header, self.encode, options, warn)
+        if self.medium:
+            files = [one for path in paths for one in named_files(path, self.medium, options, warn)]
+            return self.decode(files, options, warn)
+        return inputs.read_arrays(paths, self.convert)
+
+    @property
+    def header(self) -> list[str]:
+        """The columns that it takes from a table."""
+        return []
+
+    def encode(self, sheet: Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
+        """Return the raw rows of a table. Only a kind with a `header` needs this."""
+        raise NotImplementedError
+
+    def decode(self, files: Sequence[Path], options: DataOptions, warn: Warn) -> Inputs:
+        """Return the raw rows of files. Only a kind with a `medium` needs this."""
+        raise NotImplementedError
+
+    def convert(self, x: Any) -> np.ndarray:
+        """Return the raw rows of examples in memory."""
+        raise NotImplementedError
+
+    # The network's inputs
+
+    def apply(self, raw: Array, xp: ModuleType | None = None) -> Array:
+        """Return the network's inputs. This is pure, and with `xp=np` it compiles nothing."""
+        xp = xp or importlib.import_module("jax.numpy")
+        return self.transform(xp.asarray(raw, np.float32), xp)
+
+    def transform(self, rows: Array, xp: ModuleType) -> Array:
+        """Do the work of `apply` on float32 rows."""
+        raise NotImplementedError
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.raw_shape
+
+    @property
+    def input_names(self) -> list[str] | None:
+        """What each input is, where they have names."""
+        return None
+
+    @property
+    def bounds(self) -> Bounds | None:
+        return self.pixels.bounds if self.pixels else None
+
+    @property
+    def work_shape(self) -> tuple[int, ...]:
+        """What one row costs the network, for the size of a batch."""
+        return self.input_shape
+
+    def order(self, rows: np.ndarray) -> np.ndarray:
+        """Return the order in which to batch these rows."""
+        return np.arange(len(rows))
+
+    def trimmed(self, rows: np.ndarray) -> np.ndarray:
+        """Return a batch, raw or prepared, without the padding that all its rows have."""
+        return rows
+
+    # With a frozen backbone
+
+    def for_backbone(self) -> "Preprocessing":
+        """Return the preprocessing of the part of a row that a frozen backbone reads."""
+        return self
+
+    def backbone_rows(self, raw: np.ndarray) -> np.ndarray:
+        """Return that part of the raw rows."""
+        return raw
+
+    def beside_features(self, features: np.ndarray, raw: np.ndarray) -> np.ndarray:
+        """Return a backbone's features, followed by any inputs that pass it by."""
+        return features
+
+    # Drift
+
+    @property
+    def measured_names(self) -> dict[int, str]:
+        """The name of each number that is watched for drift, by its place in `offset`."""
+        axes = ":, " * len(self.raw_shape)
+        return {place: f"x[{axes}{place}]" for place in range(self.raw_shape[-1])}
+
+    def measured(self, raw: np.ndarray) -> np.ndarray:
+        """Return those numbers, along the last axis."""
+        return raw[..., list(self.measured_names)]
+
+    @property
+    def categorical_columns(self) -> dict[int, Any]:
+        """The columns of categories, by their places in a raw row."""
+        return {}
+
+    # Export
+
+    def described(self) -> dict[str, Any]:
+        """Return what the caller of an export must know to make raw rows."""
+        return {}
+
+    def random_rows(self, count: int) -> np.ndarray:
+        """Return raw rows on which an export is compared with its model."""
+        raise NotImplementedError
+
+
+def _restored(stored: Any) -> Any:
+    if not isinstance(stored, dict):
+        return stored
+    if stored.get("kind") not in _BY_STORED_KIND:
+        raise ValueError(f"no preprocessing is called {stored.get('kind')!r}")
+    return _BY_STORED_KIND[stored["kind"]].model_validate(stored)
+
+
+# The type of a field that holds any subclass, and stores and restores it whole
+AnyPreprocessing = Annotated[
+    pydantic.SerializeAsAny[Preprocessing], pydantic.BeforeValidator(_restored)
+]
+
+
+@dataclass(frozen=True)
+class InputKind:
+    """A kind of input, as training sees it. Its defaults are under its name in `defaults.toml`."""
+
+    name: str
+    fit_to_rows: Callable[[DomainData, np.ndarray, DataOptions], Preprocessing]
+    settings: tuple[str, ...] = ()  # those of `DataSettings` that apply
+
+    # It is read from files that each hold one example,
+    medium: Medium | None = None
+    # or from a table's columns, if the option of this name is given.
+    load_columns: Callable[[Sheet, Labels, DataOptions], DomainData] | None = None
+    asked_by: str | None = None
+
+    needs_network: str | None = None  # what a network must read, unless it reads anything
+    tuning_epochs: int | None = None  # the default, where a pretrained network is trained on it
+
+    def fit(self, data: DomainData, rows: np.ndarray, options: DataOptions) -> Preprocessing:
+        """Return the preprocessing that these training rows call for."""
+        fitted = self.fit_to_rows(data, np.sort(rows), options)  # sums depend on their order
+        return fitted.model_copy(update={"former_rules": of_reading(options.former_rules)})
+
+
+def present(values: np.ndarray) -> np.ndarray:
+    """Return the values that are not missing, in float64."""
+    return values[~np.isnan(values)].astype(np.float64)
+
+
+def moments(values: np.ndarray) -> tuple[float, float]:
+    """Return the mean, and a standard deviation that float32 can divide by."""
+    mean, std = (values.mean(), values.std()) if len(values) else (0, 0)
+    return float(mean), float(std) if std > np.finfo(np.float32).tiny else 1.0
+
+
+def standardise(x: Array, centre: Numbers, scale: Numbers) -> Array:
+    """Standardise by a product, which NumPy and XLA round alike. XLA rewrites some divisions."""
+    return (x - along_last_axis(centre, x)) * (1 / along_last_axis(scale, x))
+
+
+def along_last_axis(values: Numbers, x: Array) -> np.ndarray:
+    """Return `values` in a shape that broadcasts against the last axis of `x`."""
+    return np.array(values, np.float32, ndmin=x.ndim)
+
+
+def with_gaps(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Return made-up numbers as raw rows, of which a tenth are missing."""
+    return np.where(random.random(values.shape) < 0.1, np.nan, values).astype(np.float32)

@@ -1,0 +1,130 @@
+"""Images, as uint8 pixels. The modules here import Pillow, so they are imported on use."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from datjax.data import arrays, inputs
+from datjax.data.domains import DecodedFiles, DomainData, Pixels
+from datjax.data.inputs import Inputs, Warn
+from datjax.data.kinds.base import Array, InputKind, Preprocessing, standardise
+from datjax.data.listings.media import Medium, extensions
+from datjax.data.options import MIN_IMAGE_SIZE, DataOptions
+
+GRID = 32  # pixels along each side of an image that are looked at for drift
+
+
+def _decode(
+    paths: Sequence[Path], options: DataOptions, origin: Path, accept_truncated: bool = False
+) -> DecodedFiles:
+    from datjax.data.kinds.images.decoding import decode_for_training
+
+    return decode_for_training(paths, options, origin, accept_truncated)
+
+
+@functools.cache
+def _extensions_of_pillow() -> frozenset[str]:
+    from PIL import Image
+
+    from datjax.data.kinds.images.formats import readers
+
+    known = readers()
+    return frozenset(end for end, name in Image.registered_extensions().items() if name in known)
+
+
+_USUAL = extensions("bmp gif jfif jpeg jpg pgm png ppm tif tiff webp")
+IMAGES = Medium("images", "image", _extensions_of_pillow, _decode, usual=_USUAL())
+USUAL_IMAGES = IMAGES._replace(extensions=_USUAL)
+# Some of the published data sets hold files that are cut short, which their users have accepted.
+PUBLISHED_IMAGES = USUAL_IMAGES._replace(decode=functools.partial(_decode, accept_truncated=True))
+
+
+class ImagePreprocessing(Preprocessing, frozen=True):
+    """A raw row is uint8 `[height, width, channel]`."""
+
+    kind: Literal["images"] = "images"
+    raw_shape: tuple[int, int, int]
+    pixels: Pixels
+    center_crop: bool = False
+    value_range: tuple[float, float] | None = None  # black and white of 16-bit and float images
+
+    raw_dtype: ClassVar[np.dtype] = np.dtype(np.uint8)
+    medium: ClassVar[Medium] = IMAGES
+    takes_arrays: ClassVar[bool] = True
+    adapts_features: ClassVar[bool] = True
+    numeric: ClassVar[None] = None
+    offset: ClassVar[tuple[float, ...]] = ()
+
+    @property
+    def takes_files(self) -> bool:
+        """Whether its shape is one that image files are decoded to."""
+        height, width, channels = self.raw_shape
+        return height == width >= MIN_IMAGE_SIZE and channels == 3
+
+    def read_paths(self, paths: Sequence[Path], options: DataOptions, warn: Warn) -> Inputs:
+        if not self.takes_files or all(path.suffix.lower() in arrays.SUFFIXES for path in paths):
+            return inputs.read_arrays(paths, self.convert)
+        return super().read_paths(paths, options, warn)
+
+    def decode(self, files: Sequence[Path], options: DataOptions, warn: Warn) -> Inputs:
+        from datjax.data.kinds.images.inputs import decode_images
+
+        return decode_images(files, self, options, warn)
+
+    def convert(self, x: Any) -> np.ndarray:
+        """Take a uint8 array, or a sequence of paths, arrays or Pillow images of any sizes."""
+        from datjax.data.kinds.images.inputs import convert_images
+
+        return convert_images(x, self)
+
+    def transform(self, rows: Array, xp: ModuleType) -> Array:
+        return standardise(rows / 255, self.pixels.mean, self.pixels.std)
+
+    @property
+    def measured_names(self) -> dict[int, str]:
+        channels = self.raw_shape[-1]
+        numbered = [f"channel {number}" for number in range(channels)]
+        colours = {1: ["brightness"], 3: ["red", "green", "blue"]}.get(channels, numbered)
+        saturation = ["saturation"] if channels > 1 else []
+        return dict(enumerate([*colours, "contrast", "sharpness", *saturation]))
+
+    def measured(self, raw: np.ndarray) -> np.ndarray:
+        """Return `[image, name]`, in levels from 0 to 255."""
+        down, across = (max(1, side // GRID) for side in raw.shape[1:3])
+        lines = raw[:, ::down]
+        pixels = lines[:, :, ::across].astype(np.float32)
+        beside = np.roll(lines, -1, axis=2)[:, :, ::across]
+        numbers = [
+            *pixels.mean(axis=(1, 2), dtype=np.float64).T,
+            pixels.mean(axis=3).std(axis=(1, 2)),
+            np.abs(pixels - beside).mean(axis=(1, 2, 3)),
+        ]
+        if raw.shape[3] > 1:
+            numbers.append(np.ptp(pixels, axis=3).mean(axis=(1, 2)))
+        return np.stack(numbers, axis=1)
+
+    def described(self) -> dict[str, Any]:
+        return {"center_crop": self.center_crop, "value_range": self.value_range}
+
+    def random_rows(self, count: int) -> np.ndarray:
+        shape = count, *self.raw_shape
+        return np.random.default_rng(count).integers(256, size=shape, dtype=np.uint8)
+
+
+def _fit(data: DomainData, rows: np.ndarray, options: DataOptions) -> ImagePreprocessing:
+    return ImagePreprocessing(
+        raw_shape=data.x.shape[1:],
+        pixels=data.pixels,
+        center_crop=options.center_crop and data.files is not None,
+        value_range=data.value_range,
+    )
+
+
+KIND = InputKind(
+    "images", _fit, settings=("image_size", "center_crop"), medium=IMAGES, tuning_epochs=30
+)
+DIGITS = InputKind("digits", _fit)  # the benchmarks that are generated at a size of their own

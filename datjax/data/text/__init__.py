@@ -1,1 +1,0 @@
-"""Free text: columns of a table, as tokens."""

@@ -1,0 +1,66 @@
+"""A run that fits one of scikit-learn's models to the network's inputs. It leaves one record."""
+
+import math
+
+import numpy as np
+
+from datjax.errors import UserError
+from datjax.study.baselines import MOST_INPUTS, fit_baseline
+from datjax.study.execution.learners import engine
+from datjax.study.execution.learners.learner import Assigned, Learner, Learnt, as_derived
+from datjax.study.execution.resolved import ResolvedRun
+from datjax.study.options import Machine
+from datjax.study.rules import mean_score
+from datjax.timing import phase
+from datjax.training.evaluation import of_in_splits, scored_parts
+from datjax.training.model_spec import ModelSpec
+
+
+def check(resolved: ResolvedRun, model_spec: ModelSpec, machine: Machine) -> None:
+    """Refuse inputs that scikit-learn cannot learn from."""
+    if machine.distributed:
+        raise UserError(engine.ONLY_TRAINS)
+    engine.check(resolved, model_spec, machine)
+    if resolved.settings.frozen:
+        return
+    inputs = model_spec.preprocessing
+    if inputs.has_tokens:
+        raise UserError("it cannot read token ids. Use --frozen.")
+    if inputs.pixels and (size := math.prod(inputs.input_shape)) > MOST_INPUTS:
+        raise UserError(f"an image has {size:,} numbers, above {MOST_INPUTS:,}. Use --frozen.")
+
+
+@phase("baselines")
+def learn(assigned: Assigned) -> Learnt:
+    """Fit the baseline to the run's training rows, and score it on every split."""
+    from sklearn.utils.class_weight import compute_sample_weight
+
+    workspace, run = assigned.workspace, assigned.run
+    resolved, (job, model_spec) = workspace.resolve(run), workspace.job(run)
+    x, y = job.loader.examples.x, job.loader.examples.y
+
+    def inputs(rows: np.ndarray) -> np.ndarray:
+        prepared = model_spec.preprocessing.apply(x[rows], np) if job.program.pixels else x[rows]
+        return np.reshape(prepared, (len(rows), x[0].size))
+
+    rows = np.concatenate(workspace.run_data(run).training_rows)
+    balanced_by = {"classes": y, "groups": job.subgroups}.get(job.settings.balance)
+    weights = None if balanced_by is None else compute_sample_weight("balanced", balanced_by[rows])
+    name = str(resolved.method.derived)
+    predict = fit_baseline(name, job.target, inputs(rows), y[rows], weights, run.trial)
+    outputs = [predict(inputs(part)) for part in scored_parts(job.splits)]
+
+    args = {
+        "dataset": resolved.dataset.record_name,
+        "test_envs": list(run.test_envs),
+        "trial_seed": run.trial,
+    }
+    record = job.scores(outputs) | {"step": 0, "hparams": {}, "args": args}
+    validation = mean_score(record, resolved.train_envs, "out", job.metric)
+    outcome = {"validation": validation or 0.0, "baseline": job.trivial_scores(rows)}
+    by_domain = of_in_splits(outputs, job.splits)
+    predictions = {env: by_domain[env] for env in run.test_envs}
+    return Learnt([as_derived(record, run)], job, predictions, None, outcome)
+
+
+LEARNER = Learner("baselines", check, learn)

@@ -1,0 +1,98 @@
+"""Completing a plan with what only its data and its files can tell, once every check has passed."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from datjax.errors import UserError
+from datjax.models import hub
+from datjax.models.pins import find_pin
+from datjax.study.execution.checks import check_method, check_rows, check_settings
+from datjax.study.execution.overlaps import find_overlaps
+from datjax.study.execution.workspace import Workspace
+from datjax.study.planning.plan import Plan
+from datjax.study.planning.problems import for_every_dataset
+from datjax.study.spec import Dataset, Method, Run, StudySpec
+from datjax.terms import spoken
+
+log = logging.getLogger(__name__)
+
+
+def settled_spec(plan: Plan, workspace: Workspace) -> StudySpec:
+    """Return the plan's spec with the facts of its data, less optional methods that cannot work."""
+    spec, warnings = _without_early_tests(plan.spec, workspace)
+    methods = {name: dict(by_label) for name, by_label in spec.methods.items()}
+
+    def settle_dataset(name: str) -> Dataset:
+        runs = [run for run in spec.runs if run.dataset == name]
+        dataset = _described(workspace, runs)
+        check_rows(workspace, runs)
+        methods[name] = {label: _pinned(method) for label, method in methods[name].items()}
+        pinned = workspace.spec.methods | {name: dict(methods[name])}
+        workspace.spec = workspace.spec.model_copy(update={"methods": pinned})
+        if doubt := plan.sources[name].doubt:
+            warnings.append(doubt.message)
+        warnings.extend(dataset.notes)
+        for label in dict.fromkeys(run.method for run in runs):
+            own = [run for run in runs if run.method == label]
+            model_spec = workspace.model_spec(own[0])
+            warnings.extend(check_settings(workspace.resolve(own[0]), model_spec))
+            try:
+                warnings.extend(check_method(workspace, own, model_spec))
+            except UserError as reason:
+                if label not in plan.optional:
+                    raise UserError(f"Cannot train {label} on {name}: {reason}") from None
+                warnings.append(f"{label} is left out on {name}: {reason}")
+                del methods[name][label]
+        return dataset
+
+    datasets = for_every_dataset(dict.fromkeys(run.dataset for run in spec.runs), settle_dataset)
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", spoken(warning))
+    kept = tuple(run for run in spec.runs if run.method in methods[run.dataset])
+    return spec.model_copy(update={"datasets": datasets, "methods": methods, "runs": kept})
+
+
+def _described(workspace: Workspace, runs: Sequence[Run]) -> Dataset:
+    """Return the runs' data set with what reading it has shown."""
+    dataset, run_data = workspace.spec.datasets[runs[0].dataset], workspace.run_data(runs[0])
+    whole = run_data.whole
+    facts = {
+        "classes": whole.classes,
+        "targets": whole.targets,
+        "counts": tuple(np.bincount(whole.domain).tolist()),
+        "fingerprint": whole.fingerprint,
+        "fine_fingerprint": whole.fine_fingerprint,
+        "notes": run_data.data.notes,
+    }
+    if not dataset.benchmark:
+        overlaps, notes = find_overlaps(whole, run_data.options, dataset, runs)
+        facts |= {"overlaps": overlaps, "notes": run_data.data.notes + notes}
+    return dataset.model_copy(update=facts)
+
+
+def _pinned(method: Method) -> Method:
+    """Pin the method's pretrained files. It keeps any commit that it has been given."""
+    on_hub = (name for name in method.texts("model") if name.startswith(hub.PREFIX))
+    sources, known = dict.fromkeys([*on_hub, *method.texts("weights")]), dict(method.pretrained)
+    pins = tuple((source, find_pin(source, known.get(source))) for source in sources)
+    return method.model_copy(update={"pretrained": pins})
+
+
+def _without_early_tests(spec: StudySpec, workspace: Workspace) -> tuple[StudySpec, list[str]]:
+    """Drop the first test in time if an algorithm cannot train on its one domain, and say so."""
+    if not any(run.protocol.in_time for run in spec.runs):
+        return spec, []
+    lone = [run for run in spec.runs if len(run.train_envs(spec.datasets[run.dataset])) == 1]
+    early = {(run.dataset, run.idle) for run in lone}  # which a test shares with its pair runs
+    for run in {run.method: run for run in lone}.values():
+        try:
+            model_spec = workspace.model_spec(run)
+            task = model_spec.task_without_features()
+            model_spec.trained_algorithm().check(task, model_spec.hparams())
+        except UserError:
+            if later := tuple(one for one in spec.runs if (one.dataset, one.idle) not in early):
+                note = f"{run.method} cannot train on one domain, so the tests begin one later."
+                return spec.model_copy(update={"runs": later}), [note]
+    return spec, []
