@@ -4,8 +4,11 @@ A message names an option by its flag, as in `--ignore`, or with a value through
 """
 
 import functools
+import inspect
+import logging
 import re
 import shlex
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -32,6 +35,8 @@ SWITCHES = {
 }
 # What stands in quotes is the user's own text, or a command that is meant for a shell.
 FLAG = re.compile(r"""(?<!\w)(['"`]).*?\1|(?<![\w/=-])--([a-z][a-z-]*)(?![\w=/-])( [A-Z]{3,}\b)?""")
+
+INNER_PACKAGES = "datjax", "contextlib", "functools"  # whose lines a warning does not point at
 
 _caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 
@@ -74,6 +79,17 @@ def _as_argument(found: re.Match[str]) -> str:
         if name in SWITCHES
         else f"{name}={(found[3] or '…').strip()}"
     )
+
+
+def warn(message: str) -> None:
+    """Warn as the caller expects: with a line in a shell, or in Python at their own line."""
+    if in_shell():
+        logging.getLogger(__name__).warning("%s", message)
+        return
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in INNER_PACKAGES:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(spoken(message), stacklevel=level)
 
 
 def python_api(function: Callable[P, R]) -> Callable[P, R]:

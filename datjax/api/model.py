@@ -2,31 +2,40 @@
 
 import copy
 import functools
+import logging
 import os
-import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from datjax.data.kinds.table import TablePreprocessing
-from datjax.errors import UserError
+from datjax.data.inputs import Inputs, Paths
+from datjax.data.labelled import Examples
+from datjax.data.options import DataOptions
+from datjax.errors import UserError, optional
 from datjax.files import user_path
-from datjax.inference import adapting, drift, prediction, scoring, temperature
-from datjax.inference.network import Network
+from datjax.inference import adapting, drift, exporting, prediction, scoring, temperature
 from datjax.inference.saved import SavedModel, write_model
-from datjax.reporting.outputs import output_file
+from datjax.metrics import log_probabilities
+from datjax.phrases import some
+from datjax.progress import counting
+from datjax.reporting.outputs import output_file, write_file
 from datjax.study.calibration import held_out_losses
 from datjax.study.opening import open_models
 from datjax.study.options import Wanted
 from datjax.study.records import StoredStudy, read_study
-from datjax.terms import python_api
+from datjax.terms import in_shell, python_api, warn
 from datjax.training.model_spec import as_object
 
 if TYPE_CHECKING:
     import pandas as pd
+
+log = logging.getLogger(__name__)
 
 
 class Model:
@@ -63,22 +72,22 @@ class Model:
         A regression gives float64 numbers in your units: `[example]`, or `[example, target]` for
         several targets.
         """
-        found = prediction.logits(self._saved, self._raw(x, watch=True))
+        outputs = self._watched_outputs(x)
         if self.targets:
-            return found if len(self.targets) > 1 else found[:, 0]
-        return self.classes[found.argmax(axis=-1)]
+            return outputs if len(self.targets) > 1 else outputs[:, 0]
+        return self.classes[outputs.argmax(axis=-1)]
 
     @python_api
     def predict_proba(self, x: Any) -> np.ndarray:
         """Probabilities, as `[example, class]`. It warns if `drift` finds any."""
         self._saved.spec.require_classes("predict_proba")
-        return prediction.probabilities(self._saved, self._raw(x, watch=True))
+        return np.exp(log_probabilities(self._watched_outputs(x)))
 
     @python_api
     def logits(self, x: Any) -> np.ndarray:
         """The scores whose softmax is `predict_proba`, as float32 `[example, class]`."""
         self._saved.spec.require_classes("logits")
-        return prediction.logits(self._saved, self._raw(x))
+        return prediction.logits(self._saved, self._batched(x))
 
     @python_api
     def score(self, x: Any, y: Any, domains: Any = None) -> "pd.DataFrame":
@@ -98,7 +107,7 @@ class Model:
         """
         import pandas as pd
 
-        scored = self._scored(x, y, domains)
+        scored = score_examples(self, self._examples(x, y, domains))
         return pd.DataFrame(scored.rows()).astype(dict.fromkeys(scored.units, float))
 
     @python_api
@@ -116,7 +125,7 @@ class Model:
         """
         import pandas as pd
 
-        return pd.DataFrame(drift.findings(self._saved, self._saved.spec.preprocessing.convert(x)))
+        return pd.DataFrame(drift.findings(self._saved, self._raw(x)))
 
     @python_api
     def adapt(
@@ -135,11 +144,15 @@ class Model:
                 Without them, `infomax` and `centre` expect those of training.
             force: Adapt even where the guard would decline.
         """
-        raw = self._saved.spec.preprocessing.convert(x)
-        outcome = adapting.adapt(self._saved, raw, adapting.Request(method, shares, force))
+        request = adapting.Request(
+            method, shares, force, x.source if isinstance(x, Inputs) else None
+        )
+        outcome = adapting.adapt(self._saved, self._raw(x), request)
         if outcome.declined:
-            warnings.warn(str(outcome), stacklevel=3)
+            warn(str(outcome))
             return self
+        if in_shell():
+            log.info("%s", outcome)
         return Model(outcome.model)
 
     @property
@@ -165,7 +178,9 @@ class Model:
             domains: Likewise their domains.
         """
         if y is not None:
-            losses = temperature.losses_by_domain(self._scored(held_out, y, domains))
+            held_out = self._examples(held_out, y, domains)
+        if isinstance(held_out, Examples):
+            losses = temperature.losses_by_domain(score_examples(self, held_out))
         elif isinstance(held_out, str | os.PathLike):
             losses = held_out_losses(read_study(user_path(held_out)), self._saved)
         elif isinstance(study := getattr(held_out, "_stored", None), StoredStudy):
@@ -186,7 +201,7 @@ class Model:
         With a frozen backbone, the featurizer is the MLP that was trained on it. An ensemble
         gives its members' features side by side.
         """
-        return prediction.in_batches(self._saved, self._network.features, self._raw(x))
+        return prediction.in_batches(self._saved, self._features, self._batched(x))
 
     @python_api
     def prepare(self, x: Any) -> Array:
@@ -197,7 +212,7 @@ class Model:
                 channel. Numbers are standardised as in training, and a missing one is 0. A table's
                 entries are those of `input_names`.
         """
-        return self._network.prepare(self._saved.spec.preprocessing.convert(x))
+        return jax.device_put(self._saved.spec.preprocessing.apply(self._raw(x), np))
 
     def apply(self, params: dict[str, Any], inputs: ArrayLike) -> Array:
         """The network as a pure function, for `jax.jit`, `jax.grad` and `jax.vmap`.
@@ -219,7 +234,11 @@ class Model:
             saliency = jax.grad(lambda rows: model.apply(params, rows)[:, 1].sum())(inputs)
             ```
         """
-        return self._network.apply(params, inputs)
+        self._check_arguments(params, inputs)
+        variables, trained = dict(self._saved.variables), dict(params)
+        if "backbone" in variables:
+            variables["backbone"] = variables["backbone"] | {"params": trained.pop("backbone")}
+        return self._apply(variables | {"params": trained}, inputs)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -229,7 +248,7 @@ class Model:
         the algorithm, and a frozen model's `backbone`. An ensemble's arrays have a first axis of
         members.
         """
-        return jax.device_put(self._network.params, may_alias=False)
+        return jax.device_put(self._own_params, may_alias=False)
 
     @property
     def input_names(self) -> list[str] | None:
@@ -238,8 +257,7 @@ class Model:
         The numeric columns come first, then each category as `column=category`, and then any flags
         as `column is missing`.
         """
-        form = self._saved.spec.preprocessing
-        return form.input_names if isinstance(form, TablePreprocessing) else None
+        return self._saved.spec.preprocessing.input_names
 
     @property
     def deltas(self) -> dict[str, np.ndarray] | None:
@@ -277,26 +295,118 @@ class Model:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_model(file, self._saved)
 
-    @functools.cached_property
-    def _network(self) -> Network:
-        return Network(self._saved)
+    @python_api
+    def export(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Writes the model with its preprocessing as a file that runs without datjax.
 
-    def _raw(self, x: Any, watch: bool = False) -> np.ndarray:
-        raw = self._saved.spec.preprocessing.convert(x)
-        drifted = drift.warning(self._saved, raw) if watch else None
-        for caveat in filter(None, [prediction.batch_caveat(self._saved), drifted]):
-            warnings.warn(caveat, stacklevel=4)
+        The file is read back, and its outputs are compared with the model's before it is kept.
+
+        Args:
+            path: `NAME.onnx`, for a model of a table or of arrays. Any other name gets a
+                `jax.export` artefact, with its classes and its input in `FILE.json`.
+
+        Returns:
+            The files that were written.
+        """
+        path = user_path(path)
+        if (suffix := path.suffix.lower()) in (".safetensors", ".json", ".jsonl"):
+            raise UserError(
+                f"An export is no {path.suffix} file. Name it like model.onnx or model.jaxexport."
+            )
+        names = [path] if suffix == ".onnx" else [path, Path(f"{path}.json")]
+        files = [output_file(name, "export") for name in names]
+        if suffix == ".onnx":
+            for library in ("onnx", "onnxruntime"):
+                optional(library, "onnx")
+            from datjax.inference.onnx.exporting import exported
+
+            contents: Sequence[bytes] = [exported(self._saved)]
+        else:
+            contents = exporting.exported(self._saved)
+        for file, content in zip(files, contents, strict=True):
+            write_file(file, content, "export")
+        return files
+
+    def _raw(self, x: Any) -> np.ndarray:
+        return x.raw if isinstance(x, Inputs) else self._saved.spec.preprocessing.convert(x)
+
+    def _batched(self, x: Any) -> np.ndarray:
+        """Return the raw rows of `x`, with a warning if they will affect each other."""
+        raw = self._raw(x)
+        if caveat := prediction.batch_caveat(self._saved):
+            warn(caveat)
         return raw
 
-    def _scored(self, x: Any, y: Any, domains: Any) -> scoring.Scored:
-        examples = scoring.reader(self._saved, warnings.warn).from_memory(x, y, domains)
-        return scoring.scored(self._saved, examples, functools.partial(warnings.warn, stacklevel=5))
+    def _watched_outputs(self, x: Any) -> np.ndarray:
+        """Return logits or quantities, with a warning if the inputs have drifted."""
+        raw = self._batched(x)
+        if message := drift.warning(self._saved, raw):
+            warn(message)
+        if not in_shell():
+            return prediction.logits(self._saved, raw)
+        with counting("Predicting", len(raw)) as on_rows:
+            return prediction.logits(self._saved, raw, on_rows)
+
+    def _examples(self, x: Any, y: Any, domains: Any) -> Examples:
+        return scoring.reader(self._saved, warn).from_memory(x, y, domains)
+
+    @property
+    def _own_params(self) -> dict[str, Any]:
+        variables = self._saved.variables
+        frozen = {"backbone": variables["backbone"]["params"]} if "backbone" in variables else {}
+        return {**variables["params"], **frozen}
+
+    # These two are kept, so that a loop compiles once for each shape.
+
+    @functools.cached_property
+    def _apply(self) -> Callable[[dict[str, Any], ArrayLike], Array]:
+        saved = self._saved
+        return jax.jit(lambda variables, x: saved.spec.target.decode(saved.apply(variables, x)))
+
+    @functools.cached_property
+    def _features(self) -> Callable[[dict[str, Any], Any], Array]:
+        return jax.jit(self._saved.features)
+
+    def _check_arguments(self, params: Any, inputs: Any) -> None:
+        shape = self._saved.spec.preprocessing.input_shape
+        is_array = isinstance(inputs, Array | np.ndarray)
+        if not (is_array and jnp.issubdtype(inputs.dtype, jnp.floating)):
+            raise UserError(
+                "apply takes an array of floats, as in apply(params, model.prepare(x))."
+            )
+        if inputs.shape[1:] != shape:
+            raise UserError(
+                f"apply takes a batch of shape (n, {', '.join(map(str, shape))}), as prepare gives "
+                f"it, not {inputs.shape}. For one example, pass row[None]."
+            )
+        if not hasattr(params, "keys") or set(params.keys()) != set(self._own_params):
+            keys = ", ".join(self._own_params)
+            raise UserError(f"apply takes a tree like model.params, with the keys {keys}.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_saved": self._saved}
 
     def __repr__(self) -> str:
         return f"<datjax.Model: {self._saved}>"
+
+
+# The commands read files with options of their own, and hand what they have read to the methods.
+
+
+def read_inputs(model: Model, paths: Paths, options: DataOptions) -> Inputs:
+    """Read files or folders, as an `x` for the model's methods."""
+    inputs = model._saved.spec.preprocessing.read(paths, options, warn)
+    return inputs._replace(source=some([Path(path).name for path in paths]))
+
+
+def read_examples(model: Model, path: Path, options: DataOptions) -> Examples:
+    """Read labelled data, for `score_examples` or `calibrate`."""
+    return scoring.reader(model._saved, warn).from_file(path, options)
+
+
+def score_examples(model: Model, examples: Examples) -> scoring.Scored:
+    """Return the model's outputs beside the labels, from which any score follows."""
+    return scoring.scored(model._saved, examples, warn)
 
 
 @python_api

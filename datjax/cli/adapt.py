@@ -1,22 +1,14 @@
 """`datjax adapt`: a trained model, fitted to unlabelled data of a new domain."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from datjax.cli import choosing, flags
 from datjax.errors import UserError
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from datjax.inference.saved import SavedModel
-
-log = logging.getLogger(__name__)
 
 Shares = Annotated[
     flags.Texts,
@@ -46,37 +38,24 @@ def adapt(
     trust: choosing.Trust = False,
 ) -> None:
     """Fit a trained model to unlabelled data of a new domain."""
-    from datjax.api.model import Model
+    from datjax.api.model import read_inputs
     from datjax.reporting.outputs import model_file
 
     out, options = model_file(out, location), flags.data_options(context)
-    (model,) = choosing.open_models(context, location, trust)
-    raw = model.spec.preprocessing.read(inputs, options, log.warning).raw
-    Model(adapted(model, raw, inputs, method, shares, force)).save(out)
+    model = choosing.open_model(context, location, trust)
+    rows = read_inputs(model, inputs, options)
+    model.adapt(rows, method, shares=read_shares(shares), force=force).save(out)
     typer.echo(out)
 
 
-def adapted(
-    model: "SavedModel",
-    raw: "np.ndarray",
-    inputs: Sequence[str],
-    method: str | None,
-    shares: Sequence[str] | None,
-    force: bool,
-) -> "SavedModel":
-    """Says what it did."""
-    from datjax.inference.adapting import Request, adapt
-    from datjax.phrases import some
-
-    named = {}
+def read_shares(texts: Sequence[str] | None) -> dict[str, str] | None:
+    """Return the pairs CLASS=N of `--shares` by class."""
+    shares = {}
     # A comma ends a pair only after its number, since a class may be called 0,5.
-    pairs = (p for given in shares or () for p in re.findall(r".*?=[^,=]*(?:,|$)|.+", given))
+    pairs = (pair for text in texts or () for pair in re.findall(r".*?=[^,=]*(?:,|$)|.+", text))
     for pair in (pair.removesuffix(",").strip() for pair in pairs if pair.strip(", ")):
         name, equals, share = pair.rpartition("=")
         if not equals:
             raise UserError(f"--shares takes CLASS=N, such as ill=1,well=9, not {pair!r}.")
-        named[name.strip()] = share
-    source = some([Path(path).name for path in inputs])
-    outcome = adapt(model, raw, Request(method, named or None, force, source))
-    log.log(logging.WARNING if outcome.declined else logging.INFO, "%s", outcome)
-    return outcome.model
+        shares[name.strip()] = share
+    return shares or None

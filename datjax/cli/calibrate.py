@@ -1,14 +1,11 @@
 """`datjax calibrate`: a model whose confidence fits domains that it has not seen."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from datjax.cli import choosing, flags
-
-log = logging.getLogger(__name__)
 
 
 @flags.taking(
@@ -32,20 +29,13 @@ def calibrate(
     trust: choosing.Trust = False,
 ) -> None:
     """Fit a temperature on held-out domains, so that probabilities hold on a new one."""
-    from datjax.api.model import Model
+    from datjax.api.model import read_examples
     from datjax.files import user_path
-    from datjax.inference import scoring, temperature
     from datjax.reporting.outputs import model_file
-    from datjax.study import calibration
-    from datjax.study.records import read_study
+    from datjax.study.calibration import is_study
 
-    out = model_file(out, location)
-    options = flags.data_options(context)
-    (model,) = choosing.open_models(context, location, trust)
-    if calibration.is_study(held_out := user_path(held_out)):
-        losses = calibration.held_out_losses(read_study(held_out), model)
-    else:
-        examples = scoring.reader(model, log.warning).from_file(held_out, options)
-        losses = temperature.losses_by_domain(scoring.scored(model, examples, log.warning))
-    Model(temperature.calibrated(model, losses)).save(out)
+    out, options = model_file(out, location), flags.data_options(context)
+    model, held_out = choosing.open_model(context, location, trust), user_path(held_out)
+    evidence = held_out if is_study(held_out) else read_examples(model, held_out, options)
+    model.calibrate(evidence).save(out)
     typer.echo(out)

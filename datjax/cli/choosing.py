@@ -11,7 +11,7 @@ from datjax.declarations import declared_options
 from datjax.study.options import Wanted
 
 if TYPE_CHECKING:
-    from datjax.inference.saved import SavedModel
+    from datjax.api.model import Model
     from datjax.study.opening import Found
 
 log = logging.getLogger(__name__)
@@ -24,21 +24,18 @@ Trust = Annotated[bool, typer.Option("--trust", help="Run any Python code that t
 CHOICE = declared_options(Wanted)
 
 
-def find(
-    context: typer.Context, location: Path, trust: bool, several: bool = False
-) -> list["Found"]:
-    """The models that the command's flags choose. Says which they are."""
+def find(context: typer.Context, location: Path, trust: bool) -> "Found":
+    """Return the model that the command's flags choose, and say which it is."""
     from datjax.reporting.document import printable
-    from datjax.study import opening
+    from datjax.study.opening import open_models
 
-    wanted = Wanted(**flags.said(context, CHOICE))
-    found = opening.open_models(location, wanted, trust, several)
-    for model, file in found:
-        log.info("%s", printable(f"Using {model}: {file}"))
+    (found,) = open_models(location, Wanted(**flags.said(context, CHOICE)), trust)
+    log.info("%s", printable(f"Using {found.model}: {found.file}"))
     return found
 
 
-def open_models(
-    context: typer.Context, location: Path, trust: bool, several: bool = False
-) -> list["SavedModel"]:
-    return [found.model for found in find(context, location, trust, several)]
+def open_model(context: typer.Context, location: Path, trust: bool) -> "Model":
+    """Return that model as Python's callers have it."""
+    from datjax.api.model import Model
+
+    return Model(find(context, location, trust).model)

@@ -75,11 +75,11 @@ def identities(
             raise UserError(f"{what} is for a trained model. Name one with --model DIR.")
         _demonstrate(seed, format)
         return
-    from datjax.inference import proposition
+    from datjax.api import proposition
     from datjax.study.opening import training_data
 
     options = flags.data_options(context)
-    (found,) = choosing.find(context, model, trust)
+    found = choosing.find(context, model, trust)
     if inputs:
         sample = proposition.from_files(found.model, inputs, options, log.warning, examples, seed)
     else:

@@ -1,17 +1,14 @@
 """`datjax predict`: classes and probabilities, or quantities, for new images, tables or arrays."""
 
 import enum
-import logging
 import sys
 from typing import Annotated
 
 import typer
 
 from datjax.cli import choosing, flags
-from datjax.cli.adapt import Force, Shares, adapted
+from datjax.cli.adapt import Force, Shares, read_shares
 from datjax.errors import UserError
-
-log = logging.getLogger(__name__)
 
 
 class Format(enum.StrEnum):
@@ -48,8 +45,8 @@ def predict(
     trust: choosing.Trust = False,
 ) -> None:
     """Label new data with a trained model."""
+    from datjax.api.model import Model, read_inputs
     from datjax.cli.identifiers import read_identifiers
-    from datjax.inference.prediction import watched_predictions
     from datjax.reporting.predictions import (
         ClassColumns,
         Predictions,
@@ -63,21 +60,23 @@ def predict(
     if (shares or force) and not adapting:
         raise UserError("--shares and --force need --adapt.")
     options = flags.data_options(context)
-    (model,) = choosing.open_models(context, location, trust)
-    form = model.spec.preprocessing
+    saved = choosing.find(context, location, trust).model
+    model, form, quantities = Model(saved), saved.spec.preprocessing, saved.spec.quantities
     ids = None if id_ is None else read_identifiers(inputs, id_, form, options)
-    names, raw = form.read(inputs, options, log.warning)
+    rows = read_inputs(model, inputs, options)
     if adapting:
-        model = adapted(model, raw, inputs, adapt, shares, force)
-    found = watched_predictions(model, raw, log.warning)
+        model = model.adapt(rows, adapt, shares=read_shares(shares), force=force)
+    columns: ClassColumns | TargetColumns
+    if quantities:
+        outputs = model.predict(rows).reshape(len(rows.raw), len(quantities.names))
+        columns = TargetColumns(quantities.names, quantities.std)
+    else:
+        outputs, columns = model.predict_proba(rows), ClassColumns(saved.spec.classes)
 
     render = {Format.TABLE: as_table, Format.CSV: as_csv, Format.JSON: as_json}[format]
-    targets = model.spec.quantities
-    columns = (
-        TargetColumns(targets.names, targets.std) if targets else ClassColumns(model.spec.classes)
-    )
-    own = (ids.column, ids.of(names)) if ids else ()
-    lines = render(Predictions(model.origin, columns, names, found, *own))
+    origin = saved.origin | ({"adapted": model.adaptation} if model.adaptation else {})
+    own = (ids.column, ids.of(rows.names)) if ids else ()
+    lines = render(Predictions(origin, columns, rows.names, outputs, *own))
     # UTF-8 whatever the locale; a file's name keeps its bytes even where they are no text.
     sys.stdout.buffer.writelines(line.encode(errors="surrogateescape") for line in lines)
     sys.stdout.buffer.flush()

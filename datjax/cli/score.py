@@ -37,8 +37,8 @@ def score(
     trust: choosing.Trust = False,
 ) -> None:
     """Score a trained model on labelled data, by domain, class and confidence."""
+    from datjax.api.model import read_examples, score_examples
     from datjax.files import user_path
-    from datjax.inference import scoring
     from datjax.reporting import scorecard
     from datjax.reporting.outputs import output_file, write_file
 
@@ -48,9 +48,8 @@ def score(
             raise UserError(f"--plot needs a file's name, and {plot} is a folder.")
         output_file(plot, "figure")
     options = flags.data_options(context)
-    (model,) = choosing.open_models(context, location, trust)
-    examples = scoring.reader(model, log.warning).from_file(labelled, options)
-    scored = scoring.scored(model, examples, log.warning)
+    model = choosing.open_model(context, location, trust)
+    scored = score_examples(model, read_examples(model, labelled, options))
 
     render = {"table": scorecard.as_table, "csv": scorecard.as_csv, "json": scorecard.as_json}
     print_report(render[format](scored))

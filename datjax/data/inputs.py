@@ -20,8 +20,11 @@ Encode = Callable[[sheets.Sheet, DataOptions, Warn], np.ndarray]
 
 
 class Inputs(NamedTuple):
+    """Examples that have been read for a model, whose methods take them as an `x`."""
+
     names: Sequence[str]  # of image files, or FILE:ROW
     raw: np.ndarray
+    source: str | None = None  # what the user called them all
 
 
 def read_tables(

@@ -192,7 +192,7 @@ class Reader(NamedTuple):
         options: DataOptions,
         subgroup: np.ndarray | None = None,
     ) -> Examples:
-        names, raw = self.form.read(files, options, self.warn)
+        names, raw, _ = self.form.read(files, options, self.warn)
         readable = set(names)
         kept = [str(file) in readable for file in files]
         domain = code([domain.names[i] for i in domain.codes[kept]])

@@ -14,8 +14,8 @@ from datjax.adaptation import Adaptation
 from datjax.algorithms.base import HParams, Task
 from datjax.errors import UserError, choose
 from datjax.inference import prediction
+from datjax.inference.cut_network import CutNetwork
 from datjax.inference.saved import ADAPTATION, SavedModel
-from datjax.inference.trained import Trained
 from datjax.metrics import METRICS
 from datjax.phrases import counted, some
 from datjax.progress import counting
@@ -174,7 +174,7 @@ def _objection(model: SavedModel, request: Request) -> str | None:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _fit(
     method: Callable[..., Adaptation],
-    trained: Trained,
+    trained: CutNetwork,
     hp: HParams,
     weights: Weights,
     temperature: float,
@@ -195,7 +195,7 @@ def _fit(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(
-    trained: Trained, hp: HParams, weights: Weights, found: Adaptation | None, rows: Array
+    trained: CutNetwork, hp: HParams, weights: Weights, found: Adaptation | None, rows: Array
 ) -> Array:
     f = functools.partial(trained.from_cut, hp, weights)
     return found.apply(f, rows) if found else f(rows)

@@ -7,12 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from datjax.data.inputs import Warn
 from datjax.errors import UserError
-from datjax.inference import drift
 from datjax.inference.saved import SavedModel
-from datjax.metrics import log_probabilities
-from datjax.progress import counting
 from datjax.training.evaluation import batch_size
 from datjax.training.placement import on_devices
 
@@ -57,33 +53,16 @@ def in_batches(
 def logits(
     model: SavedModel, raw: np.ndarray, on_rows: Callable[[int], object] = lambda done: None
 ) -> np.ndarray:
-    """`[row, class]`, or of a regression `[row, target]` in the user's units."""
-    found = in_batches(model, model.compiled, raw, on_rows)
-    if (
-        wild := np.flatnonzero(
-            ~np.isfinite((abs(found) if model.spec.quantities else found).max(axis=-1))
-        )
-    ).size:
+    """Return logits as `[row, class]`, or a regression's `[row, target]` in the user's units."""
+    outputs = in_batches(model, model.compiled, raw, on_rows)
+    # A logit of minus infinity is only a class that has been ruled out.
+    largest = (abs(outputs) if model.spec.quantities else outputs).max(axis=-1)
+    if (wild := np.flatnonzero(~np.isfinite(largest))).size:
         raise UserError(
             f"The model overflows on input {wild[0] + 1:,} of {len(raw):,}, whose values lie far "
             "outside those that it trained on. Check their units."
         )
-    return model.spec.target.decode(found)
-
-
-def probabilities(
-    model: SavedModel, raw: np.ndarray, on_rows: Callable[[int], object] = lambda done: None
-) -> np.ndarray:
-    """`[row, class]`, in float64."""
-    return np.exp(log_probabilities(logits(model, raw, on_rows)))
-
-
-def watched_predictions(model: SavedModel, raw: np.ndarray, warn: Warn) -> np.ndarray:
-    """Probabilities or quantities, with progress and with any reason to doubt them."""
-    for caveat in filter(None, [batch_caveat(model), drift.warning(model, raw)]):
-        warn(caveat)
-    with counting("Predicting", len(raw)) as on_rows:
-        return (probabilities if model.spec.classes else logits)(model, raw, on_rows)
+    return model.spec.target.decode(outputs)
 
 
 def batch_caveat(model: SavedModel) -> str | None:

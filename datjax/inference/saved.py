@@ -22,8 +22,8 @@ from datjax.adaptation import Adaptation
 from datjax.algorithms.record import Algorithm, predict_logits
 from datjax.checksums import BLANK, is_altered, write_checked
 from datjax.errors import UserError, first_line
+from datjax.inference.cut_network import CutNetwork
 from datjax.inference.measures import Summary
-from datjax.inference.trained import Trained
 from datjax.migration import FORMAT, migrate_model
 from datjax.phrases import some
 from datjax.plugins import Code, Object, Plugin
@@ -62,9 +62,9 @@ class SavedModel:
         return dataclasses.replace(self, spec=self.spec.model_copy(update=changes))
 
     @cached_property
-    def trained(self) -> Trained:
+    def trained(self) -> CutNetwork:
         task = dataclasses.replace(self.spec.task(), whole_gradient=True)
-        return Trained(self.algorithm.predict, task, on_features=self.spec.adapts_features)
+        return CutNetwork(self.algorithm.predict, task, on_features=self.spec.adapts_features)
 
     @cached_property
     def weights(self) -> Weights:
@@ -126,6 +126,16 @@ class SavedModel:
     def logits(self, variables: dict[str, Any], raw: Any) -> Array:
         """From raw rows, in float32."""
         return self.apply(variables, self.spec.preprocessing.apply(raw))
+
+    def features(self, variables: dict[str, Any], raw: Any) -> Array:
+        """Return what the classifier reads of raw rows, as `[example, feature]`."""
+        trained, hp = self.trained, self.spec.hparams()
+        weights = Weights(variables["params"], variables["stats"])
+        inputs = self.trained_inputs(variables, self.spec.preprocessing.apply(raw))
+        rows = trained.up_to_cut(hp, weights, inputs)
+        rows = self.adaptation.move(rows) if self.adaptation else rows
+        features = rows if trained.on_features else trained.features(hp, weights, rows)
+        return features.reshape(raw.shape[0], -1)
 
     @cached_property
     def compiled(self) -> Callable[[dict[str, Any], Any], Array]:

@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 from datjax.cli.identifiers import read_identifiers
+from datjax.data.domains import IMAGENET
+from datjax.data.kinds.images import ImagePreprocessing
 from datjax.errors import UserError
 from tests.layouts import write_image
 from tests.sources import data_options

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from datjax import UserError, load, plugins
 from datjax.data.splits import split_domains
-from datjax.inference.prediction import batches, probabilities
+from datjax.inference.prediction import batches, logits
 from datjax.inference.saved import without_needless_code
 from tests.shipping import (
     COLUMNS,
@@ -226,9 +226,9 @@ def test_only_a_batch_of_the_images_is_read_at_a_time():
 
     sizes, model = [], untrained("mlp", size=128, width=2)
     raw = np.random.default_rng(0).integers(256, size=(21, 128, 128, 3), dtype=np.uint8)
-    found = probabilities(model, raw.view(Watched))
+    found = logits(model, raw.view(Watched))
     assert sizes == [8, 8, 8]
-    np.testing.assert_allclose(found[16:], probabilities(model, raw[16:]), atol=1e-6)
+    np.testing.assert_allclose(found[16:], logits(model, raw[16:]), atol=1e-6)
 
 
 def test_batches_that_matter_mix_sorted_inputs():

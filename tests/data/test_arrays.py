@@ -30,7 +30,7 @@ def opened(x, y=Y, domains=DOMAINS, groups=None):
 def test_arrays_come_back(shape, dtype, kind, row, tmp_path):
     x = np.random.default_rng(0).integers(256, size=(4, *shape)).astype(dtype)
     source, data = opened(x, groups=[7, 7, 8, 9])
-    assert (source.kind, source.counts) == (kind, (2, 2))
+    assert (source.kind.name, source.counts) == (kind, (2, 2))
     np.testing.assert_array_equal(data.x, x.reshape(4, *row))
     assert (data.classes, data.y.tolist()) == (("2", "10"), [1, 0, 1, 0])
     assert (data.domains, data.groups.tolist()) == (("a", "b"), [0, 0, 1, 2])
@@ -103,7 +103,7 @@ def test_a_data_frame_is_a_table():
         }
     )
     source, data = opened(frame, groups=list("ppqr"))
-    assert source.kind == "table"
+    assert source.kind.name == "table"
     assert data.columns[:3] == (
         Column("Y"),
         Column("7", ("4", "30")),

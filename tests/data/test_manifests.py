@@ -33,7 +33,7 @@ def test_a_linked_manifest_keeps_its_own_folder(read, tmp_path):
     write(tmp_path / "my scans" / "blob", PLAIN)
     (tmp_path / "link.csv").symlink_to(tmp_path / "my scans" / "blob")
     source = open_source(tmp_path / "link.csv", label="outcome", domain="site")
-    assert (source.name, source.kind, source.counts) == ("link", "images", (4, 4))
+    assert (source.name, source.kind.name, source.counts) == ("link", "images", (4, 4))
 
 
 def test_groups_follow_their_images_when_one_is_skipped(read, tmp_path):

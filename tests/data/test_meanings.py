@@ -51,7 +51,7 @@ def test_a_files_name_changes_no_seed(table):
     specs = [
         plan(data=str(table(name)), label="outcome", domain="site") for name in ("t.csv", "u.tsv")
     ]
-    one, other = (list(map(jobs_of(s).seed, s.runs)) for s in specs)
+    one, other = ([jobs_of(s).resolve(run).seed for run in s.runs] for s in specs)
     assert one == other
     assert len(set(one)) == len(one) == 4
 

@@ -11,7 +11,7 @@ from datjax.data.domains import IMAGENET
 from datjax.data.kinds.images import ImagePreprocessing
 from datjax.errors import UserError
 from datjax.former_rules import OF_READING, of_reading
-from datjax.study.planning.merging import continued
+from datjax.study.planning.continuing import continued
 from tests.plans import plan_call
 from tests.sources import load_data, open_source
 from tests.studies import store_spec
@@ -100,7 +100,7 @@ def test_all_that_pillow_reads_is_predicted_and_the_rest_is_counted(tmp_path):
         save(tmp_path / name)
     (tmp_path / "notes.txt").write_text("six")
     form, notes = ImagePreprocessing(raw_shape=(8, 8, 3), pixels=IMAGENET), []
-    names, raw = form.read([tmp_path], warn=notes.append)
+    names, raw, _ = form.read([tmp_path], warn=notes.append)
     assert len(names) == 6 and raw.dtype == np.uint8
     assert notes == ["Ignored 1 file of another kind: notes.txt."]
 
@@ -108,4 +108,4 @@ def test_all_that_pillow_reads_is_predicted_and_the_rest_is_counted(tmp_path):
 def test_a_table_of_features_may_name_the_recordings_that_it_came_from(tmp_path):
     rows = [f"{i}.wav,{i},{i % 2},{i % 3}" for i in range(12)]
     (tmp_path / "t.csv").write_text("\n".join(["file,pitch,y,site", *rows]))
-    assert open_source(tmp_path / "t.csv", label="y", domain="site").kind == "table"
+    assert open_source(tmp_path / "t.csv", label="y", domain="site").kind.name == "table"

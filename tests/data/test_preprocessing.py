@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from datjax.data.domains import Column, DomainData
-from datjax.data.kinds.base import Preprocessing
+from datjax.data.kinds.base import AnyPreprocessing
 from datjax.errors import UserError
 from tests.layouts import write_folder, write_image
 from tests.sources import data_options, fitted_preprocessing, load_data
@@ -91,7 +91,7 @@ def test_each_kind_survives_json_and_export(kind, photos):
         "arrays": rows_of(x),
     }[kind]
     fitted = fitted_preprocessing(data, missing_flags=True)
-    again = pydantic.TypeAdapter(Preprocessing).validate_json(fitted.model_dump_json())
+    again = pydantic.TypeAdapter(AnyPreprocessing).validate_json(fitted.model_dump_json())
     assert again == fitted
     assert hash(again) == hash(fitted)
     shape = (*jax.export.symbolic_shape("n"), *again.raw_shape)
@@ -108,7 +108,7 @@ def test_prediction_takes_other_orders_extra_columns_and_no_labels(table, tmp_pa
     rows = [["note", *row[4:0:-1]] for row in ([name.upper() for name in HEADER], *ROWS)]
     text = "Title\n" + as_text(rows, ";").replace(".", ",").replace("Male", "MALE")
     paths = [write(tmp_path / "a.csv", text), write_xlsx(tmp_path / "b.xlsx", a=rows[:2])]
-    names, raw = table.read(paths)
+    names, raw, _ = table.read(paths)
     np.testing.assert_array_equal(raw, [*X, X[0]])
     assert (names[0], names[-1]) == (f"{paths[0]}:3", f"{paths[1]}:2")
 
@@ -154,7 +154,7 @@ def test_images_for_prediction_are_those_of_training(photos, tmp_path):
     manifest = write(tmp_path / "one column.csv", as_text([["path"], *zip(data.files)]))
     (packed := tmp_path / "list.csv.gz").write_bytes(gzip.compress(manifest.read_bytes()))
     for paths in [[root], data.files, [manifest], [packed]]:
-        names, raw = fitted.read(paths)
+        names, raw, _ = fitted.read(paths)
         assert names == list(map(str, data.files))
         assert isinstance(raw, np.memmap)
         np.testing.assert_array_equal(raw, data.x)

@@ -61,7 +61,7 @@ def test_the_source_describes_the_file_and_is_found_from_anywhere(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     roles = {"label": "outcome", "domain": "site"}
     source = open_source("d[1].csv", **roles)
-    assert (source.name, source.kind, source.counts) == ("d[1]", "table", (8, 8, 8))
+    assert (source.name, source.kind.name, source.counts) == ("d[1]", "table", (8, 8, 8))
     assert (source.benchmark, source.by_trial, source.num_classes) == (False, False, 2)
     monkeypatch.chdir("/")
     assert open_source(source.location, **roles).domains == tuple(SITES)

@@ -60,7 +60,7 @@ def options(tmp_path, monkeypatch):
 
 def test_images_with_a_domain_feature(options):
     source = open_source("tfds:scans", **options)
-    assert (source.name, source.location, source.kind) == ("scans", "tfds:scans", "images")
+    assert (source.name, source.location, source.kind.name) == ("scans", "tfds:scans", "images")
     assert (source.domains, source.counts) == (("Köln", "Oslo"), (3, 3))
     data = load_source(source, **options)
     assert data.x[:, 0, 0, 0].tolist() == [0, 10, 20, 30, 40, 50]

@@ -59,7 +59,7 @@ QUICK = {"CLIPModel", "MPNetModel"}
 def test_a_small_random_model_matches_its_library(name, tmp_path):
     backbone, case = described(write_model(tmp_path, name)), REFERENCE[name]
     pixels = families.image(case["side"]) / 255
-    x = text_rows(backbone, padded_ids()) if backbone.reads_text else pixels
+    x = text_rows(backbone, padded_ids()) if backbone.shape.tag == "bert" else pixels
     assert_allclose(features(backbone, x), case["features"], atol=1e-4)
 
 
@@ -95,7 +95,7 @@ def test_weights_in_shards_are_those_of_one_file(source, tmp_path, monkeypatch):
 @pytest.mark.parametrize("repository", families.PRETRAINED)
 def test_a_pretrained_model_matches_its_library_from_raw_inputs(repository):
     backbone = described(f"hf:{repository}")
-    if backbone.reads_text:
+    if backbone.shape.tag == "bert":
         tokenizer = bare(hub.read_json(repository, "tokenizer.json"))
         x = text_rows(backbone, tokenise(tokenizer, families.TEXTS, 32).ids)
     else:

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import datjax as package
-from datjax.settings import hparam
-from datjax.study.execution import jobs, precision
+from datjax.settings import hparam, seed_hash
+from datjax.study.execution import precision
+from datjax.study.planning import keys, spaces
 from datjax.study.planning import plan as planning
-from datjax.study.planning import spaces
+from datjax.training import model_spec
 from datjax.training.settings import RunSettings
 from tests.plans import jobs_of, plan
 from tests.shipping import saved_of
@@ -46,7 +47,7 @@ def later_release(tmp_path, monkeypatch):
             planning.DEFAULTS.read_text("utf-8") + changed, "utf-8"
         )
         monkeypatch.setattr(planning, "DEFAULTS", tmp_path / "defaults.toml")
-        for module in (spaces, planning, jobs):
+        for module in (spaces, keys, model_spec):
             monkeypatch.setattr(module, "RunSettings", Later)
 
     return install
@@ -155,7 +156,7 @@ def test_a_study_of_format_1_keeps_its_meanings_as_it_grows(datjax, tmp_path, mo
     assert spec.auto_precision == {}
     workspace, added = jobs_of(spec, devices=1), spec.runs[-1]
     assert workspace.job(added)[0].program.task.featurizer.dtype is None
-    assert workspace.resolve(added).seed == jobs.seed_hash("visits", "IRM", [2], 0, 0)
+    assert workspace.resolve(added).seed == seed_hash("visits", "IRM", [2], 0, 0)
     assert json.loads(Path("study/study.json").read_text())["methods"]["visits"].keys() == {
         "erm",
         "dat",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from datjax.study.execution import attempt
+from datjax.study.execution.learners import engine
 from tests.plans import jobs_of, plan
 from tests.shipping import read_saved
 from tests.studies import TINY, cells, chosen_runs, records, statuses, write_blobs
@@ -42,7 +42,7 @@ def test_a_study_ends_with_its_report_and_domainbeds_records(run, tmp_path):
 
 def test_the_run_seed_is_domainbeds():
     spec = plan(data="vlcs", algorithm="erm", test_domain="VOC2007", draws=2, trials=2)
-    assert jobs_of(spec).seed(spec.runs[-1]) == 1726329315
+    assert jobs_of(spec).resolve(spec.runs[-1]).seed == 1726329315
 
 
 def test_a_study_grows_by_only_what_is_missing(run, tmp_path):
@@ -142,11 +142,11 @@ def test_a_diverged_run_is_recorded_and_never_selected(datjax, run, tmp_path):
 
 
 def test_a_run_out_of_memory_fails_alone_and_is_tried_again(run, tmp_path, monkeypatch):
-    def greedy(job, hooks, real=attempt.Training):
+    def greedy(job, hooks, real=engine.Training):
         return np.ones(2**60, np.uint8) if 0 not in job.swad_envs else real(job, hooks)
 
     with monkeypatch.context() as patch:
-        patch.setattr(attempt, "Training", greedy)
+        patch.setattr(engine, "Training", greedy)
         assert "out of memory" in run(status=1).err
     assert list(statuses(tmp_path / "study").values()) == ["failed", "done", "done"]
     assert "1 of 3 runs" in run().err
@@ -154,12 +154,12 @@ def test_a_run_out_of_memory_fails_alone_and_is_tried_again(run, tmp_path, monke
 
 
 def test_leave_one_out_keeps_a_model_once_a_failed_pair_has_run(run, tmp_path, monkeypatch):
-    def failing_alone(job, hooks, real=attempt.Training):
+    def failing_alone(job, hooks, real=engine.Training):
         return 1 / 0 if job.swad_envs == (0,) else real(job, hooks)
 
     flags = "--select", "leave-one-out", "--test-domain", "c"
     with monkeypatch.context() as patch:
-        patch.setattr(attempt, "Training", failing_alone)
+        patch.setattr(engine, "Training", failing_alone)
         assert "which has not ended" in run(*flags, status=1).err
     assert "2 of 3 runs" in run(*flags).err
     assert models(tmp_path / "study") == ["blobs_erm_test2_draw0_trial0"]

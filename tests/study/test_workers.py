@@ -6,7 +6,8 @@ import time
 import pytest
 
 from datjax import timing
-from datjax.study.execution import attempt, capacity, launch_local
+from datjax.study.execution import capacity, launch_local
+from datjax.study.execution.learners import engine
 from datjax.study.execution.worker import Worker
 from tests.plans import jobs_of, plan
 from tests.studies import (
@@ -54,7 +55,7 @@ def failed(datjax, tmp_path, monkeypatch):
     def full(*given):
         raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes.")
 
-    monkeypatch.setattr(attempt, "Training", full)
+    monkeypatch.setattr(engine, "Training", full)
     data, out = write_blobs(tmp_path / "blobs.npz"), tmp_path / "study"
     datjax(
         "run", "--data", data, "--out", out, "--algorithm", "erm", *TINY, "--trials", 2, status=1

@@ -4,7 +4,6 @@ Reading data loads no JAX, so nothing here imports it until `apply` is traced.
 """
 
 import importlib
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import numpy as np
 import pydantic
 
+from datjax import terms
 from datjax.data import inputs
 from datjax.data.domains import DomainData, Pixels
 from datjax.data.inputs import Inputs, Paths, Warn
@@ -72,7 +72,7 @@ class Preprocessing(Stored, frozen=True):
     # Reading
 
     def read(
-        self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = warnings.warn
+        self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = terms.warn
     ) -> Inputs:
         """Return the raw rows in files or folders, by the rules that training read by."""
         options = replace(options, former_rules=self.former_rules)

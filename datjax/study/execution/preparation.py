@@ -19,7 +19,7 @@ from datjax.study.execution.checks import check_devices
 from datjax.study.execution.settling import settled_spec
 from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
-from datjax.study.planning import merging
+from datjax.study.planning import continuing
 from datjax.study.planning.plan import Plan
 from datjax.study.records import FINAL, Result, read_study
 from datjax.study.spec import FILE_NAME, Run
@@ -66,7 +66,7 @@ class Prepared:
 
 def find_backlog(plan: Plan, folder: Path | None, machine: Machine) -> Backlog:
     """Compare the plan with any study in `folder`, without reading the data."""
-    plan = merging.continued(folder, plan)
+    plan = continuing.continued(folder, plan)
     if not (folder and (folder / FILE_NAME).exists()):
         return Backlog(plan, {}, {}, ())
     study, asked = read_study(folder), set(plan.spec.runs)
@@ -103,7 +103,7 @@ def prepare(backlog: Backlog, folder: Path | None, machine: Machine) -> Prepared
 
     workspace.spec = settled_spec(plan, workspace)
     plan = dataclasses.replace(plan, spec=workspace.spec)
-    merging.continued(folder, plan)  # which now compares the data too
+    continuing.continued(folder, plan)  # which now compares the data too
     backlog = dataclasses.replace(backlog, plan=plan)
     if not has_workers:
         check_devices(workspace, plan.spec.runs)

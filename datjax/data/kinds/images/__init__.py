@@ -71,13 +71,13 @@ class ImagePreprocessing(Preprocessing, frozen=True):
         return super().read_paths(paths, options, warn)
 
     def decode(self, files: Sequence[Path], options: DataOptions, warn: Warn) -> Inputs:
-        from datjax.data.kinds.images.inputs import decode_images
+        from datjax.data.kinds.images.conversion import decode_images
 
         return decode_images(files, self, options, warn)
 
     def convert(self, x: Any) -> np.ndarray:
         """Take a uint8 array, or a sequence of paths, arrays or Pillow images of any sizes."""
-        from datjax.data.kinds.images.inputs import convert_images
+        from datjax.data.kinds.images.conversion import convert_images
 
         return convert_images(x, self)
 

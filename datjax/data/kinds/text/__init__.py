@@ -1,12 +1,12 @@
 """Free text, alone or beside a table's other columns, as `models.bert.TextEncoder` takes it."""
 
-import warnings
 from types import ModuleType
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pydantic
 
+from datjax import terms
 from datjax.data import arrays
 from datjax.data.domains import DomainData
 from datjax.data.inputs import Warn
@@ -100,7 +100,7 @@ class TextPreprocessing(Preprocessing, frozen=True):
                     + (", or a list of texts." if len(self.header) == 1 else ".")
                 )
             frame = frames.from_rows(given.reshape(-1, 1), self.header)
-        return self.encode(sheets.from_frame(frame, frames.ORIGIN), DEFAULTS, warnings.warn)
+        return self.encode(sheets.from_frame(frame, frames.ORIGIN), DEFAULTS, terms.warn)
 
     def for_backbone(self) -> "TextPreprocessing":
         """Leave out the table, which passes the encoder by, so that splits share the features."""

@@ -17,7 +17,7 @@ from datjax.training.step import Weights
 
 
 @dataclass(frozen=True)
-class Trained:
+class CutNetwork:
     """It holds no weights, so that the models of a study share what is compiled from it."""
 
     predict: Callable[..., Array]

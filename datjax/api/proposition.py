@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from datjax import identities
+from datjax.api.model import Model
 from datjax.data.domains import DomainData
-from datjax.data.inputs import Paths, Warn
+from datjax.data.inputs import Inputs, Paths, Warn
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
-from datjax.inference.network import Network
 from datjax.inference.prediction import logits
 from datjax.inference.saved import SavedModel
 from datjax.phrases import counted
@@ -51,6 +51,7 @@ def from_files(
     model: SavedModel, paths: Paths, options: DataOptions, warn: Warn, count: int | None, seed: int
 ) -> Sample:
     """Each path is a domain. The identities are about any labels, so the model's own serve."""
+    model.spec.require_classes("Proposition 1")
     raw = {}
     for path in paths:
         rows = model.spec.preprocessing.read([path], options, warn).raw
@@ -64,7 +65,8 @@ def from_files(
 def check_sample(model: SavedModel, sample: Sample) -> identities.Check:
     domains = np.repeat(sample.domains, [len(part) for part in sample.y])
     raw, y = np.concatenate(sample.raw), np.concatenate(sample.y)
-    return identities.check(Network(model), raw, y, domains)
+    opened = Model(model)
+    return identities.check(opened, Inputs((), raw), opened.classes[y], domains)
 
 
 def _some(model: SavedModel, total: int, count: int | None, seed: int) -> np.ndarray:

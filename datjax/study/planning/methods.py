@@ -1,0 +1,223 @@
+"""From the algorithms that a user names to each one's method on a data set."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from datjax.algorithms import ALGORITHMS
+from datjax.data.sources import Source
+from datjax.errors import UserError, choose, plain
+from datjax.files import user_path
+from datjax.plugins import Code, is_code, is_studys_copy, read_plugin
+from datjax.plugins.trust import require_trust
+from datjax.settings import Range, Value
+from datjax.study.options import ADAPTERS
+from datjax.study.planning import spaces
+from datjax.study.planning.config import (
+    Config,
+    Layer,
+    parse,
+)
+from datjax.study.planning.objects import Objects
+from datjax.study.sizing import Sizing
+from datjax.study.spec import Method
+from datjax.training.model_spec import find_algorithm
+
+
+class NamedCode:
+    """The user's own code that a request names. Nothing else can be loaded from a plan."""
+
+    def __init__(self, objects: Objects, flags: Config, trust: bool) -> None:
+        self._read: dict[str, Code] = dict(objects.found)
+        self._typed, self._trust = set(_texts(flags.model_dump())), trust
+        self.used: dict[str, Code] = {}  # by the name under which the study stores it
+
+    def read(self, name: str) -> Code:
+        """Read code without running it. A study's copy needs `trust`, unless a flag names it."""
+        if name not in self._read:
+            code = read_plugin(name)
+            if is_studys_copy(name) and name not in self._typed:
+                require_trust(f"This would run {name}, which a study holds.", self._trust)
+            self._read[name] = code
+        return self._read[name]
+
+    def stored(self, value: Value | Code) -> Value:
+        """Return the study's name for code, which it is then to keep; any other value as it is."""
+        if not isinstance(value, Code):
+            return self.stored(self.read(str(value))) if is_code(str(value)) else value
+        self.used[value.stored] = value
+        return value.stored
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Yield every text within nested tables and lists."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(inner)
+
+
+def find_algorithms(
+    config: Config, read: Callable[[str], Code]
+) -> tuple[dict[str, str | Code], frozenset[str]]:
+    """Return the algorithms by label, and the labels that only "all" has brought in."""
+
+    def find(name: str) -> str | Code:
+        return read(name) if is_code(name) else choose(name, ALGORITHMS, "algorithm")
+
+    variants = {label: find(variant.algorithm) for label, variant in config.variant.items()}
+    by_label: dict[str, str | Code] = {}
+    named = config.algorithm or tuple(variants) or ("erm", "dat")
+    for name in named:
+        if plain(name) == "all":
+            continue
+        if not is_code(name):
+            name = choose(name, {**ALGORITHMS, **variants}, "algorithm")
+        algorithm = variants.get(name) or find(name)
+        label = algorithm.name if isinstance(algorithm, Code) and name not in variants else name
+        clash = is_code(name) and plain(label) in map(plain, ALGORITHMS)
+        if clash or by_label.setdefault(label, algorithm) != algorithm:
+            raise UserError(f"Two algorithms are both called {label!r}. Rename yours.")
+    if taken := by_label.keys() & set(config.baselines or ()):
+        raise UserError(f"An algorithm and a baseline are both called {min(taken)!r}.")
+    # `auto` is made of the others, for whoever wants no comparison.
+    rest = {name: name for name in ALGORITHMS if name != "auto" and "all" in map(plain, named)}
+    return rest | by_label, frozenset(rest.keys() - by_label.keys())
+
+
+class Asked(NamedTuple):
+    """The layers of a request, and the algorithms that they name."""
+
+    defaults: Config
+    presets: Sequence[Config]
+    file: Config
+    flags: Config
+    config: Config  # what the last of those to speak says of each option
+    algorithms: Mapping[str, str | Code]
+
+    def default_layers(self, source: Source) -> list[Layer]:
+        """Return the layers that come before the presets on this data set."""
+        of_presets = [self.defaults.on["preset"]] if self.presets else []
+        return [self.defaults, _sized_layer(source), *of_presets]
+
+
+def plan_methods(
+    asked: Asked, source: Source, code: NamedCode, is_sized_by_run: bool
+) -> tuple[dict[str, Method], dict[str, dict[str, Value]]]:
+    """Return the methods on one data set by label, and the declared defaults of their settings."""
+    config, defaults = asked.config, asked.default_layers(source)
+    # A baseline has the settings of ERM, of which it reads those that shape the data.
+    baselines = dict.fromkeys(config.baselines or (), "erm")
+    plain_methods, declared_defaults = {}, {}
+    for label, algorithm in {**asked.algorithms, **baselines}.items():
+        variant = [config.variant[label]] if label in config.variant else []
+        layers = spaces.Layers(defaults, asked.presets, [asked.file, *variant, asked.flags])
+        name = algorithm if isinstance(algorithm, str) else algorithm.name
+        names = [label] if label in baselines else [name, label]
+        hparams = find_algorithm(algorithm).hparams
+        space = spaces.resolve(source, hparams, names, layers, code.read).renamed(code.stored)
+        plain_methods[label] = Method(
+            algorithm=str(code.stored(algorithm)),
+            space=_with_absolute_weights(space.ranges),
+            grid=space.grid,
+            follows=space.follows,
+            few={} if asked.presets else space.few(),  # a preset keeps DomainBed's exact draws
+            given=tuple(sorted(space.given)),
+            sizing=_run_sizing(source, space) if is_sized_by_run else None,
+        )
+        declared_defaults[label] = {key: one.default for key, one in space.settings.items()}
+
+    methods = _with_adapted(
+        {label: plain_methods[label] for label in asked.algorithms}, config.adapt
+    )
+    methods |= {label: _derived(plain_methods[label], label) for label in baselines}
+    for label, method in methods.items():
+        if method.source:
+            declared_defaults[label] = declared_defaults[method.source]
+    return methods, declared_defaults
+
+
+def _with_absolute_weights(ranges: Mapping[str, Range]) -> dict[str, Range]:
+    """Return `ranges` with a file of weights under a name that any directory can find."""
+    weights = ranges.get("weights", Range(None)).default
+    if not (isinstance(weights, str) and (path := user_path(weights)).exists()):
+        return dict(ranges)
+    return {
+        **ranges,
+        "weights": dataclasses.replace(ranges["weights"], default=str(path.resolve())),
+    }
+
+
+# Defaults that follow the size of a user's own data
+
+
+def _sizing(source: Source, frozen: bool) -> Sizing:
+    """Return how the steps and the weight decay suit the size of a user's own data."""
+    if source.kind.tuning_epochs and not frozen:
+        return Sizing(epochs=source.kind.tuning_epochs, least_steps=100)
+    is_pretrained = source.kind.tuning_epochs is not None
+    return Sizing(epochs=40, least_steps=400, decay_times_rows=None if is_pretrained else 10)
+
+
+def _sized_layer(source: Source) -> Layer:
+    """Return the defaults that suit the size of all of a user's own data."""
+    if source.benchmark or not source.counts:
+        return Layer()
+    trained, frozen = (
+        _sizing(source, is_frozen).defaults(source.counts) for is_frozen in (False, True)
+    )
+    on_frozen = {"frozen": {"default": {"steps": frozen["steps"]}}}
+    return parse(Layer, {"default": trained, "on": on_frozen}, "the defaults")
+
+
+def _run_sizing(source: Source, space: spaces.Space) -> Sizing | None:
+    """Return how each run sizes those defaults that nothing else has replaced."""
+    if source.benchmark or not source.counts:
+        return None
+    sizing = _sizing(source, bool(space.ranges["frozen"].default))
+    replaced = {
+        name
+        for name, value in sizing.defaults(source.counts).items()
+        if f"{name}.default" in space.given or space.ranges[name].default != value
+    }
+    return None if replaced == sizing.names else sizing.without(replaced)
+
+
+# Methods that the engine does not train
+
+
+def _with_adapted(trained: Mapping[str, Method], asked: Sequence[str] | None) -> dict[str, Method]:
+    """Return `trained`, each followed by its adapted rows and any runs that those need.
+
+    A method that rehearses adapting gets the row that this is for, unless others are asked for.
+    """
+    methods: dict[str, Method] = {}
+
+    def add(label: str, method: Method) -> None:
+        if label in trained:
+            raise UserError(f"A variant cannot be called {label!r}: --adapt needs that name.")
+        methods[label] = method
+
+    for label, method in trained.items():
+        rehearses = method.space["rehearse"].default is True
+        wanted = asked or (["none", "infomax"] if rehearses else ["none"])
+        is_centred = method.space.get("centre") == Range(True)
+        if set(wanted) != {"centre"} or is_centred:
+            methods[label] = method
+        for name in (name for name in ADAPTERS if name in wanted):
+            source = label
+            if name == "centre" and not is_centred:
+                add(source := f"{label}-centred", _centred(method, label))
+            add(f"{label}+{name}", _derived(methods[source], name, source))
+    return methods
+
+
+def _derived(method: Method, kind: str, source: str | None = None) -> Method:
+    """Return a method with one run for each test domain and trial, whatever the search."""
+    return method.model_copy(update={"derived": kind, "source": source, "grid": {}, "follows": {}})
+
+
+def _centred(method: Method, label: str) -> Method:
+    space = method.space | {"centre": Range(True), "rehearse": Range(False)}
+    return method.model_copy(update={"space": space, "source": label})
