@@ -28,7 +28,7 @@ PEER = "PyTorch, float32"
 
 
 def step_in_datjax(model: str, images: int, side: int, precision: str) -> Callable[[], None]:
-    from datjax.allocator import claim_allocator, keep_freed_memory
+    from datjax.support.allocator import claim_allocator, keep_freed_memory
 
     claim_allocator()
 

@@ -20,10 +20,10 @@ from datjax.errors import UserError
 from datjax.inference import adapting
 from datjax.inference.saved import SavedModel, read_model
 from datjax.study.execution.workspace import Workspace
-from datjax.study.finding import model_of_run
 from datjax.study.options import Machine
-from datjax.study.records import read_study
-from datjax.study.selection import select
+from datjax.study.results.saved_models import model_of_run
+from datjax.study.results.selection import select
+from datjax.study.store.records import read_study
 
 REPEATS = 3  # of each random kind of batch
 FEW = 20

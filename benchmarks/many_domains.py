@@ -11,7 +11,7 @@ import sys
 import numpy as np
 
 import datjax
-from datjax.study.records import RECORDS, json_lines
+from datjax.study.store.records import RECORDS, json_lines
 
 ROWS, STEPS = 16_000, 3000
 

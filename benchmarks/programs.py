@@ -14,8 +14,8 @@ from datjax.data.augment import AUGMENTATIONS
 from datjax.data.domains import IMAGENET, Pixels
 from datjax.models.layers import BatchNorm, Conv, GlobalPool, place
 from datjax.models.shapes import Backbone
-from datjax.settings import declared, fill
 from datjax.study.execution.precision import DTYPES
+from datjax.support.settings import declared, fill
 from datjax.training.networks import as_network, variable_shapes
 from datjax.training.placement import Placement
 from datjax.training.precision import arithmetic_for

@@ -8,7 +8,7 @@ import numpy as np
 
 from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
-from datjax.study.records import Result, read_study
+from datjax.study.store.records import Result, read_study
 
 # What the peer can do. With any other value it would be timed on other work than ours.
 SUPPORTED = {

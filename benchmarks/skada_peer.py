@@ -30,15 +30,15 @@ from sklearn.linear_model import LogisticRegression
 
 import datjax
 from datjax.errors import UserError
-from datjax.files import write_text
-from datjax.metrics import score
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.markup import as_markdown
 from datjax.reporting.scores import estimate
 from datjax.study.execution.workspace import Workspace
 from datjax.study.options import Machine
-from datjax.study.records import FINAL, read_study
-from datjax.study.spec import Run
+from datjax.study.store.records import FINAL, read_study
+from datjax.study.store.spec import Run
+from datjax.support.files import write_text
+from datjax.support.metrics import score
 
 METRICS = "accuracy", "auroc"  # both in per cent, so that the columns have a mean
 

@@ -15,14 +15,14 @@ from workloads import Size
 
 from datjax.data.domains import DomainData
 from datjax.data.splits import Split
-from datjax.study.execution.running import run_study
 from datjax.study.execution.strategies import by_compiled_step
 from datjax.study.execution.workspace import Workspace
+from datjax.study.launch.running import run_study
 from datjax.study.options import Machine
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.plan import Plan, plan_study
-from datjax.study.records import Result, read_study
-from datjax.timing import timed
+from datjax.study.store.records import Result, read_study
+from datjax.support.timing import timed
 from datjax.training import evaluation
 from datjax.training.compiled import call
 from datjax.training.loop import Hooks, Job, Training

@@ -1,5 +1,5 @@
-from datjax.allocator import claim_allocator
-from datjax.stopping import exit_on_signals
+from datjax.support.allocator import claim_allocator
+from datjax.support.stopping import exit_on_signals
 
 
 def main() -> None:

@@ -20,10 +20,10 @@ from datjax.data.tabular.cells import as_texts
 from datjax.data.tabular.frames import as_frame, from_rows
 from datjax.errors import UserError
 from datjax.inference import prediction
-from datjax.logs import without_repeats
-from datjax.metrics import log_probabilities
-from datjax.phrases import some
-from datjax.progress import without_bars
+from datjax.support.logs import without_repeats
+from datjax.support.messages import abbreviate_list
+from datjax.support.metrics import log_probabilities
+from datjax.support.progress import without_bars
 
 __all__ = ["DomainClassifier", "DomainRegressor"]
 
@@ -59,7 +59,9 @@ class _DomainEstimator(BaseEstimator):
     def set_params(self, **params: Any) -> Self:
         """Sets arguments or settings, also new ones. `fit` refuses a name that is neither."""
         if wrong := [name for name in params if not _is_parameter(name)]:
-            raise UserError(f"Invalid parameter {some(wrong)} for {type(self).__name__}.")
+            raise UserError(
+                f"Invalid parameter {abbreviate_list(wrong)} for {type(self).__name__}."
+            )
         self.__dict__.update(params)
         return self
 
@@ -221,7 +223,7 @@ def _columns(model: datjax.Model, classes: np.ndarray) -> list[int]:
     known = as_texts(model.classes).tolist()
     if len(known) != len(classes) or set(known) != set(names := as_texts(classes)):
         raise UserError(
-            f"datjax reads the labels {some(list(map(repr, classes.tolist())))} as the classes "
-            f"{some(known)}. Spell each class in one way, and leave none empty."
+            f"datjax reads the labels {abbreviate_list(list(map(repr, classes.tolist())))} as the "
+            f"classes {abbreviate_list(known)}. Spell each class in one way, and leave none empty."
         )
     return [known.index(name) for name in names]

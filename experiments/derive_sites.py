@@ -17,7 +17,7 @@ import pandas as pd
 from scipy.io import loadmat, wavfile
 from scipy.signal import stft
 
-from datjax.files import replacing
+from datjax.support.files import replacing
 
 Arrays = dict[str, np.ndarray]
 

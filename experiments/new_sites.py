@@ -11,8 +11,8 @@ from typing import Any
 import pandas as pd
 
 import datjax
-from datjax.logs import log_to_standard_error
 from datjax.reporting.scores import estimate
+from datjax.support.logs import log_to_standard_error
 
 DATA: dict[str, dict[str, Any]] = {
     "gas": {"data": "gas.csv.gz", "label": "gas", "domain": "batch", "ignore": "concentration"},

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from datjax.__main__ import main
-from datjax.errors import UserError, choose
+from datjax.errors import UserError
+from datjax.support.names import choose
 
 EXPERIMENTS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 

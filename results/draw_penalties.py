@@ -8,7 +8,7 @@ from datjax import Study
 from datjax.reporting.canvas import as_bytes, styled
 from datjax.reporting.penalty_curves import TITLES, values_by_step
 from datjax.reporting.report import make_report
-from datjax.study.records import read_study
+from datjax.study.store.records import read_study
 
 ARCHIVE = Path(__file__).with_name("penalties.tar.xz")
 LATE = 1500  # the table averages the evaluations after this step

@@ -7,8 +7,8 @@ from pathlib import Path
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from datjax.study.records import read_study
-from datjax.study.selection import best_checkpoints
+from datjax.study.results.selection import best_checkpoints
+from datjax.study.store.records import read_study
 
 HERE = Path(__file__).parent
 

@@ -11,12 +11,11 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from datjax.checksums import BLANK
 from datjax.errors import UserError
-from datjax.files import replacing
-from datjax.study.archives import RUN_FILES, SUFFIX
-from datjax.study.records import RECORDS_CHECKSUM, json_lines, read_study
-from datjax.study.spec import FILE_NAME
+from datjax.study.store.archives import RUN_FILES, SUFFIX
+from datjax.study.store.records import RECORDS_CHECKSUM, json_lines, read_study
+from datjax.study.store.spec import FILE_NAME
+from datjax.support.files import BLANK, replacing
 
 FOLDERS = re.compile(r"^/.*/|(?<=[\s'\"(=])/\S*/")  # of a path that is a text, or is in one
 CHECKSUMS = {*BLANK, RECORDS_CHECKSUM}  # of the files as they were; the archive has its own

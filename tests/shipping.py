@@ -15,7 +15,7 @@ from datjax.data.kinds.arrays import ArrayPreprocessing
 from datjax.data.kinds.images import ImagePreprocessing
 from datjax.inference.saved import SavedModel, read_model, write_model
 from datjax.models.weights import LEAF_NAMES
-from datjax.plugins import Plugin
+from datjax.support.plugins import Plugin
 from datjax.training.flatten import to_arrays
 from datjax.training.model_spec import ModelSpec, find_algorithm
 

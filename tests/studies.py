@@ -9,9 +9,9 @@ import numpy as np
 
 from datjax.study.planning.final import best_settings
 from datjax.study.planning.rerun import rerun_config
-from datjax.study.records import read_study, run_lock, write_ending, write_records
-from datjax.study.selection import select
-from datjax.study.spec import read_spec, write_spec
+from datjax.study.results.selection import select
+from datjax.study.store.records import read_study, run_lock, write_ending, write_records
+from datjax.study.store.spec import read_spec, write_spec
 
 TIMINGS = ("step_time", "mem_gb")
 # Every test that can uses these, so that they share their compiled steps.

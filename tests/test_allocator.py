@@ -11,7 +11,7 @@ BLOCK = 2**27
 # Prints the bytes that stay in the process after a thread has filled a large block and freed it.
 PROGRAM = f"""
 import resource, sys, threading
-from datjax import allocator
+from datjax.support import allocator
 
 def resident():
     with open("/proc/self/statm") as file:

@@ -3,7 +3,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 from sklearn import metrics
 
-from datjax.metrics import score
+from datjax.support.metrics import score
 
 Y = np.array([0, 0, 0, 1, 1])
 # Ranked from the most positive: 1, 0, 1, 0, 0. Predicted: 0, 0, 1, 0, 1.

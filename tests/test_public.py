@@ -19,9 +19,9 @@ from datjax.cli import app
 from datjax.data.sources import BENCHMARKS
 from datjax.models import MODELS, Ensemble
 from datjax.models.layers import GlobalPool
-from datjax.settings import declared
 from datjax.study.planning.config import Config, preset_summaries
 from datjax.study.planning.spaces import DataSettings
+from datjax.support.settings import declared
 from datjax.training.settings import RunSettings
 
 PINNED = Path(__file__).with_name("public.json")

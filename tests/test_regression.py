@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 from datjax import Study, UserError, fit, load, run
 from datjax.data.splits import split_domains
-from datjax.metrics import METRICS, score
+from datjax.support.metrics import METRICS, score
 from tests.layouts import write_image
 from tests.shipping import read_csv
 from tests.sources import load_data, open_source

@@ -23,9 +23,10 @@ from sklearn.utils.estimator_checks import (
     parametrize_with_checks,
 )
 
-from datjax import UserError, fit, progress
+from datjax import UserError, fit
 from datjax.algorithms import ALGORITHMS
 from datjax.sklearn import DomainClassifier, DomainRegressor
+from datjax.support import progress
 from tests.shipping import patients
 
 SETTINGS = {"steps": 20, "width": 8, "eval_every": 10, "lr": 0.02}

@@ -27,8 +27,8 @@ def in_an_import():
         raise ImportError("initialization failed")
 
 def command():
-    from datjax.cli.stopping import resumable
-    from datjax.files import replacing
+    from datjax.cli.run import resumable
+    from datjax.support.files import replacing
     with resumable(), replacing(Path(folder, "file")) as temporary:
         temporary.touch()
         globals()[moment]()

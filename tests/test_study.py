@@ -20,7 +20,7 @@ from datjax import Study, UserError, run
 from datjax.algorithms import HParams, from_penalty, hparam
 from datjax.api.request import KEYWORDS
 from datjax.cli import app, stopping
-from datjax.terms import called_from, spoken
+from datjax.support.messages import called_from, flags_to_keywords
 from tests.studies import TINY, as_if_running, cells, records
 
 SMALL = {
@@ -268,5 +268,7 @@ def test_each_flag_that_a_message_names_is_an_argument_in_python():
             n.value for n in nodes if isinstance(n, ast.Constant) and type(n.value) is str
         ):
             with called_from("python"):
-                named = set(re.findall(r"(\w+)=", spoken(text))) - set(re.findall(r"(\w+)=", text))
+                named = set(re.findall(r"(\w+)=", flags_to_keywords(text))) - set(
+                    re.findall(r"(\w+)=", text)
+                )
             assert named <= arguments, (file.name, text)

@@ -42,7 +42,7 @@ from datjax.algorithms.network import bind_network, forward, loss_for
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.penalised import from_penalty
 from datjax.algorithms.record import Algorithm, init_state, start_state
-from datjax.settings import Choice, LogUniform, Uniform, hparam
+from datjax.support.settings import Choice, LogUniform, Uniform, hparam
 
 __all__ = [
     "ALGORITHMS",

@@ -15,7 +15,7 @@ from datjax.algorithms.requirements import require_numeric
 from datjax.core.batches import leading
 from datjax.core.loops import iterate
 from datjax.errors import UserError
-from datjax.settings import Choice, LogUniform, Uniform, hparam
+from datjax.support.settings import Choice, LogUniform, Uniform, hparam
 
 
 class ADAParams(HParams):

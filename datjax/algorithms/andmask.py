@@ -11,7 +11,7 @@ from datjax.algorithms.optimiser import apply_gradient
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import needs
 from datjax.core.loops import in_turn
-from datjax.settings import Uniform, hparam
+from datjax.support.settings import Uniform, hparam
 
 
 class ANDMaskParams(HParams):

@@ -15,7 +15,7 @@ from datjax.algorithms.record import Algorithm, predict_logits, start_state
 from datjax.algorithms.requirements import require_images
 from datjax.core.losses import over_domains
 from datjax.models.layers import BatchNorm, Conv, cast, widen
-from datjax.settings import hparam
+from datjax.support.settings import hparam
 
 
 class ARMParams(HParams):

@@ -7,7 +7,7 @@ from datjax.algorithms.perturbed import BallParams
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require_numeric
 from datjax.objectives import at_loss
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class ATParams(BallParams):

@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 
 from datjax.models.places import editing
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 PyTree = Any
 Metrics = dict[str, Array]

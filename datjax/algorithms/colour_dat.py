@@ -13,7 +13,7 @@ from datjax.algorithms.perturbed import (
 )
 from datjax.algorithms.requirements import require_images
 from datjax.errors import UserError
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class ColourParams(DATParams):

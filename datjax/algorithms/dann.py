@@ -15,7 +15,7 @@ from datjax.algorithms.requirements import needs
 from datjax.core.losses import over_domains
 from datjax.models.mlp import MLP
 from datjax.objectives import cross_entropy, input_gradients
-from datjax.settings import Choice, LogUniform, hparam
+from datjax.support.settings import Choice, LogUniform, hparam
 
 GENERATOR = ("featurizer", "classifier")  # all other parameters are the discriminator's
 BETA2 = 0.9

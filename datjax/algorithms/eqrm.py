@@ -13,7 +13,7 @@ from datjax.algorithms.optimiser import descend, restart_optimiser
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import needs
 from datjax.perturbations import l2_norm
-from datjax.settings import LogUniform, Uniform, hparam
+from datjax.support.settings import LogUniform, Uniform, hparam
 
 BISECTIONS = 32
 

@@ -7,7 +7,7 @@ from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainS
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import needs
 from datjax.core.loops import in_turn, member
-from datjax.settings import Choice, hparam
+from datjax.support.settings import Choice, hparam
 
 
 class FishParams(HParams):

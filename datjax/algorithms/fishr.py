@@ -9,7 +9,7 @@ from datjax.algorithms.network import feature_count, forward, init_network, loss
 from datjax.algorithms.optimiser import descend, restart_optimiser
 from datjax.algorithms.record import Algorithm, start_state
 from datjax.algorithms.requirements import needs
-from datjax.settings import LogUniform, Uniform, hparam
+from datjax.support.settings import LogUniform, Uniform, hparam
 
 
 class FishrParams(HParams):

@@ -10,7 +10,7 @@ from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm, start_state
 from datjax.algorithms.requirements import needs
 from datjax.objectives import groupdro_risk
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class GroupDROParams(HParams):

@@ -5,7 +5,7 @@ from jax import Array
 from datjax.algorithms.base import HParams, Output
 from datjax.algorithms.penalised import Penalty, from_penalties
 from datjax.algorithms.requirements import needs
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class IBParams(HParams):

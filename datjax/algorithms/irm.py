@@ -7,7 +7,7 @@ from datjax.algorithms.network import loss_for
 from datjax.algorithms.penalised import Penalty, from_penalties
 from datjax.algorithms.requirements import require
 from datjax.objectives import Estimator, irm_penalty
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class IRMParams(HParams):

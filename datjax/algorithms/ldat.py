@@ -17,7 +17,7 @@ from datjax.algorithms.perturbed import (
 )
 from datjax.algorithms.requirements import require_images
 from datjax.perturbations import ascent_step, project
-from datjax.settings import LogUniform, Uniform, hparam
+from datjax.support.settings import LogUniform, Uniform, hparam
 
 
 class LDATParams(PixelParams):

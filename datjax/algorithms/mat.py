@@ -15,7 +15,7 @@ from datjax.algorithms.perturbed import (
     shifted_loss,
 )
 from datjax.perturbations import ascent_step, project
-from datjax.settings import LogUniform, Uniform, hparam
+from datjax.support.settings import LogUniform, Uniform, hparam
 
 
 class MATParams(PixelParams):

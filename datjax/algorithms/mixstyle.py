@@ -6,7 +6,7 @@ from jax import Array
 
 from datjax.algorithms.blending import symmetric_beta
 from datjax.algorithms.restyled import Restyling, StyleParams
-from datjax.settings import Uniform, hparam
+from datjax.support.settings import Uniform, hparam
 
 
 class MixStyleParams(StyleParams):

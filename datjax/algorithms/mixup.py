@@ -12,7 +12,7 @@ from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require
 from datjax.core.batches import leading
 from datjax.errors import UserError
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class MixupParams(HParams):

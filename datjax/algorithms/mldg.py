@@ -11,7 +11,7 @@ from datjax.algorithms.optimiser import apply_gradient, restarted, update
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require
 from datjax.core.loops import in_turn
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class MLDGParams(HParams):

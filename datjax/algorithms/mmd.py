@@ -6,7 +6,7 @@ from datjax.algorithms.base import HParams, Output
 from datjax.algorithms.penalised import from_penalty
 from datjax.algorithms.requirements import needs
 from datjax.objectives import mmd_penalty
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class MMDParams(HParams):

@@ -16,7 +16,7 @@ from datjax.algorithms.network import (
 )
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm, start_state
-from datjax.settings import Choice, hparam
+from datjax.support.settings import Choice, hparam
 
 
 class MTLParams(HParams):

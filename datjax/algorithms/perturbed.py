@@ -21,7 +21,7 @@ from datjax.errors import UserError
 from datjax.models.layers import per_channel
 from datjax.objectives import dat_loss
 from datjax.perturbations import Bounds, Norm, ascent_step, init_deltas
-from datjax.settings import Choice, LogUniform, hparam
+from datjax.support.settings import Choice, LogUniform, hparam
 
 
 class ClipParams(HParams):

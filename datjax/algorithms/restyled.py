@@ -12,8 +12,9 @@ from datjax.algorithms.base import Batch, HParams, Loss, Metrics, PyTree, Task, 
 from datjax.algorithms.network import forward, mean_risk
 from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm
-from datjax.errors import UserError, choose
-from datjax.settings import Choice, hparam
+from datjax.errors import UserError
+from datjax.support.names import choose
+from datjax.support.settings import Choice, hparam
 
 EPS = 1e-6
 

@@ -9,7 +9,7 @@ from datjax.algorithms.optimiser import descend
 from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require_classes
 from datjax.objectives import cross_entropy
-from datjax.settings import Uniform, hparam
+from datjax.support.settings import Uniform, hparam
 
 
 class RSCParams(HParams):

@@ -14,7 +14,7 @@ from datjax.algorithms.record import Algorithm, start_state
 from datjax.algorithms.requirements import require_classes
 from datjax.errors import UserError
 from datjax.objectives import cross_entropy
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 EPS = 1e-5
 PERMUTATIONS = ("style_perm", "content_perm_style", "content_perm_adversary")

@@ -5,7 +5,7 @@ from jax import Array
 
 from datjax.algorithms.base import HParams, Output
 from datjax.algorithms.penalised import from_penalty
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class SDParams(HParams):

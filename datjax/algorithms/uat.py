@@ -9,7 +9,7 @@ from jax import Array
 from datjax.algorithms.base import Task
 from datjax.algorithms.perturbed import DATParams, Perturbation, move_in_ball, random_deltas
 from datjax.objectives import uat_loss
-from datjax.settings import hparam
+from datjax.support.settings import hparam
 
 
 class UATParams(DATParams):

@@ -7,7 +7,7 @@ from datjax.algorithms.network import loss_for
 from datjax.algorithms.penalised import from_penalty
 from datjax.algorithms.requirements import needs
 from datjax.objectives import vrex_penalty
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class VRExParams(HParams):

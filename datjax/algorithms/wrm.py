@@ -9,7 +9,7 @@ from datjax.algorithms.record import Algorithm
 from datjax.algorithms.requirements import require_numeric
 from datjax.core.loops import iterate
 from datjax.objectives import input_gradients
-from datjax.settings import LogUniform, hparam
+from datjax.support.settings import LogUniform, hparam
 
 
 class WRMParams(HParams):

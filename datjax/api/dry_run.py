@@ -8,15 +8,14 @@ from rich.filesize import decimal
 
 from datjax.api.request import Request
 from datjax.errors import UserError
-from datjax.phrases import counted, some
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.terminal import as_text
-from datjax.study.execution.preparation import Backlog, Prepared, find_backlog, prepare
+from datjax.study.launch.preparation import Backlog, Prepared, find_backlog, prepare
 from datjax.study.planning.footprint import footprint
 from datjax.study.planning.plan import Plan
-from datjax.study.records import Result, StoredStudy
-from datjax.study.spec import Method, Run, StudySpec
-from datjax.terms import in_python, option
+from datjax.study.store.records import Result, StoredStudy
+from datjax.study.store.spec import Method, Run, StudySpec
+from datjax.support.messages import abbreviate_list, counted, in_python, option
 
 MOST_NAMES = 20  # of algorithms, before the rest are only counted
 
@@ -54,7 +53,7 @@ def _described(request: Request, backlog: Backlog, prepared: Prepared | None, de
     """Return the plan as text. `prepared` is None if a check has failed."""
     spec, missing = backlog.plan.spec, set(backlog.missing)
     labels = dict.fromkeys(label for methods in spec.methods.values() for label in methods)
-    notes = [f"{counted(len(labels), 'algorithm')}: {some(list(labels), MOST_NAMES)}."]
+    notes = [f"{counted(len(labels), 'algorithm')}: {abbreviate_list(list(labels), MOST_NAMES)}."]
     notes += _disk_space(request, backlog.plan)
     if prepared:
         notes.append(f"Every check has passed. The runs would train {prepared.where}.")
@@ -84,7 +83,7 @@ def _dataset_line(spec: StudySpec, name: str, missing: Collection[Run]) -> Line:
     models = dict.fromkeys(_model_name(method) for method in methods)
     splits = {(run.test_envs, run.idle) for run in runs if not run.is_pair}
     cells = [
-        some(list(models), 1, " "),
+        abbreviate_list(list(models), 1, " "),
         f"{len(splits):,}",
         f"{len({run.draw for run in runs}):,}",
         f"{len({run.trial for run in runs}):,}",

@@ -5,14 +5,13 @@ from typing import get_args
 
 from datjax.api.dry_run import details_switch, untrained
 from datjax.api.request import Request
-from datjax.phrases import counted
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.status import rough_duration
 from datjax.reporting.terminal import as_text
 from datjax.study.estimation.estimate import Estimate, MethodCost, estimate_study
-from datjax.study.records import StoredStudy
-from datjax.terms import in_python
-from datjax.timing import Phase
+from datjax.study.store.records import StoredStudy
+from datjax.support.messages import counted, in_python
+from datjax.support.timing import Phase
 
 MOST_LINES = 18  # with more, each data set gets a column
 LEAST_SHARE = 0.01  # of the wall time, for a phase to be named

@@ -10,7 +10,7 @@ from datjax.api.request import read_request
 from datjax.api.running import carry_out
 from datjax.errors import UserError
 from datjax.study.planning.final import check_final
-from datjax.terms import python_api
+from datjax.support.messages import python_api
 
 
 @python_api

@@ -15,21 +15,20 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from datjax.data.inputs import Inputs, Paths
-from datjax.data.labelled import Examples
+from datjax.data.labelled_examples import Examples
 from datjax.data.options import DataOptions
 from datjax.errors import UserError, optional
-from datjax.files import user_path
 from datjax.inference import adapting, drift, exporting, prediction, scoring, temperature
 from datjax.inference.saved import SavedModel, write_model
-from datjax.metrics import log_probabilities
-from datjax.phrases import some
-from datjax.progress import counting
 from datjax.reporting.outputs import output_file, write_file
-from datjax.study.calibration import held_out_losses
-from datjax.study.opening import open_models
+from datjax.study.opening_models import open_models
 from datjax.study.options import Wanted
-from datjax.study.records import StoredStudy, read_study
-from datjax.terms import in_shell, python_api, warn
+from datjax.study.results.calibration import held_out_losses
+from datjax.study.store.records import StoredStudy, read_study
+from datjax.support.files import user_path
+from datjax.support.messages import abbreviate_list, in_shell, python_api, warn
+from datjax.support.metrics import log_probabilities
+from datjax.support.progress import counting
 from datjax.training.model_spec import as_object
 
 if TYPE_CHECKING:
@@ -396,7 +395,7 @@ class Model:
 def read_inputs(model: Model, paths: Paths, options: DataOptions) -> Inputs:
     """Read files or folders, as an `x` for the model's methods."""
     inputs = model._saved.spec.preprocessing.read(paths, options, warn)
-    return inputs._replace(source=some([Path(path).name for path in paths]))
+    return inputs._replace(source=abbreviate_list([Path(path).name for path in paths]))
 
 
 def read_examples(model: Model, path: Path, options: DataOptions) -> Examples:

@@ -14,7 +14,7 @@ from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from datjax.inference.prediction import logits
 from datjax.inference.saved import SavedModel
-from datjax.phrases import counted
+from datjax.support.messages import counted
 
 # Of each domain, by default. The check makes some twenty passes over them, in float64.
 NUMBERS, FEWEST, MOST = 2**14, 2, 64

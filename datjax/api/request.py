@@ -12,19 +12,18 @@ import pydantic
 
 from datjax.api.study import Study
 from datjax.data.sources import UNNAMED, locate
-from datjax.declarations import declared_options
 from datjax.errors import UserError
-from datjax.files import check_writable, user_path
-from datjax.former_rules import FormerRules
-from datjax.metrics import METRICS
-from datjax.study import archives
 from datjax.study.options import FLAGGED_SETTINGS, Command, Hosts, Machine
 from datjax.study.planning.config import Config, checked_fields, parse, read_config
 from datjax.study.planning.final import best_settings, final_config
-from datjax.study.planning.plan import DEFAULTS, Plan, plan_study
-from datjax.study.planning.problems import for_every_dataset
-from datjax.study.spec import read_spec, slug
-from datjax.terms import in_shell, option
+from datjax.study.planning.plan import DEFAULTS, Plan, for_every_dataset, plan_study
+from datjax.study.store import archives
+from datjax.study.store.spec import read_spec, slug
+from datjax.support.declarations import declared_options
+from datjax.support.files import check_writable, user_path
+from datjax.support.former_rules import FormerRules
+from datjax.support.messages import in_shell, option
+from datjax.support.metrics import METRICS
 
 log = logging.getLogger(__name__)
 DEMO = DEFAULTS.with_name("demo.toml")

@@ -15,11 +15,11 @@ from datjax.api import dry_run as planning
 from datjax.api import estimate as estimating
 from datjax.api.request import Request, read_request
 from datjax.api.study import Made, Study
-from datjax.study.execution.launch_hosts import connected
-from datjax.study.execution.running import run_study
-from datjax.study.records import StoredStudy, read_study
-from datjax.study.spec import Run
-from datjax.terms import python_api
+from datjax.study.launch.on_several_hosts import connected
+from datjax.study.launch.running import run_study
+from datjax.study.store.records import StoredStudy, read_study
+from datjax.study.store.spec import Run
+from datjax.support.messages import python_api
 
 log = logging.getLogger(__name__)
 Named = str | Algorithm

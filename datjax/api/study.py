@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from datjax.errors import UserError
-from datjax.files import user_path
 from datjax.reporting.formats import Targets, render, write_report
 from datjax.reporting.report import make_report
-from datjax.study.combining import combined
-from datjax.study.domainbed import read_results
-from datjax.study.records import StoredStudy
-from datjax.terms import python_api
+from datjax.study.results.combining import combined
+from datjax.study.results.domainbed import read_results
+from datjax.study.store.records import StoredStudy
+from datjax.support.files import user_path
+from datjax.support.messages import python_api
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
     from datjax.api.model import Model
-    from datjax.plugins import Object
+    from datjax.support.plugins import Object
 
 Location = str | os.PathLike[str]
 

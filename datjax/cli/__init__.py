@@ -24,9 +24,9 @@ from datjax.cli import (
 )
 from datjax.cli.help import Command, Group
 from datjax.errors import UserError
-from datjax.logs import log_to_standard_error
-from datjax.stopping import exit_on_signals
-from datjax.terms import called_from
+from datjax.support.logs import log_to_standard_error
+from datjax.support.messages import called_from
+from datjax.support.stopping import exit_on_signals
 
 app = typer.Typer(
     cls=Group,

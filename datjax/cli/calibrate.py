@@ -30,9 +30,9 @@ def calibrate(
 ) -> None:
     """Fit a temperature on held-out domains, so that probabilities hold on a new one."""
     from datjax.api.model import read_examples
-    from datjax.files import user_path
     from datjax.reporting.outputs import model_file
-    from datjax.study.calibration import is_study
+    from datjax.study.results.calibration import is_study
+    from datjax.support.files import user_path
 
     out, options = model_file(out, location), flags.data_options(context)
     model, held_out = choosing.open_model(context, location, trust), user_path(held_out)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from datjax.cli import flags
-from datjax.declarations import declared_options
 from datjax.study.options import Wanted
+from datjax.support.declarations import declared_options
 
 if TYPE_CHECKING:
     from datjax.api.model import Model
-    from datjax.study.opening import Found
+    from datjax.study.opening_models import Found
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ CHOICE = declared_options(Wanted)
 def find(context: typer.Context, location: Path, trust: bool) -> "Found":
     """Return the model that the command's flags choose, and say which it is."""
     from datjax.reporting.document import printable
-    from datjax.study.opening import open_models
+    from datjax.study.opening_models import open_models
 
     (found,) = open_models(location, Wanted(**flags.said(context, CHOICE)), trust)
     log.info("%s", printable(f"Using {found.model}: {found.file}"))

@@ -14,11 +14,11 @@ from datjax.cli import flags
 from datjax.cli.flags import Format
 from datjax.cli.help import Command, Group
 from datjax.data.options import DEFAULTS, DataOptions
-from datjax.errors import choose
-from datjax.phrases import counted, some
+from datjax.support.messages import abbreviate_list, counted
+from datjax.support.names import choose
 
 if TYPE_CHECKING:
-    from datjax.data.check import Inventory
+    from datjax.data.inventory import Inventory
 
 SHOWN_DUPLICATES = 10
 
@@ -54,7 +54,7 @@ def check(
     ] = Format.TABLE,
 ) -> None:
     """Read all of the data, count it by domain and class, and find duplicates across domains."""
-    from datjax.data.check import take_inventory
+    from datjax.data.inventory import take_inventory
     from datjax.data.sources import find_source
 
     options = flags.data_options(context, data_dir=data_dir, image_size=image_size)
@@ -93,12 +93,15 @@ def _findings(inventory: "Inventory") -> list[str]:
         lines.append(f"The counts {verb} the published ones.")
     if inventory.duplicates:
         groups = [
-            some([f"{copy.place} ({copy.domain}, {copy.label})" for copy in copies], 3, " = ")
+            abbreviate_list(
+                [f"{copy.place} ({copy.domain}, {copy.label})" for copy in copies], 3, " = "
+            )
             for copies in inventory.duplicates
         ]
         lines.append(
             f"Found {counted(len(groups), 'input')} in more than one domain, which can flatter "
-            "the score on a held-out domain:\n  " + some(groups, SHOWN_DUPLICATES, "\n  ")
+            "the score on a held-out domain:\n  "
+            + abbreviate_list(groups, SHOWN_DUPLICATES, "\n  ")
         )
     else:
         lines.append("No input occurs in more than one domain.")

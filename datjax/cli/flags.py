@@ -14,8 +14,8 @@ from typing import Annotated, Any
 import typer
 
 from datjax.data.options import HOW_SAVED, DataOptions
-from datjax.declarations import Option, declared_options
 from datjax.study.options import Machine
+from datjax.support.declarations import Option, declared_options
 
 Text = str | None
 Texts = list[str] | None

@@ -76,7 +76,7 @@ def identities(
         _demonstrate(seed, format)
         return
     from datjax.api import proposition
-    from datjax.study.opening import training_data
+    from datjax.study.opening_models import training_data
 
     options = flags.data_options(context)
     found = choosing.find(context, model, trust)

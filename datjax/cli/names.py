@@ -7,7 +7,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from datjax.errors import UserError, choose
+from datjax.errors import UserError
+from datjax.support.names import choose
 
 
 def list_names(
@@ -22,12 +23,12 @@ def list_names(
     """Show the algorithms, data sets, models, rules and metrics."""
     from datjax.algorithms import ALGORITHMS, summary
     from datjax.data.sources import BENCHMARKS
-    from datjax.metrics import METRICS
     from datjax.models import MODELS
     from datjax.models.families import FAMILIES
-    from datjax.plugins import is_code
     from datjax.study.planning.config import preset_summaries
     from datjax.study.rules import RULES
+    from datjax.support.metrics import METRICS
+    from datjax.support.plugins import is_code
     from datjax.training.settings import RunSettings
 
     sections = {
@@ -61,7 +62,7 @@ def list_names(
 
 
 def _settings(name: str, holder: type) -> dict[str, dict[str, str]]:
-    from datjax.settings import declared
+    from datjax.support.settings import declared
 
     title = f"Settings of {name}, before a data set or preset changes them"
     return {title: {key: setting.described() for key, setting in declared(holder).items()}}
@@ -71,7 +72,7 @@ def _of_plugin(spec: str) -> dict[str, dict[str, str]]:
     """Runs the file."""
     from datjax.algorithms import Algorithm
     from datjax.models.own import is_network, own_featurizer, own_settings
-    from datjax.plugins import read_plugin
+    from datjax.support.plugins import read_plugin
     from datjax.training.model_spec import find_algorithm
 
     plugin = read_plugin(spec)

@@ -1,18 +1,23 @@
 """`datjax run`: plan a study, train what is missing, and print its report."""
 
+import os
+import shlex
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from datjax.cli import flags
 from datjax.cli.report import print_report
-from datjax.cli.stopping import resumable
 from datjax.data.options import DataOptions
-from datjax.declarations import Option, declared_options
 from datjax.errors import UserError
 from datjax.study.options import Command, Hosts, Machine, SettingFlags, StudyOptions
+from datjax.support.declarations import Option, declared_options
+from datjax.support.stopping import on_stop
 
 SET = Option(
     "Any setting: lr=1e-4, or dat.eps=1 for one algorithm.",
@@ -65,3 +70,18 @@ def _keywords(said: dict[str, Any], words: Sequence[str]) -> dict[str, Any]:
             raise UserError(f"--set takes KEY=VALUE, such as lr=1e-4, not {assignment!r}.")
         settings[key.strip()] = value.strip()
     return {"out": True, **said, "set": settings, "file": files[0] if files else None}
+
+
+def resumable() -> AbstractContextManager[None]:
+    """By the time that a signal ends the command, the engine has saved."""
+    as_script = Path(sys.argv[0]).name == "datjax"
+    command = shlex.join(_once(["datjax", *sys.argv[1:]] if as_script else sys.orig_argv))
+    message = os.fsencode(f"\nStopped, and saved. To resume:\n  {command}\n")
+    return on_stop(lambda: os.write(2, message))
+
+
+def _once(words: list[str]) -> Iterator[str]:
+    """Without `--redo`, which would discard the saved runs again."""
+    for before, word in zip(["", *words], words, strict=False):
+        if "--redo" not in (before, word.partition("=")[0]):
+            yield word

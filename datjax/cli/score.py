@@ -9,7 +9,8 @@ import typer
 from datjax.cli import choosing, flags
 from datjax.cli.predict import Format
 from datjax.cli.report import print_report
-from datjax.errors import UserError, choose
+from datjax.errors import UserError
+from datjax.support.names import choose
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +39,9 @@ def score(
 ) -> None:
     """Score a trained model on labelled data, by domain, class and confidence."""
     from datjax.api.model import read_examples, score_examples
-    from datjax.files import user_path
     from datjax.reporting import scorecard
     from datjax.reporting.outputs import output_file, write_file
+    from datjax.support.files import user_path
 
     if plot:
         suffix = choose(plot.suffix, (".png", ".pdf", ".svg"), "suffix of --plot")

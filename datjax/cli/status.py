@@ -20,7 +20,7 @@ def status(
     from datjax import Study
     from datjax.reporting.status import status_data, status_table
     from datjax.reporting.terminal import as_text
-    from datjax.study.damage import with_models_checked
+    from datjax.study.results.damage import with_models_checked
 
     study = with_models_checked(Study(folder)._stored)
     if format == Format.JSON:

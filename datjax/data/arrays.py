@@ -13,17 +13,17 @@ from numpy.lib import format as npy
 
 from datjax.data.copies import digests
 from datjax.data.domains import IMAGENET, DomainData
+from datjax.data.memory_limit import require_room, within_memory
 from datjax.data.offsets import rounded, with_offset
 from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
-from datjax.data.room import require_room, within_memory
 from datjax.data.tabular.cells import Coded, as_texts, categorise, code
 from datjax.data.tabular.frames import as_frame
 from datjax.data.tabular.labels import labelled, make_labels
-from datjax.data.tabular.losses import loss, loss_notes
+from datjax.data.tabular.merged_values import loss, loss_notes
 from datjax.data.tabular.numbers import LARGEST
 from datjax.data.tabular.quantities import Measured, check_targets
 from datjax.errors import UserError
-from datjax.phrases import some
+from datjax.support.messages import abbreviate_list
 
 SUFFIXES = (".npz", ".npy")
 MAX_DENSE = 250_000_000  # entries of a sparse array, zeros included
@@ -91,8 +91,9 @@ def read_archive(
         ) from error
     if absent := [name for name in names if name not in arrays]:
         raise UserError(
-            f"{path} has no array {some(absent)}, only: {some(found) or 'none'}. Save it as "
-            f"numpy.savez(file, {', '.join(f'{name}=...' for name in names)})."
+            f"{path} has no array {abbreviate_list(absent)}, only: "
+            f"{abbreviate_list(found) or 'none'}. Save it as numpy.savez(file, "
+            f"{', '.join(f'{name}=...' for name in names)})."
         )
     return arrays
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from datjax.data.copies import digests
-from datjax.phrases import some
+from datjax.support.messages import abbreviate_list
 
 MAX_CLASSES = 1000
 MOST_NOTES = 3  # of one kind
@@ -126,13 +126,15 @@ def absence_notes(
 ) -> list[str]:
     """Of the classes that domains lack, from `[domain, class]`. Many notes become one."""
     lacking = {
-        repr(name): some([repr(classes[i]) for i in np.flatnonzero(~row).tolist()])
+        repr(name): abbreviate_list([repr(classes[i]) for i in np.flatnonzero(~row).tolist()])
         for name, row in zip(domains, present, strict=True)
         if not row.all()
     }
     if len(lacking) <= MOST_NOTES:
         return [f"Domain {name} has no {noun} of class {which}." for name, which in lacking.items()]
-    cases = some([f"{name} lacks {which}" for name, which in lacking.items()], MOST_NOTES, "; ")
+    cases = abbreviate_list(
+        [f"{name} lacks {which}" for name, which in lacking.items()], MOST_NOTES, "; "
+    )
     return [f"{len(lacking)} domains have no {noun} of some class: {cases}."]
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from datjax.data import arrays
 from datjax.data.domains import Column
+from datjax.data.memory_limit import within_memory
 from datjax.data.options import DataOptions
-from datjax.data.room import within_memory
 from datjax.data.tabular import encoding, frames, sheets
 from datjax.errors import UserError
-from datjax.files import user_path
+from datjax.support.files import user_path
 
 Paths = Sequence[str | Path]
 Warn = Callable[[str], object]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from datjax.data.domains import DomainData
-from datjax.former_rules import Former, FormerRules
+from datjax.support.former_rules import Former, FormerRules
 
 TAIL = 0.01  # the share of a column's values, at each end, that may be outliers
 BLUR = 1e-3  # the share of a column's spread by which rounding may move a value

@@ -9,7 +9,8 @@ from typing import ClassVar
 
 import platformdirs
 
-from datjax.declarations import (
+from datjax.errors import UserError
+from datjax.support.declarations import (
     assignments,
     declare,
     joined_names,
@@ -19,9 +20,9 @@ from datjax.declarations import (
     one_or_more_names,
     some_of,
 )
-from datjax.errors import UserError, choose
-from datjax.files import user_path
-from datjax.former_rules import Former, FormerRules
+from datjax.support.files import user_path
+from datjax.support.former_rules import Former, FormerRules
+from datjax.support.names import choose
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
 # The options that name columns, and so apply only to tables and manifests

@@ -11,16 +11,17 @@ from typing import Any, Literal
 from datjax.data.benchmarks import digits, mnist, nico, terra
 from datjax.data.benchmarks.folder_sets import FolderSet
 from datjax.data.domains import DomainData
+from datjax.data.in_memory import open_memory, original_labels
 from datjax.data.kinds import images
 from datjax.data.kinds.base import InputKind
-from datjax.data.memory import open_memory, original_labels
 from datjax.data.options import DEFAULTS, DataOptions
-from datjax.data.own import Opened, open_data
+from datjax.data.own_data import Opened, open_data
 from datjax.data.tabular.partitions import TEST, VAL
 from datjax.data.tabular.quantities import Doubt, doubt_about
 from datjax.data.tabular.sheets import uncompressed
-from datjax.errors import UserError, choose, plain
-from datjax.files import user_path
+from datjax.errors import UserError
+from datjax.support.files import user_path
+from datjax.support.names import choose, normalise_name
 
 Shift = Literal["correlation", "diversity"]
 OWN = "a folder of images or sounds, a table, a manifest or an .npz file"
@@ -261,7 +262,10 @@ def locate(name_or_path: str) -> tuple[str, str | None]:
     A benchmark's name wins over a folder of that name: write `./pacs` for the folder.
     """
     for source in BENCHMARKS.values():
-        if plain(name_or_path) in (plain(source.name), plain(source.record_name)):
+        if normalise_name(name_or_path) in (
+            normalise_name(source.name),
+            normalise_name(source.record_name),
+        ):
             return source.name, None
     if name_or_path == IN_MEMORY:
         raise UserError("These data were given in Python, and were not stored. Pass them again.")

@@ -6,7 +6,7 @@ import numpy as np
 
 from datjax.data.domains import DomainData
 from datjax.errors import UserError
-from datjax.settings import seed_hash
+from datjax.support.settings import seed_hash
 
 
 class Split(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 import pydantic
 
 from datjax.data.domains import DomainData
-from datjax.metrics import TaskName, log_loss
+from datjax.support.metrics import TaskName, log_loss
 
 LEAST_PROBABILITY = 1e-12  # of a class that training lacked, so that its log loss is finite
 

@@ -15,7 +15,7 @@ from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import text
 from datjax.data.tabular.sheets import Sheet, require_named
 from datjax.errors import UserError
-from datjax.files import Lock, replacing, user_path
+from datjax.support.files import Lock, replacing, user_path
 
 VERSION = "1"  # of the copy's layout
 SPLIT = "split"  # the column that names each example's split

@@ -12,14 +12,14 @@ from jax import Array
 from datjax import adaptation
 from datjax.adaptation import Adaptation
 from datjax.algorithms.base import HParams, Task
-from datjax.errors import UserError, choose
+from datjax.errors import UserError
 from datjax.inference import prediction
 from datjax.inference.cut_network import CutNetwork
 from datjax.inference.saved import ADAPTATION, SavedModel
-from datjax.metrics import METRICS
-from datjax.phrases import counted, some
-from datjax.progress import counting
-from datjax.terms import in_python, spoken
+from datjax.support.messages import abbreviate_list, counted, flags_to_keywords, in_python
+from datjax.support.metrics import METRICS
+from datjax.support.names import choose
+from datjax.support.progress import counting
 from datjax.training.flatten import to_arrays
 from datjax.training.step import Weights
 
@@ -45,7 +45,9 @@ class Outcome(NamedTuple):
 
     def __str__(self) -> str:
         if self.declined:
-            return spoken(f"Not adapted, because {self.declined}. The model is unchanged.")
+            return flags_to_keywords(
+                f"Not adapted, because {self.declined}. The model is unchanged."
+            )
         adapted = self.model.origin["adapted"]
         change = f"{adapted['changed']:.1%} of their predictions"
         if self.model.spec.quantities:
@@ -165,8 +167,9 @@ def _objection(model: SavedModel, request: Request) -> str | None:
         metric, gain = METRICS[tried["metric"]], float(np.mean(list(tried["gains"].values())))
         if gain <= 0:
             return (
-                f"it did not help on the held-out training domains {some(list(tried['gains']))}: "
-                f"their {metric.title} changed by {metric.phrase(metric.merit(gain))}"
+                "it did not help on the held-out training domains "
+                f"{abbreviate_list(list(tried['gains']))}: their {metric.title} changed by "
+                f"{metric.phrase(metric.merit(gain))}"
             )
     return None
 
@@ -217,6 +220,7 @@ def _in_order(model: SavedModel, shares: Any) -> np.ndarray:
         found = np.array(np.nan)
     if found.shape != (len(classes),) or not (found.min() >= 0 and 0 < found.sum() < np.inf):
         raise UserError(
-            f"--shares takes a number, 0 or more, for each of the classes {some(classes)}."
+            "--shares takes a number, 0 or more, for each of the classes "
+            f"{abbreviate_list(classes)}."
         )
     return found / found.sum()

@@ -16,8 +16,7 @@ from datjax.data.kinds.base import Preprocessing
 from datjax.errors import UserError
 from datjax.inference.measures import Measures, Summary, Totals
 from datjax.inference.saved import SavedModel
-from datjax.phrases import some
-from datjax.terms import in_python
+from datjax.support.messages import abbreviate_list, in_python
 from datjax.training.flatten import Arrays, to_arrays
 
 FALSE_ALARMS = 0.01  # the chance of one in any column, for rows drawn from a training domain
@@ -110,7 +109,7 @@ def warning(model: SavedModel, raw: np.ndarray) -> str | None:
 
     return (
         "These inputs lie further from the training domains than those lie from each other, so "
-        f"the predictions may be wrong: {some(list(map(account, drifted)))}."
+        f"the predictions may be wrong: {abbreviate_list(list(map(account, drifted)))}."
         + " Its adaptation may have made up for that." * bool(model.adaptation)
         + " model.drift(x) has the details." * in_python()
     )

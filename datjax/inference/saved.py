@@ -20,14 +20,14 @@ from jax import Array
 from datjax import __version__
 from datjax.adaptation import Adaptation
 from datjax.algorithms.record import Algorithm, predict_logits
-from datjax.checksums import BLANK, is_altered, write_checked
 from datjax.errors import UserError, first_line
 from datjax.inference.cut_network import CutNetwork
 from datjax.inference.measures import Summary
-from datjax.migration import FORMAT, migrate_model
-from datjax.phrases import some
-from datjax.plugins import Code, Object, Plugin
-from datjax.plugins.trust import is_among, require_trust
+from datjax.support.files import BLANK, is_altered, write_checked
+from datjax.support.messages import abbreviate_list
+from datjax.support.migration import FORMAT, migrate_model
+from datjax.support.plugins import Code, Object, Plugin
+from datjax.support.plugins.trust import is_among, require_trust
 from datjax.training.flatten import Arrays, from_arrays
 from datjax.training.model_spec import ModelSpec, find_algorithm
 from datjax.training.networks import variable_shapes
@@ -143,7 +143,9 @@ class SavedModel:
 
     def __str__(self) -> str:
         origin, held_out = self.origin, " and ".join(self.origin["test_domains"])
-        domains = some(self.spec.training_domains) + (f" without {held_out}" if held_out else "")
+        domains = abbreviate_list(self.spec.training_domains) + (
+            f" without {held_out}" if held_out else ""
+        )
         return (
             f"{origin['method']}, trained on {domains} (draw {origin['draw']}, "
             f"trial {origin['trial']}, step {origin['step']}){self._adapted_to()}"

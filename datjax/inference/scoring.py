@@ -7,13 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datjax.data.inputs import Warn
-from datjax.data.labelled import Examples, Reader
+from datjax.data.labelled_examples import Examples, Reader
 from datjax.data.tabular.cells import Coded, key
 from datjax.inference import drift, prediction
 from datjax.inference.saved import SavedModel
-from datjax.metrics import METRICS, PER_CENT, WORST_GROUP, Unit, metrics_of, reliability, score
-from datjax.phrases import apart
-from datjax.progress import counting
+from datjax.support.messages import disambiguate
+from datjax.support.metrics import (
+    METRICS,
+    PER_CENT,
+    WORST_GROUP,
+    Unit,
+    metrics_of,
+    reliability,
+    score,
+)
+from datjax.support.progress import counting
 
 AVERAGE = "average"
 
@@ -61,7 +69,7 @@ class Scored(NamedTuple):
         found = {name: (len(part), self._scores(part)) for name, part in parts.items()}
         rows: list[dict[str, Any]] = [
             {
-                "domain": apart(name, "domain", [AVERAGE], found),
+                "domain": disambiguate(name, "domain", [AVERAGE], found),
                 "rows": count,
                 "trained_on": self.trained_on(name),
             }

@@ -12,8 +12,8 @@ import numpy as np
 from datjax.errors import UserError
 from datjax.inference.saved import ADAPTATION, SavedModel
 from datjax.inference.scoring import Scored
-from datjax.metrics import log_loss
-from datjax.phrases import some
+from datjax.support.messages import abbreviate_list
+from datjax.support.metrics import log_loss
 
 log = logging.getLogger(__name__)
 EXPONENTS = np.linspace(-2, 6, 17)  # of 2. Studies store a loss for each, so they cannot change.
@@ -34,8 +34,8 @@ def losses_by_domain(scored: Scored) -> dict[str, Losses]:
     scored.model.spec.require_classes("A temperature")
     if seen := [repr(name) for name in scored.domain.names if scored.trained_on(name)]:
         raise UserError(
-            f"The model trained on {some(seen)}, where its confidence says nothing of a new "
-            "domain. Give only domains that it has not seen, or a study that held each one out."
+            f"The model trained on {abbreviate_list(seen)}, where its confidence says nothing of a "
+            "new domain. Give only domains that it has not seen, or a study that held each one out."
         )
     before = scored.model.spec.temperature
     return {name: losses(y, before * logits) for name, y, logits in scored.by_domain()}
@@ -59,7 +59,7 @@ def calibrated(model: SavedModel, by_domain: Mapping[str, Losses]) -> SavedModel
         log.warning("On the held-out domains, the model's probabilities are no better than chance.")
     log.info(
         "A temperature of %.3g takes the mean log loss on %s from %.3f to %.3f.",
-        *(temperature, some(list(by_domain)), mean[EXPONENTS == 0].item(), curve.min()),
+        *(temperature, abbreviate_list(list(by_domain)), mean[EXPONENTS == 0].item(), curve.min()),
     )
     spec = model.spec.model_copy(update={"temperature": temperature})
     origin = model.origin | {"calibrated_on": list(by_domain)}

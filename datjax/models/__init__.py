@@ -20,7 +20,7 @@ from datjax.models.mnist_cnn import MnistCNN
 from datjax.models.resnet import ResNet
 from datjax.models.shapes import Backbone, ConvNeXtShape, TextShape, ViTShape
 from datjax.models.vit import DINOV2_SMALL, ViT
-from datjax.settings import Setting, declared, fill, hparam
+from datjax.support.settings import Setting, declared, fill, hparam
 
 __all__ = ["Ensemble"]
 

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from datjax.plugins import Code
+from datjax.support.plugins import Code
 
 
 class FromNNX(nn.Module):

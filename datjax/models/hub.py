@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from datjax.errors import UserError, first_line
-from datjax.files import user_path
+from datjax.support.files import user_path
 
 PREFIX = "hf:"
 CONFIG = "config.json"

@@ -12,8 +12,8 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 
 from datjax.errors import UserError
-from datjax.plugins import Code
-from datjax.settings import LARGEST, Setting
+from datjax.support.plugins import Code
+from datjax.support.settings import LARGEST, Setting
 
 
 def own_featurizer(

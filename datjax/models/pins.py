@@ -8,9 +8,9 @@ import functools
 import hashlib
 from pathlib import Path
 
-from datjax.files import user_path
 from datjax.models import hub
 from datjax.models.weights import find_weights, weight_files
+from datjax.support.files import user_path
 
 CONTENT = "sha256:"  # begins the pin of local files. That of a repository is like @COMMIT
 

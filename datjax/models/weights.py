@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from datjax.errors import UserError
-from datjax.files import user_path
 from datjax.models.hub import REPOSITORY_ID, Absent, find_file, read_json
 from datjax.models.transformer import LORA
+from datjax.support.files import user_path
 
 FILE_NAME = "model.safetensors"
 INDEX = f"{FILE_NAME}.index.json"  # lists the files of a model that is stored in several

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from datjax.data.domains import CROSSING_GROUPS, DEEP_IMAGES
-from datjax.former_rules import Former
-from datjax.metrics import METRICS, PER_CENT, Unit, record_key
-from datjax.phrases import counted
 from datjax.reporting.scores import Cell, Leaderboard, trivial_label, trivial_score, unfinished
 from datjax.study.rules import default_rule, mean_score
-from datjax.terms import option
+from datjax.support.former_rules import Former
+from datjax.support.messages import counted, option
+from datjax.support.metrics import METRICS, PER_CENT, Unit, record_key
 
 FEW_ROWS = 20
 # By kind of input, what the former rule learns-from-all-domains lets through

@@ -16,7 +16,7 @@ from matplotlib.font_manager import fontManager
 from matplotlib.lines import Line2D
 
 from datjax.reporting.document import printable
-from datjax.signatures import FIGURE_CREATOR
+from datjax.support.signatures import FIGURE_CREATOR
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name may hold a $

@@ -10,10 +10,10 @@ from typing import Any
 
 from datjax.reporting.published import Published, paper, paper_columns, paper_tests, protocol_of
 from datjax.reporting.scores import Leaderboard, Row
-from datjax.settings import Range
-from datjax.study.records import FINAL, Result
-from datjax.study.selection import search_of
-from datjax.study.spec import Method
+from datjax.study.results.selection import search_of
+from datjax.study.store.records import FINAL, Result
+from datjax.study.store.spec import Method
+from datjax.support.settings import Range
 
 USUAL_STEPS = 5000
 

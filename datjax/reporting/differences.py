@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
-from datjax.phrases import counted
 from datjax.reporting.scores import Cell, estimate
-from datjax.study.records import FINAL
+from datjax.study.store.records import FINAL
+from datjax.support.messages import counted
 
 
 class Difference(NamedTuple):

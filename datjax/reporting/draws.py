@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from datjax.reporting.scores import Cell, Leaderboard, Row
-from datjax.study.records import StoredStudy
+from datjax.study.results.selection import best_checkpoints
 from datjax.study.rules import mean_score
-from datjax.study.selection import best_checkpoints
+from datjax.study.store.records import StoredStudy
 
 
 def expected_score(ranked: Sequence[float], draws: int) -> float:

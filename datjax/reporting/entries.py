@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from datjax.metrics import Unit
-from datjax.phrases import apart, counted
 from datjax.reporting.cells import ReportedCell
 from datjax.reporting.document import MISSING, Entry
 from datjax.reporting.report import Report
 from datjax.reporting.scores import Cell, Estimate, Leaderboard, estimate
+from datjax.support.messages import counted, disambiguate
+from datjax.support.metrics import Unit
 
 SEEN = "These models have seen the test domain's inputs, though not its labels."
 
@@ -24,7 +24,9 @@ def number(value: object) -> str:
 
 def method_label(method: str) -> str:
     """Return a method's label, marked if a table uses the same word for a row of its own."""
-    return apart(method, "method", ["majority", "mean", "chance", "paper", "rows", "other rows"])
+    return disambiguate(
+        method, "method", ["majority", "mean", "chance", "paper", "rows", "other rows"]
+    )
 
 
 def figure_entry(unit: Unit, mean: float | None, stderr: float | None = None) -> Entry:

@@ -10,11 +10,12 @@ import numpy as np
 
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.sources import IN_MEMORY
-from datjax.errors import UserError, choose_several
+from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
 from datjax.study.execution.workspace import Workspace
-from datjax.study.opening import Found, workspace_for
-from datjax.study.spec import Run, StudySpec
+from datjax.study.opening_models import Found, workspace_for
+from datjax.study.store.spec import Run, StudySpec
+from datjax.support.names import choose_several
 
 log = logging.getLogger(__name__)
 MOST_IMAGES = 32

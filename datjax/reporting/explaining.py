@@ -8,19 +8,20 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from datjax.data.options import DataOptions
-from datjax.errors import UserError, choose, plain
-from datjax.files import user_path
-from datjax.plugins import Object
+from datjax.errors import UserError
 from datjax.reporting.canvas import as_bytes, styled
 from datjax.reporting.document import printable
 from datjax.reporting.explained_images import Sample, named_images, sampled_images
 from datjax.reporting.explanations import delta_part, explanation, gradcam_part
 from datjax.reporting.formats import FIGURE_FORMATS
 from datjax.reporting.outputs import output_file, write_file
-from datjax.study.opening import open_models
+from datjax.study.opening_models import open_models
 from datjax.study.options import Wanted
-from datjax.study.spec import FILE_NAME, read_spec
-from datjax.terms import option
+from datjax.study.store.spec import FILE_NAME, read_spec
+from datjax.support.files import user_path
+from datjax.support.messages import option
+from datjax.support.names import choose, normalise_name
+from datjax.support.plugins import Object
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +88,9 @@ def make_sample(count: int | None, domains: Sequence[str], seed: int | None) -> 
 
 def _choices(location: Path, wanted: Wanted, each_by_default: bool) -> list[Wanted]:
     """Return a choice of models for each test domain if `wanted` means each, or else `wanted`."""
-    is_each = plain(wanted.test_domain) == "each" if wanted.test_domain else each_by_default
+    is_each = (
+        normalise_name(wanted.test_domain) == "each" if wanted.test_domain else each_by_default
+    )
     if not (is_each and (location / FILE_NAME).exists()):
         return [wanted]
     spec = read_spec(location)

@@ -11,13 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
 from datjax.data.kinds.table import TablePreprocessing
-from datjax.errors import UserError, choose
+from datjax.errors import UserError
 from datjax.inference.prediction import batch_caveat
 from datjax.inference.saved import SavedModel
 from datjax.reporting.canvas import BLUE, ORANGE, PAGE_WIDTH, ShownFigure, styled
 from datjax.reporting.document import printable
 from datjax.reporting.explained_images import ExplainedImage
 from datjax.reporting.gradcam import explainer
+from datjax.support.names import choose
 
 log = logging.getLogger(__name__)
 LARGEST_PANEL, SMALLEST_PANEL = 1.5, 0.8  # inches

@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from datjax.errors import UserError, choose
+from datjax.errors import UserError
 from datjax.reporting import plots
 from datjax.reporting.canvas import as_bytes, styled
 from datjax.reporting.entries import title
 from datjax.reporting.penalty_curves import penalty_curves
 from datjax.reporting.report import Report
 from datjax.reporting.scores import Leaderboard
-from datjax.study.spec import slug
-from datjax.terms import option
+from datjax.study.store.spec import slug
+from datjax.support.messages import option
+from datjax.support.names import choose
 
 KINDS = {  # and what each needs
     "domains": "a finished run that held a domain out",

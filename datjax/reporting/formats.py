@@ -7,17 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from datjax.errors import UserError, choose
+from datjax.errors import UserError
 from datjax.reporting import serialise, terminal
 from datjax.reporting.details import detail_tables
 from datjax.reporting.outputs import output_file, write_file
 from datjax.reporting.report import Report
 from datjax.reporting.tables import summary_tables
-from datjax.signatures import STUDY_FILE_COMMENT
-from datjax.study import archives
 from datjax.study.planning.rerun import rerun_config
-from datjax.study.spec import FILE_NAME
-from datjax.terms import in_shell, option
+from datjax.study.store import archives
+from datjax.study.store.spec import FILE_NAME
+from datjax.support.messages import in_shell, option
+from datjax.support.names import choose
+from datjax.support.signatures import STUDY_FILE_COMMENT
 
 if TYPE_CHECKING:
     from datjax.reporting.figures import Picture

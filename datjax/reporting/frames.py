@@ -5,15 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from datjax.metrics import METRICS
-from datjax.phrases import apart
 from datjax.reporting.report import Report
 from datjax.reporting.scores import names
 from datjax.reporting.serialise import cells
-from datjax.study.history import by_column
-from datjax.study.records import Result, StoredStudy
+from datjax.study.results.selection import best_checkpoints, select
 from datjax.study.rules import RULES
-from datjax.study.selection import best_checkpoints, select
+from datjax.study.store.records import Result, StoredStudy, by_column
+from datjax.support.messages import disambiguate
+from datjax.support.metrics import METRICS
 
 CELL = "dataset", "algorithm", "test_domain", "rule", "metric", "mean", "stderr", "trials"
 RUN = "dataset", "algorithm", "test_domain", "train_domains", "draw", "trial", "folder"
@@ -59,7 +58,7 @@ def records(study: StoredStudy) -> pd.DataFrame:
 
 def _identity(study: StoredStudy, result: Result) -> dict[str, Any]:
     run, dataset = result.run, study.dataset(result)
-    tested = apart(names(dataset, run.test_envs), "domain", ["none"], dataset.domains)
+    tested = disambiguate(names(dataset, run.test_envs), "domain", ["none"], dataset.domains)
     roles = tested or "none", names(dataset, run.train_envs(dataset))
     values = run.dataset, run.method, *roles, run.draw, run.trial, run.name
     return dict(zip(RUN, values, strict=True))

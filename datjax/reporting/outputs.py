@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from datjax.errors import UserError
-from datjax.files import check_writable, replacing, user_path
-from datjax.signatures import Kind, is_output
-from datjax.study.records import CHECKPOINTS, DONE, MODEL, RECORDS, STOPPED
-from datjax.study.spec import FILE_NAME
+from datjax.study.store.records import CHECKPOINTS, DONE, MODEL, RECORDS, STOPPED
+from datjax.study.store.spec import FILE_NAME
+from datjax.support.files import check_writable, replacing, user_path
+from datjax.support.signatures import Kind, is_output
 
 
 def output_file(out: str | os.PathLike[str], kind: Kind) -> Path:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from datjax.phrases import apart, some
 from datjax.reporting.document import MISSING, Line, Table
 from datjax.reporting.entries import (
     SEEN,
@@ -16,6 +15,7 @@ from datjax.reporting.entries import (
 from datjax.reporting.paper_rows import paper_averages
 from datjax.reporting.report import Report, overall, rows_across
 from datjax.reporting.scores import AVERAGE, Leaderboard
+from datjax.support.messages import abbreviate_list, disambiguate
 
 
 def overview_table(report: Report, group: Sequence[Leaderboard]) -> Table:
@@ -55,7 +55,7 @@ def overview_table(report: Report, group: Sequence[Leaderboard]) -> Table:
 
 
 def _heading(board: Leaderboard) -> str:
-    name = apart(board.name, "data", ["algorithm", AVERAGE])
+    name = disambiguate(board.name, "data", ["algorithm", AVERAGE])
     if not _is_partial(board):
         return name
     if len(board.columns) == 1:
@@ -67,7 +67,7 @@ def _coverage(board: Leaderboard) -> str:
     role = board.protocol.column_role
     return (
         f"The figure for {board.name} covers {len(board.columns)} of its {_usual_count(board)} "
-        f"{role} domains: {some(list(board.columns), 12)}."
+        f"{role} domains: {abbreviate_list(list(board.columns), 12)}."
     )
 
 

@@ -4,12 +4,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from datjax.metrics import PER_CENT
 from datjax.reporting.departures import departures
 from datjax.reporting.document import Entry, Line
 from datjax.reporting.entries import figure_entry
 from datjax.reporting.published import Figure, comparable, protocol_of, published
 from datjax.reporting.scores import AVERAGE, Leaderboard, Row
+from datjax.support.metrics import PER_CENT
 
 
 def paper_lines(board: Leaderboard, row: Row) -> Iterator[Line]:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from datjax.models import MODELS
 from datjax.reporting.published import Published, paper, protocol_of
 from datjax.reporting.scores import Leaderboard
-from datjax.settings import Range, Value, declared
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.plan import plan_study
+from datjax.support.settings import Range, Value, declared
 
 
 class PaperSettings(NamedTuple):

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from datjax.metrics import record_key
 from datjax.reporting.canvas import PAGE_WIDTH, PALETTE, ShownFigure, add_heading
 from datjax.reporting.scores import Leaderboard, Row
+from datjax.support.metrics import record_key
 
 TITLES = {
     "irm_penalty": "IRM's penalty",

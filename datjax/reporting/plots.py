@@ -12,7 +12,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from datjax.metrics import PER_CENT
 from datjax.reporting.canvas import (
     BLUE,
     GREEN,
@@ -27,9 +26,10 @@ from datjax.reporting.draws import scores_by_draws
 from datjax.reporting.entries import number, title
 from datjax.reporting.report import searched
 from datjax.reporting.scores import Cell, Leaderboard, Row, estimate, scored_on
-from datjax.study.records import Record, StoredStudy
+from datjax.study.results.selection import Chosen, best_checkpoints
 from datjax.study.rules import mean_score
-from datjax.study.selection import Chosen, best_checkpoints
+from datjax.study.store.records import Record, StoredStudy
+from datjax.support.metrics import PER_CENT
 
 ROLES = {"training domains": GREY, "validation domain": GREEN, "test": BLUE}
 ROUND = [1, 2, 5, 10]  # the spacings of ticks

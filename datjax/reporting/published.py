@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from importlib import resources
 from typing import Any, NamedTuple
 
-from datjax.errors import plain
 from datjax.reporting.scores import AVERAGE, Leaderboard, Row
-from datjax.settings import LogUniform
-from datjax.study.spec import Method
+from datjax.study.store.spec import Method
+from datjax.support.names import normalise_name
+from datjax.support.settings import LogUniform
 
 
 class Figure(NamedTuple):
@@ -88,10 +88,13 @@ def paper_tests(board: Leaderboard, column: str) -> list[str]:
 
 def _tables(board: Leaderboard, method: Method) -> Iterator[Published]:
     for table in paper()["tables"]:
-        rows = {plain(name): text.split() for name, text in table["rows"].items()}
-        if table.get("kind", "held-out") != board.kind or plain(method.algorithm) not in rows:
+        rows = {normalise_name(name): text.split() for name, text in table["rows"].items()}
+        if (
+            table.get("kind", "held-out") != board.kind
+            or normalise_name(method.algorithm) not in rows
+        ):
             continue
-        texts = rows[plain(method.algorithm)]
+        texts = rows[normalise_name(method.algorithm)]
         if table.get("dataset") == board.name:
             by_column = dict(zip([*paper_columns(board), AVERAGE], texts, strict=True))
         elif board.name in table.get("datasets", ()):

@@ -7,15 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from datjax.errors import UserError, choose, choose_several
+from datjax.errors import UserError
 from datjax.reporting.cells import ReportedCell
 from datjax.reporting.row_choice import Renaming, RowChoice, choose_rows
 from datjax.reporting.scores import Leaderboard, Row, boards
-from datjax.study.records import Result, StoredStudy
+from datjax.study.results.selection import Chosen
 from datjax.study.rules import RULES
-from datjax.study.selection import Chosen
-from datjax.study.spec import Roles
-from datjax.terms import option
+from datjax.study.store.records import Result, StoredStudy
+from datjax.study.store.spec import Roles
+from datjax.support.messages import option
+from datjax.support.names import choose, choose_several
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from datjax.errors import UserError, choose, choose_several
+from datjax.errors import UserError
 from datjax.reporting.scores import Cell, Leaderboard, Row
+from datjax.support.names import choose, choose_several
 
 Renaming = Mapping[str, str] | Sequence[str]  # new names by label, or texts of the form ROW=NAME
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from datjax.inference.scoring import AVERAGE, Scored
-from datjax.metrics import BINS, METRICS, PER_CENT, reliability
-from datjax.phrases import some
 from datjax.reporting import terminal
 from datjax.reporting.document import Entry, Line, Table, csv_line
 from datjax.reporting.tables import MISSING
+from datjax.support.messages import abbreviate_list
+from datjax.support.metrics import BINS, METRICS, PER_CENT, reliability
 
 MOST_CLASSES = 20  # with more, the commonest mistakes stand for the confusion matrix
 MISTAKES = 10
@@ -57,12 +57,15 @@ def _scores(scored: Scored) -> Table:
         count = Entry(f"{row['rows']:,}", flagged=row["trained_on"])
         lines.append(Line(row["domain"], [count, *entries]))
     seen = [repr(name) for name in scored.domain.names if scored.trained_on(name)]
-    warning = f"The model trained on {some(seen)}, so these scores overrate it for a new domain."
+    warning = (
+        f"The model trained on {abbreviate_list(seen)}, so these scores overrate it for a new "
+        "domain."
+    )
     lower = [name for name, metric in METRICS.items() if name in units and metric.lower_is_better]
     plain = [name for name, unit in units.items() if unit != PER_CENT]
     kind = f"in per cent, except {', '.join(plain)}"
     if not scored.model.spec.classes:
-        kind = f"of {some(scored.model.spec.target.names)}"
+        kind = f"of {abbreviate_list(scored.model.spec.target.names)}"
     return Table(
         "Scores",
         f"{kind} · lower is better for {', '.join(lower)}",

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from datjax.metrics import METRICS, Metric, record_key
-from datjax.phrases import apart
 from datjax.study.protocols import PROTOCOLS, Column, Protocol
-from datjax.study.records import Result, StoredStudy
+from datjax.study.results.selection import Chosen, search_of, select
 from datjax.study.rules import RULES, Rule, default_rule, mean_score
-from datjax.study.selection import Chosen, search_of, select
-from datjax.study.spec import Dataset, Method, Run
+from datjax.study.store.records import Result, StoredStudy
+from datjax.study.store.spec import Dataset, Method, Run
+from datjax.support.messages import disambiguate
+from datjax.support.metrics import METRICS, Metric, record_key
 
 AVERAGE = "average"
 
@@ -192,7 +192,7 @@ def scored_on(run: Run, dataset: Dataset, rule: str) -> tuple[tuple[int, ...], s
 def _titles(columns: Iterable[Column], dataset: Dataset) -> dict[Column, str]:
     """Head each column by its domains, and by those trained on too if that tells two apart."""
     titles = {
-        column: apart(names(dataset, column.named), "domain", [AVERAGE], dataset.domains)
+        column: disambiguate(names(dataset, column.named), "domain", [AVERAGE], dataset.domains)
         or "validation"
         for column in columns
     }

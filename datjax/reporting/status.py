@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from datjax.phrases import counted, some
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.scores import names, unfinished
 from datjax.reporting.time_left import UNDER_WAY, Activity, TimeLeft, outlook
-from datjax.study.records import Result, Status, StoredStudy
+from datjax.study.store.records import Result, Status, StoredStudy
+from datjax.support.messages import abbreviate_list, counted
 
 STATUSES: tuple[Status, ...] = typing.get_args(Status)
 # A unit of time, the seconds from which it is used, and the seconds that it has
@@ -101,7 +101,7 @@ def troubles(study: StoredStudy, activities: Mapping[Result, Activity] = {}) -> 
             lines.append(f"{_describe(study, result)}: {result.status}{when}{why}")
     lines += [f"{folder.name}: no record yet" for folder in study.unread]
     if waiting:
-        lines.append(f"{counted(len(waiting), 'run')} waiting: {some(waiting, 3, '; ')}")
+        lines.append(f"{counted(len(waiting), 'run')} waiting: {abbreviate_list(waiting, 3, '; ')}")
     return lines
 
 
@@ -137,7 +137,7 @@ def _time_left_in_words(study: StoredStudy, left: TimeLeft) -> str:
         text = f"Time left: {amount} for one worker, but no run is making progress."
     if left.untimed:
         untimed = [_method_name(study, dataset, label) for dataset, label in left.untimed]
-        text += f" Not timed yet, and so not counted: {some(untimed, 3)}."
+        text += f" Not timed yet, and so not counted: {abbreviate_list(untimed, 3)}."
     return text
 
 

@@ -3,8 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from datjax.metrics import PER_CENT, Unit
-from datjax.phrases import apart, counted, some
 from datjax.reporting import audits
 from datjax.reporting.cells import ReportedCell
 from datjax.reporting.differences import Difference
@@ -26,8 +24,9 @@ from datjax.reporting.scores import WIDE, Leaderboard, Row
 from datjax.reporting.side_by_side import side_by_side
 from datjax.reporting.status import troubles
 from datjax.reporting.training_time import time_tables
-from datjax.study.selection import Chosen
-from datjax.terms import spoken
+from datjax.study.results.selection import Chosen
+from datjax.support.messages import abbreviate_list, counted, disambiguate, flags_to_keywords
+from datjax.support.metrics import PER_CENT, Unit
 
 PLACES = 12  # that one warning names; the table flags them all
 
@@ -111,7 +110,9 @@ def _scores(report: Report, board: Leaderboard, caption: str) -> Table:
 
 def _headings(board: Leaderboard) -> list[str]:
     cells = board.rows[0].shown[_shown(board)]
-    return [apart(cell.domain, "domain", ["algorithm", "worst"], board.columns) for cell in cells]
+    return [
+        disambiguate(cell.domain, "domain", ["algorithm", "worst"], board.columns) for cell in cells
+    ]
 
 
 def _shown(board: Leaderboard) -> slice:
@@ -162,7 +163,9 @@ def _warnings(report: Report, board: Leaderboard) -> list[str]:
             place = f"{row.label} on {reported.cell.domain}" if len(row.cells) > 1 else row.label
             for finding in reported.findings:
                 places[finding.claim].append(finding.after(place))
-    placed = [f"{claim}: {some(found, PLACES, '; ')}." for claim, found in places.items()]
+    placed = [
+        f"{claim}: {abbreviate_list(found, PLACES, '; ')}." for claim, found in places.items()
+    ]
     return [*audits.board_warnings(board), *placed]
 
 
@@ -204,7 +207,7 @@ def _adapted_notes(report: Report, board: Leaderboard) -> Iterator[str]:
                 times = f" ({count} of {len(cell.chosen)})" if count < len(cell.chosen) else ""
                 places[reason].append(cell.domain + times)
         for reason, found in places.items():
-            yield f"{row.label} declined on {some(found, PLACES)}: {reason}."
+            yield f"{row.label} declined on {abbreviate_list(found, PLACES)}: {reason}."
 
 
 def _halving_notes(board: Leaderboard) -> Iterator[str]:
@@ -234,7 +237,7 @@ def _differences(report: Report, board: Leaderboard, baseline: Row) -> Table:
     if any(gap.low is not None for gaps in found for gap in gaps):
         note = "* marks an interval that excludes 0. Among many, 1 in 20 does so by chance."
     else:
-        note = spoken("One trial gives no interval: run more with --trials.")
+        note = flags_to_keywords("One trial gives no interval: run more with --trials.")
     return Table(
         f"{title(board)}, against {baseline.label}",
         f"paired difference ± Student's 95% interval · {trials_phrase([board], spread='')}"

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from datjax.settings import fill
 from datjax.study.halving import rung_shares, rung_steps, survivors
-from datjax.study.heartbeat import SILENT_AFTER, Heartbeat, read_heartbeat
-from datjax.study.records import Result, Status, StoredStudy
-from datjax.study.selection import search_of
-from datjax.study.spec import Method, StudySpec
+from datjax.study.results.selection import search_of
+from datjax.study.store.heartbeat import SILENT_AFTER, Heartbeat, read_heartbeat
+from datjax.study.store.records import Result, Status, StoredStudy
+from datjax.study.store.spec import Method, StudySpec
+from datjax.support.settings import fill
 from datjax.training.settings import RunSettings
 
 UNDER_WAY: tuple[Status, ...] = ("running", "interrupted", "waiting")

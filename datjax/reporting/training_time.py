@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from datjax.reporting.document import MISSING, Entry, Line, Table
 from datjax.reporting.report import Report
-from datjax.study.records import FINAL, Result
+from datjax.study.store.records import FINAL, Result
 
 
 class TrainingTime(NamedTuple):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
-from datjax.declarations import declare, declared_options, names, one_of, some_of
 from datjax.errors import UserError
+from datjax.support.declarations import declare, declared_options, names, one_of, some_of
 
 Names = tuple[str, ...]
 Keep = Literal["best", "all", "none"]  # which models stay
@@ -76,7 +76,7 @@ class StudyOptions:
     metric: str | None = declare(
         "Selects and is reported. Default: accuracy or mae.",
         "NAME",
-        parse=one_of("datjax.metrics:METRICS", "metric"),
+        parse=one_of("datjax.support.metrics:METRICS", "metric"),
     )
     adapt: Names | None = declare(
         "Add rows adapted to the test domain's inputs.",

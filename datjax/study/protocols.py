@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from datjax.errors import UserError
-from datjax.phrases import some
-from datjax.terms import option, spoken
+from datjax.support.messages import abbreviate_list, flags_to_keywords, option
 
 if TYPE_CHECKING:
     from datjax.study.planning.roles import Domains
-    from datjax.study.spec import Dataset, Run
+    from datjax.study.store.spec import Dataset, Run
 
 log = logging.getLogger(__name__)
 MANY = 20  # domains, above which holding out each alone takes long
@@ -88,7 +87,7 @@ def each_held_out(domains: Domains) -> Iterator[Division]:
             f"{option('folds', 5)}, five runs test them all; and the setting domains_per_step=8 "
             "keeps a step quick."
         )
-        log.warning("%s", spoken(advice))
+        log.warning("%s", flags_to_keywords(advice))
     for env in tested:
         yield Division(domains.without([env]), [env])
     if not tested:
@@ -114,7 +113,9 @@ def _two_sets(domains: Domains) -> Iterator[Division]:
         test = domains.tested(domains.free)
         train = domains.without(test)
     if both := [domains.source.domains[env] for env in test if env in train]:
-        raise UserError(f"{some(both)} cannot be in both --train-domain and --test-domain.")
+        raise UserError(
+            f"{abbreviate_list(both)} cannot be in both --train-domain and --test-domain."
+        )
     yield Division(sorted(train), sorted(test))
 
 

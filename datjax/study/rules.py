@@ -7,13 +7,13 @@ import statistics
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from datjax.metrics import record_key
-from datjax.settings import fill
+from datjax.support.metrics import record_key
+from datjax.support.settings import fill
 from datjax.training.settings import RunSettings
 
 if TYPE_CHECKING:
-    from datjax.study.records import Record, Result
-    from datjax.study.spec import Dataset, Run
+    from datjax.study.store.records import Record, Result
+    from datjax.study.store.spec import Dataset, Run
 
     # From one of a run's records to the score that chooses. None is no candidate.
     Score = Callable[[Record], float | None]

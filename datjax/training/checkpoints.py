@@ -21,7 +21,7 @@ import jax
 import numpy as np
 from flax import serialization
 
-from datjax.checksums import BLANK, is_altered, write_checked
+from datjax.support.files import BLANK, is_altered, write_checked
 from datjax.training.flatten import Arrays, by_name, nested
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from datjax.data.options import default_cache_dir
-from datjax.files import Lock, NoLocks, replacing
+from datjax.support.files import Lock, NoLocks, replacing
 
 LIMIT = 2 * 2**30  # bytes
 LOCKS = 256  # keys share this many files, since a lock's file cannot safely be deleted

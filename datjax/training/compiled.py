@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from datjax.timing import phase
+from datjax.support.timing import phase
 from datjax.training.compile_cache import compiling
 from datjax.training.placement import Placement
 

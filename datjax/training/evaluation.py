@@ -14,7 +14,7 @@ from datjax.algorithms.base import HParams, Task
 from datjax.algorithms.record import predict_logits
 from datjax.data.domains import Pixels
 from datjax.data.splits import Split
-from datjax.metrics import METRICS, RECORDED, WORST_GROUP, record_key, score
+from datjax.support.metrics import METRICS, RECORDED, WORST_GROUP, record_key, score
 from datjax.training.compiled import call
 from datjax.training.loader import Examples, Loader, receive
 from datjax.training.placement import Placement

@@ -16,7 +16,7 @@ from jax import Array
 
 from datjax.data.domains import fingerprint
 from datjax.data.kinds.base import Preprocessing
-from datjax.files import Lock, replacing
+from datjax.support.files import Lock, replacing
 from datjax.training.evaluation import batch_size
 from datjax.training.placement import on_devices
 

@@ -17,7 +17,7 @@ from datjax.algorithms.optimiser import Optimiser, filled
 from datjax.data.sampling import Sampler
 from datjax.data.splits import Split
 from datjax.data.targets import Target
-from datjax.timing import phase
+from datjax.support.timing import phase
 from datjax.training import checkpoints, evaluation, hosts
 from datjax.training.averaging import Segments, shares
 from datjax.training.compiled import call

@@ -18,9 +18,9 @@ from datjax.errors import UserError
 from datjax.models import Perceptron
 from datjax.models.ensemble import members_of
 from datjax.models.transformer import LORA
-from datjax.plugins import Code, Object, failure
-from datjax.plugins.digests import digest
-from datjax.settings import declared, fill
+from datjax.support.plugins import Code, Object, failure
+from datjax.support.plugins.digests import digest
+from datjax.support.settings import declared, fill
 from datjax.training.ensembles import for_each_member
 from datjax.training.networks import Network, StoredNetwork, as_network, variable_shapes
 from datjax.training.settings import RunSettings

@@ -36,8 +36,8 @@ from datjax.models.families import FAMILIES, read_backbone
 from datjax.models.own import is_built, is_nnx_network, own_featurizer, own_settings
 from datjax.models.shapes import Backbone, TextShape
 from datjax.models.weights import find_weights, load_pretrained
-from datjax.plugins import Code
-from datjax.settings import Setting, declared, fill
+from datjax.support.plugins import Code
+from datjax.support.settings import Setting, declared, fill
 from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
 
 StoredNetwork = str | Code | Backbone  # as a model's file holds it

@@ -9,8 +9,8 @@ import optax
 from datjax.algorithms.base import TrainState
 from datjax.algorithms.optimiser import Optimiser, is_adam, is_frozen, parameter_name
 from datjax.errors import UserError
-from datjax.phrases import some
-from datjax.plugins import Code
+from datjax.support.messages import abbreviate_list
+from datjax.support.plugins import Code
 from datjax.training.settings import RunSettings
 
 FIELDS = "optimizer", "schedule", "warmup", "clip_norm", "freeze"
@@ -55,7 +55,7 @@ def check_fit(optimiser: Optimiser, state: TrainState) -> None:
             modules = dict.fromkeys("/".join(name.split("/")[:2]) for name in names)
             raise UserError(
                 f"freeze has {pattern.strip()!r}, which names no parameter. They are in: "
-                f"{some(list(modules), 20)}."
+                f"{abbreviate_list(list(modules), 20)}."
             )
     if all(is_frozen(name, optimiser.freeze) for name in names):
         raise UserError("freeze names every parameter, so nothing would be trained.")

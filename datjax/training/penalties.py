@@ -19,8 +19,8 @@ from datjax.algorithms.sampling import of_a_step
 from datjax.core.batches import leading
 from datjax.core.jacobians import jacobian_times
 from datjax.core.losses import Targets
-from datjax.metrics import record_key
 from datjax.objectives import input_gradients
+from datjax.support.metrics import record_key
 from datjax.training.compiled import call
 from datjax.training.evaluation import Predictor, Scores, settings_for_prediction
 from datjax.training.loader import Examples, Loader, receive

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from datjax.settings import hparam, or_code
+from datjax.support.settings import hparam, or_code
 
 EVALUATIONS = 20  # in a run that does not set `eval_every`
 

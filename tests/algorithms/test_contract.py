@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from datjax.algorithms import ALGORITHMS, summary
 from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.errors import UserError
-from datjax.settings import Range, declared, draw_values
+from datjax.support.settings import Range, declared, draw_values
 from tests.algorithms import toy
 from tests.algorithms.toy import LIVE_TASK, TASK, examples, settings, train, train_briefly
 

@@ -11,7 +11,7 @@ from scipy.special import log_softmax, softmax
 from datjax.algorithms import ALGORITHMS, Batch, Task, ada, mldg
 from datjax.algorithms.record import take_step
 from datjax.errors import UserError
-from datjax.settings import fill
+from datjax.support.settings import fill
 from tests.algorithms.toy import KEY
 from tests.uncompiled import op_by_op
 

@@ -10,7 +10,7 @@ import pytest
 from datjax.algorithms import ALGORITHMS, Batch, Task, record_name
 from datjax.algorithms.record import take_step
 from datjax.models.mlp import MLP
-from datjax.settings import declared, fill
+from datjax.support.settings import declared, fill
 from tests.algorithms.toy import KEY
 from tests.references import REFERENCE, reference
 from tests.uncompiled import op_by_op

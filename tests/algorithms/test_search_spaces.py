@@ -7,7 +7,7 @@ import pytest
 from datjax.algorithms import ALGORITHMS, Choice, record_name
 from datjax.algorithms import LogUniform as LU
 from datjax.algorithms import Uniform as U
-from datjax.settings import declared
+from datjax.support.settings import declared
 
 COMMON = {
     "lr": (1e-3, LU(-4.5, -2.5)),

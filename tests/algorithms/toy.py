@@ -13,7 +13,7 @@ from datjax.algorithms.record import take_step
 from datjax.algorithms.sampling import of_a_step
 from datjax.models.layers import BatchNorm, Conv, cast, place, widen
 from datjax.models.mlp import MLP
-from datjax.settings import fill
+from datjax.support.settings import fill
 from tests.uncompiled import op_by_op
 
 

@@ -26,7 +26,7 @@ from datjax.inference.onnx.exporting import OPSET, checked_difference, exported,
 from datjax.inference.onnx.graph import BATCH, Graph, Tensor
 from datjax.inference.onnx.tracing import traced
 from datjax.models.convnext import Depthwise
-from datjax.plugins import Plugin
+from datjax.support.plugins import Plugin
 from datjax.training.flatten import to_arrays
 from tests.shipping import save_model, untrained
 

@@ -10,10 +10,11 @@ import safetensors.numpy
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from datjax import UserError, load, plugins
+from datjax import UserError, load
 from datjax.data.splits import split_domains
 from datjax.inference.prediction import batches, logits
 from datjax.inference.saved import without_needless_code
+from datjax.support import plugins
 from tests.shipping import (
     COLUMNS,
     SMALL,

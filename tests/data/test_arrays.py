@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 from datjax.data.domains import Column
-from datjax.data.memory import original_labels
+from datjax.data.in_memory import original_labels
 from datjax.errors import UserError
 from tests.sources import data_options, fitted_preprocessing, load_source, open_source
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from datjax.data.domains import Column
-from datjax.data.memory import original_labels
+from datjax.data.in_memory import original_labels
 from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
 from tests.layouts import write_folder

@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from datjax.data.domains import Column
 from datjax.data.kinds.table import TablePreprocessing
-from datjax.data.labelled import Reader, roles_in
+from datjax.data.labelled_examples import Reader, roles_in
 from datjax.errors import UserError
-from datjax.former_rules import OF_READING
+from datjax.support.former_rules import OF_READING
 from tests.plans import jobs_of, plan
 from tests.sources import data_options, fitted_preprocessing, load_data
 from tests.studies import stored_spec

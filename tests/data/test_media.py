@@ -10,8 +10,8 @@ from PIL import Image
 from datjax.data.domains import IMAGENET
 from datjax.data.kinds.images import ImagePreprocessing
 from datjax.errors import UserError
-from datjax.former_rules import OF_READING, of_reading
 from datjax.study.planning.continuing import continued
+from datjax.support.former_rules import OF_READING, of_reading
 from tests.plans import plan_call
 from tests.sources import load_data, open_source
 from tests.studies import store_spec

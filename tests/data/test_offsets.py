@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from datjax import UserError, fit
-from datjax.former_rules import OF_READING
+from datjax.support.former_rules import OF_READING
 from tests.sources import fitted_preprocessing, load_data
 from tests.tables import load, write_xlsx
 

@@ -10,7 +10,7 @@ import pandas as pd
 import psutil
 import pytest
 
-from datjax.data import arrays, room
+from datjax.data import arrays, memory_limit
 from datjax.data.inputs import read_tables
 from datjax.data.tabular import labels, sheets
 from datjax.errors import UserError
@@ -98,8 +98,8 @@ def test_a_table_is_refused_by_its_size(name, cap, tmp_path):
 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(room, "CONTAINER_LIMIT", write(tmp_path / "memory.max", "1000\n"))
-    assert room.room() == 0
+    monkeypatch.setattr(memory_limit, "CONTAINER_LIMIT", write(tmp_path / "memory.max", "1000\n"))
+    assert memory_limit.room() == 0
 
 
 def test_memory_that_runs_out_all_the_same_is_named(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from PIL import Image
 from datjax.data.domains import IMAGENET
 from datjax.data.kinds.images import ImagePreprocessing, formats
 from datjax.data.kinds.images.decoding import decode
-from datjax.former_rules import OF_READING, Former
+from datjax.support.former_rules import OF_READING, Former
 from tests.image_files import directory, png, tiff
 from tests.sources import data_options
 

@@ -370,7 +370,7 @@ table, plain = DataOptions(label="outcome", domain="site"), DataOptions()
 for name, options in [("t.csv", table), ("a.npz", plain), ("tinted-digits", plain)]:
     find_source(name, options).load(options, 0)
 assert "jax" not in sys.modules
-import datjax.data.labelled
+import datjax.data.labelled_examples
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)

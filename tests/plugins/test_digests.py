@@ -7,7 +7,7 @@ import types
 import pytest
 
 from datjax.objectives import cross_entropy
-from datjax.plugins.digests import digest
+from datjax.support.plugins.digests import digest
 from datjax.training.model_spec import as_object
 
 CELL = """

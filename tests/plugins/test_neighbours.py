@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from datjax import UserError, fit, load
-from datjax.plugins import Plugin, importing, read_plugin, read_stored, write_stored
+from datjax.support.plugins import Plugin, importing, read_plugin, read_stored, write_stored
 
 X = np.random.default_rng(0).normal(size=(60, 3)).astype(np.float32)
 DATA = X, (X[:, 0] > 0).astype(int), np.arange(60) % 3
@@ -125,7 +125,7 @@ def test_a_model_carries_its_neighbours_and_format_1_resumes(tmp_path, monkeypat
 
     # As format 1 has it: no neighbours in the study or the model, which import through the path.
     with monkeypatch.context() as patch:
-        patch.setattr("datjax.plugins.find_neighbours", lambda file, source: ())
+        patch.setattr("datjax.support.plugins.find_neighbours", lambda file, source: ())
         first = train().predict_proba(X)
     study = json.loads((out / "study.json").read_text())
     del study["checksum"]

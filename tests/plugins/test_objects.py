@@ -208,7 +208,7 @@ def test_only_workers_that_were_asked_for_are_refused(tmp_path, monkeypatch):
         with pytest.raises(UserError, match="the object Small or data in memory"):
             datjax.run(DATA, **asked, **machine)
     assert not (tmp_path / "study").exists()
-    monkeypatch.setattr("datjax.study.execution.capacity.cpu_workers", lambda *given: 2)
+    monkeypatch.setattr("datjax.study.launch.capacity.cpu_workers", lambda *given: 2)
     assert set(datjax.run(DATA, **asked, devices=1, workers="auto").runs().status) == {"done"}
     assert len(list(tmp_path.glob("study/*/done"))) == 2
 

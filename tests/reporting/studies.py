@@ -2,7 +2,7 @@
 
 import json
 
-from datjax.study.spec import Dataset, Method, Run, StudySpec
+from datjax.study.store.spec import Dataset, Method, Run, StudySpec
 from tests.studies import store_records, store_spec
 
 

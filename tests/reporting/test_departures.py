@@ -11,8 +11,8 @@ from datjax.reporting.departures import departures
 from datjax.reporting.paper_rows import protocol_notes
 from datjax.reporting.published import published
 from datjax.reporting.scores import boards
-from datjax.settings import LogUniform, Range
-from datjax.study.records import Result, StoredStudy
+from datjax.study.store.records import Result, StoredStudy
+from datjax.support.settings import LogUniform, Range
 from tests.plans import plan
 from tests.reporting.studies import Builder, dataset, make_method, record, words
 

@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 import datjax as package
 from datjax.data.kinds import known_media
 from datjax.data.listings.folders import list_folder
-from datjax.files import replacing
 from datjax.reporting.canvas import as_bytes
 from datjax.reporting.outputs import output_file
-from datjax.signatures import Kind, is_output
+from datjax.support.files import replacing
+from datjax.support.signatures import Kind, is_output
 from tests.reporting.studies import Builder, dataset
 from tests.shipping import write_photos
 from tests.stored.archives import VISITS

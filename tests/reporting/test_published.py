@@ -5,7 +5,7 @@ from importlib import resources
 import pytest
 
 from datjax.algorithms import ALGORITHMS
-from datjax.settings import LogUniform, Range
+from datjax.support.settings import LogUniform, Range
 from tests.reporting.studies import Builder, dataset, make_method, read_cells, words
 from tests.sources import open_source
 

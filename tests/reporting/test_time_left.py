@@ -8,9 +8,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from datjax.settings import Range
-from datjax.study import heartbeat
-from datjax.study.heartbeat import FILE_NAME, Heartbeat, Pulse, beating, read_heartbeat
+from datjax.study.store import heartbeat
+from datjax.study.store.heartbeat import FILE_NAME, Heartbeat, Pulse, beating, read_heartbeat
+from datjax.support.settings import Range
 from tests.reporting.studies import Builder, make_method, words
 from tests.studies import as_if_running
 

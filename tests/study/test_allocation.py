@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from datjax.errors import UserError
-from datjax.study.execution import capacity, launch_local
-from datjax.study.execution.allocation import Allocation, on_accelerators
-from datjax.study.execution.launch_local import Accelerators
+from datjax.study.launch import capacity, on_this_machine
+from datjax.study.launch.allocation import Allocation, on_accelerators
+from datjax.study.launch.on_this_machine import Accelerators
 from tests.plans import jobs_of, plan
 
 LARGE, LONG = {"model": "mnist-cnn"}, {"steps": 100_000}
@@ -23,8 +23,8 @@ def allocated(monkeypatch):
 
     def allocate(runs, gpus, study=None, cores=1, platform="gpu", settled=None, **machine):
         found = Accelerators(platform, gpus)
-        monkeypatch.setattr(launch_local, "find_accelerators", lambda here: found)
-        for module in (capacity, launch_local):
+        monkeypatch.setattr(on_this_machine, "find_accelerators", lambda here: found)
+        for module in (capacity, on_this_machine):
             monkeypatch.setattr(module, "cores", lambda: cores)
         asked = {"data": "tinted-digits", "algorithm": "erm", "draws": runs, "steps": 5000}
         spec = plan(**asked | {"set": {"batch_size": 32}} | (study or {}))
@@ -134,11 +134,12 @@ def test_the_command_holds_no_device_when_it_leaves_them_to_workers(tmp_path, mo
 import importlib.util
 from jax._src.xla_bridge import backends_are_initialized
 from datjax.cli import main
-from datjax.study.execution import launch_local, preparation
+from datjax.study.launch import on_this_machine
+from datjax.study.launch import preparation
 importlib.util.find_spec, find_spec = lambda name: True, importlib.util.find_spec
-number = launch_local.find_accelerators().number
+number = on_this_machine.find_accelerators().number
 importlib.util.find_spec = find_spec
-launch_local.find_accelerators = lambda here: launch_local.Accelerators("gpu", number)
+on_this_machine.find_accelerators = lambda here: on_this_machine.Accelerators("gpu", number)
 def checked(plan, workspace):
     print(number, backends_are_initialized(), preparation.jax.config.jax_platforms)
     raise SystemExit

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from datjax.study import archives
+from datjax.study.store import archives
 from tests.reporting.studies import Builder, dataset, make_method, read_cells
 from tests.stored.archives import VISITS
 from tests.studies import run_results, stored_study

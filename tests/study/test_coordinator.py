@@ -11,8 +11,8 @@ import pytest
 from jax._src import clusters
 
 from datjax.errors import UserError
-from datjax.study.execution import launch_hosts
-from datjax.study.execution.launch_hosts import Hosts
+from datjax.study.launch import on_several_hosts
+from datjax.study.launch.on_several_hosts import Hosts
 from tests.study.slurm import free_port
 
 NAMES = {"node1": "192.0.2.1", "debian": "127.0.1.1", "localhost": "127.0.0.1"}
@@ -33,8 +33,8 @@ def join(monkeypatch):
         states = {one: SimpleNamespace(isup=True) for one in own}
         monkeypatch.setattr(psutil, "net_if_addrs", lambda: entries)
         monkeypatch.setattr(psutil, "net_if_stats", lambda: states)
-        monkeypatch.setattr(launch_hosts, "_can_listen_on", own.__contains__)
-        launch_hosts._join(Hosts(*where))
+        monkeypatch.setattr(on_several_hosts, "_can_listen_on", own.__contains__)
+        on_several_hosts._join(Hosts(*where))
         (coordinator, *_), options = calls.pop()
         return coordinator, options["coordinator_bind_address"]
 
@@ -98,7 +98,7 @@ def test_slurms_first_node_is_the_coordinator(join, monkeypatch):
 
 
 def test_a_jax_that_hides_its_detection_still_joins_with_a_warning(join, monkeypatch, caplog):
-    monkeypatch.setattr(launch_hosts.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(on_several_hosts.log, "handlers", [caplog.handler])
     monkeypatch.delattr(clusters, "ClusterEnv")
     assert join() == (None, None)
     assert "all interfaces" in caplog.text
@@ -107,7 +107,7 @@ def test_a_jax_that_hides_its_detection_still_joins_with_a_warning(join, monkeyp
 LISTENING = """
 import os, sys
 import jax, psutil
-from datjax.study.execution.launch_hosts import Hosts, _join
+from datjax.study.launch.on_several_hosts import Hosts, _join
 
 os.environ.pop("JAX_COORDINATOR_BIND_ADDRESS", None)
 _join(Hosts(f"127.0.0.1:{sys.argv[1]}", 1, 0))

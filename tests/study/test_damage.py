@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import datjax as package
-from datjax.checksums import is_altered
+from datjax.support.files import is_altered
 from datjax.training import checkpoints
 from tests.stored.archives import VISITS
 from tests.studies import cells, records, run_results, statuses, store_ending

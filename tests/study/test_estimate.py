@@ -14,7 +14,7 @@ from datjax.study.estimation.sittings import Sitting, sittings_left
 from datjax.study.execution.probing import Compilation, Timing, evaluations, steps_in_whole_calls
 from datjax.study.execution.shortening import FeatureTiming
 from datjax.study.execution.sizes import Sizes
-from datjax.study.records import Result
+from datjax.study.store.records import Result
 from datjax.training.frozen import PART
 from datjax.training.settings import RunSettings
 from tests.plans import jobs_of_call

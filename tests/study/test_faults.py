@@ -151,7 +151,7 @@ def test_damaged_caches_are_made_again(command, unbroken, tmp_path):
 DAMAGED_FORMAT_1 = """
 import gc, sys, time
 from pathlib import Path
-from datjax.logs import log_to_standard_error
+from datjax.support.logs import log_to_standard_error
 from datjax.training.checkpoints import restore
 
 class Unrelated:

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from datjax.metrics import record_key
 from datjax.study.execution import attempt
 from datjax.study.execution.strategies import END, PRUNE, STRATEGIES, by_compiled_step
-from datjax.study.records import Result
+from datjax.study.store.records import Result
+from datjax.support.metrics import record_key
 from tests.plans import jobs_of, plan
 from tests.studies import TINY, cells, chosen_runs, records, run_results, statuses, write_blobs
 

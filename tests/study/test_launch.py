@@ -5,9 +5,9 @@ import sys
 import jax
 import pytest
 
-from datjax.study.execution import launch_slurm
-from datjax.study.execution.assignment import Assignment, carry_out
 from datjax.study.execution.learners import engine
+from datjax.study.launch import on_slurm
+from datjax.study.launch.assignment import Assignment, carry_out
 from tests.plans import make_machine
 from tests.shipping import train
 from tests.studies import cells, records, start, statuses, stored_spec, write_blobs
@@ -160,10 +160,10 @@ def slurm():
 
 
 def test_options_are_sbatchs_own(tmp_path, monkeypatch):
-    monkeypatch.setattr(launch_slurm.shutil, "which", lambda name: name)
+    monkeypatch.setattr(on_slurm.shutil, "which", lambda name: name)
     words = ["--cpus-per-task=4", "gres=gpu:a100:1", "exclusive", "comment=a=b c"]
     expected = {"cpus_per_task": "4", "gres": "gpu:a100:1", "exclusive": True, "comment": "a=b c"}
-    assert launch_slurm.read_options(words, tmp_path) == expected
+    assert on_slurm.read_options(words, tmp_path) == expected
 
 
 @pytest.mark.slow

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import datjax as package
-from datjax.settings import hparam, seed_hash
 from datjax.study.execution import precision
 from datjax.study.planning import keys, spaces
 from datjax.study.planning import plan as planning
+from datjax.support.settings import hparam, seed_hash
 from datjax.training import model_spec
 from datjax.training.settings import RunSettings
 from tests.plans import jobs_of, plan

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from datjax.errors import UserError
-from datjax.settings import Range, seed_hash
-from datjax.study.spec import StudySpec, slug
+from datjax.study.store.spec import StudySpec, slug
+from datjax.support.settings import Range, seed_hash
 from tests.layouts import write_folder
 from tests.plans import plan
 

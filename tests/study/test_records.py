@@ -1,6 +1,6 @@
 import pytest
 
-from datjax.study.records import read_records
+from datjax.study.store.records import read_records
 from tests.reporting.studies import Builder
 from tests.studies import as_if_running, run_results
 

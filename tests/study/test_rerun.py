@@ -3,7 +3,7 @@ import tomllib
 import pytest
 import tomli_w
 
-from datjax.plugins import Plugin, write_stored
+from datjax.support.plugins import Plugin, write_stored
 from tests.reporting.studies import Builder, dataset, make_method
 from tests.studies import rerun_file, run_results
 

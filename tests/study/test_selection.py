@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from datjax.study.domainbed import read_results
-from datjax.study.selection import select
+from datjax.study.results.domainbed import read_results
+from datjax.study.results.selection import select
 from tests.reporting.studies import Builder, dataset
 from tests.studies import chosen_runs
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from datjax.study.execution import launch_slurm
-from datjax.study.execution.assignment import Assignment
-from datjax.study.spec import Run
+from datjax.study.launch import on_slurm
+from datjax.study.launch.assignment import Assignment
+from datjax.study.store.spec import Run
 from tests.plans import make_machine
 
 RUNS = tuple(Run(dataset="d", method="erm", test_envs=(0,), draw=n, trial=0) for n in range(2))
@@ -44,12 +44,12 @@ def launch(tmp_path, monkeypatch):
             pause(sum(pauses))
 
         clock = SimpleNamespace(sleep=sleep, monotonic=lambda: sum(pauses))
-        monkeypatch.setattr(launch_slurm, "time", clock)
+        monkeypatch.setattr(on_slurm, "time", clock)
         machine = make_machine(workers=workers)
         assignment = Assignment(
             study=tmp_path, machine=machine, runs=RUNS, code=(), since=time.time()
         )
-        launch_slurm.launch(assignment, {"clusters": clusters})
+        on_slurm.launch(assignment, {"clusters": clusters})
         return sum(pauses)
 
     return launching
@@ -105,7 +105,7 @@ def test_outages_that_pass_are_sat_out(launch, tmp_path):
 
 def test_a_lasting_error_is_reported_and_leaves_the_jobs_their_files(launch, tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr(launch_slurm.log, "warning", lambda text, *a: warnings.append(text % a))
+    monkeypatch.setattr(on_slurm.log, "warning", lambda text, *a: warnings.append(text % a))
     (tmp_path / "down").touch()
     with pytest.raises(ChildProcessError, match=r"Unable to contact slurm.*datjax status"):
         launch(lambda _: None)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from datjax.plugins import Plugin, write_stored
-from datjax.settings import Range
-from datjax.study.execution.assignment import Assignment, carry_out
+from datjax.study.launch.assignment import Assignment, carry_out
+from datjax.support.plugins import Plugin, write_stored
+from datjax.support.settings import Range
 from tests.plans import make_machine
 from tests.shipping import read_saved, save_model
 from tests.studies import TINY, store_ending, store_spec, stored_spec, write_blobs

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from datjax import timing
-from datjax.study.execution import capacity, launch_local
 from datjax.study.execution.learners import engine
 from datjax.study.execution.worker import Worker
+from datjax.study.launch import capacity, on_this_machine
+from datjax.support import timing
 from tests.plans import jobs_of, plan
 from tests.studies import (
     TINY,
@@ -42,9 +42,9 @@ def test_a_worker_a_core_as_memory_and_work_allow(monkeypatch, cores, gigabytes,
 
 
 def test_workers_share_the_cores_unless_the_user_says_otherwise(monkeypatch):
-    monkeypatch.setattr(launch_local, "cores", lambda: 8)
+    monkeypatch.setattr(on_this_machine, "cores", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    found = launch_local.on_cores(4)
+    found = on_this_machine.on_cores(4)
     assert [(added["PJRT_NPROC"], added["OMP_NUM_THREADS"]) for added in found] == [("2", "3")] * 4
 
 

@@ -14,7 +14,7 @@ from datjax.data.splits import Split
 from datjax.data.targets import Classes
 from datjax.models.layers import BatchNorm, Conv
 from datjax.models.mlp import MLP
-from datjax.settings import declared, fill
+from datjax.support.settings import declared, fill
 from datjax.training.loader import Examples, Loader
 from datjax.training.loop import Hooks, Job, Training
 from datjax.training.placement import on_devices

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from datjax.errors import UserError
-from datjax.files import Lock
+from datjax.support.files import Lock
 
 TIMEOUT = 30  # seconds of silence from the server
 RETRIES = 5  # of one file, each from where it stopped

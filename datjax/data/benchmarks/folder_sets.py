@@ -10,7 +10,7 @@ from datjax.data.kinds.images import PUBLISHED_IMAGES
 from datjax.data.listings.folders import Listing, children, list_domains, load_listing, named
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
-from datjax.phrases import some
+from datjax.support.messages import abbreviate_list
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class FolderSet:
             except UserError as error:
                 cause = str(error).replace(str(unpacked), "the download")
                 raise UserError(
-                    f"What came from {some([remote.url for remote in remotes])} is not "
+                    f"What came from {abbreviate_list([remote.url for remote in remotes])} is not "
                     f"{self.name}. {cause} Nothing was kept. Put a copy in {target} by hand."
                 ) from error
             return top
@@ -91,12 +91,12 @@ class FolderSet:
         }
         listing = list_domains(folder, folders, PUBLISHED_IMAGES)
         if empty := [domain for domain in self.domains if domain not in listing.domains]:
-            raise UserError(f"There is no class/image of {some(empty)} in {folder}.")
+            raise UserError(f"There is no class/image of {abbreviate_list(empty)} in {folder}.")
         expected = listing.classes if isinstance(self.classes, int) else self.classes
         if unknown := [repr(name) for name in listing.classes if name not in expected]:
             raise UserError(
-                f"The class folder {some(unknown)} in {folder} is not one of {self.name}'s: "
-                f"{', '.join(expected)}."
+                f"The class folder {abbreviate_list(unknown)} in {folder} is not one of "
+                f"{self.name}'s: {', '.join(expected)}."
             )
         if len(expected) != self.num_classes:
             raise UserError(

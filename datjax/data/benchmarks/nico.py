@@ -9,7 +9,7 @@ from datjax.data.kinds.images import PUBLISHED_IMAGES
 from datjax.data.listings.folders import Example, Listing, load_listing, named, walk
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
-from datjax.phrases import counted, some
+from datjax.support.messages import abbreviate_list, counted
 
 DOMAINS = ("train1", "train2", "val", "test")
 CLASSES = ("animal", "vehicle")
@@ -38,8 +38,8 @@ def load(options: DataOptions, trial: int) -> DomainData:
     }
     if missing := ["/".join(parts) for _, parts in rows if _path_key(parts) not in files]:
         raise UserError(
-            f"{folder} lacks {counted(len(missing), 'image')} of NICO's split: {some(missing)}. "
-            f"Unpack all of NICO (not NICO++) there, from {HOMEPAGE}"
+            f"{folder} lacks {counted(len(missing), 'image')} of NICO's split: "
+            f"{abbreviate_list(missing)}. Unpack all of NICO (not NICO++) there, from {HOMEPAGE}"
         )
     examples = [Example(files[_path_key(parts)], domain, parts[0]) for domain, parts in rows]
     listing = Listing(folder, DOMAINS, CLASSES, examples, PUBLISHED_IMAGES, tuple(notes))

@@ -3,7 +3,7 @@
 from datjax.data.kinds import arrays, audio, images, table, text
 from datjax.data.kinds.base import InputKind
 from datjax.data.listings.media import Medium
-from datjax.former_rules import Former, FormerRules
+from datjax.support.former_rules import Former, FormerRules
 
 KINDS: dict[str, InputKind] = {
     kind.name: kind for kind in (images.KIND, audio.KIND, text.KIND, table.KIND, arrays.KIND)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import numpy as np
 import pydantic
 
-from datjax import terms
 from datjax.data import inputs
 from datjax.data.domains import DomainData, Pixels
 from datjax.data.inputs import Inputs, Paths, Warn
@@ -22,7 +21,8 @@ from datjax.data.listings.media import Medium
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.tabular.labels import Labels
 from datjax.data.tabular.sheets import Sheet
-from datjax.former_rules import FormerRules, of_reading
+from datjax.support import messages
+from datjax.support.former_rules import FormerRules, of_reading
 
 Array = Any  # of NumPy or of JAX
 Numbers = Sequence[float] | np.ndarray
@@ -72,7 +72,7 @@ class Preprocessing(Stored, frozen=True):
     # Reading
 
     def read(
-        self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = terms.warn
+        self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = messages.warn
     ) -> Inputs:
         """Return the raw rows in files or folders, by the rules that training read by."""
         options = replace(options, former_rules=self.former_rules)

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from datjax import terms
 from datjax.data import inputs
 from datjax.data.domains import Column, DomainData, TimeForm
 from datjax.data.inputs import Warn
@@ -24,6 +23,7 @@ from datjax.data.offsets import TAIL, rounded
 from datjax.data.options import DataOptions
 from datjax.data.tabular import encoding
 from datjax.data.tabular.sheets import Sheet
+from datjax.support import messages
 
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -125,7 +125,7 @@ class TablePreprocessing(Preprocessing, frozen=True):
 
     def convert(self, x: Any) -> np.ndarray:
         """Take a data frame by its columns' names, or an array with them in their order."""
-        exact = inputs.convert_table(x, self._schema, terms.warn)
+        exact = inputs.convert_table(x, self._schema, messages.warn)
         return rounded(exact, self.offset)
 
     @property

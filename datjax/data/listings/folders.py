@@ -12,12 +12,13 @@ from datjax.data.domains import MAX_CLASSES, DomainData, absence_notes, fingerpr
 from datjax.data.listings.media import Medium, medium_of
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, categorise, code
-from datjax.data.tabular.losses import loss, loss_notes
+from datjax.data.tabular.merged_values import loss, loss_notes
 from datjax.data.tabular.quantities import Measured
-from datjax.errors import UserError, plain
-from datjax.former_rules import Former
-from datjax.phrases import counted, some
-from datjax.signatures import is_output
+from datjax.errors import UserError
+from datjax.support.former_rules import Former
+from datjax.support.messages import abbreviate_list, counted
+from datjax.support.names import normalise_name
+from datjax.support.signatures import is_output
 
 STRAYS = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})  # and all hidden names
 LAYOUT = (
@@ -83,7 +84,7 @@ def check_classes(listing: Listing) -> None:
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise UserError(
             f"There must be from 2 to {MAX_CLASSES:,} classes, and {listing.origin} has "
-            f"{len(classes):,}: {some(classes)}. {LAYOUT}"
+            f"{len(classes):,}: {abbreviate_list(classes)}. {LAYOUT}"
         )
 
 
@@ -101,7 +102,7 @@ def list_folder(root: Path, media: Sequence[Medium]) -> Listing:
         return listing
     note = (
         f"Most {medium.noun}s lie in further folders, as in {deeper[0].relative_to(root)}. The "
-        f"classes are taken to be {some(listing.classes)}. {LAYOUT}"
+        f"classes are taken to be {abbreviate_list(listing.classes)}. {LAYOUT}"
     )
     return replace(listing, notes=(*listing.notes, note))
 
@@ -126,12 +127,14 @@ def list_domains(
     domains = tuple(dict.fromkeys(example.domain for example in examples))
     classes = tuple(sorted({example.label for example in examples}))
     if empty := [repr(name) for name in folders if name not in domains]:
-        notes.append(f"Ignored {counted(len(empty), 'folder')} without class/file: {some(empty)}.")
+        notes.append(
+            f"Ignored {counted(len(empty), 'folder')} without class/file: {abbreviate_list(empty)}."
+        )
     if ignored:
         names = [path.relative_to(root) for path in ignored]
         notes.append(
             f"Ignored {counted(len(names), 'file')} outside a class folder or without the "
-            f"extension of {medium.noun}s: {some(names)}."
+            f"extension of {medium.noun}s: {abbreviate_list(names)}."
         )
     return Listing(root, domains, classes, examples, medium, tuple(notes))
 
@@ -181,9 +184,9 @@ def _is_study(folder: Path) -> bool:
 
 def named(folder: Path, *names: str) -> list[Path]:
     """The subfolders that spell one of `names`, whatever their case, spaces, `-` and `_`."""
-    wanted = {plain(name) for name in names}
+    wanted = {normalise_name(name) for name in names}
     subfolders = children(folder)[0] if folder.is_dir() else []
-    return [subfolder for subfolder in subfolders if plain(subfolder.name) in wanted]
+    return [subfolder for subfolder in subfolders if normalise_name(subfolder.name) in wanted]
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

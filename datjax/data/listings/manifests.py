@@ -15,7 +15,7 @@ from datjax.data.tabular.cells import Coded, text
 from datjax.data.tabular.labels import Labels, with_groups
 from datjax.data.tabular.sheets import PATHS, Sheet, is_table, read_sheet
 from datjax.errors import UserError
-from datjax.phrases import counted, some
+from datjax.support.messages import abbreviate_list, counted
 
 SAMPLE = 100  # rows that tell whether a column holds files
 
@@ -33,8 +33,8 @@ def path_column(
     ]
     if len(found) > 1:
         raise UserError(
-            f"{sheet.origin} has several columns of files: {some(list(map(repr, found)))}. "
-            "Choose one with --path-column."
+            f"{sheet.origin} has several columns of files: "
+            f"{abbreviate_list(list(map(repr, found)))}. Choose one with --path-column."
         )
     return found[0] if found else None
 
@@ -70,7 +70,7 @@ def list_manifest(
     if repeated := [file for file, count in Counter(paths).items() if count > 1]:
         notes.append(
             f"{sheet.origin} lists {counted(len(repeated), medium.noun)} more than once: "
-            f"{some(repeated)}."
+            f"{abbreviate_list(repeated)}."
         )
     classes, measured = (label.names, None) if isinstance(label, Coded) else ((), label)
     return Listing(path, domain.names, classes, examples, medium, tuple(notes), measured)
@@ -85,7 +85,10 @@ def named_files(
         if not any(map(medium.has, files)):
             raise UserError(f"The folder {path} holds no {medium.noun}s.")
         if others := [file.relative_to(path) for file in files if not medium.has(file)]:
-            warn(f"Ignored {counted(len(others), 'file')} of another kind: {some(others)}.")
+            warn(
+                f"Ignored {counted(len(others), 'file')} of another kind: "
+                f"{abbreviate_list(others)}."
+            )
         return list(filter(medium.has, files))
     if not is_table(path):
         return [path]

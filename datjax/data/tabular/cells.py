@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datjax.errors import plain
+from datjax.support.names import normalise_name
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
 
@@ -90,7 +90,9 @@ def key(cell: object) -> str:
 def lookalikes(names: Iterable[str]) -> list[str]:
     """Pairs that differ only in punctuation, which is more likely a slip than a distinction."""
     first: dict[str, str] = {}
-    pairs = [(first.setdefault(plain(key(name)).rstrip(".,;:!"), name), name) for name in names]
+    pairs = [
+        (first.setdefault(normalise_name(key(name)).rstrip(".,;:!"), name), name) for name in names
+    ]
     return [f"{one!r} and {other!r}" for one, other in pairs if one != other]
 
 

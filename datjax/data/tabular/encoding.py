@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from datjax.data.domains import Column, DomainData
+from datjax.data.memory_limit import within_memory
 from datjax.data.offsets import rounded, with_offset
 from datjax.data.options import DataOptions
-from datjax.data.room import within_memory
 from datjax.data.tabular.cells import MISSING, Coded, categorise, key, read_numbers
+from datjax.data.tabular.column_warnings import suspects
 from datjax.data.tabular.labels import Labels, labelled
-from datjax.data.tabular.losses import Loss, loss, loss_notes
+from datjax.data.tabular.merged_values import Loss, loss, loss_notes
 from datjax.data.tabular.numbers import numbers_of, shown_marks
 from datjax.data.tabular.sheets import Sheet
-from datjax.data.tabular.suspects import suspects
 from datjax.data.tabular.times import days_of, time_form
 from datjax.errors import UserError
-from datjax.former_rules import Former
-from datjax.phrases import counted, some
+from datjax.support.former_rules import Former
+from datjax.support.messages import abbreviate_list, counted
 
 MAX_CATEGORIES = 1000  # of one column
 MAX_INPUTS = 20_000  # numeric columns and categories, together
@@ -142,7 +142,7 @@ def _known(
     values = numbers[codes]
     if unseen := [repr(found.names[i]) for i in np.flatnonzero(numbers == UNSEEN)]:
         rows = counted(int((values == UNSEEN).sum()), "row")
-        warn(f"The model does not know {some(unseen)} in column {name!r} ({rows}).")
+        warn(f"The model does not know {abbreviate_list(unseen)} in column {name!r} ({rows}).")
     return values, loss(name, both, found)
 
 

@@ -9,14 +9,13 @@ import numpy as np
 from datjax.data.domains import CROSSING_GROUPS, MAX_CLASSES, DomainData, absence_notes, fingerprint
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import MISSING, Coded, code, key, lookalikes, spelling
-from datjax.data.tabular.losses import Loss, loss, loss_notes
+from datjax.data.tabular.merged_values import Loss, loss, loss_notes
 from datjax.data.tabular.numbers import column_values
 from datjax.data.tabular.partitions import TRAIN, by_period, combined, official_domains, row_roles
 from datjax.data.tabular.quantities import Measured, check_targets
 from datjax.data.tabular.sheets import Sheet, row_numbers
 from datjax.errors import UserError
-from datjax.phrases import counted, some
-from datjax.terms import option
+from datjax.support.messages import abbreviate_list, counted, option
 
 MAX_DOMAINS = 500
 MAX_SUBGROUPS = 200
@@ -39,8 +38,8 @@ def make_labels(
     if len(domain.names) > MAX_DOMAINS:
         raise UserError(
             f"There can be at most {MAX_DOMAINS} domains, and {origin} has {len(domain.names):,}: "
-            f"{some(domain.names)}. A domain is a site or a device; for patients, use --group, "
-            "and for dates --period."
+            f"{abbreviate_list(domain.names)}. A domain is a site or a device; for patients, use "
+            "--group, and for dates --period."
         )
     if group is None:
         return Labels(label, domain)
@@ -170,7 +169,10 @@ def target_notes(sheet: Sheet, names: Sequence[str], values: np.ndarray) -> Iter
     for name, read in zip(names, values.T, strict=True):
         gaps = np.isnan(read)
         if dropped := loss(name, sheet.columns[name][gaps], read[gaps]).dropped:
-            yield f"Read as a missing target: column {name!r} ({some(list(map(repr, dropped)))})."
+            yield (
+                f"Read as a missing target: column {name!r} "
+                f"({abbreviate_list(list(map(repr, dropped)))})."
+            )
 
 
 def label_columns(sheet: Sheet, label: str | Sequence[str], several: bool, why: str) -> list[str]:
@@ -204,7 +206,9 @@ def _spelling_notes(by_role: dict[str, Any]) -> Iterator[str]:
     texts = {role: found for role, found in by_role.items() if isinstance(found, Coded)}
     for role, found in texts.items():
         if odd := [repr(name) for name in found.names if name.casefold() in MISSING]:
-            yield f"The {role} {some(odd)} is kept as text. Only an empty one is missing."
+            yield (
+                f"The {role} {abbreviate_list(odd)} is kept as text. Only an empty one is missing."
+            )
     yield from lookalike_notes(**texts)
 
 
@@ -223,7 +227,7 @@ def has_values(sheet: Sheet, names: Sequence[str], numbers: np.ndarray | None = 
 def lookalike_notes(**by_role: Coded) -> Iterator[str]:
     for role, coded in by_role.items():
         if pairs := lookalikes(coded.names):
-            yield f"These {role}s look alike, but are kept apart: {some(pairs)}."
+            yield f"These {role}s look alike, but are kept apart: {abbreviate_list(pairs)}."
 
 
 def labelled(x: np.ndarray, labels: Labels, *content: tuple[str, ...]) -> DomainData:
@@ -272,8 +276,8 @@ def _classes(label: Coded, options: DataOptions, origin: str) -> Coded:
     if not 2 <= len(label.names) <= MAX_CLASSES:
         raise UserError(
             f"There must be from 2 to {MAX_CLASSES:,} classes, and {origin} has "
-            f"{len(label.names):,}: {some(label.names)}. Check the label. For a quantity, pass "
-            f"{option('task', 'regression')}."
+            f"{len(label.names):,}: {abbreviate_list(label.names)}. Check the label. For a "
+            f"quantity, pass {option('task', 'regression')}."
         )
     return label
 
@@ -284,8 +288,8 @@ def _binary(
     present, chosen = set(map(same, label.names)), set(map(same, negative))
     if unknown := [repr(name) for name in negative if same(name) not in present]:
         raise UserError(
-            f"{origin} has no label {some(unknown)} for --negative. Its labels are: "
-            f"{some(label.names, 20)}."
+            f"{origin} has no label {abbreviate_list(unknown)} for --negative. Its labels are: "
+            f"{abbreviate_list(label.names, 20)}."
         )
     if chosen == present:
         raise UserError(f"--negative names every label of {origin}. Leave out the positive ones.")

@@ -7,7 +7,7 @@ import numpy as np
 from datjax.data.tabular.cells import Reading, read_numbers, text
 from datjax.data.tabular.sheets import Sheet
 from datjax.errors import UserError
-from datjax.terms import option
+from datjax.support.messages import option
 
 LARGEST = 1e30  # leaves room in float32 to subtract and scale
 

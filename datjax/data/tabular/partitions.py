@@ -10,9 +10,9 @@ import numpy as np
 from datjax.data.tabular.cells import Coded, code, key
 from datjax.data.tabular.sheets import Sheet
 from datjax.data.tabular.times import NO_ORDER, by_order, date_parts, doubts, without_clock
-from datjax.errors import UserError, choose
-from datjax.phrases import counted, some
-from datjax.terms import option
+from datjax.errors import UserError
+from datjax.support.messages import abbreviate_list, counted, option
+from datjax.support.names import choose
 
 TRAIN, VAL, TEST = ROLES = "train", "val", "test"
 USUAL = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
@@ -30,8 +30,8 @@ def combined(sheet: Sheet, names: Sequence[str]) -> Coded:
     joined = {values: "/".join(values) * all(values) for values in dict.fromkeys(rows)}
     if twice := [name for name, count in Counter(joined.values()).items() if name and count > 1]:
         raise UserError(
-            f"Different values of the columns {some(list(map(repr, names)))} of {sheet.origin} "
-            f"join to {twice[0]!r}. Replace the / in them."
+            f"Different values of the columns {abbreviate_list(list(map(repr, names)))} of "
+            f"{sheet.origin} join to {twice[0]!r}. Replace the / in them."
         )
     return code([joined[values] for values in rows])
 
@@ -82,12 +82,12 @@ def row_roles(split: Coded, mapping: Sequence[str], origin: str) -> tuple[np.nda
     if not {TRAIN, TEST} <= set(roles):
         raise UserError(
             f"The split of {origin} needs rows for train and for test, and its values are: "
-            f"{some(split.names, 10)}. Say which is which, as in "
+            f"{abbreviate_list(split.names, 10)}. Say which is which, as in "
             f"{option('split_roles', 'train=A,val=B,test=C')}."
         )
     if unused := int((roles == "").sum()):
         names = [repr(name) for name in split.names if name not in known] or ["empty"]
-        notes.append(f"Left out {counted(unused, 'row')} whose split is {some(names)}.")
+        notes.append(f"Left out {counted(unused, 'row')} whose split is {abbreviate_list(names)}.")
     return roles, notes
 
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from datjax.data.tabular.cells import MISSING, read_numbers
 from datjax.errors import UserError
-from datjax.phrases import some
-from datjax.terms import option
+from datjax.support.messages import abbreviate_list, option
 
 MAX_TARGETS = 1000
 MOST_GRADES = 20  # more different numbers than these are seldom classes
@@ -27,8 +26,8 @@ class Measured(NamedTuple):
     def checked(self, origin: str) -> "Measured":
         if constant := np.compress(np.ptp(self.values, axis=0) == 0, self.names).tolist():
             raise UserError(
-                f"The target {some(list(map(repr, constant)))} of {origin} has one value in all of "
-                f"its {len(self.values):,} samples, so there is nothing to learn."
+                f"The target {abbreviate_list(list(map(repr, constant)))} of {origin} has one "
+                f"value in all of its {len(self.values):,} samples, so there is nothing to learn."
             )
         return self
 
@@ -47,7 +46,7 @@ def doubt_about(classes: Sequence[str], rows: int, origin: str) -> Doubt | None:
         return None
     return Doubt(
         f"The labels of {origin} look like a quantity: they are {len(values):,} different numbers "
-        f"({some(classes)}). To predict a number, pass {option('task', 'regression')}. If each is "
-        f"a class, pass {option('task', 'classification')}.",
+        f"({abbreviate_list(classes)}). To predict a number, pass {option('task', 'regression')}. "
+        f"If each is a class, pass {option('task', 'classification')}.",
         stops=bool((values % 1 > 0).any()),
     )

@@ -17,13 +17,13 @@ from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 
+from datjax.data.memory_limit import REMEDY, available_bytes, require_room, within_memory
 from datjax.data.options import FIELD, DataOptions, spellings
-from datjax.data.room import REMEDY, require_room, room, within_memory
 from datjax.data.tabular.cells import Coded, categorise, key, text
 from datjax.data.tabular.frames import from_arrow
-from datjax.errors import UserError, plain
-from datjax.phrases import counted, some
-from datjax.terms import option
+from datjax.errors import UserError
+from datjax.support.messages import abbreviate_list, counted, option
+from datjax.support.names import normalise_name
 
 TEXT = (".csv", ".tsv", ".tab", ".txt")
 EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -72,7 +72,8 @@ class Sheet:
         found = [self.find(name) for name in names]
         if absent := [repr(name) for name, to in zip(names, found, strict=True) if to is None]:
             raise UserError(
-                f"{self.origin} has no column {some(absent, 10)} {purpose}. {self.contents}"
+                f"{self.origin} has no column {abbreviate_list(absent, 10)} {purpose}. "
+                f"{self.contents}"
             )
         return [name for name in found if name is not None]
 
@@ -84,7 +85,7 @@ class Sheet:
 
     @property
     def contents(self) -> str:
-        names = some([repr(name[:60]) for name in self.columns], 30) or "none"
+        names = abbreviate_list([repr(name[:60]) for name in self.columns], 30) or "none"
         return f"The columns read are: {names}. {self.advice}".strip()
 
     def select(self, keep: np.ndarray) -> "Sheet":
@@ -225,7 +226,9 @@ def _open(path: Path) -> BinaryIO:
         try:
             with unpacking(file) as stream:
                 unpacked.write(start := stream.read(CHUNK))
-                most = room() / (2 + _growth(start))  # the bytes themselves, and room to grow
+                most = available_bytes() / (
+                    2 + _growth(start)
+                )  # the bytes themselves, and room to grow
                 while unpacked.tell() <= most and unpacked.write(stream.read(CHUNK)):
                     pass
         except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
@@ -270,7 +273,10 @@ def _read_excel(path: Path, options: DataOptions, wanted: Sequence[str], vet: Ve
     grid = read_grid(path, options.sheet, options.former_rules)
     rows = [row for row in enumerate(grid.rows, 1) if any(map(text, row[1]))]
     start, _ = _header((row for row in rows if row[0] > options.skip_rows), wanted)
-    advice = f"Its sheets are {some(list(map(repr, grid.names)), 20)}; choose one with --sheet."
+    advice = (
+        f"Its sheets are {abbreviate_list(list(map(repr, grid.names)), 20)}; choose one with "
+        "--sheet."
+    )
     origin = f"{path}, sheet {grid.name!r}," if len(grid.names) > 1 else str(path)
     below = (row for row in rows if row[0] >= max(start, options.skip_rows + 1))
     names, head = _head(below, origin, wanted, advice, vet)
@@ -301,7 +307,7 @@ def _read_parquet(path: Path, options: DataOptions, wanted: Sequence[str], vet: 
 
 
 def _key(name: object) -> str:
-    return plain(key(name))
+    return normalise_name(key(name))
 
 
 def _fit(cells: Sequence[object], wanted: Sequence[str]) -> tuple[int, int]:
@@ -328,7 +334,9 @@ def _check_names(names: Sequence[str], origin: str) -> None:
             "fewer, or save the numbers as arrays in an .npz file."
         )
     if repeated := [repr(name) for name, count in counts.items() if count > 1]:
-        raise UserError(f"{origin} has more than one column {some(repeated)}. Rename all but one.")
+        raise UserError(
+            f"{origin} has more than one column {abbreviate_list(repeated)}. Rename all but one."
+        )
 
 
 def _head(
@@ -379,9 +387,9 @@ def _assemble(names: list[str], head: Sheet, rows: Iterator[Row]) -> Sheet:
 
 
 def _unnamed_notes(numbers: Sequence[int]) -> tuple[str, ...]:
-    note = f"Ignored {counted(len(numbers), 'column')} without a name ({some(numbers)})."
+    note = f"Ignored {counted(len(numbers), 'column')} without a name ({abbreviate_list(numbers)})."
     return (note,) if numbers else ()
 
 
 def row_numbers(numbers: Sequence[int]) -> str:
-    return f"{counted(len(numbers), 'row')} ({some(numbers)})"
+    return f"{counted(len(numbers), 'row')} ({abbreviate_list(numbers)})"

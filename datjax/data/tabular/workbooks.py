@@ -8,12 +8,13 @@ from xml.etree import ElementTree
 
 import python_calamine as calamine
 
-from datjax.data.room import require_room
+from datjax.data.memory_limit import require_room
 from datjax.data.tabular.cells import text
-from datjax.data.tabular.markings import Markings, Merged, read_markings
-from datjax.errors import UserError, choose
-from datjax.former_rules import Former, FormerRules
-from datjax.phrases import counted, some
+from datjax.data.tabular.workbook_errors import Markings, Merged, read_markings
+from datjax.errors import UserError
+from datjax.support.former_rules import Former, FormerRules
+from datjax.support.messages import abbreviate_list, counted
+from datjax.support.names import choose
 
 CELL = 32  # bytes that calamine takes for each, empty or not, up to the last one
 _DAMAGE = (zipfile.BadZipFile, zlib.error, ElementTree.ParseError, LookupError, RuntimeError)
@@ -52,7 +53,8 @@ def read_grid(path: Path, sheet: str | None, former_rules: FormerRules) -> Grid:
         ) from error
     note = (
         f"{path} has no result of {counted(len(marked.uncomputed), 'formula')} "
-        f"({some(marked.uncomputed)}), so those cells are empty. Open and save it in a spreadsheet."
+        f"({abbreviate_list(marked.uncomputed)}), so those cells are empty. Open and save it in a "
+        "spreadsheet."
     )
     return Grid(name, names, rows, [] if is_plain else merged, (note,) if marked.uncomputed else ())
 

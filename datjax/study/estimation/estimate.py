@@ -20,21 +20,22 @@ from typing import NamedTuple
 import jax
 
 from datjax.errors import UserError
-from datjax.progress import counting
 from datjax.study.estimation.pricing import Prices
 from datjax.study.estimation.probes import choose_probes
 from datjax.study.estimation.schedule import Task, schedule
 from datjax.study.estimation.sittings import Sitting, sittings_left
-from datjax.study.execution import capacity, launch_local, probing
-from datjax.study.execution.assignment import Assignment
+from datjax.study.execution import probing
 from datjax.study.execution.precision import settle
-from datjax.study.execution.preparation import Prepared, find_backlog, prepare
 from datjax.study.execution.probing import Timing
 from datjax.study.execution.sizes import Sizes
+from datjax.study.launch import capacity, on_this_machine
+from datjax.study.launch.assignment import Assignment
+from datjax.study.launch.preparation import Prepared, find_backlog, prepare
 from datjax.study.options import SLURM_WORKERS, Machine
 from datjax.study.planning import merging
 from datjax.study.planning.plan import Plan
-from datjax.study.spec import Run
+from datjax.study.store.spec import Run
+from datjax.support.progress import counting
 from datjax.training.compile_cache import keep_compilations
 from datjax.training.signals import Interruptible
 
@@ -116,7 +117,7 @@ def _timed(prepared: Prepared, runs: Sequence[Run], study: Path) -> dict[Run, Ti
             probing=True,
         )
         with Interruptible():
-            launch_local.launch(work, workers[: len(runs)])
+            on_this_machine.launch(work, workers[: len(runs)])
     else:
         workspace.spec = settle(study, runs, workspace.placement.devices[0])
         with counting("Timing", len(runs)) as on_runs:

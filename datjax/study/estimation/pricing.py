@@ -4,7 +4,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from datjax.settings import fill
 from datjax.study.estimation.probes import seconds_at
 from datjax.study.estimation.schedule import Task
 from datjax.study.estimation.sittings import Sitting
@@ -12,7 +11,8 @@ from datjax.study.execution.learners import learner_of
 from datjax.study.execution.probing import Compilation, Timing, evaluations
 from datjax.study.execution.sizes import Sizes
 from datjax.study.execution.strategies import static_settings
-from datjax.study.spec import Run
+from datjax.study.store.spec import Run
+from datjax.support.settings import fill
 
 
 class Prices:

@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from datjax.settings import declared
 from datjax.study.estimation.sittings import Sitting
 from datjax.study.execution.sizes import Sizes
-from datjax.study.spec import Run
+from datjax.study.store.spec import Run
+from datjax.support.settings import declared
 
 MOST_KINDS = 3  # of one method's steps that are timed apart
 NEAR = 1.25  # a size within this ratio of the mean stands for all

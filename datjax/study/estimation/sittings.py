@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from datjax.metrics import record_key
 from datjax.study.execution.sizes import Sizes
 from datjax.study.execution.strategies import PRUNE, STRATEGIES, reached
-from datjax.study.records import Record, Result
-from datjax.study.spec import Dataset, Run
+from datjax.study.store.records import Record, Result
+from datjax.study.store.spec import Dataset, Run
+from datjax.support.metrics import record_key
 
 
 class Sitting(NamedTuple):

@@ -1,1 +1,1 @@
-"""Carrying out a study's runs: in this process, by workers, or on a cluster."""
+"""Carrying out a run: from its settings and its data to its job, its learner and its files."""

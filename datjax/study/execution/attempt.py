@@ -11,16 +11,14 @@ import numpy as np
 
 from datjax.data.domains import DomainData
 from datjax.errors import UserError
-from datjax.files import write_text
 from datjax.inference.saved import write_model
-from datjax.metrics import by_subgroup
-from datjax.progress import duration
-from datjax.study import records, selection
 from datjax.study.execution.learners import learner_of
 from datjax.study.execution.learners.learner import Assigned, Learnt
 from datjax.study.execution.workspace import Workspace
-from datjax.study.heartbeat import beating, read_heartbeat, remove_heartbeat
-from datjax.study.records import (
+from datjax.study.results import selection
+from datjax.study.store import records
+from datjax.study.store.heartbeat import beating, read_heartbeat, remove_heartbeat
+from datjax.study.store.records import (
     CHECKPOINTS,
     DONE,
     MODEL,
@@ -29,9 +27,12 @@ from datjax.study.records import (
     Result,
     StoredStudy,
 )
-from datjax.study.spec import Run, StudySpec
-from datjax.terms import spoken
-from datjax.timing import phase
+from datjax.study.store.spec import Run, StudySpec
+from datjax.support.files import write_text
+from datjax.support.messages import flags_to_keywords
+from datjax.support.metrics import by_subgroup
+from datjax.support.progress import duration
+from datjax.support.timing import phase
 from datjax.training import hosts
 from datjax.training.loop import Diverged
 
@@ -64,7 +65,7 @@ def train(study: Path, workspace: Workspace, run: Run, until: int | None) -> Fai
     except Exception as error:
         failure = _failure(error)
         write_text(folder / records.TRACEBACK, "".join(traceback.format_exception(error)))
-    log.warning("%s failed: %s", name, spoken(failure.cause))
+    log.warning("%s failed: %s", name, flags_to_keywords(failure.cause))
     _stop(folder, status="failed", time=time.time(), **failure._asdict())
     if hosts.several():
         raise ChildProcessError("After a failed run, the hosts are no longer in step")

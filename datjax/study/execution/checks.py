@@ -16,13 +16,13 @@ from datjax.algorithms.optimiser import Optimiser
 from datjax.algorithms.record import Algorithm, check_deltas, take_step
 from datjax.algorithms.sampling import of_a_step
 from datjax.errors import UserError
-from datjax.plugins import Code, failure
 from datjax.study.execution.learners import learner_of
 from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.execution.workspace import Workspace
 from datjax.study.rules import RULES
-from datjax.study.spec import Run
-from datjax.terms import option
+from datjax.study.store.spec import Run
+from datjax.support.messages import option
+from datjax.support.plugins import Code, failure
 from datjax.training.ensembles import start_optimiser
 from datjax.training.model_spec import ModelSpec
 from datjax.training.optimising import check_fit

@@ -11,12 +11,12 @@ from flax import linen as nn
 from datjax.data.domains import DomainData
 from datjax.data.kinds.arrays import ArrayPreprocessing, fit_arrays
 from datjax.data.kinds.base import Preprocessing
-from datjax.progress import counting
-from datjax.settings import fill
 from datjax.study.execution.precision import DTYPES
 from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.execution.run_data import RunData
-from datjax.timing import phase
+from datjax.support.progress import counting
+from datjax.support.settings import fill
+from datjax.support.timing import phase
 from datjax.training.frozen import cached_features
 from datjax.training.networks import as_network
 from datjax.training.settings import FrozenSettings

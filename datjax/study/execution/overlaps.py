@@ -7,9 +7,9 @@ import numpy as np
 from datjax.data.copies import in_several_domains
 from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
-from datjax.phrases import counted
 from datjax.study.execution.rows import TRAINING, usable_rows
-from datjax.study.spec import Dataset, Overlap, Run
+from datjax.study.store.spec import Dataset, Overlap, Run
+from datjax.support.messages import counted
 
 
 def find_overlaps(

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from datjax.files import Lock
-from datjax.former_rules import Former
-from datjax.study.spec import Run, StudySpec, read_spec, write_spec
+from datjax.study.store.spec import Run, StudySpec, read_spec, write_spec
+from datjax.support.files import Lock
+from datjax.support.former_rules import Former
 from datjax.training.precision import WIDE, fastest_precision
 
 FROZEN = " (frozen)"

@@ -21,15 +21,15 @@ import jax
 import pydantic
 
 from datjax.errors import UserError
-from datjax.files import write_text
-from datjax.progress import without_bars
-from datjax.study import records
 from datjax.study.execution import attempt
 from datjax.study.execution.learners import learner_of
 from datjax.study.execution.shortening import FeatureTiming, Shortened
 from datjax.study.execution.workspace import Workspace
-from datjax.study.spec import Run, StudySpec
-from datjax.timing import timed
+from datjax.study.store import records
+from datjax.study.store.spec import Run, StudySpec
+from datjax.support.files import write_text
+from datjax.support.progress import without_bars
+from datjax.support.timing import timed
 from datjax.training import evaluation, step
 from datjax.training.loop import Job
 

@@ -11,11 +11,11 @@ from datjax.algorithms.base import HParams
 from datjax.algorithms.optimiser import Optimiser
 from datjax.algorithms.record import Algorithm
 from datjax.data.options import DataOptions
-from datjax.former_rules import Former
-from datjax.plugins import Code
-from datjax.settings import declared, fill, seed_hash
 from datjax.study.execution.precision import settled_precisions
-from datjax.study.spec import Dataset, Method, Run, StudySpec
+from datjax.study.store.spec import Dataset, Method, Run, StudySpec
+from datjax.support.former_rules import Former
+from datjax.support.plugins import Code
+from datjax.support.settings import declared, fill, seed_hash
 from datjax.training.model_spec import by_owner, find_algorithm, read_run_settings
 from datjax.training.networks import Network
 from datjax.training.optimising import find_optimiser

@@ -10,7 +10,7 @@ from datjax.data.options import DataOptions
 from datjax.data.splits import Split, split_domains
 from datjax.data.tabular.partitions import TEST
 from datjax.errors import UserError
-from datjax.study.spec import Roles
+from datjax.study.store.spec import Roles
 
 # What occurs in several roles belongs to the highest of them.
 IDLE, TRAINING, VALIDATION, TESTED = range(4)

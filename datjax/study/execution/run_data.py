@@ -14,7 +14,7 @@ from datjax.data.splits import Split
 from datjax.data.targets import Quantities, trained_classes
 from datjax.inference.drift import summarise
 from datjax.study.execution.rows import run_splits
-from datjax.study.spec import Roles
+from datjax.study.store.spec import Roles
 from datjax.training.flatten import Arrays
 from datjax.training.networks import Network
 

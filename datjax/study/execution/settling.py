@@ -11,10 +11,9 @@ from datjax.models.pins import find_pin
 from datjax.study.execution.checks import check_method, check_rows, check_settings
 from datjax.study.execution.overlaps import find_overlaps
 from datjax.study.execution.workspace import Workspace
-from datjax.study.planning.plan import Plan
-from datjax.study.planning.problems import for_every_dataset
-from datjax.study.spec import Dataset, Method, Run, StudySpec
-from datjax.terms import spoken
+from datjax.study.planning.plan import Plan, for_every_dataset
+from datjax.study.store.spec import Dataset, Method, Run, StudySpec
+from datjax.support.messages import flags_to_keywords
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ def settled_spec(plan: Plan, workspace: Workspace) -> StudySpec:
 
     datasets = for_every_dataset(dict.fromkeys(run.dataset for run in spec.runs), settle_dataset)
     for warning in dict.fromkeys(warnings):
-        log.warning("%s", spoken(warning))
+        log.warning("%s", flags_to_keywords(warning))
     kept = tuple(run for run in spec.runs if run.method in methods[run.dataset])
     return spec.model_copy(update={"datasets": datasets, "methods": methods, "runs": kept})
 

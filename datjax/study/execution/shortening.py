@@ -15,8 +15,8 @@ from datjax.data.splits import Split
 from datjax.study.execution.features import FeatureSource
 from datjax.study.execution.sizes import Sizes
 from datjax.study.execution.workspace import Workspace
-from datjax.study.spec import Run
-from datjax.timing import phase
+from datjax.study.store.spec import Run
+from datjax.support.timing import phase
 from datjax.training import evaluation
 from datjax.training.frozen import BATCHES_AT_ONCE, PART, cached_features, frozen_features
 from datjax.training.loop import Job

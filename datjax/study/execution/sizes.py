@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from datjax.study.execution.workspace import Workspace
-from datjax.study.spec import Run
+from datjax.study.store.spec import Run
 from datjax.training.networks import variable_shapes
 
 COPIES = 8  # of the parameters: Adam's moments, gradients, the average, the best and a checkpoint

@@ -6,14 +6,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, NamedTuple
 
 from datjax.algorithms.record import Algorithm
-from datjax.metrics import METRICS
-from datjax.settings import declared
 from datjax.study.execution.workspace import Workspace
 from datjax.study.halving import rung_shares, rung_steps, survivors
-from datjax.study.records import FINAL, Result
+from datjax.study.results.selection import best_record, search_of
 from datjax.study.rules import RULES
-from datjax.study.selection import best_record, search_of
-from datjax.study.spec import Run
+from datjax.study.store.records import FINAL, Result
+from datjax.study.store.spec import Run
+from datjax.support.metrics import METRICS
+from datjax.support.settings import declared
 
 END, PRUNE = None, 0  # as goals
 

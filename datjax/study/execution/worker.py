@@ -7,13 +7,13 @@ from pathlib import Path
 
 import filelock
 
-from datjax.study import records
 from datjax.study.execution import attempt
 from datjax.study.execution.strategies import END, PRUNE, STRATEGIES, Goal, reached
 from datjax.study.execution.workspace import Workspace
-from datjax.study.records import FINAL, Result
-from datjax.study.spec import Run
-from datjax.timing import phase
+from datjax.study.store import records
+from datjax.study.store.records import FINAL, Result
+from datjax.study.store.spec import Run
+from datjax.support.timing import phase
 
 log = logging.getLogger(__name__)
 GLANCE = 0.2  # seconds; whoever only asks for a run's status holds its lock for less

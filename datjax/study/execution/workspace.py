@@ -7,19 +7,19 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from datjax.allocator import keep_freed_memory
 from datjax.data.domains import DomainData
 from datjax.data.kinds.arrays import ArrayPreprocessing
 from datjax.data.options import DataOptions
 from datjax.data.sources import Source, find_source
 from datjax.errors import UserError
-from datjax.plugins import Code
 from datjax.study.execution import features
 from datjax.study.execution.jobs import TrainedData, describe_model, make_job
 from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.execution.run_data import RunData
 from datjax.study.options import Machine
-from datjax.study.spec import Run, StudySpec
+from datjax.study.store.spec import Run, StudySpec
+from datjax.support.allocator import keep_freed_memory
+from datjax.support.plugins import Code
 from datjax.training.loader import Loader
 from datjax.training.loop import Job
 from datjax.training.model_spec import ModelSpec

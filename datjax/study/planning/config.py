@@ -10,14 +10,15 @@ from pydantic import BeforeValidator, Field
 
 from datjax.algorithms import ALGORITHMS, Algorithm
 from datjax.data.options import DataOptions
-from datjax.declarations import declared_options
-from datjax.errors import UserError, choose, plain
-from datjax.files import user_path
-from datjax.plugins import is_code
-from datjax.settings import Distribution
+from datjax.errors import UserError
 from datjax.study.options import FLAGGED_SETTINGS, StudyOptions
-from datjax.study.spec import CODE_SETTINGS
-from datjax.terms import option
+from datjax.study.store.spec import CODE_SETTINGS
+from datjax.support.declarations import declared_options
+from datjax.support.files import user_path
+from datjax.support.messages import option
+from datjax.support.names import choose, normalise_name
+from datjax.support.plugins import is_code
+from datjax.support.settings import Distribution
 
 PRESETS = Path(__file__).parent / "presets"
 DISTRIBUTIONS = ("uniform", "log10", "log2", "choice")
@@ -255,7 +256,10 @@ def overlaid(configs: list[Config]) -> Config:
         if value is not None and name not in Layer.model_fields
     }
     said["variant"] = {label: v for config in configs for label, v in config.variant.items()}
-    if list(map(plain, configs[-1].test_domain or ())) == ["none"] and not configs[-1].train_domain:
+    if (
+        list(map(normalise_name, configs[-1].test_domain or ())) == ["none"]
+        and not configs[-1].train_domain
+    ):
         for name in ("train_domain", "folds", "domain_order"):
             said.pop(name, None)
     return Config.model_construct(**said)

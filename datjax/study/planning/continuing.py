@@ -10,19 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from datjax.errors import UserError
-from datjax.former_rules import Former
-from datjax.phrases import counted, some
-from datjax.plugins import Plugin, read_stored
-from datjax.settings import Range
 from datjax.study.planning.differences import (
     method_differences,
     refuse_differences,
     study_differences,
 )
 from datjax.study.planning.plan import Plan
-from datjax.study.records import read_status
-from datjax.study.spec import FILE_NAME, Method, StudySpec, read_spec
-from datjax.terms import option
+from datjax.study.store.records import read_status
+from datjax.study.store.spec import FILE_NAME, Method, StudySpec, read_spec
+from datjax.support.former_rules import Former
+from datjax.support.messages import abbreviate_list, counted, option
+from datjax.support.plugins import Plugin, read_stored
+from datjax.support.settings import Range
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +75,9 @@ def continued(folder: Path | None, plan: Plan) -> Plan:
         }
         if former and not changes:
             kept = dict.fromkeys(f"{key} = {before}" for (key, _), before in former.items())
-            log.info("The study keeps what it began with: %s.", some(list(kept), 6, "; "))
+            log.info(
+                "The study keeps what it began with: %s.", abbreviate_list(list(kept), 6, "; ")
+            )
         if name in old.datasets:
             seeds = {"seed_name": old.datasets[name].seed_name}
             datasets[name] = datasets[name].model_copy(update=seeds)

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from datjax.data.memory import ROLES
+from datjax.data.in_memory import ROLES
 from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
-from datjax.settings import Range, Value
-from datjax.study.spec import Method, StudySpec
-from datjax.terms import in_python, option
+from datjax.study.store.spec import Method, StudySpec
+from datjax.support.messages import in_python, option
+from datjax.support.settings import Range, Value
 
 MOST_SHOWN = 12
 

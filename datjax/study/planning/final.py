@@ -6,17 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from datjax.errors import UserError, choose, plain
-from datjax.former_rules import of_reading
-from datjax.metrics import METRICS
-from datjax.plugins import Object
+from datjax.errors import UserError
 from datjax.study.planning.config import Config, parse
 from datjax.study.planning.rerun import rerun_config
-from datjax.study.records import Result, StoredStudy
+from datjax.study.results.selection import Chosen, best_checkpoints
 from datjax.study.rules import RULES, mean_score
-from datjax.study.selection import Chosen, best_checkpoints
-from datjax.study.spec import CODE_SETTINGS
-from datjax.terms import option
+from datjax.study.store.records import Result, StoredStudy
+from datjax.study.store.spec import CODE_SETTINGS
+from datjax.support.former_rules import of_reading
+from datjax.support.messages import option
+from datjax.support.metrics import METRICS
+from datjax.support.names import choose, normalise_name
+from datjax.support.plugins import Object
 
 
 class Winner(NamedTuple):
@@ -93,7 +94,7 @@ def _domain_means(runs: Sequence[Chosen]) -> list[float]:
 
 def check_final(domains: Sequence[str]) -> None:
     """A domain's own name wins over the word `none`, so this one would be held out."""
-    if clash := [name for name in domains if plain(name) == "none"]:
+    if clash := [name for name in domains if normalise_name(name) == "none"]:
         raise UserError(f"To train on all domains, none can be called {clash[0]!r}. Rename it.")
 
 

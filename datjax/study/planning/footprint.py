@@ -6,7 +6,7 @@ import jax
 
 from datjax.study.options import Keep
 from datjax.study.planning.plan import Plan
-from datjax.study.selection import search_of
+from datjax.study.results.selection import search_of
 from datjax.training.networks import find_network, variable_shapes
 from datjax.training.settings import EVALUATIONS
 

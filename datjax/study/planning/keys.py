@@ -6,16 +6,17 @@ from typing import Any
 from datjax.algorithms import ALGORITHMS
 from datjax.data.kinds import KINDS
 from datjax.data.sources import BENCHMARKS
-from datjax.errors import UserError, choose
+from datjax.errors import UserError
 from datjax.models import MODELS
-from datjax.plugins import Code, is_code
-from datjax.settings import declared
 from datjax.study.planning.config import (
     OF_A_DATA_SET,
     Config,
     Layer,
 )
-from datjax.study.spec import Method
+from datjax.study.store.spec import Method
+from datjax.support.names import choose
+from datjax.support.plugins import Code, is_code
+from datjax.support.settings import declared
 from datjax.training.model_spec import find_algorithm
 from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
 

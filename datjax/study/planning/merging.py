@@ -6,9 +6,6 @@ from pathlib import Path
 
 from datjax import __version__
 from datjax.errors import UserError
-from datjax.files import Lock
-from datjax.plugins import write_stored
-from datjax.study.discarding import discard_run
 from datjax.study.planning.continuing import existing, without_methods
 from datjax.study.planning.differences import (
     method_differences,
@@ -16,8 +13,11 @@ from datjax.study.planning.differences import (
     study_differences,
 )
 from datjax.study.planning.plan import Plan
-from datjax.study.records import read_status
-from datjax.study.spec import StudySpec, write_spec
+from datjax.study.store.discarding import discard_run
+from datjax.study.store.records import read_status
+from datjax.study.store.spec import StudySpec, write_spec
+from datjax.support.files import Lock
+from datjax.support.plugins import write_stored
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
 

@@ -6,11 +6,7 @@ from typing import Any, NamedTuple
 
 from datjax.algorithms import ALGORITHMS
 from datjax.data.sources import Source
-from datjax.errors import UserError, choose, plain
-from datjax.files import user_path
-from datjax.plugins import Code, is_code, is_studys_copy, read_plugin
-from datjax.plugins.trust import require_trust
-from datjax.settings import Range, Value
+from datjax.errors import UserError
 from datjax.study.options import ADAPTERS
 from datjax.study.planning import spaces
 from datjax.study.planning.config import (
@@ -20,7 +16,12 @@ from datjax.study.planning.config import (
 )
 from datjax.study.planning.objects import Objects
 from datjax.study.sizing import Sizing
-from datjax.study.spec import Method
+from datjax.study.store.spec import Method
+from datjax.support.files import user_path
+from datjax.support.names import choose, normalise_name
+from datjax.support.plugins import Code, is_code, is_studys_copy, read_plugin
+from datjax.support.plugins.trust import require_trust
+from datjax.support.settings import Range, Value
 from datjax.training.model_spec import find_algorithm
 
 
@@ -70,19 +71,21 @@ def find_algorithms(
     by_label: dict[str, str | Code] = {}
     named = config.algorithm or tuple(variants) or ("erm", "dat")
     for name in named:
-        if plain(name) == "all":
+        if normalise_name(name) == "all":
             continue
         if not is_code(name):
             name = choose(name, {**ALGORITHMS, **variants}, "algorithm")
         algorithm = variants.get(name) or find(name)
         label = algorithm.name if isinstance(algorithm, Code) and name not in variants else name
-        clash = is_code(name) and plain(label) in map(plain, ALGORITHMS)
+        clash = is_code(name) and normalise_name(label) in map(normalise_name, ALGORITHMS)
         if clash or by_label.setdefault(label, algorithm) != algorithm:
             raise UserError(f"Two algorithms are both called {label!r}. Rename yours.")
     if taken := by_label.keys() & set(config.baselines or ()):
         raise UserError(f"An algorithm and a baseline are both called {min(taken)!r}.")
     # `auto` is made of the others, for whoever wants no comparison.
-    rest = {name: name for name in ALGORITHMS if name != "auto" and "all" in map(plain, named)}
+    rest = {
+        name: name for name in ALGORITHMS if name != "auto" and "all" in map(normalise_name, named)
+    }
     return rest | by_label, frozenset(rest.keys() - by_label.keys())
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import optax
 
 from datjax.algorithms import ALGORITHMS, Algorithm
-from datjax.errors import UserError, plain
-from datjax.plugins import Object, is_code
-from datjax.plugins.installed import is_library
-from datjax.settings import Distribution
+from datjax.errors import UserError
 from datjax.study.planning.config import Config, Key, L, Variant
-from datjax.study.spec import CODE_SETTINGS
+from datjax.study.store.spec import CODE_SETTINGS
+from datjax.support.names import normalise_name
+from datjax.support.plugins import Object, is_code
+from datjax.support.plugins.installed import is_library
+from datjax.support.settings import Distribution
 from datjax.training.model_spec import as_object
 from datjax.training.optimising import as_transformation
 
@@ -26,7 +27,7 @@ class Objects:
     def __init__(self) -> None:
         self.found: dict[str, Object] = {}
         self._algorithms: dict[int, str] = {}
-        self._taken = {"all", *map(plain, ALGORITHMS)}
+        self._taken = {"all", *map(normalise_name, ALGORITHMS)}
 
     def named(self, layer: L) -> L:
         """`layer` with a name in the place of each object."""
@@ -46,7 +47,7 @@ class Objects:
             listed = layer.algorithm or ()
             given = [a.name for a in listed if isinstance(a, Algorithm)]
             given += [a.rpartition(":")[2] for a in listed if isinstance(a, str) and is_code(a)]
-            self._taken.update(plain(name) for name in given if name)
+            self._taken.update(normalise_name(name) for name in given if name)
             changed["algorithm"] = layer.algorithm and tuple(map(self._algorithm, listed))
             changed["variant"] = {label: self.named(v) for label, v in layer.variant.items()}
         return layer.model_copy(update=changed)
@@ -57,7 +58,7 @@ class Objects:
     def _each(self, key: Key, values: Sequence[Any]) -> tuple[Any, ...]:
         def is_object(value: Any) -> bool:
             runs = callable(value) or isinstance(value, optax.GradientTransformation)
-            return runs and plain(key[1]) in CODE_SETTINGS
+            return runs and normalise_name(key[1]) in CODE_SETTINGS
 
         values = list(map(as_transformation, values))
         return tuple(self._add(as_object(one)) if is_object(one) else one for one in values)
@@ -69,7 +70,7 @@ class Objects:
             if algorithm == built_in:
                 return name
         if id(algorithm) not in self._algorithms:
-            if plain(algorithm.name or "") in map(plain, ALGORITHMS):
+            if normalise_name(algorithm.name or "") in map(normalise_name, ALGORITHMS):
                 raise UserError(f"Two algorithms are both called {algorithm.name!r}. Rename yours.")
             name = algorithm.name or self._free(_suggested_name(algorithm))
             self._algorithms[id(algorithm)] = self._add(as_object(algorithm._replace(name=name)))
@@ -77,8 +78,8 @@ class Objects:
 
     def _free(self, wanted: str) -> str:
         names = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
-        name = next(name for name in names if plain(name) not in self._taken)
-        self._taken.add(plain(name))
+        name = next(name for name in names if normalise_name(name) not in self._taken)
+        self._taken.add(normalise_name(name))
         return name
 
     def _add(self, found: Object) -> str:

@@ -5,17 +5,11 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.sources import BENCHMARKS, UNNAMED, Source, find_source, locate, memory_source
-from datjax.errors import UserError, choose
-from datjax.files import user_path
-from datjax.former_rules import OF_READING, FormerRules, in_order
-from datjax.metrics import METRICS, RECORDED, WORST_GROUP, TaskName, metrics_of
-from datjax.migration import rules_of_edition
-from datjax.plugins import Code, Object, is_code, read_plugin
-from datjax.settings import Value
+from datjax.errors import UserError
 from datjax.study.planning import spaces
 from datjax.study.planning.config import (
     OF_A_DATA_SET,
@@ -30,8 +24,15 @@ from datjax.study.planning.methods import Asked, NamedCode, find_algorithms, pla
 from datjax.study.planning.objects import Objects
 from datjax.study.planning.roles import Domains, roles_of_runs
 from datjax.study.rules import RULES, default_rule
-from datjax.study.spec import Dataset, Method, Run, StudySpec
-from datjax.terms import option
+from datjax.study.store.spec import Dataset, Method, Run, StudySpec
+from datjax.support.files import user_path
+from datjax.support.former_rules import OF_READING, FormerRules, in_order
+from datjax.support.messages import option
+from datjax.support.metrics import METRICS, RECORDED, WORST_GROUP, TaskName, metrics_of
+from datjax.support.migration import rules_of_edition
+from datjax.support.names import choose
+from datjax.support.plugins import Code, Object, is_code, read_plugin
+from datjax.support.settings import Value
 
 log = logging.getLogger(__name__)
 DEFAULTS = Path(__file__).with_name("defaults.toml")
@@ -239,3 +240,23 @@ def _runs(
                         yield run
 
     return list(dict.fromkeys(each()))
+
+
+T = TypeVar("T")
+
+
+def for_every_dataset(names: Iterable[str], attempt: Callable[[str], T]) -> dict[str, T]:
+    """Return `attempt(name)` by name, or raise one error that holds each one's problem."""
+    results: dict[str, T] = {}
+    problems: dict[str, UserError] = {}
+    for name in names:
+        try:
+            results[name] = attempt(name)
+        except UserError as error:
+            problems[name] = error
+    if len(set(map(str, problems.values()))) > 1:
+        lines = "".join(f"\n  {name}: {error}" for name, error in problems.items())
+        raise UserError(f"{len(problems)} data sets cannot be used.{lines}")
+    if problems:
+        raise next(iter(problems.values()))
+    return results

@@ -3,11 +3,11 @@
 from typing import Any
 
 from datjax.data.options import DataOptions
-from datjax.declarations import declared_options
-from datjax.metrics import METRICS
-from datjax.plugins import STORED_OBJECT, is_code, locate_stored, read_stored
-from datjax.study import archives
-from datjax.study.records import Result, StoredStudy
+from datjax.study.store import archives
+from datjax.study.store.records import Result, StoredStudy
+from datjax.support.declarations import declared_options
+from datjax.support.metrics import METRICS
+from datjax.support.plugins import STORED_OBJECT, is_code, locate_stored, read_stored
 
 # Any other key among a stored study's options could bring code into the file, as `variant` does.
 READING_OPTIONS = declared_options(DataOptions)

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from datjax.data.sources import Source
 from datjax.data.tabular.partitions import TEST
-from datjax.errors import UserError, choose, plain
-from datjax.former_rules import Former, FormerRules
-from datjax.phrases import some
+from datjax.errors import UserError
 from datjax.study.planning.chronology import order_in_time
 from datjax.study.planning.config import Config
 from datjax.study.protocols import PROTOCOLS, Divide, Division, each_as_source, each_held_out
 from datjax.study.rules import RULES
-from datjax.terms import option
+from datjax.support.former_rules import Former, FormerRules
+from datjax.support.messages import abbreviate_list, option
+from datjax.support.names import choose, normalise_name
 
 
 class Domains(NamedTuple):
@@ -59,8 +59,8 @@ class Domains(NamedTuple):
     @property
     def goes_forward(self) -> bool:
         """Whether the user asks for `next`, and no domain has that name."""
-        is_asked = list(map(plain, self.config.test_domain or ())) == ["next"]
-        return is_asked and "next" not in map(plain, self.source.domains)
+        is_asked = list(map(normalise_name, self.config.test_domain or ())) == ["next"]
+        return is_asked and "next" not in map(normalise_name, self.source.domains)
 
     def in_time(self) -> list[int]:
         """Return the domains from the earliest on."""
@@ -74,7 +74,7 @@ class Domains(NamedTuple):
             return None
         if (order := order_in_time(self.source.domains)).is_sure:
             return None
-        names = some([self.source.domains[env] for env in order.places], 8)
+        names = abbreviate_list([self.source.domains[env] for env in order.places], 8)
         return (
             f"The names of the domains do not show their order in time: {names}. Give it with "
             "--domain-order, or for a column of dates pass --period."
@@ -152,7 +152,7 @@ def _named(source: Source, names: Sequence[str], each: Sequence[int], role: str)
 
 
 def _choices(source: Source) -> list[str]:
-    taken = set(map(plain, source.domains))
+    taken = set(map(normalise_name, source.domains))
     return [*source.domains, *(word for word in ("each", "none") if word not in taken)]
 
 
@@ -172,8 +172,9 @@ def _check_division(domains: Domains, rule: str, division: Division, must_test: 
     source, (train, test) = domains.source, division
     if not train or (must_test and not test):
         raise UserError(
-            f"{source.name} has too few domains to hold one out: {some(source.domains, 20)}. "
-            f"Add a domain, or pass {option('test_domain', 'none')}."
+            f"{source.name} has too few domains to hold one out: "
+            f"{abbreviate_list(source.domains, 20)}. Add a domain, or pass "
+            f"{option('test_domain', 'none')}."
         )
     if not RULES[rule].can_choose(len(train), len(domains.val), len(test)):
         needs = RULES[rule].needs.format(data=source.name)

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from datjax.algorithms.base import HParams
 from datjax.data.sources import Source
-from datjax.errors import UserError, choose, plain
+from datjax.errors import UserError
 from datjax.models import MODELS, Transformer, hub
-from datjax.plugins import Code, is_code
-from datjax.settings import Distribution, Range, Setting, Value, declared
 from datjax.study.options import FLAGGED_SETTINGS
 from datjax.study.planning.config import Key, Layer, parse
-from datjax.study.spec import CODE_SETTINGS
+from datjax.study.store.spec import CODE_SETTINGS
+from datjax.support.names import choose, normalise_name
+from datjax.support.plugins import Code, is_code
+from datjax.support.settings import Distribution, Range, Setting, Value, declared
 from datjax.training.networks import as_network, find_network
 from datjax.training.settings import DataSettings, RunSettings
 
@@ -69,10 +70,12 @@ def data_tags(source: Source) -> list[str]:
 
 
 def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:
-    wanted = set(map(plain, tags))
+    wanted = set(map(normalise_name, tags))
     for layer in layers:
         yield layer
-        yield from applying((part for tag, part in layer.on.items() if plain(tag) in wanted), tags)
+        yield from applying(
+            (part for tag, part in layer.on.items() if normalise_name(tag) in wanted), tags
+        )
 
 
 def data_settings(source: Source) -> dict[str, Setting]:
@@ -116,7 +119,9 @@ def _network(
     """The model, whether it is frozen, and the tags. `algorithms` are that one's settings."""
     tags, settings = data_tags(source), declared(RunSettings)
     asked = {
-        plain(key) for layer in applying(layers.users, tags) for _, (_, key), _ in _entries(layer)
+        normalise_name(key)
+        for layer in applying(layers.users, tags)
+        for _, (_, key), _ in _entries(layer)
     }
     if "lora_rank" not in algorithms:
         rank = _apply({"lora_rank": declared(Transformer)["lora_rank"]}, (), names, layers, tags)
@@ -145,7 +150,7 @@ def model_name(model: str) -> str:
     """As a study stores it. A built-in name wins over a folder's: write `./mlp` for that."""
     if is_code(model):
         return model
-    is_built_in = plain(model) in map(plain, MODELS)
+    is_built_in = normalise_name(model) in map(normalise_name, MODELS)
     return (not is_built_in and hub.hub_name(model)) or choose(model, MODELS, "model")
 
 
@@ -157,7 +162,10 @@ def _apply(
     tags: Sequence[str],
 ) -> Space:
     space = Space(settings, {}, {}, {}, set())
-    spelling, meant = {plain(name): name for name in settings}, set(map(plain, names))
+    spelling, meant = (
+        {normalise_name(name): name for name in settings},
+        set(map(normalise_name, names)),
+    )
 
     def current(name: str) -> Range:
         setting = settings[name]
@@ -170,9 +178,11 @@ def _apply(
     for group in (layers.defaults, layers.presets, layers.users):
         for layer in applying(group, tags):
             for how, (target, key), value in _entries(layer):
-                name = spelling.get(plain(key))
+                name = spelling.get(normalise_name(key))
                 reaches = (
-                    plain(target) in meant if target else group is layers.users or name not in kept
+                    normalise_name(target) in meant
+                    if target
+                    else group is layers.users or name not in kept
                 )
                 if name and reaches:
                     space.ranges[name] = _changed(settings[name], current(name), how, value)

@@ -15,8 +15,8 @@ from datjax.data.domains import DecodedFiles, DomainData
 from datjax.data.kinds.audio import mel
 from datjax.data.options import DataOptions
 from datjax.errors import UserError, optional
-from datjax.phrases import counted, some
-from datjax.progress import counting
+from datjax.support.messages import abbreviate_list, counted
+from datjax.support.progress import counting
 
 NARROW, WIDE = 8000, 16_000  # the rates to which files are resampled
 RATES = 1000, 384_000  # of a file
@@ -220,4 +220,4 @@ def _fault(path: Path, error: Exception) -> str:
 
 def _listed(paths: Sequence[Path], faults: dict[int, str]) -> str:
     named = [f"{paths[index]} ({fault})" for index, fault in sorted(faults.items())]
-    return f"{counted(len(faults), 'recording')}: {some(named, 10)}."
+    return f"{counted(len(faults), 'recording')}: {abbreviate_list(named, 10)}."

@@ -15,8 +15,8 @@ from datjax.data.kinds.images import formats
 from datjax.data.kinds.images.decoding import decode
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
-from datjax.files import user_path
-from datjax.former_rules import Former
+from datjax.support.files import user_path
+from datjax.support.former_rules import Former
 
 if TYPE_CHECKING:
     from datjax.data.kinds.images import ImagePreprocessing

@@ -23,9 +23,9 @@ from datjax.data.domains import DEEP_IMAGES, IMAGENET, DecodedFiles, DomainData,
 from datjax.data.kinds.images import formats
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
-from datjax.files import Lock, replacing
-from datjax.former_rules import Former
-from datjax.phrases import counted, some
+from datjax.support.files import Lock, replacing
+from datjax.support.former_rules import Former
+from datjax.support.messages import abbreviate_list, counted
 
 VERSION = 2  # of the entry's layout
 CHUNK = 64  # images in memory at once
@@ -247,7 +247,7 @@ def _refused(index: Index, options: DataOptions) -> bool:
 
 def _refusal(paths: Sequence[Path], index: Index) -> UserError:
     corrupt = _corrupt(paths, index)
-    listed = some(corrupt, 20, "\n  ")
+    listed = abbreviate_list(corrupt, 20, "\n  ")
     remedy = ", or pass --skip-corrupt to leave them out" if len(index["kept"]) else ""
     return UserError(
         f"Cannot read {len(corrupt):,} of {counted(len(paths), 'image')}:\n  {listed}\n"
@@ -257,10 +257,10 @@ def _refusal(paths: Sequence[Path], index: Index) -> UserError:
 
 def _notes(paths: Sequence[Path], index: Index, scaling: Scaling) -> Iterator[str]:
     if corrupt := _corrupt(paths, index):
-        yield f"Skipped {counted(len(corrupt), 'corrupt file')}: {some(corrupt, 20)}."
+        yield f"Skipped {counted(len(corrupt), 'corrupt file')}: {abbreviate_list(corrupt, 20)}."
     if animated := [paths[i] for i in index["animated"]]:
         count = counted(len(animated), "animated or multi-page file")
-        yield f"Only the first frame is used of {count}: {some(animated)}."
+        yield f"Only the first frame is used of {count}: {abbreviate_list(animated)}."
     if alone := int(index["scaled alone"]):
         yield (
             f"The model trained on 8-bit images, so each of {counted(alone, 'deeper image')} is "

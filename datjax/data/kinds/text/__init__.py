@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import pydantic
 
-from datjax import terms
 from datjax.data import arrays
 from datjax.data.domains import DomainData
 from datjax.data.inputs import Warn
@@ -17,6 +16,7 @@ from datjax.data.kinds.text.tokens import PADDING, lengths, tokenise
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.tabular import frames, sheets
 from datjax.errors import UserError
+from datjax.support import messages
 
 FEW_IDS = 30  # fewer than any vocabulary has
 
@@ -100,7 +100,7 @@ class TextPreprocessing(Preprocessing, frozen=True):
                     + (", or a list of texts." if len(self.header) == 1 else ".")
                 )
             frame = frames.from_rows(given.reshape(-1, 1), self.header)
-        return self.encode(sheets.from_frame(frame, frames.ORIGIN), DEFAULTS, terms.warn)
+        return self.encode(sheets.from_frame(frame, frames.ORIGIN), DEFAULTS, messages.warn)
 
     def for_backbone(self) -> "TextPreprocessing":
         """Leave out the table, which passes the encoder by, so that splits share the features."""

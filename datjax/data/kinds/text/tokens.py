@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datjax.errors import UserError, optional
-from datjax.phrases import counted
+from datjax.support.messages import counted
 
 PADDING = -1
 CHARACTERS = 50  # that are read for each token, so that a huge cell costs no more than others

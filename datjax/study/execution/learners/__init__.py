@@ -2,7 +2,7 @@
 
 from datjax.study.execution.learners import adaptation, baseline, engine
 from datjax.study.execution.learners.learner import Learner
-from datjax.study.spec import Method
+from datjax.study.store.spec import Method
 
 
 def learner_of(method: Method) -> Learner:

@@ -9,21 +9,22 @@ import numpy as np
 from datjax.errors import UserError
 from datjax.inference import adapting
 from datjax.inference.saved import SavedModel, read_model
-from datjax.plugins.trust import Untrusted
-from datjax.study import records, selection
-from datjax.study.discarding import discard_run
 from datjax.study.execution.learners import engine
 from datjax.study.execution.learners.learner import Assigned, Learner, Learnt, as_derived
 from datjax.study.execution.learners.rehearsal import adapted_scores
 from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.execution.workspace import Workspace
-from datjax.study.finding import model_of_run
 from datjax.study.options import Machine
-from datjax.study.records import MODEL, Result, StoredStudy
-from datjax.study.selection import Chosen
-from datjax.study.spec import Run, StudySpec
-from datjax.terms import option
-from datjax.timing import phase
+from datjax.study.results import selection
+from datjax.study.results.saved_models import model_of_run
+from datjax.study.results.selection import Chosen
+from datjax.study.store import records
+from datjax.study.store.discarding import discard_run
+from datjax.study.store.records import MODEL, Result, StoredStudy
+from datjax.study.store.spec import Run, StudySpec
+from datjax.support.messages import option
+from datjax.support.plugins.trust import Untrusted
+from datjax.support.timing import phase
 from datjax.training.model_spec import ModelSpec
 
 

@@ -11,7 +11,7 @@ from datjax.study.execution.learners.learner import Assigned, Learner, Learnt, a
 from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.options import Machine
 from datjax.study.rules import mean_score
-from datjax.timing import phase
+from datjax.support.timing import phase
 from datjax.training.evaluation import of_in_splits, scored_parts
 from datjax.training.model_spec import ModelSpec
 

@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 
 from datjax.algorithms import record_name
-from datjax.data.labelled import roles_in
+from datjax.data.labelled_examples import roles_in
 from datjax.errors import UserError
 from datjax.inference import temperature
 from datjax.inference.saved import SavedModel, without_needless_code
-from datjax.metrics import METRICS
-from datjax.progress import counting
-from datjax.study import records, selection
-from datjax.study.calibration import LOSSES
 from datjax.study.execution.learners.learner import Assigned, Learner, Learnt
 from datjax.study.execution.learners.rehearsal import rehearse
 from datjax.study.execution.resolved import ResolvedRun
-from datjax.study.history import by_column
 from datjax.study.options import Machine
-from datjax.study.records import CHECKPOINTS, RECORDS, Record
+from datjax.study.results import selection
+from datjax.study.results.calibration import LOSSES
 from datjax.study.rules import RULES, mean_score
-from datjax.timing import phase
+from datjax.study.store import records
+from datjax.study.store.records import CHECKPOINTS, RECORDS, Record, by_column
+from datjax.support.metrics import METRICS
+from datjax.support.progress import counting
+from datjax.support.timing import phase
 from datjax.training.flatten import to_arrays
 from datjax.training.loop import Hooks, Job, Training
 from datjax.training.model_spec import ModelSpec

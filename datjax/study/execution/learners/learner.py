@@ -10,10 +10,10 @@ from datjax.algorithms import record_name
 from datjax.inference.saved import SavedModel
 from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.execution.workspace import Workspace
-from datjax.study.heartbeat import Pulse
 from datjax.study.options import Machine
-from datjax.study.records import Record
-from datjax.study.spec import Run
+from datjax.study.store.heartbeat import Pulse
+from datjax.study.store.records import Record
+from datjax.study.store.spec import Run
 from datjax.training.loop import Job
 from datjax.training.model_spec import ModelSpec
 

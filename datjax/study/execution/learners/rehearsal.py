@@ -7,11 +7,11 @@ import numpy as np
 
 from datjax.inference import adapting
 from datjax.inference.saved import SavedModel
-from datjax.metrics import METRICS
 from datjax.study.execution.workspace import Workspace
 from datjax.study.rules import mean_score
-from datjax.study.spec import Run
-from datjax.timing import phase
+from datjax.study.store.spec import Run
+from datjax.support.metrics import METRICS
+from datjax.support.timing import phase
 from datjax.training.evaluation import Scores, scored_parts
 from datjax.training.loop import Hooks, Job, Training
 

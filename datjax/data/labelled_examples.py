@@ -1,0 +1,255 @@
+"""Labelled examples on which a trained model is scored, with its own numbers for any classes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datjax.data import arrays
+from datjax.data.inputs import Warn, existing
+from datjax.data.kinds.base import Preprocessing
+from datjax.data.listings import folders, manifests
+from datjax.data.listings.media import Medium
+from datjax.data.options import DEFAULTS, DataOptions, spellings
+from datjax.data.tabular import frames, sheets
+from datjax.data.tabular.cells import Coded, categorise, code, key, spelling
+from datjax.data.tabular.labels import (
+    label_columns,
+    read_labelled_rows,
+    read_subgroups,
+    read_targets,
+    role_losses,
+)
+from datjax.data.tabular.merged_values import Loss, loss, loss_notes
+from datjax.data.tabular.partitions import by_period
+from datjax.data.tabular.quantities import Measured
+from datjax.errors import UserError
+from datjax.support.messages import abbreviate_list, counted
+
+# The options that a model remembers
+ROLES = "label", "domain", "negative", "path_column", "period", "subgroup", "verbatim"
+WHOLE = "all"  # the one domain of data that name none
+
+
+class Examples(NamedTuple):
+    raw: np.ndarray
+    y: np.ndarray  # an index into the model's classes, or its targets' values
+    domain: Coded
+    subgroup: np.ndarray | None = None  # its number
+
+
+class Reader(NamedTuple):
+    """Of the data that one model takes."""
+
+    form: Preprocessing
+    classes: Sequence[str]
+    roles: dict[str, Any]  # as its training data were read
+    warn: Warn
+    targets: Sequence[str] = ()  # of a regression
+
+    def from_memory(self, x: Any, y: Any, domains: Any, origin: str = "y") -> Examples:
+        """`y` and `domains` have a value for each row, or name columns of a frame."""
+        raw = self.form.convert(x)
+        if not len(raw):
+            raise UserError("There are no rows to score.")
+
+        verbatim = self.roles.get("verbatim", False)
+
+        @cache
+        def table() -> sheets.Sheet | None:
+            """Made only where a column is wanted by name, since it copies the frame."""
+            frame = frames.as_frame(x)
+            return None if frame is None else sheets.from_frame(frame, frames.ORIGIN)
+
+        def coded(values: Any, name: str) -> Coded:
+            if isinstance(values, str) and (sheet := table()):
+                cells = sheet.columns[name := sheet.require([values], f"for {name}")[0]]
+                found = categorise(cells, verbatim=verbatim)
+            else:
+                found = arrays.as_coded(cells := arrays.per_row(values, name, len(raw)), verbatim)
+            self._tell([loss(name, cells, found)])
+            if (empty := np.flatnonzero(found.codes < 0)).size:
+                raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows.")
+            return found
+
+        domain = _whole(len(raw)) if domains is None else coded(domains, "domains")
+        is_dates = isinstance(domains, str) and key(domains) == key(self.roles.get("domain"))
+        if is_dates and "period" in self.roles:
+            domain = by_period(domain, self.roles["period"], f"column {domains!r}")
+        if not self.targets:
+            subgroup, role = None, self.roles.get("subgroup")
+            if role and (sheet := table()) and (of_subgroup := _present(sheet, role, None, "")):
+                subgroup = read_subgroups(replace(sheet, verbatim=verbatim), of_subgroup).codes
+            return Examples(raw, self._numbered(coded(y, "y"), origin), domain, subgroup)
+        names = [y] if isinstance(y, str) else y if isinstance(y, list | tuple) else [None]
+        if all(isinstance(n, str) for n in names) and (sheet := table()):
+            found = label_columns(sheet, y, True, "for y")
+            y = frames.from_rows(read_targets(sheet, found, DEFAULTS), found)
+        return Examples(raw, self._in_order(arrays.complete(arrays.measured(y, len(raw)))), domain)
+
+    def from_file(self, location: str | Path, options: DataOptions) -> Examples:
+        """A table, a manifest, a folder, or an .npz file with x, y and any domains."""
+        (path,) = existing([location])
+        if options.negative and len(self.classes) != 2:
+            raise UserError(f"--negative needs a model of two classes, not {len(self.classes)}.")
+        if options.subgroup and self.targets:
+            raise UserError("--subgroup is about classes, so it does not apply to a regression.")
+        former_rules, verbatim = self.form.former_rules, self.roles.get("verbatim", False)
+        options = replace(options, former_rules=former_rules, verbatim=verbatim)
+        reader = self._replace(roles=self.roles | roles_in(vars(options)))
+        medium = self.form.medium
+        is_table = sheets.is_table(path) and not path.is_dir()
+        if self.form.header or (medium and is_table):
+            return reader._from_table(path, options)
+        if medium and path.is_dir() and not self.targets:
+            options.refuse(("label", "domain", "path_column"), f"{path} is a folder")
+            return reader._from_folder(path, medium, options)
+        if path.suffix.lower() not in arrays.SUFFIXES:
+            forms = {
+                "a folder": medium and not self.targets,
+                "a manifest": medium,
+                "an .npz file of x and y": self.form.takes_arrays,
+            }
+            listed = " or ".join(form for form, is_taken in forms.items() if is_taken)
+            raise UserError(f"To score this model, give {listed}: not {path}.")
+        options.refuse(("label", "domain", "path_column"), f"{path} holds arrays")
+        stored = arrays.read_archive(path, ["x", "y"], optional=["domains"])
+        return reader.from_memory(stored["x"], stored["y"], stored.get("domains"), str(path))
+
+    def _from_table(self, path: Path, options: DataOptions) -> Examples:
+        roles = self.roles
+        wanted = [*self.form.header, *spellings(roles.get("label", self.targets))[-1]]
+        sheet = sheets.read_sheet(path, options, wanted)
+        for note in sheet.notes:
+            self.warn(note)
+        sheet, y, domain = self._labels(sheet, options)
+        of_subgroup = _present(sheet, roles.get("subgroup"), options.subgroup, "for --subgroup")
+        self._tell(role_losses(sheet, of_subgroup))
+        subgroup = read_subgroups(sheet, of_subgroup).codes if of_subgroup else None
+        if not self.form.medium:
+            return Examples(self.form.encode(sheet, options, self.warn), y, domain, subgroup)
+        named = options.path_column or sheet.find(roles.get("path_column", ""))
+        located = replace(options, path_column=named)
+        files = manifests.files_of_model(sheet, self.form.medium, located, path.parent)
+        return self._decoded(files, y, domain, options, subgroup)
+
+    def _labels(
+        self, sheet: sheets.Sheet, options: DataOptions
+    ) -> tuple[sheets.Sheet, np.ndarray, Coded]:
+        """The rows that have a label and a domain, and those two."""
+        roles = self.roles
+        if not (label := roles.get("label", self.targets)):
+            raise UserError(
+                f"The model does not know which column of {sheet.origin} holds the labels. Name it "
+                f"with --label COLUMN. {sheet.contents}"
+            )
+        why = "for --label" if options.label else "of labels, as in training. Name it with --label"
+        labels = label_columns(sheet, label, bool(self.targets), why)
+        domains = _present(sheet, roles.get("domain"), options.domain, "for --domain")
+        has_column, domains = bool(domains), [name for name in domains if name not in labels]
+        if "domain" in roles and not has_column:
+            self.warn(f"{sheet.origin} has no column {roles['domain']!r}, so it is one domain.")
+        period = options.period or (None if options.domain else roles.get("period"))
+        task = "regression" if self.targets else "classification"
+        rows = read_labelled_rows(
+            sheet, labels, domains, replace(options, task=task, period=period)
+        )
+        self._tell(rows.losses)
+        for note in rows.notes:
+            self.warn(note)
+        domain = rows.domain or _whole(len(rows.sheet.rows))
+        if isinstance(rows.label, Measured):
+            return rows.sheet, self._in_order(rows.label), domain
+        return rows.sheet, self._numbered(rows.label, sheet.origin), domain
+
+    def _from_folder(self, root: Path, medium: Medium, options: DataOptions) -> Examples:
+        """As domain/class/file, or for one domain as class/file."""
+        known, first = set(map(key, self.classes)), folders.children(root)[0]
+        second = [inner for folder in first for inner in folders.children(folder)[0]]
+        above, below = (any(key(f.name) in known for f in level) for level in (first, second))
+        nested = below or (second and not above)
+        listing = folders.list_domains(
+            root, {f.name: f for f in first} if nested else {WHOLE: root}, medium
+        )
+        if not listing.examples:
+            raise UserError(
+                f"{root} holds no {medium.noun}s as class/file or as domain/class/file."
+            )
+        for note in listing.notes:
+            self.warn(note)
+        files, _, labels = zip(*listing.examples, strict=True)
+        domain = folders.coded_names(listing, options)[1]
+        return self._decoded(files, self._numbered(code(labels), str(root)), domain, options)
+
+    def _decoded(
+        self,
+        files: Sequence[Path],
+        y: np.ndarray,
+        domain: Coded,
+        options: DataOptions,
+        subgroup: np.ndarray | None = None,
+    ) -> Examples:
+        names, raw, _ = self.form.read(files, options, self.warn)
+        readable = set(names)
+        kept = [str(file) in readable for file in files]
+        domain = code([domain.names[i] for i in domain.codes[kept]])
+        return Examples(raw, y[kept], domain, None if subgroup is None else subgroup[kept])
+
+    def _in_order(self, given: Measured) -> np.ndarray:
+        """By name if they have the model's names, and otherwise as they come."""
+        if len(given.names) != len(self.targets):
+            raise UserError(
+                f"The model predicts {abbreviate_list(self.targets)}, and the labels have "
+                f"{counted(len(given.names), 'column')}."
+            )
+        # A target that had the name of an input has gained a prime.
+        names, wanted = ([key(n).rstrip("'") for n in each] for each in (given.names, self.targets))
+        is_named = sorted(set(names)) == sorted(wanted)
+        return given.values[:, list(map(names.index, wanted))] if is_named else given.values
+
+    def _tell(self, losses: Iterable[Loss]) -> None:
+        for note in loss_notes(losses, trained=True):
+            self.warn(note)
+
+    def _numbered(self, label: Coded, origin: str) -> np.ndarray:
+        same = spelling if self.roles.get("verbatim") else key
+        if negative := self.roles.get("negative"):
+            first = {same(name) for name in (*negative, self.classes[0])}
+            numbers = [int(same(name) not in first) for name in label.names]
+            if all(numbers):
+                self.warn(
+                    f"No label in {origin} is {abbreviate_list(list(map(repr, negative)))}, so "
+                    f"every row counts as {self.classes[1]!r}."
+                )
+            return np.array(numbers)[label.codes]
+        exact = {name: number for number, name in enumerate(self.classes)}
+        loose = {same(name): number for name, number in exact.items()}
+        y = np.array([exact.get(n, loose.get(same(n), -1)) for n in label.names])[label.codes]
+        if (unknown := y < 0).any():
+            names = [repr(label.names[i]) for i in np.unique(label.codes[unknown])]
+            raise UserError(
+                f"The model has no class {abbreviate_list(names)}, which {origin} has in "
+                f"{counted(int(unknown.sum()), 'row')}. Its classes are: "
+                f"{abbreviate_list(list(map(repr, self.classes)), 20)}. Rename those labels, or "
+                "remove their rows."
+            )
+        alike = [[self.classes[loose[same(n)]], n] for n in label.names if n not in exact]
+        self._tell([Loss(str(self.roles.get("label", "y")), False, alike, [])])
+        return y
+
+
+def roles_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in ROLES if options.get(name)}
+
+
+def _present(sheet: sheets.Sheet, role: str | None, asked: str | None, why: str) -> list[str]:
+    """The columns of a role. Unless the user has asked for them, the table may lack them."""
+    is_there = any(all(map(sheet.find, names)) for names in spellings(role))
+    return sheet.named(role, why) if asked or is_there else []
+
+
+def _whole(rows: int) -> Coded:
+    return Coded((WHOLE,), np.zeros(rows, np.int32))

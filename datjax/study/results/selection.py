@@ -1,0 +1,96 @@
+"""Model selection: which draw and which checkpoint stand for a method on a test domain."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from datjax.study.rules import RULES, mean_score
+from datjax.study.store.records import Record, Result, StoredStudy
+from datjax.study.store.spec import Dataset, Run
+from datjax.support.metrics import METRICS
+
+
+class Chosen(NamedTuple):
+    """A run, and the checkpoint of it that a rule has picked."""
+
+    result: Result
+    record: Record
+    validation: float  # what the rule chose by
+    score: float | None  # on the test domains, if there are any and the metric is defined there
+
+
+def validator(
+    rule: str, dataset: Dataset, run: Run, pairs: Iterable[Result] = ()
+) -> Callable[[Record], float | None]:
+    """Return the function that scores `run`'s records for `rule`. None is no candidate."""
+    score = RULES[rule].score(dataset, run, pairs)
+    return lambda record: None if _is_too_early(record) else score(record)
+
+
+def _is_too_early(record: Record) -> bool:
+    """Return whether this is the untrained network, in a run that has other records."""
+    settings = record.get("hparams", {})
+    return record["step"] == 0 and settings.get("select_step0") is False and settings["steps"] > 1
+
+
+def best_record(
+    rule: str, dataset: Dataset, run: Run, records: Sequence[Record], pairs: Iterable[Result] = ()
+) -> tuple[Record, float] | None:
+    """Return the record that `rule` picks, and its score. Ties go to the earliest step."""
+    validate, merit = validator(rule, dataset, run, pairs), METRICS[dataset.metric].merit
+    eligible = records[-1:] if RULES[rule].at_the_end else records
+    candidates = [(one, score) for one in eligible if (score := validate(one)) is not None]
+    return max(candidates, key=lambda candidate: merit(candidate[1]), default=None)
+
+
+def best_checkpoint(
+    rule: str, dataset: Dataset, result: Result, pairs: Iterable[Result] = ()
+) -> Chosen | None:
+    """Return the checkpoint that `rule` picks of one run, once that is finished."""
+    run, finished = result.run, [pair for pair in pairs if pair.status == "done"]
+    if result.status != "done":
+        return None
+    if "validation" in result.outcome:  # a derived run, whose model was chosen before it began
+        holds = result.outcome.get("rule", rule) == rule
+        best = (result.records[-1], result.outcome["validation"]) if holds else None
+    else:
+        best = best_record(rule, dataset, run, result.records, finished)
+    if not best:
+        return None
+    return Chosen(result, *best, mean_score(best[0], run.test_envs, "in", dataset.metric))
+
+
+def best_checkpoints(study: StoredStudy, rule: str | None = None) -> list[Chosen]:
+    """Return each finished run's best checkpoint, under `rule` or else its data set's own."""
+    pairs, best = defaultdict(list), []
+    for result in study.results:
+        if result.run.is_pair:
+            pairs[result.run.draw_key].append(result)
+    for result in study.results:
+        if not result.run.is_pair:
+            dataset, own_pairs = study.dataset(result), pairs[result.run.draw_key]
+            best.append(best_checkpoint(rule or dataset.rule, dataset, result, own_pairs))
+    return [chosen for chosen in best if chosen]
+
+
+def select(study: StoredStudy, rule: str | None = None) -> list[Chosen]:
+    """Choose one model for each data set, method, test domain and trial.
+
+    Ties go to the highest draw.
+    """
+    searches = defaultdict(list)
+    for chosen in best_checkpoints(study, rule):
+        run = chosen.result.run
+        if run.draw == 0 or RULES[rule or study.dataset(chosen.result).rule].chooses:
+            searches[search_of(run)].append(chosen)
+    return [_winner(draws, study.dataset(draws[0].result)) for draws in searches.values()]
+
+
+def search_of(run: Run) -> Run:
+    """Return a key that is the same for all the draws that compete for one place."""
+    return run.model_copy(update={"draw": 0})
+
+
+def _winner(candidates: Sequence[Chosen], dataset: Dataset) -> Chosen:
+    merit = METRICS[dataset.metric].merit
+    return max(candidates, key=lambda chosen: (merit(chosen.validation), chosen.result.run.draw))

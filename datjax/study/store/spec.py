@@ -1,0 +1,300 @@
+"""`study.json`: what a study consists of. With the data, it is enough to repeat any of its runs."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import pydantic
+
+from datjax.errors import UserError, first_line
+from datjax.study.options import Strategy
+from datjax.study.protocols import PROTOCOLS, Protocol
+from datjax.study.rules import RULES
+from datjax.study.sizing import Sizing
+from datjax.study.store import archives
+from datjax.support.files import BLANK, is_altered, write_checked
+from datjax.support.former_rules import Former, FormerRules, in_order
+from datjax.support.messages import abbreviate_list
+from datjax.support.migration import FORMAT, migrate_study
+from datjax.support.plugins import is_code
+from datjax.support.settings import Choice, Range, Value, draw_values
+
+FILE_NAME = "study.json"
+CODE_SETTINGS = frozenset({"model", "optimizer"})  # which may name a user's own code
+
+
+def _one_of(names: Collection[str]) -> pydantic.AfterValidator:
+    def check(name: str) -> str:
+        if name not in names:
+            raise ValueError(f"{name!r} is not one of {', '.join(names)}")
+        return name
+
+    return pydantic.AfterValidator(check)
+
+
+class Frozen(pydantic.BaseModel, frozen=True, extra="forbid"):
+    pass
+
+
+class Overlap(Frozen, frozen=True):
+    """The rows of a test domain that equal some row of a run's training domains."""
+
+    test_env: int
+    train_envs: tuple[int, ...]
+    rows: int
+
+
+class Dataset(Frozen, frozen=True):
+    record_name: str
+    seed_name: str | None = None  # in the runs' seeds, if not `record_name`
+    location: str  # a benchmark's name, tfds:NAME or a path
+    domains: tuple[str, ...]
+    rule: Annotated[str, _one_of(RULES)] = (
+        "training-domain"  # chooses the saved models, and is the report's default
+    )
+    metric: str = "accuracy"
+    options: dict[str, Any] = {}  # how a user's files are read: label, domain, ...
+    former_rules: FormerRules = ()
+    kind: str = ""  # of input
+    classes: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()  # of a regression
+    counts: tuple[int, ...] = ()  # of the examples found in each domain
+    fingerprint: str = ""
+    fine_fingerprint: str = ""  # also of digits that float32 loses
+    benchmark: bool = False
+    ceiling: float | None = None
+    shift: str | None = None
+    notes: tuple[str, ...] = ()
+    val_domains: tuple[str, ...] = ()  # that the user named
+    folds: int | None = None
+    overlaps: tuple[Overlap, ...] = ()
+
+    def with_doubts_of(self, other: "Dataset") -> "Dataset":
+        """Return a copy that also has the overlaps and the former rules of `other`."""
+        overlaps = tuple(dict.fromkeys(self.overlaps + other.overlaps))
+        former_rules = in_order(self.former_rules + other.former_rules)
+        return self.model_copy(update={"overlaps": overlaps, "former_rules": former_rules})
+
+
+class Method(Frozen, frozen=True):
+    """An algorithm, or a labelled variant of one, with the values that it takes on one data set."""
+
+    algorithm: str  # a name, or FILE.py:NAME with the file in the study's folder
+    space: dict[str, Range] = {}
+    grid: dict[str, tuple[Value, ...]] = {}
+    follows: dict[str, str] = {}  # settings that take the value of one on the grid
+    few: dict[str, tuple[Value, ...]] = {}  # drawn in place of a static setting's whole range
+    given: tuple[str, ...] = ()  # what the user or a preset chose, as NAME.default or NAME.search
+    derived: str | None = None  # the adaptation or baseline that makes its runs, if not the engine
+    source: str | None = None  # the label of the method that it adapts, or is the centred form of
+    pretrained: tuple[tuple[str, str], ...] = ()  # each source of its network, and that one's pin
+    unrecorded: tuple[str, ...] = ()  # settings that are newer than it, which its records lack
+    sizing: Sizing | None = None  # of the defaults that each run takes from its training domains
+
+    @property
+    def is_adapted(self) -> bool:
+        """It has seen the test domain's inputs."""
+        return bool(self.derived and self.source)
+
+    @property
+    def is_auxiliary(self) -> bool:
+        """It is trained only to be adapted."""
+        return bool(self.source and not self.derived)
+
+    @property
+    def code(self) -> list[str]:
+        """The names of the user's own code that it may need."""
+        names = (name for key in CODE_SETTINGS for name in self.texts(key))
+        return list(filter(is_code, [self.algorithm, *names]))
+
+    def pinned(self, value: Any) -> Any:
+        """Return a repository's name with its pinned commit, and any other value as it is."""
+        pin = dict(self.pretrained).get(value, "") if isinstance(value, str) else ""
+        return value.partition("@")[0] + pin if pin.startswith("@") else value
+
+    def texts(self, setting: str) -> list[str]:
+        """Return each text that the setting can be, in any draw."""
+        named = self.space[setting].named if setting in self.space else ()
+        return [one for one in (*named, *self.grid.get(setting, ())) if isinstance(one, str)]
+
+    @property
+    def grid_size(self) -> int:
+        return math.prod(map(len, self.grid.values()))
+
+    @property
+    def ranges(self) -> dict[str, Range]:
+        """`space`, as it is drawn from."""
+        few = {name: Range(self.space[name].default, Choice(*v)) for name, v in self.few.items()}
+        return self.space | few
+
+    def sized(self, draw: int) -> set[str]:
+        """Return the settings of this draw that follow the size of a run's training domains."""
+        is_default = draw < self.grid_size
+        names = self.sizing.names if self.sizing else set()
+        return {name for name in names if is_default or not self.space[name].search}
+
+    def values(self, draw: int, trial: int) -> dict[str, Any]:
+        """Return a draw's settings, for a run that would train on all domains.
+
+        Draws run through the grid first, and then through it again for each random draw.
+        """
+        random_draw, point = divmod(draw, self.grid_size)
+        on_grid = next(itertools.islice(itertools.product(*self.grid.values()), point, None))
+        drawn = draw_values(self.ranges, random_draw, trial)
+        drawn |= dict(zip(self.grid, on_grid, strict=True))
+        return drawn | {name: drawn[leader] for name, leader in self.follows.items()}
+
+
+class Roles(NamedTuple):
+    """What decides a run's rows. It trains on the domains that have no role here."""
+
+    test_envs: tuple[int, ...]
+    val_envs: tuple[int, ...]
+    idle: tuple[int, ...]
+    apart: bool
+
+    def train_envs(self, domains: int) -> tuple[int, ...]:
+        """Return those of so many domains that are trained on."""
+        others = {*self.test_envs, *self.val_envs, *self.idle}
+        return tuple(env for env in range(domains) if env not in others)
+
+
+class Run(Frozen, frozen=True):
+    """One model to train. Domains are indices, and those in no other role are trained on."""
+
+    dataset: str
+    method: str
+    test_envs: tuple[int, ...]
+    draw: int
+    trial: int
+    val_envs: tuple[int, ...] = ()
+    idle: tuple[int, ...] = ()  # domains that it neither trains nor is tested on
+    kind: Annotated[str, _one_of(PROTOCOLS)] = "held-out"  # the name of its protocol
+    apart: bool = False  # no training row shares a group with a test or validation row
+
+    @property
+    def roles(self) -> Roles:
+        return Roles(self.test_envs, self.val_envs, self.idle, self.apart)
+
+    @property
+    def is_estimate(self) -> bool:
+        """Whether its score says how a model of all domains would do in a new one."""
+        return bool(self.test_envs) and not (self.protocol.by_source or self.is_pair)
+
+    @property
+    def protocol(self) -> Protocol:
+        return PROTOCOLS[self.kind]
+
+    @property
+    def is_pair(self) -> bool:
+        """Whether it only serves to choose another run's checkpoint."""
+        return self.kind == "pair"
+
+    @property
+    def draw_key(self) -> tuple[str, str, int, int]:
+        """What it shares with the runs that differ from it only in their domains."""
+        return self.dataset, self.method, self.draw, self.trial
+
+    def pair_runs(self, dataset: Dataset) -> dict[int, "Run"]:
+        """Return, for each of its training domains, the run that holds that one out as well."""
+        return {
+            env: self.model_copy(
+                update={"kind": "pair", "test_envs": tuple(sorted((*self.test_envs, env)))}
+            )
+            for env in self.train_envs(dataset)
+        }
+
+    def chosen_by_runs(self, dataset: Dataset, rule: str | None = None) -> list["Run"]:
+        """Return the pair runs that `rule`, or else the data set's own, needs for this run."""
+        uses_pairs = RULES[rule or dataset.rule].uses_pairs
+        return list(self.pair_runs(dataset).values()) if uses_pairs else []
+
+    def train_envs(self, dataset: Dataset) -> tuple[int, ...]:
+        return self.roles.train_envs(len(dataset.domains))
+
+    @property
+    def name(self) -> str:
+        """The name of its folder."""
+        held_out = self.protocol.folder_word + ("+".join(map(str, self.test_envs)) or "-none")
+        held_out += "-without" + "+".join(map(str, self.idle)) if self.idle else ""
+        held_out += "-apart" if self.apart and self.is_pair else ""
+        held_out = slug(held_out) if len(held_out) > 60 else held_out
+        parts = slug(self.dataset), slug(self.method), held_out
+        return "_".join([*parts, f"draw{self.draw}", f"trial{self.trial}"])
+
+
+class StudySpec(Frozen, frozen=True):
+    format: int = FORMAT
+    versions: dict[str, str] = {}
+    seed: int = 0  # of the first trial
+    strategy: Strategy = "random"
+    data_dir: str | None = None  # as last given
+    auto_precision: dict[str, str] = {}  # by network, as found on the first device to run it
+    datasets: dict[str, Dataset]
+    methods: dict[str, dict[str, Method]]  # by data set, then by label
+    runs: tuple[Run, ...]
+
+    def method(self, run: Run) -> Method:
+        return self.methods[run.dataset][run.method]
+
+    def values(self, run: Run) -> dict[str, Any]:
+        """Return every setting of a run."""
+        return self.method(run).values(run.draw, run.trial) | self.sized_values(run)
+
+    def sized_values(self, run: Run) -> dict[str, Any]:
+        """Return the settings that follow the size of the run's own training domains."""
+        method, dataset = self.method(run), self.datasets[run.dataset]
+        if not method.sizing:
+            return {}
+        values = method.sizing.defaults([dataset.counts[env] for env in run.train_envs(dataset)])
+        return {name: values[name] for name in method.sized(run.draw)}
+
+    def follows(self, rule: Former) -> bool:
+        """Return whether the study began under this former rule."""
+        return any(rule in dataset.former_rules for dataset in self.datasets.values())
+
+    def title(self, run: Run) -> str:
+        """Return a phrase such as "dat on pacs without sketch, trial 2"."""
+        dataset, by_source = self.datasets[run.dataset], run.protocol.by_source
+        title = f"{run.method} on {run.dataset}"
+        if envs := run.train_envs(dataset) if by_source else run.test_envs:
+            names = [dataset.domains[env] for env in envs]
+            listed = abbreviate_list(names, 3, " and " if len(names) < 4 else ", ")
+            title += f" from {listed}" if by_source else f" without {listed}"
+        numbers = {"draw": run.draw, "trial": run.trial}
+        return ", ".join([title, *(f"{name} {value}" for name, value in numbers.items() if value)])
+
+
+def slug(name: str) -> str:
+    """`name` as part of a file name. A hash keeps apart the names that had to be changed."""
+    safe = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-")
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+    return safe if safe and safe == name else f"{safe}-{digest}".lstrip("-")
+
+
+def read_spec(folder: Path) -> StudySpec:
+    path = folder / FILE_NAME
+    try:
+        content = migrate_study(dict(json.loads(stored := archives.read_bytes(path))), folder)
+        if is_altered(stored):
+            raise ValueError("it does not match its checksum")
+        facts = {key: content[key] for key in content.keys() - BLANK}
+        return StudySpec.model_validate(facts)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"{folder} is not a study: there is no {path}.") from None
+    except UserError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(
+            f"{path} is damaged ({first_line(error)}). Restore it from a copy, or use a new --out."
+        ) from None
+
+
+def write_spec(folder: Path, spec: StudySpec) -> None:
+    content = json.dumps(BLANK).removesuffix("}") + "," + spec.model_dump_json().removeprefix("{")
+    write_checked(folder / FILE_NAME, f"{content}\n".encode())

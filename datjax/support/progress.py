@@ -1,0 +1,93 @@
+"""Progress on standard error: bars in a terminal, and an occasional line in a log file."""
+
+import datetime
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+from datjax.support.stopping import on_stop
+
+log = logging.getLogger(__name__)
+SECONDS_BETWEEN_LINES = 30
+SHOW_CURSOR = b"\x1b[?25h"
+_WITH_BARS = ContextVar("with_bars", default=True)
+
+
+@functools.cache
+def _bars() -> Progress:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    return Progress(
+        *columns,
+        TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        speed_estimate_period=3600,  # long enough to take in evaluations and whole runs
+    )
+
+
+def hide_bars() -> None:
+    _bars().disable = True
+
+
+@contextmanager
+def without_bars() -> Iterator[None]:
+    """For a while, and in this thread alone."""
+    before = _WITH_BARS.set(False)
+    try:
+        yield
+    finally:
+        _WITH_BARS.reset(before)
+
+
+@contextmanager
+def counting(
+    title: str, total: int, done: int = 0, bar: bool = True
+) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes how many of `total` are done."""
+    bars, said_at = _bars(), time.monotonic()
+    task, shown = (
+        bars.add_task(title, total=total, completed=done),
+        bar and _WITH_BARS.get() and bars.console.is_terminal,
+    )
+
+    def update(done: int) -> None:
+        nonlocal said_at
+        bars.update(task, completed=done)
+        if not shown and time.monotonic() - said_at > SECONDS_BETWEEN_LINES and done < total:
+            left = next(bar.time_remaining for bar in bars.tasks if bar.id == task)
+            estimate = f", about {duration(left)} left" if left else ""
+            log.info("%s: %d of %d%s", title, done, total, estimate)
+            said_at = time.monotonic()
+
+    if shown:
+        bars.start()
+    try:
+        with on_stop(lambda: shown and os.write(2, SHOW_CURSOR)):
+            yield update
+    finally:
+        bars.remove_task(task)
+        if shown and not bars.tasks:
+            bars.stop()
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.{int(seconds < 10)}f} s"
+        if seconds < 100
+        else str(datetime.timedelta(seconds=round(seconds)))
+    )

@@ -1,0 +1,72 @@
+"""Where a study's time goes. Outside `timed`, and in other threads, a phase costs nothing."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, get_args
+
+from datjax.support.progress import duration
+
+Phase = Literal[
+    "starting",
+    "features",
+    "compiling",
+    "steps",
+    "evaluation",
+    "adapting",
+    "baselines",
+    "saving",
+    "waiting",
+]
+RARE = ("features", "adapting", "baselines", "waiting")  # named only where they took a second
+
+
+class Stopwatch:
+    """Each second counts once, for the innermost phase. Loading and checking are `starting`."""
+
+    def __init__(self, since: float) -> None:
+        self.seconds: dict[str, float] = Counter()  # type: ignore[assignment]
+        self._phase: Phase = "starting"
+        self._since = since
+
+    def switch(self, phase: Phase) -> Phase:
+        """Returns the phase that has ended."""
+        ended, now = self._phase, time.time()
+        self.seconds[ended] += now - self._since
+        self._phase, self._since = phase, now
+        return ended
+
+
+_running: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
+
+
+@contextmanager
+def timed(since: float) -> Iterator[dict[str, float]]:
+    """Yields the seconds of each phase from the time `since`, which are whole after the block."""
+    watch = Stopwatch(since)
+    token = _running.set(watch)
+    try:
+        yield watch.seconds
+    finally:
+        watch.switch("starting")
+        _running.reset(token)
+
+
+@contextmanager
+def phase(name: Phase) -> Iterator[None]:
+    if (watch := _running.get()) is None:
+        yield
+        return
+    outer = watch.switch(name)
+    try:
+        yield
+    finally:
+        watch.switch(outer)
+
+
+def summary(seconds: Mapping[str, float]) -> str:
+    spent = {name: seconds.get(name, 0) for name in get_args(Phase)}
+    parts = (f"{name} {duration(s)}" for name, s in spent.items() if name not in RARE or s >= 1)
+    return f"Took {duration(sum(spent.values()))}: {', '.join(parts)}."
