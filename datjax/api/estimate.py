@@ -8,7 +8,7 @@ from datjax.api.request import Request
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.status import rough_duration
 from datjax.reporting.terminal import as_text
-from datjax.study.estimation.estimate import Estimate, MethodCost, estimate_study
+from datjax.study.estimation.estimate import MethodCost, StudyCost, estimate_study
 from datjax.study.store.records import StoredStudy
 from datjax.support.messages import counted, in_python
 from datjax.support.timing import Phase
@@ -25,7 +25,7 @@ def estimate(request: Request, details: bool) -> StoredStudy:
     return untrained(cost.prepared.backlog.plan, request.folder)
 
 
-def cost_table(cost: Estimate, title: str, details: bool) -> Table:
+def cost_table(cost: StudyCost, title: str, details: bool) -> Table:
     """Return a table of each method's time, with the totals of the whole study below it."""
     backlog = cost.prepared.backlog
     caption = f"{len(backlog.plan.spec.runs):,} runs, {len(backlog.missing):,} to do"
@@ -63,7 +63,7 @@ def _entry(seconds: float | None) -> Entry:
     return Entry("–" if seconds is None else rough_duration(seconds))
 
 
-def _totals(cost: Estimate) -> Iterator[str]:
+def _totals(cost: StudyCost) -> Iterator[str]:
     """Yield sentences on the wall time, the devices and the memory."""
     wall, prepared = sum(cost.seconds.values()), cost.prepared
     phases = [

@@ -13,7 +13,7 @@ import pydantic
 from datjax.api.study import Study
 from datjax.data.sources import UNNAMED, locate
 from datjax.errors import UserError
-from datjax.study.options import FLAGGED_SETTINGS, Command, Hosts, Machine
+from datjax.study.options import FLAGGED_SETTINGS, CallOptions, Hosts, Machine
 from datjax.study.planning.config import Config, checked_fields, parse, read_config
 from datjax.study.planning.final import best_settings, final_config
 from datjax.study.planning.plan import DEFAULTS, Plan, for_every_dataset, plan_study
@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 DEMO = DEFAULTS.with_name("demo.toml")
 
 OF_STUDY = {*Config.model_fields, *FLAGGED_SETTINGS}
-OF_THE_CALL = {name for holder in (Command, Machine, Hosts) for name in declared_options(holder)}
+OF_THE_CALL = {
+    name for holder in (CallOptions, Machine, Hosts) for name in declared_options(holder)
+}
 KEYWORDS = {"file", *OF_STUDY, *OF_THE_CALL}  # any other is a setting
 Holder = TypeVar("Holder", Machine, Hosts)
 

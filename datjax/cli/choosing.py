@@ -12,7 +12,7 @@ from datjax.support.declarations import declared_options
 
 if TYPE_CHECKING:
     from datjax.api.model import Model
-    from datjax.study.opening_models import Found
+    from datjax.study.opening_models import OpenedModel
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ Trust = Annotated[bool, typer.Option("--trust", help="Run any Python code that t
 CHOICE = declared_options(Wanted)
 
 
-def find(context: typer.Context, location: Path, trust: bool) -> "Found":
+def find(context: typer.Context, location: Path, trust: bool) -> "OpenedModel":
     """Return the model that the command's flags choose, and say which it is."""
     from datjax.reporting.document import printable
     from datjax.study.opening_models import open_models

@@ -15,7 +15,7 @@ from datjax.cli import flags
 from datjax.cli.report import print_report
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
-from datjax.study.options import Command, Hosts, Machine, SettingFlags, StudyOptions
+from datjax.study.options import CallOptions, Hosts, Machine, SettingFlags, StudyOptions
 from datjax.support.declarations import Option, declared_options
 from datjax.support.stopping import on_stop
 
@@ -25,7 +25,7 @@ SET = Option(
     panel=SettingFlags.PANEL,
     kind=tuple[str, ...],
 )
-HOLDERS = StudyOptions, Command, SettingFlags, DataOptions, Machine, Hosts
+HOLDERS = StudyOptions, CallOptions, SettingFlags, DataOptions, Machine, Hosts
 OPTIONS = {name: option for one in HOLDERS for name, option in declared_options(one).items()}
 OPTIONS["set"] = SET
 

@@ -13,7 +13,7 @@ from datjax.data.sources import IN_MEMORY
 from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
 from datjax.study.execution.workspace import Workspace
-from datjax.study.opening_models import Found, workspace_for
+from datjax.study.opening_models import OpenedModel, workspace_for
 from datjax.study.store.spec import Run, StudySpec
 from datjax.support.names import choose_several
 
@@ -58,7 +58,7 @@ def named_images(
 
 
 def sampled_images(
-    spec: StudySpec, groups: Sequence[Sequence[Found]], sample: Sample, options: DataOptions
+    spec: StudySpec, groups: Sequence[Sequence[OpenedModel]], sample: Sample, options: DataOptions
 ) -> list[ExplainedImage]:
     """Draw images at random for each group of models that were trained on the same domains.
 

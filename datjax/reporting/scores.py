@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from datjax.study.protocols import PROTOCOLS, Column, Protocol
+from datjax.study.protocols import PROTOCOLS, DomainColumn, Protocol
 from datjax.study.results.selection import Chosen, search_of, select
 from datjax.study.rules import RULES, Rule, default_rule, mean_score
 from datjax.study.store.records import Result, StoredStudy
@@ -189,7 +189,7 @@ def scored_on(run: Run, dataset: Dataset, rule: str) -> tuple[tuple[int, ...], s
     return run.val_envs if RULES[rule].reads == "validation" else run.train_envs(dataset), "out"
 
 
-def _titles(columns: Iterable[Column], dataset: Dataset) -> dict[Column, str]:
+def _titles(columns: Iterable[DomainColumn], dataset: Dataset) -> dict[DomainColumn, str]:
     """Head each column by its domains, and by those trained on too if that tells two apart."""
     titles = {
         column: disambiguate(names(dataset, column.named), "domain", [AVERAGE], dataset.domains)
@@ -229,7 +229,7 @@ def _board(
             for place in protocol.columns(result.run, dataset):
                 candidates[result.run.method, place].append(result)
 
-    def cell(label: str, place: Column) -> Cell:
+    def cell(label: str, place: DomainColumn) -> Cell:
         own = candidates[label, place]
         searches = dict.fromkeys(search_of(result.run) for result in own)
         chosen = [winners[run] for run in searches if run in winners]

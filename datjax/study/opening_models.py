@@ -20,19 +20,21 @@ from datjax.study.store.spec import FILE_NAME, Run, StudySpec, read_spec
 from datjax.support.plugins import Object
 
 
-class Found(NamedTuple):
+class OpenedModel(NamedTuple):
     model: SavedModel
     file: Path
 
 
 def open_models(
     path: Path, wanted: Wanted, trust: bool, several: bool = False, objects: Sequence[Object] = ()
-) -> list[Found]:
+) -> list[OpenedModel]:
     files = find_models(path, wanted, several)
-    return [Found(_completed(read_model(file, trust, objects), file), file) for file in files]
+    return [OpenedModel(_completed(read_model(file, trust, objects), file), file) for file in files]
 
 
-def training_data(found: Found, cache_dir: Path | None) -> tuple[DomainData, list[np.ndarray]]:
+def training_data(
+    found: OpenedModel, cache_dir: Path | None
+) -> tuple[DomainData, list[np.ndarray]]:
     """The study's data, and the rows of each domain that the model trained on."""
     remedy = "Name inputs like those that it trained on, one for each domain."
     if not (place := _place(found.file)):

@@ -14,7 +14,7 @@ from datjax.support.declarations import declare, declared_options, names, one_of
 
 Names = tuple[str, ...]
 Keep = Literal["best", "all", "none"]  # which models stay
-Strategy = Literal["random", "halving"]
+StrategyName = Literal["random", "halving"]
 ADAPTERS = "infomax", "centre", "prior"
 SLURM_WORKERS = 8  # jobs, unless the user asks for another number
 CLUSTER = "Several machines"
@@ -61,10 +61,10 @@ class StudyOptions:
     draws: int | None = declare(
         "Draws of the settings; the first is the defaults.", "N", low=1, high=10_000
     )
-    strategy: Strategy | None = declare(
+    strategy: StrategyName | None = declare(
         "halving stops the weaker draws early. Default: random.",
         "random|halving",
-        parse=one_of(get_args(Strategy), "strategy"),
+        parse=one_of(get_args(StrategyName), "strategy"),
     )
     trials: int | None = declare("Repeats with other splits and seeds.", "N", low=1, high=1000)
     seed: int | None = declare("Of the first trial.", "N", low=0, high=2**31 - 1)
@@ -113,7 +113,7 @@ FLAGGED_SETTINGS = tuple(declared_options(SettingFlags))
 
 
 @dataclass(frozen=True)
-class Command:
+class CallOptions:
     """What one call is to do with the study."""
 
     PANEL: ClassVar[str] = "The study"

@@ -27,7 +27,7 @@ class Division(NamedTuple):
     test: Sequence[int]
 
 
-class Column(NamedTuple):
+class DomainColumn(NamedTuple):
     """A column of a report's table. They sort by their first field."""
 
     position: tuple[int, ...]
@@ -36,22 +36,22 @@ class Column(NamedTuple):
     sources: tuple[int, ...] = ()  # those trained on, where a table's runs can differ in them
 
 
-def _one_column(run: Run, dataset: Dataset) -> list[Column]:
+def _one_column(run: Run, dataset: Dataset) -> list[DomainColumn]:
     sources = run.train_envs(dataset) if run.idle else ()
-    return [Column(run.test_envs, run.test_envs, run.test_envs, sources)]
+    return [DomainColumn(run.test_envs, run.test_envs, run.test_envs, sources)]
 
 
-def _column_of_source(run: Run, dataset: Dataset) -> list[Column]:
-    return [Column(run.train_envs(dataset), run.train_envs(dataset), run.test_envs)]
+def _column_of_source(run: Run, dataset: Dataset) -> list[DomainColumn]:
+    return [DomainColumn(run.train_envs(dataset), run.train_envs(dataset), run.test_envs)]
 
 
-def _column_for_each(run: Run, dataset: Dataset) -> list[Column]:
-    return [Column((env,), (env,), (env,), run.train_envs(dataset)) for env in run.test_envs]
+def _column_for_each(run: Run, dataset: Dataset) -> list[DomainColumn]:
+    return [DomainColumn((env,), (env,), (env,), run.train_envs(dataset)) for env in run.test_envs]
 
 
-def _columns_in_time(run: Run, dataset: Dataset) -> list[Column]:
+def _columns_in_time(run: Run, dataset: Dataset) -> list[DomainColumn]:
     past = run.train_envs(dataset)
-    return [Column((len(past), env), (env,), (env,), past) for env in run.test_envs]
+    return [DomainColumn((len(past), env), (env,), (env,), past) for env in run.test_envs]
 
 
 class Protocol(NamedTuple):
@@ -59,7 +59,7 @@ class Protocol(NamedTuple):
 
     folder_word: str  # in the name of a run's folder, before its test domains
     title: str = ""  # that follows the data set's name in a report
-    columns: Callable[[Run, Dataset], list[Column]] = _one_column
+    columns: Callable[[Run, Dataset], list[DomainColumn]] = _one_column
     # Each option that asks for it: its name in messages, whether it was said, and the divisions
     asked_by: Sequence[tuple[str, Callable[[Domains], object], Divide]] = ()
     in_sets: bool = False  # --pool with its training and test domains repeats one of its runs

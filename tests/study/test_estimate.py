@@ -9,7 +9,7 @@ import pytest
 from datjax.study.estimation import estimate
 from datjax.study.estimation.pricing import Prices
 from datjax.study.estimation.probes import choose_probes, seconds_at
-from datjax.study.estimation.schedule import Task, schedule
+from datjax.study.estimation.schedule import PricedTask, schedule
 from datjax.study.estimation.sittings import Sitting, sittings_left
 from datjax.study.execution.probing import Compilation, Timing, evaluations, steps_in_whole_calls
 from datjax.study.execution.shortening import FeatureTiming
@@ -53,17 +53,17 @@ def priced(sizes, timing):
 
 
 def test_workers_take_whole_tasks_and_wait_for_the_last():
-    played = schedule([[Task({"steps": 10})] * 5], workers=2)
+    played = schedule([[PricedTask({"steps": 10})] * 5], workers=2)
     assert played.seconds == {"compiling": 0, "steps": 5 * 10 / 2, "waiting": 10 / 2}
 
 
 def test_a_program_is_compiled_once_and_loaded_by_each_other_worker():
-    shared = Task({"steps": 100}, {"step": Compilation(first=30, cached=4)})
+    shared = PricedTask({"steps": 100}, {"step": Compilation(first=30, cached=4)})
     alone = schedule([[shared] * 4], workers=1)
     assert (alone.seconds["compiling"], alone.programs) == (30, 1)
     # A second worker waits for the compiling if it comes at once, and loads it if it comes later.
     assert schedule([[shared] * 4], workers=2).seconds["compiling"] == 30
-    late = schedule([[shared] * 2, [Task({"steps": 50}), shared]], workers=2)
+    late = schedule([[shared] * 2, [PricedTask({"steps": 50}), shared]], workers=2)
     assert late.seconds["compiling"] == (30 + 4) / 2
     assert sum(late.seconds.values()) == 30 + 2 * 100
 

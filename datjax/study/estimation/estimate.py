@@ -22,7 +22,7 @@ import jax
 from datjax.errors import UserError
 from datjax.study.estimation.pricing import Prices
 from datjax.study.estimation.probes import choose_probes
-from datjax.study.estimation.schedule import Task, schedule
+from datjax.study.estimation.schedule import PricedTask, schedule
 from datjax.study.estimation.sittings import Sitting, sittings_left
 from datjax.study.execution import probing
 from datjax.study.execution.precision import settle
@@ -55,7 +55,7 @@ class MethodCost(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Estimate:
+class StudyCost:
     """What the runs that a study has left will cost."""
 
     prepared: Prepared
@@ -70,7 +70,7 @@ class Estimate:
 
 
 @jax.enable_x64(False)  # as in training
-def estimate_study(plan: Plan, folder: Path | None, machine: Machine, began: float) -> Estimate:
+def estimate_study(plan: Plan, folder: Path | None, machine: Machine, began: float) -> StudyCost:
     """Make the checks of a real run, time a few steps of each method, and work out the rest.
 
     The timed runs train in a temporary folder. Their programs stay out of the cache, since a
@@ -83,7 +83,7 @@ def estimate_study(plan: Plan, folder: Path | None, machine: Machine, began: flo
             keep_compilations(machine.cache_dir, scratch=Path(scratch, "compiled"))
         prepared = prepare(find_backlog(plan, folder, machine), folder, machine)
         if not prepared.backlog.missing:
-            return Estimate(prepared)
+            return StudyCost(prepared)
         starting, sizes = time.time() - began, Sizes(prepared.workspace)
         stages = list(_stages(sizes, prepared))
         probes = choose_probes(sizes, [one for stage in stages for one in chain(*stage)])
@@ -127,7 +127,7 @@ def _timed(prepared: Prepared, runs: Sequence[Run], study: Path) -> dict[Run, Ti
 
 def _added_up(
     prepared: Prepared, prices: Prices, stages: Sequence[Stage], starting: float
-) -> Estimate:
+) -> StudyCost:
     """Schedule each stage on the workers, and add what they do before their first runs."""
     machine, timings = prepared.workspace.machine, list(prices.timings.values())
     workers = len(prepared.allocation.workers) or 1
@@ -138,7 +138,7 @@ def _added_up(
     seconds["starting"] = starting + len(stages) * worker_start + _loading(prices)
     seconds["features"] = _features(prices, workers)
     programs = 0
-    tasks: dict[Sitting, Task] = {}
+    tasks: dict[Sitting, PricedTask] = {}
     for stage in stages:
         brackets = [prices.tasks(bracket) for bracket in stage]
         tasks |= dict(zip(chain(*stage), chain(*brackets), strict=True))
@@ -152,7 +152,7 @@ def _added_up(
     host = max(one.host_bytes for one in timings) + (further if is_cpu else 0)
     if prepared.allocation.workers:
         host = workers * host + probing.peak_host_bytes()
-    return Estimate(
+    return StudyCost(
         prepared,
         methods=list(_methods(prices, tasks)),
         seconds=seconds,
@@ -193,7 +193,7 @@ def _devices(prepared: Prepared, timing: Timing, workers: int) -> int:
     return of_a_machine * max(1, len(places))
 
 
-def _methods(prices: Prices, tasks: Mapping[Sitting, Task]) -> Iterator[MethodCost]:
+def _methods(prices: Prices, tasks: Mapping[Sitting, PricedTask]) -> Iterator[MethodCost]:
     """Yield the cost of each method that has work left, in the study's order."""
     by_method = defaultdict(list)
     for sitting in tasks:

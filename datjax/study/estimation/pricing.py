@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from datjax.study.estimation.probes import seconds_at
-from datjax.study.estimation.schedule import Task
+from datjax.study.estimation.schedule import PricedTask
 from datjax.study.estimation.sittings import Sitting
 from datjax.study.execution.learners import learner_of
 from datjax.study.execution.probing import Compilation, Timing, evaluations
@@ -53,7 +53,7 @@ class Prices:
         timed = max(self.sizes.step(probe).bytes for probe in self.probes[run])
         return max(0, self.sizes.step(run).bytes - timed)
 
-    def tasks(self, bracket: Sequence[Sitting]) -> list[Task]:
+    def tasks(self, bracket: Sequence[Sitting]) -> list[PricedTask]:
         """Return a task for each of the sittings that a worker takes one after another."""
         splits = [_split(sitting.run) for sitting in bracket]
         return [
@@ -61,13 +61,13 @@ class Prices:
             for sitting, split, before in zip(bracket, splits, [None, *splits], strict=False)
         ]
 
-    def _task(self, sitting: Sitting, is_new_split: bool) -> Task:
+    def _task(self, sitting: Sitting, is_new_split: bool) -> PricedTask:
         """Return the sitting's seconds by phase, and the programs that it needs."""
         run, start, stop = sitting
         method = self.spec.method(run)
         seconds = {"saving": self._mean(run, "overhead")}
         if method.derived:
-            return Task(seconds | {learner_of(method).phase: self._mean(run, "deriving")})
+            return PricedTask(seconds | {learner_of(method).phase: self._mean(run, "deriving")})
 
         settings = self.sizes.workspace.resolve(run).settings
         before = evaluations(start, settings.steps, settings.interval)
@@ -75,7 +75,7 @@ class Prices:
         seconds["starting"] = self._mean(run, "new_split") if is_new_split else 0
         seconds["steps"] = (stop - start) * self.step(run) + self._refreshing(sitting)
         seconds["evaluation"] = (after - before) * self.evaluation(run)
-        return Task(seconds, self._programs(run))
+        return PricedTask(seconds, self._programs(run))
 
     def _mean(self, run: Run, part: str) -> float:
         """Return one field of `Timing`, in the mean of the run's probes."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from datjax.study.execution.probing import Compilation
 
 
-class Task(NamedTuple):
+class PricedTask(NamedTuple):
     """One sitting, as its seconds and the programs that it needs."""
 
     seconds: Mapping[str, float]  # by phase
@@ -22,10 +22,10 @@ class Schedule(NamedTuple):
     programs: int  # that are compiled
 
 
-def schedule(brackets: Sequence[Sequence[Task]], workers: int) -> Schedule:
+def schedule(brackets: Sequence[Sequence[PricedTask]], workers: int) -> Schedule:
     """Play the workers through: each takes a bracket of its own, and at the end joins another."""
     unclaimed = deque(deque(bracket) for bracket in brackets if bracket)
-    current: list[deque[Task]] = [deque() for _ in range(workers)]
+    current: list[deque[PricedTask]] = [deque() for _ in range(workers)]
     loaded: list[set[Hashable]] = [set() for _ in range(workers)]
     compiled_at: dict[Hashable, float] = {}
     spent: dict[str, float] = defaultdict(float)

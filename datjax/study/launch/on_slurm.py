@@ -29,7 +29,7 @@ LONGEST_PAUSE = 30  # seconds between questions to Slurm
 PATIENCE = 15  # minutes for which a busy controller may fail to answer
 
 
-class Job(NamedTuple):
+class JobArray(NamedTuple):
     """A job array. Another cluster may have given its number to another job."""
 
     number: str
@@ -105,7 +105,7 @@ def launch(assignment: Assignment, options: Mapping[str, str | bool]) -> None:
         raise
 
 
-def _submit(executor: _Executor, assignment: str, workers: int) -> Job:
+def _submit(executor: _Executor, assignment: str, workers: int) -> JobArray:
     """Submit one job, or an array of them, in which every task has the same assignment."""
     # submitit's `map_array` would submit through a new executor of its own class.
     if workers > 1:
@@ -122,10 +122,10 @@ def _submit(executor: _Executor, assignment: str, workers: int) -> Job:
                 shutil.copyfile(instructions, temporary)
         instructions.unlink()
     named = re.search(r"job \d+ on cluster (\S+)", executor.answer)
-    return Job(submitted.job_id, named[1] if named else None)
+    return JobArray(submitted.job_id, named[1] if named else None)
 
 
-def _wait(job: Job, logs: Path, meanwhile: Callable[[], object] = lambda: None) -> None:
+def _wait(job: JobArray, logs: Path, meanwhile: Callable[[], object] = lambda: None) -> None:
     """Until squeue says that the job is gone. Only then can its instructions go too."""
     began, failing_since = time.monotonic(), None
     # submitit would ask sacct, which not every cluster has.

@@ -74,14 +74,14 @@ OF_A_DATA_SET = "select", "test_domain"  # options that an `on` table can set fo
 
 if TYPE_CHECKING:
 
-    class Options(StudyOptions, DataOptions): ...  # type: ignore[misc]
+    class CheckedOptions(StudyOptions, DataOptions): ...  # type: ignore[misc]
 
     class DataSetOptions(pydantic.BaseModel, frozen=True):
         select: str | None = None
         test_domain: tuple[str, ...] | None = None
 
 else:
-    Options = pydantic.create_model("Options", **FIELDS)
+    CheckedOptions = pydantic.create_model("CheckedOptions", **FIELDS)
     DataSetOptions = pydantic.create_model(
         "DataSetOptions", **{name: FIELDS[name] for name in OF_A_DATA_SET}
     )
@@ -141,7 +141,7 @@ class Variant(Layer, frozen=True):
     algorithm: NameOrAlgorithm
 
 
-class Config(Layer, Options, pydantic.BaseModel, frozen=True):
+class Config(Layer, CheckedOptions, pydantic.BaseModel, frozen=True):
     """The options and the settings of a file, or of the flags. None means "not said here"."""
 
     variant: dict[str, Variant] = {}

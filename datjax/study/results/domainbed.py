@@ -47,7 +47,7 @@ class Arguments(pydantic.BaseModel, frozen=True):
     holdout_fraction: float | None = None
 
 
-class Found(NamedTuple):
+class SweepRun(NamedTuple):
     args: Arguments
     folder: Path
     done: bool
@@ -99,7 +99,7 @@ def read_sweep(path: Path) -> StoredStudy:
     return StoredStudy(path, spec, results, tuple(started))
 
 
-def _runs_in(file: Path, done: bool) -> Iterator[Found]:
+def _runs_in(file: Path, done: bool) -> Iterator[SweepRun]:
     by_run = defaultdict(list)
     for record in json_lines(file):
         try:
@@ -108,7 +108,7 @@ def _runs_in(file: Path, done: bool) -> Iterator[Found]:
             continue
     for args, records in by_run.items():
         if ordered := in_order(records):
-            yield Found(args, file.parent, done, ordered)
+            yield SweepRun(args, file.parent, done, ordered)
 
 
 def _benchmark(record_name: str) -> "Source | None":
@@ -118,7 +118,7 @@ def _benchmark(record_name: str) -> "Source | None":
     return by_record_name.get(normalise_name(record_name))
 
 
-def _dataset(name: str, source: "Source | None", runs: Sequence[Found]) -> Dataset:
+def _dataset(name: str, source: "Source | None", runs: Sequence[SweepRun]) -> Dataset:
     keys = {key for run in runs for key in run.records[0]}
     envs = [int(match[1]) for key in keys if (match := re.fullmatch(r"env(\d{1,4})_\w+", key))]
     held_out = {env for run in runs for env in run.args.test_envs + (run.args.val_envs or ())}
@@ -172,7 +172,7 @@ def _run(args: Arguments, name: str, label: str, dataset: Dataset, has_single: b
     return run
 
 
-def _result(found: Found, run: Run, source: "Source | None") -> Result:
+def _result(found: SweepRun, run: Run, source: "Source | None") -> Result:
     # Beside a validation domain, OoD-Bench scores a whole test domain as its `out` split. Its
     # version of 2021, which spells the data set's name thus, scores it as `in`, as selection does.
     if run.val_envs and found.args.dataset != "NICOMixed":

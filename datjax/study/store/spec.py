@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 import pydantic
 
 from datjax.errors import UserError, first_line
-from datjax.study.options import Strategy
+from datjax.study.options import StrategyName
 from datjax.study.protocols import PROTOCOLS, Protocol
 from datjax.study.rules import RULES
 from datjax.study.sizing import Sizing
@@ -232,7 +232,7 @@ class StudySpec(Frozen, frozen=True):
     format: int = FORMAT
     versions: dict[str, str] = {}
     seed: int = 0  # of the first trial
-    strategy: Strategy = "random"
+    strategy: StrategyName = "random"
     data_dir: str | None = None  # as last given
     auto_precision: dict[str, str] = {}  # by network, as found on the first device to run it
     datasets: dict[str, Dataset]
