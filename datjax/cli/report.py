@@ -39,8 +39,8 @@ def report(
         list[str] | None,
         typer.Option(
             metavar="RULES",
-            help="How to choose models: training-domain, leave-one-out, oracle, ood-validation or "
-            "last. By default, as the study does. Several rules stand side by side.",
+            help="How to choose models, if not as the study does. `datjax list` has the rules, and "
+            "several stand side by side.",
         ),
     ] = None,
     ddof: Annotated[
