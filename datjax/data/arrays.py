@@ -1,4 +1,4 @@
-"""Arrays, in an .npz file or in memory."""
+"""Reading and checking arrays, from an .npz file or from memory."""
 
 import math
 import zipfile
@@ -30,21 +30,24 @@ MAX_DENSE = 250_000_000  # entries of a sparse array, zeros included
 
 
 def load_arrays(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> DomainData:
-    """Of x, y, domains and any groups. An x that is uint8 images or float32 is not copied."""
+    """Return x, y, domains and any groups as data.
+
+    An x that holds uint8 images or float32 numbers is not copied.
+    """
     with within_memory(origin):
         return _load(arrays, options, origin)
 
 
 def _load(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> DomainData:
-    x, losses = _inputs(arrays["x"], origin), []
+    x, losses = _checked_inputs(arrays["x"], origin), []
 
     def coded(name: str) -> Coded:
         cells = per_row(arrays[name], name, len(x))
-        found = as_coded(cells, options.verbatim)
-        losses.append(loss(name, cells, found))
-        if name != "groups" and (empty := np.flatnonzero(found.codes < 0)).size:
+        values = as_coded(cells, options.verbatim)
+        losses.append(loss(name, cells, values))
+        if name != "groups" and (empty := np.flatnonzero(values.codes < 0)).size:
             raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows from the arrays.")
-        return found
+        return values
 
     y = complete(measured(arrays["y"], len(x))) if options.is_regression else coded("y")
     groups = coded("groups") if "groups" in arrays else None
@@ -60,7 +63,7 @@ def _load(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> Domai
 
 
 def as_coded(cells: np.ndarray, verbatim: bool) -> Coded:
-    """A program has written these, so their case is meant."""
+    """Return an array's values as categories. A program wrote them, so their case is meant."""
     return categorise(cells, verbatim=True) if verbatim else code(as_texts(cells).tolist())
 
 
@@ -71,15 +74,15 @@ def is_rgb(x: np.ndarray) -> bool:
 def read_archive(
     path: Path, names: Sequence[str], optional: Sequence[str] = ()
 ) -> dict[str, np.ndarray]:
-    """The named arrays of an .npz file. An .npy file holds `x` alone."""
+    """Return the named arrays of an .npz file. An .npy file holds `x` alone."""
     try:
         with within_memory(path), path.open("rb") as file:
             require_room(sum(map(_declared_bytes, _members(file, [*names, *optional]))), path)
             file.seek(0)
             stored = np.load(file, allow_pickle=False)
             stored = {"x": stored} if isinstance(stored, np.ndarray) else stored
-            found = list(stored)
-            arrays = {name: stored[name] for name in (*names, *optional) if name in found}
+            available = list(stored)
+            arrays = {name: stored[name] for name in (*names, *optional) if name in available}
     except UserError:
         raise
     except OSError as error:
@@ -92,13 +95,14 @@ def read_archive(
     if absent := [name for name in names if name not in arrays]:
         raise UserError(
             f"{path} has no array {abbreviate_list(absent)}, only: "
-            f"{abbreviate_list(found) or 'none'}. Save it as numpy.savez(file, "
+            f"{abbreviate_list(available) or 'none'}. Save it as numpy.savez(file, "
             f"{', '.join(f'{name}=...' for name in names)})."
         )
     return arrays
 
 
 def _members(file: IO[bytes], names: Sequence[str]) -> Iterator[IO[bytes]]:
+    """Yield an open stream for each of the named arrays in the file."""
     is_npy = file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
     file.seek(0)
     if is_npy:
@@ -112,13 +116,15 @@ def _members(file: IO[bytes], names: Sequence[str]) -> Iterator[IO[bytes]]:
 
 
 def _declared_bytes(stream: IO[bytes]) -> int:
-    is_first = npy.read_magic(stream) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(stream)
+    """Return an array's size in memory, from its header alone."""
+    is_version_1 = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
     return math.prod(shape) * dtype.itemsize
 
 
 def as_array(x: Any, origin: str = "x") -> np.ndarray:
-    """Dense, and with NaN for what is masked."""
+    """Return any library's array or frame as a dense NumPy array, with NaN for what is masked."""
     if (frame := as_frame(x)) is not None:
         x = frame
     elif hasattr(x, "combine_chunks"):  # Arrow's own conversion gives a null a category
@@ -152,6 +158,7 @@ def _dense(x: Any, origin: str) -> np.ndarray:
 
 
 def as_numbers(x: np.ndarray, origin: str = "x") -> np.ndarray:
+    """Return `x`, unless it holds anything but numbers of a size that float32 can work with."""
     if x.dtype.kind not in "biuf":
         raise UserError(f"{origin} must hold numbers, not {x.dtype}. For text, use a table.")
     if x.dtype.kind == "f" and (huge := np.abs(x) > np.float64(LARGEST)).any():
@@ -164,8 +171,8 @@ def _are_images(x: np.ndarray) -> bool:
     return x.dtype == np.uint8 and x.ndim in (3, 4)
 
 
-def _inputs(x: np.ndarray, origin: str) -> np.ndarray:
-    """uint8 images with a channel axis, or numbers in rows of at least one axis."""
+def _checked_inputs(x: np.ndarray, origin: str) -> np.ndarray:
+    """Return `x` as uint8 images with a channel axis, or as rows with at least one axis."""
     if x.ndim == 0 or x.size == 0:
         raise UserError(f"The inputs in {origin} are empty: their shape is {x.shape}.")
     if not _are_images(x):
@@ -185,7 +192,7 @@ def _inputs(x: np.ndarray, origin: str) -> np.ndarray:
 
 
 def measured(y: Any, rows: int) -> Measured:
-    """A frame's columns and a series give the targets their names."""
+    """Return `y` as a regression's targets, named after a frame's columns or a series."""
     values = as_array(y, "y")
     if values.ndim > 2 or len(values) != rows or not values.size:
         raise UserError(
@@ -207,12 +214,14 @@ def measured(y: Any, rows: int) -> Measured:
 
 
 def complete(y: Measured) -> Measured:
+    """Return `y`, unless a value is missing."""
     if (empty := np.argwhere(np.isnan(y.values))).size:
         raise UserError(f"y[{empty[0, 0]}] is missing. Remove such rows from the arrays.")
     return y
 
 
 def per_row(values: Any, name: str, rows: int) -> np.ndarray:
+    """Return `values` as a flat array, unless they are not one for each row."""
     values = as_array(values, name)
     if values.shape not in [(rows,), (rows, 1)]:
         raise UserError(

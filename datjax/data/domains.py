@@ -42,7 +42,7 @@ IMAGENET = Pixels(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 @dataclass(frozen=True)
 class Column:
-    """A table's input. It holds numbers, or else indices into `categories`. NaN is missing."""
+    """One input column of a table: numbers, or else indices into `categories`. NaN is missing."""
 
     name: str
     categories: tuple[str, ...] | None = None
@@ -87,7 +87,7 @@ class DomainData:
 
     @cached_property
     def fine_fingerprint(self) -> str:
-        """Also of the digits that an offset saves, which `fingerprint` does not see."""
+        """A fingerprint that also covers the digits that an offset saves."""
         if not self.offset:
             return self.fingerprint
         return fingerprint((self.fingerprint,), np.array(self.offset), self.x)
@@ -117,14 +117,17 @@ class DecodedFiles(NamedTuple):
 
 
 def strata(y: np.ndarray) -> np.ndarray:
-    """Each row's class, or the quarter of the first target's values in which it lies."""
+    """Return each row's class, or the quarter of the first target's values in which it lies."""
     return y if y.ndim == 1 else np.searchsorted(np.quantile(y[:, 0], [0.25, 0.5, 0.75]), y[:, 0])
 
 
 def absence_notes(
     present: np.ndarray, domains: Sequence[str], classes: Sequence[str], noun: str
 ) -> list[str]:
-    """Of the classes that domains lack, from `[domain, class]`. Many notes become one."""
+    """Return notes on the classes that domains lack, from a mask `[domain, class]`.
+
+    Many notes become one.
+    """
     lacking = {
         repr(name): abbreviate_list([repr(classes[i]) for i in np.flatnonzero(~row).tolist()])
         for name, row in zip(domains, present, strict=True)
@@ -139,7 +142,7 @@ def absence_notes(
 
 
 def fingerprint(*parts: np.ndarray | tuple[str, ...]) -> str:
-    """A hash of arrays and lists of names."""
+    """Return a hash of arrays and lists of names."""
     digest = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):

@@ -21,6 +21,7 @@ ROLES = ("label", "domain", "group")  # the options that y, domains and groups s
 
 
 def open_memory(data: Any, options: DataOptions) -> Opened:
+    """Open a data frame, or a tuple (x, y, domains) or (x, y, domains, groups)."""
     if not isinstance(data, tuple):
         return _open_sheet(_sheet(data, options), options)
     if len(data) not in (3, 4):
@@ -28,8 +29,9 @@ def open_memory(data: Any, options: DataOptions) -> Opened:
             f"A tuple of data is (x, y, domains) or (x, y, domains, groups), and this one has "
             f"{len(data)} parts."
         )
-    x, y, domains, groups = (*data, None)[:4]
-    given = {"y": y, "domains": domains} | ({} if groups is None else {"groups": groups})
+    x, labels = data[0], {"y": data[1], "domains": data[2]}
+    if len(data) == 4 and data[3] is not None:
+        labels["groups"] = data[3]
     frame = frames.as_frame(x)
     if frame is None:
         x = arrays.as_array(x)
@@ -37,14 +39,15 @@ def open_memory(data: Any, options: DataOptions) -> Opened:
             x = x[:, None].astype(object)
         if x.ndim != 2 or x.dtype.kind not in "OUT":
             options.refuse(COLUMNS, "the data are arrays")
-            return open_arrays({"x": x, **given}, options, "x")
+            return open_arrays({"x": x, **labels}, options, "x")
         frame = frames.from_rows(x, options.text if len(options.text) == x.shape[1] else None)
     options.refuse(ROLES, "y, domains and groups are given apart from x")
-    return _open_sheet(*_joined(from_frame(frame, frames.ORIGIN), given, options))
+    sheet, options = _with_label_columns(from_frame(frame, frames.ORIGIN), labels, options)
+    return _open_sheet(sheet, options)
 
 
 def original_labels(classes: Sequence[str], data: Any, options: DataOptions) -> list[Any]:
-    """For each of `classes`, the value in `data` that it names; or the names, if one has none."""
+    """Return the value in `data` that each class names, or the names if any class has none."""
     if isinstance(data, tuple):
         values = arrays.as_array(data[1], "y").ravel()
     else:
@@ -58,7 +61,7 @@ def original_labels(classes: Sequence[str], data: Any, options: DataOptions) -> 
 
 
 def _sheet(data: Any, options: DataOptions) -> Sheet:
-    """A level of the index is a column only where an option names it."""
+    """Return a frame as a sheet. A level of its index is a column only if an option names it."""
     frame = frames.as_frame(data)
     if frame is None:
         raise UserError(
@@ -71,8 +74,10 @@ def _sheet(data: Any, options: DataOptions) -> Sheet:
     return with_paths(sheet, options)
 
 
-def _joined(sheet: Sheet, given: dict[str, Any], options: DataOptions) -> tuple[Sheet, DataOptions]:
-    """The table with a column for each of `given`, and the options that name those."""
+def _with_label_columns(
+    sheet: Sheet, labels: dict[str, Any], options: DataOptions
+) -> tuple[Sheet, DataOptions]:
+    """Return the table with a column for each of `labels`, and the options that name those."""
     mixed_are_text = Former.PLAIN_NAMES in options.former_rules  # fingerprints depend on it
     columns = {
         name: as_texts(cells) if cells.dtype == object and mixed_are_text else cells
@@ -80,18 +85,18 @@ def _joined(sheet: Sheet, given: dict[str, Any], options: DataOptions) -> tuple[
     }
     names: dict[str, Any] = {}
 
-    def added(name: str, cells: np.ndarray) -> str:
+    def add_column(name: str, cells: np.ndarray) -> str:
         while key(name) in map(key, columns):
             name += "'"
         columns[name] = cells
         return name
 
-    for role, (name, values) in zip(ROLES, given.items(), strict=False):
+    for role, (name, values) in zip(ROLES, labels.items(), strict=False):
         if role == "label" and options.is_regression:
             targets = arrays.measured(values, len(sheet.rows))
-            names[role] = tuple(map(added, targets.names, targets.values.T))
+            names[role] = tuple(map(add_column, targets.names, targets.values.T))
         else:
-            names[role] = added(name, arrays.per_row(values, name, len(sheet.rows)))
+            names[role] = add_column(name, arrays.per_row(values, name, len(sheet.rows)))
     return replace(sheet, columns=columns), replace(options, **names)
 
 

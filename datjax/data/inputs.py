@@ -1,4 +1,4 @@
-"""What a trained model is asked about, from files or from memory, as rows."""
+"""Reading the examples that a trained model is asked about, from files or from memory."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -30,6 +30,7 @@ class Inputs(NamedTuple):
 def read_tables(
     paths: Sequence[Path], header: Sequence[str], encode: Encode, options: DataOptions, warn: Warn
 ) -> Inputs:
+    """Return the raw rows of tables, each of which must have the columns in `header`."""
     names, parts = list[str](), []
     for path in paths:
         sheet = sheets.read_sheet(
@@ -44,6 +45,7 @@ def read_tables(
 
 
 def read_arrays(paths: Sequence[Path], convert: Callable[[np.ndarray], np.ndarray]) -> Inputs:
+    """Return the raw rows of .npy files, or of the array x in .npz files."""
     names, parts = list[str](), []
     for path in paths:
         if path.suffix.lower() not in arrays.SUFFIXES:
@@ -58,6 +60,7 @@ def read_arrays(paths: Sequence[Path], convert: Callable[[np.ndarray], np.ndarra
 
 
 def convert_table(x: Any, columns: Sequence[Column], warn: Warn) -> np.ndarray:
+    """Return a frame or an array as rows in a model's `columns`, not yet rounded."""
     frame = frames.as_frame(x)
     if frame is None:
         x = arrays.as_array(x)
@@ -67,6 +70,7 @@ def convert_table(x: Any, columns: Sequence[Column], warn: Warn) -> np.ndarray:
 
 
 def convert_arrays(x: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Return `x` as an array of numbers, unless its rows do not have this `shape`."""
     x = arrays.as_numbers(arrays.as_array(x))
     x = x[:, None] if x.ndim == 1 and shape == (1,) else x
     _check_shape(x, shape)
@@ -80,10 +84,11 @@ def _check_shape(x: np.ndarray, shape: tuple[int, ...]) -> None:
 
 
 def existing(paths: Paths) -> list[Path]:
+    """Return the paths that the user named, unless there are none or one does not exist."""
     if not paths:
         raise UserError("There is nothing to predict. Name at least one file.")
-    given = list(map(user_path, paths))
-    for path in given:
+    expanded = list(map(user_path, paths))
+    for path in expanded:
         if not path.exists():
             raise UserError(f"There is no file or folder {path}.")
-    return given
+    return expanded

@@ -14,6 +14,8 @@ from datjax.support.messages import abbreviate_list
 
 @dataclass(frozen=True)
 class Copy:
+    """One occurrence of an input that lies in several domains."""
+
     domain: str
     label: str
     place: str  # its file, or its number among the examples
@@ -21,6 +23,8 @@ class Copy:
 
 @dataclass(frozen=True)
 class Inventory:
+    """A data set's counts, duplicates and warnings."""
+
     name: str
     fingerprint: str
     counts: dict[str, dict[str, int]]  # by domain, then by class
@@ -34,7 +38,7 @@ class Inventory:
 
 
 def take_inventory(source: Source, options: DataOptions) -> Inventory:
-    """Reads all of the data, as the first trial of a study would."""
+    """Read all of the data, as the first trial of a study would, and count them."""
     data = source.load(options, 0)
     counts = np.zeros((len(data.domains), len(data.classes)), int)
     if data.classes:
@@ -64,9 +68,8 @@ def duplicate_rows(data: DomainData) -> list[list[int]]:
 
 def _copy(data: DomainData, row: int) -> Copy:
     place = str(data.files[row]) if data.files else f"example {row + 1}"
-    label = (
-        data.classes[data.y[row]]
-        if data.classes
-        else abbreviate_list([f"{v:g}" for v in data.y[row]])
-    )
+    if data.classes:
+        label = data.classes[data.y[row]]
+    else:
+        label = abbreviate_list([f"{value:g}" for value in data.y[row]])
     return Copy(data.domains[data.domain[row]], label, place)

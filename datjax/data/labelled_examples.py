@@ -35,6 +35,8 @@ WHOLE = "all"  # the one domain of data that name none
 
 
 class Examples(NamedTuple):
+    """Raw rows with their labels and domains, ready to be scored."""
+
     raw: np.ndarray
     y: np.ndarray  # an index into the model's classes, or its targets' values
     domain: Coded
@@ -42,7 +44,7 @@ class Examples(NamedTuple):
 
 
 class Reader(NamedTuple):
-    """Of the data that one model takes."""
+    """A reader of labelled examples for one trained model."""
 
     form: Preprocessing
     classes: Sequence[str]
@@ -51,7 +53,7 @@ class Reader(NamedTuple):
     targets: Sequence[str] = ()  # of a regression
 
     def from_memory(self, x: Any, y: Any, domains: Any, origin: str = "y") -> Examples:
-        """`y` and `domains` have a value for each row, or name columns of a frame."""
+        """Read examples in memory. `y` and `domains` have a value for each row, or name columns."""
         raw = self.form.convert(x)
         if not len(raw):
             raise UserError("There are no rows to score.")
@@ -66,32 +68,38 @@ class Reader(NamedTuple):
 
         def coded(values: Any, name: str) -> Coded:
             if isinstance(values, str) and (sheet := table()):
-                cells = sheet.columns[name := sheet.require([values], f"for {name}")[0]]
-                found = categorise(cells, verbatim=verbatim)
+                name = sheet.require([values], f"for {name}")[0]
+                cells = sheet.columns[name]
+                column = categorise(cells, verbatim=verbatim)
             else:
-                found = arrays.as_coded(cells := arrays.per_row(values, name, len(raw)), verbatim)
-            self._tell([loss(name, cells, found)])
-            if (empty := np.flatnonzero(found.codes < 0)).size:
+                cells = arrays.per_row(values, name, len(raw))
+                column = arrays.as_coded(cells, verbatim)
+            self._tell([loss(name, cells, column)])
+            if (empty := np.flatnonzero(column.codes < 0)).size:
                 raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows.")
-            return found
+            return column
 
-        domain = _whole(len(raw)) if domains is None else coded(domains, "domains")
+        domain = _single_domain(len(raw)) if domains is None else coded(domains, "domains")
         is_dates = isinstance(domains, str) and key(domains) == key(self.roles.get("domain"))
         if is_dates and "period" in self.roles:
             domain = by_period(domain, self.roles["period"], f"column {domains!r}")
         if not self.targets:
             subgroup, role = None, self.roles.get("subgroup")
-            if role and (sheet := table()) and (of_subgroup := _present(sheet, role, None, "")):
+            if (
+                role
+                and (sheet := table())
+                and (of_subgroup := _role_columns(sheet, role, None, ""))
+            ):
                 subgroup = read_subgroups(replace(sheet, verbatim=verbatim), of_subgroup).codes
             return Examples(raw, self._numbered(coded(y, "y"), origin), domain, subgroup)
-        names = [y] if isinstance(y, str) else y if isinstance(y, list | tuple) else [None]
-        if all(isinstance(n, str) for n in names) and (sheet := table()):
-            found = label_columns(sheet, y, True, "for y")
-            y = frames.from_rows(read_targets(sheet, found, DEFAULTS), found)
+        names = y if isinstance(y, list | tuple) else [y]
+        if all(isinstance(name, str) for name in names) and (sheet := table()):
+            columns = label_columns(sheet, y, True, "for y")
+            y = frames.from_rows(read_targets(sheet, columns, DEFAULTS), columns)
         return Examples(raw, self._in_order(arrays.complete(arrays.measured(y, len(raw)))), domain)
 
     def from_file(self, location: str | Path, options: DataOptions) -> Examples:
-        """A table, a manifest, a folder, or an .npz file with x, y and any domains."""
+        """Read a table, a manifest, a folder, or an .npz file with x, y and any domains."""
         (path,) = existing([location])
         if options.negative and len(self.classes) != 2:
             raise UserError(f"--negative needs a model of two classes, not {len(self.classes)}.")
@@ -126,7 +134,9 @@ class Reader(NamedTuple):
         for note in sheet.notes:
             self.warn(note)
         sheet, y, domain = self._labels(sheet, options)
-        of_subgroup = _present(sheet, roles.get("subgroup"), options.subgroup, "for --subgroup")
+        of_subgroup = _role_columns(
+            sheet, roles.get("subgroup"), options.subgroup, "for --subgroup"
+        )
         self._tell(role_losses(sheet, of_subgroup))
         subgroup = read_subgroups(sheet, of_subgroup).codes if of_subgroup else None
         if not self.form.medium:
@@ -139,7 +149,7 @@ class Reader(NamedTuple):
     def _labels(
         self, sheet: sheets.Sheet, options: DataOptions
     ) -> tuple[sheets.Sheet, np.ndarray, Coded]:
-        """The rows that have a label and a domain, and those two."""
+        """Return the rows that have a label and a domain, with their labels and their domains."""
         roles = self.roles
         if not (label := roles.get("label", self.targets)):
             raise UserError(
@@ -148,7 +158,7 @@ class Reader(NamedTuple):
             )
         why = "for --label" if options.label else "of labels, as in training. Name it with --label"
         labels = label_columns(sheet, label, bool(self.targets), why)
-        domains = _present(sheet, roles.get("domain"), options.domain, "for --domain")
+        domains = _role_columns(sheet, roles.get("domain"), options.domain, "for --domain")
         has_column, domains = bool(domains), [name for name in domains if name not in labels]
         if "domain" in roles and not has_column:
             self.warn(f"{sheet.origin} has no column {roles['domain']!r}, so it is one domain.")
@@ -160,17 +170,18 @@ class Reader(NamedTuple):
         self._tell(rows.losses)
         for note in rows.notes:
             self.warn(note)
-        domain = rows.domain or _whole(len(rows.sheet.rows))
+        domain = rows.domain or _single_domain(len(rows.sheet.rows))
         if isinstance(rows.label, Measured):
             return rows.sheet, self._in_order(rows.label), domain
         return rows.sheet, self._numbered(rows.label, sheet.origin), domain
 
     def _from_folder(self, root: Path, medium: Medium, options: DataOptions) -> Examples:
-        """As domain/class/file, or for one domain as class/file."""
+        """Read files that lie as domain/class/file, or for one domain as class/file."""
         known, first = set(map(key, self.classes)), folders.children(root)[0]
         second = [inner for folder in first for inner in folders.children(folder)[0]]
-        above, below = (any(key(f.name) in known for f in level) for level in (first, second))
-        nested = below or (second and not above)
+        classes_above = any(key(folder.name) in known for folder in first)
+        classes_below = any(key(folder.name) in known for folder in second)
+        nested = classes_below or (second and not classes_above)
         listing = folders.list_domains(
             root, {f.name: f for f in first} if nested else {WHOLE: root}, medium
         )
@@ -192,29 +203,34 @@ class Reader(NamedTuple):
         options: DataOptions,
         subgroup: np.ndarray | None = None,
     ) -> Examples:
+        """Decode the files, and keep the labels of those that could be read."""
         names, raw, _ = self.form.read(files, options, self.warn)
         readable = set(names)
         kept = [str(file) in readable for file in files]
         domain = code([domain.names[i] for i in domain.codes[kept]])
         return Examples(raw, y[kept], domain, None if subgroup is None else subgroup[kept])
 
-    def _in_order(self, given: Measured) -> np.ndarray:
-        """By name if they have the model's names, and otherwise as they come."""
-        if len(given.names) != len(self.targets):
+    def _in_order(self, labels: Measured) -> np.ndarray:
+        """Return the targets in the model's order if they have its names, or else as they are."""
+        if len(labels.names) != len(self.targets):
             raise UserError(
                 f"The model predicts {abbreviate_list(self.targets)}, and the labels have "
-                f"{counted(len(given.names), 'column')}."
+                f"{counted(len(labels.names), 'column')}."
             )
         # A target that had the name of an input has gained a prime.
-        names, wanted = ([key(n).rstrip("'") for n in each] for each in (given.names, self.targets))
+        names, wanted = (
+            [key(n).rstrip("'") for n in each] for each in (labels.names, self.targets)
+        )
         is_named = sorted(set(names)) == sorted(wanted)
-        return given.values[:, list(map(names.index, wanted))] if is_named else given.values
+        return labels.values[:, list(map(names.index, wanted))] if is_named else labels.values
 
     def _tell(self, losses: Iterable[Loss]) -> None:
+        """Warn of the cells that reading merged or dropped."""
         for note in loss_notes(losses, trained=True):
             self.warn(note)
 
     def _numbered(self, label: Coded, origin: str) -> np.ndarray:
+        """Return the model's number for each row's class, and refuse a class that it lacks."""
         same = spelling if self.roles.get("verbatim") else key
         if negative := self.roles.get("negative"):
             first = {same(name) for name in (*negative, self.classes[0])}
@@ -242,14 +258,16 @@ class Reader(NamedTuple):
 
 
 def roles_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the options that are set and that a model remembers."""
     return {name: options[name] for name in ROLES if options.get(name)}
 
 
-def _present(sheet: sheets.Sheet, role: str | None, asked: str | None, why: str) -> list[str]:
-    """The columns of a role. Unless the user has asked for them, the table may lack them."""
+def _role_columns(sheet: sheets.Sheet, role: str | None, asked: str | None, why: str) -> list[str]:
+    """Return the columns of a role, or none if the table lacks them and nobody asked for them."""
     is_there = any(all(map(sheet.find, names)) for names in spellings(role))
     return sheet.named(role, why) if asked or is_there else []
 
 
-def _whole(rows: int) -> Coded:
+def _single_domain(rows: int) -> Coded:
+    """Return the domain of rows that all belong to one."""
     return Coded((WHOLE,), np.zeros(rows, np.int32))

@@ -12,7 +12,7 @@ REMEDY = "Tables and arrays are held whole. Keep fewer rows or columns, or allow
 
 
 def available_bytes() -> int:
-    """The bytes that this process could still take, within any container's limit or its own."""
+    """Return the bytes that this process could still take, under its own or a container's limit."""
     import psutil
 
     limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
@@ -30,7 +30,7 @@ def available_bytes() -> int:
 
 
 def require_room(needed: float, origin: object, remedy: str = REMEDY) -> None:
-    """`needed` is a lower bound, so that nothing is refused that would fit."""
+    """Refuse data that cannot fit. `needed` is a lower bound, so that whatever fits is accepted."""
     if needed > (left := available_bytes()):
         raise UserError(
             f"{origin} needs at least {needed / 1e9:,.1f} GB of memory, and there is room for "
@@ -40,6 +40,7 @@ def require_room(needed: float, origin: object, remedy: str = REMEDY) -> None:
 
 @contextmanager
 def within_memory(origin: object) -> Iterator[None]:
+    """Turn a MemoryError in the block into an error that names `origin` and a remedy."""
     try:
         yield
     except MemoryError:

@@ -33,6 +33,7 @@ def with_offset(data: DomainData, exact: np.ndarray, former_rules: FormerRules) 
 
 
 def rounded(exact: np.ndarray, offset: tuple[float, ...] = ()) -> np.ndarray:
+    """Return `exact`, less any offset, as float32."""
     return (exact - np.array(offset) if offset else exact).astype(np.float32, copy=False)
 
 

@@ -38,6 +38,7 @@ FIELD = re.compile(r"\{([^{}:]+)(?::0(\d)d?)?\}")
 
 
 def _list_of(help: str, metavar: str) -> tuple[str, ...]:
+    """Declare an option that takes a list of names, with commas between."""
     return declare(help, metavar, default=(), parse=names, commas=True)
 
 
@@ -150,8 +151,8 @@ class DataOptions:
     @property
     def columns(self) -> list[str]:
         """The columns that a table's header must name."""
-        lists = map(spellings, (self.label, self.domain, self.split, self.subgroup))
-        listed = (name for each in lists for spelling in each for name in spelling)
+        roles = self.label, self.domain, self.split, self.subgroup
+        listed = (name for role in roles for spelling in spellings(role) for name in spelling)
         fields = (name for name, _ in FIELD.findall(self.path_template or ""))
         named = [*listed, *fields, self.group, self.path_column, *self.text, *self.ignore]
         return list(filter(None, named))

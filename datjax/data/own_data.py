@@ -40,6 +40,7 @@ class Opened(NamedTuple):
 
 
 def open_data(location: str, options: DataOptions) -> Opened:
+    """Open a folder, a table, a manifest, an .npz file or tfds:NAME."""
     if location.startswith("tfds:"):
         from datjax.data import tfds
 
@@ -64,8 +65,9 @@ def open_data(location: str, options: DataOptions) -> Opened:
     )
 
 
-def open_arrays(given: Mapping[str, Any], options: DataOptions, origin: str) -> Opened:
-    data = arrays.load_arrays(given, options, origin)
+def open_arrays(by_name: Mapping[str, Any], options: DataOptions, origin: str) -> Opened:
+    """Open the arrays x, y, domains and any groups."""
+    data = arrays.load_arrays(by_name, options, origin)
     kind = KINDS["images" if arrays.is_rgb(data.x) else "arrays"]
     return _loaded(kind, data)._replace(of_arrays=True)
 
@@ -101,19 +103,15 @@ def _open_folder(root: Path, options: DataOptions) -> Opened:
 
 
 def _listed(listing: Listing, labels: Labels | None, options: DataOptions) -> Opened:
+    """Return a listing as opened data, whose files are decoded only when they are loaded."""
     tally = Counter(example.domain for example in listing.examples)
     counts = tuple(tally[domain] for domain in listing.domains)
     load = partial(manifests.load_manifest, listing, labels, options)
-    return Opened(
-        KINDS[listing.medium.kind],
-        listing.domains,
-        listing.classes,
-        counts,
-        load,
-        bool(options.group),
-    )
+    kind = KINDS[listing.medium.kind]
+    return Opened(kind, listing.domains, listing.classes, counts, load, bool(options.group))
 
 
 def _loaded(kind: InputKind, data: DomainData) -> Opened:
+    """Return data that are in memory already as opened data."""
     counts = tuple(np.bincount(data.domain).tolist())
     return Opened(kind, data.domains, data.classes, counts, lambda: data, data.groups is not None)

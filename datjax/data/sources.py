@@ -77,6 +77,7 @@ def _published(
     shift: Shift | None = None,
     test_domains: tuple[str, ...] | None = None,
 ) -> Source:
+    """Return the source of a benchmark that is published as folders of images."""
     return Source(
         name=files.name,
         record_name=record_name,
@@ -250,6 +251,7 @@ BENCHMARKS: dict[str, Source] = {source.name: source for source in _SOURCES}
 
 
 def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
+    """Return the benchmark of this name, or else open the user's data at this path."""
     name, location = locate(name_or_path)
     if location is None:
         return BENCHMARKS[name]
@@ -257,15 +259,13 @@ def find_source(name_or_path: str, options: DataOptions = DEFAULTS) -> Source:
 
 
 def locate(name_or_path: str) -> tuple[str, str | None]:
-    """The data's name, and where they are unless they are a benchmark. Nothing is opened.
+    """Return the data's name, and their location unless they are a benchmark. Nothing is opened.
 
     A benchmark's name wins over a folder of that name: write `./pacs` for the folder.
     """
+    wanted = normalise_name(name_or_path)
     for source in BENCHMARKS.values():
-        if normalise_name(name_or_path) in (
-            normalise_name(source.name),
-            normalise_name(source.record_name),
-        ):
+        if wanted in (normalise_name(source.name), normalise_name(source.record_name)):
             return source.name, None
     if name_or_path == IN_MEMORY:
         raise UserError("These data were given in Python, and were not stored. Pass them again.")
@@ -289,23 +289,21 @@ def locate(name_or_path: str) -> tuple[str, str | None]:
 
 
 def memory_source(data: Any, options: DataOptions = DEFAULTS) -> Source:
-    """A frame whose columns `options` names, or (x, y, domains) or (x, y, domains, groups)."""
+    """Open a frame whose columns `options` names, or (x, y, domains) with or without groups."""
     source = _own_source(UNNAMED, IN_MEMORY, options, partial(open_memory, data))
-    return replace(
-        source,
-        labels=None
-        if source.regression
-        else cache(partial(original_labels, data=data, options=options)),
-    )
+    if source.regression:
+        return source
+    return replace(source, labels=cache(partial(original_labels, data=data, options=options)))
 
 
 def _own_source(
     name: str, location: str, options: DataOptions, open_with: Callable[[DataOptions], Opened]
 ) -> Source:
+    """Open a user's data as a source, which opens them again only to load with other options."""
     opened = open_with(options)
 
-    def load(given: DataOptions, trial: int) -> DomainData:
-        return (opened if given == options else open_with(given)).load()
+    def load(run_options: DataOptions, trial: int) -> DomainData:
+        return (opened if run_options == options else open_with(run_options)).load()
 
     is_settled = options.task or os.path.isdir(location)  # noqa: PTH112
     noun = f"{opened.kind.medium.noun}s" if opened.kind.medium else "rows"

@@ -10,6 +10,8 @@ from datjax.support.settings import seed_hash
 
 
 class Split(NamedTuple):
+    """One domain's rows to train on and to validate on."""
+
     in_rows: np.ndarray  # indices into `data.x`, shuffled
     out_rows: np.ndarray
 
@@ -51,7 +53,8 @@ def split_domains(
         if needed and (out.all() or not out.any()):
             raise UserError(
                 f"Domain {data.domains[domain]!r} cannot be split into training and validation "
-                f"rows: it has {_size(data, rows)}. Remove it, or merge it with another domain."
+                f"rows: it has {_describe_groups(data, rows)}. Remove it, or merge it with another "
+                "domain."
             )
         return Split(rows[~out], rows[out])
 
@@ -64,6 +67,7 @@ def _shuffled(items: np.ndarray, domain: int, trial: int) -> np.ndarray:
 
 
 def _quota(size: int, holdout: float) -> int:
+    """Return how many of a domain's rows to hold out."""
     return max(1, int(size * holdout))
 
 
@@ -85,6 +89,7 @@ def _held_out_groups(
     return out
 
 
-def _size(data: DomainData, rows: np.ndarray) -> str:
+def _describe_groups(data: DomainData, rows: np.ndarray) -> str:
+    """Describe the groups of a domain that cannot be split."""
     count = len(np.unique(np.asarray(data.groups)[rows]))
     return "1 group" if count == 1 else f"{count:,} groups, which other domains put on one side"

@@ -18,7 +18,7 @@ def trained_classes(data: DomainData, rows: np.ndarray) -> tuple[str, ...]:
 
 
 class Classes(pydantic.BaseModel, frozen=True):
-    """The network's outputs are logits.
+    """The target of a classifier, whose outputs are logits.
 
     A model has only the classes that it trained on. To score it on data with more, `among` names
     all of the data's, and the network numbers its own first.
@@ -56,7 +56,10 @@ class Classes(pydantic.BaseModel, frozen=True):
         return np.argsort([name not in self.names for name in self.among], kind="stable")
 
     def trivial(self, y: np.ndarray) -> np.ndarray:
-        """The classes' shares. Each counts one more row, so an unseen one's loss is finite."""
+        """Return the logits of a model that knows only the classes' shares.
+
+        Each class counts one more row, so that the loss of an unseen one is finite.
+        """
         return np.log1p(np.bincount(y, minlength=len(self.names)))
 
     def loss(self, y: np.ndarray, outputs: np.ndarray) -> float:
@@ -64,7 +67,7 @@ class Classes(pydantic.BaseModel, frozen=True):
 
 
 class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
-    """The network's outputs are the targets, standardised as the training rows had them."""
+    """The target of a regression, whose outputs are standardised as in the training rows."""
 
     names: tuple[str, ...]
     mean: tuple[float, ...]
@@ -74,7 +77,7 @@ class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @classmethod
     def fitted(cls, data: DomainData, rows: list[np.ndarray]) -> Self:
-        """`rows` are those of each training domain."""
+        """Fit to the training data. `rows` holds the rows of each training domain."""
         y = data.y[np.sort(np.concatenate(rows))]  # sums depend on their order
         mean, std = y.mean(axis=0), np.where(np.ptp(y, axis=0) > 0, y.std(axis=0), 1)
         apart = sum(len(own) * np.square(data.y[own].mean(axis=0) - mean) for own in rows) / len(y)
@@ -86,7 +89,7 @@ class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
         return ((y - np.array(self.mean)) / np.array(self.std)).astype(np.float32)
 
     def decode(self, outputs: Any) -> Any:
-        """`[row, target]` in the user's units: NumPy's arrays in float64, and JAX's as they are."""
+        """Return `[row, target]` in the user's units: in float64, unless the array is JAX's."""
         dtype = np.float64 if isinstance(outputs, np.ndarray) else outputs.dtype
         return outputs * np.array([self.std], dtype) + np.array([self.mean], dtype)
 
@@ -99,6 +102,7 @@ class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
         return self
 
     def trivial(self, y: np.ndarray) -> np.ndarray:
+        """Return the outputs of a model that knows only the means."""
         return y.mean(axis=0, dtype=np.float64)
 
     def loss(self, y: np.ndarray, outputs: np.ndarray) -> float:

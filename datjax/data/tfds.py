@@ -22,7 +22,7 @@ SPLIT = "split"  # the column that names each example's split
 
 
 def export(name: str, options: DataOptions) -> tuple[Path, DataOptions]:
-    """A Parquet file of all splits, with a column for each feature, and the options to read it."""
+    """Return a Parquet file of all splits, a column for each feature, and options to read it."""
     builder = _builder(name, options)
     prepared = Path(builder.data_dir).resolve()
     stamps = [f"{file} {file.stat().st_mtime_ns}" for file in sorted(prepared.iterdir())]
@@ -53,7 +53,7 @@ def export(name: str, options: DataOptions) -> tuple[Path, DataOptions]:
 
 
 def _builder(name: str, options: DataOptions) -> Any:
-    """From the files alone: `tfds.builder` would ask the network about the name."""
+    """Open a prepared data set from its files alone: `tfds.builder` would ask the network."""
     from tensorflow_datasets.core import constants, read_only_builder, registered
 
     data_dir = user_path(options.data_dir or constants.DATA_DIR)
@@ -73,6 +73,7 @@ def _builder(name: str, options: DataOptions) -> Any:
 
 
 def _copy(builder: Any, features: Mapping[str, Any], folder: Path) -> pd.DataFrame:
+    """Return all the examples as a frame, and save their images under `folder`."""
     rows: list[dict[str, Any]] = []
     for split, examples in sorted(builder.as_data_source().items()):
         for example in examples:
@@ -94,6 +95,7 @@ def _copy(builder: Any, features: Mapping[str, Any], folder: Path) -> pd.DataFra
 
 
 def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each leaf of nested features, under a name such as `outer/inner`."""
     from tensorflow_datasets import features
 
     for name, value in sorted(tree.items()):

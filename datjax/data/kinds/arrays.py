@@ -22,7 +22,7 @@ from datjax.data.options import DataOptions
 
 
 class Standardised(Preprocessing, frozen=True):
-    """Standardises each entry of the last axis. A missing value becomes the mean."""
+    """A preprocessing that standardises each entry of the last axis. A gap becomes the mean."""
 
     raw_shape: tuple[int, ...]
     mean: tuple[float, ...]
@@ -45,6 +45,8 @@ class Standardised(Preprocessing, frozen=True):
 
 
 class ArrayPreprocessing(Standardised, frozen=True):
+    """The preprocessing of plain arrays, whose raw rows are their numbers less any offset."""
+
     kind: Literal["arrays"] = "arrays"
 
     takes_arrays: ClassVar[bool] = True

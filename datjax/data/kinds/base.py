@@ -83,7 +83,9 @@ class Preprocessing(Stored, frozen=True):
         if self.header:
             return inputs.read_tables(paths, self.header, self.encode, options, warn)
         if self.medium:
-            files = [one for path in paths for one in named_files(path, self.medium, options, warn)]
+            files = [
+                file for path in paths for file in named_files(path, self.medium, options, warn)
+            ]
             return self.decode(files, options, warn)
         return inputs.read_arrays(paths, self.convert)
 
@@ -184,6 +186,7 @@ class Preprocessing(Stored, frozen=True):
 
 
 def _restored(stored: Any) -> Any:
+    """Turn a stored dictionary into the subclass of `Preprocessing` that its `kind` names."""
     if not isinstance(stored, dict):
         return stored
     if stored.get("kind") not in _BY_STORED_KIND:

@@ -29,7 +29,7 @@ LARGEST = float(np.finfo(np.float32).max)
 
 
 class Numeric(Stored, frozen=True):
-    """Clipped, then standardised. A missing value becomes the mean."""
+    """A column of numbers, which are clipped and then standardised. A gap becomes the mean."""
 
     name: str
     low: float
@@ -45,7 +45,7 @@ class Numeric(Stored, frozen=True):
 
 
 class Categorical(Stored, frozen=True):
-    """One-hot. A missing value sets no input, and nor does one that training never saw."""
+    """A column of categories, one-hot. A gap sets no input, nor does an unseen category."""
 
     name: str
     categories: tuple[str, ...]
@@ -63,7 +63,7 @@ class Categorical(Stored, frozen=True):
 
 
 class TablePreprocessing(Preprocessing, frozen=True):
-    """The inputs are the numeric columns, then the categories, then any missing flags."""
+    """The preprocessing of a table. Its inputs are numbers, categories, then any missing flags."""
 
     kind: Literal["table"] = "table"
     columns: tuple[Numeric | Categorical, ...]  # in the order of a raw row
@@ -97,7 +97,11 @@ class TablePreprocessing(Preprocessing, frozen=True):
 
     @property
     def input_names(self) -> list[str]:
-        categories = [f"{c.name}={one}" for _, c in self._by_name for one in c.categories or ()]
+        categories = [
+            f"{column.name}={category}"
+            for _, column in self._by_name
+            for category in column.categories or ()
+        ]
         flags = [f"{name} is missing" for name in self.numeric_names if self.missing_flags]
         return [*self.numeric_names, *categories, *flags]
 
@@ -164,6 +168,7 @@ class TablePreprocessing(Preprocessing, frozen=True):
 
     @property
     def _schema(self) -> list[Column]:
+        """The columns as the reader of tables takes them."""
         return [
             Column(c.name, c.known, self.decimal_comma, c.verbatim, c.time) for c in self.columns
         ]
@@ -200,6 +205,7 @@ def fit_table(data: DomainData, rows: np.ndarray, options: DataOptions) -> Table
 
 
 def _fit_column(column: Column, values: np.ndarray, scaled: bool) -> Numeric | Categorical:
+    """Fit one column to its training values. Numbers are clipped to all but their tails."""
     known = present(values)
     if column.categories is not None:
         seen = np.isin(np.arange(len(column.categories)), known)

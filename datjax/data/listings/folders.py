@@ -27,6 +27,8 @@ LAYOUT = (
 
 
 class Example(NamedTuple):
+    """One file, with the names of its domain and its class."""
+
     path: Path
     domain: str
     label: str
@@ -80,6 +82,7 @@ def load_listing(listing: Listing, options: DataOptions) -> DomainData:
 
 
 def check_classes(listing: Listing) -> None:
+    """Refuse a listing with too few classes or too many."""
     classes = listing.classes
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise UserError(
@@ -89,7 +92,7 @@ def check_classes(listing: Listing) -> None:
 
 
 def list_folder(root: Path, media: Sequence[Medium]) -> Listing:
-    """A user's folder, in which every subfolder with examples is a domain."""
+    """List a user's folder, in which every subfolder with examples is a domain."""
     folders, files = children(root)
     medium = medium_of(list(walk(root)), media)
     listing = list_domains(root, {folder.name: folder for folder in folders}, medium, files)
@@ -113,7 +116,7 @@ def list_domains(
     medium: Medium,
     ignored: Sequence[Path] = (),
 ) -> Listing:
-    """The files under each domain's class folders, with one list of classes for all."""
+    """List the files under each domain's class folders, with one list of classes for all."""
     examples, ignored, notes = [], list(ignored), []
     for domain, folder in folders.items():
         class_folders, loose = children(folder)
@@ -140,24 +143,21 @@ def list_domains(
 
 
 def coded_names(listing: Listing, options: DataOptions) -> tuple[Coded, Coded, list[str]]:
-    """Each example's class and domain, read as a table's cells are, and notes of any merging."""
+    """Return each example's class and domain, read like cells, and notes of any merging."""
     _, domains, classes = zip(*listing.examples, strict=True)
     if Former.PLAIN_NAMES in options.former_rules:
         return code(classes), code(domains), []
     names = {"class": np.array(classes, object), "domain": np.array(domains, object)}
-    found = {role: categorise(cells, verbatim=options.verbatim) for role, cells in names.items()}
-    if any((coded.codes < 0).any() for coded in found.values()):
+    by_role = {role: categorise(cells, verbatim=options.verbatim) for role, cells in names.items()}
+    if any((coded.codes < 0).any() for coded in by_role.values()):
         raise UserError(f"A folder in {listing.origin} has only spaces for a name. Rename it.")
-    notes = loss_notes(loss(role, names[role], coded) for role, coded in found.items())
-    return (
-        found["class"],
-        found["domain"],
-        [n.replace(": column ", ": the folders of ", 1) for n in notes],
-    )
+    notes = loss_notes(loss(role, names[role], coded) for role, coded in by_role.items())
+    reworded = [note.replace(": column ", ": the folders of ", 1) for note in notes]
+    return by_role["class"], by_role["domain"], reworded
 
 
 def children(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Subfolders and files, sorted as strings, without what systems and datjax leave there."""
+    """Return subfolders and files, sorted by name, without what systems and datjax leave there."""
     folders: list[Path] = []
     files: list[Path] = []
     try:
@@ -166,11 +166,12 @@ def children(folder: Path) -> tuple[list[Path], list[Path]]:
                 (folders if entry.is_dir() else files).append(folder / entry.name)
     except OSError as error:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from error
-    return [one for one in folders if not _is_study(one)], [f for f in files if not _is_figure(f)]
+    folders = [subfolder for subfolder in folders if not _is_study(subfolder)]
+    return folders, [file for file in files if not _is_figure(file)]
 
 
 def _is_figure(file: Path) -> bool:
-    """A figure that datjax has drawn is no example, wherever it was put."""
+    """Return whether datjax drew this file, which is then no example, wherever it was put."""
     try:
         return file.suffix == ".png" and file.is_file() and is_output(file, "figure")
     except OSError:  # which decoding the file will report
@@ -178,19 +179,22 @@ def _is_figure(file: Path) -> bool:
 
 
 def _is_study(folder: Path) -> bool:
-    """Its figures are no examples. Medical images, too, may come with a study.json."""
+    """Return whether a folder is a study, whose figures are no examples.
+
+    Medical images may come with a study.json too, so it must also hold runs.
+    """
     return os.path.exists(folder / "study.json") and any(folder.glob("*_draw*_trial*"))  # noqa: PTH110
 
 
 def named(folder: Path, *names: str) -> list[Path]:
-    """The subfolders that spell one of `names`, whatever their case, spaces, `-` and `_`."""
+    """Return the subfolders that spell one of `names`, whatever their case, spaces, `-` and `_`."""
     wanted = {normalise_name(name) for name in names}
     subfolders = children(folder)[0] if folder.is_dir() else []
     return [subfolder for subfolder in subfolders if normalise_name(subfolder.name) in wanted]
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every file under `folder`. Links are followed, unless they lead back up."""
+    """Yield every file under `folder`. Links are followed, unless they lead back up."""
     real = folder.resolve()
     if any(visited.is_relative_to(real) for visited in above):
         return
@@ -206,6 +210,7 @@ def _numbered(names: Sequence[str], choices: Sequence[str]) -> np.ndarray:
 
 
 def _wrong_level(root: Path, medium: Medium, media: Sequence[Medium]) -> str:
+    """Explain why no file lies at the depth of domain/class/file."""
     images = filter(medium.has, walk(root))
     image = max(images, key=lambda path: len(path.parts), default=None)
     if image is None:

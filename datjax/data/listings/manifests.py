@@ -23,20 +23,20 @@ SAMPLE = 100  # rows that tell whether a column holds files
 def path_column(
     sheet: Sheet, options: DataOptions, folder: Path, media: Sequence[Medium]
 ) -> str | None:
-    """The column of files, if the table is a manifest."""
+    """Return the column of files, or None if the table is no manifest."""
     if options.path_template:
         return PATHS
     if options.path_column:
         return sheet.require([options.path_column], "for --path-column")[0]
-    found = [
+    candidates = [
         name for name, cells in sheet.columns.items() if _holds_files(cells[:SAMPLE], folder, media)
     ]
-    if len(found) > 1:
+    if len(candidates) > 1:
         raise UserError(
             f"{sheet.origin} has several columns of files: "
-            f"{abbreviate_list(list(map(repr, found)))}. Choose one with --path-column."
+            f"{abbreviate_list(list(map(repr, candidates)))}. Choose one with --path-column."
         )
-    return found[0] if found else None
+    return candidates[0] if candidates else None
 
 
 def listed_paths(sheet: Sheet, column: str, folder: Path, media: Sequence[Medium]) -> list[Path]:
@@ -63,23 +63,24 @@ def list_manifest(
 ) -> Listing:
     """Return the labelled files of the manifest at `path`."""
     paths, notes = listed_paths(sheet, column, path.parent, media), list(sheet.notes)
-    (label, domain), medium = labels[:2], medium_of(paths, media)
-    is_class = isinstance(label, Coded)
-    names = np.take(label.names, label[1]).tolist() if is_class else [""] * len(paths)
+    label, domain, medium = labels.label, labels.domain, medium_of(paths, media)
+    if isinstance(label, Coded):
+        classes, measured, names = label.names, None, np.take(label.names, label.codes).tolist()
+    else:
+        classes, measured, names = (), label, [""] * len(paths)
     examples = list(map(Example, paths, (domain.names[d] for d in domain.codes), names))
     if repeated := [file for file, count in Counter(paths).items() if count > 1]:
         notes.append(
             f"{sheet.origin} lists {counted(len(repeated), medium.noun)} more than once: "
             f"{abbreviate_list(repeated)}."
         )
-    classes, measured = (label.names, None) if isinstance(label, Coded) else ((), label)
     return Listing(path, domain.names, classes, examples, medium, tuple(notes), measured)
 
 
 def named_files(
     path: Path, medium: Medium, options: DataOptions, warn: Callable[[str], object]
 ) -> list[Path]:
-    """What a model is to predict: this file, those of a folder, or those that a table lists."""
+    """Return the files to predict: this one, those of a folder, or those that a table lists."""
     if path.is_dir():
         files = list(walk(path))
         if not any(map(medium.has, files)):
@@ -108,6 +109,7 @@ def files_of_model(sheet: Sheet, medium: Medium, options: DataOptions, folder: P
 
 
 def load_manifest(listing: Listing, labels: Labels | None, options: DataOptions) -> DomainData:
+    """Decode a listing's files, and attach any groups and subgroups of `labels`."""
     data = load_listing(listing, options)
     if labels is None:
         return data
@@ -120,9 +122,10 @@ def _path(folder: Path, cell: str) -> Path:
 
 
 def _holds_files(cells: np.ndarray, folder: Path, media: Sequence[Medium]) -> bool:
-    """Tables of features often name the files that they came from, so those must be there.
+    """Return whether most of these cells name files of one of the media.
 
-    The usual images need not be, so that a manifest in the wrong folder is told so.
+    Tables of features often name the files that they came from, so the files must be there. The
+    usual images need not be, so that a manifest in the wrong folder is told so.
     """
     paths = [_path(folder, name) for name in map(text, cells) if name]
     if not any(sign.isalpha() for path in paths for sign in path.suffix):

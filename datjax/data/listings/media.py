@@ -1,4 +1,4 @@
-"""A kind of file of which each is one example, known by its extension."""
+"""The kinds of file that each hold one example, known by their extensions."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -21,6 +21,7 @@ MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
 
 
 def _grammar(mark: str, grouping: str) -> re.Pattern[str]:
+    """Return the pattern of a number with this decimal mark and this mark of thousands."""
     whole = rf"\d+|[1-9]\d{{0,2}}(?:[{grouping} '’]\d{{3}})+"
     return re.compile(rf"[+-]?(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[+-]?\d+)?")
 
@@ -44,6 +45,7 @@ class Coded(NamedTuple):
 
     @property
     def numbers(self) -> np.ndarray:
+        """The codes as floats, with NaN for an empty cell."""
         return np.where(self.codes < 0, np.nan, self.codes)
 
 
@@ -64,40 +66,41 @@ class Reading(NamedTuple):
 
 
 def text(cell: object) -> str:
-    """A cell as it would be typed. Spreadsheets turn 1 into 1.0, which is 1 again here."""
+    """Return a cell as it would be typed. Spreadsheets turn 1 into 1.0, which is 1 again here."""
     tidy = _tidy(cell)
     whole = _WHOLE.fullmatch(tidy)
     return whole[1] if whole else tidy
 
 
 def spelling(cell: object) -> str:
-    """As `text`, but only what no reader can see is lost: padding, and how accents are encoded."""
+    """Return a cell as text, losing only what nobody can see: padding, and accents' encoding."""
     if isinstance(cell, bytes):
         cell = cell.decode(errors="backslashreplace")
     return _tidy(cell) if isinstance(cell, str) else text(cell)
 
 
 def as_texts(cells: np.ndarray) -> np.ndarray:
+    """Return the `text` of each cell."""
     codes, distinct = factorise(cells)
     return np.array([text(cell) for cell in distinct], object)[codes]
 
 
 def key(cell: object) -> str:
-    """Equal for two spellings of one value."""
+    """Return a text that is equal for two spellings of one value."""
     return unicodedata.normalize("NFKC", text(cell)).casefold()
 
 
 def lookalikes(names: Iterable[str]) -> list[str]:
-    """Pairs that differ only in punctuation, which is more likely a slip than a distinction."""
+    """Return the pairs that differ only in punctuation, which is more likely a slip than meant."""
     first: dict[str, str] = {}
     pairs = [
         (first.setdefault(normalise_name(key(name)).rstrip(".,;:!"), name), name) for name in names
     ]
-    return [f"{one!r} and {other!r}" for one, other in pairs if one != other]
+    return [f"{earlier!r} and {later!r}" for earlier, later in pairs if earlier != later]
 
 
 def ordered(names: Iterable[str]) -> tuple[str, ...]:
-    """Distinct names, by value if all are numbers, and otherwise alphabetically."""
+    """Sort the distinct names: by value if all are numbers, and otherwise alphabetically."""
     names = sorted(set(names), key=lambda name: (name.casefold(), name))
     values = {name: _number(name, ".") for name in names}
     if any(map(math.isnan, values.values())):
@@ -106,7 +109,7 @@ def ordered(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def code(names: Sequence[str]) -> Coded:
-    """`names`, exactly as they are spelled."""
+    """Return `names` as categories, exactly as they are spelled."""
     choices = ordered(name for name in set(names) if name)
     number = {name: i for i, name in enumerate(choices)}
     return Coded(choices, np.array([number.get(name, -1) for name in names], np.int32))
@@ -115,7 +118,11 @@ def code(names: Sequence[str]) -> Coded:
 def categorise(
     cells: np.ndarray, missing: frozenset[str] = frozenset(), verbatim: bool = False
 ) -> Coded:
-    """Unless `verbatim`, cells of one `key` are one value, under its commonest spelling."""
+    """Return cells as categories. Those whose `key` is in `missing` count as empty.
+
+    Cells of one `key` are one value, under its commonest spelling. With `verbatim`, each spelling
+    is a value of its own, and only an empty cell is missing.
+    """
     codes, distinct = factorise(cells)
     texts = list(map(spelling if verbatim else text, distinct))
     if not verbatim:
@@ -128,6 +135,7 @@ def categorise(
 
 
 def read_numbers(cells: np.ndarray) -> Reading:
+    """Read a column under both decimal marks, and judge whether it is meant to hold numbers."""
     if cells.dtype.kind in "iuf":
         typed = cells.astype(np.float64)
         either = dict.fromkeys(".,", typed)
@@ -146,9 +154,8 @@ def read_numbers(cells: np.ndarray) -> Reading:
     for i in np.flatnonzero(~like_number & ~missing):
         like_number[i] = bool(_AMOUNT.fullmatch(str(values[i])))
     # By rows, and by distinct cells: a few numbers among many dashes are numbers still.
-    numeric = any(
-        2 * like_number[chosen].sum() >= (~missing[chosen]).sum() for chosen in (codes, ...)
-    )
+    by_rows = 2 * like_number[codes].sum() >= (~missing[codes]).sum()
+    numeric = bool(by_rows or 2 * like_number.sum() >= (~missing).sum())
     for i in np.flatnonzero(~like_number & ~missing & numeric):  # as an Asian keyboard types them
         for mark in numbers:
             numbers[mark][i] = _number(str(values[i]).translate(_HALF_WIDTH), mark)
@@ -156,6 +163,7 @@ def read_numbers(cells: np.ndarray) -> Reading:
 
 
 def _tidy(cell: object) -> str:
+    """Return a cell as text, with single spaces and composed accents. An absent one is empty."""
     if isinstance(cell, bytes):
         cell = cell.decode(errors="replace")
     if not isinstance(cell, str):
@@ -164,13 +172,13 @@ def _tidy(cell: object) -> str:
 
 
 def _is_absent(cell: object) -> bool:
-    """None, or what does not equal itself: NaN, NaT and pandas' NA, which answers with NA."""
-    same = cell == cell
+    """Return whether a cell is None, or unequal to itself as NaN, NaT and pandas' NA are."""
+    same = cell == cell  # NA answers with NA, and not with False
     return cell is None or not (isinstance(same, bool | np.bool_) and same)
 
 
 def factorise(cells: np.ndarray) -> tuple[np.ndarray, Sequence[Any] | np.ndarray]:
-    """Each cell's index among the distinct cells, and those."""
+    """Return each cell's index among the distinct cells, and the distinct cells."""
     if cells.dtype.kind not in "OT":
         _, first, codes = np.unique(cells, return_index=True, return_inverse=True)
         return codes, cells[first]
@@ -183,6 +191,7 @@ def _is_number(cell: object) -> bool:
 
 
 def _number(value: str | float, mark: str) -> float:
+    """Return the number that a text spells under this decimal mark, or else NaN."""
     if not isinstance(value, str):
         return value
     return float(value.translate(_DIGITS[mark])) if _GRAMMARS[mark].fullmatch(value) else math.nan

@@ -16,7 +16,10 @@ ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|mrn|index)$|^unnamed: )|[a-z]I[Dd]$
 
 
 def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
-    """`x` holds the numbers as the table has them: not rounded, and with any offset."""
+    """Yield a warning for each kind of doubtful column in a table.
+
+    `x` holds the numbers as the table has them: not rounded, and with any offset.
+    """
     columns = data.columns or ()
     ties = np.random.RandomState(0).permutation(len(x))  # files are often sorted by label
     classes = strata(data.y)
@@ -25,7 +28,7 @@ def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
     for column, values in zip(columns, x.T, strict=True):
         name = repr(column.name)
         order = ties[np.argsort(values[ties], kind="stable")]
-        if _identifies(column, values):
+        if _is_identifier(column, values):
             (texts if _is_prose(column) else identifiers).append(name)
         if _foretells(classes[order]) >= GIVES_AWAY:
             labels.append(name)
@@ -35,10 +38,10 @@ def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
             slips.append(f"{name} ({abbreviate_list(pairs, 3)})")
 
     def by_domain(test: Callable[[np.ndarray], np.ndarray]) -> list[str]:
-        found = np.array([test(x[data.rows(i)]) for i in range(len(data.domains))])
+        holds = np.array([test(x[data.rows(i)]) for i in range(len(data.domains))])
         return [
             f"{column.name!r} ({abbreviate_list(list(compress(data.domains, where)), 3)})"
-            for column, where in zip(columns, found.T, strict=True)
+            for column, where in zip(columns, holds.T, strict=True)
             if where.any()
         ]
 
@@ -57,13 +60,14 @@ def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
 
 
 def _is_prose(column: Column) -> bool:
-    """Most of it has three words or more, or is long in a script that has no spaces."""
+    """Return whether most texts have three words, or are long in a script without spaces."""
     texts = column.categories or ()
-    long = sum(one.count(" ") >= 2 or (len(one) >= 10 and not one.isascii()) for one in texts)
+    long = sum(text.count(" ") >= 2 or (len(text) >= 10 and not text.isascii()) for text in texts)
     return 2 * long > len(texts)
 
 
-def _identifies(column: Column, values: np.ndarray) -> bool:
+def _is_identifier(column: Column, values: np.ndarray) -> bool:
+    """Return whether a column looks like an identifier, by its name or its distinct values."""
     present = values[~np.isnan(values)]
     if len(present) < FEWEST_ROWS or column.time:
         return False
@@ -77,7 +81,7 @@ def _identifies(column: Column, values: np.ndarray) -> bool:
 
 
 def _foretells(target: np.ndarray) -> float:
-    """How often neighbours agree, from 0 (chance) to 1, in a target sorted by some column."""
+    """Return how often neighbours agree, from 0 (chance) to 1, in a target sorted by a column."""
     counts = np.bincount(target)
     chance = 1 - np.square(counts / len(target)).sum()  # that two rows disagree
     if chance * len(target) < FEWEST_ROWS:
@@ -87,4 +91,5 @@ def _foretells(target: np.ndarray) -> float:
 
 
 def _is_constant(x: np.ndarray) -> np.ndarray:
+    """Return a mask of the columns that have enough values, and all of them equal."""
     return ((~np.isnan(x)).sum(0) >= FEWEST_ROWS) & (np.fmin.reduce(x) == np.fmax.reduce(x))

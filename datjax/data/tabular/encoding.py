@@ -30,6 +30,7 @@ Read = Coded | np.ndarray  # a column as categories, or as numbers
 
 
 def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData:
+    """Return a table as data to train on, with warnings about its columns."""
     if not sheet.columns:
         raise UserError(
             f"{sheet.origin} has no column to learn from, besides the label, the domain and those "
@@ -39,12 +40,12 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
         columns, values = _read_columns(sheet, options)
         _check_width(columns, sheet.origin)
         exact = _stack(values)
-        content = [tuple(map(key, (one.name, *(one.categories or ())))) for one in columns]
+        content = [tuple(map(key, (column.name, *(column.categories or ())))) for column in columns]
         data = labelled(rounded(exact) + 0, labels, *content)  # no -0
         data = replace(data, columns=tuple(columns))
         losses = (
-            loss(one.name, sheet.columns[one.name], read)
-            for one, read in zip(columns, values, strict=True)
+            loss(column.name, sheet.columns[column.name], read)
+            for column, read in zip(columns, values, strict=True)
         )
         notes = (*sheet.notes, *data.notes, *loss_notes(losses), *suspects(data, exact))
         data = with_offset(replace(data, notes=notes), exact, options.former_rules)
@@ -72,6 +73,7 @@ def _learnt_from(data: DomainData, rows: np.ndarray) -> dict[str, Any]:
 
 
 def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], list[Read]]:
+    """Decide whether each column holds times, numbers or categories, and read it so."""
     declared = {*sheet.categorical, *sheet.require(options.categorical, "for --categorical")}
     remedy = "Mend or empty the cell, or pass the column to --categorical or --ignore."
     values: dict[str, Read] = {}
@@ -90,21 +92,21 @@ def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], lis
         if name in values:
             columns.append(Column(name, None, comma, time=times.get(name)))
             continue
-        found, verbatim = categorise(cells, MISSING, options.verbatim), options.verbatim
+        coded, verbatim = categorise(cells, MISSING, options.verbatim), options.verbatim
         if name in sheet.categorical and Former.PLAIN_NAMES not in options.former_rules:
             # The file's format lists the categories, so each of them is meant.
             listed = categorise(cells, verbatim=True)
-            if len(listed.names) > len(found.names):
-                found, verbatim = listed, True
-        values[name] = found
-        columns.append(Column(name, found.names, comma, verbatim))
+            if len(listed.names) > len(coded.names):
+                coded, verbatim = listed, True
+        values[name] = coded
+        columns.append(Column(name, coded.names, comma, verbatim))
     return columns, [values[name] for name in sheet.columns]
 
 
 def encode(
     sheet: Sheet, columns: Sequence[Column], options: DataOptions, warn: Callable[[str], object]
 ) -> np.ndarray:
-    """The rows of `sheet` in the `columns` of a model's training data, not yet rounded."""
+    """Return the rows of `sheet` in the `columns` of a model's training data, not yet rounded."""
     names = sheet.require([column.name for column in columns], "that the model needs")
     named, remedy = list(zip(names, columns, strict=True)), "Mend or empty the cell."
     readings = {
@@ -121,32 +123,36 @@ def encode(
             values[name], _ = days_of(sheet, name, read_numbers(cells), column.time, remedy)
             losses.append(loss(name, cells, values[name]))
         elif column.categories is not None:
-            values[name], lost = _known(name, cells, column, warn)
+            values[name], lost = _encode_categories(name, cells, column, warn)
             losses.append(lost)
     for note in loss_notes(losses, trained=True):
         warn(note)
     return _stack([values[name] for name in names])
 
 
-def _known(
+def _encode_categories(
     name: str, cells: np.ndarray, column: Column, warn: Callable[[str], object]
 ) -> tuple[np.ndarray, Loss]:
-    """The model's number for each cell. Its own spellings count among those that may be merged."""
+    """Return the model's number for each cell, and what reading merged or dropped.
+
+    The model's own spellings count among those that may be merged.
+    """
     categories = np.array(column.categories, object)
     both = np.concatenate([categories, np.fromiter(cells, object, len(cells))])
-    found = categorise(both, MISSING, column.verbatim)
-    of_model, codes = np.split(found.codes, [len(categories)])
-    numbers = np.full(len(found.names) + 1, float(UNSEEN))
+    coded = categorise(both, MISSING, column.verbatim)
+    of_model, codes = np.split(coded.codes, [len(categories)])
+    numbers = np.full(len(coded.names) + 1, float(UNSEEN))
     numbers[of_model] = np.arange(len(categories))
     numbers[-1] = np.nan  # of an empty cell, and of a category that training never saw
     values = numbers[codes]
-    if unseen := [repr(found.names[i]) for i in np.flatnonzero(numbers == UNSEEN)]:
+    if unseen := [repr(coded.names[i]) for i in np.flatnonzero(numbers == UNSEEN)]:
         rows = counted(int((values == UNSEEN).sum()), "row")
         warn(f"The model does not know {abbreviate_list(unseen)} in column {name!r} ({rows}).")
-    return values, loss(name, both, found)
+    return values, loss(name, both, coded)
 
 
 def _stack(values: Sequence[Read]) -> np.ndarray:
+    """Return the columns as one float64 array `[row, column]`."""
     numbers = [read.numbers if isinstance(read, Coded) else read for read in values]
     x = np.stack(numbers, axis=1, dtype=np.float64)
     x[np.isnan(x)] = np.nan  # one NaN, bit for bit
@@ -154,6 +160,7 @@ def _stack(values: Sequence[Read]) -> np.ndarray:
 
 
 def _check_width(columns: Sequence[Column], origin: str) -> None:
+    """Refuse a column with too many categories, or a table with too many inputs."""
     widest = max(columns, key=lambda column: len(column.categories or ()))
     if (count := len(widest.categories or ())) > MAX_CATEGORIES:
         raise UserError(

@@ -11,7 +11,7 @@ ORIGIN = "The data frame"  # for messages
 
 
 def as_frame(x: Any) -> Any | None:
-    """`x` as a pandas frame, or None if it is no frame. A lazy one is computed."""
+    """Return `x` as a pandas frame, or None if it is no frame. A lazy one is computed."""
     if isinstance(x, np.ndarray):
         return None
     import narwhals as nw
@@ -30,7 +30,10 @@ def as_frame(x: Any) -> Any | None:
 
 
 def from_arrow(table: Any) -> Any:
-    """Whole numbers with gaps stay whole: as floats, long identifiers would merge."""
+    """Return an Arrow table as a pandas frame.
+
+    Whole numbers with gaps stay whole: as floats, long identifiers would merge.
+    """
     return table.to_pandas(integer_object_nulls=True)
 
 

@@ -22,6 +22,8 @@ MAX_SUBGROUPS = 200
 
 
 class Labels(NamedTuple):
+    """Each row's class or targets, its domain, and any group and subgroup."""
+
     label: Coded | Measured
     domain: Coded
     groups: np.ndarray | None = None
@@ -31,7 +33,7 @@ class Labels(NamedTuple):
 def make_labels(
     label: Coded | Measured, domain: Coded, group: Coded | None, options: DataOptions, origin: str
 ) -> Labels:
-    """Applies --negative, and checks the limits."""
+    """Apply --negative, check the limits, and give each row without a group one of its own."""
     label = (
         label.checked(origin) if isinstance(label, Measured) else _classes(label, options, origin)
     )
@@ -49,7 +51,7 @@ def make_labels(
 
 
 def target_columns(sheet: Sheet, options: DataOptions) -> list[str]:
-    """Of data to train on. It needs only the header."""
+    """Return the label's columns in a table to train on. This needs only the header."""
     if options.label is None or not (options.domain or options.split):
         raise UserError(
             f"Name two columns of {sheet.origin}: the class to predict, with --label COLUMN, and "
@@ -59,7 +61,7 @@ def target_columns(sheet: Sheet, options: DataOptions) -> list[str]:
 
 
 def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
-    """The labels, and the other columns that are not ignored, of the rows that have labels."""
+    """Return the labels, and the input columns of the rows that have labels."""
     sheet, targets = replace(sheet, verbatim=options.verbatim), target_columns(sheet, options)
     of_domain, of_split, of_group, of_subgroup = (
         sheet.named(getattr(options, role), f"for --{role}")
@@ -90,13 +92,8 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     group = _groups(sheet, of_group) if of_group else None
     if group and (alone := sheet.rows[group.codes < 0].tolist()):
         notes.append(f"Without a group, each of {row_numbers(alone)} is a group of its own.")
-    losses = [
-        *rows.losses,
-        *role_losses(
-            sheet,
-            [name for name in (*of_split, *of_subgroup) if name not in (*targets, *of_domain)],
-        ),
-    ]
+    other_roles = [name for name in (*of_split, *of_subgroup) if name not in (*targets, *of_domain)]
+    losses = [*rows.losses, *role_losses(sheet, other_roles)]
     if len(of_group) == 1 and group:
         losses.append(loss(of_group[0], sheet.columns[of_group[0]], group))
     else:
@@ -161,11 +158,15 @@ def read_labelled_rows(
 
 
 def role_losses(sheet: Sheet, names: Sequence[str]) -> list[Loss]:
+    """Return what reading each of these columns as categories merged or dropped."""
     return [loss(name, sheet.columns[name], sheet.coded(name)) for name in dict.fromkeys(names)]
 
 
 def target_notes(sheet: Sheet, names: Sequence[str], values: np.ndarray) -> Iterator[str]:
-    """A target cannot be codes, so only what became missing is worth a word."""
+    """Yield notes on the cells that became missing.
+
+    A target cannot be a code, so spellings that became one number are not worth a note.
+    """
     for name, read in zip(names, values.T, strict=True):
         gaps = np.isnan(read)
         if dropped := loss(name, sheet.columns[name][gaps], read[gaps]).dropped:
@@ -176,19 +177,22 @@ def target_notes(sheet: Sheet, names: Sequence[str], values: np.ndarray) -> Iter
 
 
 def label_columns(sheet: Sheet, label: str | Sequence[str], several: bool, why: str) -> list[str]:
-    if len(found := sheet.named(label, why)) > 1 and not several:
+    """Return the columns that `label` names, and refuse more than one unless `several`."""
+    columns = sheet.named(label, why)
+    if len(columns) > 1 and not several:
         raise UserError(f"Several columns in --label need {option('task', 'regression')}.")
-    check_targets(len(found), sheet.origin)
-    return found
+    check_targets(len(columns), sheet.origin)
+    return columns
 
 
 def read_domains(sheet: Sheet, names: Sequence[str], period: str | None) -> Coded:
-    found = combined(sheet, names)
-    return by_period(found, period, f"column {names[0]!r} of {sheet.origin}") if period else found
+    """Return each row's domain from these columns, or with `period` from their dates."""
+    domain = combined(sheet, names)
+    return by_period(domain, period, f"column {names[0]!r} of {sheet.origin}") if period else domain
 
 
 def read_subgroups(sheet: Sheet, names: Sequence[str]) -> Coded:
-    """Rows without a value are a subgroup too."""
+    """Return each row's subgroup. Rows without a value are a subgroup too."""
     values, codes = combined(sheet, names)
     if len(values) > MAX_SUBGROUPS:
         raise UserError(
@@ -203,9 +207,10 @@ def _groups(sheet: Sheet, names: Sequence[str]) -> Coded:
 
 
 def _spelling_notes(by_role: dict[str, Any]) -> Iterator[str]:
-    texts = {role: found for role, found in by_role.items() if isinstance(found, Coded)}
-    for role, found in texts.items():
-        if odd := [repr(name) for name in found.names if name.casefold() in MISSING]:
+    """Yield notes on labels and domains that look as if they were missing, or look alike."""
+    texts = {role: coded for role, coded in by_role.items() if isinstance(coded, Coded)}
+    for role, coded in texts.items():
+        if odd := [repr(name) for name in coded.names if name.casefold() in MISSING]:
             yield (
                 f"The {role} {abbreviate_list(odd)} is kept as text. Only an empty one is missing."
             )
@@ -213,25 +218,27 @@ def _spelling_notes(by_role: dict[str, Any]) -> Iterator[str]:
 
 
 def read_targets(sheet: Sheet, names: Sequence[str], options: DataOptions) -> np.ndarray:
+    """Return a regression's targets as `[row, target]`, with NaN for a gap."""
     remedy = "A regression's target must be one. Mend or empty the cell."
     return column_values(sheet, names, options.decimal, remedy)
 
 
 def has_values(sheet: Sheet, names: Sequence[str], numbers: np.ndarray | None = None) -> np.ndarray:
-    """Which rows have one in each of these columns, whose `numbers` may have been read."""
+    """Return a mask of the rows with a value in each of these columns, or in all of `numbers`."""
     if numbers is not None:
         return ~np.isnan(numbers).any(axis=1)
     return np.logical_and.reduce([sheet.coded(name).codes >= 0 for name in names])
 
 
 def lookalike_notes(**by_role: Coded) -> Iterator[str]:
+    """Yield a note for each role whose values differ only in punctuation."""
     for role, coded in by_role.items():
         if pairs := lookalikes(coded.names):
             yield f"These {role}s look alike, but are kept apart: {abbreviate_list(pairs)}."
 
 
 def labelled(x: np.ndarray, labels: Labels, *content: tuple[str, ...]) -> DomainData:
-    """Rows in memory as data. `content` is whatever else tells them from other data."""
+    """Return rows in memory as data. `content` is whatever else belongs in their fingerprint."""
     label, domain = labels[:2]
     names = [tuple(map(key, coded.names)) for coded in (label, domain)]
     y, is_class = label[1], isinstance(label, Coded)
@@ -249,10 +256,10 @@ def labelled(x: np.ndarray, labels: Labels, *content: tuple[str, ...]) -> Domain
 
 
 def with_groups(data: DomainData, labels: Labels, kept: Any = ...) -> DomainData:
-    """And any subgroups. `kept` are those of the labels' rows that `data` has."""
+    """Attach group and subgroup ids to `data`. `kept` selects the rows of `labels` that it has."""
     if subgroup := labels.subgroup:
         numbers = subgroup.codes[kept] * len(data.classes) + data.y
-        names = tuple(f"{one}, {label}" for one in subgroup.names for label in data.classes)
+        names = tuple(f"{value}, {label}" for value in subgroup.names for label in data.classes)
         whole = fingerprint((data.fingerprint,), numbers)
         data = replace(data, subgroups=numbers, subgroup_names=names, fingerprint=whole)
     if labels.groups is None:
@@ -271,6 +278,7 @@ def with_groups(data: DomainData, labels: Labels, kept: Any = ...) -> DomainData
 
 
 def _classes(label: Coded, options: DataOptions, origin: str) -> Coded:
+    """Apply any --negative, and refuse too few classes or too many."""
     if options.negative:
         label = _binary(label, options.negative, spelling if options.verbatim else key, origin)
     if not 2 <= len(label.names) <= MAX_CLASSES:
@@ -285,6 +293,7 @@ def _classes(label: Coded, options: DataOptions, origin: str) -> Coded:
 def _binary(
     label: Coded, negative: tuple[str, ...], same: Callable[[str], str], origin: str
 ) -> Coded:
+    """Merge the labels into two classes: those in `negative`, and all the rest."""
     present, chosen = set(map(same, label.names)), set(map(same, negative))
     if unknown := [repr(name) for name in negative if same(name) not in present]:
         raise UserError(

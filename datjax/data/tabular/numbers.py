@@ -15,7 +15,10 @@ LARGEST = 1e30  # leaves room in float32 to subtract and scale
 def column_values(
     sheet: Sheet, names: Sequence[str], decimal: str | None, remedy: str
 ) -> np.ndarray:
-    """As `[row, name]`, with NaN for a gap. Other columns are read only to settle 1,234."""
+    """Return these columns as `[row, name]`, with NaN for a gap.
+
+    The other columns are read only if they are needed to settle what 1,234 means.
+    """
     readings = {name: read_numbers(sheet.columns[name]) for name in names}
     doubtful = any(
         not r.marks and (r.numbers["."] != r.numbers[","])[~r.missing].any()
@@ -28,6 +31,7 @@ def column_values(
 
 
 def shown_marks(readings: Mapping[str, Reading]) -> set[str]:
+    """Return the decimal marks that some cell of these columns needs."""
     return set().union(*(reading.marks for reading in readings.values()))
 
 
@@ -39,9 +43,10 @@ def numbers_of(
     comma_expected: bool = False,
     elsewhere: Set[str] = frozenset(),
 ) -> dict[str, np.ndarray]:
-    """1,234 is read by the decimal mark that its column, or else the table, shows elsewhere.
+    """Return each column's numbers, and refuse a cell that is no number or is ambiguous.
 
-    So is 1.234, which without any sign is a fraction, unless a decimal comma is expected.
+    1,234 is read by the decimal mark that its column, or else the table, shows elsewhere. So is
+    1.234, which without any sign is a fraction, unless a decimal comma is expected.
     """
     shown, values = shown_marks(readings) | elsewhere, {}
     for name, reading in readings.items():
@@ -68,6 +73,7 @@ def numbers_of(
 
 
 def cell_in(sheet: Sheet, name: str, rows: np.ndarray) -> str:
+    """Describe the first cell of a column that the mask `rows` selects, to begin an error."""
     first = rows.argmax()
     value = text(sheet.columns[name][first])[:60]
     return f"Column {name!r} of {sheet.origin} holds {value!r} in row {sheet.rows[first]:,}"

@@ -21,13 +21,13 @@ YEAR_FIRST = re.compile(r"(\d{4})(?:[-/.](\d\d?)(?:[-/.]\d\d?)?|(\d\d)\d\d)?(?:(
 
 
 def combined(sheet: Sheet, names: Sequence[str]) -> Coded:
-    """Each row's values in these columns, with / between. With an empty one, it has none."""
+    """Join each row's values in these columns with /. A row with an empty cell has no value."""
     first, *others = map(sheet.coded, names)
     if not others:
         return first
     columns = [np.array([*coded.names, ""], object)[coded.codes] for coded in (first, *others)]
     rows = list(zip(*columns, strict=True))
-    joined = {values: "/".join(values) * all(values) for values in dict.fromkeys(rows)}
+    joined = {values: "/".join(values) if all(values) else "" for values in dict.fromkeys(rows)}
     if twice := [name for name, count in Counter(joined.values()).items() if name and count > 1]:
         raise UserError(
             f"Different values of the columns {abbreviate_list(list(map(repr, names)))} of "
@@ -37,7 +37,7 @@ def combined(sheet: Sheet, names: Sequence[str]) -> Coded:
 
 
 def by_period(dates: Coded, period: str, origin: str) -> Coded:
-    """Named 2024, 2024-Q1 or 2024-03, which puts them in order."""
+    """Return each date's period, named as 2024, 2024-Q1 or 2024-03, which puts them in order."""
     cells = [without_clock(date_parts(_with_day(name, period).casefold())) for name in dates.names]
     orders = list(by_order(cells, "date").values())
     unread = min(map(np.isnan, orders), key=np.sum)
@@ -58,10 +58,14 @@ def by_period(dates: Coded, period: str, origin: str) -> Coded:
 
 
 def _with_day(date: str, period: str) -> str:
-    """In a column that is known to hold dates, 20240331 and 2024.03 are none other."""
-    if not (found := YEAR_FIRST.fullmatch(date)):
+    """Rewrite a date that begins with its year as the first day of its month.
+
+    In a column that is known to hold dates, 20240331 and 2024.03 can be nothing else. A year alone
+    gets a valid month only if the period is the year.
+    """
+    if not (match := YEAR_FIRST.fullmatch(date)):
         return date
-    return f"{found[1]}-{found[2] or found[3] or int(period == 'year')}-1"
+    return f"{match[1]}-{match[2] or match[3] or int(period == 'year')}-1"
 
 
 def _period(seconds: float, period: str) -> str:
@@ -71,7 +75,7 @@ def _period(seconds: float, period: str) -> str:
 
 
 def row_roles(split: Coded, mapping: Sequence[str], origin: str) -> tuple[np.ndarray, list[str]]:
-    """Each row's role, or "" for none; and notes. An entry of `mapping` is like `train=0`."""
+    """Return each row's role, or "" for none, and notes. `mapping` has entries like `train=0`."""
     notes = []
     if not mapping and list(map(key, split.names)) == ["0", "1", "2"]:
         mapping = [f"{role}={value}" for role, value in zip(ROLES, split.names, strict=True)]
@@ -92,7 +96,7 @@ def row_roles(split: Coded, mapping: Sequence[str], origin: str) -> tuple[np.nda
 
 
 def official_domains(domain: Coded, roles: np.ndarray, origin: str) -> Coded:
-    """The training rows keep their domains. The others become the domains `val` and `test`."""
+    """Keep the training rows' domains, and put the other rows in the domains `val` and `test`."""
     if not {TRAIN, TEST} <= set(roles):
         raise UserError(f"The split of {origin} needs labelled rows for train and for test.")
     trained = code(np.where(roles == TRAIN, np.take(domain.names, domain.codes), "").tolist())
@@ -106,6 +110,7 @@ def official_domains(domain: Coded, roles: np.ndarray, origin: str) -> Coded:
 
 
 def _given_roles(mapping: Sequence[str], values: Sequence[str], origin: str) -> dict[str, str]:
+    """Return the role that --split-roles gives to each value that it names."""
     known: dict[str, str] = {}
     for role, _, value in (entry.partition("=") for entry in mapping):
         role = choose(USUAL.get(key(role), role), ROLES, "role of a split:")

@@ -20,10 +20,13 @@ def check_targets(count: int, origin: str) -> None:
 
 
 class Measured(NamedTuple):
+    """The names and values of a regression's targets."""
+
     names: tuple[str, ...]
     values: np.ndarray  # float64 [row, target]
 
     def checked(self, origin: str) -> "Measured":
+        """Return these targets, unless one is constant."""
         if constant := np.compress(np.ptp(self.values, axis=0) == 0, self.names).tolist():
             raise UserError(
                 f"The target {abbreviate_list(list(map(repr, constant)))} of {origin} has one "
@@ -33,12 +36,17 @@ class Measured(NamedTuple):
 
 
 class Doubt(NamedTuple):
+    """A warning that labels look like a quantity, and whether it stops a study."""
+
     message: str
     stops: bool
 
 
 def doubt_about(classes: Sequence[str], rows: int, origin: str) -> Doubt | None:
-    """Fractions stop a study. Whole numbers only warn, since classes are often numbered."""
+    """Return a doubt if the classes look like a quantity.
+
+    Fractions stop a study. Whole numbers only warn, since classes are often numbered.
+    """
     numbers = read_numbers(np.array([c for c in classes if c.casefold() not in MISSING], object))
     values = np.fmin(*numbers.numbers.values())
     many = len(values) > MOST_GRADES or len(values) >= max(FEWEST_VALUES, rows / 2)

@@ -46,6 +46,8 @@ Row = tuple[int, list[Any]]  # the row's number as an editor shows it, and its c
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
+    """A table as named columns of cells, whose meaning has not been read yet."""
+
     origin: str  # for messages
     columns: dict[str, np.ndarray]
     rows: np.ndarray  # the number of each row
@@ -55,10 +57,11 @@ class Sheet:
     verbatim: bool = False
 
     def coded(self, name: str, missing: frozenset[str] = frozenset()) -> Coded:
+        """Return a column as categories."""
         return categorise(self.columns[name], missing, self.verbatim)
 
     def find(self, name: str) -> str | None:
-        """The column that `name` spells, if it is the only one."""
+        """Return the column that `name` spells, or None unless there is exactly one."""
         if name in self.columns:
             return name
         return self._by_key.get(_key(name))
@@ -69,26 +72,29 @@ class Sheet:
         return {_key(name): name for name in self.columns if counts[_key(name)] == 1}
 
     def require(self, names: Sequence[str], purpose: str) -> list[str]:
-        found = [self.find(name) for name in names]
-        if absent := [repr(name) for name, to in zip(names, found, strict=True) if to is None]:
+        """Return the columns that `names` spell. If one is absent, the error gives its `purpose`."""
+        matches = [self.find(name) for name in names]
+        if absent := [repr(name) for name in names if self.find(name) is None]:
             raise UserError(
                 f"{self.origin} has no column {abbreviate_list(absent, 10)} {purpose}. "
                 f"{self.contents}"
             )
-        return [name for name in found if name is not None]
+        return [name for name in matches if name is not None]
 
     def named(self, option: str | Sequence[str] | None, purpose: str) -> list[str]:
-        """One column, or several with commas between."""
+        """Return the columns that an option names: one, or several with commas between."""
         whole, *parts = spellings(option)
         is_list = parts and not self.find(whole[0]) and any(map(self.find, parts[0]))
         return list(dict.fromkeys(self.require(parts[0] if is_list else whole, purpose)))
 
     @property
     def contents(self) -> str:
+        """A sentence that lists the columns, for the end of an error."""
         names = abbreviate_list([repr(name[:60]) for name in self.columns], 30) or "none"
         return f"The columns read are: {names}. {self.advice}".strip()
 
     def select(self, keep: np.ndarray) -> "Sheet":
+        """Return the rows in the mask `keep`."""
         columns = {name: cells[keep] for name, cells in self.columns.items()}
         return replace(self, columns=columns, rows=self.rows[keep])
 
@@ -97,7 +103,7 @@ Vet = Callable[[Sheet], object]  # raises if a sheet, which has no rows yet, lac
 
 
 def uncompressed(path: Path) -> Path:
-    """t.csv for t.csv.gz, and any other name as it is."""
+    """Return t.csv for t.csv.gz, and any other name as it is."""
     packed = path.suffix.lower() in COMPRESSIONS and Path(path.stem).suffix.lower() in TEXT
     return path.with_suffix("") if packed else path
 
@@ -109,7 +115,7 @@ def is_table(path: Path) -> bool:
 def read_sheet(
     path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet = lambda _: None
 ) -> Sheet:
-    """The table under the first line that names the `wanted` columns, or the most of them.
+    """Read the table under the first line that names the `wanted` columns, or the most of them.
 
     A header that lacks what `options` name, or that `vet` refuses, stops it before any row is read.
     """
@@ -130,6 +136,7 @@ def read_sheet(
 
 
 def require_named(head: Sheet, options: DataOptions) -> None:
+    """Refuse a header that lacks a column that the options name."""
     head = with_paths(head, options)
     for role in ("label", "domain", "split", "group", "subgroup", "categorical", "text"):
         head.named(getattr(options, role), f"for --{role}")
@@ -138,7 +145,7 @@ def require_named(head: Sheet, options: DataOptions) -> None:
 
 
 def with_paths(sheet: Sheet, options: DataOptions) -> Sheet:
-    """And a column of files that a path template makes of the others."""
+    """Add the column of files that any path template makes from the other columns."""
     if not (template := options.path_template):
         return sheet
     if not (fields := FIELD.findall(template)):
@@ -154,6 +161,7 @@ def with_paths(sheet: Sheet, options: DataOptions) -> Sheet:
 
 
 def from_frame(frame: Any, origin: str) -> Sheet:
+    """Return a pandas frame as a sheet, without the columns that have no name."""
     import pandas as pd
 
     names = [text(name) for name in frame.columns]
@@ -172,24 +180,29 @@ def from_frame(frame: Any, origin: str) -> Sheet:
 
 
 def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet) -> Sheet:
+    """Read delimited text, with the separator under which its header fits `wanted` best."""
     encoding = options.encoding or "UTF-8"
     try:
         with _open(path) as stream, io.TextIOWrapper(stream, encoding, newline="") as file:
             start, size = stream.read(CHUNK), stream.seek(0, io.SEEK_END)
             headers = {
-                separator: _header(_split(file, separator, options.skip_rows), wanted)
+                separator: _find_header(_split_rows(file, separator, options.skip_rows), wanted)
                 for separator in options.delimiter or SEPARATORS
             }
-            separator = max(headers, key=lambda separator: _fit(headers[separator][1], wanted))
+            separator = max(
+                headers, key=lambda separator: _header_score(headers[separator][1], wanted)
+            )
             number, names = headers[separator]
             if "\0" in "".join(names):  # UTF-16 without a byte-order mark passes for UTF-8
                 raise UnicodeError
-            rows = _split(file, separator, number - 1, strictly_from=path)
+            rows = _split_rows(file, separator, number - 1, strictly_from=path)
             advice = "If the file was misread, set --separator, --skip-rows or --encoding."
-            head = _head(rows, str(path), wanted, advice, vet)
-            require_room(_growth(start) * size, path)
+            head = _take_header(rows, str(path), wanted, advice, vet)
+            require_room(_memory_per_byte(start) * size, path)
             sheet = _assemble(*head, rows)
-            return replace(sheet, notes=sheet.notes + _swallowed(sheet, separator, len(names)))
+            return replace(
+                sheet, notes=sheet.notes + _swallowed_row_notes(sheet, separator, len(names))
+            )
     except UnicodeError:
         raise UserError(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
@@ -199,11 +212,14 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet
         raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
 
 
-def _swallowed(sheet: Sheet, separator: str, width: int) -> tuple[str, ...]:
-    """Two stray quotation marks make one cell of all between: a row's separators for each line."""
+def _swallowed_row_notes(sheet: Sheet, separator: str, width: int) -> tuple[str, ...]:
+    """Return a note if quoted cells seem to have swallowed rows.
+
+    Two stray quotation marks make one cell of all between, with a row's separators for each line.
+    """
     spanning = np.flatnonzero(np.diff(sheet.rows, append=np.inf) > 1)
-    long = [(i, c) for cells in sheet.columns.values() for i in spanning if "\n" in (c := cells[i])]
-    if not long or any(c.count(separator) != c.count("\n") * (width - 1) for _, c in long):
+    long = [(i, cells[i]) for cells in sheet.columns.values() for i in spanning if "\n" in cells[i]]
+    if not long or any(cell.count(separator) != cell.count("\n") * (width - 1) for _, cell in long):
         return ()
     return (
         f"In {row_numbers([sheet.rows[i] for i, _ in long])}, a quoted cell holds lines that look "
@@ -211,24 +227,24 @@ def _swallowed(sheet: Sheet, separator: str, width: int) -> tuple[str, ...]:
     )
 
 
-def _growth(start: bytes) -> float:
-    """The least memory that each byte of a text file takes, to judge by its start."""
+def _memory_per_byte(start: bytes) -> float:
+    """Return the least memory that each byte of a text file will take, to judge by its start."""
     lines, separators = start.count(b"\n"), max(map(start.count, SEPARATORS.encode()))
     return (CELL * (separators + lines) + ROW * lines) / (len(start) or 1)
 
 
 def _open(path: Path) -> BinaryIO:
-    """An archive is unpacked whole, so that its checksum finds damage before any row is read."""
+    """Open a file. An archive is unpacked whole, so that its checksum finds any damage first."""
     if not (unpacking := COMPRESSIONS.get(path.suffix.lower())):
         return path.open("rb")
     unpacked = io.BytesIO()
     with path.open("rb") as file:
         try:
             with unpacking(file) as stream:
-                unpacked.write(start := stream.read(CHUNK))
-                most = available_bytes() / (
-                    2 + _growth(start)
-                )  # the bytes themselves, and room to grow
+                start = stream.read(CHUNK)
+                unpacked.write(start)
+                # The 2 is for the bytes themselves, and for their buffer to grow.
+                most = available_bytes() / (2 + _memory_per_byte(start))
                 while unpacked.tell() <= most and unpacked.write(stream.read(CHUNK)):
                     pass
         except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
@@ -244,10 +260,13 @@ def _open(path: Path) -> BinaryIO:
     return unpacked
 
 
-def _split(
+def _split_rows(
     file: TextIO, separator: str, skip: int, strictly_from: Path | None = None
 ) -> Iterator[Row]:
-    """The rows that are not blank. One that cannot be split ends them, or is the path's fault."""
+    """Yield the rows that are not blank.
+
+    A row that cannot be split ends them, or with `strictly_from` is an error that names that file.
+    """
     strict = strictly_from is not None
     file.seek(0)
     lines = (line.removeprefix("\ufeff") for line in islice(file, skip, None))
@@ -272,14 +291,14 @@ def _read_excel(path: Path, options: DataOptions, wanted: Sequence[str], vet: Ve
 
     grid = read_grid(path, options.sheet, options.former_rules)
     rows = [row for row in enumerate(grid.rows, 1) if any(map(text, row[1]))]
-    start, _ = _header((row for row in rows if row[0] > options.skip_rows), wanted)
+    start, _ = _find_header((row for row in rows if row[0] > options.skip_rows), wanted)
     advice = (
         f"Its sheets are {abbreviate_list(list(map(repr, grid.names)), 20)}; choose one with "
         "--sheet."
     )
     origin = f"{path}, sheet {grid.name!r}," if len(grid.names) > 1 else str(path)
     below = (row for row in rows if row[0] >= max(start, options.skip_rows + 1))
-    names, head = _head(below, origin, wanted, advice, vet)
+    names, head = _take_header(below, origin, wanted, advice, vet)
     spread_merged(grid, start, left=next((i for i, name in enumerate(names) if name), 0))
     return _assemble(names, replace(head, notes=grid.notes), below)
 
@@ -310,23 +329,25 @@ def _key(name: object) -> str:
     return normalise_name(key(name))
 
 
-def _fit(cells: Sequence[object], wanted: Sequence[str]) -> tuple[int, int]:
-    """How many of the wanted names a row has, and then how many cells."""
+def _header_score(cells: Sequence[object], wanted: Sequence[str]) -> tuple[int, int]:
+    """Return how many of the wanted names a row has, and then how many cells."""
     return len(set(map(_key, wanted)) & set(map(_key, cells))), len(cells)
 
 
-def _header(rows: Iterable[Row], wanted: Sequence[str]) -> Row:
-    """The first row with the most wanted names. Without any rows, one that is past the end."""
+def _find_header(rows: Iterable[Row], wanted: Sequence[str]) -> Row:
+    """Return the first row with the most wanted names, or for no rows one that is past the end."""
     best, most = (sys.maxsize, list[Any]()), -1
     for row in islice(rows, HEADER_LINES):
-        if (found := _fit(row[1], wanted)[0]) > most:
-            best, most = row, found
+        matches, _ = _header_score(row[1], wanted)
+        if matches > most:
+            best, most = row, matches
         if most == len(wanted):
             break
     return best
 
 
 def _check_names(names: Sequence[str], origin: str) -> None:
+    """Refuse a header with too many columns, or with a name twice."""
     counts = Counter(filter(None, names))
     if counts.total() > MAX_COLUMNS:
         raise UserError(
@@ -339,10 +360,10 @@ def _check_names(names: Sequence[str], origin: str) -> None:
         )
 
 
-def _head(
+def _take_header(
     rows: Iterator[Row], origin: str, wanted: Sequence[str], advice: str, vet: Vet
 ) -> tuple[list[str], Sheet]:
-    """Takes the first of `rows`: its names, blank ones too, and the sheet that has only those."""
+    """Take the first of `rows`. Return its names, blank ones too, and a sheet with no rows."""
     _, header = next(rows, (0, []))
     names = [text(cell) for cell in header]
     if not any(names):
@@ -350,7 +371,7 @@ def _head(
     head = Sheet(
         origin, dict.fromkeys(filter(None, names), np.empty(0)), np.empty(0), advice=advice
     )
-    is_header = not wanted or _fit(names, wanted)[0]
+    is_header = not wanted or _header_score(names, wanted)[0]
     if is_header:
         _check_names(names, origin)
     vet(head)
@@ -358,6 +379,7 @@ def _head(
 
 
 def _assemble(names: list[str], head: Sheet, rows: Iterator[Row]) -> Sheet:
+    """Fill the sheet `head` with the rows under its header, and refuse one that is too long."""
     if not names:  # no header, so the caller will list the first line's cells
         return head
     body, origin = list(rows), head.origin

@@ -53,7 +53,7 @@ Parts = dict[str, str]  # of one cell, by the names in the patterns; empty if it
 
 
 def time_form(reading: Reading) -> TimeForm | None:
-    """What a column holds, if most of it is times."""
+    """Return whether most of a column is dates or times, or None if it is neither."""
     sample = [_written(reading.distinct[i]) for i in np.flatnonzero(~reading.missing)[:SAMPLE]]
     if 2 * sum(bool(date_parts(cell)) for cell in sample) > len(sample):
         return "date"
@@ -65,17 +65,16 @@ def time_form(reading: Reading) -> TimeForm | None:
 def days_of(
     sheet: Sheet, name: str, reading: Reading, form: TimeForm, remedy: str
 ) -> tuple[np.ndarray, TimeForm]:
-    """Each row's number, and the order of day and month that the column, or else `form`, shows."""
-    cells = list(
-        map(_span_parts if form == "time" else date_parts, map(_written, reading.distinct))
-    )
+    """Return each row in days, and the order of day and month in the column, or else `form`."""
+    parts_of = _span_parts if form == "time" else date_parts
+    cells = [parts_of(_written(cell)) for cell in reading.distinct]
     forms: dict[TimeForm, np.ndarray]
     if form == "time":
         forms = {form: np.array([_seconds(span) if span else np.nan for span in cells])}
     else:
         forms = by_order(cells, form)
-    faults = {one: np.isnan(seconds) & ~reading.missing for one, seconds in forms.items()}
-    best = min(forms, key=lambda one: (faults[one].sum(), one != form))
+    faults = {order: np.isnan(seconds) & ~reading.missing for order, seconds in forms.items()}
+    best = min(forms, key=lambda order: (faults[order].sum(), order != form))
     if faults[best].any():
         example = "time such as 14:30" if form == "time" else "date such as 2024-03-31"
         where = cell_in(sheet, name, faults[best][reading.codes])
@@ -93,7 +92,7 @@ def days_of(
 
 
 def doubts(cells: Sequence[Parts], form: TimeForm) -> Iterator[tuple[list[bool], str]]:
-    """The cells that can be read but may mean something else, and what."""
+    """Yield masks of the cells that can be read but may mean something else, each with why."""
     if form == "time":
         if any(span.get("S") for span in cells):
             is_long = [bool(span) and not span["S"] and int(span["H"]) > 24 for span in cells]
@@ -115,7 +114,7 @@ def doubts(cells: Sequence[Parts], form: TimeForm) -> Iterator[tuple[list[bool],
 
 
 def by_order(cells: Sequence[Parts], form: TimeForm) -> dict[TimeForm, np.ndarray]:
-    """The seconds of each date, under each order that it may have."""
+    """Return the seconds of each date, under each order of day and month that it may have."""
     seconds, between = np.full((2, len(cells)), np.nan), set()
     for i, date in enumerate(cells):
         if "between" in date:
@@ -134,21 +133,24 @@ def _written(cell: object) -> str:
 
 
 def date_parts(cell: str) -> Parts:
+    """Return the parts of a date in lower case, by the first pattern that it fits."""
     match = next(filter(None, (pattern.fullmatch(cell) for pattern in _DATES)), None)
     return match.groupdict() if match else {}
 
 
 def without_clock(date: Parts) -> Parts:
-    """Its day as it is written, in no zone."""
+    """Return a date's day as it is written, with no time and no zone."""
     return date and date | dict.fromkeys(("H", "zH", "zM"), "")
 
 
 def _span_parts(cell: str) -> Parts:
+    """Return the parts of a time of day or a duration."""
     match = _SPAN.fullmatch(cell)
     return match.groupdict() if match else {}
 
 
 def _moment(date: Parts, day: str, month: str) -> float:
+    """Return the seconds since 1970 in UTC, or NaN if there is no such day."""
     year = int(date["y"])
     if len(date["y"]) == 2:
         year += 1900 if year >= EITHER_CENTURY.stop else 2000
@@ -162,6 +164,7 @@ def _moment(date: Parts, day: str, month: str) -> float:
 
 
 def _seconds(clock: Parts) -> float:
+    """Return a time of day or a duration in seconds."""
     hours = int(clock["H"])
     if clock.get("half"):
         hours = hours % 12 + 12 * (clock["half"] == "pm")

@@ -28,6 +28,8 @@ MOST_REPEATS = 10_000  # of a marked row or cell; more are only the formatting o
 
 @dataclass
 class Markings:
+    """A sheet's error cells, merged ranges, uncomputed formulas and size."""
+
     errors: dict[Place, str] = field(default_factory=dict)  # such as #DIV/0!, else read as empty
     merged: list[Merged] = field(default_factory=list)  # calamine knows those of xls and xlsx
     uncomputed: list[str] = field(default_factory=list)  # formulas without a result, such as C2
@@ -35,66 +37,68 @@ class Markings:
 
 
 def read_markings(path: Path, sheet: int) -> Markings:
+    """Return the markings of a sheet, by its number from 0, in an xlsx, xlsb or ods file."""
     if not zipfile.is_zipfile(path):
         return Markings()
     with zipfile.ZipFile(path) as archive:
         parts = set(archive.namelist())
         if "content.xml" in parts:
-            return _of_ods(archive, sheet)
+            return _ods_markings(archive, sheet)
         if "xl/workbook.bin" in parts:
             book = _records(archive.read("xl/workbook.bin"))
             entry = [content for kind, content in book if kind == _SHEET][sheet]
             link = entry[12 : 12 + 2 * int.from_bytes(entry[8:12], "little")].decode("utf-16-le")
-            return _of_xlsb(_linked(archive, "workbook.bin", link))
+            return _xlsb_markings(_linked(archive, "workbook.bin", link))
         if "xl/workbook.xml" not in parts:
             return Markings()
         entries = ElementTree.fromstring(archive.read("xl/workbook.xml")).findall(".//{*}sheet")
         [link] = [value for name, value in entries[sheet].items() if name.endswith("}id")]
-        return _of_xlsx(_linked(archive, "workbook.xml", link))
+        return _xlsx_markings(_linked(archive, "workbook.xml", link))
 
 
 def _linked(archive: zipfile.ZipFile, book: str, link: str) -> bytes:
+    """Return the part of the archive that one of the workbook's links points to."""
     links = ElementTree.fromstring(archive.read(f"xl/_rels/{book}.rels"))
-    target = {one.attrib["Id"]: one.attrib["Target"] for one in links}[link]
+    target = {entry.attrib["Id"]: entry.attrib["Target"] for entry in links}[link]
     return archive.read(target[1:] if target.startswith("/") else f"xl/{target}")
 
 
-def _of_xlsx(cells: bytes) -> Markings:
-    def number(letters: bytes) -> int:
+def _xlsx_markings(cells: bytes) -> Markings:
+    def column_number(letters: bytes) -> int:
         return sum((letter - ord("A") + 1) * 26**i for i, letter in enumerate(letters[::-1]))
 
     columns, last = set(), b"0"
-    for found in re.finditer(_FILLED, cells):
-        columns.add(found[1])
-        last = found[2]
+    for match in re.finditer(_FILLED, cells):
+        columns.add(match[1])
+        last = match[2]
     return Markings(
         errors={
-            (int(row) - 1, number(letters) - 1): error.decode(errors="replace")
+            (int(row) - 1, column_number(letters) - 1): error.decode(errors="replace")
             for letters, row, error in _ERROR_CELL.findall(cells)
         },
         uncomputed=[place.decode() for place in _UNCOMPUTED.findall(cells)],
-        extent=(int(last), max(map(number, columns), default=0)),
+        extent=(int(last), max(map(column_number, columns), default=0)),
     )
 
 
-def _of_xlsb(cells: bytes) -> Markings:
-    found, row = Markings(), 0
+def _xlsb_markings(cells: bytes) -> Markings:
+    markings, row = Markings(), 0
     for kind, content in _records(cells):
         first = int.from_bytes(content[:4], "little")
         if kind == _ROW:
             row = first
         elif _ROW + 1 < kind <= _FORMULA_ERROR:  # a cell that is not blank
-            found.extent = row + 1, max(found.extent[1], first + 1)
+            markings.extent = row + 1, max(markings.extent[1], first + 1)
             if kind in (_ERROR, _FORMULA_ERROR):
-                found.errors[row, first] = _ERRORS.get(content[8], "#ERROR!")
+                markings.errors[row, first] = _ERRORS.get(content[8], "#ERROR!")
         elif kind == _MERGED and len(content) == 16:
             top, bottom, left, right = struct.unpack("<4I", content)
-            found.merged.append(((top, left), (bottom, right)))
-    return found
+            markings.merged.append(((top, left), (bottom, right)))
+    return markings
 
 
 def _records(part: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each has its kind and its length before it, in bytes of seven bits."""
+    """Yield each record of an xlsb part. Its kind and length come first, in bytes of seven bits."""
     at = 0
 
     def number() -> int:
@@ -112,11 +116,11 @@ def _records(part: bytes) -> Iterator[tuple[int, bytes]]:
         at += length
 
 
-def _of_ods(archive: zipfile.ZipFile, sheet: int) -> Markings:
+def _ods_markings(archive: zipfile.ZipFile, sheet: int) -> Markings:
     def count(element: ElementTree.Element, what: str) -> int:
         return int(element.get(f"{_TABLE}number-{what}", 1))
 
-    found, table, top = Markings(), 0, 0
+    markings, table, top = Markings(), 0, 0
     with archive.open("content.xml") as content:
         for _, element in ElementTree.iterparse(content):
             table += element.tag == f"{_TABLE}table"
@@ -131,10 +135,10 @@ def _of_ods(archive: zipfile.ZipFile, sheet: int) -> Markings:
                     if (is_error or height * width > 1) and len(rows) * len(columns) < MOST_REPEATS:
                         for row, column in product(rows, columns):
                             last = row + height - 1, column + width - 1
-                            found.merged.append(((row, column), last))
+                            markings.merged.append(((row, column), last))
                             if is_error:
-                                found.errors[row, column] = "".join(cell.itertext())
+                                markings.errors[row, column] = "".join(cell.itertext())
                     left = columns.stop
                 top = rows.stop
             element.clear()
-    return found
+    return markings

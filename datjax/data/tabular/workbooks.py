@@ -21,6 +21,8 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, ElementTree.ParseError, LookupError, 
 
 
 class Grid(NamedTuple):
+    """One sheet's cells, before its header has been found."""
+
     name: str
     names: list[str]  # of all the sheets
     rows: list[list[Any]]  # from the cell A1
@@ -38,9 +40,9 @@ def read_grid(path: Path, sheet: str | None, former_rules: FormerRules) -> Grid:
                 names, name = book.sheet_names, _sheet_name(book, sheet, is_plain)
                 marked = read_markings(path, names.index(name))
                 _check_extent(path, marked)
-                found = book.get_sheet_by_name(name)
-                rows: list[list[Any]] = found.to_python(skip_empty_area=False)
-                merged = found.merged_cell_ranges or marked.merged
+                worksheet = book.get_sheet_by_name(name)
+                rows: list[list[Any]] = worksheet.to_python(skip_empty_area=False)
+                merged = worksheet.merged_cell_ranges or marked.merged
         if not is_plain or path.suffix.lower() in (".xlsx", ".xlsm"):
             for (row, column), error in marked.errors.items():
                 if row < len(rows) and column < len(rows[row]):
@@ -60,17 +62,18 @@ def read_grid(path: Path, sheet: str | None, former_rules: FormerRules) -> Grid:
 
 
 def _sheet_name(book: calamine.CalamineWorkbook, sheet: str | None, is_plain: bool) -> str:
+    """Return the name of the sheet that was asked for, or else of the default one."""
     names = book.sheet_names
     if sheet:
         numbered = {str(i): name for i, name in enumerate(names, 1) if sheet not in names}
         return numbered.get(str(sheet)) or choose(str(sheet), names, "sheet")
     visible = calamine.SheetVisibleEnum.Visible
-    shown = [one.name for one in book.sheets_metadata if one.visible == visible]
+    shown = [entry.name for entry in book.sheets_metadata if entry.visible == visible]
     return shown[0] if shown and not is_plain else names[0]
 
 
 def spread_merged(grid: Grid, header: int, left: int) -> None:
-    """Gives each cell of a merged range the value, below the row whose number is `header`.
+    """Give each cell of a merged range its value, below the row whose number is `header`.
 
     Text that runs across the table from its `left` column is a caption, such as "Total".
     """
@@ -89,13 +92,14 @@ def spread_merged(grid: Grid, header: int, left: int) -> None:
 
 
 def _check_unpacked_size(path: Path) -> None:
-    """Where calamine runs out of memory, it ends the process."""
+    """Refuse a workbook that is too large to unpack. Out of memory, calamine ends the process."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            require_room(max((one.file_size for one in archive.infolist()), default=0), path)
+            require_room(max((member.file_size for member in archive.infolist()), default=0), path)
 
 
 def _check_extent(path: Path, marked: Markings) -> None:
+    """Refuse a sheet whose cells, the empty ones too, cannot fit in memory."""
     rows, columns = marked.extent
     remedy = f"It spans {rows:,} rows and {columns:,} columns. Clear any cell far from the table."
     require_room(CELL * rows * columns, path, remedy)

@@ -32,7 +32,7 @@ SOUNDS = Medium(
 
 
 class AudioPreprocessing(Standardised, frozen=True):
-    """A raw row is `[time, band]`, in decibels."""
+    """The preprocessing of recordings, whose raw rows are `[time, band]`, in decibels."""
 
     kind: Literal["audio"] = "audio"
     rate: int

@@ -35,6 +35,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class AudioData(DomainData):
+    """Data whose rows are the log-mel features of recordings, resampled to `rate`."""
+
     rate: int = WIDE
 
 
@@ -82,13 +84,16 @@ class Recordings:
     def notes(self, rate: int, frames: int) -> Iterator[str]:
         """Say what is lost at this rate and length."""
         if self._faults:
-            yield f"Skipped {_listed(self._paths, self._faults)}"
-        if cut := sum(len(one.features) > frames for one in self.decoded(rate).values()):
+            yield f"Skipped {_list_faults(self._paths, self._faults)}"
+        if cut := sum(
+            len(recording.features) > frames for recording in self.decoded(rate).values()
+        ):
             yield f"Cut {counted(cut, 'recording')} to the first {frames * mel.HOP:.2f} s."
         if narrow := sum(own_rate < rate for own_rate, _ in self._headers.values()):
             yield f"The high bands are empty in {counted(narrow, 'recording')} below {rate} Hz."
 
     def _each(self, read: Callable[[Path], T], files: Sequence[int], title: str) -> dict[int, T]:
+        """Return `read` of each file, by its number. Refuse any that fail, or else skip them."""
         results = {}
         with counting(title, len(files)) as on_rows:
             for done, file in enumerate(files, 1):
@@ -99,13 +104,15 @@ class Recordings:
                 on_rows(done)
         if self._faults and not (self._skip_corrupt and results):
             raise UserError(
-                f"Cannot use {_listed(self._paths, self._faults)} Mend or remove such files"
+                f"Cannot use {_list_faults(self._paths, self._faults)} Mend or remove such files"
                 + (", or pass --skip-corrupt." if results else ".")
             )
         return results
 
 
 class _Recording(NamedTuple):
+    """One decoded file."""
+
     features: np.ndarray  # [time, band], with one frame too many if it goes on
     file_hash: np.ndarray  # uint8 [32]
     digest: int  # of its samples, however they were saved
@@ -146,23 +153,27 @@ def _check_size(count: int, frames: int) -> None:
         )
 
 
-def features_of(samples: np.ndarray, given_rate: int, rate: int) -> np.ndarray:
-    """`samples` are `[time]` or `[time, channel]`, from −1 to 1. Raises ValueError with a fault."""
+def features_of(samples: np.ndarray, source_rate: int, rate: int) -> np.ndarray:
+    """Return the log-mel features of a recording, or raise ValueError with its fault.
+
+    `samples` are `[time]` or `[time, channel]`, from −1 to 1.
+    """
     if samples.ndim not in (1, 2) or samples[:1].size > len(samples) > 0:
         raise ValueError(f"its samples have the shape {samples.shape}, and not [time, channel]")
-    _check(len(samples), given_rate)
-    channels = samples[: READ * given_rate].reshape(min(len(samples), READ * given_rate), -1)
+    _check_length_and_rate(len(samples), source_rate)
+    channels = samples[: READ * source_rate].reshape(min(len(samples), READ * source_rate), -1)
     if not np.isfinite(channels).all():
         raise ValueError("it has samples that are no numbers")
     spans, mixed = np.ptp(channels, axis=0), channels.mean(axis=1)
     if spans.max() < SILENT:
-        raise ValueError("it is silent" + f" for {READ} s" * (len(samples) >= READ * given_rate))
+        is_long = len(samples) >= READ * source_rate
+        raise ValueError(f"it is silent for {READ} s" if is_long else "it is silent")
     # A channel that was wired the wrong way round cancels the other.
     mono = mixed if np.ptp(mixed) > spans.max() / (4 * len(spans)) else channels[:, spans.argmax()]
-    return mel.log_mel(mono, given_rate, rate)
+    return mel.log_mel(mono, source_rate, rate)
 
 
-def _check(samples: int, rate: int) -> None:
+def _check_length_and_rate(samples: int, rate: int) -> None:
     if not samples:
         raise ValueError("it is empty")
     if not RATES[0] <= rate <= RATES[1]:
@@ -170,54 +181,58 @@ def _check(samples: int, rate: int) -> None:
 
 
 def _is_cut(log: str) -> bool:
-    """libsndfile reads what there is of a file, and says only in its log that more was promised."""
+    """Return whether a file is shorter than its header promises.
+
+    libsndfile reads what there is of such a file, and says so only in its log.
+    """
     sizes = SIZES.findall(log)
-    return any(int(found) / WHOLE < int(promised) < OPEN_ENDED for promised, found in sizes)
+    return any(int(actual) / WHOLE < int(promised) < OPEN_ENDED for promised, actual in sizes)
 
 
 def _declares_length(mp3: BinaryIO) -> bool:
-    """In its first frame, after any ID3 tag. If not, the length is only a guess."""
+    """Return whether an MP3's first frame gives its length, which is otherwise only a guess."""
     mp3.seek(0)
     tag = mp3.read(10)
+    # An ID3 tag may come first. Its size is in four bytes of seven bits.
     size = sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
     mp3.seek(10 + size if tag.startswith(b"ID3") else 0)
     return bool(re.search(b"Xing|Info", mp3.read(64)))
 
 
 def _header(sound: Any, path: Path) -> tuple[int, float]:
-    """The rate and the duration."""
+    """Return a file's rate, and its duration in seconds."""
     with path.open("rb") as file, sound.SoundFile(file) as opened:
         if _is_cut(opened.extra_info) or (opened.format == "OGG" and not opened.frames):
             raise ValueError(CUT)
-        _check(opened.frames, opened.samplerate)
+        _check_length_and_rate(opened.frames, opened.samplerate)
         return opened.samplerate, opened.frames / opened.samplerate
 
 
 def _read(sound: Any, path: Path, rate: int, most: int) -> _Recording:
+    """Decode one file, and keep at most one frame more than `most`."""
     with path.open("rb") as file:
         with sound.SoundFile(file) as opened:
-            given_rate, promised = opened.samplerate, min(opened.frames, READ * opened.samplerate)
+            source_rate, promised = opened.samplerate, min(opened.frames, READ * opened.samplerate)
             samples = opened.read(promised, "float32")
         if len(samples) < WHOLE * promised and _declares_length(file):
             raise ValueError(CUT)
         file.seek(0)
         file_hash = np.frombuffer(hashlib.file_digest(file, "sha256").digest(), np.uint8)
-    features = features_of(samples, given_rate, rate)[: most + 1].copy()
+    features = features_of(samples, source_rate, rate)[: most + 1].copy()
     return _Recording(features, file_hash, digest(samples.tobytes()))
 
 
 def _fault(path: Path, error: Exception) -> str:
+    """Return why a file could not be read, in a few words."""
     if isinstance(error, OSError):
         return str(error.strerror).lower()
     if isinstance(error, ValueError):
         return str(error)
-    return (
-        "it is corrupt, or in a format that cannot be read"
-        if path.stat().st_size
-        else "it is empty"
-    )
+    if not path.stat().st_size:
+        return "it is empty"
+    return "it is corrupt, or in a format that cannot be read"
 
 
-def _listed(paths: Sequence[Path], faults: dict[int, str]) -> str:
+def _list_faults(paths: Sequence[Path], faults: dict[int, str]) -> str:
     named = [f"{paths[index]} ({fault})" for index, fault in sorted(faults.items())]
     return f"{counted(len(faults), 'recording')}: {abbreviate_list(named, 10)}."

@@ -16,15 +16,15 @@ def frames_in(seconds: float) -> int:
     return 1 + int(seconds / HOP + 0.01)  # resampling may add a sample
 
 
-def log_mel(samples: np.ndarray, given_rate: int, rate: int) -> np.ndarray:
-    """In decibels from the loudest band, so that the recording's level has no part.
+def log_mel(samples: np.ndarray, source_rate: int, rate: int) -> np.ndarray:
+    """Return features in decibels below the loudest band, so that loudness has no part.
 
     `samples` are of one channel, and not all equal. The quiet start and end are left out.
     """
     from scipy.signal import resample_poly
 
     samples = samples - samples.mean()
-    samples = resample_poly(samples / np.abs(samples).max(), rate, given_rate)
+    samples = resample_poly(samples / np.abs(samples).max(), rate, source_rate)
     hop = round(HOP * rate)
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(samples, hop), 2 * hop)[::hop]
     power = np.abs(np.fft.rfft(windows * np.hanning(2 * hop))) ** 2 @ _filters(rate, 2 * hop)
@@ -34,19 +34,22 @@ def log_mel(samples: np.ndarray, given_rate: int, rate: int) -> np.ndarray:
 
 
 def fitted(features: np.ndarray, frames: int) -> np.ndarray:
-    """Cut, or padded with silence."""
+    """Cut `features` to this many frames, or pad them with silence."""
     padding = (0, max(0, frames - len(features))), (0, 0)
     return np.pad(features[:frames], padding, constant_values=-FLOOR)
 
 
 def corners(rate: int) -> np.ndarray:
-    """In hertz, at equal steps of the mel scale. They end where resampling begins to roll off."""
+    """Return the bands' corners in hertz, at equal steps of the mel scale.
+
+    They end where resampling begins to roll off.
+    """
     low, high = (math.log1p(hertz / 700) for hertz in (LOWEST, 0.45 * rate))
     return 700 * np.expm1(np.linspace(low, high, BANDS + 2))
 
 
 @functools.cache
 def _filters(rate: int, window: int) -> np.ndarray:
-    """`[frequency, band]`: a triangle on each three `corners`."""
+    """Return the weights `[frequency, band]`: a triangle on each three `corners`."""
     frequencies, at = np.fft.rfftfreq(window, 1 / rate), corners(rate)
     return np.stack([np.interp(frequencies, at[i : i + 3], [0, 1, 0]) for i in range(BANDS)], 1)

@@ -28,6 +28,7 @@ def _decode(
 
 @functools.cache
 def _extensions_of_pillow() -> frozenset[str]:
+    """Return the extensions of all the formats that can be read with this Pillow."""
     from PIL import Image
 
     from datjax.data.kinds.images.formats import readers
@@ -44,7 +45,7 @@ PUBLISHED_IMAGES = USUAL_IMAGES._replace(decode=functools.partial(_decode, accep
 
 
 class ImagePreprocessing(Preprocessing, frozen=True):
-    """A raw row is uint8 `[height, width, channel]`."""
+    """The preprocessing of images, whose raw rows are uint8 `[height, width, channel]`."""
 
     kind: Literal["images"] = "images"
     raw_shape: tuple[int, int, int]

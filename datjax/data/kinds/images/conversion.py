@@ -25,60 +25,60 @@ _CHANNELS = [(1,), (3,), (4,)]
 
 
 def decode_images(
-    files: Sequence[Path], form: "ImagePreprocessing", options: DataOptions, warn: Warn
+    files: Sequence[Path], fitted: "ImagePreprocessing", options: DataOptions, warn: Warn
 ) -> Inputs:
     """Decode files as the model's training images were, into a memory-mapped array."""
-    options = replace(options, image_size=form.raw_shape[0], center_crop=form.center_crop)
+    options = replace(options, image_size=fitted.raw_shape[0], center_crop=fitted.center_crop)
     # One origin for all predictions, so that each replaces the last in the cache.
-    decoded = decode(files, options, options.cache_root, value_range=form.value_range or "each")
+    decoded = decode(files, options, options.cache_root, value_range=fitted.value_range or "each")
     for note in decoded.notes:
         warn(note)
     return Inputs([str(files[i]) for i in decoded.kept], decoded.x)
 
 
-def convert_images(x: Any, form: "ImagePreprocessing") -> np.ndarray:
+def convert_images(x: Any, fitted: "ImagePreprocessing") -> np.ndarray:
     """Return raw rows from one image or several, as paths, arrays or Pillow images."""
     if isinstance(x, str | Path | Image.Image):
         x = [x]
     if not isinstance(x, list | tuple):
         x = arrays.as_array(x)
-        if x.dtype == np.uint8 and x.shape[1:] == form.raw_shape:
+        if x.dtype == np.uint8 and x.shape[1:] == fitted.raw_shape:
             return x
-        if x.shape == form.raw_shape or (x.ndim == 3 and x.shape[2] == 3):
+        if x.shape == fitted.raw_shape or (x.ndim == 3 and x.shape[2] == 3):
             raise UserError(f"x has the shape of one image, {x.shape}. Pass a batch, such as [x].")
-    return np.array([_convert_image(item, form) for item in x], np.uint8).reshape(
-        -1, *form.raw_shape
-    )
+    rows = [_convert_image(item, fitted) for item in x]
+    return np.array(rows, np.uint8).reshape(-1, *fitted.raw_shape)
 
 
-def _convert_image(item: Any, form: "ImagePreprocessing") -> np.ndarray:
-    if isinstance(item, str | Path) and form.takes_files:
-        return _read_image(user_path(item), form)
-    if not (isinstance(item, Image.Image) and form.takes_files):
+def _convert_image(item: Any, fitted: "ImagePreprocessing") -> np.ndarray:
+    """Return the raw row of one path, array or Pillow image."""
+    if isinstance(item, str | Path) and fitted.takes_files:
+        return _read_image(user_path(item), fitted)
+    if not (isinstance(item, Image.Image) and fitted.takes_files):
         pixels = np.atleast_3d(arrays.as_array(item, "an image"))
-        if pixels.dtype == np.uint8 and pixels.shape == form.raw_shape:
+        if pixels.dtype == np.uint8 and pixels.shape == fitted.raw_shape:
             return pixels
-        if pixels.dtype != np.uint8 or not form.takes_files or pixels.shape[2:] not in _CHANNELS:
+        if pixels.dtype != np.uint8 or not fitted.takes_files or pixels.shape[2:] not in _CHANNELS:
             raise UserError(
-                f"The model takes uint8 images of shape {form.raw_shape}, not {pixels.dtype} of "
+                f"The model takes uint8 images of shape {fitted.raw_shape}, not {pixels.dtype} of "
                 f"shape {np.shape(item)}."
             )
         item = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     # Encoded, so that an image in memory is treated exactly as one on disk.
     buffer, upright = io.BytesIO(), formats.upright(item)
     upright.save(buffer, "PNG" if upright.mode in ("L", "P", "RGB") else "TIFF")
-    return _read_image(buffer, form)
+    return _read_image(buffer, fitted)
 
 
-def _read_image(file: Path | io.BytesIO, form: "ImagePreprocessing") -> np.ndarray:
+def _read_image(file: Path | io.BytesIO, fitted: "ImagePreprocessing") -> np.ndarray:
     try:
         with formats.reading(accept_truncated=False):
             return formats.read(
                 file,
-                form.raw_shape[0],
-                form.center_crop,
-                form.value_range,
-                Former.PLAIN_IMAGES in form.former_rules,
+                fitted.raw_shape[0],
+                fitted.center_crop,
+                fitted.value_range,
+                Former.PLAIN_IMAGES in fitted.former_rules,
             ).pixels
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         place = file if isinstance(file, Path) else "in memory"

@@ -38,6 +38,8 @@ Scaling = formats.Range | Literal["all", "robust", "each"]
 
 @dataclass(frozen=True, eq=False)
 class Decoded:
+    """The contents of one entry of the cache."""
+
     x: np.ndarray  # uint8 [row, size, size, 3], memory-mapped and read-only
     kept: np.ndarray  # [row], an index into the paths; corrupt files have no row
     aspect: np.ndarray  # float32 [row]
@@ -87,7 +89,7 @@ def decode(
     accept_truncated: bool = False,
     value_range: Scaling | None = None,
 ) -> Decoded:
-    """The images at `paths`, in order, resized for evaluation.
+    """Return the images at `paths`, in order, resized for evaluation.
 
     `origin` is the folder or file that lists them. Each origin has one entry for each choice of
     settings, so an edit replaces the old entry. `value_range` is black and white of deep images:
@@ -107,7 +109,7 @@ def decode(
         with Lock(entry / "lock"):
             index = _read_index(index_file, stamp, pixel_file)
             # A fault may have been the disk's and not the file's, so a refusal is never reused.
-            if index is None or _refused(index, options):
+            if index is None or _is_refused(index, options):
                 for stale in [index_file, pixel_file, *entry.glob(".*.partial")]:
                     stale.unlink(missing_ok=True)
                 _check_space(entry, len(paths), size)
@@ -116,7 +118,7 @@ def decode(
                 index["stamps"] = np.array([stamp, _stamp(pixel_file)])
                 with replacing(index_file) as temporary, temporary.open("wb") as file:
                     np.savez(file, allow_pickle=False, **index)
-            if _refused(index, options):
+            if _is_refused(index, options):
                 raise _refusal(paths, index)
             x = np.memmap(pixel_file, np.uint8, "r", shape=(len(index["kept"]), size, size, 3))
     except OSError as error:
@@ -137,7 +139,7 @@ def decode(
 
 
 def _stamp(path: Path) -> str:
-    """Changes whenever the file does. Tools that restore a file's mtime cannot restore ctime."""
+    """Return a text that changes with the file. Tools can restore its mtime, but not its ctime."""
     try:
         status = path.stat()
     except OSError:
@@ -146,6 +148,7 @@ def _stamp(path: Path) -> str:
 
 
 def _read_index(path: Path, stamp: str, pixel_file: Path) -> Index | None:
+    """Return an entry's index, or None if it is absent, damaged or out of date."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             index = dict(archive)
@@ -167,6 +170,7 @@ def _check_space(folder: Path, count: int, size: int) -> None:
 def _build(
     pixel_file: Path, paths: Sequence[Path], options: DataOptions, scaling: Scaling
 ) -> Index:
+    """Decode the images into `pixel_file`, and return the entry's index."""
     faults: dict[int, str] = {}
     is_plain = Former.PLAIN_IMAGES in options.former_rules
 
@@ -219,7 +223,7 @@ def _each(
     faults: dict[int, str],
     verb: str,
 ) -> Iterable[tuple[int, T]]:
-    """`function` of the chosen paths, in order. Those that fail are entered in `faults`."""
+    """Yield the number and `function` of each chosen path, in order. Failures go into `faults`."""
     console = Console(stderr=True)
     starts = range(0, len(chosen), CHUNK)
     label = f"{verb} {counted(len(chosen), 'image')}"
@@ -237,16 +241,18 @@ def _each(
                     yield i, result
 
 
-def _corrupt(paths: Sequence[Path], index: Index) -> list[str]:
+def _corrupt_files(paths: Sequence[Path], index: Index) -> list[str]:
+    """Return each corrupt file's name with its fault."""
     return [f"{paths[i]} ({why})" for i, why in zip(index["corrupt"], index["faults"], strict=True)]
 
 
-def _refused(index: Index, options: DataOptions) -> bool:
+def _is_refused(index: Index, options: DataOptions) -> bool:
+    """Return whether no image could be read, or some could not and may not be skipped."""
     return not len(index["kept"]) or (len(index["corrupt"]) > 0 and not options.skip_corrupt)
 
 
 def _refusal(paths: Sequence[Path], index: Index) -> UserError:
-    corrupt = _corrupt(paths, index)
+    corrupt = _corrupt_files(paths, index)
     listed = abbreviate_list(corrupt, 20, "\n  ")
     remedy = ", or pass --skip-corrupt to leave them out" if len(index["kept"]) else ""
     return UserError(
@@ -256,7 +262,8 @@ def _refusal(paths: Sequence[Path], index: Index) -> UserError:
 
 
 def _notes(paths: Sequence[Path], index: Index, scaling: Scaling) -> Iterator[str]:
-    if corrupt := _corrupt(paths, index):
+    """Yield warnings about files that were skipped, cut to one frame or rescaled."""
+    if corrupt := _corrupt_files(paths, index):
         yield f"Skipped {counted(len(corrupt), 'corrupt file')}: {abbreviate_list(corrupt, 20)}."
     if animated := [paths[i] for i in index["animated"]]:
         count = counted(len(animated), "animated or multi-page file")

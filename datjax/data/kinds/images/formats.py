@@ -51,6 +51,8 @@ class Survey(NamedTuple):
 
 
 class Picture(NamedTuple):
+    """One resized image, and its width / height before that."""
+
     pixels: np.ndarray  # uint8 [size, size, 3]
     aspect: float
 
@@ -87,7 +89,10 @@ def read(
     value_range: Range | None,
     is_plain: bool = False,
 ) -> Picture:
-    """The benchmark's evaluation transform. `value_range` is black and white of deep images."""
+    """Read an image with the benchmark's evaluation transform.
+
+    `value_range` is black and white of deep images: those with more than 8 bits.
+    """
     resized = round(size * 256 / 224) if center_crop else size
     with _open(file) as image:
         if image.width * image.height > LARGE_JPEG:
@@ -103,6 +108,7 @@ def read(
 
 
 def upright(image: Image.Image) -> Image.Image:
+    """Return a copy that is turned as its EXIF says, with no metadata but its transparency."""
     turned = _turned(image.copy(), image)
     turned.info = {key: image.info[key] for key in ("transparency",) if key in image.info}
     return turned
@@ -117,13 +123,13 @@ def require_plain(path: Path) -> None:
 
 
 def readers() -> list[str]:
-    """Those of this Pillow, the usual ones first."""
+    """Return the formats that this Pillow can read as pictures, the usual ones first."""
     Image.init()
     return [name for name in dict.fromkeys([*USUAL_FORMATS, *Image.ID]) if name not in NO_PICTURES]
 
 
 def fault(error: Exception) -> str:
-    """Why a file could not be read, in a few words."""
+    """Return why a file could not be read, in a few words."""
     if isinstance(error, UnidentifiedImageError):
         return "empty, or not an image in a known format"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -131,7 +137,7 @@ def fault(error: Exception) -> str:
 
 @contextmanager
 def reading(accept_truncated: bool) -> Iterator[None]:
-    """Pillow's settings are global, so they are set for the block and then put back."""
+    """Set Pillow's global settings for the block, and then put them back."""
     with _pillow_settings, warnings.catch_warnings():
         # Large images and odd metadata: the pixels are read all the same, or an error follows.
         warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -143,6 +149,7 @@ def reading(accept_truncated: bool) -> Iterator[None]:
 
 
 def _open(file: Path | BinaryIO) -> ImageFile.ImageFile:
+    """Open an image by its content, even a JPEG whose EXIF Pillow trips over."""
     try:
         return Image.open(file, formats=readers())
     except UnidentifiedImageError as unknown:
@@ -159,14 +166,17 @@ def _open(file: Path | BinaryIO) -> ImageFile.ImageFile:
 
 
 class _Jpeg(JpegImagePlugin.JpegImageFile):
-    """Pillow takes a JPEG for none if it trips over the resolution in its EXIF."""
+    """A JPEG reader that skips the resolution in EXIF, which can make Pillow reject the file."""
 
     def _read_dpi_from_exif(self) -> None:
         pass
 
 
 def _turned(pixels: Image.Image, source: Image.Image) -> Image.Image:
-    """By the orientation alone: Pillow's own function fails on any odd entry beside it."""
+    """Turn `pixels` by the orientation of `source`.
+
+    Pillow's own function fails on any odd entry beside the orientation.
+    """
     if source.format == "TIFF":  # which Pillow turns as it loads
         return pixels
     try:
@@ -177,24 +187,26 @@ def _turned(pixels: Image.Image, source: Image.Image) -> Image.Image:
 
 
 def _samples(file: Path | BinaryIO, image: ImageFile.ImageFile, is_plain: bool) -> Samples | None:
+    """Return the values of an image with more than 8 bits, or None for any other."""
     if not is_plain and image.format in ("PNG", "TIFF"):
         return samples.deep_samples(image, lambda: _open(file))
     return Samples(np.atleast_3d(np.asarray(image, np.float64))) if samples.is_deep(image) else None
 
 
 def _own_range(deep: Samples) -> Range | None:
-    """None if it shows nothing, as a tile beyond the edge of a map does."""
+    """Return the least and greatest value shown, or None if none is, as beyond a map's edge."""
     values = _shown_values(deep)
     return (float(values.min()), float(values.max())) if values.size else None
 
 
 def _shown_values(deep: Samples) -> np.ndarray:
+    """Return the values that are finite and not wholly transparent."""
     values = deep.values if deep.opacity is None else deep.values[deep.opacity > 0]
     return values[np.isfinite(values)]
 
 
 def _scaled(deep: Samples, value_range: Range | None) -> Image.Image:
-    """`convert` would clip, not scale. No data is black."""
+    """Scale an image to 8 bits, where Pillow's `convert` would clip it. No data is black."""
     low, high = value_range or _own_range(deep) or (0, 1)
     levels = np.nan_to_num((deep.values - low) * 255 / ((high - low) or 1))
     bands = [*np.moveaxis(levels, 2, 0), *([] if deep.opacity is None else [255 * deep.opacity])]
@@ -203,6 +215,7 @@ def _scaled(deep: Samples, value_range: Range | None) -> Image.Image:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
+    """Return an image as RGB, with white behind whatever is transparent."""
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

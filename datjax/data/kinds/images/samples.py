@@ -31,13 +31,14 @@ Open = Callable[[], ImageFile.ImageFile]
 
 
 class Samples(NamedTuple):
-    """These are the values of an image with more than 8 bits."""
+    """The values of an image with more than 8 bits."""
 
     values: np.ndarray  # float [height, width, 1 or 3]; more is brighter, and NaN is no data
     opacity: np.ndarray | None = None  # [height, width], from 0 to 1
 
 
 def is_deep(image: Image.Image) -> bool:
+    """Return whether Pillow holds this image with more than 8 bits a sample."""
     return image.mode == "F" or image.mode.startswith("I")
 
 
@@ -151,6 +152,7 @@ def _png_depth_and_type(image: ImageFile.ImageFile) -> tuple[int, int]:
 
 
 def _tags(image: Image.Image) -> dict[int, Any]:
+    """Return the TIFF tags that affect the values. Other formats have none."""
     stored = getattr(image, "tag_v2", {})
     wanted: list[int] = [Tag.BitsPerSample, Tag.PhotometricInterpretation, Tag.PlanarConfiguration]
     wanted += [Tag.Compression, Tag.ExtraSamples, Tag.SampleFormat, Tag.ColorMap]
@@ -159,6 +161,7 @@ def _tags(image: Image.Image) -> dict[int, Any]:
 
 
 def _no_data(stored: np.ndarray, tags: dict[int, Any]) -> np.ndarray:
+    """Return a mask of the values that GDAL's tag marks as no data."""
     mark = np.nan
     with suppress(ValueError, TypeError):
         mark = float(tags.get(GDAL_NODATA, "nan"))
@@ -170,5 +173,6 @@ def _no_data(stored: np.ndarray, tags: dict[int, Any]) -> np.ndarray:
 
 
 def _gdal(tags: dict[int, Any], role: str, default: float) -> float:
+    """Return the scale or the offset in GDAL's metadata."""
     item = re.search(rf'role="{role}"[^>]*>([-+.\deE]+)<', str(tags.get(GDAL_METADATA, "")))
     return float(item[1]) if item else default

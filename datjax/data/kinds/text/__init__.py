@@ -22,7 +22,7 @@ FEW_IDS = 30  # fewer than any vocabulary has
 
 
 class TextPreprocessing(Preprocessing, frozen=True):
-    """A raw row is that of any table, and then `length` token ids, padded with −1."""
+    """The preprocessing of texts. A raw row is any table's, then `length` ids padded with −1."""
 
     kind: Literal["text"] = "text"
     text_columns: tuple[str, ...]
@@ -93,13 +93,13 @@ class TextPreprocessing(Preprocessing, frozen=True):
     def convert(self, x: Any) -> np.ndarray:
         """Take a data frame, or for a model of one column its texts."""
         if (frame := frames.as_frame(x)) is None:
-            given = arrays.as_array([x] if isinstance(x, str) else x)
-            if given.shape[1:] not in ((), (1,)) or len(self.header) > 1:
+            texts = arrays.as_array([x] if isinstance(x, str) else x)
+            if texts.shape[1:] not in ((), (1,)) or len(self.header) > 1:
                 raise UserError(
                     f"The model takes a data frame with the columns {', '.join(self.header)}"
                     + (", or a list of texts." if len(self.header) == 1 else ".")
                 )
-            frame = frames.from_rows(given.reshape(-1, 1), self.header)
+            frame = frames.from_rows(texts.reshape(-1, 1), self.header)
         return self.encode(sheets.from_frame(frame, frames.ORIGIN), DEFAULTS, messages.warn)
 
     def for_backbone(self) -> "TextPreprocessing":
@@ -120,7 +120,10 @@ class TextPreprocessing(Preprocessing, frozen=True):
         return (self.table.measured_names if self.table else {}) | dict(of_text)
 
     def measured(self, raw: np.ndarray) -> np.ndarray:
-        """Vocabularies list common tokens first, so jargon and other languages have high ids."""
+        """Add each text's length and rarity to the table's numbers.
+
+        Vocabularies list common tokens first, so jargon and other languages have high ids.
+        """
         cells, ids = np.split(raw, [len(self.columns)], axis=1)
         count = lengths(ids)
         rarity = np.log1p(ids.clip(0)).sum(axis=1) / np.maximum(count, 1)

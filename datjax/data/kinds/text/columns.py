@@ -23,7 +23,7 @@ ROUND = 16  # a row's length is a multiple of this, unless it is the longest all
 
 @dataclass(frozen=True, eq=False)
 class TextData(DomainData):
-    """`x` holds the table's `columns`, if any; and once it is tokenised, then the token ids."""
+    """Data with texts. `x` holds any table's `columns`, and after `tokenised` the token ids."""
 
     text_columns: tuple[str, ...] = ()
     texts: tuple[str, ...] = ()
@@ -32,12 +32,13 @@ class TextData(DomainData):
 
     @cached_property
     def fine_fingerprint(self) -> str:
-        """Without the tokens, which depend on the model."""
+        """A fingerprint that leaves out the tokens, which depend on the model."""
         table = self.x[:, : len(self.columns or ())]
         return fingerprint((self.fingerprint,), np.array(self.offset), table)
 
 
 def load_text(sheet: Sheet, labels: Labels, options: DataOptions) -> TextData:
+    """Return a table's texts and other columns as data, not yet tokenised."""
     why = "for --text, besides the label, the domain and those that are ignored"
     names = list(dict.fromkeys(sheet.require(options.text, why)))
     texts, notes = read_texts(sheet, names)
@@ -68,7 +69,7 @@ def _content(text: str, cells: np.ndarray) -> bytes:
 
 
 def read_texts(sheet: Sheet, names: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
-    """Each row's cells as one text, and a note of those that are empty."""
+    """Return each row's cells in these columns as one text, and a note of the empty ones."""
     cells = zip(*(as_texts(sheet.columns[name]) for name in names), strict=True)
     texts = tuple(" ".join(filter(None, row)) for row in cells)
     empty = [int(row) for row, text in zip(sheet.rows, texts, strict=True) if not text]
