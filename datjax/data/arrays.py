@@ -19,7 +19,7 @@ from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
 from datjax.data.tabular.cells import Coded, as_texts, categorise, code
 from datjax.data.tabular.frames import as_frame
 from datjax.data.tabular.labels import labelled, make_labels
-from datjax.data.tabular.merged_values import loss, loss_notes
+from datjax.data.tabular.merged_values import loss_notes, reading_loss
 from datjax.data.tabular.numbers import LARGEST
 from datjax.data.tabular.quantities import Measured, check_targets
 from datjax.errors import UserError
@@ -44,7 +44,7 @@ def _load(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> Domai
     def coded(name: str) -> Coded:
         cells = per_row(arrays[name], name, len(x))
         values = as_coded(cells, options.verbatim)
-        losses.append(loss(name, cells, values))
+        losses.append(reading_loss(name, cells, values))
         if name != "groups" and (empty := np.flatnonzero(values.codes < 0)).size:
             raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows from the arrays.")
         return values

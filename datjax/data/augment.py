@@ -20,7 +20,7 @@ from datjax.data.domains import Pixels
 
 @dataclass(frozen=True)
 class Augmentation:
-    """This says how strongly images are cropped and recoloured, and how often flipped or greyed."""
+    """How strongly images are cropped and recoloured, and how often flipped or greyed."""
 
     min_area: float  # the least share of the image that a crop keeps
     jitter: float
@@ -52,7 +52,7 @@ class Box(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """These hold all that is random about one image's augmentation."""
+    """All that is random about one image's augmentation."""
 
     box: Box
     flip: Array

@@ -122,12 +122,11 @@ def strata(y: np.ndarray) -> np.ndarray:
 
 
 def absence_notes(
-    present: np.ndarray, domains: Sequence[str], classes: Sequence[str], noun: str
+    domain: np.ndarray, y: np.ndarray, domains: Sequence[str], classes: Sequence[str], noun: str
 ) -> list[str]:
-    """Return notes on the classes that domains lack, from a mask `[domain, class]`.
-
-    Many notes become one.
-    """
+    """Return notes on the classes that domains lack. Many notes become one."""
+    present = np.zeros((len(domains), len(classes)), bool)
+    present[domain, y] = True
     lacking = {
         repr(name): abbreviate_list([repr(classes[i]) for i in np.flatnonzero(~row).tolist()])
         for name, row in zip(domains, present, strict=True)

@@ -23,7 +23,7 @@ from datjax.data.tabular.labels import (
     read_targets,
     role_losses,
 )
-from datjax.data.tabular.merged_values import Loss, loss, loss_notes
+from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
 from datjax.data.tabular.partitions import by_period
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError
@@ -46,7 +46,7 @@ class Examples(NamedTuple):
 class Reader(NamedTuple):
     """A reader of labelled examples for one trained model."""
 
-    form: Preprocessing
+    preprocessing: Preprocessing
     classes: Sequence[str]
     roles: dict[str, Any]  # as its training data were read
     warn: Warn
@@ -54,7 +54,7 @@ class Reader(NamedTuple):
 
     def from_memory(self, x: Any, y: Any, domains: Any, origin: str = "y") -> Examples:
         """Read examples in memory. `y` and `domains` have a value for each row, or name columns."""
-        raw = self.form.convert(x)
+        raw = self.preprocessing.convert(x)
         if not len(raw):
             raise UserError("There are no rows to score.")
 
@@ -74,7 +74,7 @@ class Reader(NamedTuple):
             else:
                 cells = arrays.per_row(values, name, len(raw))
                 column = arrays.as_coded(cells, verbatim)
-            self._tell([loss(name, cells, column)])
+            self._tell([reading_loss(name, cells, column)])
             if (empty := np.flatnonzero(column.codes < 0)).size:
                 raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows.")
             return column
@@ -105,12 +105,12 @@ class Reader(NamedTuple):
             raise UserError(f"--negative needs a model of two classes, not {len(self.classes)}.")
         if options.subgroup and self.targets:
             raise UserError("--subgroup is about classes, so it does not apply to a regression.")
-        former_rules, verbatim = self.form.former_rules, self.roles.get("verbatim", False)
+        former_rules, verbatim = self.preprocessing.former_rules, self.roles.get("verbatim", False)
         options = replace(options, former_rules=former_rules, verbatim=verbatim)
         reader = self._replace(roles=self.roles | roles_in(vars(options)))
-        medium = self.form.medium
+        medium = self.preprocessing.medium
         is_table = sheets.is_table(path) and not path.is_dir()
-        if self.form.header or (medium and is_table):
+        if self.preprocessing.header or (medium and is_table):
             return reader._from_table(path, options)
         if medium and path.is_dir() and not self.targets:
             options.refuse(("label", "domain", "path_column"), f"{path} is a folder")
@@ -119,7 +119,7 @@ class Reader(NamedTuple):
             forms = {
                 "a folder": medium and not self.targets,
                 "a manifest": medium,
-                "an .npz file of x and y": self.form.takes_arrays,
+                "an .npz file of x and y": self.preprocessing.takes_arrays,
             }
             listed = " or ".join(form for form, is_taken in forms.items() if is_taken)
             raise UserError(f"To score this model, give {listed}: not {path}.")
@@ -129,7 +129,7 @@ class Reader(NamedTuple):
 
     def _from_table(self, path: Path, options: DataOptions) -> Examples:
         roles = self.roles
-        wanted = [*self.form.header, *spellings(roles.get("label", self.targets))[-1]]
+        wanted = [*self.preprocessing.header, *spellings(roles.get("label", self.targets))[-1]]
         sheet = sheets.read_sheet(path, options, wanted)
         for note in sheet.notes:
             self.warn(note)
@@ -139,11 +139,13 @@ class Reader(NamedTuple):
         )
         self._tell(role_losses(sheet, of_subgroup))
         subgroup = read_subgroups(sheet, of_subgroup).codes if of_subgroup else None
-        if not self.form.medium:
-            return Examples(self.form.encode(sheet, options, self.warn), y, domain, subgroup)
+        if not self.preprocessing.medium:
+            return Examples(
+                self.preprocessing.encode(sheet, options, self.warn), y, domain, subgroup
+            )
         named = options.path_column or sheet.find(roles.get("path_column", ""))
         located = replace(options, path_column=named)
-        files = manifests.files_of_model(sheet, self.form.medium, located, path.parent)
+        files = manifests.files_of_model(sheet, self.preprocessing.medium, located, path.parent)
         return self._decoded(files, y, domain, options, subgroup)
 
     def _labels(
@@ -204,7 +206,7 @@ class Reader(NamedTuple):
         subgroup: np.ndarray | None = None,
     ) -> Examples:
         """Decode the files, and keep the labels of those that could be read."""
-        names, raw, _ = self.form.read(files, options, self.warn)
+        names, raw, _ = self.preprocessing.read(files, options, self.warn)
         readable = set(names)
         kept = [str(file) in readable for file in files]
         domain = code([domain.names[i] for i in domain.codes[kept]])
@@ -218,13 +220,12 @@ class Reader(NamedTuple):
                 f"{counted(len(labels.names), 'column')}."
             )
         # A target that had the name of an input has gained a prime.
-        names, wanted = (
-            [key(n).rstrip("'") for n in each] for each in (labels.names, self.targets)
-        )
+        names = [key(name).rstrip("'") for name in labels.names]
+        wanted = [key(name).rstrip("'") for name in self.targets]
         is_named = sorted(set(names)) == sorted(wanted)
         return labels.values[:, list(map(names.index, wanted))] if is_named else labels.values
 
-    def _tell(self, losses: Iterable[Loss]) -> None:
+    def _tell(self, losses: Iterable[ReadingLoss]) -> None:
         """Warn of the cells that reading merged or dropped."""
         for note in loss_notes(losses, trained=True):
             self.warn(note)
@@ -253,7 +254,7 @@ class Reader(NamedTuple):
                 "remove their rows."
             )
         alike = [[self.classes[loose[same(n)]], n] for n in label.names if n not in exact]
-        self._tell([Loss(str(self.roles.get("label", "y")), False, alike, [])])
+        self._tell([ReadingLoss(str(self.roles.get("label", "y")), False, alike, [])])
         return y
 
 

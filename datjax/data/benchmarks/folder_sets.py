@@ -15,7 +15,7 @@ from datjax.support.messages import abbreviate_list
 
 @dataclass(frozen=True)
 class FolderSet:
-    """This describes a published data set of images, so that a copy can be found and checked."""
+    """A published data set of images, described so that a copy can be found and checked."""
 
     name: str
     folder: str  # as DomainBed names it

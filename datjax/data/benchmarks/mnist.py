@@ -29,7 +29,7 @@ SHA256 = {
 
 
 class Mnist(NamedTuple):
-    """This holds MNIST's images and labels, and a note if the copy is not the official one."""
+    """MNIST's images and labels, and a note if the copy is not the official one."""
 
     images: np.ndarray  # uint8 [n, 28, 28]: the training file's, then the test file's
     digits: np.ndarray  # uint8 [n]

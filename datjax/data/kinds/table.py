@@ -56,7 +56,7 @@ class Categorical(Stored, frozen=True):
 
     @property
     def known(self) -> tuple[str, ...]:
-        """`categories`, with a blank for each that training never saw."""
+        """The categories, with a blank for each that training never saw."""
         return tuple(
             name if seen else "" for name, seen in zip(self.categories, self.seen, strict=True)
         )

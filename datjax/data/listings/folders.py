@@ -12,7 +12,7 @@ from datjax.data.domains import MAX_CLASSES, DomainData, absence_notes, fingerpr
 from datjax.data.listings.media import Medium, medium_of
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, categorise, code
-from datjax.data.tabular.merged_values import loss, loss_notes
+from datjax.data.tabular.merged_values import loss_notes, reading_loss
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError
 from datjax.support.former_rules import Former
@@ -66,9 +66,7 @@ def load_listing(listing: Listing, options: DataOptions) -> DomainData:
         if i not in domain:
             raise UserError(f"Domain {name!r} of {listing.origin} has no {noun} that can be read.")
     if classes:
-        present = np.zeros((len(domains), len(classes)), bool)
-        present[domain, y] = True
-        notes += absence_notes(present, domains, classes, noun)
+        notes += absence_notes(domain, y, domains, classes, noun)
     return decoded.make_data(
         domains=domains,
         classes=classes,
@@ -151,7 +149,7 @@ def coded_names(listing: Listing, options: DataOptions) -> tuple[Coded, Coded, l
     by_role = {role: categorise(cells, verbatim=options.verbatim) for role, cells in names.items()}
     if any((coded.codes < 0).any() for coded in by_role.values()):
         raise UserError(f"A folder in {listing.origin} has only spaces for a name. Rename it.")
-    notes = loss_notes(loss(role, names[role], coded) for role, coded in by_role.items())
+    notes = loss_notes(reading_loss(role, names[role], coded) for role, coded in by_role.items())
     reworded = [note.replace(": column ", ": the folders of ", 1) for note in notes]
     return by_role["class"], by_role["domain"], reworded
 

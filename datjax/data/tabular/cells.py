@@ -49,7 +49,7 @@ class Coded(NamedTuple):
         return np.where(self.codes < 0, np.nan, self.codes)
 
 
-class Reading(NamedTuple):
+class NumberReading(NamedTuple):
     """A column's distinct cells, as numbers under each decimal mark: NaN where they are none."""
 
     codes: np.ndarray  # [row], an index into the other fields
@@ -134,12 +134,12 @@ def categorise(
     return Coded(coded.names, coded.codes[codes])
 
 
-def read_numbers(cells: np.ndarray) -> Reading:
+def read_numbers(cells: np.ndarray) -> NumberReading:
     """Read a column under both decimal marks, and judge whether it is meant to hold numbers."""
     if cells.dtype.kind in "iuf":
         typed = cells.astype(np.float64)
         either = dict.fromkeys(".,", typed)
-        return Reading(np.arange(len(cells)), cells, np.isnan(typed), either, True)
+        return NumberReading(np.arange(len(cells)), cells, np.isnan(typed), either, True)
     codes, distinct = factorise(cells)
     # Most distinct cells of a large table are plain fractions, which need no second look.
     fractions = [isinstance(cell, str) and bool(_FRACTION.fullmatch(cell)) for cell in distinct]
@@ -159,7 +159,7 @@ def read_numbers(cells: np.ndarray) -> Reading:
     for i in np.flatnonzero(~like_number & ~missing & numeric):  # as an Asian keyboard types them
         for mark in numbers:
             numbers[mark][i] = _number(str(values[i]).translate(_HALF_WIDTH), mark)
-    return Reading(codes, distinct, missing, numbers, numeric)
+    return NumberReading(codes, distinct, missing, numbers, numeric)
 
 
 def _tidy(cell: object) -> str:

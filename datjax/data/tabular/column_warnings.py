@@ -15,7 +15,7 @@ GIVES_AWAY = 0.9  # of `_foretells`; about 97% accuracy on two even classes
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|mrn|index)$|^unnamed: )|[a-z]I[Dd]$")
 
 
-def suspects(data: DomainData, x: np.ndarray) -> Iterator[str]:
+def column_warnings(data: DomainData, x: np.ndarray) -> Iterator[str]:
     """Yield a warning for each kind of doubtful column in a table.
 
     `x` holds the numbers as the table has them: not rounded, and with any offset.

@@ -12,9 +12,9 @@ from datjax.data.memory_limit import within_memory
 from datjax.data.offsets import rounded, with_offset
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import MISSING, Coded, categorise, key, read_numbers
-from datjax.data.tabular.column_warnings import suspects
+from datjax.data.tabular.column_warnings import column_warnings
 from datjax.data.tabular.labels import Labels, labelled
-from datjax.data.tabular.merged_values import Loss, loss, loss_notes
+from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
 from datjax.data.tabular.numbers import numbers_of, shown_marks
 from datjax.data.tabular.sheets import Sheet
 from datjax.data.tabular.times import days_of, time_form
@@ -44,10 +44,10 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
         data = labelled(rounded(exact) + 0, labels, *content)  # no -0
         data = replace(data, columns=tuple(columns))
         losses = (
-            loss(column.name, sheet.columns[column.name], read)
+            reading_loss(column.name, sheet.columns[column.name], read)
             for column, read in zip(columns, values, strict=True)
         )
-        notes = (*sheet.notes, *data.notes, *loss_notes(losses), *suspects(data, exact))
+        notes = (*sheet.notes, *data.notes, *loss_notes(losses), *column_warnings(data, exact))
         data = with_offset(replace(data, notes=notes), exact, options.former_rules)
     return replace(data, relearn=partial(_learnt_from, data))
 
@@ -116,12 +116,12 @@ def encode(
     }
     comma = any(column.decimal_comma for column in columns)
     values = numbers_of(sheet, readings, options.decimal, remedy, comma)
-    losses = [loss(name, sheet.columns[name], read) for name, read in values.items()]
+    losses = [reading_loss(name, sheet.columns[name], read) for name, read in values.items()]
     for name, column in named:
         cells = sheet.columns[name]
         if column.time:
             values[name], _ = days_of(sheet, name, read_numbers(cells), column.time, remedy)
-            losses.append(loss(name, cells, values[name]))
+            losses.append(reading_loss(name, cells, values[name]))
         elif column.categories is not None:
             values[name], lost = _encode_categories(name, cells, column, warn)
             losses.append(lost)
@@ -132,7 +132,7 @@ def encode(
 
 def _encode_categories(
     name: str, cells: np.ndarray, column: Column, warn: Callable[[str], object]
-) -> tuple[np.ndarray, Loss]:
+) -> tuple[np.ndarray, ReadingLoss]:
     """Return the model's number for each cell, and what reading merged or dropped.
 
     The model's own spellings count among those that may be merged.
@@ -148,7 +148,7 @@ def _encode_categories(
     if unseen := [repr(coded.names[i]) for i in np.flatnonzero(numbers == UNSEEN)]:
         rows = counted(int((values == UNSEEN).sum()), "row")
         warn(f"The model does not know {abbreviate_list(unseen)} in column {name!r} ({rows}).")
-    return values, loss(name, both, coded)
+    return values, reading_loss(name, both, coded)
 
 
 def _stack(values: Sequence[Read]) -> np.ndarray:

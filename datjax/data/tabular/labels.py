@@ -9,7 +9,7 @@ import numpy as np
 from datjax.data.domains import CROSSING_GROUPS, MAX_CLASSES, DomainData, absence_notes, fingerprint
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import MISSING, Coded, code, key, lookalikes, spelling
-from datjax.data.tabular.merged_values import Loss, loss, loss_notes
+from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
 from datjax.data.tabular.numbers import column_values
 from datjax.data.tabular.partitions import TRAIN, by_period, combined, official_domains, row_roles
 from datjax.data.tabular.quantities import Measured, check_targets
@@ -95,7 +95,7 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     other_roles = [name for name in (*of_split, *of_subgroup) if name not in (*targets, *of_domain)]
     losses = [*rows.losses, *role_losses(sheet, other_roles)]
     if len(of_group) == 1 and group:
-        losses.append(loss(of_group[0], sheet.columns[of_group[0]], group))
+        losses.append(reading_loss(of_group[0], sheet.columns[of_group[0]], group))
     else:
         losses += role_losses(sheet, of_group)
     lost = list(loss_notes(losses))
@@ -117,7 +117,7 @@ class LabelledRows(NamedTuple):
     domain: Coded | None  # None if no column names it
     roles: np.ndarray  # of an official split
     notes: list[str]
-    losses: list[Loss]  # spellings that were read as one value
+    losses: list[ReadingLoss]  # spellings that were read as one value
 
 
 def read_labelled_rows(
@@ -157,9 +157,11 @@ def read_labelled_rows(
     return LabelledRows(sheet, label, domain, roles[keep], notes, losses)
 
 
-def role_losses(sheet: Sheet, names: Sequence[str]) -> list[Loss]:
+def role_losses(sheet: Sheet, names: Sequence[str]) -> list[ReadingLoss]:
     """Return what reading each of these columns as categories merged or dropped."""
-    return [loss(name, sheet.columns[name], sheet.coded(name)) for name in dict.fromkeys(names)]
+    return [
+        reading_loss(name, sheet.columns[name], sheet.coded(name)) for name in dict.fromkeys(names)
+    ]
 
 
 def target_notes(sheet: Sheet, names: Sequence[str], values: np.ndarray) -> Iterator[str]:
@@ -169,7 +171,7 @@ def target_notes(sheet: Sheet, names: Sequence[str], values: np.ndarray) -> Iter
     """
     for name, read in zip(names, values.T, strict=True):
         gaps = np.isnan(read)
-        if dropped := loss(name, sheet.columns[name][gaps], read[gaps]).dropped:
+        if dropped := reading_loss(name, sheet.columns[name][gaps], read[gaps]).dropped:
             yield (
                 f"Read as a missing target: column {name!r} "
                 f"({abbreviate_list(list(map(repr, dropped)))})."
@@ -241,16 +243,23 @@ def labelled(x: np.ndarray, labels: Labels, *content: tuple[str, ...]) -> Domain
     """Return rows in memory as data. `content` is whatever else belongs in their fingerprint."""
     label, domain = labels[:2]
     names = [tuple(map(key, coded.names)) for coded in (label, domain)]
-    y, is_class = label[1], isinstance(label, Coded)
+    classes: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    if isinstance(label, Coded):
+        classes, y = label
+        notes = absence_notes(domain.codes, y, domain.names, classes, "row")
+    else:
+        targets, y = label
+        notes = []
     data = DomainData(
         domains=domain.names,
-        classes=label.names if is_class else (),
-        targets=() if is_class else label.names,
+        classes=classes,
+        targets=targets,
         x=x,
         y=y,
         domain=domain.codes,
         fingerprint=fingerprint(*names, *content, x, y, domain.codes),
-        notes=tuple(_absent_classes(label, domain)) if isinstance(label, Coded) else (),
+        notes=tuple(notes),
     )
     return with_groups(data, labels)
 
@@ -305,9 +314,3 @@ def _binary(
     positive = np.array([same(name) not in chosen for name in label.names], np.int32)
     name = " or ".join(name for name in label.names if same(name) in chosen)
     return Coded((name, f"not {name}"), positive[label.codes])
-
-
-def _absent_classes(label: Coded, domain: Coded) -> list[str]:
-    present = np.zeros((len(domain.names), len(label.names)), bool)
-    present[domain.codes, label.codes] = True
-    return absence_notes(present, domain.names, label.names, "row")

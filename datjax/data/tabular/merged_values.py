@@ -15,7 +15,7 @@ from datjax.support.messages import abbreviate_list
 MOST_COLUMNS = 20  # that a note names
 
 
-class Loss(NamedTuple):
+class ReadingLoss(NamedTuple):
     """The spellings of one column that reading merged or dropped."""
 
     column: str
@@ -24,11 +24,11 @@ class Loss(NamedTuple):
     dropped: list[str]  # these became missing
 
 
-def loss(column: str, cells: np.ndarray, read: Coded | np.ndarray) -> Loss:
+def reading_loss(column: str, cells: np.ndarray, read: Coded | np.ndarray) -> ReadingLoss:
     """Return what was merged or dropped when `cells` became `read`: categories, or numbers."""
     of_numbers = not isinstance(read, Coded)
     if cells.dtype.kind == "f":
-        return Loss(column, of_numbers, [], [])
+        return ReadingLoss(column, of_numbers, [], [])
     codes, distinct = factorise(cells)
     values = np.empty(len(distinct))
     values[codes] = read.numbers if isinstance(read, Coded) else read
@@ -41,10 +41,10 @@ def loss(column: str, cells: np.ndarray, read: Coded | np.ndarray) -> Loss:
         spellings[values[i]].add(written.removeprefix("-") if is_zero else written)
     merged = sorted(sorted(alike) for alike in spellings.values() if len(alike) > 1)
     dropped = sorted({spelling(distinct[i]) for i in np.flatnonzero(missing).tolist()} - {""})
-    return Loss(column, of_numbers, merged, dropped)
+    return ReadingLoss(column, of_numbers, merged, dropped)
 
 
-def loss_notes(losses: Iterable[Loss], trained: bool = False) -> Iterator[str]:
+def loss_notes(losses: Iterable[ReadingLoss], trained: bool = False) -> Iterator[str]:
     """Yield at most four notes on these losses, each with the flags that would prevent it.
 
     A model that is `trained` reads as it did then, so its user is told to train with those flags.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
-from datjax.data.tabular.cells import Reading, read_numbers, text
+from datjax.data.tabular.cells import NumberReading, read_numbers, text
 from datjax.data.tabular.sheets import Sheet
 from datjax.errors import UserError
 from datjax.support.messages import option
@@ -30,14 +30,14 @@ def column_values(
     return np.stack([values[name] for name in names], axis=1)
 
 
-def shown_marks(readings: Mapping[str, Reading]) -> set[str]:
+def shown_marks(readings: Mapping[str, NumberReading]) -> set[str]:
     """Return the decimal marks that some cell of these columns needs."""
     return set().union(*(reading.marks for reading in readings.values()))
 
 
 def numbers_of(
     sheet: Sheet,
-    readings: Mapping[str, Reading],
+    readings: Mapping[str, NumberReading],
     decimal: str | None,
     remedy: str,
     comma_expected: bool = False,

@@ -72,7 +72,7 @@ class Sheet:
         return {_key(name): name for name in self.columns if counts[_key(name)] == 1}
 
     def require(self, names: Sequence[str], purpose: str) -> list[str]:
-        """Return the columns that `names` spell. If one is absent, the error gives its `purpose`."""
+        """Return the columns that `names` spell, or refuse with the `purpose` of absent ones."""
         matches = [self.find(name) for name in names]
         if absent := [repr(name) for name in names if self.find(name) is None]:
             raise UserError(

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from datjax.data.domains import TimeForm
-from datjax.data.tabular.cells import Reading, text
+from datjax.data.tabular.cells import NumberReading, text
 from datjax.data.tabular.numbers import cell_in
 from datjax.data.tabular.sheets import Sheet
 from datjax.errors import UserError
@@ -52,7 +52,7 @@ NO_ORDER = "and no date there tells the day from the month. Write dates as 2024-
 Parts = dict[str, str]  # of one cell, by the names in the patterns; empty if it fits none
 
 
-def time_form(reading: Reading) -> TimeForm | None:
+def time_form(reading: NumberReading) -> TimeForm | None:
     """Return whether most of a column is dates or times, or None if it is neither."""
     sample = [_written(reading.distinct[i]) for i in np.flatnonzero(~reading.missing)[:SAMPLE]]
     if 2 * sum(bool(date_parts(cell)) for cell in sample) > len(sample):
@@ -63,7 +63,7 @@ def time_form(reading: Reading) -> TimeForm | None:
 
 
 def days_of(
-    sheet: Sheet, name: str, reading: Reading, form: TimeForm, remedy: str
+    sheet: Sheet, name: str, reading: NumberReading, form: TimeForm, remedy: str
 ) -> tuple[np.ndarray, TimeForm]:
     """Return each row in days, and the order of day and month in the column, or else `form`."""
     parts_of = _span_parts if form == "time" else date_parts

@@ -50,7 +50,7 @@ class Survey(NamedTuple):
     digest: int | None = None
 
 
-class Picture(NamedTuple):
+class ResizedImage(NamedTuple):
     """One resized image, and its width / height before that."""
 
     pixels: np.ndarray  # uint8 [size, size, 3]
@@ -88,7 +88,7 @@ def read(
     center_crop: bool,
     value_range: Range | None,
     is_plain: bool = False,
-) -> Picture:
+) -> ResizedImage:
     """Read an image with the benchmark's evaluation transform.
 
     `value_range` is black and white of deep images: those with more than 8 bits.
@@ -104,7 +104,7 @@ def read(
         picture = _turned(_on_white(shallow), image)
     pixels = np.asarray(picture.resize((resized, resized), Image.Resampling.BILINEAR))
     start = round((resized - size) / 2)
-    return Picture(pixels[start:, start:][:size, :size], picture.width / picture.height)
+    return ResizedImage(pixels[start:, start:][:size, :size], picture.width / picture.height)
 
 
 def upright(image: Image.Image) -> Image.Image:
