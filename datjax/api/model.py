@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from datjax.data.inputs import Inputs, Paths
-from datjax.data.labelled_examples import Examples
+from datjax.data.labelled_examples import LabelledExamples
 from datjax.data.options import DataOptions
 from datjax.errors import UserError, optional
 from datjax.inference import adapting, drift, exporting, prediction, scoring, temperature
@@ -178,7 +178,7 @@ class Model:
         """
         if y is not None:
             held_out = self._examples(held_out, y, domains)
-        if isinstance(held_out, Examples):
+        if isinstance(held_out, LabelledExamples):
             losses = temperature.losses_by_domain(score_examples(self, held_out))
         elif isinstance(held_out, str | os.PathLike):
             losses = held_out_losses(read_study(user_path(held_out)), self._saved)
@@ -346,7 +346,7 @@ class Model:
         with counting("Predicting", len(raw)) as on_rows:
             return prediction.logits(self._saved, raw, on_rows)
 
-    def _examples(self, x: Any, y: Any, domains: Any) -> Examples:
+    def _examples(self, x: Any, y: Any, domains: Any) -> LabelledExamples:
         return scoring.reader(self._saved, warn).from_memory(x, y, domains)
 
     @property
@@ -398,12 +398,12 @@ def read_inputs(model: Model, paths: Paths, options: DataOptions) -> Inputs:
     return inputs._replace(source=abbreviate_list([Path(path).name for path in paths]))
 
 
-def read_examples(model: Model, path: Path, options: DataOptions) -> Examples:
+def read_examples(model: Model, path: Path, options: DataOptions) -> LabelledExamples:
     """Read labelled data, for `score_examples` or `calibrate`."""
     return scoring.reader(model._saved, warn).from_file(path, options)
 
 
-def score_examples(model: Model, examples: Examples) -> scoring.Scored:
+def score_examples(model: Model, examples: LabelledExamples) -> scoring.Scored:
     """Return the model's outputs beside the labels, from which any score follows."""
     return scoring.scored(model._saved, examples, warn)
 

@@ -34,7 +34,7 @@ ROLES = "label", "domain", "negative", "path_column", "period", "subgroup", "ver
 WHOLE = "all"  # the one domain of data that name none
 
 
-class Examples(NamedTuple):
+class LabelledExamples(NamedTuple):
     """Raw rows with their labels and domains, ready to be scored."""
 
     raw: np.ndarray
@@ -52,7 +52,7 @@ class Reader(NamedTuple):
     warn: Warn
     targets: Sequence[str] = ()  # of a regression
 
-    def from_memory(self, x: Any, y: Any, domains: Any, origin: str = "y") -> Examples:
+    def from_memory(self, x: Any, y: Any, domains: Any, origin: str = "y") -> LabelledExamples:
         """Read examples in memory. `y` and `domains` have a value for each row, or name columns."""
         raw = self.preprocessing.convert(x)
         if not len(raw):
@@ -91,14 +91,16 @@ class Reader(NamedTuple):
                 and (of_subgroup := _role_columns(sheet, role, None, ""))
             ):
                 subgroup = read_subgroups(replace(sheet, verbatim=verbatim), of_subgroup).codes
-            return Examples(raw, self._numbered(coded(y, "y"), origin), domain, subgroup)
+            return LabelledExamples(raw, self._numbered(coded(y, "y"), origin), domain, subgroup)
         names = y if isinstance(y, list | tuple) else [y]
         if all(isinstance(name, str) for name in names) and (sheet := table()):
             columns = label_columns(sheet, y, True, "for y")
             y = frames.from_rows(read_targets(sheet, columns, DEFAULTS), columns)
-        return Examples(raw, self._in_order(arrays.complete(arrays.measured(y, len(raw)))), domain)
+        return LabelledExamples(
+            raw, self._in_order(arrays.complete(arrays.measured(y, len(raw)))), domain
+        )
 
-    def from_file(self, location: str | Path, options: DataOptions) -> Examples:
+    def from_file(self, location: str | Path, options: DataOptions) -> LabelledExamples:
         """Read a table, a manifest, a folder, or an .npz file with x, y and any domains."""
         (path,) = existing([location])
         if options.negative and len(self.classes) != 2:
@@ -127,7 +129,7 @@ class Reader(NamedTuple):
         stored = arrays.read_archive(path, ["x", "y"], optional=["domains"])
         return reader.from_memory(stored["x"], stored["y"], stored.get("domains"), str(path))
 
-    def _from_table(self, path: Path, options: DataOptions) -> Examples:
+    def _from_table(self, path: Path, options: DataOptions) -> LabelledExamples:
         roles = self.roles
         wanted = [*self.preprocessing.header, *spellings(roles.get("label", self.targets))[-1]]
         sheet = sheets.read_sheet(path, options, wanted)
@@ -140,7 +142,7 @@ class Reader(NamedTuple):
         self._tell(role_losses(sheet, of_subgroup))
         subgroup = read_subgroups(sheet, of_subgroup).codes if of_subgroup else None
         if not self.preprocessing.medium:
-            return Examples(
+            return LabelledExamples(
                 self.preprocessing.encode(sheet, options, self.warn), y, domain, subgroup
             )
         named = options.path_column or sheet.find(roles.get("path_column", ""))
@@ -177,7 +179,7 @@ class Reader(NamedTuple):
             return rows.sheet, self._in_order(rows.label), domain
         return rows.sheet, self._numbered(rows.label, sheet.origin), domain
 
-    def _from_folder(self, root: Path, medium: Medium, options: DataOptions) -> Examples:
+    def _from_folder(self, root: Path, medium: Medium, options: DataOptions) -> LabelledExamples:
         """Read files that lie as domain/class/file, or for one domain as class/file."""
         known, first = set(map(key, self.classes)), folders.children(root)[0]
         second = [inner for folder in first for inner in folders.children(folder)[0]]
@@ -204,13 +206,13 @@ class Reader(NamedTuple):
         domain: Coded,
         options: DataOptions,
         subgroup: np.ndarray | None = None,
-    ) -> Examples:
+    ) -> LabelledExamples:
         """Decode the files, and keep the labels of those that could be read."""
         names, raw, _ = self.preprocessing.read(files, options, self.warn)
         readable = set(names)
         kept = [str(file) in readable for file in files]
         domain = code([domain.names[i] for i in domain.codes[kept]])
-        return Examples(raw, y[kept], domain, None if subgroup is None else subgroup[kept])
+        return LabelledExamples(raw, y[kept], domain, None if subgroup is None else subgroup[kept])
 
     def _in_order(self, labels: Measured) -> np.ndarray:
         """Return the targets in the model's order if they have its names, or else as they are."""

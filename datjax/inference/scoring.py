@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datjax.data.inputs import Warn
-from datjax.data.labelled_examples import Examples, Reader
+from datjax.data.labelled_examples import LabelledExamples, Reader
 from datjax.data.tabular.cells import Coded, key
 from datjax.inference import drift, prediction
 from datjax.inference.saved import SavedModel
@@ -95,7 +95,7 @@ def reader(model: SavedModel, warn: Warn) -> Reader:
     return Reader(spec.preprocessing, spec.classes, model.roles or {}, warn, targets)
 
 
-def scored(model: SavedModel, examples: Examples, warn: Warn) -> Scored:
+def scored(model: SavedModel, examples: LabelledExamples, warn: Warn) -> Scored:
     raw, y, domain, subgroup = examples
     if message := drift.warning(model, raw):
         warn(message)

@@ -19,7 +19,7 @@ from datjax.data.domains import DomainData, Pixels
 from datjax.data.kinds.base import InputKind, Preprocessing
 from datjax.data.kinds.text import TextPreprocessing
 from datjax.data.kinds.text.columns import TextData, needed_length, tokenised
-from datjax.data.kinds.text.tokens import bare
+from datjax.data.kinds.text.tokens import bare_tokenizer
 from datjax.data.options import DataOptions
 from datjax.errors import UserError, first_line
 from datjax.models import (
@@ -249,7 +249,7 @@ class TextEncoderFromFiles(FromFiles):
     def raw_data(self, data: DomainData, options: DataOptions, frozen: bool) -> DomainData:
         shape = self.backbone.shape
         assert isinstance(data, TextData) and isinstance(shape, TextShape)
-        tokenizer = bare(hub.read_json(self.backbone.source, "tokenizer.json"))
+        tokenizer = bare_tokenizer(hub.read_json(self.backbone.source, "tokenizer.json"))
         length, tight = (
             min(options.max_tokens, shape.longest),
             options.learns_from_all and not frozen,

@@ -116,7 +116,7 @@ def test_a_model_of_sound_takes_log_mel_features(datjax, tmp_path):
     assert (given["kind"], given["shape"], given["rate"]) == ("audio", [None, 4, 32], 8000)
 
     samples = np.random.default_rng(0).normal(0, 0.1, 900)
-    raw = mel.fitted(mel.log_mel(samples, 8000, given["rate"]), given["shape"][1])
+    raw = mel.cut_or_pad(mel.log_mel(samples, 8000, given["rate"]), given["shape"][1])
     expected = load(tmp_path / "model").predict_proba([(samples, 8000)])
     np.testing.assert_allclose(exported.call(raw[None]), expected, atol=1e-6)
     refused = datjax("export", tmp_path / "model", "--out", tmp_path / "m.onnx", status=2)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import datjax as api
 from datjax.data.kinds.text import columns
-from datjax.data.kinds.text.tokens import bare, tokenise
+from datjax.data.kinds.text.tokens import bare_tokenizer, tokenise
 from datjax.errors import UserError
 from datjax.training import frozen
 from tests.models.test_families import REFERENCE, write_model
@@ -55,7 +55,7 @@ def reviews(rows=180):
 
 def test_a_long_text_is_cut_and_counted_and_keeps_its_closing_token():
     texts = ["Good film", "", "very " * 3 + "bad", "the " * 10**5, "\ud800 food"]
-    found = tokenise(bare(TOKENIZER), texts, 5)
+    found = tokenise(bare_tokenizer(TOKENIZER), texts, 5)
     expected = [
         [2, 4, 6, 3, -1],
         [2, 3, -1, -1, -1],

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from safetensors.numpy import save_file
 
-from datjax.data.kinds.text.tokens import bare, tokenise
+from datjax.data.kinds.text.tokens import bare_tokenizer, tokenise
 from datjax.errors import UserError
 from datjax.models import build_backbone, hub
 from datjax.models.families import FAMILIES, read_backbone
@@ -96,7 +96,7 @@ def test_weights_in_shards_are_those_of_one_file(source, tmp_path, monkeypatch):
 def test_a_pretrained_model_matches_its_library_from_raw_inputs(repository):
     backbone = described(f"hf:{repository}")
     if backbone.shape.tag == "bert":
-        tokenizer = bare(hub.read_json(repository, "tokenizer.json"))
+        tokenizer = bare_tokenizer(hub.read_json(repository, "tokenizer.json"))
         x = text_rows(backbone, tokenise(tokenizer, families.TEXTS, 32).ids)
     else:
         x = (families.image(backbone.image_size) / 255 - backbone.mean) / backbone.std

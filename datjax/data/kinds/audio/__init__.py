@@ -61,7 +61,7 @@ class AudioPreprocessing(Standardised, frozen=True):
                 features = features_of(as_array(samples).astype(float), int(rate), self.rate)
             except ValueError as error:
                 raise UserError(f"Cannot use recording {row}: {error}.") from None
-            rows[row] = mel.fitted(features, self.raw_shape[0])
+            rows[row] = mel.cut_or_pad(features, self.raw_shape[0])
         return rows
 
     @property

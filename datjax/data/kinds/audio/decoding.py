@@ -79,7 +79,7 @@ class Recordings:
         """Return the readable files as float32 `[row, time, band]`, cut or padded to one length."""
         decoded = self.decoded(rate).values()
         _check_size(len(decoded), frames)
-        return np.stack([mel.fitted(recording.features, frames) for recording in decoded])
+        return np.stack([mel.cut_or_pad(recording.features, frames) for recording in decoded])
 
     def notes(self, rate: int, frames: int) -> Iterator[str]:
         """Say what is lost at this rate and length."""

@@ -33,7 +33,7 @@ def log_mel(samples: np.ndarray, source_rate: int, rate: int) -> np.ndarray:
     return (10 * np.log10(relative + 10 ** (-FLOOR / 10))).astype(np.float32)
 
 
-def fitted(features: np.ndarray, frames: int) -> np.ndarray:
+def cut_or_pad(features: np.ndarray, frames: int) -> np.ndarray:
     """Cut `features` to this many frames, or pad them with silence."""
     padding = (0, max(0, frames - len(features))), (0, 0)
     return np.pad(features[:frames], padding, constant_values=-FLOOR)

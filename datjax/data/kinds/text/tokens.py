@@ -28,7 +28,7 @@ class Tokens(NamedTuple):
         return (f"Cut {counted(self.cut, 'text')} to the first {self.ids.shape[1]} tokens.",)
 
 
-def bare(tokenizer: dict[str, Any]) -> str:
+def bare_tokenizer(tokenizer: dict[str, Any]) -> str:
     """Return a tokenizer.json that neither pads nor cuts.
 
     Versions 0 and 1 of tokenizers have different ways to ask for that.
