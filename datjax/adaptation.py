@@ -40,6 +40,8 @@ PULL = 1 / 3  # of `prior`'s estimate towards the training shares
 
 
 class Verdict(enum.IntEnum):
+    """A guard's decision: to adapt, or its reason not to."""
+
     ADAPTED = 0
     FEW_ROWS = 1
     UNSURE = 2
@@ -63,8 +65,8 @@ class Adaptation(NamedTuple):
     """The adapted model is `f(x · gain + shift) + bias`.
 
     Attributes:
-        gain: Of the shape of one row or of its last axes, or a scalar.
-        shift: Likewise.
+        gain: A scalar, or an array with the shape of one row or of its last axes.
+        shift: An array with the shape of `gain`.
         bias: `[class]`.
         verdict: 0 unless the guard declined.
     """
@@ -75,16 +77,16 @@ class Adaptation(NamedTuple):
     verdict: Array
 
     def move(self, x: Array) -> Array:
-        """The rows as the model is to see them."""
+        """Return the rows as the model is to see them."""
         return x * jnp.broadcast_to(self.gain, x.shape) + jnp.broadcast_to(self.shift, x.shape)
 
     def apply(self, f: Model, x: Array) -> Array:
-        """The adapted logits, for any rows of the new domain."""
+        """Return the adapted logits, for any rows of the new domain."""
         return f(self.move(x)) + self.bias[None]
 
     @property
     def declined(self) -> str | None:
-        """Why this changes nothing, if it does not. Not for use under `jit`."""
+        """The guard's reason for declining, or None. Not for use under `jit`."""
         return REASONS.get(Verdict(int(self.verdict)))
 
 
@@ -101,7 +103,7 @@ def infomax(
     lr: ArrayLike = 0.01,
     guard: ArrayLike = True,
 ) -> Adaptation:
-    """A gain and a shift for each input that make predictions sure, and keep the classes' shares.
+    """Fit gains and shifts of the inputs that make predictions sure and keep the classes' shares.
 
     With p = softmax f(x·exp(g) + b), full-batch Adam lowers E[H(p)] + KL(E[p] ‖ shares) from
     g = b = 0. For equal shares that is the information maximisation of SHOT (Liang et al., 2020).
@@ -111,19 +113,19 @@ def infomax(
         x: Rows of the new domain, on a scale on which each input varied by about 1 in training.
         shares: `[class]`: how much of the training batches each class made up.
         new_shares: Those of the new domain, if they are known to differ. They also set `bias`.
-        accuracy: The model's on held-out rows of its training domains, from 0 to 1. The guard
-            trusts one that is nearly always right there, however unsure it is.
+        accuracy: The model's accuracy on held-out rows of its training domains, from 0 to 1. The
+            guard trusts one that is nearly always right there, however unsure it is.
         movable: False for inputs to leave alone, such as categories. Its shape is that of the gain
             and the shift: a row's, or `[channel]` to share them along the other axes.
         weights: `[n]`: 1 for a row, and 0 for padding.
-        steps: Of Adam.
+        steps: The number of Adam's steps.
         lr: Adam's rate.
         guard: If false, it never declines.
 
     >>> sides = jnp.tile(jnp.array([[-1.0], [1.0]]), (50, 1))
     >>> f = lambda x: 4 * jnp.concatenate([-x, x], axis=1)
-    >>> found = infomax(f, sides + 0.5, shares=[0.5, 0.5])
-    >>> found.declined, bool(found.shift[0] < 0)
+    >>> adapted = infomax(f, sides + 0.5, shares=[0.5, 0.5])
+    >>> adapted.declined, bool(adapted.shift[0] < 0)
     (None, True)
     """
     site = _site(f, x, shares, new_shares, weights)
@@ -158,7 +160,7 @@ def centre(
     weights: ArrayLike | None = None,
     guard: ArrayLike = True,
 ) -> Adaptation:
-    """Standardises the new domain by its own rows: (x − mean) / √max(variance, 0.1).
+    """Standardise the new domain by its own rows: (x − mean) / √max(variance, 0.1).
 
     `f` must have been trained on domains that were each standardised so. The arguments are those
     of `infomax`. With `new_shares`, the means are those that the rows would have in `shares`, as
@@ -180,23 +182,23 @@ def centre_quantities(
     weights: Array,
     guard: ArrayLike = True,
 ) -> Adaptation:
-    """`centre` for a model of standardised targets, of whose variance it `explained` that share.
+    """Centre the rows for a model of standardised targets, whose R² in training is `explained`.
 
     Centring gives the rows the mean target of training. If their predictions spread as they did
     there, the rows are at least no narrow part of the targets' range.
     """
     rows, counted = jnp.asarray(x), weights.astype(float)
     gain, shift = standardising(rows, counted, movable)
-    found = Adaptation(gain, shift, jnp.zeros(jax.eval_shape(f, rows).shape[1:]), jnp.int32(0))
+    centred = Adaptation(gain, shift, jnp.zeros(jax.eval_shape(f, rows).shape[1:]), jnp.int32(0))
     before, after = (
-        jnp.sqrt(said.var(axis=0, where=weights[:, None]).mean() / jnp.maximum(explained, 0))
-        for said in (f(rows), found.apply(f, rows))
+        jnp.sqrt(outputs.var(axis=0, where=weights[:, None]).mean() / jnp.maximum(explained, 0))
+        for outputs in (f(rows), centred.apply(f, rows))
     )
     doubts = {
         Verdict.FEW_ROWS: counted.sum() < FEWEST_ROWS,
         Verdict.OTHER_RANGE: ~((jnp.minimum(before, after) >= SPREADS[0]) & (after <= SPREADS[1])),
     }
-    return _unless(doubts, found, guard)
+    return _unless(doubts, centred, guard)
 
 
 def prior(
@@ -208,7 +210,7 @@ def prior(
     weights: ArrayLike | None = None,
     guard: ArrayLike = True,
 ) -> Adaptation:
-    """For a domain in which only the classes' shares have changed: bias = log(new / old shares).
+    """Correct for a change in the classes' shares alone: bias = log(new / old shares).
 
     Unless they are given, the new shares are estimated by EM (Saerens et al., 2002). The guard
     pulls each iterate a third of the way to `shares`, since a model that is not calibrated sends
@@ -236,7 +238,7 @@ def prior(
 def standardising(
     x: Array, weights: Array | np.ndarray, movable: ArrayLike = True
 ) -> tuple[Array, Array]:
-    """The gain and the shift that give the weighted rows a mean of 0 and a variance of 1."""
+    """Return the gain and the shift that give the weighted rows mean 0 and variance 1."""
     shared = tuple(range(x.ndim - 1 - jnp.ndim(movable))) if jnp.ndim(movable) else ()
 
     def average(values: Array) -> Array:
@@ -268,7 +270,7 @@ class _Site(NamedTuple):
         return -self.mean((jnp.exp(logs) * logs).sum(axis=-1))
 
     def gap(self, logits: Array) -> Array:
-        """Between the predicted classes' shares and the target."""
+        """Return the distance between the predicted classes' shares and the target."""
         predicted = jax.nn.one_hot(logits.argmax(axis=-1), len(self.target), dtype=self.x.dtype)
         return _distance(self.mean(predicted), self.target)
 
@@ -280,13 +282,14 @@ def _site(
     new_shares: ArrayLike | None,
     weights: ArrayLike | None,
 ) -> _Site:
+    """Check the arguments that all methods share, and gather them."""
     rows = jnp.asarray(x)
     chex.assert_type(rows, float)
 
-    def normalised(given: ArrayLike) -> Array:
-        found = jnp.asarray(given, rows.dtype)
-        chex.assert_shape(found, jax.eval_shape(f, rows).shape[1:])
-        return jnp.maximum(found / found.sum(), LEAST_SHARE)
+    def normalised(counts: ArrayLike) -> Array:
+        array = jnp.asarray(counts, rows.dtype)
+        chex.assert_shape(array, jax.eval_shape(f, rows).shape[1:])
+        return jnp.maximum(array / array.sum(), LEAST_SHARE)
 
     old, target = normalised(shares), normalised(shares if new_shares is None else new_shares)
     counted = jnp.asarray(jnp.ones(len(rows)) if weights is None else weights, rows.dtype)
@@ -297,15 +300,17 @@ def _site(
 
 
 def _guarded_move(
-    f: Model, site: _Site, found: Adaptation, accuracy: ArrayLike, guard: ArrayLike
+    f: Model, site: _Site, proposal: Adaptation, accuracy: ArrayLike, guard: ArrayLike
 ) -> Adaptation:
-    """Moving the inputs forces the expected shares on the rows, whether they hold them or not.
+    """Return the `proposal`, unless the rows do not seem to hold the expected shares.
 
+    Moving the inputs forces those shares on the rows, whether they hold them or not.
     With many classes, skewed rows resist that, which shows afterwards. With two or three a shift
     can reach any shares, so the unadapted model must nearly have found them already. The fourth
     power allows it a gap of 0.06 for two equal classes, 0.2 for three, and 0.66 for ten.
     """
-    before, after, room = site.unmoved.apply(f, site.x), found.apply(f, site.x), _room(site.target)
+    before, after = site.unmoved.apply(f, site.x), proposal.apply(f, site.x)
+    room = _room(site.target)
     plausible = (site.gap(before) <= room**4) & (site.gap(after) <= MOST_GAP_AFTER * room)
     sure = site.entropy(before) <= MOST_ENTROPY * entr(site.target).sum()
     # Smoothed labels or an early checkpoint make a model unsure of classes that it tells apart.
@@ -315,13 +320,13 @@ def _guarded_move(
         Verdict.UNSURE: ~(sure | accurate),
         Verdict.SKEWED: ~(plausible & jnp.isfinite(after).all()),
     }
-    return _unless(doubts, found, guard)
+    return _unless(doubts, proposal, guard)
 
 
-def _unless(doubts: dict[Verdict, Array], found: Adaptation, guard: ArrayLike) -> Adaptation:
-    """The first doubt that holds is the verdict."""
+def _unless(doubts: dict[Verdict, Array], proposal: Adaptation, guard: ArrayLike) -> Adaptation:
+    """Return the `proposal`, unless a doubt holds. The first that does is the verdict."""
     verdict = jnp.select([doubt & guard for doubt in doubts.values()], list(map(int, doubts)))
-    parts = zip(found, (1, 0, 0), strict=False)
+    parts = zip(proposal, (1, 0, 0), strict=False)
     gain, shift, bias = (jnp.where(verdict == 0, part, neutral) for part, neutral in parts)
     return Adaptation(gain, shift, bias, verdict.astype(jnp.int32))
 
@@ -331,10 +336,10 @@ def _bias(old: Array, new: Array) -> Array:
 
 
 def _distance(shares: Array, others: Array) -> Array:
-    """The total variation."""
+    """Return the total variation distance between two sets of shares."""
     return jnp.abs(shares - others).sum() / 2
 
 
 def _room(shares: Array) -> Array:
-    """The distance from `shares` of rows that are all of the commonest class."""
+    """Return the distance from `shares` of rows that are all of the commonest class."""
     return 1 - shares.max()

@@ -53,11 +53,11 @@ class _DomainEstimator(BaseEstimator):
         self.__dict__.update(settings)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The arguments of the constructor, with every setting that has been given."""
+        """Return the constructor's arguments, with every setting that has been given."""
         return {name: value for name, value in vars(self).items() if _is_parameter(name)}
 
     def set_params(self, **params: Any) -> Self:
-        """Sets arguments or settings, also new ones. `fit` refuses a name that is neither."""
+        """Set arguments or settings, also new ones. `fit` refuses a name that is neither."""
         if wrong := [name for name in params if not _is_parameter(name)]:
             raise UserError(
                 f"Invalid parameter {abbreviate_list(wrong)} for {type(self).__name__}."
@@ -74,7 +74,7 @@ class _DomainEstimator(BaseEstimator):
         return hasattr(self, "model_")
 
     def _inputs(self, x: Any, reset: bool) -> Any:
-        """A frame stays one, with its names and its text. With neither, it is an array."""
+        """Validate `x`. A frame with names or text stays a frame, and all else is an array."""
         if vars(self).get("text") and np.ndim(x) == 1:
             x = np.asarray(x, object)[:, None]
         if (frame := as_frame(x)) is not None and not _is_bare(frame):
@@ -90,6 +90,7 @@ class _DomainEstimator(BaseEstimator):
         )
 
     def _train(self, x: Any, y: np.ndarray, domains: Any, groups: Any, task: str) -> datjax.Model:
+        """Call `datjax.fit` quietly, with the parameters as its keywords."""
         settings: dict[str, Any] = self.get_params() | {"task": task}
         if "seed" in settings:
             raise UserError("An estimator takes its seed as random_state.")
@@ -136,7 +137,7 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
     """
 
     def fit(self, X: Any, y: Any, domains: Any = None, groups: Any = None) -> Self:
-        """Trains on all domains, and keeps the weights that do best on held-out parts of them.
+        """Train on all domains, and keep the weights that do best on held-out parts of them.
 
         Args:
             X: A data frame, which may hold text and gaps; numbers `[n, ...]`, dense or sparse,
@@ -162,14 +163,14 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Probabilities, as `[example, class]` in the order of `classes_`."""
+        """Return probabilities, as `[example, class]` in the order of `classes_`."""
         check_is_fitted(self)
         # `logits` does not warn of drift, as every fold that holds a domain out might.
         logits = self.model_.logits(self._inputs(X, reset=False))
         return np.exp(log_probabilities(logits))[:, self._columns]
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest of `classes_` for each example."""
+        """Return the likeliest of `classes_` for each example."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
@@ -181,7 +182,7 @@ class DomainRegressor(MultiOutputMixin, RegressorMixin, _DomainEstimator):
     """
 
     def fit(self, X: Any, y: Any, domains: Any = None, groups: Any = None) -> Self:
-        """As `DomainClassifier.fit`, where `y` is numbers: `[n]` or `[n, target]`."""
+        """Train as `DomainClassifier.fit` does, on numbers `y`: `[n]` or `[n, target]`."""
         x = self._inputs(X, reset=True)
         if y is None:
             raise UserError("DomainRegressor requires y to be passed, but the target y is None.")
@@ -193,7 +194,7 @@ class DomainRegressor(MultiOutputMixin, RegressorMixin, _DomainEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """In the units of `y`, and with as many axes."""
+        """Return predictions in the units of `y`, and with as many axes."""
         check_is_fitted(self)
         raw = self.model_._raw(self._inputs(X, reset=False))  # without a warning of drift
         return prediction.logits(self.model_._saved, raw).reshape(-1, *self._shape)
@@ -204,6 +205,7 @@ def _is_parameter(name: str) -> bool:
 
 
 def _is_bare(frame: Any) -> bool:
+    """Return whether a frame holds only numbers, in columns without names."""
     has_names = any(isinstance(name, str) for name in frame.columns)
     return not has_names and all(dtype.kind in "iuf" for dtype in frame.dtypes)
 
@@ -214,12 +216,13 @@ def _holds_text(x: Any) -> bool:
 
 
 def _are_whole_domains(groups: np.ndarray, domains: np.ndarray) -> bool:
+    """Return whether each domain lies within one group."""
     names = as_texts(domains)
     return len(set(zip(names, as_texts(groups), strict=True))) == len(set(names))
 
 
 def _columns(model: datjax.Model, classes: np.ndarray) -> list[int]:
-    """Where the model has each of `classes`: it sorts text without regard to case."""
+    """Return where the model, which sorts text without regard to case, has each of `classes`."""
     known = as_texts(model.classes).tolist()
     if len(known) != len(classes) or set(known) != set(names := as_texts(classes)):
         raise UserError(

@@ -32,10 +32,10 @@ def cost_table(cost: StudyCost, title: str, details: bool) -> Table:
     if not cost.methods:
         return Table(title, caption)
     notes = list(_totals(cost))
-    datasets = list(dict.fromkeys(one.dataset for one in cost.methods))
+    datasets = list(dict.fromkeys(method.dataset for method in cost.methods))
     if details or len(datasets) == 1 or len(cost.methods) <= MOST_LINES:
         header = ["algorithm", "runs", "a step", "an evaluation", "a run", "in all"]
-        lines = [_method_line(one, named=len(datasets) > 1) for one in cost.methods]
+        lines = [_method_line(method, named=len(datasets) > 1) for method in cost.methods]
         return Table(title, caption, header, lines, notes=notes)
     notes.append(f"Pass {details_switch()} for the time of a step, an evaluation and a run.")
     lines = list(_grid(cost.methods, datasets))
@@ -53,8 +53,8 @@ def _method_line(cost: MethodCost, named: bool) -> Line:
 
 def _grid(methods: Sequence[MethodCost], datasets: Sequence[str]) -> Iterator[Line]:
     """Yield a row for each method, with the time of all its runs on each data set."""
-    seconds = {(one.method, one.dataset): one.seconds for one in methods}
-    for label in dict.fromkeys(one.method for one in methods):
+    seconds = {(method.method, method.dataset): method.seconds for method in methods}
+    for label in dict.fromkeys(method.method for method in methods):
         yield Line(label, [_entry(seconds.get((label, name))) for name in datasets])
 
 

@@ -32,7 +32,7 @@ def fit(
     out: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Model:
-    """Trains on all domains, and returns the model that does best on held-out parts of them.
+    """Train on all domains, and return the model that does best on held-out parts of them.
 
     Args:
         x: A data frame, uint8 images `[n, height, width, channel]`, or numbers `[n, ...]`.

@@ -66,7 +66,7 @@ class Model:
 
     @python_api
     def predict(self, x: Any) -> np.ndarray:
-        """The likeliest of `classes` for each example. It warns if `drift` finds any.
+        """Return the likeliest of `classes` for each example, with a warning if `drift` finds any.
 
         A regression gives float64 numbers in your units: `[example]`, or `[example, target]` for
         several targets.
@@ -78,19 +78,19 @@ class Model:
 
     @python_api
     def predict_proba(self, x: Any) -> np.ndarray:
-        """Probabilities, as `[example, class]`. It warns if `drift` finds any."""
+        """Return probabilities, as `[example, class]`, with a warning if `drift` finds any."""
         self._saved.spec.require_classes("predict_proba")
         return np.exp(log_probabilities(self._watched_outputs(x)))
 
     @python_api
     def logits(self, x: Any) -> np.ndarray:
-        """The scores whose softmax is `predict_proba`, as float32 `[example, class]`."""
+        """Return the scores whose softmax is `predict_proba`, as float32 `[example, class]`."""
         self._saved.spec.require_classes("logits")
         return prediction.logits(self._saved, self._batched(x))
 
     @python_api
     def score(self, x: Any, y: Any, domains: Any = None) -> "pd.DataFrame":
-        """Every metric on labelled examples: a row for each domain, and one for their `average`.
+        """Return every metric on labelled examples: a row for each domain, and their `average`.
 
         The columns are `domain`, `rows`, `trained_on`, the metrics by name, and the mean
         `confidence`. As in reports, all but `log-loss` and `brier` are in per cent. A
@@ -99,7 +99,7 @@ class Model:
         Args:
             x: The examples.
             y: Each one's class or targets, or the names of those columns of a frame.
-            domains: Likewise each one's domain. Without it, they are one domain, `all`.
+            domains: Each one's domain, or the name of that column. By default one domain, `all`.
 
         Raises:
             UserError: If `y` holds a class that the model does not have.
@@ -111,7 +111,7 @@ class Model:
 
     @python_api
     def drift(self, x: Any) -> "pd.DataFrame":
-        """How `x` differs from the training domains: a row for each column, the furthest first.
+        """Compare `x` with the training domains: a row for each column, the furthest first.
 
         `measure` is the column's mean, spread or share that has drifted or comes nearest to it,
         `value` is that of `x`, and `low` and `high` are its extremes among the classes of the
@@ -130,7 +130,7 @@ class Model:
     def adapt(
         self, x: Any, method: str | None = None, *, shares: Any = None, force: bool = False
     ) -> "Model":
-        """A new model, fitted to unlabelled examples of one new domain.
+        """Return a new model, fitted to unlabelled examples of one new domain.
 
         Where that would be unsafe it returns this model, and warns with the reason. An adapted
         model is adapted anew, from its trained state.
@@ -156,7 +156,7 @@ class Model:
 
     @property
     def adaptation(self) -> dict[str, Any] | None:
-        """What it was adapted to, or None.
+        """What the model was adapted to, or None.
 
         The keys are `method`, the number of `rows` that were used, their `source` if they had a
         name, any `shares` that were given, whether it was `forced`, and the share of those rows'
@@ -166,7 +166,7 @@ class Model:
 
     @python_api
     def calibrate(self, held_out: Any, y: Any = None, domains: Any = None) -> "Model":
-        """A new model, with the `temperature` of the least log loss on held-out domains.
+        """Return a new model, with the `temperature` of the least log loss on held-out domains.
 
         Its predicted classes are the same, and its probabilities are meant for a new domain.
 
@@ -174,7 +174,7 @@ class Model:
             held_out: A `Study`, or its path, whose runs with this model's algorithm and settings
                 each held a domain out. Or else examples of domains that the model has not seen.
             y: Those examples' labels, as for `score`.
-            domains: Likewise their domains.
+            domains: Those examples' domains, as for `score`.
         """
         if y is not None:
             held_out = self._examples(held_out, y, domains)
@@ -195,7 +195,7 @@ class Model:
 
     @python_api
     def features(self, x: Any) -> np.ndarray:
-        """The featurizer's output, which the linear classifier reads, as `[example, feature]`.
+        """Return the featurizer's output, which the classifier reads, as `[example, feature]`.
 
         With a frozen backbone, the featurizer is the MLP that was trained on it. An ensemble
         gives its members' features side by side.
@@ -204,7 +204,7 @@ class Model:
 
     @python_api
     def prepare(self, x: Any) -> Array:
-        """The network's input for `x`, which `apply` takes.
+        """Return the network's input for `x`, which `apply` takes.
 
         Returns:
             float32 `[example, ...]`. Images are resized, scaled to [0, 1] and normalised by
@@ -214,7 +214,7 @@ class Model:
         return jax.device_put(self._saved.spec.preprocessing.apply(self._raw(x), np))
 
     def apply(self, params: dict[str, Any], inputs: ArrayLike) -> Array:
-        """The network as a pure function, for `jax.jit`, `jax.grad` and `jax.vmap`.
+        """Run the network as a pure function, for `jax.jit`, `jax.grad` and `jax.vmap`.
 
         It runs as in evaluation: without dropout, and with batch norm's stored statistics. All of
         `inputs` are one batch, which matters to the memory needed, and to ARM and MTL, whose
@@ -251,7 +251,7 @@ class Model:
 
     @property
     def input_names(self) -> list[str] | None:
-        """For a table, what each entry of a prepared row or of a δ is; otherwise None.
+        """The name of each entry of a table's prepared row or δ. None for other data.
 
         The numeric columns come first, then each category as `column=category`, and then any flags
         as `column is missing`.
@@ -289,14 +289,14 @@ class Model:
 
     @python_api
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file, for `datjax.load` and the commands. Nothing is pickled."""
+        """Write one safetensors file, for `datjax.load` and the commands. Nothing is pickled."""
         file = output_file(path, "model").resolve()
         file.parent.mkdir(parents=True, exist_ok=True)
         write_model(file, self._saved)
 
     @python_api
     def export(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Writes the model with its preprocessing as a file that runs without datjax.
+        """Write the model with its preprocessing as a file that runs without datjax.
 
         The file is read back, and its outputs are compared with the model's before it is kept.
 
@@ -420,7 +420,7 @@ def load(
     trust: bool = False,
     code: Any = (),
 ) -> Model:
-    """Opens a trained model.
+    """Open a trained model.
 
     Args:
         path: A model's file, a run's folder, or a study, of whose selected models the keywords
@@ -439,5 +439,5 @@ def load(
     """
     wanted = Wanted(data, algorithm, test_domain, train_domain, trial)
     objects = list(map(as_object, code if type(code) in (list, tuple) else [code]))
-    (found,) = open_models(user_path(path), wanted, trust, objects=objects)
-    return Model(found.model)
+    (opened,) = open_models(user_path(path), wanted, trust, objects=objects)
+    return Model(opened.model)

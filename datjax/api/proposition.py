@@ -21,6 +21,8 @@ NUMBERS, FEWEST, MOST = 2**14, 2, 64
 
 
 class Sample(NamedTuple):
+    """A few labelled examples of each domain."""
+
     domains: Sequence[str]
     raw: Sequence[np.ndarray]  # of each domain
     y: Sequence[np.ndarray]
@@ -39,7 +41,7 @@ class Sample(NamedTuple):
 def from_data(
     model: SavedModel, data: DomainData, rows: Sequence[np.ndarray], count: int | None, seed: int
 ) -> Sample:
-    """`rows` are those of each of the model's training domains."""
+    """Sample the model's own data. `rows` has those of each of its training domains."""
     model.spec.require_classes("Proposition 1")
     labels = model.spec.target.for_data(data).encode(data.y)
     chosen = [part[_some(model, len(part), count, seed)] for part in rows]
@@ -50,7 +52,7 @@ def from_data(
 def from_files(
     model: SavedModel, paths: Paths, options: DataOptions, warn: Warn, count: int | None, seed: int
 ) -> Sample:
-    """Each path is a domain. The identities are about any labels, so the model's own serve."""
+    """Sample a domain from each path. The identities hold for any labels, so predictions serve."""
     model.spec.require_classes("Proposition 1")
     raw = {}
     for path in paths:
@@ -63,6 +65,7 @@ def from_files(
 
 
 def check_sample(model: SavedModel, sample: Sample) -> identities.Check:
+    """Check the identities on the model, at the sample's examples."""
     domains = np.repeat(sample.domains, [len(part) for part in sample.y])
     raw, y = np.concatenate(sample.raw), np.concatenate(sample.y)
     opened = Model(model)
@@ -70,5 +73,6 @@ def check_sample(model: SavedModel, sample: Sample) -> identities.Check:
 
 
 def _some(model: SavedModel, total: int, count: int | None, seed: int) -> np.ndarray:
+    """Return `count` random row numbers below `total`. By default, larger inputs get fewer."""
     default = np.clip(NUMBERS // math.prod(model.spec.preprocessing.input_shape), FEWEST, MOST)
     return np.random.default_rng(seed).permutation(total)[: count or default]

@@ -1,4 +1,4 @@
-"""From the keywords of `run`, which are also the command's flags, to a plan and a machine."""
+"""Turning the keywords of `run`, which are also the command's flags, into a plan and a machine."""
 
 import dataclasses
 import logging
@@ -38,6 +38,8 @@ Holder = TypeVar("Holder", Machine, Hosts)
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """All that one call of `run` asks for, checked."""
+
     plan: Plan
     machine: Machine
     hosts: Hosts | None
@@ -52,42 +54,45 @@ class Request:
 
 
 def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Request:
-    """A keyword that is None is not given, though a setting can be."""
+    """Check the keywords and plan their study. None means "not given", except for a setting."""
     began = began or time.time()
-    given = {key: value for key, value in keywords.items() if value is not None}
+    arguments = {key: value for key, value in keywords.items() if value is not None}
     settings = {key: value for key, value in keywords.items() if key not in KEYWORDS}
-    in_memory = None if _is_named(given.get("data", "")) else given.pop("data")
-    if isinstance(given.get("data"), str | os.PathLike) and Path(given["data"]).suffix == ".toml":
-        given.setdefault("file", given.pop("data"))
-    table = {key: _plain(value) for key, value in given.items() if key in OF_STUDY}
+    in_memory = None if _is_named(arguments.get("data", "")) else arguments.pop("data")
+    if (
+        isinstance(arguments.get("data"), str | os.PathLike)
+        and Path(arguments["data"]).suffix == ".toml"
+    ):
+        arguments.setdefault("file", arguments.pop("data"))
+    table = {key: _plain(value) for key, value in arguments.items() if key in OF_STUDY}
     if isinstance(table.get("set", {}), Mapping):
         table["set"] = {**table.get("set", {}), **_plain(settings)}
     if "weights" in keywords:  # None is a value of this one
         table["weights"] = _plain(keywords["weights"])
-    said = parse(Config, table, "the flags" if in_shell() else "the arguments")
+    overrides = parse(Config, table, "the flags" if in_shell() else "the arguments")
 
     name = studied = None
-    trust = bool(given.get("trust"))
-    if "from_" in given and "file" in given:
+    trust = bool(arguments.get("trust"))
+    if "from_" in arguments and "file" in arguments:
         raise UserError("Give a study file or --from, not both.")
-    if source := given.get("from_"):
+    if source := arguments.get("from_"):
         source = source if isinstance(source, Study) else Study(source)
-        file, studied = _final(source, said)
+        file, studied = _final(source, overrides)
         trust |= bool(source._made)  # its code was named in this process
-        said = said.model_copy(update={"algorithm": None})
+        overrides = overrides.model_copy(update={"algorithm": None})
         name = f"{source.folder.resolve().name.removesuffix(archives.SUFFIX)}-final"
-        if source._made and in_memory is None and not said.data:
+        if source._made and in_memory is None and not overrides.data:
             in_memory = source._made.data
-    elif "file" in given:
-        file, name = read_config(user_path(given["file"])), Path(given["file"]).stem
+    elif "file" in arguments:
+        file, name = read_config(user_path(arguments["file"])), Path(arguments["file"]).stem
     else:
-        file = Config() if said.data or in_memory is not None else read_config(DEMO)
+        file = Config() if overrides.data or in_memory is not None else read_config(DEMO)
 
-    hosts = _hosts(given)
-    machine = _machine(given, hosts)
-    named = () if in_memory is not None else said.data or file.data or ()
+    hosts = _hosts(arguments)
+    machine = _machine(arguments, hosts)
+    named = () if in_memory is not None else overrides.data or file.data or ()
     located = for_every_dataset(named, locate)
-    if (out := given.get("out")) is True:
+    if (out := arguments.get("out")) is True:
         out = Path("runs") / (name or _folder_name([own for own, _ in located.values()]))
     folder = user_path(out) if out else None
     if folder and source and folder.resolve() == source.folder.resolve():
@@ -95,11 +100,11 @@ def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Req
             f"{folder} is the study that --from chooses by. The final model needs a folder of its "
             "own, so give another --out."
         )
-    plan = plan_study(file, said, machine.cache_dir, in_memory, trust, _former_rules(folder))
-    plan = plan.redoing(given.get("redo", ()))
+    plan = plan_study(file, overrides, machine.cache_dir, in_memory, trust, _former_rules(folder))
+    plan = plan.redoing(arguments.get("redo", ()))
     # The remark is left out where flags have changed the task that it speaks of.
-    about = None if said.data or said.keys() else file.about
-    switches = (bool(given.get(name)) for name in ("dry_run", "estimate", "details"))
+    about = None if overrides.data or overrides.keys() else file.about
+    switches = (bool(arguments.get(name)) for name in ("dry_run", "estimate", "details"))
     return Request(plan, machine, hosts, folder, in_memory, about, studied, began, *switches)
 
 
@@ -119,12 +124,13 @@ def _former_rules(folder: Path | None) -> dict[str, FormerRules]:
 
 
 def _is_named(data: Any) -> bool:
+    """Return whether `data` are names or paths, and not the data themselves."""
     several = isinstance(data, list | tuple)
-    return all(isinstance(one, str | os.PathLike) for one in (data if several else [data]))
+    return all(isinstance(item, str | os.PathLike) for item in (data if several else [data]))
 
 
 def _plain(value: Any) -> Any:
-    """Paths as text, and NumPy's values as Python's."""
+    """Return `value` with paths as text, and NumPy's values as Python's."""
     if type(value) in (list, tuple):
         return list(map(_plain, value))
     if type(value) is dict:
@@ -134,12 +140,12 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _machine(given: Mapping[str, Any], hosts: Hosts | None) -> Machine:
+def _machine(arguments: Mapping[str, Any], hosts: Hosts | None) -> Machine:
     """Return how this call is to use its machine."""
     # A call from Python stays in its own process unless it asks for more.
-    is_auto = given.get("workers") == "auto"
-    machine = _checked(Machine, {**given, "workers": None} if is_auto else given)
-    if "workers" not in given:
+    is_auto = arguments.get("workers") == "auto"
+    machine = _checked(Machine, {**arguments, "workers": None} if is_auto else arguments)
+    if "workers" not in arguments:
         is_auto = in_shell() or machine.launcher == "slurm"
     if machine.slurm and machine.launcher != "slurm":
         raise UserError(f"--slurm needs {option('launcher', 'slurm')}.")
@@ -158,16 +164,16 @@ def _machine(given: Mapping[str, Any], hosts: Hosts | None) -> Machine:
     )
 
 
-def _hosts(given: Mapping[str, Any]) -> Hosts | None:
+def _hosts(arguments: Mapping[str, Any]) -> Hosts | None:
     """Return where the processes meet, if runs are split over several."""
-    hosts = _checked(Hosts, given)
-    return hosts if given.get("distributed") or hosts != Hosts() else None
+    hosts = _checked(Hosts, arguments)
+    return hosts if arguments.get("distributed") or hosts != Hosts() else None
 
 
-def _checked(holder: type[Holder], given: Mapping[str, Any]) -> Holder:
+def _checked(holder: type[Holder], arguments: Mapping[str, Any]) -> Holder:
     """Return `holder` with the options that it declares, checked as it declares them."""
     fields = checked_fields(holder)
-    values = {name: _plain(given[name]) for name in fields if name in given}
+    values = {name: _plain(arguments[name]) for name in fields if name in arguments}
     if "cache_dir" in values:
         values["cache_dir"] = user_path(values["cache_dir"])
     try:
@@ -180,17 +186,17 @@ def _checked(holder: type[Holder], given: Mapping[str, Any]) -> Holder:
     return holder(**{name: value for name, value in checked if value is not None})
 
 
-def _final(source: Study, said: Config) -> tuple[Config, str]:
-    """What trains the best settings of `source` on all domains, and its data's fingerprint."""
+def _final(source: Study, overrides: Config) -> tuple[Config, str]:
+    """Return a study file that trains the best of `source` on all domains, and the data's hash."""
     study = source._stored
-    result, score, candidates = best_settings(study, said.algorithm)
+    result, score, candidates = best_settings(study, overrides.algorithm)
     run, dataset = result.run, study.dataset(result)
+    caveat = f" As the best of {candidates}, that is an optimistic estimate."
     log.info(
         "%s, draw %d of trial %d, has the best mean held-out %s in %s: %s.%s",
         *(run.method, run.draw, run.trial, dataset.metric, study.folder),
         METRICS[dataset.metric].phrase(score),
-        f" As the best of {candidates}, that is an optimistic estimate." * (candidates > 1),
+        caveat if candidates > 1 else "",
     )
-    return final_config(
-        study, result, source._made.objects if source._made else ()
-    ), dataset.fingerprint
+    objects = source._made.objects if source._made else ()
+    return final_config(study, result, objects), dataset.fingerprint

@@ -45,7 +45,7 @@ def run(
     details: bool = False,
     **more: Any,
 ) -> Study:
-    """Trains and compares algorithms, each with one domain held out at a time.
+    """Train and compare algorithms, each with one domain held out at a time.
 
     The keywords are the flags of the command `datjax run`, which gives the same records.
 
@@ -111,6 +111,8 @@ def preview(request: Request) -> StoredStudy | None:
 
 
 class Outcome(NamedTuple):
+    """A study after training, with what the command needs in order to report it."""
+
     study: Study
     failed: list[Run]
     rule: str | None  # if it was asked for, and is not the study's own
@@ -126,6 +128,7 @@ class Scratch:
 
 
 def carry_out(request: Request) -> Outcome:
+    """Train the runs that the study lacks, and read its results."""
     plan, folder, scratch = request.plan, request.folder, None
     if folder is None:
         scratch = Scratch()

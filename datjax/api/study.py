@@ -46,7 +46,7 @@ class Study:
 
     @python_api
     def __init__(self, path: Location, *others: Location) -> None:
-        self._stored = combined([read_results(user_path(one)) for one in (path, *others)])
+        self._stored = combined([read_results(user_path(location)) for location in (path, *others)])
         self._made: Made | None = None
 
     @classmethod
@@ -57,14 +57,14 @@ class Study:
 
     @property
     def folder(self) -> Path:
-        """Where it is stored. Of several studies, the first."""
+        """The folder that holds the study, or the first of several."""
         return self._stored.folder
 
     @python_api
     def scores(
         self, select: str | Sequence[str] | None = None, *, baseline: str | None = None
     ) -> "pd.DataFrame":
-        """A row for each algorithm and test domain, and for its `average` over them.
+        """Return a row for each algorithm and test domain, and for its `average` over them.
 
         The columns are those of a cell in the report's JSON. `mean` and `stderr` are in the
         metric's unit: per cent, except for `log-loss`, `brier` and a regression's.
@@ -80,7 +80,7 @@ class Study:
 
     @python_api
     def runs(self) -> "pd.DataFrame":
-        """A row for each run: its status, its scores at its best checkpoint, and its settings.
+        """Return a row for each run: its status, its best checkpoint's scores, and its settings.
 
         `validation` and `test` are in the unit of `scores`, and `chosen` marks the runs that it
         counts.
@@ -91,7 +91,7 @@ class Study:
 
     @python_api
     def records(self) -> "pd.DataFrame":
-        """A row for each evaluation of each run, with the columns of `Model.history`.
+        """Return a row for each evaluation of each run, with the columns of `Model.history`.
 
         Its column `folder` joins it to `runs`.
         """
@@ -111,7 +111,7 @@ class Study:
         trust: bool = False,
         code: Any = (),
     ) -> "Model":
-        """One of the selected models. The arguments are those of `datjax.load`.
+        """Return one of the selected models. The arguments are those of `datjax.load`.
 
         Give only those that tell it from the others. A study that `run` returned needs neither
         `trust` nor `code`.
@@ -120,7 +120,7 @@ class Study:
 
         self._require_own_models()
         if self._made:
-            trust, code = True, [found.value for found in self._made.objects]
+            trust, code = True, [own.value for own in self._made.objects]
         wanted: dict[str, Any] = {"algorithm": algorithm, "test_domain": test_domain}
         wanted |= {"train_domain": train_domain, "trial": trial, "data": data}
         return load(self.folder, trust=trust, code=code, **wanted)
@@ -142,7 +142,7 @@ class Study:
         figure_format: str | None = None,
         settings: Location | None = None,
     ) -> str:
-        """The text that `datjax report` prints, with its audits and warnings.
+        """Return the text that `datjax report` prints, with its audits and warnings.
 
         Args:
             format: `table`, `markdown`, `latex`, `html`, `csv` or `json`. By default a table, or
@@ -176,7 +176,7 @@ class Study:
         rows: str | Sequence[str] | None = None,
         rename: Mapping[str, str] | None = None,
     ) -> "Figure":
-        """A Matplotlib figure, which a notebook shows and `savefig` writes.
+        """Return a Matplotlib figure, which a notebook shows and `savefig` writes.
 
         Args:
             kind: `domains`: the scores by test domain. `curves`: the chosen runs' learning curves.

@@ -66,6 +66,7 @@ def _options(
 
 @called_from("shell")
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. A user's mistake or a failing disk becomes a message and an exit code."""
     if arguments is None:  # a caller who gives some keeps the process
         exit_on_signals()
         if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":

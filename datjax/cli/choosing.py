@@ -29,9 +29,9 @@ def find(context: typer.Context, location: Path, trust: bool) -> "OpenedModel":
     from datjax.reporting.document import printable
     from datjax.study.opening_models import open_models
 
-    (found,) = open_models(location, Wanted(**flags.said(context, CHOICE)), trust)
-    log.info("%s", printable(f"Using {found.model}: {found.file}"))
-    return found
+    (opened,) = open_models(location, Wanted(**flags.passed(context, CHOICE)), trust)
+    log.info("%s", printable(f"Using {opened.model}: {opened.file}"))
+    return opened
 
 
 def open_model(context: typer.Context, location: Path, trust: bool) -> "Model":

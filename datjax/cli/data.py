@@ -67,7 +67,7 @@ def check(
 
 
 def _counts(inventory: "Inventory") -> Table:
-    """Domains by classes, turned so that the longer list runs down the page."""
+    """Return a table of domains by classes, turned so that the longer list runs down the page."""
     published = ["Published"] if inventory.expected else []
     grid = [["", *next(iter(inventory.counts.values())), "Total", *published]]
     for domain, total in inventory.totals.items():
@@ -85,6 +85,7 @@ def _counts(inventory: "Inventory") -> Table:
 
 
 def _findings(inventory: "Inventory") -> list[str]:
+    """Return the sentences below that table: the size, any duplicates, and the readers' notes."""
     totals = inventory.totals
     size = f"{counted(sum(totals.values()), 'example')} in {counted(len(totals), 'domain')}"
     lines = [f"{inventory.name} has {size}."]

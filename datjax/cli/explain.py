@@ -52,7 +52,7 @@ def explain(
 
     explain_models(
         location,
-        Wanted(**flags.said(context, CHOICE)),
+        Wanted(**flags.passed(context, CHOICE)),
         images=images or (),
         sample=make_sample(sample, from_domain or (), seed),
         class_name=class_name,

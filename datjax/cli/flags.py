@@ -47,7 +47,7 @@ def flag(panel: str | None, text: str | None, metavar: str | None, *names: str, 
 
 
 def taking(*groups: Options) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command a flag for each of these options. It finds their values through `said`."""
+    """Give a command a flag for each of these options. It finds their values through `passed`."""
     added = {
         name: _annotation(name, option)
         for group in groups
@@ -85,7 +85,7 @@ def _annotation(name: str, option: Option) -> Any:
     return Annotated[kind | None, about]
 
 
-def said(context: typer.Context, options: Options) -> dict[str, Any]:
+def passed(context: typer.Context, options: Options) -> dict[str, Any]:
     """Return the values of those `options` whose flags the user gave."""
     values = {name: context.params.get(name) for name in options}
     return {
@@ -103,4 +103,4 @@ def split_at_commas(texts: Iterable[str]) -> tuple[str, ...]:
 
 def data_options(context: typer.Context, **own: Any) -> DataOptions:
     """Return how the command is to read a user's files. `own` are from flags that it declares."""
-    return dataclasses.replace(DataOptions(**said(context, OF_DATA)), **own)
+    return dataclasses.replace(DataOptions(**passed(context, OF_DATA)), **own)

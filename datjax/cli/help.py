@@ -7,6 +7,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 
 def _shown(parameter: Any, ctx: Any) -> str | None:
+    """Return what help shows as an option's value, or None for a switch or an argument."""
     if not isinstance(parameter, TyperOption) or parameter.is_flag:
         return None
     return parameter.metavar or parameter.display_type(ctx).strip("<>")

@@ -14,23 +14,25 @@ from datjax.errors import UserError
 
 
 class Identifiers(NamedTuple):
+    """The column that `--id` names."""
+
     column: str
     values: list[str]  # as the tables have them
     files: list[Path]  # that the rows name, where unreadable ones may be skipped
 
     def of(self, inputs: Sequence[str]) -> list[str]:
-        """For the `inputs` that have been read from the same tables."""
+        """Return the identifiers of the `inputs` that have been read from the same tables."""
         if len(inputs) == len(self.values):
             return self.values
         kept = set(inputs)
-        return [one for one, file in zip(self.values, self.files, strict=True) if str(file) in kept]
+        return [id_ for id_, file in zip(self.values, self.files, strict=True) if str(file) in kept]
 
 
 def read_identifiers(
     paths: Paths, column: str, form: Preprocessing, options: DataOptions
 ) -> Identifiers:
     """Read the user's column from the tables that a model with this preprocessing is to read."""
-    found = Identifiers(column, [], [])
+    identifiers = Identifiers(column, [], [])
 
     def named(sheet: sheets.Sheet) -> str:
         return sheet.require([column], "for --id")[0]
@@ -41,7 +43,9 @@ def read_identifiers(
         wanted = [*form.header, *filter(None, [options.path_column])]
         sheet = sheets.read_sheet(path, options, wanted, named)
         cells = sheet.columns[named(sheet)]
-        found.values.extend(cell if isinstance(cell, str) else text(cell) for cell in cells)
+        identifiers.values.extend(cell if isinstance(cell, str) else text(cell) for cell in cells)
         if options.skip_corrupt and form.medium:
-            found.files.extend(manifests.files_of_model(sheet, form.medium, options, path.parent))
-    return found
+            identifiers.files.extend(
+                manifests.files_of_model(sheet, form.medium, options, path.parent)
+            )
+    return identifiers

@@ -70,8 +70,8 @@ def identities(
     """Check the paper's Proposition 1 and Remark 1, on random networks or a trained model."""
     if model is None:
         for_a_model = context.params.keys() - {"format", "seed", "trust"}
-        if given := [name for name in for_a_model if context.params[name] not in (None, (), [])]:
-            what = "INPUT" if inputs else f"--{min(given).replace('_', '-')}"
+        if unused := [name for name in for_a_model if context.params[name] not in (None, (), [])]:
+            what = "INPUT" if inputs else f"--{min(unused).replace('_', '-')}"
             raise UserError(f"{what} is for a trained model. Name one with --model DIR.")
         _demonstrate(seed, format)
         return
@@ -79,21 +79,22 @@ def identities(
     from datjax.study.opening_models import training_data
 
     options = flags.data_options(context)
-    found = choosing.find(context, model, trust)
+    opened = choosing.find(context, model, trust)
     if inputs:
-        sample = proposition.from_files(found.model, inputs, options, log.warning, examples, seed)
+        sample = proposition.from_files(opened.model, inputs, options, log.warning, examples, seed)
     else:
         sample = proposition.from_data(
-            found.model, *training_data(found, options.cache_dir), examples, seed
+            opened.model, *training_data(opened, options.cache_dir), examples, seed
         )
     log.info("Checking on %s.", sample)
-    result = proposition.check_sample(found.model, sample)
-    about = {"model": found.model.origin, "seed": seed, **sample.summary}
+    result = proposition.check_sample(opened.model, sample)
+    about = {"model": opened.model.origin, "seed": seed, **sample.summary}
     as_json = json.dumps(about | dataclasses.asdict(result), indent=2)
     typer.echo(result if format == Format.TABLE else as_json)
 
 
 def _demonstrate(seed: int, format: Format) -> None:
+    """Check the identities on small random networks, and print the results."""
     from datjax.identities import demonstration
 
     checks, linearizations = demonstration(seed)

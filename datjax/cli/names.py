@@ -43,7 +43,9 @@ def list_names(
             for name, metric in METRICS.items()
         },
     }
-    holders = {name: found.hparams for name, found in ALGORITHMS.items()} | {"run": RunSettings}
+    holders = {name: algorithm.hparams for name, algorithm in ALGORITHMS.items()} | {
+        "run": RunSettings
+    }
     holders |= MODELS  # type: ignore[arg-type]
     if name and is_code(name):
         sections = _of_plugin(name)
@@ -62,6 +64,7 @@ def list_names(
 
 
 def _settings(name: str, holder: type) -> dict[str, dict[str, str]]:
+    """Return the section that lists the settings which `holder` declares."""
     from datjax.support.settings import declared
 
     title = f"Settings of {name}, before a data set or preset changes them"
@@ -69,18 +72,19 @@ def _settings(name: str, holder: type) -> dict[str, dict[str, str]]:
 
 
 def _of_plugin(spec: str) -> dict[str, dict[str, str]]:
-    """Runs the file."""
+    """Run a user's file, and return sections on its settings and on the files that it needs."""
     from datjax.algorithms import Algorithm
     from datjax.models.own import is_network, own_featurizer, own_settings
     from datjax.support.plugins import read_plugin
     from datjax.training.model_spec import find_algorithm
 
     plugin = read_plugin(spec)
-    if isinstance(found := plugin.load(), Algorithm):
+    loaded = plugin.load()
+    if isinstance(loaded, Algorithm):
         sections = _settings(plugin.name, find_algorithm(plugin).hparams)
-    elif is_network(found):
+    elif is_network(loaded):
         own_featurizer(plugin, None)
-        rows = {name: setting.described() for name, setting in own_settings(found).items()}
+        rows = {name: setting.described() for name, setting in own_settings(loaded).items()}
         title = f"Settings of {plugin.name}. Where a run has such a name too, write model_NAME"
         sections = {title: rows or {"none": ""}}
     else:

@@ -26,7 +26,7 @@ SET = Option(
     kind=tuple[str, ...],
 )
 HOLDERS = StudyOptions, CallOptions, SettingFlags, DataOptions, Machine, Hosts
-OPTIONS = {name: option for one in HOLDERS for name, option in declared_options(one).items()}
+OPTIONS = {name: option for holder in HOLDERS for name, option in declared_options(holder).items()}
 OPTIONS["set"] = SET
 
 
@@ -43,7 +43,7 @@ def run(
     from datjax.api.request import read_request
     from datjax.api.running import carry_out, preview
 
-    request = read_request(_keywords(flags.said(context, OPTIONS), words or ()), began)
+    request = read_request(_keywords(flags.passed(context, OPTIONS), words or ()), began)
     if preview(request):
         return
     with resumable():
@@ -55,12 +55,12 @@ def run(
         raise typer.Exit(1)
 
 
-def _keywords(said: dict[str, Any], words: Sequence[str]) -> dict[str, Any]:
+def _keywords(values: dict[str, Any], words: Sequence[str]) -> dict[str, Any]:
     """Return the flags as the arguments of `datjax.run`."""
-    assignments = said.get("set", ())
+    assignments = values.get("set", ())
     # Besides the study file, the words are the further assignments in `--set a=1 b=2`.
     files = [word for word in words if not (assignments and "=" in word) or word.endswith(".toml")]
-    if len(named := [*files, *filter(None, [said.get("from_")])]) > 1:
+    if len(named := [*files, *filter(None, [values.get("from_")])]) > 1:
         listed = ", ".join(map(str, named))
         raise UserError(f"Give one study file or --from, not {listed}. Lists take commas: erm,dat.")
     settings = {}
@@ -69,11 +69,11 @@ def _keywords(said: dict[str, Any], words: Sequence[str]) -> dict[str, Any]:
         if not equals:
             raise UserError(f"--set takes KEY=VALUE, such as lr=1e-4, not {assignment!r}.")
         settings[key.strip()] = value.strip()
-    return {"out": True, **said, "set": settings, "file": files[0] if files else None}
+    return {"out": True, **values, "set": settings, "file": files[0] if files else None}
 
 
 def resumable() -> AbstractContextManager[None]:
-    """By the time that a signal ends the command, the engine has saved."""
+    """Return a context that says how to resume if a signal comes. By then the engine has saved."""
     as_script = Path(sys.argv[0]).name == "datjax"
     command = shlex.join(_once(["datjax", *sys.argv[1:]] if as_script else sys.orig_argv))
     message = os.fsencode(f"\nStopped, and saved. To resume:\n  {command}\n")
@@ -81,7 +81,7 @@ def resumable() -> AbstractContextManager[None]:
 
 
 def _once(words: list[str]) -> Iterator[str]:
-    """Without `--redo`, which would discard the saved runs again."""
+    """Yield the command's words without `--redo`, which would discard the saved runs again."""
     for before, word in zip(["", *words], words, strict=False):
         if "--redo" not in (before, word.partition("=")[0]):
             yield word

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from datjax.cli.identities import Format
+from datjax.cli.flags import Format
 from datjax.cli.report import RESULTS
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ BATCH = 256  # rows are padded to this times a power of two, so that few shapes 
 
 
 class Request(NamedTuple):
+    """How a model is to be adapted."""
+
     method: str | None = None  # by default `centre` for a model that was trained for it
     shares: Any = None  # of the classes in the new domain: by name, or in the classes' order
     force: bool = False
@@ -40,6 +43,8 @@ class Request(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """The adapted model, or the guard's reason for declining."""
+
     model: SavedModel  # the one that was given, if it declined
     declined: str | None = None
 
@@ -57,7 +62,7 @@ class Outcome(NamedTuple):
 
 
 def adapt(model: SavedModel, raw: np.ndarray, request: Request) -> Outcome:
-    """An adapted model is adapted anew, from its trained state."""
+    """Adapt a model to raw rows. An adapted one starts again from its trained state."""
     request = checked(model, request)
     if not len(raw):
         raise UserError("There are no rows to adapt to.")
@@ -65,30 +70,30 @@ def adapt(model: SavedModel, raw: np.ndarray, request: Request) -> Outcome:
 
 
 def checked(model: SavedModel, request: Request) -> Request:
-    """With the method's name as it is spelt here, and the shares as an array."""
+    """Return the request with its method chosen and its shares as an array, or refuse it."""
     centred = model.spec.settings.get("centre", False)
     method = request.method or ("centre" if centred or model.spec.quantities else "infomax")
     method = choose(str(method), METHODS, "method of adapting")
     if method != "centre" or request.shares is not None:
         model.spec.require_classes("--shares" if method == "centre" else method)
     if method == "centre" and not centred:
+        other_way = " Or adapt it by infomax." if model.spec.classes else ""
         raise UserError(
             "centre needs a model that was trained on centred domains, and this one was not. "
-            f"Train it with {'centre=True' if in_python() else '--adapt centre'}."
-            + " Or adapt it by infomax."
-            * bool(model.spec.classes)
+            f"Train it with {'centre=True' if in_python() else '--adapt centre'}.{other_way}"
         )
     shares = None if request.shares is None else _in_order(model, request.shares)
     return request._replace(method=method, shares=shares)
 
 
 def sample(model: SavedModel, count: int) -> np.ndarray:
+    """Return which of `count` rows to adapt to. They are the same ones every time."""
     most = max(MOST_ROWS, MOST_ROWS_A_CLASS * len(model.spec.classes))
     return np.sort(np.random.default_rng(0).permutation(count)[:most])
 
 
 def at_cut(model: SavedModel, raw: np.ndarray, prepared: bool = False) -> np.ndarray:
-    """What an adaptation acts on: prepared rows, or the features of images and texts."""
+    """Return what an adaptation acts on: prepared rows, or the features of images and texts."""
     form = model.spec.preprocessing
     if not (model.spec.adapts_features or model.spec.feature_scaling):
         return np.asarray(form.apply(raw, np))
@@ -103,11 +108,11 @@ def at_cut(model: SavedModel, raw: np.ndarray, prepared: bool = False) -> np.nda
 
 @jax.enable_x64(False)
 def adapt_at_cut(model: SavedModel, rows: np.ndarray, request: Request) -> Outcome:
-    """`request` is checked."""
+    """Adapt a model to rows from `at_cut`, as a `checked` request asks."""
     spec, method = model.spec, request.method
     if reason := _objection(model, request):
         return Outcome(model, reason)
-    size = BATCH << (-(-len(rows) // BATCH) - 1).bit_length()
+    size = BATCH << (math.ceil(len(rows) / BATCH) - 1).bit_length()
     options: dict[str, Any] = {"weights": np.arange(size) < len(rows), "guard": not request.force}
     if method != "prior":
         options["movable"] = spec.adapts_features or movable(model.trained.task)
@@ -120,35 +125,38 @@ def adapt_at_cut(model: SavedModel, rows: np.ndarray, request: Request) -> Outco
         options |= {} if method == "prior" else {"accuracy": model.origin.get("accuracy") or 0.0}
     # The other guards' limits are for the logits as they were trained.
     temperature = spec.temperature if method == "prior" else 1.0
-    given = spec.hparams(), model.weights, temperature, np.resize(rows, (size, *rows.shape[1:]))
-    found, changed = _fit(fit, model.trained, *given, options)
-    if found.declined:
-        hint = " If you know those, give them with --shares" * ("expected" in found.declined)
-        return Outcome(model, found.declined + "." * bool(hint) + hint)
+    hp, padded = spec.hparams(), np.resize(rows, (size, *rows.shape[1:]))
+    fitted, changed = _fit(fit, model.trained, hp, model.weights, temperature, padded, options)
+    if int(fitted.verdict) == adaptation.Verdict.SKEWED:
+        return Outcome(model, f"{fitted.declined}. If you know those, give them with --shares")
+    if fitted.declined:
+        return Outcome(model, fitted.declined)
     about: dict[str, Any] = {"method": method, "rows": len(rows), "source": request.source}
     about |= {"shares": None if request.shares is None else request.shares.tolist()}
     about |= {"forced": request.force, "changed": float(changed)}
-    arrays = model.arrays | to_arrays({ADAPTATION: found._asdict()})
+    arrays = model.arrays | to_arrays({ADAPTATION: fitted._asdict()})
     return Outcome(
         dataclasses.replace(model, arrays=arrays, origin=model.origin | {"adapted": about})
     )
 
 
 def logits_from_cut(model: SavedModel, rows: np.ndarray) -> np.ndarray:
-    """Of a model, adapted or not, on any number of rows."""
-    batches = np.resize(rows, (-(-len(rows) // BATCH), BATCH, *rows.shape[1:]))
-    given = model.trained, model.spec.hparams(), model.weights, model.adaptation
-    return np.concatenate([_logits(*given, batch) for batch in batches])[: len(rows)]
+    """Return the logits of a model, adapted or not, for any number of rows from `at_cut`."""
+    batches = np.resize(rows, (math.ceil(len(rows) / BATCH), BATCH, *rows.shape[1:]))
+    trained, hp = model.trained, model.spec.hparams()
+    logits = [_logits(trained, hp, model.weights, model.adaptation, batch) for batch in batches]
+    return np.concatenate(logits)[: len(rows)]
 
 
 def movable(task: Task) -> np.ndarray:
-    """A table's categories and flags stay as they are, and a signal's times move alike."""
+    """Return which inputs may move. Categories and flags stay, and a signal's times move alike."""
     if task.by_channel:
         return np.ones(task.delta_shape, bool)
     return np.array(task.numeric is None or np.arange(task.input_shape[0]) < task.numeric)
 
 
 def _objection(model: SavedModel, request: Request) -> str | None:
+    """Return a reason to decline that needs no look at the rows, if there is one."""
     quantities, lacks_shares = model.spec.quantities, request.shares is None
     if quantities and quantities.between > MOST_BETWEEN and not request.force:
         return (
@@ -156,10 +164,10 @@ def _objection(model: SavedModel, request: Request) -> str | None:
             f"differ in theirs: that is {quantities.between:.0%} of their variance"
         )
     if not (quantities or model.spec.class_shares) and (lacks_shares or request.method == "prior"):
-        return (
-            "this model is too old to record its classes' shares in training. Train it again"
-            + ", or give the new domain's with --shares" * (request.method != "prior")
-        )
+        reason = "this model is too old to record its classes' shares in training. Train it again"
+        if request.method == "prior":
+            return reason
+        return f"{reason}, or give the new domain's with --shares"
     if request.method != "prior" and model.trained.task.numeric == 0:
         return f"{request.method} moves numbers, and this table has only categories"
     tried = model.origin.get("rehearsal")
@@ -184,28 +192,28 @@ def _fit(
     rows: Array,
     options: dict[str, Any],
 ) -> tuple[Adaptation, Array]:
-    """And the share of the predictions that it changes, or in a regression their mean change."""
+    """Return the adaptation, and the share of predictions that it changes or their mean change."""
 
     def f(rows: Array) -> Array:
         return trained.from_cut(hp, weights, rows) / temperature
 
-    found = method(f, rows, **options)
-    before, after = f(rows), found.apply(f, rows)
+    fitted = method(f, rows, **options)
+    before, after = f(rows), fitted.apply(f, rows)
     moved, flipped = abs(after - before).mean(axis=-1), after.argmax(-1) != before.argmax(-1)
     changed = moved if trained.task.regression else flipped
-    return found, changed.mean(where=options["weights"])
+    return fitted, changed.mean(where=options["weights"])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(
-    trained: CutNetwork, hp: HParams, weights: Weights, found: Adaptation | None, rows: Array
+    trained: CutNetwork, hp: HParams, weights: Weights, fitted: Adaptation | None, rows: Array
 ) -> Array:
     f = functools.partial(trained.from_cut, hp, weights)
-    return found.apply(f, rows) if found else f(rows)
+    return fitted.apply(f, rows) if fitted else f(rows)
 
 
 def _in_order(model: SavedModel, shares: Any) -> np.ndarray:
-    """Counts serve as well as shares, and a class that is not named has none."""
+    """Return `--shares` in the classes' order. Counts serve too, and an unnamed class has 0."""
     classes = model.spec.classes
     if isinstance(shares, Mapping) or hasattr(shares, "keys"):
         labels = dict(zip(model.labels or classes, classes, strict=True))
@@ -215,12 +223,12 @@ def _in_order(model: SavedModel, shares: Any) -> np.ndarray:
         }
         shares = [named.get(name, 0) for name in classes]
     try:
-        found = np.array(shares, np.float32)
+        array = np.array(shares, np.float32)
     except (TypeError, ValueError):
-        found = np.array(np.nan)
-    if found.shape != (len(classes),) or not (found.min() >= 0 and 0 < found.sum() < np.inf):
+        array = np.array(np.nan)
+    if array.shape != (len(classes),) or not (array.min() >= 0 and 0 < array.sum() < np.inf):
         raise UserError(
             "--shares takes a number, 0 or more, for each of the classes "
             f"{abbreviate_list(classes)}."
         )
-    return found / found.sum()
+    return array / array.sum()

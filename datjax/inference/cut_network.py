@@ -18,7 +18,7 @@ from datjax.training.step import Weights
 
 @dataclass(frozen=True)
 class CutNetwork:
-    """It holds no weights, so that the models of a study share what is compiled from it."""
+    """A network without weights, so that the models of a study share what is compiled from it."""
 
     predict: Callable[..., Array]
     task: Task
@@ -29,27 +29,29 @@ class CutNetwork:
             return self.predict(self.task, hp, *weights, inputs)
 
     def features(self, hp: HParams, weights: Weights, inputs: Array) -> Array:
-        """What `predict` gets from the featurizer, as `[example, call, feature]`."""
-        found: list[Array] = []
+        """Return what `predict` gets from the featurizer, as `[example, call, feature]`."""
+        parts: list[Array] = []
 
         def note(call: Callable[[], Array]) -> Array:
-            found.append(call())
-            return found[-1]
+            parts.append(call())
+            return parts[-1]
 
         with self._featurizer_as(note):
             self.logits(hp, weights, inputs)
-        if found and all(part.shape[0] == inputs.shape[0] for part in found):
+        if parts and all(part.shape[0] == inputs.shape[0] for part in parts):
             with suppress(jax.errors.UnexpectedTracerError):  # from within a `vmap` or a `jit`
-                return jnp.hstack(found)[:, None] if self._members else jnp.stack(found, axis=1)
+                return jnp.hstack(parts)[:, None] if self._members else jnp.stack(parts, axis=1)
         raise UserError(
             "This model has no features, because its algorithm's predict does not call the "
             "featurizer directly on the batch. Apply your network to model.params instead."
         )
 
     def up_to_cut(self, hp: HParams, weights: Weights, inputs: Array) -> Array:
+        """Return the rows on which an adaptation acts."""
         return self.features(hp, weights, inputs) if self.on_features else inputs
 
     def from_cut(self, hp: HParams, weights: Weights, rows: Array) -> Array:
+        """Return the logits of rows from `up_to_cut`."""
         if not self.on_features:
             return self.logits(hp, weights, rows)
         each = iter(jnp.unstack(rows, axis=1))

@@ -56,7 +56,7 @@ def summarise(form: Preprocessing, data: DomainData, by_domain: Sequence[np.ndar
         return (total + PRIOR_ROWS * pooled) / (count + PRIOR_ROWS)
 
     of_cells = mean(cells.total, cells.rows)
-    of_domains = [mean(one.total.sum(axis=0), one.rows.sum(axis=0)) for one in domains]
+    of_domains = [mean(domain.total.sum(axis=0), domain.rows.sum(axis=0)) for domain in domains]
     within = cells.squares / cells.rows - (cells.total / cells.rows) ** 2
     summary = Summary(
         centre=centre,
@@ -72,7 +72,7 @@ def summarise(form: Preprocessing, data: DomainData, by_domain: Sequence[np.ndar
 
 
 def findings(model: SavedModel, raw: np.ndarray) -> list[Finding]:
-    """For each column, the measure that has drifted or comes nearest to it. The furthest first."""
+    """Return each column's measure that has drifted or comes nearest to it, the furthest first."""
     if (summary := model.summary) is None:
         raise UserError(
             "This model stores no summary of its training domains, because an earlier release "
@@ -95,35 +95,42 @@ def findings(model: SavedModel, raw: np.ndarray) -> list[Finding]:
 
 
 def warning(model: SavedModel, raw: np.ndarray) -> str | None:
-    """In Python it holds no figure of the inputs, so that a loop over batches shows it once."""
+    """Return a warning if the inputs have drifted.
+
+    In Python it holds no figure of the inputs, so that a loop over batches shows it once.
+    """
     if not len(raw) or model.summary is None:
         return None
     if not (drifted := [finding for finding in findings(model, raw) if finding.drifted]):
         return None
 
-    def account(found: Finding) -> str:
-        side = "high" if found.value > found.high else "low"
-        value = side if in_python() else _number(found.value)
-        usual = " to ".join(dict.fromkeys(map(_number, (found.low, found.high))))
-        return f"{found.column!r} ({found.measure} {value}, against {usual})"
+    def account(finding: Finding) -> str:
+        side = "high" if finding.value > finding.high else "low"
+        value = side if in_python() else _number(finding.value)
+        usual = " to ".join(dict.fromkeys(map(_number, (finding.low, finding.high))))
+        return f"{finding.column!r} ({finding.measure} {value}, against {usual})"
 
-    return (
+    text = (
         "These inputs lie further from the training domains than those lie from each other, so "
         f"the predictions may be wrong: {abbreviate_list(list(map(account, drifted)))}."
-        + " Its adaptation may have made up for that." * bool(model.adaptation)
-        + " model.drift(x) has the details." * in_python()
     )
+    if model.adaptation:
+        text += " Its adaptation may have made up for that."
+    if in_python():
+        text += " model.drift(x) has the details."
+    return text
 
 
 @np.errstate(invalid="ignore", divide="ignore")
 def _distances(
     summary: Summary, measures: Measures, raw: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each measure of `raw`, and how far outside the training domains', where 1 is the limit."""
+    """Return each measure of `raw`, and how far it lies outside training's. 1 is the limit."""
     rows, span = np.arange(len(raw)), summary.most - summary.least
     reach = WILD * np.fmax(span, summary.between)
     bounds = summary.least - reach, summary.most + reach
-    plain, tamed = (measures.totals(raw, rows, summary.centre, one) for one in (None, bounds))
+    plain = measures.totals(raw, rows, summary.centre)
+    tamed = measures.totals(raw, rows, summary.centre, bounds)
     mean = tamed.total / tamed.rows
     above = mean > summary.high
     gap = np.where(above, mean - summary.high, summary.low - mean)

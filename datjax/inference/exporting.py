@@ -14,19 +14,20 @@ from datjax.inference.saved import SavedModel
 
 log = logging.getLogger(__name__)
 PLATFORMS = ("cpu", "cuda", "tpu")
-TOLERANCE = (
-    1e-3  # of a probability, or relative; an accelerator's products are not exact to float32
-)
+# Of a probability, or relative. An accelerator's products are not exact to float32.
+TOLERANCE = 1e-3
 CHECKED_ROWS = 7
 
 
 class Exported(NamedTuple):
+    """The contents of an export's two files."""
+
     artefact: bytes
     description: bytes  # JSON
 
 
 def exported(model: SavedModel) -> Exported:
-    """Checked against the model. Says what a caller could get wrong."""
+    """Export the model, check the result against it, and warn of what a caller could get wrong."""
     artefact = serialized(model)
     difference = checked_difference(model, artefact)
     log.info("Read back, its outputs differ from the model's by at most %.1e.", difference)
@@ -38,7 +39,7 @@ def exported(model: SavedModel) -> Exported:
 
 
 def serialized(model: SavedModel) -> bytes:
-    """Raw rows -> `_outputs`. Where examples affect each other, the batch size is fixed."""
+    """Export `_outputs` of raw rows. Where examples affect each other, the batch size is fixed."""
 
     def predictions(raw: Array) -> Array:
         return _outputs(model, model.logits(model.variables, raw))
@@ -56,17 +57,17 @@ def serialized(model: SavedModel) -> bytes:
 
 
 def checked_difference(model: SavedModel, artefact: bytes) -> float:
-    """The largest difference between the outputs of the two, on random inputs."""
+    """Return the largest difference between the outputs of the two, on random inputs."""
     raw = model.spec.preprocessing.random_rows(model.algorithm.eval_batch or CHECKED_ROWS)
-    found = jax.export.deserialize(bytearray(artefact)).call(raw)
-    return check_outputs(model, raw, found, "Use `datjax predict` or `datjax.load`.")
+    outputs = jax.export.deserialize(bytearray(artefact)).call(raw)
+    return check_outputs(model, raw, outputs, "Use `datjax predict` or `datjax.load`.")
 
 
-def check_outputs(model: SavedModel, raw: np.ndarray, found: np.ndarray, remedy: str) -> float:
-    """Refuses an export whose outputs for `raw` are not the model's. Returns their distance."""
+def check_outputs(model: SavedModel, raw: np.ndarray, outputs: np.ndarray, remedy: str) -> float:
+    """Return the distance of an export's outputs from the model's, or refuse a large one."""
     expected = np.asarray(_outputs(model, model.compiled(model.variables, raw)))
     scale = np.abs(expected) + model.spec.quantities.std if model.spec.quantities else 1
-    if not (largest := float(np.abs(np.subtract(found, expected) / scale).max())) <= TOLERANCE:
+    if not (largest := float(np.abs(np.subtract(outputs, expected) / scale).max())) <= TOLERANCE:
         raise UserError(
             f"The exported model's outputs differ from the model's by {largest:.2g}, so it "
             f"was not written. {remedy}"
@@ -75,15 +76,15 @@ def check_outputs(model: SavedModel, raw: np.ndarray, found: np.ndarray, remedy:
 
 
 def description(model: SavedModel) -> dict[str, Any]:
-    """What a caller must know, and the artefact cannot say."""
+    """Return what a caller must know, and the artefact cannot say."""
     form = model.spec.preprocessing
     shape = [model.algorithm.eval_batch, *form.raw_shape]
-    given: dict[str, Any] = {"kind": form.kind, "dtype": form.raw_dtype.name, "shape": shape}
-    given |= form.described()
+    inputs: dict[str, Any] = {"kind": form.kind, "dtype": form.raw_dtype.name, "shape": shape}
+    inputs |= form.described()
     if form.offset:
-        given["offset"] = form.offset
+        inputs["offset"] = form.offset
     return {
-        "input": given,
+        "input": inputs,
         "classes" if model.spec.classes else "targets": model.labels or model.spec.target.names,
         "platforms": PLATFORMS,
         "model": model.origin,
@@ -92,5 +93,5 @@ def description(model: SavedModel) -> dict[str, Any]:
 
 
 def _outputs(model: SavedModel, logits: Array) -> Array:
-    """Probabilities, or a regression's quantities."""
+    """Return probabilities, or a regression's quantities."""
     return jax.nn.softmax(logits) if model.spec.classes else model.spec.target.decode(logits)

@@ -15,7 +15,7 @@ SHARE_SCALE = 0.5  # the standard deviation of a coin toss
 
 
 class Totals(NamedTuple):
-    """Of each measure, over the rows that have it."""
+    """The count, sums and extremes of each measure, over the rows that have it."""
 
     rows: np.ndarray
     total: np.ndarray
@@ -25,7 +25,7 @@ class Totals(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Of the training domains. All but `centre` and `cell_rows` have an entry for each measure."""
+    """The training domains' measures. All but `centre` and `cell_rows` have an entry for each."""
 
     centre: np.ndarray  # of each number, from which its spread is measured
     low: np.ndarray  # the least mean of one class in one domain
@@ -38,7 +38,7 @@ class Summary(NamedTuple):
 
 
 class Measures:
-    """Of one kind of input: each number's share of gaps, mean and spread, then the categories'."""
+    """An input's measures: each number's share of gaps, mean and spread, then the categories'."""
 
     def __init__(self, form: Preprocessing) -> None:
         self._form = form
@@ -46,7 +46,7 @@ class Measures:
 
     @property
     def names(self) -> list[tuple[str, str]]:
-        """The column and the name of each."""
+        """The column and the name of each measure."""
         kinds = "share missing", "mean", "spread"
         names = [(name, kind) for kind in kinds for name in self._numeric.values()]
         for column in self._categorical.values():
@@ -55,18 +55,18 @@ class Measures:
         return names
 
     def centre(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """About each number's mean. Measuring from it keeps the digits of large numbers."""
-        found = self.totals(x, rows[:: 1 + len(rows) // 500], np.zeros(len(self._numeric)))
-        return (found.total / np.maximum(found.rows, 1))[self._means]
+        """Return each number's rough mean. Measuring from it keeps large numbers' digits."""
+        totals = self.totals(x, rows[:: 1 + len(rows) // 500], np.zeros(len(self._numeric)))
+        return (totals.total / np.maximum(totals.rows, 1))[self._means]
 
     def origins(self, centre: np.ndarray) -> np.ndarray:
-        """What to add to each measure to have it in the user's terms, as a column."""
+        """Return, as a column, what to add to each measure to have it in the user's terms."""
         origins, offset = np.zeros((len(self.names), 1)), dict(enumerate(self._form.offset))
         origins[self._means, 0] = centre + [offset.get(i, 0) for i in self._numeric]
         return origins
 
     def between(self, apart: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        """How far `apart` the domains lie, but at least the floor. A constant's deviation is 1."""
+        """Return `apart`, but at least the floor. A constant's deviation counts as 1."""
         least, count = np.full(len(apart), FLOOR * SHARE_SCALE), len(self._numeric)
         deviation = np.sqrt(np.where(variance > 0, variance, 1))
         # A shift moves the spread too, though by no more than it moves the mean.
@@ -80,7 +80,7 @@ class Measures:
         centre: np.ndarray,
         bounds: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> Totals:
-        """`x` may be memory-mapped, and is read a part at a time."""
+        """Add up the measures of `rows`. `x` may be memory-mapped, so it is read in parts."""
         parts = []
         for part in self._parts(rows):
             values = self._of_rows(x[part], centre)
@@ -98,19 +98,20 @@ class Measures:
         return slice(len(self._numeric), 2 * len(self._numeric))
 
     def _parts(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the rows, or a sample of them, in parts that fit in memory."""
         if len(rows) > (most := MOST_IMAGES if self._form.pixels else MOST_ROWS):
             rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
         size = max(1, NUMBERS_AT_ONCE // math.prod(self._form.input_shape))
         return (rows[first : first + size] for first in range(0, len(rows), size))
 
     def _of_rows(self, raw: np.ndarray, centre: np.ndarray) -> np.ndarray:
-        """`[row, measure]`. The mean and the spread of what is missing are NaN."""
+        """Return `[row, measure]`. The mean and the spread of what is missing are NaN."""
         moved = self._form.measured(raw) - centre
-        found = [np.isnan(moved), moved, np.abs(moved)]
+        blocks = [np.isnan(moved), moved, np.abs(moved)]
         if inner := tuple(range(1, moved.ndim - 1)):  # such as a series' times
-            found = [np.nansum(one, inner) / (~np.isnan(one)).sum(inner) for one in found]
+            blocks = [np.nansum(block, inner) / (~np.isnan(block)).sum(inner) for block in blocks]
         for index, column in self._categorical.items():
             codes = raw[:, index, None]
             missing, known = np.isnan(codes), codes == np.flatnonzero(column.seen)
-            found += [missing, ~(missing | known.any(axis=1, keepdims=True)), known]
-        return np.concatenate(found, axis=1, dtype=np.float64)
+            blocks += [missing, ~(missing | known.any(axis=1, keepdims=True)), known]
+        return np.concatenate(blocks, axis=1, dtype=np.float64)

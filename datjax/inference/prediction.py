@@ -14,7 +14,7 @@ from datjax.training.placement import on_devices
 
 
 def batches(model: SavedModel, raw: np.ndarray) -> list[np.ndarray]:
-    """Row numbers. Where examples affect each other they are shuffled, as in evaluation.
+    """Split the rows into batches, shuffled as in evaluation if examples affect each other.
 
     Inputs often come sorted by class, and a batch of one class says little about its domain.
     """
@@ -33,21 +33,21 @@ def in_batches(
     raw: np.ndarray,
     on_rows: Callable[[int], object] = lambda done: None,
 ) -> np.ndarray:
-    """`function(variables, raw)`. Only one batch of `raw`, maybe memory-mapped, is read at once."""
+    """Return `function(variables, raw)`. `raw` may be memory-mapped, so it is read by batch."""
     if not len(raw):
-        one = jax.ShapeDtypeStruct((1, *raw.shape[1:]), raw.dtype)
-        like = jax.eval_shape(function, model.variables, one)
+        row = jax.ShapeDtypeStruct((1, *raw.shape[1:]), raw.dtype)
+        like = jax.eval_shape(function, model.variables, row)
         return np.empty((0, *like.shape[1:]), like.dtype)
-    parts, found, done = batches(model, raw), [], 0
+    parts, outputs, done = batches(model, raw), [], 0
     for rows in parts:
         # A power of two, so that few shapes are ever compiled.
         padded = np.resize(rows, 1 << (len(parts[0]) - 1).bit_length())
-        given = model.spec.preprocessing.trimmed(
+        batch = model.spec.preprocessing.trimmed(
             raw[rows if model.algorithm.eval_batch else padded]
         )
-        found.append(np.asarray(function(model.variables, given))[: len(rows)])
+        outputs.append(np.asarray(function(model.variables, batch))[: len(rows)])
         on_rows(done := done + len(rows))
-    return np.concatenate(found)[np.argsort(np.concatenate(parts))]
+    return np.concatenate(outputs)[np.argsort(np.concatenate(parts))]
 
 
 def logits(
@@ -66,6 +66,7 @@ def logits(
 
 
 def batch_caveat(model: SavedModel) -> str | None:
+    """Return a warning if the model's predictions depend on the rest of their batch."""
     if size := model.algorithm.eval_batch:
         return (
             f"The predictions of {model.origin['method']} depend on the other inputs in their "

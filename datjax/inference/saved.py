@@ -39,6 +39,8 @@ ADAPTATION = "adaptation"
 
 @dataclass(frozen=True, eq=False)
 class SavedModel:
+    """All that a model's file holds, with the pure functions that it defines."""
+
     spec: ModelSpec
     # params/…, stats/… and summary/…; any deltas, adaptation/…, and a frozen model's backbone/…
     arrays: Arrays
@@ -68,7 +70,7 @@ class SavedModel:
 
     @cached_property
     def weights(self) -> Weights:
-        """Of the trained part."""
+        """The weights of the part that was trained."""
         state = jax.eval_shape(
             lambda: self.algorithm.init(self.spec.task(), self.spec.hparams(), jax.random.key(0))
         )
@@ -102,7 +104,7 @@ class SavedModel:
         return Summary(*(self.arrays[f"summary/{name}"] for name in Summary._fields))
 
     def trained_inputs(self, variables: dict[str, Any], x: Array) -> Array:
-        """What the trained part sees of the preprocessed `x`."""
+        """Return what the trained part sees of the preprocessed `x`."""
         spec = self.spec
         if spec.feature_scaling is None:
             return x
@@ -112,19 +114,20 @@ class SavedModel:
         return spec.feature_scaling.standardise(features)
 
     def trained_logits(self, variables: dict[str, Any], inputs: Array) -> Array:
+        """Return the logits of `trained_inputs`, with any adaptation and temperature."""
         trained, temperature = self.trained, self.spec.temperature
-        given = self.spec.hparams(), Weights(variables["params"], variables["stats"])
+        hp, weights = self.spec.hparams(), Weights(variables["params"], variables["stats"])
         if not self.adaptation:
-            return trained.logits(*given, inputs) / temperature
-        rows = trained.up_to_cut(*given, inputs)
-        return self.adaptation.apply(lambda x: trained.from_cut(*given, x) / temperature, rows)
+            return trained.logits(hp, weights, inputs) / temperature
+        rows = trained.up_to_cut(hp, weights, inputs)
+        return self.adaptation.apply(lambda x: trained.from_cut(hp, weights, x) / temperature, rows)
 
     def apply(self, variables: dict[str, Any], x: Array) -> Array:
-        """The logits of preprocessed inputs, in their precision."""
+        """Return the logits of preprocessed inputs, in their precision."""
         return self.trained_logits(variables, self.trained_inputs(variables, x))
 
     def logits(self, variables: dict[str, Any], raw: Any) -> Array:
-        """From raw rows, in float32."""
+        """Return the logits of raw rows, in float32."""
         return self.apply(variables, self.spec.preprocessing.apply(raw))
 
     def features(self, variables: dict[str, Any], raw: Any) -> Array:
@@ -154,12 +157,12 @@ class SavedModel:
     def _adapted_to(self) -> str:
         if not (adapted := self.origin.get("adapted")):
             return ""
-        rows = f"{adapted['rows']:,} rows" + f" of {adapted['source']}" * bool(adapted["source"])
-        return f", adapted by {adapted['method']} to {rows}"
+        source = f" of {adapted['source']}" if adapted["source"] else ""
+        return f", adapted by {adapted['method']} to {adapted['rows']:,} rows{source}"
 
 
 def without_needless_code(model: SavedModel) -> SavedModel:
-    """A user's algorithm that predicts as ERM does is not needed to use its model."""
+    """Drop a user's algorithm that predicts as ERM does: its model is usable without it."""
     algorithm = model.spec.algorithm
     if isinstance(algorithm, Code) and find_algorithm(algorithm).predict is predict_logits:
         return model.with_spec(algorithm="erm")
@@ -167,6 +170,7 @@ def without_needless_code(model: SavedModel) -> SavedModel:
 
 
 def write_model(path: Path, model: SavedModel) -> None:
+    """Write the model's file, with a checksum."""
     header = BLANK | {"format": FORMAT, "datjax": __version__, "origin": model.origin}
     header |= {"card": model.spec.model_dump(mode="json"), "labels": model.labels}
     header |= {"history": model.history, "roles": model.roles}
@@ -202,11 +206,12 @@ def read_model(path: Path, trust: bool = False, named: Sequence[Code] = ()) -> S
 
 
 def _with_objects(spec: ModelSpec, objects: Sequence[Object], path: Path) -> ModelSpec:
+    """Put the caller's Python objects in the places where the file has only their names."""
     for role, needed in {"algorithm": spec.algorithm, "model": spec.model}.items():
         if not isinstance(needed, Object):
             continue
         fitting = [o for o in objects if isinstance(o.value, Algorithm) == (role == "algorithm")]
-        same = [given for given in fitting if given.digest == needed.digest]
+        same = [code for code in fitting if code.digest == needed.digest]
         if not same and len(fitting) != 1:
             raise UserError(
                 f"{path} needs its {role} {needed.name}, a Python object that no file can hold. "
@@ -219,6 +224,6 @@ def _with_objects(spec: ModelSpec, objects: Sequence[Object], path: Path) -> Mod
                 role,
                 needed.name,
             )
-        found = dataclasses.replace((same or fitting)[0], name=needed.name)
-        spec = spec.model_copy(update={role: found})
+        supplied = dataclasses.replace((same or fitting)[0], name=needed.name)
+        spec = spec.model_copy(update={role: supplied})
     return spec

@@ -27,6 +27,8 @@ AVERAGE = "average"
 
 
 class Scored(NamedTuple):
+    """A model's outputs beside the true labels, from which any score follows."""
+
     model: SavedModel
     logits: np.ndarray  # or a regression's predictions
     y: np.ndarray
@@ -34,7 +36,7 @@ class Scored(NamedTuple):
     subgroup: np.ndarray | None = None
 
     def by_domain(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """Each one's name, labels and logits."""
+        """Yield each domain's name, labels and logits."""
         for number, name in enumerate(self.domain.names):
             rows = self.domain.codes == number
             yield name, self.y[rows], self.logits[rows]
@@ -44,7 +46,7 @@ class Scored(NamedTuple):
 
     @property
     def units(self) -> dict[str, Unit]:
-        """Of the scores, by name."""
+        """The unit of each score, by its name."""
         units = {name: m.unit for name, m in metrics_of(self.model.spec.target.task).items()}
         units |= {} if self.subgroup is None else {WORST_GROUP: PER_CENT}
         return units | {"confidence": PER_CENT} if self.model.spec.classes else units
@@ -64,17 +66,17 @@ class Scored(NamedTuple):
         return {name: shown(name) for name in self.units}
 
     def rows(self) -> list[dict[str, Any]]:
-        """Each domain's scores in the reports' units, and then the mean of several."""
+        """Return each domain's scores in the reports' units, and then the mean of several."""
         parts = {n: np.flatnonzero(self.domain.codes == i) for i, n in enumerate(self.domain.names)}
-        found = {name: (len(part), self._scores(part)) for name, part in parts.items()}
+        by_name = {name: (len(part), self._scores(part)) for name, part in parts.items()}
         rows: list[dict[str, Any]] = [
             {
-                "domain": disambiguate(name, "domain", [AVERAGE], found),
+                "domain": disambiguate(name, "domain", [AVERAGE], by_name),
                 "rows": count,
                 "trained_on": self.trained_on(name),
             }
             | scores
-            for name, (count, scores) in found.items()
+            for name, (count, scores) in by_name.items()
         ]
         if len(rows) > 1:
             seen = any(row["trained_on"] for row in rows)
@@ -83,19 +85,21 @@ class Scored(NamedTuple):
         return rows
 
     def confusion(self) -> np.ndarray:
-        """Counts, as `[true class, predicted class]`."""
+        """Return the counts of rows, as `[true class, predicted class]`."""
         classes = self.logits.shape[1]
         cells = self.y * classes + self.logits.argmax(axis=1)
         return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
 def reader(model: SavedModel, warn: Warn) -> Reader:
+    """Return a reader of labelled data in the form that the model trained on."""
     spec = model.spec
     targets = spec.quantities.names if spec.quantities else ()
     return Reader(spec.preprocessing, spec.classes, model.roles or {}, warn, targets)
 
 
 def scored(model: SavedModel, examples: LabelledExamples, warn: Warn) -> Scored:
+    """Run the model on labelled examples, and warn if they have drifted."""
     raw, y, domain, subgroup = examples
     if message := drift.warning(model, raw):
         warn(message)

@@ -23,6 +23,7 @@ Losses = Sequence[float] | np.ndarray  # at each of EXPONENTS
 
 
 def losses(y: np.ndarray, logits: np.ndarray) -> list[float]:
+    """Return one domain's log loss at each temperature of `EXPONENTS`."""
     if len(y) > MOST_ROWS:
         rows = np.random.default_rng(0).choice(len(y), MOST_ROWS, replace=False)
         y, logits = y[rows], logits[rows]
@@ -30,7 +31,7 @@ def losses(y: np.ndarray, logits: np.ndarray) -> list[float]:
 
 
 def losses_by_domain(scored: Scored) -> dict[str, Losses]:
-    """Of the model without the temperature that it has."""
+    """Return each unseen domain's losses, for the model without its present temperature."""
     scored.model.spec.require_classes("A temperature")
     if seen := [repr(name) for name in scored.domain.names if scored.trained_on(name)]:
         raise UserError(
@@ -42,7 +43,7 @@ def losses_by_domain(scored: Scored) -> dict[str, Losses]:
 
 
 def calibrated(model: SavedModel, by_domain: Mapping[str, Losses]) -> SavedModel:
-    """With the temperature of the least mean loss, in which every domain counts alike."""
+    """Return the model with the temperature of the least mean loss. Every domain counts alike."""
     from scipy.interpolate import CubicSpline
 
     mean = np.mean(list(by_domain.values()), axis=0)
@@ -59,7 +60,10 @@ def calibrated(model: SavedModel, by_domain: Mapping[str, Losses]) -> SavedModel
         log.warning("On the held-out domains, the model's probabilities are no better than chance.")
     log.info(
         "A temperature of %.3g takes the mean log loss on %s from %.3f to %.3f.",
-        *(temperature, abbreviate_list(list(by_domain)), mean[EXPONENTS == 0].item(), curve.min()),
+        temperature,
+        abbreviate_list(list(by_domain)),
+        mean[EXPONENTS == 0].item(),
+        curve.min(),
     )
     spec = model.spec.model_copy(update={"temperature": temperature})
     origin = model.origin | {"calibrated_on": list(by_domain)}

@@ -114,6 +114,8 @@ class Pretrained:
 
 @dataclass(frozen=True)
 class Transformer(Pretrained):
+    """The settings of a pretrained transformer."""
+
     lora_rank: int = hparam(0, high=1024)  # above 0, only LoRA's matrices and the classifier learn
 
 
@@ -149,10 +151,10 @@ def build_backbone(
     backbone: Backbone, values: Mapping[str, Any], dtype: DTypeLike | None
 ) -> nn.Module:
     """Return the featurizer of a network from the hub or a folder."""
-    said = fill(Transformer, values)
+    settings = fill(Transformer, values)
     match backbone.shape:
         case ViTShape():
-            return ViT(backbone.shape, said.dropout, said.lora_rank, dtype)
+            return ViT(backbone.shape, settings.dropout, settings.lora_rank, dtype)
         case TextShape():
-            return TextEncoder(backbone.shape, said.dropout, said.lora_rank, dtype)
-    return ConvNeXt(backbone.shape, said.dropout, dtype)
+            return TextEncoder(backbone.shape, settings.dropout, settings.lora_rank, dtype)
+    return ConvNeXt(backbone.shape, settings.dropout, dtype)

@@ -19,14 +19,16 @@ from datjax.support.settings import LARGEST, Setting
 def own_featurizer(
     code: Code, dtype: DTypeLike | None, values: Mapping[str, Any] = {}
 ) -> nn.Module:
-    """`values` are of its `own_settings`. A `dtype` field or argument gets the run's precision."""
-    found = code.load()
-    if is_nnx_network(found):
+    """Build a user's network with these `own_settings`. Any `dtype` gets the run's precision."""
+    network = code.load()
+    if is_nnx_network(network):
         from datjax.models.from_nnx import FromNNX
 
         return FromNNX(code, dtype, tuple(values.items()), parent=None, name=code.stored)
     try:
-        module = found() if isinstance(found, type) and issubclass(found, nn.Module) else found
+        module = (
+            network() if isinstance(network, type) and issubclass(network, nn.Module) else network
+        )
     except TypeError as error:
         raise UserError(f"{code.name} needs a default for each of its fields: {error}") from None
     if not isinstance(module, nn.Module):
@@ -49,24 +51,27 @@ def own_featurizer(
     return module
 
 
-def is_network(found: Any) -> bool:
-    return is_nnx_network(found) or issubclass(
-        found if isinstance(found, type) else type(found), nn.Module
+def is_network(network: Any) -> bool:
+    """Return whether this is a Linen or NNX module, or what makes one."""
+    return is_nnx_network(network) or issubclass(
+        network if isinstance(network, type) else type(network), nn.Module
     )
 
 
-def own_settings(found: Any) -> dict[str, Setting]:
-    """Those arguments of a Linen module, or of the maker of any, that are numbers, flags or words.
+def own_settings(network: Any) -> dict[str, Setting]:
+    """Return the arguments of a Linen module, or of any maker, that are numbers, flags or words.
 
     A Linen field that `hparam` declares brings its limits and its search.
     """
-    values = {p.name: p.default for p in _parameters(found) if p.default is not p.empty}
-    notes, about = {p.name: p.annotation for p in _parameters(found)}, {}
-    if isinstance(found, nn.Module) or (isinstance(found, type) and issubclass(found, nn.Module)):
-        fields = dataclasses.fields(found)
-        values = {field.name: getattr(found, field.name, None) for field in fields}
+    values = {p.name: p.default for p in _parameters(network) if p.default is not p.empty}
+    notes, about = {p.name: p.annotation for p in _parameters(network)}, {}
+    if isinstance(network, nn.Module) or (
+        isinstance(network, type) and issubclass(network, nn.Module)
+    ):
+        fields = dataclasses.fields(network)
+        values = {field.name: getattr(network, field.name, None) for field in fields}
         notes, about = {f.name: f.type for f in fields}, {f.name: f.metadata for f in fields}
-    elif not callable(found) or is_built(found):
+    elif not callable(network) or is_built(network):
         return {}
 
     def setting(name: str, value: Any) -> Setting:
@@ -82,19 +87,21 @@ def own_settings(found: Any) -> dict[str, Setting]:
     }
 
 
-def is_built(found: Any) -> bool:
-    """An NNX module holds its weights, and its arguments have been used."""
+def is_built(network: Any) -> bool:
+    """Return whether this is an NNX module, which holds its weights and has used its arguments."""
     nnx = sys.modules.get("flax.nnx")  # whoever has such a module has imported NNX
-    return bool(nnx) and isinstance(found, nnx.Module)  # type: ignore[union-attr]
+    return bool(nnx) and isinstance(network, nnx.Module)  # type: ignore[union-attr]
 
 
 def _is_plain(value: Any) -> bool:
+    """Return whether a setting can hold this value."""
     if type(value) in LARGEST:
         return bool(abs(value) <= LARGEST[type(value)])
     return type(value) in (bool, str)
 
 
 def _parameters(maker: Any) -> list[inspect.Parameter]:
+    """Return the parameters of a function, a class or a partial application of either."""
     if isinstance(maker, functools.partial) and isinstance(maker.func, type):
         maker = functools.partial(maker.func.__init__, None, *maker.args, **maker.keywords)  # type: ignore[misc]
     try:
@@ -104,6 +111,7 @@ def _parameters(maker: Any) -> list[inspect.Parameter]:
         return []
 
 
-def is_nnx_network(found: Any) -> bool:
-    takes_rngs = any(p.name == "rngs" for p in _parameters(found))
-    return is_built(found) or (takes_rngs and not isinstance(found, nn.Module))
+def is_nnx_network(network: Any) -> bool:
+    """Return whether this is an NNX module, or makes one from `rngs`."""
+    takes_rngs = any(p.name == "rngs" for p in _parameters(network))
+    return is_built(network) or (takes_rngs and not isinstance(network, nn.Module))

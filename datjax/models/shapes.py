@@ -9,10 +9,12 @@ Rgb = tuple[float, float, float]
 
 
 class _Shape(pydantic.BaseModel, frozen=True, extra="forbid"):
-    """Hashable, and exact through JSON. Its `tag` names its defaults in a study."""
+    """A hashable record that is exact through JSON. Its `tag` names its defaults in a study."""
 
 
 class TransformerShape(_Shape, frozen=True):
+    """What the transformers of images and of text have in common."""
+
     width: pydantic.PositiveInt
     depth: pydantic.PositiveInt
     heads: pydantic.PositiveInt
@@ -48,6 +50,7 @@ class TextShape(TransformerShape, frozen=True):
 
     @property
     def longest(self) -> int:
+        """The most tokens that it can read."""
         return min(self.most_tokens or self.positions, self.positions - self.first_position)
 
 
@@ -60,7 +63,7 @@ class ConvNeXtShape(_Shape, frozen=True):
 
 
 class Backbone(_Shape, frozen=True):
-    """What a model's own files say of it."""
+    """What a pretrained network's own files say of it."""
 
     source: str  # a repository of the hub, or a folder
     family: str  # decides how its weights are named
@@ -71,4 +74,5 @@ class Backbone(_Shape, frozen=True):
     image_size: int = 224
 
     def with_table(self, inputs: int) -> "Backbone":
+        """Return the text encoder with this many inputs of a table beside its tokens."""
         return self.model_copy(update={"shape": self.shape.model_copy(update={"beside": inputs})})

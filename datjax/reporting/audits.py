@@ -21,10 +21,13 @@ LEAKS = {
 
 
 class Finding(NamedTuple):
+    """A reason to doubt a score, with the figures that support it."""
+
     claim: str
     evidence: str = ""
 
     def after(self, text: str) -> str:
+        """Return `text` followed by the evidence, if there is any."""
         return f"{text} ({self.evidence})" if self.evidence else text
 
     def __str__(self) -> str:
@@ -32,13 +35,13 @@ class Finding(NamedTuple):
 
 
 def warnings(board: Leaderboard, cell: Cell) -> list[str]:
-    """All that bear on `cell`. An average has those of its domains."""
+    """Return every warning that bears on `cell`. An average has those of its domains."""
     if not cell.parts:
         return [*board_warnings(board), *map(str, findings(board, cell))]
-    found = [(part.domain, one) for part in cell.parts for one in findings(board, part)]
-    inherited = [f"{domain}: {one}" for domain, one in found]
+    by_domain = [(part.domain, finding) for part in cell.parts for finding in findings(board, part)]
+    inherited = [f"{domain}: {finding}" for domain, finding in by_domain]
     if board.is_wide:
-        claims = Counter(one.claim for _, one in found)
+        claims = Counter(finding.claim for _, finding in by_domain)
         inherited = [f"{claim}, on {counted(n, 'domain')}." for claim, n in claims.items()]
     return [*board_warnings(board), *inherited]
 
@@ -49,7 +52,7 @@ def board_warnings(board: Leaderboard) -> list[str]:
 
 
 def _shared_groups(board: Leaderboard) -> list[str]:
-    """A study of an earlier release keeps its splits, which may have let a group cross."""
+    """Warn of groups on both sides of a split, which a study of an earlier release keeps."""
     may_cross = any(run.test_envs and not run.apart for run in board.columns.values())
     if not (may_cross and any(CROSSING_GROUPS in note for note in board.dataset.notes)):
         return []
@@ -85,7 +88,7 @@ def board_notes(board: Leaderboard) -> list[str]:
 
 
 def _seen_by_the_rule(board: Leaderboard) -> list[str]:
-    """With a validation domain, the other domains are not split."""
+    """Warn of what the rule sees where a validation domain leaves the other domains unsplit."""
     if not any(run.val_envs for run in board.columns.values()):
         return []
     if not (seen := board.chosen_by.when_unsplit):
@@ -95,14 +98,18 @@ def _seen_by_the_rule(board: Leaderboard) -> list[str]:
 
 
 def findings(board: Leaderboard, cell: Cell) -> list[Finding]:
+    """Return the reasons to doubt one method's score on one domain."""
     checks = (_learned_nothing, _beats_the_ceiling, _few_rows, _equal_rows, _gaps)
     return [finding for check in checks for finding in check(board, cell)]
 
 
 def _learned_nothing(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
-    """Under a reversed cue a coin toss beats every trained model, and a rule can prefer it."""
+    """Flag a model that is no better than a trivial one on its training domains.
+
+    Under a reversed cue a coin toss beats every trained model, and a rule can prefer it.
+    """
     name = board.metric.audited_by or board.dataset.metric
-    merit, unit, found = METRICS[name].merit, METRICS[name].unit, []
+    merit, unit, no_better = METRICS[name].merit, METRICS[name].unit, []
     for chosen in cell.chosen:
         envs = chosen.result.run.train_envs(board.dataset)
         score = mean_score(chosen.record, envs, "out", name)
@@ -110,20 +117,21 @@ def _learned_nothing(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
         if score is None or trivial is None:
             continue
         if merit(score) <= merit(trivial) + unit.margin_at(trivial):
-            found.append((score, trivial))
-    if found:
-        scores, trivials = zip(*found, strict=True)
+            no_better.append((score, trivial))
+    if no_better:
+        scores, trivials = zip(*no_better, strict=True)
         label = trivial_label(cell.chosen[0].result, name)
         candidate = {"majority": "the majority class", "mean": "the mean"}.get(label, label)
         which = f"{name} " if board.metric.audited_by else ""
         yield Finding(
             f"The chosen model is no better than {candidate} on its training domains",
             f"{which}{_span(scores, unit)} against {_span(trivials, unit)}"
-            + _share(len(found), cell),
+            + _share(len(no_better), cell),
         )
 
 
 def _beats_the_ceiling(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
+    """Flag a test score above what the benchmark's stable feature allows."""
     ceiling = board.dataset.ceiling
     best = [
         max(chosen.record.get(record_key(env, "in")) or 0 for env in chosen.result.run.test_envs)
@@ -152,6 +160,7 @@ def _equal_rows(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
 
 
 def _gaps(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
+    """Flag the runs and scores that are missing from a cell."""
     if missing := len(unfinished(cell.results)):
         yield Finding("Unfinished runs are left out", f"{missing} of {len(cell.results)}")
     elif len(cell.chosen) < len({result.run.trial for result in cell.results}):
@@ -161,9 +170,11 @@ def _gaps(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
 
 
 def _span(scores: Sequence[float], unit: Unit) -> str:
+    """Return the range of `scores` as text."""
     ends = min(scores), max(scores)
     return " to ".join(dict.fromkeys(unit.text(unit.scale * score) for score in ends))
 
 
 def _share(count: int, cell: Cell) -> str:
+    """Return a clause on how many trials a finding covers, if there are several."""
     return f", in {count} of {len(cell.chosen)} trials" if len(cell.chosen) > 1 else ""

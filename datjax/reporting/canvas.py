@@ -44,7 +44,7 @@ PAGE_WIDTH, PAGE_HEIGHT = 7.0, 9.0  # inches, within the margins of A4 or US Let
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """The caller's own settings, such as text.usetex, must not reach these figures."""
+    """Apply our style, and keep out the caller's own settings, such as text.usetex."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(STYLE)
@@ -74,6 +74,7 @@ def as_bytes(figure: Figure, format: str, dpi: int | None = None) -> bytes:
 def add_legend(
     place: Figure | Axes, marks: Iterable[Any], labels: Sequence[str], **options: Any
 ) -> None:
+    """Add a legend that shows every label."""
     # Set afterwards, as a legend drops the labels that start with an underscore.
     legend = place.legend(list(marks), [" "] * len(labels), **options)
     for text, label in zip(legend.get_texts(), labels, strict=True):
@@ -81,7 +82,7 @@ def add_legend(
 
 
 class ShownFigure(Figure):
-    """A notebook shows it without pyplot."""
+    """A figure that a notebook shows without pyplot."""
 
     def _repr_png_(self) -> bytes:
         with styled():

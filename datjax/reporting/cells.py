@@ -42,7 +42,7 @@ class ReportedCell:
 
     @cached_property
     def findings(self) -> list[audits.Finding]:
-        """The reasons to doubt it, or any of the domains that it averages."""
+        """The reasons to doubt this score, or that of any domain that it averages."""
         parts = self.cell.parts or [self.cell]
         return [finding for part in parts for finding in audits.findings(self.board, part)]
 

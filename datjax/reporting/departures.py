@@ -116,6 +116,7 @@ def _as_run(method: Method, recorded: Mapping[str, Any]) -> dict[str, Range]:
 
 
 def _compared(name: str, ours: Range, grid: Collection[Any], theirs: Range) -> Iterator[str]:
+    """Yield a phrase for each way in which one setting differs from the paper's."""
     if len(grid) > 1 or ours.search != theirs.search:
         is_fixed = not (ours.search or len(grid) > 1)
         label = f"{name} fixed at" if is_fixed else name
@@ -132,6 +133,7 @@ def _phrase(name: str, ours: str, theirs: str) -> str:
 
 
 def _spelt_range(values: Range, grid: Collection[Any] = ()) -> str:
+    """Return a setting's grid, search range or fixed value as text."""
     if len(grid) > 1:
         return f"grid [{_listed(map(_spelt, grid))}]"
     if values.search:

@@ -19,13 +19,14 @@ def detail_tables(report: Report) -> Iterator[Table]:
         counts = zip(dataset.domains, dataset.counts, strict=False)
         lines = [Line(domain, [Entry(f"{count:,}")]) for domain, count in counts]
         outputs = {"Classes": dataset.classes, "Targets": dataset.targets}
-        notes = [f"{kind}: {', '.join(found)}." for kind, found in outputs.items() if found]
+        notes = [f"{kind}: {', '.join(names)}." for kind, names in outputs.items() if names]
         if lines or notes:
             notes += dataset.notes
             yield Table(f"{name}: the data", "", ["domain", "examples"], lines, notes=notes)
 
 
 def _by_test_domain(report: Report, board: Leaderboard) -> Table:
+    """Return the scores of each single source on each of its test domains."""
     envs = sorted({env for run in board.columns.values() for env in run.test_envs})
 
     def entry(cell: Cell, env: int) -> Entry:
@@ -47,10 +48,12 @@ def _by_test_domain(report: Report, board: Leaderboard) -> Table:
 
 
 def _chosen(board: Leaderboard) -> Table:
+    """Return a line for each chosen model, with its draw, step, score and searched settings."""
     lines = []
     for row in board.rows:
         names = searched(row.average.results)
-        for cell, chosen in ((each, one) for each in row.cells for one in each.chosen):
+        winners = [(cell, chosen) for cell in row.cells for chosen in cell.chosen]
+        for cell, chosen in winners:
             run, hparams = chosen.result.run, chosen.result.hparams
             settings = ", ".join(f"{name} {number(hparams.get(name))}" for name in names)
             texts = [cell.domain, run.trial, run.draw, chosen.record["step"]]

@@ -9,7 +9,10 @@ from datjax.support.messages import counted
 
 
 class Difference(NamedTuple):
-    """In the scores' unit, whichever way is better. One trial gives no interval."""
+    """A score minus a baseline's, in their unit, whichever way is better.
+
+    One trial gives no interval.
+    """
 
     mean: float | None
     low: float | None
@@ -18,7 +21,10 @@ class Difference(NamedTuple):
 
 
 def difference(cell: Cell, baseline: Cell) -> Difference:
-    """Student's 95% interval on the trials that both have: a trial's methods share its splits."""
+    """Return the mean difference, with Student's 95% interval, over the trials that both have.
+
+    The trials are paired, since the methods of one trial share its splits.
+    """
     shared = sorted(cell.scores.keys() & baseline.scores.keys())
     gaps = {trial: cell.scores[trial] - baseline.scores[trial] for trial in shared}
     mean, stderr, trials = estimate(gaps, ddof=1)
@@ -32,7 +38,7 @@ def difference(cell: Cell, baseline: Cell) -> Difference:
 
 
 def budget_warning(cell: Cell, baseline: Cell) -> str | None:
-    """More draws or steps to choose from flatter a method."""
+    """Warn if the two searches differ in size, since more draws or steps flatter a method."""
     ours, theirs = _budget(cell), _budget(baseline)
     if not (ours and theirs) or ours == theirs:
         return None
@@ -40,7 +46,10 @@ def budget_warning(cell: Cell, baseline: Cell) -> str | None:
 
 
 def _budget(cell: Cell) -> str | None:
-    """Of one choice. A draw that diverged was spent; one that has yet to run was not."""
+    """Describe the draws and steps behind one choice.
+
+    A draw that diverged was spent. One that has yet to run was not.
+    """
     spent = [r for r in cell.results if r.status in FINAL and not r.run.is_pair]
     spent = [result for result in spent if "validation" not in result.outcome]  # not derived
     draws = sorted(Counter((result.run.test_envs, result.run.trial) for result in spent).values())

@@ -12,6 +12,8 @@ FLAG = "!"
 
 
 class Entry(NamedTuple):
+    """One cell of a table."""
+
     value: str = ""
     spread: str = ""  # what follows ±
     best: bool = False
@@ -26,6 +28,8 @@ MISSING = Entry("–")
 
 
 class Line(NamedTuple):
+    """One row of a table."""
+
     label: str
     entries: Sequence[Entry]
     aside: bool = False  # for reference: a trivial baseline or a published figure
@@ -34,6 +38,8 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A titled table, with the warnings and notes that go below it."""
+
     title: str
     caption: str = ""
     header: Sequence[str] = ()  # of the labels, then of the entries
@@ -45,7 +51,7 @@ class Table:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control characters spelt out so that no terminal obeys them."""
+    """Return `text` on one line, with control characters spelt out so no terminal obeys them."""
     return "".join(
         ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") else char
         for char in text
@@ -53,13 +59,14 @@ def printable(text: str) -> str:
 
 
 def csv_line(cells: Iterable[Any]) -> str:
+    """Return one line of CSV, in which no cell is a formula."""
     # Some Pythons quote only the line breaks that are in the terminator, so it has both at first.
     csv.writer(text := io.StringIO()).writerow(map(_inert, cells))
     return text.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _inert(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a quote in front. `-90%` is none."""
+    """Put a quote before text that a spreadsheet would run as a formula. `-90%` is none."""
     if not isinstance(value, str) or re.fullmatch(r"[+-][\d.]+%?", value):
         return value
     return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -46,10 +46,14 @@ def scores_by_draws(study: StoredStudy, board: Leaderboard, row: Row) -> list[fl
 def _ranked_scores(study: StoredStudy, board: Leaderboard, cell: Cell) -> dict[int, list[float]]:
     """Return each trial's test scores in the rule's order. Ties go to the highest draw."""
     candidates = best_checkpoints(dataclasses.replace(study, results=[*cell.results]), board.rule)
-    candidates.sort(key=lambda one: (board.metric.merit(one.validation), one.result.run.draw))
+    candidates.sort(
+        key=lambda candidate: (board.metric.merit(candidate.validation), candidate.result.run.draw)
+    )
     by_trial = defaultdict(list)
-    for one in candidates:
-        score = board.metric.shown(mean_score(one.record, cell.envs, "in", board.dataset.metric))
+    for candidate in candidates:
+        score = board.metric.shown(
+            mean_score(candidate.record, cell.envs, "in", board.dataset.metric)
+        )
         if score is not None:
-            by_trial[one.result.run.trial].append(score)
+            by_trial[candidate.result.run.trial].append(score)
     return dict(by_trial)

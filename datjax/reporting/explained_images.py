@@ -65,7 +65,7 @@ def sampled_images(
     The choice depends on the data, the split and the seed, and never on what a model predicts.
     """
     runs = {run.name: run for run in spec.runs}
-    run_of = {one.model: runs[one.file.parent.name] for group in groups for one in group}
+    run_of = {opened.model: runs[opened.file.parent.name] for group in groups for opened in group}
     _require_images(list(run_of))
     workspace = _workspace(spec, run_of, options)
     places = [
@@ -85,11 +85,13 @@ def sampled_images(
         rows = _of_each_class(candidates, data.y, classes, sample.per_domain)
         if len(rows) < sample.per_domain:
             log.warning("%s has only %d images to draw from.", data.domains[env], len(rows))
-        pixels = {one.model: workspace.run_data(run_of[one.model]).data.x[rows] for one in group}
+        pixels = {
+            opened.model: workspace.run_data(run_of[opened.model]).data.x[rows] for opened in group
+        }
         for index, row in enumerate(rows):
             name = data.classes[data.y[row]]
-            each = {model: np.asarray(batch[index]) for model, batch in pixels.items()}
-            images.append(ExplainedImage([data.domains[env], name], each, name))
+            by_model = {model: np.asarray(batch[index]) for model, batch in pixels.items()}
+            images.append(ExplainedImage([data.domains[env], name], by_model, name))
     _check_count(len(images))
     return images
 
@@ -107,6 +109,7 @@ def _of_each_class(
 
 
 def _domains(spec: StudySpec, run: Run, named: Sequence[str]) -> list[int]:
+    """Return the domains to sample: those that are `named`, or else the run's test domains."""
     domains = spec.datasets[run.dataset].domains
     envs = [domains.index(name) for name in choose_several(list(named), domains, "domain")]
     if not (envs or run.test_envs):

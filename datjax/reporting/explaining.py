@@ -1,4 +1,4 @@
-"""From a request to explain a study's models to the figure and its file."""
+"""The work of `datjax explain`: checking the request, drawing the figure and writing it."""
 
 import dataclasses
 import logging
@@ -54,10 +54,12 @@ def explain_models(
             f"With {option('test_domain', 'each')}, --sample shows each model its own test "
             "domain. For other images, name one test domain."
         )
-    groups = [open_models(location, one, trust, several=True, objects=objects) for one in choices]
-    for model, file in (found for group in groups for found in group):
+    groups = [
+        open_models(location, choice, trust, several=True, objects=objects) for choice in choices
+    ]
+    for model, file in (opened for group in groups for opened in group):
         log.info("%s", printable(f"Using {model}: {file}"))
-    models = [found.model for group in groups for found in group]
+    models = [opened.model for group in groups for opened in group]
 
     parts = [delta_part(models)] if deltas else []
     if images:
@@ -103,4 +105,4 @@ def _choices(location: Path, wanted: Wanted, each_by_default: bool) -> list[Want
     tested = [",".join(domains[env] for env in envs) for envs in sorted(held_out)]
     if wanted.test_domain in domains or wanted.train_domain:
         return [wanted]
-    return [dataclasses.replace(wanted, test_domain=one) for one in tested] or [wanted]
+    return [dataclasses.replace(wanted, test_domain=domain) for domain in tested] or [wanted]

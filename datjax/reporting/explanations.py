@@ -94,8 +94,8 @@ def gradcam_part(images: Sequence[ExplainedImage], label: str | None) -> Part:
             interpolation="bilinear",
             extent=panel.images[0].get_extent(),
         )
-        said = f"{classes[explained]}, {shares[explained]:.0%}"
-        _set_title(panel, [model.origin["method"], said], letters)
+        verdict = f"{classes[explained]}, {shares[explained]:.0%}"
+        _set_title(panel, [model.origin["method"], verdict], letters)
         if target is None and image.true_class not in (None, classes[explained]):
             panel.title.set_color(ORANGE)
 
@@ -108,17 +108,17 @@ def gradcam_part(images: Sequence[ExplainedImage], label: str | None) -> Part:
 
 def delta_part(models: Sequence[SavedModel]) -> Part:
     """Show a row for each model that has a δ, and a column for each training domain."""
-    having = [model for model in models if "deltas" in model.arrays]
-    if not having:
+    with_deltas = [model for model in models if "deltas" in model.arrays]
+    if not with_deltas:
         methods = ", ".join(dict.fromkeys(model.origin["method"] for model in models))
         raise UserError(f"--deltas needs a model of dat, uat, ensemble-uat or ldat, not {methods}.")
-    trained_on = {model.spec.training_domains for model in having}
+    trained_on = {model.spec.training_domains for model in with_deltas}
     domains = sorted(set().union(*trained_on)) if len(trained_on) > 1 else [*min(trained_on)]
     if len(domains) > MOST_DOMAINS:
         log.warning("Only the first %d of %d domains are drawn.", MOST_DOMAINS, len(domains))
 
     def draw(panel: Axes, row: int, column: int) -> None:
-        model, domain = having[row], domains[column]
+        model, domain = with_deltas[row], domains[column]
         own = model.spec.training_domains
         if domain not in own:
             _show(panel, np.ones((1, 1, 3)))
@@ -132,7 +132,7 @@ def delta_part(models: Sequence[SavedModel]) -> Part:
             name = f"{_label(model.origin['method'])}\n{_scale(model)}"
             panel.set_ylabel(name, fontsize=TITLE_SIZE)
 
-    return Part("Each training domain's δ", len(having), len(domains[:MOST_DOMAINS]), draw)
+    return Part("Each training domain's δ", len(with_deltas), len(domains[:MOST_DOMAINS]), draw)
 
 
 def _perturbs_pixels(model: SavedModel) -> bool:
@@ -178,7 +178,7 @@ def _bars(panel: Axes, model: SavedModel, domain: int, is_first: bool) -> None:
 
 
 def _show(panel: Axes, image: np.ndarray, blank: float = 0.0) -> None:
-    """Values from 0 to 1. One channel is grey, and two are red and green."""
+    """Draw an image of values from 0 to 1. One channel is grey, and two are red and green."""
     rgb = np.full((*image.shape[:2], 3), blank)
     rgb[..., : 2 if image.shape[-1] == 2 else 3] = image[..., :3]
     panel.imshow(rgb.clip(0, 1))
@@ -191,4 +191,5 @@ def _set_title(panel: Axes, lines: Sequence[str], letters: int = 24) -> None:
 
 
 def _label(text: str, letters: int = 24) -> str:
+    """Return a user's text in at most three short lines."""
     return textwrap.fill(printable(text), letters, max_lines=3, placeholder="…")

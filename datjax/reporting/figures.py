@@ -73,12 +73,13 @@ def one_figure(report: Report, kind: str, algorithm: str | None, data: str | Non
         raise UserError(f"None of --rows was run on {name}.")
     board = boards[0]
     if algorithm:
-        places = {row.label: one for one in reversed(boards) for row in one.rows}
+        places = {row.label: board for board in reversed(boards) for row in board.rows}
         label = choose(algorithm, places, "algorithm")
         board = places[label]
         board = dataclasses.replace(board, rows=[row for row in board.rows if row.label == label])
     with styled():
-        drawn = {one.algorithm: one.draw() for one in _drawings(report, board) if one.kind == kind}
+        of_kind = (drawing for drawing in _drawings(report, board) if drawing.kind == kind)
+        drawn = {drawing.algorithm: drawing.draw() for drawing in of_kind}
     figures = {label: figure for label, figure in drawn.items() if figure}
     if not figures:
         raise UserError(f"There is no figure of {kind}: it needs {KINDS[kind]}.")
@@ -88,6 +89,7 @@ def one_figure(report: Report, kind: str, algorithm: str | None, data: str | Non
 
 
 def _drawings(report: Report, board: Leaderboard) -> Iterator[Drawing]:
+    """Yield each figure that the board could have."""
     rows = [row for row in board.rows if any(cell.scores for cell in row.cells)]
     if rows and board.protocol.is_tested:
         about = f"{title(board)}: the mean and its standard error, with a tick for each trial."

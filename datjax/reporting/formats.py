@@ -50,7 +50,7 @@ def write_report(
     figure_format: str | None = None,
     label: str | None = None,
 ) -> str:
-    """Return the report's text, and write to those of the targets that are given."""
+    """Return the report's text, and write it and its files wherever `targets` say."""
     out, figures, settings = targets
     _check_targets(report, targets)
     suffix = out.suffix if out and out.suffix else ".txt"
@@ -116,6 +116,7 @@ def _check_label(label: str, format: str) -> None:
 
 
 def _check_targets(report: Report, targets: Targets) -> None:
+    """Refuse a place that cannot take its output, before anything is written."""
     out, figures, settings = targets
     sources = report.study.folders
     if out:
@@ -133,17 +134,20 @@ def _check_targets(report: Report, targets: Targets) -> None:
 
 
 def _write_settings(report: Report, folder: Path) -> None:
+    """Write a study file that reruns each chosen model."""
     import tomli_w
 
     method = report.study.spec.method
-    chosen = [
-        (board, one) for board, _, one in report.chosen() if not method(one.result.run).derived
+    trained = [
+        (board, chosen)
+        for board, _, chosen in report.chosen()
+        if not method(chosen.result.run).derived
     ]
-    for board, one in chosen:
-        config = rerun_config(report.study, one.result, board.rule)
+    for board, chosen in trained:
+        config = rerun_config(report.study, chosen.result, board.rule)
         lines = [STUDY_FILE_COMMENT]
-        if method(one.result.run).code:
+        if method(chosen.result.run).code:
             lines.append("# It runs Python code of the study's, and so needs --trust.")
         text = "\n".join([*lines, tomli_w.dumps(config)])
-        write_file(folder / f"{one.result.run.name}.toml", text.encode(), "study file")
-    log.info("Wrote the chosen settings to %s: %d in all.", folder, len(chosen))
+        write_file(folder / f"{chosen.result.run.name}.toml", text.encode(), "study file")
+    log.info("Wrote the chosen settings to %s: %d in all.", folder, len(trained))

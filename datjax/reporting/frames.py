@@ -19,22 +19,26 @@ RUN = "dataset", "algorithm", "test_domain", "train_domains", "draw", "trial", "
 
 
 def scores(report: Report) -> pd.DataFrame:
+    """Return the frame of `Study.scores`."""
     return _frame(cells(report), CELL).astype({"mean": float, "stderr": float})
 
 
 def runs(study: StoredStudy) -> pd.DataFrame:
+    """Return the frame of `Study.runs`."""
     best = {chosen.result: chosen for chosen in best_checkpoints(study)}
     winners = {chosen.result for chosen in select(study)}
 
     def row(result: Result) -> dict[str, Any]:
-        found, rule = best.get(result), study.dataset(result).rule
+        checkpoint, rule = best.get(result), study.dataset(result).rule
         shown = METRICS[study.dataset(result).metric].shown
         facts = {
             "status": result.status,
             "chosen": result in winners,
-            "step": found and found.record["step"],
-            "validation": shown(found.validation) if found and RULES[rule].chooses else None,
-            "test": shown(found.score) if found else None,
+            "step": checkpoint and checkpoint.record["step"],
+            "validation": shown(checkpoint.validation)
+            if checkpoint and RULES[rule].chooses
+            else None,
+            "test": shown(checkpoint.score) if checkpoint else None,
             "seconds": result.outcome.get("seconds"),
             "cause": result.outcome.get("cause"),
         }
@@ -47,6 +51,8 @@ def runs(study: StoredStudy) -> pd.DataFrame:
 
 
 def records(study: StoredStudy) -> pd.DataFrame:
+    """Return the frame of `Study.records`."""
+
     def rows(result: Result) -> Iterable[dict[str, Any]]:
         columns = by_column(result.records, study.dataset(result).domains)
         identity = _identity(study, result)
@@ -57,6 +63,7 @@ def records(study: StoredStudy) -> pd.DataFrame:
 
 
 def _identity(study: StoredStudy, result: Result) -> dict[str, Any]:
+    """Return the columns that say which run a row belongs to."""
     run, dataset = result.run, study.dataset(result)
     tested = disambiguate(names(dataset, run.test_envs), "domain", ["none"], dataset.domains)
     roles = tested or "none", names(dataset, run.train_envs(dataset))
@@ -65,11 +72,11 @@ def _identity(study: StoredStudy, result: Result) -> dict[str, Any]:
 
 
 def _beside(ours: dict[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """A user's setting or metric that has the name of one of our columns gets an underscore."""
-    return ours | {name + "_" * (name in ours): value for name, value in theirs.items()}
+    """Join a user's columns to ours. One that has the name of one of ours gets an underscore."""
+    return ours | {f"{name}_" if name in ours else name: value for name, value in theirs.items()}
 
 
 def _frame(rows: Iterable[dict[str, Any]], first: Iterable[str]) -> pd.DataFrame:
-    """Has the columns `first` even without rows."""
+    """Return a frame that begins with the columns `first`, even if it has no rows."""
     frame = pd.DataFrame(rows)
     return frame.reindex(columns=list(dict.fromkeys([*first, *frame.columns])))

@@ -16,13 +16,15 @@ from datjax.models.transformer import Attention
 
 
 class Explanation(NamedTuple):
+    """One image's map for one class."""
+
     heat: np.ndarray  # [height, width], on the grid of the feature maps
     label: int  # the class that it is about
     probabilities: np.ndarray
 
 
 def grad_cam(maps: Array, gradient: Array) -> Array:
-    """ReLU(Σ_k α_k A_k) of maps A, as `[height, width, k]`, where α is the logit's gradient.
+    """Return ReLU(Σ_k α_k A_k) for maps A, `[height, width, k]`, and the logit's gradient α.
 
     Grad-CAM averages α over positions. Before a global mean it is the same at all of them. Before
     attention it is not, and its average would light up patches that the model ignores, so each
@@ -32,13 +34,13 @@ def grad_cam(maps: Array, gradient: Array) -> Array:
 
 
 def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanation]:
-    """(one raw image, a class or else the predicted one) -> its explanation."""
+    """Return a function that explains one raw image, for a class or else the predicted one."""
     model.spec.require_classes("Grad-CAM")
     form = model.spec.preprocessing
 
     def tapped(variables: Any, image: Any, offset: Any = 0.0) -> tuple[Array, list[Array]]:
-        """The logits with `offset` added to the last feature maps, and those maps."""
-        found = []
+        """Return the logits with `offset` added to the last feature maps, and those maps."""
+        maps = []
 
         def tap(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             module = context.module
@@ -47,12 +49,12 @@ def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanati
                 isinstance(module, Attention) and module.is_last
             )
             if last and context.method_name == "__call__" and not module.is_initializing():
-                found.append(args[0])
+                maps.append(args[0])
                 return call(args[0] + offset, *args[1:])
             return call(*args, **kwargs)
 
         with nn.intercept_methods(tap):
-            return model.logits(variables, image[None])[0], found
+            return model.logits(variables, image[None])[0], maps
 
     def on_grid(maps: Array) -> Array:
         if maps.ndim == 4:
@@ -80,7 +82,7 @@ def explainer(model: SavedModel) -> Callable[[np.ndarray, int | None], Explanati
         return grad_cam(on_grid(maps), on_grid(gradient)), chosen, shares
 
     def explain(image: np.ndarray, label: int | None) -> Explanation:
-        heat, found, shares = compute(model.variables, image, -1 if label is None else label)
-        return Explanation(np.asarray(heat), int(found), np.asarray(shares))
+        heat, explained, shares = compute(model.variables, image, -1 if label is None else label)
+        return Explanation(np.asarray(heat), int(explained), np.asarray(shares))
 
     return explain

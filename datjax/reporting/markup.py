@@ -54,6 +54,7 @@ class _Verbatim(str):
 
 
 def _labels(tables: Sequence[Table], label: str | None) -> list[_Verbatim]:
+    """Return a distinct LaTeX label for each table."""
     words = ("-".join(re.findall("[a-z0-9]+", table.title.lower())) or "table" for table in tables)
     labels = [f"{label}-{word}" if label else f"tab:{word}" for word in words]
     if label:
@@ -69,28 +70,29 @@ def _labels(tables: Sequence[Table], label: str | None) -> list[_Verbatim]:
 def as_html(
     title: str, tables: Sequence[Table], pictures: Mapping[str, bytes], details: Iterable[Table]
 ) -> str:
-    """One page that needs no other file. `pictures` are PNGs by their description."""
+    """Return one page that needs no other file. `pictures` are PNGs by their description."""
     encoded = {about: base64.b64encode(png).decode() for about, png in pictures.items()}
     content = {"title": title, "tables": tables, "pictures": encoded, "details": list(details)}
     return _render("report.html.jinja", lambda text: text, **content)
 
 
 def as_cell(tables: Sequence[Table]) -> str:
-    """HTML for a notebook, whose own style it keeps."""
+    """Return HTML for a notebook, which keeps the notebook's own style."""
     return _render("cell.html.jinja", lambda text: text, tables=tables)
 
 
 def _markdown(text: str) -> str:
-    """An underscore between letters emphasises nothing, and is left alone."""
+    """Escape text for Markdown. An underscore between letters emphasises nothing, so it stays."""
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
 
 def _latex(text: str) -> str:
+    """Escape text for LaTeX."""
     return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(LATEX)))  # -- would be a dash
 
 
 def _render(template: str, escape: Callable[[str], str], **content: Any) -> str:
-    """Whatever a template prints passes through `escape`."""
+    """Fill a template, and pass whatever it prints through `escape`."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("datjax.reporting"),
         autoescape=".html" in template,
@@ -105,12 +107,12 @@ def _render(template: str, escape: Callable[[str], str], **content: Any) -> str:
 
 
 def _spans(table: Table) -> list[tuple[str, int, int]]:
-    """Each group's heading, with its first and last column, counting the labels' as 1."""
+    """Return each group's heading with its first and last column. The labels' column is 1."""
     numbered = itertools.groupby(enumerate(table.groups, start=2), key=lambda item: item[1])
     columns = [(group, [column for column, _ in items]) for group, items in numbered]
     return [(group, numbers[0], numbers[-1]) for group, numbers in columns]
 
 
 def _widest(table: Table, column: int) -> Entry:
-    """The entry with the longest spread, to which a column's others are padded."""
+    """Return the entry with the longest spread, to which a column's others are padded."""
     return max((line.entries[column] for line in table.lines), key=lambda entry: len(entry.spread))

@@ -55,6 +55,7 @@ def overview_table(report: Report, group: Sequence[Leaderboard]) -> Table:
 
 
 def _heading(board: Leaderboard) -> str:
+    """Return a board's heading, which says if its average covers only some domains."""
     name = disambiguate(board.name, "data", ["algorithm", AVERAGE])
     if not _is_partial(board):
         return name
@@ -64,6 +65,7 @@ def _heading(board: Leaderboard) -> str:
 
 
 def _coverage(board: Leaderboard) -> str:
+    """Return a note that names the domains which a partial board averages."""
     role = board.protocol.column_role
     return (
         f"The figure for {board.name} covers {len(board.columns)} of its {_usual_count(board)} "

@@ -14,11 +14,11 @@ from datjax.support.metrics import PER_CENT
 
 def paper_lines(board: Leaderboard, row: Row) -> Iterator[Line]:
     """Yield a line for each of the paper's rows that has a figure for one of `row`'s cells."""
-    for one in published(board, row):
-        figures = comparable(board, one)
+    for paper_row in published(board, row):
+        figures = comparable(board, paper_row)
         entries = [_entry(figures.get(cell.domain)) for cell in row.shown]
         if any(entry.value for entry in entries):
-            yield Line(one.source, entries, aside=True, indented=True)
+            yield Line(paper_row.source, entries, aside=True, indented=True)
 
 
 def paper_averages(group: Sequence[Leaderboard], rows: Sequence[Row | None]) -> Iterator[Line]:
@@ -26,12 +26,12 @@ def paper_averages(group: Sequence[Leaderboard], rows: Sequence[Row | None]) -> 
     figures: list[Figure | None] = []
     is_whole = True
     for board, row in zip(group, rows, strict=True):
-        sources = [comparable(board, one) for one in published(board, row)] if row else []
+        sources = [comparable(board, source) for source in published(board, row)] if row else []
         # The average of one domain is that domain's figure.
         column = next(iter(board.columns)) if len(board.columns) == 1 else AVERAGE
         # Where the paper has two figures for one cell, the last is that of its main table.
-        figures.append(next((one[column] for one in sources[::-1] if column in one), None))
-        is_whole = is_whole and any(AVERAGE in one for one in sources)
+        figures.append(next((source[column] for source in sources[::-1] if column in source), None))
+        is_whole = is_whole and any(AVERAGE in source for source in sources)
     if means := [figure.mean for figure in figures if figure]:
         mean = figure_entry(PER_CENT, statistics.fmean(means)) if is_whole else Entry()
         yield Line("paper", [*map(_entry, figures), mean], aside=True, indented=True)

@@ -99,14 +99,15 @@ def across_domains(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure
     in_time, marks = board.protocol.in_time, {}
     for index, row in enumerate([*rows, *filter(None, [board.trivial])]):
         cells = row.cells if in_time else board.ranked(row)
-        found = np.array([estimate(cell.scores, ddof)[:2] for cell in cells], float).reshape(-1, 2)
+        pairs = [estimate(cell.scores, ddof)[:2] for cell in cells]
+        means, errors = np.array(pairs, float).reshape(-1, 2).T
         style = {"color": PALETTE[index % len(PALETTE)], "marker": "" if board.is_wide else "o"}
         style = {"color": GREY, "linestyle": ":"} if row is board.trivial else style
-        (marks[row.label],) = panel.plot(found[:, 0], markersize=4, **style)  # type: ignore[arg-type]
-        low, high = found[:, 0] - found[:, 1], found.sum(axis=1)
-        panel.fill_between(range(len(found)), low, high, color=style["color"], alpha=0.15, lw=0)
+        (marks[row.label],) = panel.plot(means, markersize=4, **style)  # type: ignore[arg-type]
+        low, high = means - errors, means + errors
+        panel.fill_between(range(len(means)), low, high, color=style["color"], alpha=0.15, lw=0)
     if in_time:
-        ticks = range(0, len(board.columns), -(-len(board.columns) // 8))
+        ticks = range(0, len(board.columns), math.ceil(len(board.columns) / 8))
         panel.set_xticks(ticks, [wrapped(list(board.columns)[tick]) for tick in ticks])
     about = "after training on those before it" if in_time else "from each method's worst"
     panel.set(xlabel=f"test domain, {about}", ylabel=board.metric.heading)
@@ -123,12 +124,12 @@ def curves(board: Leaderboard, rows: Sequence[Row]) -> Figure:
     figure, panels = make_panels(len(cells), across, (1.9, 1.5))
     marks, heights = {}, []
     for panel, cell in zip(panels, cells, strict=True):
-        for trial in sorted({one.result.run.trial for one in cell.chosen}):
+        for trial in sorted({chosen.result.run.trial for chosen in cell.chosen}):
             runs = [
-                (part, one)
+                (part, chosen)
                 for part in cell.parts or [cell]
-                for one in part.chosen
-                if one.result.run.trial == trial
+                for chosen in part.chosen
+                if chosen.result.run.trial == trial
             ]
             if len(runs) < len(cell.parts):  # a trial that lacks a domain has no average
                 continue
@@ -239,7 +240,7 @@ def against_settings(study: StoredStudy, board: Leaderboard, row: Row) -> Figure
 
 
 def _scale(panel: Axes, values: Sequence[Any]) -> Callable[[Any], float]:
-    """Sets up the x axis for a setting's values, and returns where each goes."""
+    """Set up the x axis for a setting's values, and return a function that places each."""
     if not all(type(value) in (int, float) for value in values):
         labels = sorted(map(number, values))
         panel.set_xticks(range(len(labels)), [wrapped(label, 10) for label in labels])
@@ -259,5 +260,6 @@ def _scale(panel: Axes, values: Sequence[Any]) -> Callable[[Any], float]:
 
 
 def _height(board: Leaderboard, record: Record, envs: Sequence[int], split: str) -> float:
+    """Return a record's score as it is plotted, or NaN if it has none."""
     score = board.metric.shown(mean_score(record, envs, split, board.dataset.metric))
     return math.nan if score is None else score

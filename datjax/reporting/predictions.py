@@ -13,7 +13,7 @@ DIGITS = 6  # of a probability, or of a target's deviation; float32 holds no mor
 
 
 class ClassColumns(NamedTuple):
-    """Of a row of probabilities."""
+    """The columns in which a row of probabilities is shown."""
 
     names: Sequence[str]
 
@@ -30,7 +30,7 @@ class ClassColumns(NamedTuple):
 
 
 class TargetColumns(NamedTuple):
-    """Of a row of quantities. A lone target is the `prediction`."""
+    """The columns in which a row of quantities is shown. A lone target is the `prediction`."""
 
     names: Sequence[str]
     std: Sequence[float]
@@ -48,6 +48,8 @@ class TargetColumns(NamedTuple):
 
 
 class Predictions(NamedTuple):
+    """A model's outputs, with the names of their inputs."""
+
     model: dict[str, Any]  # where it comes from
     columns: ClassColumns | TargetColumns
     inputs: Sequence[str]
@@ -56,11 +58,12 @@ class Predictions(NamedTuple):
     ids: Sequence[str] = ()
 
     def names(self) -> Iterator[dict[str, str]]:
-        """Of each input: ours, and any of the user's."""
+        """Yield each input's names: ours, and any of the user's."""
         for index, name in enumerate(self.inputs):
             yield {"input": name} | ({"id": self.ids[index]} if self.id_column else {})
 
     def lines(self, brief: bool) -> Iterator[list[Any]]:
+        """Yield the headings, and then each input's cells. `brief` is for a terminal."""
         headings = self.columns.headings(brief)
         own = "id" if self.id_column in ("input", *headings) else self.id_column
         yield ["input", *filter(None, [own]), *headings]
@@ -68,19 +71,20 @@ class Predictions(NamedTuple):
             yield [*names.values(), *self.columns.cells(row, brief)]
 
 
-def as_table(found: Predictions) -> Iterator[str]:
-    lines = [[printable(str(cell)) for cell in line] for line in found.lines(brief=True)]
+def as_table(predictions: Predictions) -> Iterator[str]:
+    lines = [[printable(str(cell)) for cell in line] for line in predictions.lines(brief=True)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         yield "  ".join(map(set_cell_size, line, widths)).rstrip() + "\n"
 
 
-def as_csv(found: Predictions) -> Iterator[str]:
-    return map(csv_line, found.lines(brief=False))
+def as_csv(predictions: Predictions) -> Iterator[str]:
+    return map(csv_line, predictions.lines(brief=False))
 
 
-def as_json(found: Predictions) -> Iterator[str]:
-    yield f'{{\n  "model": {json.dumps(found.model)},\n  "predictions": ['
-    for index, (names, row) in enumerate(zip(found.names(), found.values, strict=True)):
-        yield f"{',' * bool(index)}\n    {json.dumps(names | found.columns.entry(row))}"
+def as_json(predictions: Predictions) -> Iterator[str]:
+    yield f'{{\n  "model": {json.dumps(predictions.model)},\n  "predictions": ['
+    for index, (names, row) in enumerate(zip(predictions.names(), predictions.values, strict=True)):
+        comma = "," if index else ""
+        yield f"{comma}\n    {json.dumps(names | predictions.columns.entry(row))}"
     yield "\n  ]\n}\n"

@@ -48,17 +48,19 @@ def published(board: Leaderboard, row: Row) -> list[Published]:
     if board.metric.lower_is_better:  # the paper's accuracies would only mislead beside these
         return []
     rows = list(_ablations(board, row.method)) or list(_tables(board, row.method))
-    rule = board.rule if any(one.rule == board.rule for one in rows) else protocol["rule"]
+    rule = (
+        board.rule if any(paper_row.rule == board.rule for paper_row in rows) else protocol["rule"]
+    )
     by_average: dict[Figure, Published] = {}
-    for one in rows:
-        if one.rule == rule:
-            by_average.setdefault(one.figures[AVERAGE], one)
+    for paper_row in rows:
+        if paper_row.rule == rule:
+            by_average.setdefault(paper_row.figures[AVERAGE], paper_row)
     return list(by_average.values())
 
 
-def comparable(board: Leaderboard, one: Published) -> dict[str, Figure]:
-    """Return those of `one`'s figures that score the same domains as a column of the board."""
-    domains, figures = paper_columns(board), dict(one.figures)
+def comparable(board: Leaderboard, paper_row: Published) -> dict[str, Figure]:
+    """Return the paper's figures that score the same domains as a column of the board."""
+    domains, figures = paper_columns(board), dict(paper_row.figures)
     if len(domains) == 1:
         figures[domains[0]] = figures[AVERAGE]
     alike = [
@@ -87,6 +89,7 @@ def paper_tests(board: Leaderboard, column: str) -> list[str]:
 
 
 def _tables(board: Leaderboard, method: Method) -> Iterator[Published]:
+    """Yield the method's row from each of the paper's tables that covers the board."""
     for table in paper()["tables"]:
         rows = {normalise_name(name): text.split() for name, text in table["rows"].items()}
         if (
@@ -119,16 +122,17 @@ def _ablations(board: Leaderboard, method: Method) -> Iterator[Published]:
 
 
 def _row(board: Leaderboard, table: Mapping[str, Any], texts: Mapping[str, str]) -> Published:
-    figures = {
-        column: Figure(float(mean), float(stderr) if stderr else None)
-        for column, text in texts.items()
-        for mean, _, stderr in [text.partition("±")]
-        if mean != "?"
-    }
+    """Parse figures such as `75.1±0.3`, and skip those that are `?`."""
+    figures = {}
+    for column, text in texts.items():
+        mean, _, stderr = text.partition("±")
+        if mean != "?":
+            figures[column] = Figure(float(mean), float(stderr) if stderr else None)
     return Published(table["name"], table.get("rule", protocol_of(board)["rule"]), figures)
 
 
 def _searches(method: Method, exponents: Mapping[str, list[float]]) -> bool:
+    """Return whether the method searches each of these settings between these powers of 10."""
     return all(
         name in method.space and method.space[name].search == LogUniform(low, high)
         for name, (low, high) in exponents.items()

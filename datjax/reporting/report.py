@@ -53,8 +53,8 @@ class Report:
     def baseline_row(self, board: Leaderboard) -> Row | None:
         """Return the row to subtract. An adapted board's may be among the rows not adapted."""
 
-        def place(one: Leaderboard) -> tuple[str, ...]:
-            return one.name, one.kind, one.rule, *one.columns
+        def place(board: Leaderboard) -> tuple[str, ...]:
+            return board.name, board.kind, board.rule, *board.columns
 
         rows = [
             row
@@ -149,7 +149,8 @@ def _baseline(study: StoredStudy, typed: str, choice: RowChoice) -> str:
 def rows_across(group: Sequence[Leaderboard]) -> dict[str, list[Row | None]]:
     """Return each method's row on each of the boards."""
     by_label = [{row.label: row for row in board.rows} for board in group]
-    return {label: [rows.get(label) for rows in by_label] for found in by_label for label in found}
+    labels = dict.fromkeys(label for rows in by_label for label in rows)
+    return {label: [rows.get(label) for rows in by_label] for label in labels}
 
 
 def overall(rows: Sequence[Row | None]) -> float | None:

@@ -7,8 +7,7 @@ import numpy as np
 
 from datjax.inference.scoring import AVERAGE, Scored
 from datjax.reporting import terminal
-from datjax.reporting.document import Entry, Line, Table, csv_line
-from datjax.reporting.tables import MISSING
+from datjax.reporting.document import MISSING, Entry, Line, Table, csv_line
 from datjax.support.messages import abbreviate_list
 from datjax.support.metrics import BINS, METRICS, PER_CENT, reliability
 
@@ -17,10 +16,13 @@ MISTAKES = 10
 
 
 def as_table(scored: Scored) -> str:
-    spec = scored.model.spec
-    confusion = _confusion if len(spec.classes) <= MOST_CLASSES else _mistakes
-    details = [confusion, _reliability] if spec.classes else [_by_target] * (scored.y.shape[1] > 1)
-    return terminal.as_text([table(scored) for table in (_scores, *details)], styled=True)
+    tables = [_scores(scored)]
+    if classes := scored.model.spec.classes:
+        tables.append(_confusion(scored) if len(classes) <= MOST_CLASSES else _mistakes(scored))
+        tables.append(_reliability(scored))
+    elif scored.y.shape[1] > 1:
+        tables.append(_by_target(scored))
+    return terminal.as_text(tables, styled=True)
 
 
 def as_json(scored: Scored) -> str:
@@ -39,7 +41,7 @@ def as_csv(scored: Scored) -> str:
 
 
 def bins(y: np.ndarray, logits: np.ndarray) -> list[dict[str, Any]]:
-    """Those that hold a row, in per cent."""
+    """Return the confidence and accuracy, in per cent, of each reliability bin that holds a row."""
     scale = PER_CENT.scale
     totals = zip(*(part.tolist() for part in reliability(y, logits)), strict=True)
     return [
@@ -71,8 +73,8 @@ def _scores(scored: Scored) -> Table:
         f"{kind} · lower is better for {', '.join(lower)}",
         ["domain", "rows", *units],
         lines,
-        warnings=[warning] * bool(seen),
-        notes=[f"In the {AVERAGE}, every domain counts alike."] * (len(lines) > 1),
+        warnings=[warning] if seen else [],
+        notes=[f"In the {AVERAGE}, every domain counts alike."] if len(lines) > 1 else [],
     )
 
 
@@ -81,12 +83,12 @@ def _entries(scored: Scored, row: dict[str, Any]) -> list[Entry]:
 
 
 def _of_targets(scored: Scored) -> dict[str, dict[str, Any]]:
-    """Each target's own scores, as the mean over the domains."""
-    return {
-        name: {key: found[key] for key in scored.units}
-        for i, name in enumerate(scored.model.spec.target.names)
-        for found in scored._replace(y=scored.y[:, [i]], logits=scored.logits[:, [i]]).rows()[-1:]
-    }
+    """Return each target's own scores, as the mean over the domains."""
+    by_target = {}
+    for i, name in enumerate(scored.model.spec.target.names):
+        mean = scored._replace(y=scored.y[:, [i]], logits=scored.logits[:, [i]]).rows()[-1]
+        by_target[name] = {key: mean[key] for key in scored.units}
+    return by_target
 
 
 def _by_target(scored: Scored) -> Table:
@@ -97,20 +99,21 @@ def _by_target(scored: Scored) -> Table:
 def _confusion(scored: Scored) -> Table:
     classes = scored.model.spec.classes
     lines = [
-        Line(classes[true], [Entry(f"{n:,}", best=said == true) for said, n in enumerate(row)])
+        Line(classes[true], [Entry(f"{n:,}", best=guess == true) for guess, n in enumerate(row)])
         for true, row in enumerate(scored.confusion())
     ]
     return Table("Confusion", "rows of each true class, by prediction", ["true", *classes], lines)
 
 
 def _mistakes(scored: Scored) -> Table:
+    """Return the commonest mistakes, which stand for a confusion matrix that is too large."""
     classes, counts = scored.model.spec.classes, scored.confusion()
     np.fill_diagonal(counts, 0)
     order = np.unravel_index(np.argsort(-counts, axis=None, stable=True)[:MISTAKES], counts.shape)
     lines = [
-        Line(classes[true], [Entry(classes[said]), Entry(f"{counts[true, said]:,}")])
-        for true, said in zip(*order, strict=True)
-        if counts[true, said]
+        Line(classes[true], [Entry(classes[guess]), Entry(f"{counts[true, guess]:,}")])
+        for true, guess in zip(*order, strict=True)
+        if counts[true, guess]
     ]
     caption = "the commonest mistakes; the format json has the matrix" if lines else "no mistakes"
     return Table("Confusion", caption, ["true", "predicted", "rows"], lines)
@@ -120,10 +123,10 @@ def _reliability(scored: Scored) -> Table:
     shares = "confidence", "accuracy"
     lines = [
         Line(
-            f"{one['from']:.0f} to {one['to']:.0f}",
-            [Entry(f"{one['rows']:,}"), *(Entry(PER_CENT.text(one[name])) for name in shares)],
+            f"{bin_['from']:.0f} to {bin_['to']:.0f}",
+            [Entry(f"{bin_['rows']:,}"), *(Entry(PER_CENT.text(bin_[name])) for name in shares)],
         )
-        for one in bins(scored.y, scored.logits)
+        for bin_ in bins(scored.y, scored.logits)
     ]
     caption = "by the probability of the predicted class (%)"
     return Table("Reliability", caption, ["bin", "rows", *shares], lines)

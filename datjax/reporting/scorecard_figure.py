@@ -18,6 +18,7 @@ WIDTH = 18  # of a name, in characters
 
 
 def picture(scored: Scored, format: str) -> bytes:
+    """Return the content of the figure's file."""
     with styled():
         figure = Figure((10, 4.6), layout="constrained")
         if scored.model.spec.classes:
@@ -44,38 +45,41 @@ def _confusion(panel: Axes, scored: Scored) -> None:
         panel.set_xticks(range(len(names)), names, **slanted)  # type: ignore[arg-type]
         panel.set_yticks(range(len(names)), names)
     if len(names) <= COUNTED_CLASSES:
-        for (true, said), count in np.ndenumerate(counts):
-            colour = "white" if shares[true, said] > 0.6 else "black" if count else GREY
-            panel.text(said, true, f"{count:,}", color=colour, size=8, ha="center", va="center")
+        for (true, guess), count in np.ndenumerate(counts):
+            colour = "white" if shares[true, guess] > 0.6 else "black" if count else GREY
+            panel.text(guess, true, f"{count:,}", color=colour, size=8, ha="center", va="center")
 
 
 def _reliability(panel: Axes, scored: Scored) -> None:
     domains = _domains(scored)
     marks = panel.plot([0, 100], [0, 100], color=GREY, linestyle=":")
     for (_, y, logits), colour in zip(domains, PALETTE, strict=False):
-        found = bins(y, logits)
-        said, right = ([one[name] for one in found] for name in ("confidence", "accuracy"))
-        marks += panel.plot(said, right, color=colour, linewidth=1)
-        areas = [6 + 250 * one["rows"] / len(y) for one in found]
-        panel.scatter(said, right, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
+        filled = bins(y, logits)
+        stated, right = ([bin_[name] for bin_ in filled] for name in ("confidence", "accuracy"))
+        marks += panel.plot(stated, right, color=colour, linewidth=1)
+        areas = [6 + 250 * bin_["rows"] / len(y) for bin_ in filled]
+        panel.scatter(stated, right, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
     panel.set(title="Reliability; a larger dot holds more rows", xlim=(0, 100), ylim=(0, 100))
     panel.set(xlabel="confidence (%)", ylabel="accuracy (%)", aspect="equal")
     _legend(panel, marks, ["calibrated", *(name for name, _, _ in domains)])
 
 
 def _against_target(panel: Axes, scored: Scored, index: int) -> list[Any]:
+    """Plot one target's predictions against its true values, and return the marks."""
     ends = [f([scored.y[:, index], scored.logits[:, index]]) for f in (np.min, np.max)]
     marks: list[Any] = panel.plot(ends, ends, color=GREY, linestyle=":")
-    for (_, y, said), colour in zip(_domains(scored), PALETTE, strict=False):
+    for (_, y, outputs), colour in zip(_domains(scored), PALETTE, strict=False):
         rows = np.random.default_rng(0).permutation(len(y))[:MOST_DOTS]
-        marks.append(panel.scatter(y[rows, index], said[rows, index], 8, colour, alpha=0.5, lw=0))
+        marks.append(
+            panel.scatter(y[rows, index], outputs[rows, index], 8, colour, alpha=0.5, lw=0)
+        )
     name = _short(scored.model.spec.target.names[index])
     panel.set(xlabel=f"true {name}", ylabel=f"predicted {name}", aspect="equal")
     return marks
 
 
 def _domains(scored: Scored) -> list[tuple[str, np.ndarray, np.ndarray]]:
-    """Each one, if their colours can be told apart."""
+    """Return each domain's name, labels and logits, or all pooled if the colours would run out."""
     domains = list(scored.by_domain())
     pooled = [(f"all {len(domains)} domains", scored.y, scored.logits)]
     return pooled if len(domains) > len(PALETTE) else domains

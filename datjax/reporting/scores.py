@@ -22,13 +22,15 @@ WIDE = 12  # domains, above which tables and figures show their distribution
 
 
 class Estimate(NamedTuple):
+    """A mean over trials, with its standard error."""
+
     mean: float | None
     stderr: float | None
     trials: int
 
 
 def estimate(scores: Mapping[int, float], ddof: int = 0) -> Estimate:
-    """The mean and its standard error, whose σ has the divisor n − ddof. One trial has no error."""
+    """Return the mean and its standard error, whose σ divides by n − ddof. One trial has none."""
     values = list(scores.values())
     if len(values) < 2:
         return Estimate(values[0] if values else None, None, len(values))
@@ -55,6 +57,8 @@ class Cell:
 
 @dataclass(frozen=True, eq=False)
 class Row:
+    """One method's cells on a board."""
+
     label: str
     average: Cell
     method: Method | None = None  # a trivial baseline has none
@@ -99,7 +103,7 @@ class Leaderboard:
         return len(self.columns) > WIDE
 
     def ranked(self, row: Row) -> list[Cell]:
-        """The domains from the worst mean to the best, once the row is whole."""
+        """Return the row's domains from the worst mean to the best, once the row is whole."""
         scored = [cell for cell in row.cells if cell.scores and row.average.scores]
         return sorted(
             scored, key=lambda cell: self.metric.merit(statistics.fmean(cell.scores.values()))
@@ -109,7 +113,7 @@ class Leaderboard:
         return next(iter(self.ranked(row)), None)
 
     def tenth_percentile(self, row: Row) -> float | None:
-        """A tenth of the domains are worse, whichever way that is. It interpolates."""
+        """Return the score that a tenth of the domains do worse than, by interpolation."""
         means = [self.metric.merit(statistics.fmean(c.scores.values())) for c in self.ranked(row)]
         if len(means) < 2:
             return None
@@ -122,8 +126,8 @@ class Leaderboard:
         if not (cell.chosen and self.dataset.overlaps):
             return 0
         trained = cell.chosen[0].result.run.train_envs(self.dataset)
-        overlaps = (one for one in self.dataset.overlaps if one.train_envs == trained)
-        return sum(one.rows for one in overlaps if one.test_env in cell.envs)
+        overlaps = (overlap for overlap in self.dataset.overlaps if overlap.train_envs == trained)
+        return sum(overlap.rows for overlap in overlaps if overlap.test_env in cell.envs)
 
     def rows_scored(self, cell: Cell) -> int | None:
         """Return the rows of one trial. If a run did not note them, the holdout tells."""
@@ -145,7 +149,7 @@ class Leaderboard:
 
 
 def boards(study: StoredStudy, rule: str | None = None) -> list[Leaderboard]:
-    """Under `rule`, or else each data set's own."""
+    """Return the study's boards under `rule`, or else under each data set's own."""
     by_board = defaultdict(list)
     for result in study.results:
         run, method = result.run, study.spec.method(result.run)
@@ -166,11 +170,12 @@ def unfinished(results: Iterable[Result]) -> list[Result]:
 
 
 def names(dataset: Dataset, envs: Iterable[int]) -> str:
+    """Return the names of these domains as one heading."""
     return " + ".join(dataset.domains[env] for env in envs)
 
 
 def trivial_score(result: Result, envs: Iterable[int], split: str, metric: str) -> float | None:
-    """Of always predicting the training shares or mean, or of chance where those are unknown."""
+    """Return the score of always predicting the training shares or mean, or else of chance."""
     if "baseline" in result.outcome:
         return mean_score(result.outcome["baseline"], envs, split, metric)
     return result.outcome.get("chance")
@@ -183,7 +188,7 @@ def trivial_label(result: Result, metric: str) -> str:
 
 
 def scored_on(run: Run, dataset: Dataset, rule: str) -> tuple[tuple[int, ...], str]:
-    """The domains and the split of a run's reported score."""
+    """Return the domains and the split of a run's reported score."""
     if run.test_envs:
         return run.test_envs, "in"
     return run.val_envs if RULES[rule].reads == "validation" else run.train_envs(dataset), "out"
@@ -206,6 +211,7 @@ def _titles(columns: Iterable[DomainColumn], dataset: Dataset) -> dict[DomainCol
 def _board(
     study: StoredStudy, name: str, kind: str, asked: str | None, results: Sequence[Result]
 ) -> Leaderboard:
+    """Choose the models among `results`, and set their scores out by method and domain."""
     dataset = study.spec.datasets[name]
     rule, metric, protocol = asked or dataset.rule, dataset.metric, PROTOCOLS[kind]
     if not protocol.is_tested and RULES[rule].for_final_model:  # the rule needs a test domain
@@ -239,11 +245,13 @@ def _board(
             for run in result.run.chosen_by_runs(dataset, rule)
             if run in pairs
         ]
-        found = Cell(label, titles[place], {}, [*own, *helpers], chosen, envs=place.envs)
+        unscored = Cell(label, titles[place], {}, [*own, *helpers], chosen, envs=place.envs)
         scores = _by_trial(
-            chosen, lambda one: mean_score(one.record, *where(found, one), metric), metric
+            chosen,
+            lambda winner: mean_score(winner.record, *where(unscored, winner), metric),
+            metric,
         )
-        return replace(found, scores=scores)
+        return replace(unscored, scores=scores)
 
     def where(cell: Cell, chosen: Chosen) -> tuple[tuple[int, ...], str]:
         return (cell.envs, "in") if cell.envs else scored_on(chosen.result.run, dataset, rule)
@@ -255,7 +263,9 @@ def _board(
         if label in present
     ]
     trivial = _trivial_row(
-        rows, lambda cell, one: trivial_score(one.result, *where(cell, one), metric), metric
+        rows,
+        lambda cell, winner: trivial_score(winner.result, *where(cell, winner), metric),
+        metric,
     )
     columns = {titles[place]: run for place, run in places.items()}
     adapted = study.spec.method(results[0].run).is_adapted
@@ -263,82 +273,92 @@ def _board(
 
 
 def on_other_rows(cell: Cell, dataset: Dataset) -> dict[int, float]:
-    """An adapted cell's scores on the rows of its test domains that it was not adapted to."""
+    """Return an adapted cell's scores on the test rows that it was not adapted to."""
     if cell.parts:
         parts = [replace(part, scores=on_other_rows(part, dataset)) for part in cell.parts]
         return _average(parts).scores
     split = [
-        one for one in cell.chosen if not (one.result.run.val_envs or dataset.options.get("split"))
+        chosen
+        for chosen in cell.chosen
+        if not (chosen.result.run.val_envs or dataset.options.get("split"))
     ]
     metric = dataset.metric
-    return _by_trial(split, lambda one: mean_score(one.record, cell.envs, "out", metric), metric)
+    return _by_trial(
+        split, lambda chosen: mean_score(chosen.record, cell.envs, "out", metric), metric
+    )
 
 
 def declined(cell: Cell, dataset: Dataset) -> list[str]:
-    """The guard's reason, each time that it left a model of an adapted cell unchanged."""
+    """Return the guard's reason, each time that it left a model of an adapted cell unchanged."""
     return _noted(cell, dataset, "declined")
 
 
 def by_subgroup(board: Leaderboard, cell: Cell) -> dict[str, tuple[float, float]]:
-    """Each subgroup's accuracy over the cell's domains and trials, and its rows in one trial."""
+    """Return each subgroup's accuracy over the cell's domains and trials, and rows per trial."""
     if board.rule != board.dataset.rule:  # they are noted of the weights that were kept
         return {}
     totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     for noted in _noted(cell, board.dataset, "subgroups"):
         for name, (hits, rows) in noted.items():
             totals[name] = [totals[name][0] + hits, totals[name][1] + rows]
-    trials = len({one.result.run.trial for one in cell.chosen})
+    trials = len({chosen.result.run.trial for chosen in cell.chosen})
     return {
         name: (100 * hits / rows, rows / trials) for name, (hits, rows) in sorted(totals.items())
     }
 
 
 def _noted(cell: Cell, dataset: Dataset, key: str) -> list[Any]:
-    """What the chosen runs' outcomes hold under `key`, for each of the cell's domains."""
+    """Return what the chosen runs' outcomes hold under `key`, for each of the cell's domains."""
     return [
-        found
+        noted
         for part in cell.parts or [cell]
-        for one in part.chosen
+        for chosen in part.chosen
         for env in part.envs
-        if (found := one.result.outcome.get(key, {}).get(dataset.domains[env]))
+        if (noted := chosen.result.outcome.get(key, {}).get(dataset.domains[env]))
     ]
 
 
 def on_one_domain(cell: Cell, env: int, metric: str) -> dict[int, float]:
-    """A single source's scores on one of its test domains."""
-    return _by_trial(cell.chosen, lambda one: one.record.get(record_key(env, "in", metric)), metric)
+    """Return a single source's scores on one of its test domains."""
+    return _by_trial(
+        cell.chosen, lambda chosen: chosen.record.get(record_key(env, "in", metric)), metric
+    )
 
 
 def _by_trial(
     chosen: Iterable[Chosen], score: Callable[[Chosen], float | None], metric: str
 ) -> dict[int, float]:
-    scores = {one.result.run.trial: METRICS[metric].shown(score(one)) for one in chosen}
+    """Return each chosen model's score by its trial, in the unit of reports, if it is defined."""
+    scores = {winner.result.run.trial: METRICS[metric].shown(score(winner)) for winner in chosen}
     return {trial: value for trial, value in scores.items() if value is not None}
 
 
 def _average(cells: Sequence[Cell]) -> Cell:
-    """Within each trial that has a model for every domain, over the domains with a score."""
-    whole = set.intersection(*({one.result.run.trial for one in cell.chosen} for cell in cells))
+    """Average the domains that have a score, within each trial that has a model for all."""
+    whole = set.intersection(
+        *({winner.result.run.trial for winner in cell.chosen} for cell in cells)
+    )
     scores = {
-        trial: statistics.fmean(found)
+        trial: statistics.fmean(by_domain)
         for trial in sorted(whole)
-        if (found := [cell.scores[trial] for cell in cells if trial in cell.scores])
+        if (by_domain := [cell.scores[trial] for cell in cells if trial in cell.scores])
     }
     results = dict.fromkeys(result for cell in cells for result in cell.results)
-    chosen = {one.result: one for cell in cells for one in cell.chosen}
+    chosen = {winner.result: winner for cell in cells for winner in cell.chosen}
     return Cell(cells[0].method, AVERAGE, scores, list(results), list(chosen.values()), cells)
 
 
 def _trivial_row(
     rows: Sequence[Row], score: Callable[[Cell, Chosen], float | None], metric: str
 ) -> Row | None:
-    each = ((cell, one) for row in rows for cell in row.cells for one in cell.chosen)
-    known = [one for cell, one in each if score(cell, one) is not None]
+    """Return the row of a model that reads no input, or None if no run recorded its score."""
+    winners = ((cell, winner) for row in rows for cell in row.cells for winner in cell.chosen)
+    known = [winner for cell, winner in winners if score(cell, winner) is not None]
     if not known:
         return None
     label, cells = trivial_label(known[0].result, metric), []
     for column in zip(*(row.cells for row in rows), strict=True):
-        chosen = [one for cell in column for one in cell.chosen]
+        chosen = [winner for cell in column for winner in cell.chosen]
         scores = _by_trial(chosen, functools.partial(score, column[0]), metric)
         cells.append(Cell(label, column[0].domain, scores, chosen=chosen))
     return Row(label, _average(cells))

@@ -39,7 +39,9 @@ def as_json(report: Report) -> str:
             for name, by_label in training_times(report).items()
             for label, time in by_label.items()
         ],
-        "unfinished": [run_data(report.study, one) for one in unfinished(report.study.results)],
+        "unfinished": [
+            run_data(report.study, result) for result in unfinished(report.study.results)
+        ],
         "unread": [folder.name for folder in report.study.unread],
         "datasets": {
             name: dataset.model_dump(include={"domains", "counts", "classes", "targets", "notes"})
@@ -87,6 +89,7 @@ def _tested(report: Report) -> list[ReportedCell]:
 
 
 def _as_data(reported: ReportedCell, against_paper: bool) -> dict[str, Any]:
+    """Return one cell as it stands in the JSON."""
     board, row, cell = reported.board, reported.row, reported.cell
     dataset = board.dataset
     content: dict[str, Any] = {
@@ -133,18 +136,19 @@ def _as_data(reported: ReportedCell, against_paper: bool) -> dict[str, Any]:
     if against_paper:
         content["paper"] = [
             {
-                "source": one.source,
-                "rule": one.rule,
+                "source": paper_row.source,
+                "rule": paper_row.rule,
                 **figure._asdict(),
-                "protocol_differences": departures(board, row, one),
+                "protocol_differences": departures(board, row, paper_row),
             }
-            for one in published.published(board, row)
-            if (figure := published.comparable(board, one).get(cell.domain))
+            for paper_row in published.published(board, row)
+            if (figure := published.comparable(board, paper_row).get(cell.domain))
         ]
     return content
 
 
 def _overall(report: Report) -> Iterator[dict[str, Any]]:
+    """Yield each method's mean over the data sets that were run in one way."""
     for group in report.comparable_boards():
         for label, rows in rows_across(group).items():
             yield {
@@ -159,6 +163,7 @@ def _overall(report: Report) -> Iterator[dict[str, Any]]:
 
 
 def _final(report: Report, board: Leaderboard, row: Row) -> dict[str, Any]:
+    """Return a final model's validation score. It has no test score."""
     reported = report.cells_of(row)[0]
     validation, stderr, trials = reported.estimate
     return {
@@ -174,6 +179,7 @@ def _final(report: Report, board: Leaderboard, row: Row) -> dict[str, Any]:
 
 
 def _chosen(report: Report) -> Iterator[dict[str, Any]]:
+    """Yield each chosen model's run, step, scores and settings."""
     for board, row, chosen in report.chosen():
         about = run_data(report.study, chosen.result)
         yield {key: about[key] for key in about if key not in ("status", "cause")} | {

@@ -40,6 +40,7 @@ def _blocks(lines: Sequence[Line]) -> dict[str, list[Line]]:
 
 
 def _joined(parts: Sequence[Line | None], widths: Sequence[int]) -> Line:
+    """Join the tables' versions of one line, with blanks for a table that lacks it."""
     present = [part for part in parts if part]
     entries = [
         entry

@@ -61,11 +61,13 @@ def status_data(study: StoredStudy) -> dict[str, Any]:
 
 
 def counts(results: Iterable[Result]) -> dict[Status, int]:
-    found = Counter(result.status for result in results)
-    return {status: found[status] for status in STATUSES}
+    """Return the number of runs with each status."""
+    tally = Counter(result.status for result in results)
+    return {status: tally[status] for status in STATUSES}
 
 
 def run_data(study: StoredStudy, result: Result) -> dict[str, Any]:
+    """Return what the JSON formats say of one run."""
     run, dataset = result.run, study.dataset(result)
     return {
         "dataset": run.dataset,
@@ -147,6 +149,7 @@ def _method_name(study: StoredStudy, dataset: str, label: str) -> str:
 
 
 def _describe(study: StoredStudy, result: Result) -> str:
+    """Return a phrase that tells a run from the study's others."""
     run, dataset = result.run, study.dataset(result)
     if run.protocol.by_source:
         roles = f"trained on {names(dataset, run.train_envs(dataset))}"
@@ -157,6 +160,7 @@ def _describe(study: StoredStudy, result: Result) -> str:
 
 
 def _step(result: Result) -> int | None:
+    """Return the last step that a run is known to have reached."""
     return result.outcome.get("step", result.records[-1]["step"] if result.records else None)
 
 

@@ -36,7 +36,9 @@ def summary_tables(report: Report) -> list[Table]:
     tables = []
     for boards in report.boards_by_rule():
         caption = _caption(report, boards)
-        tables.append(side_by_side({one.rule: _scores(report, one, caption) for one in boards}))
+        tables.append(
+            side_by_side({board.rule: _scores(report, board, caption) for board in boards})
+        )
         tables += [table for board in boards for table in _subgroups(report, board)]
         differences = {
             str(board.rule): _differences(report, board, baseline)
@@ -58,7 +60,7 @@ def _caption(report: Report, boards: Sequence[Leaderboard]) -> str:
     where = f" over {len(board.columns)} test domains" if board.is_wide else " by test domain"
     if board.protocol.by_source:
         where = " on the rest, by training domain"
-    rules = " and ".join(one.rule for one in boards)
+    rules = " and ".join(board.rule for board in boards)
     parts = [
         f"{board.metric.heading}{where if board.protocol.is_tested else ''}",
         f"rules {rules}" if len(boards) > 1 else f"rule {rules}",
@@ -70,6 +72,7 @@ def _caption(report: Report, boards: Sequence[Leaderboard]) -> str:
 
 
 def _scores(report: Report, board: Leaderboard, caption: str) -> Table:
+    """Return one board's table of scores, with its warnings and notes."""
     unit, columns = board.metric.unit, _shown(board)
     summaries: dict[str, Callable[[Row], Entry]] = {}
     if board.is_wide:
@@ -116,7 +119,7 @@ def _headings(board: Leaderboard) -> list[str]:
 
 
 def _shown(board: Leaderboard) -> slice:
-    """Of a row's cells. A wide table has only their average."""
+    """Return which of a row's cells are shown. A wide table has only their average."""
     return slice(-1, None) if board.is_wide else slice(None)
 
 
@@ -126,13 +129,14 @@ def _cells(report: Report, row: Row) -> list[ReportedCell]:
 
 
 def _subgroups(report: Report, board: Leaderboard) -> Iterator[Table]:
-    found = {row.label: report.cells_of(row)[-1].subgroups for row in board.rows}
-    sizes = {name: rows for scores in found.values() for name, (_, rows) in scores.items()}
+    """Yield the table of accuracy by subgroup, if the runs noted any."""
+    by_method = {row.label: report.cells_of(row)[-1].subgroups for row in board.rows}
+    sizes = {name: rows for scores in by_method.values() for name, (_, rows) in scores.items()}
     if not sizes:
         return
 
     def lowest(name: str) -> float:
-        return min(scores[name][0] for scores in found.values() if name in scores)
+        return min(scores[name][0] for scores in by_method.values() if name in scores)
 
     shown = sorted(sorted(sizes, key=lowest)[:WIDE])
     lines = [
@@ -140,7 +144,7 @@ def _subgroups(report: Report, board: Leaderboard) -> Iterator[Table]:
             method_label(label),
             [figure_entry(PER_CENT, scores[n][0]) if n in scores else MISSING for n in shown],
         )
-        for label, scores in found.items()
+        for label, scores in by_method.items()
     ]
     counts = [Entry(f"{sizes[n]:,.0f}", flagged=sizes[n] < audits.FEW_ROWS) for n in shown]
     few = f"A score on fewer than {audits.FEW_ROWS} rows says little."
@@ -156,7 +160,7 @@ def _subgroups(report: Report, board: Leaderboard) -> Iterator[Table]:
 
 
 def _warnings(report: Report, board: Leaderboard) -> list[str]:
-    """Each claim once, with the places where it holds."""
+    """Return each claim once, with the places where it holds."""
     places = defaultdict(list)
     for row in board.rows:
         for reported in report.cells_of(row)[:-1]:
@@ -164,7 +168,7 @@ def _warnings(report: Report, board: Leaderboard) -> list[str]:
             for finding in reported.findings:
                 places[finding.claim].append(finding.after(place))
     placed = [
-        f"{claim}: {abbreviate_list(found, PLACES, '; ')}." for claim, found in places.items()
+        f"{claim}: {abbreviate_list(where, PLACES, '; ')}." for claim, where in places.items()
     ]
     return [*audits.board_warnings(board), *placed]
 
@@ -189,6 +193,7 @@ def _notes(report: Report, board: Leaderboard) -> Iterator[str]:
 
 
 def _other_rows(report: Report, board: Leaderboard, row: Row) -> Line:
+    """Return the line of an adapted method's scores on the rows that it was not adapted to."""
     entries = [estimate_entry(board.metric.unit, cell.other_rows) for cell in _cells(report, row)]
     return Line("other rows", entries, aside=True, indented=True)
 
@@ -206,8 +211,8 @@ def _adapted_notes(report: Report, board: Leaderboard) -> Iterator[str]:
             for reason, count in Counter(reported.declined).items():
                 times = f" ({count} of {len(cell.chosen)})" if count < len(cell.chosen) else ""
                 places[reason].append(cell.domain + times)
-        for reason, found in places.items():
-            yield f"{row.label} declined on {abbreviate_list(found, PLACES)}: {reason}."
+        for reason, domains in places.items():
+            yield f"{row.label} declined on {abbreviate_list(domains, PLACES)}: {reason}."
 
 
 def _halving_notes(board: Leaderboard) -> Iterator[str]:
@@ -224,17 +229,18 @@ def _is_untrained(chosen: Chosen) -> bool:
 
 
 def _differences(report: Report, board: Leaderboard, baseline: Row) -> Table:
+    """Return the table of each method's paired difference from `baseline`."""
     rows = [row for row in board.rows if row is not baseline]
-    found = [
+    gaps_by_row = [
         [cell.difference for cell in _cells(report, row)[_shown(board)] if cell.difference]
         for row in rows
     ]
     lines = [
         Line(row.label, [_gap(board.metric.unit, gap) for gap in gaps])
-        for row, gaps in zip(rows, found, strict=True)
+        for row, gaps in zip(rows, gaps_by_row, strict=True)
     ]
     budgets = [report.cells_of(row)[-1].budget_warning for row in rows]
-    if any(gap.low is not None for gaps in found for gap in gaps):
+    if any(gap.low is not None for gaps in gaps_by_row for gap in gaps):
         note = "* marks an interval that excludes 0. Among many, 1 in 20 does so by chance."
     else:
         note = flags_to_keywords("One trial gives no interval: run more with --trials.")
@@ -250,6 +256,7 @@ def _differences(report: Report, board: Leaderboard, baseline: Row) -> Table:
 
 
 def _gap(unit: Unit, gap: Difference) -> Entry:
+    """Return a difference with its interval, starred if that excludes 0."""
     if gap.mean is None:
         return MISSING
     if gap.low is None or gap.high is None:

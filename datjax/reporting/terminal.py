@@ -18,6 +18,8 @@ GAP = 2
 
 
 class Layout(NamedTuple):
+    """How tightly a table is set."""
+
     plus_minus: str
     break_headings: bool
 
@@ -26,6 +28,8 @@ LAYOUTS = (Layout(" ± ", False), Layout("±", False), Layout("±", True))  # th
 
 
 class Column(NamedTuple):
+    """One column, ready to print."""
+
     heading: Text
     cells: list[Text]
     width: int
@@ -33,7 +37,7 @@ class Column(NamedTuple):
 
 
 def as_text(tables: Iterable[Table], styled: bool) -> str:
-    """As wide as the terminal. If `styled`, with the colours that standard output can show."""
+    """Return the tables, as wide as the terminal. `styled` adds standard output's colours."""
     console = Console(file=None if styled else io.StringIO(), force_jupyter=False)
     with console.capture() as captured:
         for index, table in enumerate(tables):
@@ -45,7 +49,7 @@ def as_text(tables: Iterable[Table], styled: bool) -> str:
 
 
 def _print(part: RenderableType, console: Console) -> None:
-    """Without the spaces that Rich leaves at the ends of lines."""
+    """Print `part` without the spaces that Rich leaves at the ends of lines."""
     for segments in console.render_lines(part, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
@@ -53,6 +57,7 @@ def _print(part: RenderableType, console: Console) -> None:
 
 
 def _parts(table: Table, width: int) -> Iterator[RenderableType]:
+    """Yield a table's title, its columns in as few pages as possible, and its remarks."""
     title, caption = _text(table.title, "bold"), _text(table.caption, "dim")
     yield Text("  " if title.cell_len + 2 + caption.cell_len <= width else "\n").join(
         [title, caption]
@@ -134,7 +139,7 @@ def _group_headings(columns: Sequence[Column]) -> Iterator[Text]:
 def _column(
     headings: Sequence[str], cells: list[Text], limit: int, side: Literal["left", "right"]
 ) -> Column:
-    """What is longer than `limit` folds onto further lines."""
+    """Return a column in which whatever is longer than `limit` folds onto further lines."""
     lines = [_text(heading, "bold") for heading in headings]
     width = min(max(text.cell_len for text in (*lines, *cells)), limit)
     for text in (*lines, *cells):
@@ -144,7 +149,7 @@ def _column(
 
 
 def _aligned(entries: Sequence[Entry], plus_minus: str) -> list[Text]:
-    """Padded, so that the decimal points stand under one another."""
+    """Pad the entries, so that their decimal points stand under one another."""
     tails = [
         Text.assemble(
             plus_minus + entry.spread if entry.spread else "",

@@ -119,7 +119,7 @@ def _time_left(
             continue
         if results[0] in settings and (speed := _seconds_per_step(results, done, beats)):
             seconds += [speed * left[result] for result in open_runs]
-        elif whole := [one.outcome["seconds"] for one in results if "seconds" in one.outcome]:
+        elif whole := [run.outcome["seconds"] for run in results if "seconds" in run.outcome]:
             seconds += [statistics.fmean(whole)] * len(open_runs)
         else:
             untimed.append(key)
@@ -178,13 +178,13 @@ def _steps_left_in_halving(
     """
     left, start, places = dict.fromkeys(draws, 0.0), dict.fromkeys(draws, 0), len(draws)
     for share in (*rung_shares(len(draws)), 1):
-        begun = {one for one in draws if done[one] > start[one]}
-        rivals = [one for one in draws if one not in begun and one.status in UNDER_WAY]
+        begun = {draw for draw in draws if done[draw] > start[draw]}
+        rivals = [draw for draw in draws if draw not in begun and draw.status in UNDER_WAY]
         chance = min(1, max(0, places - len(begun)) / len(rivals)) if rivals else 0
-        for one in draws:
-            goal = rung_steps(settings[one], share) if share < 1 else settings[one].steps
-            steps = max(0, goal - max(start[one], done[one]))
-            left[one] += steps if one in begun else chance * steps
-            start[one] = goal
+        for draw in draws:
+            goal = rung_steps(settings[draw], share) if share < 1 else settings[draw].steps
+            steps = max(0, goal - max(start[draw], done[draw]))
+            left[draw] += steps if draw in begun else chance * steps
+            start[draw] = goal
         places = survivors(places)
     return left

@@ -94,4 +94,5 @@ def _duration(seconds: float | None) -> Entry:
     units = {"h": (6000, 3600), "min": (100, 60), "s": (1, 1), "ms": (0, 0.001)}  # from, and size
     unit, size = next((unit, size) for unit, (least, size) in units.items() if seconds >= least)
     amount = seconds / size
-    return Entry(f"{amount:.2g} {unit}" if amount < 1 else f"{amount:,.{amount < 10:d}f} {unit}")
+    decimals = 1 if amount < 10 else 0
+    return Entry(f"{amount:.2g} {unit}" if amount < 1 else f"{amount:,.{decimals}f} {unit}")

@@ -27,6 +27,8 @@ from datjax.training.settings import RunSettings
 
 
 class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """A model's algorithm, network, settings, preprocessing and targets."""
+
     algorithm: str | Code
     model: StoredNetwork
     settings: dict[str, Any]  # of the run, the model and the data
@@ -55,7 +57,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @property
     def domains_per_step(self) -> int | None:
-        """None where a step has them all."""
+        """The number of domains in one step, or None where a step has them all."""
         asked = self.settings.get("domains_per_step")
         return asked if asked and asked < len(self.training_domains) else None
 
@@ -65,6 +67,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
         return self.trained_inputs.adapts_features
 
     def require_classes(self, what: str) -> None:
+        """Refuse `what` if this model is a regression."""
         if self.quantities:
             raise UserError(f"{what} needs a model of classes, and this one is a regression.")
 
@@ -133,7 +136,7 @@ def by_owner(
 
 
 def as_object(value: Any) -> Object:
-    """A user's algorithm or model with its identity, in which an algorithm's name has no part."""
+    """Return a user's algorithm or model with its identity, which ignores an algorithm's name."""
     if isinstance(value, Algorithm):
         name, content = value.name or "own", value._replace(name=None)
     else:
@@ -146,18 +149,19 @@ def as_object(value: Any) -> Object:
 
 
 def find_algorithm(algorithm: str | Code) -> Algorithm:
+    """Return the built-in algorithm of this name, or load and check a user's own."""
     if isinstance(algorithm, str):
         return ALGORITHMS[algorithm]
-    found = algorithm.load()
-    if not isinstance(found, Algorithm):
+    loaded = algorithm.load()
+    if not isinstance(loaded, Algorithm):
         raise UserError(
             f"{algorithm.name} in {algorithm.title} must be a datjax.algorithms.Algorithm, "
             "such as from_penalty returns."
         )
-    if not (isinstance(found.hparams, type) and issubclass(found.hparams, HParams)):
+    if not (isinstance(loaded.hparams, type) and issubclass(loaded.hparams, HParams)):
         raise UserError(
             f"The hparams of {algorithm.name} must be HParams or a subclass of it: the class "
             "itself, not an instance."
         )
     # The name keeps apart, among compiled programs, the versions of a step whose globals changed.
-    return found._replace(name=algorithm.stored)
+    return loaded._replace(name=algorithm.stored)

@@ -99,10 +99,10 @@ class Network(abc.ABC):
             )
         own = {"weights": own["weights"], **OF_HEAD} if frozen else own
         every = own | self.fields(frozen, others)
-        return {name: dataclasses.replace(one, static=True) for name, one in every.items()}
+        return {name: dataclasses.replace(setting, static=True) for name, setting in every.items()}
 
     def check_reads(self, kind: InputKind, name: str) -> None:
-        """Refuse a kind of input that it cannot take. `name` is the user's for it."""
+        """Refuse a kind of input that it cannot take. `name` is what the user calls it."""
         if self.reads == "text" and kind.needs_network != "text":
             raise UserError(f"The model {name} reads text, so it needs --text COLUMN.")
         if kind.needs_network == "text" and self.reads != "text":
@@ -250,10 +250,8 @@ class TextEncoderFromFiles(FromFiles):
         shape = self.backbone.shape
         assert isinstance(data, TextData) and isinstance(shape, TextShape)
         tokenizer = bare_tokenizer(hub.read_json(self.backbone.source, "tokenizer.json"))
-        length, tight = (
-            min(options.max_tokens, shape.longest),
-            options.learns_from_all and not frozen,
-        )
+        length = min(options.max_tokens, shape.longest)
+        tight = options.learns_from_all and not frozen
         return tokenised(data, tokenizer, shape.width, length, tight)
 
     def for_rows(
@@ -296,10 +294,12 @@ class Own(Network):
 
     def pixels(self) -> Pixels | None:
         statistics = [getattr(self.code.load(), name, None) for name in ("pixel_mean", "pixel_std")]
-        if all(one is None for one in statistics):
+        if all(values is None for values in statistics):
             return None
         with contextlib.suppress(TypeError, ValueError):
-            mean, std = (np.broadcast_to(np.array(one, float), 3).tolist() for one in statistics)
+            mean, std = (
+                np.broadcast_to(np.array(values, float), 3).tolist() for values in statistics
+            )
             if np.isfinite(mean).all() and min(std) > 0:
                 return Pixels(tuple(mean), tuple(std))
         raise UserError(
@@ -337,6 +337,7 @@ def find_network(name: str, plugins: Mapping[str, Code]) -> Network:
 
 
 def _reserved(frozen: bool) -> set[str]:
+    """Return the names that a field of a user's network cannot have as a setting."""
     return RESERVED | OF_HEAD.keys() if frozen else RESERVED
 
 
@@ -374,5 +375,6 @@ def _loaded(
 
 @functools.lru_cache(maxsize=1)
 def _initial(featurizer: nn.Module, input_shape: tuple[int, ...]) -> dict[str, Any]:
+    """Return the variables with which the featurizer initialises itself."""
     start = jax.jit(functools.partial(featurizer.init, train=False))
     return {"params": {}, **jax.device_get(start(jax.random.key(0), jnp.zeros((1, *input_shape))))}
