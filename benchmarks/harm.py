@@ -51,7 +51,7 @@ def adapted_accuracies(
 ) -> dict[str, Any]:
     rows = adapting.at_cut(model, raw)
     guarded, forced = (
-        adapting.adapt(model, raw, adapting.Request(method, force=force)) for force in (False, True)
+        adapting.adapt(model, raw, adapting.Recipe(method, force=force)) for force in (False, True)
     )
     scores = {
         "guarded": accuracy(guarded.model, rows, y),

@@ -143,10 +143,8 @@ class Model:
                 Without them, `infomax` and `centre` expect those of training.
             force: Adapt even where the guard would decline.
         """
-        request = adapting.Request(
-            method, shares, force, x.source if isinstance(x, Inputs) else None
-        )
-        outcome = adapting.adapt(self._saved, self._raw(x), request)
+        recipe = adapting.Recipe(method, shares, force, x.source if isinstance(x, Inputs) else None)
+        outcome = adapting.adapt(self._saved, self._raw(x), recipe)
         if outcome.declined:
             warn(str(outcome))
             return self

@@ -20,7 +20,7 @@ from datjax.support.messages import counted
 NUMBERS, FEWEST, MOST = 2**14, 2, 64
 
 
-class Sample(NamedTuple):
+class DomainSample(NamedTuple):
     """A few labelled examples of each domain."""
 
     domains: Sequence[str]
@@ -40,18 +40,18 @@ class Sample(NamedTuple):
 
 def from_data(
     model: SavedModel, data: DomainData, rows: Sequence[np.ndarray], count: int | None, seed: int
-) -> Sample:
+) -> DomainSample:
     """Sample the model's own data. `rows` has those of each of its training domains."""
     model.spec.require_classes("Proposition 1")
     labels = model.spec.target.for_data(data).encode(data.y)
     chosen = [part[_some(model, len(part), count, seed)] for part in rows]
     raw, y = ([values[part] for part in chosen] for values in (data.x, labels))
-    return Sample(model.spec.training_domains, raw, y, "true")
+    return DomainSample(model.spec.training_domains, raw, y, "true")
 
 
 def from_files(
     model: SavedModel, paths: Paths, options: DataOptions, warn: Warn, count: int | None, seed: int
-) -> Sample:
+) -> DomainSample:
     """Sample a domain from each path. The identities hold for any labels, so predictions serve."""
     model.spec.require_classes("Proposition 1")
     raw = {}
@@ -61,10 +61,10 @@ def from_files(
             raise UserError(f"{path} holds no input.")
         raw[str(path)] = rows[_some(model, len(rows), count, seed)]
     y = [logits(model, rows).argmax(axis=-1) for rows in raw.values()]
-    return Sample(list(raw), list(raw.values()), y, "predicted")
+    return DomainSample(list(raw), list(raw.values()), y, "predicted")
 
 
-def check_sample(model: SavedModel, sample: Sample) -> identities.Check:
+def check_sample(model: SavedModel, sample: DomainSample) -> identities.Check:
     """Check the identities on the model, at the sample's examples."""
     domains = np.repeat(sample.domains, [len(part) for part in sample.y])
     raw, y = np.concatenate(sample.raw), np.concatenate(sample.y)

@@ -110,7 +110,7 @@ def preview(request: Request) -> StoredStudy | None:
     return None
 
 
-class Outcome(NamedTuple):
+class Finished(NamedTuple):
     """A study after training, with what the command needs in order to report it."""
 
     study: Study
@@ -127,7 +127,7 @@ class Scratch:
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
 
 
-def carry_out(request: Request) -> Outcome:
+def carry_out(request: Request) -> Finished:
     """Train the runs that the study lacks, and read its results."""
     plan, folder, scratch = request.plan, request.folder, None
     if folder is None:
@@ -136,7 +136,7 @@ def carry_out(request: Request) -> Outcome:
     with connected(request.hosts) if request.hosts else contextlib.nullcontext(True) as leading:
         failed = run_study(plan, folder, request.machine, request.began)
     if not leading:
-        return Outcome(Study._of(planning.untrained(plan, folder)), [], None, leading)
+        return Finished(Study._of(planning.untrained(plan, folder)), [], None, leading)
 
     stored, other_rules = read_study(folder), set()
     for name, asked in plan.spec.datasets.items():
@@ -147,4 +147,4 @@ def carry_out(request: Request) -> Outcome:
         if request.studied not in (None, dataset.fingerprint):
             log.warning("The data %s are not those on which the settings were scored.", name)
     study = Study._of(stored, Made(plan.objects, request.data, scratch))
-    return Outcome(study, failed, other_rules.pop() if len(other_rules) == 1 else None)
+    return Finished(study, failed, other_rules.pop() if len(other_rules) == 1 else None)

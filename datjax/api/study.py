@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from datjax.errors import UserError
-from datjax.reporting.formats import Targets, render, write_report
+from datjax.reporting.formats import Destinations, render, write_report
 from datjax.reporting.report import make_report
 from datjax.study.results.combining import combined
 from datjax.study.results.domainbed import read_results
@@ -162,8 +162,10 @@ class Study:
             settings: A folder for a study file that reruns each chosen model.
         """
         report = make_report(self._stored, select, ddof, baseline, against, rows, rename)
-        targets = Targets(*(user_path(path) if path else None for path in (out, figures, settings)))
-        return write_report(report, format, targets, figure_format, label)
+        destinations = Destinations(
+            *(user_path(path) if path else None for path in (out, figures, settings))
+        )
+        return write_report(report, format, destinations, figure_format, label)
 
     @python_api
     def plot(

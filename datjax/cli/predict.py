@@ -11,7 +11,7 @@ from datjax.cli.adapt import Force, Shares, read_shares
 from datjax.errors import UserError
 
 
-class Format(enum.StrEnum):
+class RowsFormat(enum.StrEnum):
     TABLE = "table"
     CSV = "csv"
     JSON = "json"
@@ -26,8 +26,8 @@ def predict(
         typer.Argument(metavar="INPUT...", help="Images, sounds, folders, tables or arrays."),
     ],
     format: Annotated[
-        Format, typer.Option(case_sensitive=False, help="CSV and JSON give every probability.")
-    ] = Format.TABLE,
+        RowsFormat, typer.Option(case_sensitive=False, help="CSV and JSON give every probability.")
+    ] = RowsFormat.TABLE,
     id_: Annotated[
         flags.Text,
         typer.Option(
@@ -73,7 +73,7 @@ def predict(
     else:
         outputs, columns = model.predict_proba(rows), ClassColumns(saved.spec.classes)
 
-    render = {Format.TABLE: as_table, Format.CSV: as_csv, Format.JSON: as_json}[format]
+    render = {RowsFormat.TABLE: as_table, RowsFormat.CSV: as_csv, RowsFormat.JSON: as_json}[format]
     origin = saved.origin | ({"adapted": model.adaptation} if model.adaptation else {})
     own = (ids.column, ids.of(rows.names)) if ids else ()
     lines = render(Predictions(origin, columns, rows.names, outputs, *own))

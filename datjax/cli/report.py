@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 
-class Format(enum.StrEnum):
+class ReportFormat(enum.StrEnum):
     TABLE = "table"
     JSON = "json"
     CSV = "csv"
@@ -47,7 +47,7 @@ def report(
         int, typer.Option(metavar="0|1", help="The standard error's σ divides by trials − ddof.")
     ] = 0,
     format: Annotated[
-        Format | None,
+        ReportFormat | None,
         typer.Option(case_sensitive=False, help="By default a table, or as --out's suffix says."),
     ] = None,
     baseline: Annotated[

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from datjax.cli import choosing, flags
-from datjax.cli.predict import Format
+from datjax.cli.predict import RowsFormat
 from datjax.cli.report import print_report
 from datjax.errors import UserError
 from datjax.support.names import choose
@@ -29,8 +29,8 @@ def score(
         Path, typer.Argument(metavar="DATA", help="A table, manifest, folder of images or .npz.")
     ],
     format: Annotated[
-        Format, typer.Option(case_sensitive=False, help="CSV has only the scores by domain.")
-    ] = Format.TABLE,
+        RowsFormat, typer.Option(case_sensitive=False, help="CSV has only the scores by domain.")
+    ] = RowsFormat.TABLE,
     plot: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Draw the mistakes: .png, .pdf or .svg."),

@@ -33,7 +33,7 @@ MOST_BETWEEN = 0.05  # of the variance of a regression's targets
 BATCH = 256  # rows are padded to this times a power of two, so that few shapes are compiled
 
 
-class Request(NamedTuple):
+class Recipe(NamedTuple):
     """How a model is to be adapted."""
 
     method: str | None = None  # by default `centre` for a model that was trained for it
@@ -42,7 +42,7 @@ class Request(NamedTuple):
     source: str | None = None  # what the rows are called
 
 
-class Outcome(NamedTuple):
+class Attempt(NamedTuple):
     """The adapted model, or the guard's reason for declining."""
 
     model: SavedModel  # the one that was given, if it declined
@@ -61,20 +61,20 @@ class Outcome(NamedTuple):
         return f"Adapted by {adapted['method']} to {rows}. That changes {change}."
 
 
-def adapt(model: SavedModel, raw: np.ndarray, request: Request) -> Outcome:
+def adapt(model: SavedModel, raw: np.ndarray, recipe: Recipe) -> Attempt:
     """Adapt a model to raw rows. An adapted one starts again from its trained state."""
-    request = checked(model, request)
+    recipe = checked(model, recipe)
     if not len(raw):
         raise UserError("There are no rows to adapt to.")
-    return adapt_at_cut(model, at_cut(model, raw[sample(model, len(raw))]), request)
+    return adapt_at_cut(model, at_cut(model, raw[sample(model, len(raw))]), recipe)
 
 
-def checked(model: SavedModel, request: Request) -> Request:
-    """Return the request with its method chosen and its shares as an array, or refuse it."""
+def checked(model: SavedModel, recipe: Recipe) -> Recipe:
+    """Return the recipe with its method chosen and its shares as an array, or refuse it."""
     centred = model.spec.settings.get("centre", False)
-    method = request.method or ("centre" if centred or model.spec.quantities else "infomax")
+    method = recipe.method or ("centre" if centred or model.spec.quantities else "infomax")
     method = choose(str(method), METHODS, "method of adapting")
-    if method != "centre" or request.shares is not None:
+    if method != "centre" or recipe.shares is not None:
         model.spec.require_classes("--shares" if method == "centre" else method)
     if method == "centre" and not centred:
         other_way = " Or adapt it by infomax." if model.spec.classes else ""
@@ -82,8 +82,8 @@ def checked(model: SavedModel, request: Request) -> Request:
             "centre needs a model that was trained on centred domains, and this one was not. "
             f"Train it with {'centre=True' if in_python() else '--adapt centre'}.{other_way}"
         )
-    shares = None if request.shares is None else _in_order(model, request.shares)
-    return request._replace(method=method, shares=shares)
+    shares = None if recipe.shares is None else _in_order(model, recipe.shares)
+    return recipe._replace(method=method, shares=shares)
 
 
 def sample(model: SavedModel, count: int) -> np.ndarray:
@@ -107,35 +107,35 @@ def at_cut(model: SavedModel, raw: np.ndarray, prepared: bool = False) -> np.nda
 
 
 @jax.enable_x64(False)
-def adapt_at_cut(model: SavedModel, rows: np.ndarray, request: Request) -> Outcome:
-    """Adapt a model to rows from `at_cut`, as a `checked` request asks."""
-    spec, method = model.spec, request.method
-    if reason := _objection(model, request):
-        return Outcome(model, reason)
+def adapt_at_cut(model: SavedModel, rows: np.ndarray, recipe: Recipe) -> Attempt:
+    """Adapt a model to rows from `at_cut`, as a `checked` recipe asks."""
+    spec, method = model.spec, recipe.method
+    if reason := _objection(model, recipe):
+        return Attempt(model, reason)
     size = BATCH << (math.ceil(len(rows) / BATCH) - 1).bit_length()
-    options: dict[str, Any] = {"weights": np.arange(size) < len(rows), "guard": not request.force}
+    options: dict[str, Any] = {"weights": np.arange(size) < len(rows), "guard": not recipe.force}
     if method != "prior":
         options["movable"] = spec.adapts_features or movable(model.trained.task)
     if spec.quantities:
         fit: Callable[..., Adaptation] = adaptation.centre_quantities
         options["explained"] = model.origin["r2"] or 0.0
     else:
-        fit, shares = METHODS[str(method)], np.array(spec.class_shares or request.shares, "f4")
-        options |= {"shares": shares, "new_shares": request.shares}
+        fit, shares = METHODS[str(method)], np.array(spec.class_shares or recipe.shares, "f4")
+        options |= {"shares": shares, "new_shares": recipe.shares}
         options |= {} if method == "prior" else {"accuracy": model.origin.get("accuracy") or 0.0}
     # The other guards' limits are for the logits as they were trained.
     temperature = spec.temperature if method == "prior" else 1.0
     hp, padded = spec.hparams(), np.resize(rows, (size, *rows.shape[1:]))
     fitted, changed = _fit(fit, model.trained, hp, model.weights, temperature, padded, options)
     if int(fitted.verdict) == adaptation.Verdict.SKEWED:
-        return Outcome(model, f"{fitted.declined}. If you know those, give them with --shares")
+        return Attempt(model, f"{fitted.declined}. If you know those, give them with --shares")
     if fitted.declined:
-        return Outcome(model, fitted.declined)
-    about: dict[str, Any] = {"method": method, "rows": len(rows), "source": request.source}
-    about |= {"shares": None if request.shares is None else request.shares.tolist()}
-    about |= {"forced": request.force, "changed": float(changed)}
+        return Attempt(model, fitted.declined)
+    about: dict[str, Any] = {"method": method, "rows": len(rows), "source": recipe.source}
+    about |= {"shares": None if recipe.shares is None else recipe.shares.tolist()}
+    about |= {"forced": recipe.force, "changed": float(changed)}
     arrays = model.arrays | to_arrays({ADAPTATION: fitted._asdict()})
-    return Outcome(
+    return Attempt(
         dataclasses.replace(model, arrays=arrays, origin=model.origin | {"adapted": about})
     )
 
@@ -155,23 +155,23 @@ def movable(task: Task) -> np.ndarray:
     return np.array(task.numeric is None or np.arange(task.input_shape[0]) < task.numeric)
 
 
-def _objection(model: SavedModel, request: Request) -> str | None:
+def _objection(model: SavedModel, recipe: Recipe) -> str | None:
     """Return a reason to decline that needs no look at the rows, if there is one."""
-    quantities, lacks_shares = model.spec.quantities, request.shares is None
-    if quantities and quantities.between > MOST_BETWEEN and not request.force:
+    quantities, lacks_shares = model.spec.quantities, recipe.shares is None
+    if quantities and quantities.between > MOST_BETWEEN and not recipe.force:
         return (
             "centring gives a new domain the targets' mean in training, and the training domains "
             f"differ in theirs: that is {quantities.between:.0%} of their variance"
         )
-    if not (quantities or model.spec.class_shares) and (lacks_shares or request.method == "prior"):
+    if not (quantities or model.spec.class_shares) and (lacks_shares or recipe.method == "prior"):
         reason = "this model is too old to record its classes' shares in training. Train it again"
-        if request.method == "prior":
+        if recipe.method == "prior":
             return reason
         return f"{reason}, or give the new domain's with --shares"
-    if request.method != "prior" and model.trained.task.numeric == 0:
-        return f"{request.method} moves numbers, and this table has only categories"
+    if recipe.method != "prior" and model.trained.task.numeric == 0:
+        return f"{recipe.method} moves numbers, and this table has only categories"
     tried = model.origin.get("rehearsal")
-    if tried and request.method == "infomax" and not request.force:
+    if tried and recipe.method == "infomax" and not recipe.force:
         metric, gain = METRICS[tried["metric"]], float(np.mean(list(tried["gains"].values())))
         if gain <= 0:
             return (

@@ -24,7 +24,7 @@ PRIOR_ROWS = 2  # of all domains, added to each class, so that no row's own valu
 WILD = 3  # a value counts as at most this many ranges outside the range, so one is no drift
 
 
-class Finding(NamedTuple):
+class ColumnDrift(NamedTuple):
     """A row of `Model.drift`."""
 
     column: str
@@ -71,7 +71,7 @@ def summarise(form: Preprocessing, data: DomainData, by_domain: Sequence[np.ndar
     return to_arrays({"summary": summary._asdict()})
 
 
-def findings(model: SavedModel, raw: np.ndarray) -> list[Finding]:
+def findings(model: SavedModel, raw: np.ndarray) -> list[ColumnDrift]:
     """Return each column's measure that has drifted or comes nearest to it, the furthest first."""
     if (summary := model.summary) is None:
         raise UserError(
@@ -83,14 +83,14 @@ def findings(model: SavedModel, raw: np.ndarray) -> list[Finding]:
     measures = Measures(model.spec.preprocessing)
     values, distances = _distances(summary, measures, raw)
     shown = np.stack([values, summary.low, summary.high], axis=1) + measures.origins(summary.centre)
-    by_column: dict[str, Finding] = {}
+    by_column: dict[str, ColumnDrift] = {}
     for (column, measure), distance, numbers in zip(
         measures.names, distances.tolist(), shown.tolist(), strict=True
     ):
         # A mean that has moved takes the spread with it, and is the better account.
         earlier = by_column.get(column)
         if not earlier or (not earlier.drifted and distance > earlier.distance):
-            by_column[column] = Finding(column, distance > 1, distance, measure, *numbers)
+            by_column[column] = ColumnDrift(column, distance > 1, distance, measure, *numbers)
     return sorted(by_column.values(), key=lambda finding: -finding.distance)
 
 
@@ -104,7 +104,7 @@ def warning(model: SavedModel, raw: np.ndarray) -> str | None:
     if not (drifted := [finding for finding in findings(model, raw) if finding.drifted]):
         return None
 
-    def account(finding: Finding) -> str:
+    def account(finding: ColumnDrift) -> str:
         side = "high" if finding.value > finding.high else "low"
         value = side if in_python() else _number(finding.value)
         usual = " to ".join(dict.fromkeys(map(_number, (finding.low, finding.high))))

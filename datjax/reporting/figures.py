@@ -27,7 +27,7 @@ KINDS = {  # and what each needs
 }
 
 
-class Picture(NamedTuple):
+class FigureFile(NamedTuple):
     """A figure as a file."""
 
     name: str
@@ -44,7 +44,7 @@ class Drawing(NamedTuple):
     algorithm: str | None = None
 
 
-def pictures(report: Report, format: str) -> list[Picture]:
+def pictures(report: Report, format: str) -> list[FigureFile]:
     """Draw all of the report's figures, as files in `format`."""
     drawn = []
     with styled():
@@ -56,7 +56,7 @@ def pictures(report: Report, format: str) -> list[Picture]:
                     parts = board.name, *which, kind, algorithm
                     name = "_".join(slug(part) for part in parts if part)
                     about = f"{about} The rule is {rule}." if rule else about
-                    drawn.append(Picture(f"{name}.{format}", about, as_bytes(figure, format)))
+                    drawn.append(FigureFile(f"{name}.{format}", about, as_bytes(figure, format)))
     return drawn
 
 

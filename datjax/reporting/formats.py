@@ -21,7 +21,7 @@ from datjax.support.names import choose
 from datjax.support.signatures import STUDY_FILE_COMMENT
 
 if TYPE_CHECKING:
-    from datjax.reporting.figures import Picture
+    from datjax.reporting.figures import FigureFile
 
 log = logging.getLogger(__name__)
 SUFFIXES = {
@@ -35,7 +35,7 @@ SUFFIXES = {
 FIGURE_FORMATS = ("png", "pdf", "svg")
 
 
-class Targets(NamedTuple):
+class Destinations(NamedTuple):
     """Where a report and the files that go with it are written. None writes nothing."""
 
     out: Path | None
@@ -46,13 +46,13 @@ class Targets(NamedTuple):
 def write_report(
     report: Report,
     format: str | None,
-    targets: Targets,
+    destinations: Destinations,
     figure_format: str | None = None,
     label: str | None = None,
 ) -> str:
-    """Return the report's text, and write it and its files wherever `targets` say."""
-    out, figures, settings = targets
-    _check_targets(report, targets)
+    """Return the report's text, and write it and its files wherever `destinations` say."""
+    out, figures, settings = destinations
+    _check_destinations(report, destinations)
     suffix = out.suffix if out and out.suffix else ".txt"
     format = format or SUFFIXES[choose(suffix, SUFFIXES, "suffix of --out")]
     format = choose(format, SUFFIXES.values(), "format")
@@ -78,7 +78,7 @@ def write_report(
 def render(
     report: Report,
     format: str,
-    pictures: Callable[[], list["Picture"]] = list,
+    pictures: Callable[[], list["FigureFile"]] = list,
     styled: bool = False,
     label: str | None = None,
 ) -> str:
@@ -100,7 +100,7 @@ def render(
     return markup.as_markdown(tables) if format == "markdown" else markup.as_cell(tables)
 
 
-def _draw(report: Report, format: str) -> list["Picture"]:
+def _draw(report: Report, format: str) -> list["FigureFile"]:
     from datjax.reporting.figures import pictures
 
     return pictures(report, format)
@@ -115,9 +115,9 @@ def _check_label(label: str, format: str) -> None:
         )
 
 
-def _check_targets(report: Report, targets: Targets) -> None:
+def _check_destinations(report: Report, destinations: Destinations) -> None:
     """Refuse a place that cannot take its output, before anything is written."""
-    out, figures, settings = targets
+    out, figures, settings = destinations
     sources = report.study.folders
     if out:
         output_file(out, "report")

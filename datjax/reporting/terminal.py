@@ -17,17 +17,17 @@ RULED = box.Box("    \n    \n ── \n    \n    \n    \n    \n    \n")
 GAP = 2
 
 
-class Layout(NamedTuple):
+class Spacing(NamedTuple):
     """How tightly a table is set."""
 
     plus_minus: str
     break_headings: bool
 
 
-LAYOUTS = (Layout(" ± ", False), Layout("±", False), Layout("±", True))  # the roomiest first
+SPACINGS = (Spacing(" ± ", False), Spacing("±", False), Spacing("±", True))  # the roomiest first
 
 
-class Column(NamedTuple):
+class TextColumn(NamedTuple):
     """One column, ready to print."""
 
     heading: Text
@@ -63,7 +63,7 @@ def _parts(table: Table, width: int) -> Iterator[RenderableType]:
         [title, caption]
     )
     if table.lines:
-        for columns in min((_pages(table, layout, width) for layout in LAYOUTS), key=len):
+        for columns in min((_pages(table, spacing, width) for spacing in SPACINGS), key=len):
             yield ""
             yield from _group_headings(columns)
             yield _grid(columns)
@@ -78,7 +78,7 @@ def _parts(table: Table, width: int) -> Iterator[RenderableType]:
         yield from ("", remarks)
 
 
-def _pages(table: Table, layout: Layout, width: int) -> list[list[Column]]:
+def _pages(table: Table, spacing: Spacing, width: int) -> list[list[TextColumn]]:
     """Return the columns in sets that fit, each after the labels. A group stays whole if it can."""
     names = [
         _text(f"  {line.label}" if line.indented else line.label, _shade(line))
@@ -86,7 +86,7 @@ def _pages(table: Table, layout: Layout, width: int) -> list[list[Column]]:
     ]
     labels = _column(table.header[:1], names, width // 2, "left")
     room = width - labels.width - GAP
-    columns = [_entries(table, index, layout, room) for index in range(len(table.header) - 1)]
+    columns = [_entries(table, index, spacing, room) for index in range(len(table.header) - 1)]
     pages = [[labels]]
     for group, neighbours in itertools.groupby(columns, key=lambda column: column.group):
         members = list(neighbours)
@@ -99,12 +99,12 @@ def _pages(table: Table, layout: Layout, width: int) -> list[list[Column]]:
     return pages
 
 
-def _entries(table: Table, index: int, layout: Layout, limit: int) -> Column:
-    cells = _aligned([line.entries[index] for line in table.lines], layout.plus_minus)
+def _entries(table: Table, index: int, spacing: Spacing, limit: int) -> TextColumn:
+    cells = _aligned([line.entries[index] for line in table.lines], spacing.plus_minus)
     for cell, line in zip(cells, table.lines, strict=True):
         cell.stylize(_shade(line))
     headings = [table.header[index + 1]]
-    if layout.break_headings and len(headings[0]) > cells[0].cell_len:
+    if spacing.break_headings and len(headings[0]) > cells[0].cell_len:
         headings = re.split(r"(?<=[ _/-])(?=[\w(])", headings[0], maxsplit=1)
     column = _column(headings, cells, limit, "right")
     return column._replace(group=table.groups[index] if table.groups else "")
@@ -114,17 +114,17 @@ def _shade(line: Line) -> str:
     return "dim" if line.aside else ""
 
 
-def _width(columns: Sequence[Column]) -> int:
+def _width(columns: Sequence[TextColumn]) -> int:
     return sum(column.width + GAP for column in columns) - GAP
 
 
-def _widened(column: Column, by: int) -> Column:
+def _widened(column: TextColumn, by: int) -> TextColumn:
     heading = Text("\n").join(Text(" " * by) + line for line in column.heading.split())
     cells = [Text(" " * by) + cell for cell in column.cells]
-    return Column(heading, cells, column.width + by, column.group)
+    return TextColumn(heading, cells, column.width + by, column.group)
 
 
-def _group_headings(columns: Sequence[Column]) -> Iterator[Text]:
+def _group_headings(columns: Sequence[TextColumn]) -> Iterator[Text]:
     """Yield a line with each group's name above its columns, if there are any groups."""
     headings = []
     for group, neighbours in itertools.groupby(columns, key=lambda column: column.group):
@@ -138,14 +138,14 @@ def _group_headings(columns: Sequence[Column]) -> Iterator[Text]:
 
 def _column(
     headings: Sequence[str], cells: list[Text], limit: int, side: Literal["left", "right"]
-) -> Column:
+) -> TextColumn:
     """Return a column in which whatever is longer than `limit` folds onto further lines."""
     lines = [_text(heading, "bold") for heading in headings]
     width = min(max(text.cell_len for text in (*lines, *cells)), limit)
     for text in (*lines, *cells):
         if text.cell_len < width:  # Rich's own justification would undo `_aligned`
             text.align(side, width)
-    return Column(Text("\n").join(lines), cells, width)
+    return TextColumn(Text("\n").join(lines), cells, width)
 
 
 def _aligned(entries: Sequence[Entry], plus_minus: str) -> list[Text]:
@@ -164,7 +164,7 @@ def _aligned(entries: Sequence[Entry], plus_minus: str) -> list[Text]:
     ]
 
 
-def _grid(columns: Sequence[Column]) -> rich.table.Table:
+def _grid(columns: Sequence[TextColumn]) -> rich.table.Table:
     grid = rich.table.Table(box=RULED, show_edge=False, padding=(0, 0, 0, GAP - 1), pad_edge=False)
     for column in columns:
         grid.add_column(column.heading, width=column.width, overflow="fold")

@@ -52,7 +52,7 @@ def learn(assigned: Assigned) -> Learnt:
     record, declined = dict(chosen.record), {}
     predictions: dict[int, np.ndarray] = {}
     for env in run.test_envs:
-        request = adapting.Request(method.derived, source=dataset.domains[env])
+        request = adapting.Recipe(method.derived, source=dataset.domains[env])
         adapted, scores, logits = adapted_scores(model, job, env, request)
         record |= scores
         if logits is None:

@@ -19,8 +19,8 @@ MOST_DOMAINS = 4  # each costs a training of ERM
 
 
 def adapted_scores(
-    model: SavedModel, job: Job, env: int, request: adapting.Request
-) -> tuple[adapting.Outcome, Scores, np.ndarray | None]:
+    model: SavedModel, job: Job, env: int, request: adapting.Recipe
+) -> tuple[adapting.Attempt, Scores, np.ndarray | None]:
     """Adapt to the inputs of a domain's `in` split, and score both of its splits.
 
     Last come the logits of that split. If it declines there are none, since the model's own stand.
@@ -67,6 +67,6 @@ def _gain(workspace: Workspace, run: Run, env: int) -> float | None:
     with phase("adapting"):
         accuracy = mean_score(before, workspace.resolve(inner).train_envs, "out", "accuracy")
         model = SavedModel(model_spec, training.best, {"accuracy": accuracy})
-        after = before | adapted_scores(model, job, env, adapting.Request("infomax"))[1]
+        after = before | adapted_scores(model, job, env, adapting.Recipe("infomax"))[1]
     old, new = (mean_score(record, [env], "in", job.metric) for record in (before, after))
     return None if old is None or new is None else METRICS[job.metric].merit(new - old)
