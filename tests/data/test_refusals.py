@@ -99,7 +99,7 @@ def test_a_table_is_refused_by_its_size(name, cap, tmp_path):
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(memory_limit, "CONTAINER_LIMIT", write(tmp_path / "memory.max", "1000\n"))
-    assert memory_limit.room() == 0
+    assert memory_limit.available_bytes() == 0
 
 
 def test_memory_that_runs_out_all_the_same_is_named(tmp_path, monkeypatch):
