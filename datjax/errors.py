@@ -13,12 +13,12 @@ class UserError(ValueError):
 
 
 def first_line(error: object) -> str:
-    """Of another library's error, as the cause in a message."""
+    """Return the first line of another library's error, to quote as a cause in a message."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def optional(module: str, extra: str) -> Any:
-    """A library that only one kind of data needs."""
+    """Import a library that only one kind of data needs, or say which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

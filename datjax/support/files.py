@@ -22,7 +22,7 @@ from datjax.support.stopping import on_stop
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """A path as a user typed it, with `~` expanded. One that no file could have is refused."""
+    """Return a path as a user typed it, with `~` expanded. Refuse one that no file could have."""
     try:
         path = Path(text).expanduser()
         path.resolve()  # fails on a loop of links, and the next on too long a name
@@ -37,7 +37,7 @@ def user_path(text: str | os.PathLike[str]) -> Path:
 
 
 def check_writable(file: Path) -> None:
-    """Before any work is done for it. Its folder need not exist yet."""
+    """Refuse a file that cannot be written, before any work. Its folder need not exist yet."""
     nearest = next(folder for folder in file.absolute().parents if os.path.lexists(folder))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
@@ -49,7 +49,7 @@ def check_writable(file: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary file name. What is written there becomes `path` if the block succeeds."""
+    """Yield a temporary file name. What is written there becomes `path` if the block succeeds."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with on_stop(temporary.unlink):
@@ -66,6 +66,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a file whole, or not at all."""
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
@@ -99,6 +100,7 @@ _DIGITS = re.compile(rb"crc32:([0-9a-f]{8})")
 
 
 def checksum(*parts: bytes | memoryview) -> str:
+    """Return the CRC-32 of the joined `parts`, in eight hexadecimal digits."""
     total = 0
     for part in parts:
         total = zlib.crc32(part, total)
@@ -106,6 +108,7 @@ def checksum(*parts: bytes | memoryview) -> str:
 
 
 def write_checked(path: Path, content: bytes) -> None:
+    """Write `content`, whose first entry is `BLANK`, with its checksum in place of the zeros."""
     blank = _DIGITS.search(content[:HEAD])
     assert blank
     with replacing(path) as temporary, temporary.open("wb") as file:
@@ -117,7 +120,7 @@ def write_checked(path: Path, content: bytes) -> None:
 def is_altered(content: bytes) -> bool:
     """Return whether the checksum fails. A file without any trace of one counts as whole."""
     head = content[:HEAD]
-    if not (found := _DIGITS.search(head)):
+    if not (digits := _DIGITS.search(head)):
         return b"checksum" in head or b"crc32" in head
-    rest = memoryview(content)[found.end(1) :]
-    return checksum(head[: found.start(1)], b"0" * 8, rest) != found[1].decode()
+    rest = memoryview(content)[digits.end(1) :]
+    return checksum(head[: digits.start(1)], b"0" * 8, rest) != digits[1].decode()

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SAID: set[str] = set()
+_LOGGED: set[str] = set()
 
 
 class _ToStandardError(logging.Handler):
-    """Looks up `sys.stderr` for each line, which keeps lines above the progress bars."""
+    """A handler that looks up `sys.stderr` for each line, so lines stay above progress bars."""
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "Warning: " if record.levelno >= logging.WARNING else ""
@@ -17,6 +17,7 @@ class _ToStandardError(logging.Handler):
 
 
 def log_to_standard_error() -> None:
+    """Print datjax's notes and warnings, and quieten the libraries that would add noise."""
     log = logging.getLogger("datjax")
     log.handlers, log.propagate = [_ToStandardError()], False
     log.setLevel(logging.INFO)
@@ -26,7 +27,7 @@ def log_to_standard_error() -> None:
 
 @contextmanager
 def without_repeats() -> Iterator[None]:
-    """Drops the lines that an earlier such block has logged: a search fits on like data often."""
+    """Drop the lines that an earlier such block has logged: a search fits on like data often."""
     names = [name for name in list(logging.root.manager.loggerDict) if name.startswith("datjax.")]
     for name in names:  # a logger's filter does not see its children's records
         logging.getLogger(name).addFilter(_is_new)
@@ -38,8 +39,8 @@ def without_repeats() -> Iterator[None]:
 
 
 def _is_new(record: logging.LogRecord) -> bool:
-    new = record.getMessage() not in _SAID
-    _SAID.add(record.getMessage())
+    new = record.getMessage() not in _LOGGED
+    _LOGGED.add(record.getMessage())
     return new
 
 

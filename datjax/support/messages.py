@@ -44,7 +44,7 @@ _caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 
 @contextmanager
 def called_from(caller: Caller) -> Iterator[None]:
-    """The outermost caller is the one who reads the messages."""
+    """Word the block's messages for `caller`, unless an outer caller is the one who reads them."""
     token = _caller.set(_caller.get() or caller)
     try:
         yield
@@ -61,25 +61,26 @@ def in_python() -> bool:
 
 
 def option(name: str, *values: object) -> str:
-    """`--keep all` or `keep='all'`. Several values are alternatives."""
+    """Spell an option for the caller, as `--keep all` or `keep='all'`. Values are alternatives."""
     if in_python():
         return f"{name}={' | '.join(map(repr, values))}"
     return f"--{name.replace('_', '-')} {' | '.join(shlex.quote(str(v)) for v in values)}"
 
 
 def flags_to_keywords(message: str) -> str:
+    """Turn each flag in `message` into a keyword, if the caller is in Python."""
     return FLAG.sub(_as_argument, message) if in_python() else message
 
 
-def _as_argument(found: re.Match[str]) -> str:
-    if not found[2]:
-        return found[0]
-    name = "from_" if found[2] == "from" else found[2].replace("-", "_")
-    return (
-        f"{name}=True{found[3] or ''}"
-        if name in SWITCHES
-        else f"{name}={(found[3] or '…').strip()}"
-    )
+def _as_argument(match: re.Match[str]) -> str:
+    """Return a match of `FLAG` as a keyword argument. Quoted text stays as it is."""
+    _, flag, placeholder = match.groups()
+    if not flag:
+        return match[0]
+    name = "from_" if flag == "from" else flag.replace("-", "_")
+    if name in SWITCHES:
+        return f"{name}=True{placeholder or ''}"
+    return f"{name}={(placeholder or '…').strip()}"
 
 
 def warn(message: str) -> None:
@@ -94,7 +95,7 @@ def warn(message: str) -> None:
 
 
 def python_api(function: Callable[P, R]) -> Callable[P, R]:
-    """For a public function, which the commands may call too."""
+    """Make a public function's messages name keywords, unless a command is calling it."""
 
     @functools.wraps(function)
     def speaking(*arguments: P.args, **keywords: P.kwargs) -> R:
@@ -109,15 +110,16 @@ def python_api(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a phrase such as "1 run" or "1,200 runs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def disambiguate(name: str, kind: str, words: Collection[str], others: Collection[str] = ()) -> str:
-    """A user's `name`, marked with its kind if it is one of a report's own `words`."""
+    """Return a user's `name`, marked with its kind if it is one of a report's own `words`."""
     return disambiguate(f"{name} ({kind})", kind, [*words, *others]) if name in words else name
 
 
 def abbreviate_list(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
-    """The first few of `items`, and how many more there are."""
+    """Join the first few of `items`, and say how many more there are."""
     rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
     return separator.join([*map(str, items[:limit]), *rest])

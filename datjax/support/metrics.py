@@ -22,20 +22,20 @@ RECORDED: dict[TaskName, tuple[str, ...]] = {
 
 
 class Unit(NamedTuple):
-    """Records hold a score as it is computed. Reports show it times `scale`."""
+    """How reports show a score: times `scale`, whereas records hold it as it is computed."""
 
     name: str
     scale: float
-    decimals: (
-        int | None
-    )  # None: the unit is the user's, so it has three digits and relative margins
+    decimals: int | None  # None in the user's own unit, which has three digits and relative margins
     margin: float  # scores closer than this are not told apart
 
     def text(self, shown: float, sign: str = "") -> str:
+        """Format a score that is already scaled. `sign` is as in a format, such as "+"."""
         size = math.floor(math.log10(abs(shown))) if 0 < abs(shown) < math.inf else 2
         return f"{shown:{sign}.{max(0, 2 - size) if self.decimals is None else self.decimals}f}"
 
     def margin_at(self, score: float) -> float:
+        """Return the margin around this score, which is relative in the user's own unit."""
         return self.margin * (abs(score) if self.decimals is None else 1)
 
 
@@ -47,6 +47,8 @@ OF_TARGET = Unit("", 1, None, 0.01)
 
 
 class Metric(NamedTuple):
+    """A way of scoring predictions, and all that is needed to compare and show its scores."""
+
     title: str  # as prose
     about: str
     compute: Callable[[np.ndarray, np.ndarray], float | None]  # of y and the outputs
@@ -58,13 +60,13 @@ class Metric(NamedTuple):
 
     @property
     def heading(self) -> str:
-        remarks = ", ".join(
-            filter(None, [self.unit.name, "lower is better" * self.lower_is_better])
-        )
-        return f"{self.title} ({remarks})" if remarks else self.title
+        remarks = [self.unit.name] if self.unit.name else []
+        if self.lower_is_better:
+            remarks.append("lower is better")
+        return f"{self.title} ({', '.join(remarks)})" if remarks else self.title
 
     def merit(self, score: float) -> float:
-        """More is better."""
+        """Return the score with the sign that makes more better."""
         return -score if self.lower_is_better else score
 
     def best(self, scores: Iterable[float | None]) -> float | None:
@@ -74,18 +76,18 @@ class Metric(NamedTuple):
         return None if score is None else self.unit.scale * score
 
     def phrase(self, score: float) -> str:
-        """For a sentence: `81.3%` or `0.412 nats`."""
-        gap = " " * self.unit.name.isalpha()
+        """Format a score for a sentence, as `81.3%` or `0.412 nats`."""
+        gap = " " if self.unit.name.isalpha() else ""
         return self.unit.text(self.unit.scale * score) + gap + self.unit.name
 
 
 def record_key(env: int, split: str, metric: str = "accuracy") -> str:
-    """Where a record holds the score of a domain's `in` or `out` split."""
+    """Return the key under which a record holds the score of a domain's `in` or `out` split."""
     return f"env{env}_{split}_{'acc' if metric == 'accuracy' else metric.replace('-', '_')}"
 
 
 def score(metric: str, y: np.ndarray, logits: np.ndarray) -> float | None:
-    """Means are over the classes in `y`. With only one, a ranking has no score."""
+    """Compute a metric. Means are over the classes in `y`; with only one, a ranking is None."""
     return METRICS[metric].compute(y, logits)
 
 
@@ -103,7 +105,7 @@ class Reliability(NamedTuple):
 
 
 def reliability(y: np.ndarray, logits: np.ndarray) -> Reliability:
-    """A bin includes its upper edge."""
+    """Sort predictions into bins of confidence, each of which includes its upper edge."""
     confidence = np.exp(log_probabilities(logits).max(axis=-1))
     bins = np.searchsorted(np.arange(1, BINS) / BINS, confidence)
     weights = None, confidence, logits.argmax(axis=-1) == y
@@ -115,7 +117,7 @@ def _accuracy(y: np.ndarray, logits: np.ndarray) -> float:
 
 
 def _by_class(y: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
-    """For each class in `y`: its hits, its rows and its predictions."""
+    """Count the hits, the rows and the predictions of each class in `y`."""
     predicted, present = logits.argmax(axis=-1), np.unique(y)
     return [
         np.bincount(labels, minlength=logits.shape[-1])[present]
@@ -129,13 +131,14 @@ def _balanced_accuracy(y: np.ndarray, logits: np.ndarray) -> float:
 
 
 def _macro_f1(y: np.ndarray, logits: np.ndarray) -> float:
-    hits, true, said = _by_class(y, logits)
-    return float(np.mean(2 * hits / (true + said)))
+    hits, true, predicted = _by_class(y, logits)
+    return float(np.mean(2 * hits / (true + predicted)))
 
 
 def _ranking(
     area: Callable[[np.ndarray, np.ndarray], float], y: np.ndarray, logits: np.ndarray
 ) -> float | None:
+    """Return the mean `area` of each class against the rest. Of two classes, the second counts."""
     if len(present := np.unique(y)) < 2:
         return None
     ranks, positives = log_probabilities(logits), [1] if logits.shape[-1] == 2 else present
@@ -143,7 +146,7 @@ def _ranking(
 
 
 def _above(positive: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positives and the negatives that reach each distinct threshold, from the highest down."""
+    """Count the positives and the negatives that reach each threshold, from the highest down."""
     _, level = np.unique(-ranks, return_inverse=True)
     return np.bincount(level, positive).cumsum(), np.bincount(level, ~positive).cumsum()
 
@@ -162,7 +165,7 @@ def log_loss(y: np.ndarray, logits: np.ndarray) -> float:
 
 
 def _brier(y: np.ndarray, logits: np.ndarray) -> float:
-    """With two classes, the usual definition counts the error of only one."""
+    """Return the Brier score, whose usual definition counts only one of two classes' errors."""
     errors = np.exp(log_probabilities(logits))
     errors[np.arange(len(y)), y] -= 1
     return float(np.square(errors).sum() / len(y) / (2 if logits.shape[-1] == 2 else 1))
@@ -174,10 +177,9 @@ def _calibration_error(y: np.ndarray, logits: np.ndarray) -> float:
 
 
 def by_subgroup(groups: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's hits and rows. A group's number is its subgroup's × classes + its class."""
-    return np.bincount(groups, logits.argmax(axis=-1) == groups % logits.shape[-1]), np.bincount(
-        groups
-    )
+    """Count each group's hits and rows. Its number is its subgroup's × classes + its class."""
+    is_hit = logits.argmax(axis=-1) == groups % logits.shape[-1]
+    return np.bincount(groups, is_hit), np.bincount(groups)
 
 
 def _worst_group(groups: np.ndarray, logits: np.ndarray) -> float:
@@ -185,24 +187,24 @@ def _worst_group(groups: np.ndarray, logits: np.ndarray) -> float:
     return float(np.min(hits[rows > 0] / rows[rows > 0]))
 
 
-def _absolute_error(y: np.ndarray, said: np.ndarray) -> float:
-    return float(np.abs(said - y).mean())
+def _absolute_error(y: np.ndarray, predicted: np.ndarray) -> float:
+    return float(np.abs(predicted - y).mean())
 
 
-def _root_squared_error(y: np.ndarray, said: np.ndarray) -> float:
-    return float(np.sqrt(np.square(said - y).mean(axis=0)).mean())
+def _root_squared_error(y: np.ndarray, predicted: np.ndarray) -> float:
+    return float(np.sqrt(np.square(predicted - y).mean(axis=0)).mean())
 
 
-def _explained(y: np.ndarray, said: np.ndarray) -> float | None:
+def _explained(y: np.ndarray, predicted: np.ndarray) -> float | None:
     if not np.ptp(y, axis=0).all():
         return None
-    return float(np.mean(1 - np.square(said - y).mean(axis=0) / y.var(axis=0)))
+    return float(np.mean(1 - np.square(predicted - y).mean(axis=0) / y.var(axis=0)))
 
 
-def _correlation(y: np.ndarray, said: np.ndarray) -> float | None:
-    if not (np.ptp(y, axis=0).all() and np.ptp(said, axis=0).all()):
+def _correlation(y: np.ndarray, predicted: np.ndarray) -> float | None:
+    if not (np.ptp(y, axis=0).all() and np.ptp(predicted, axis=0).all()):
         return None
-    a, b = ((part - part.mean(axis=0)) / part.std(axis=0) for part in (y, said))
+    a, b = ((part - part.mean(axis=0)) / part.std(axis=0) for part in (y, predicted))
     return float(np.mean(a * b))
 
 
@@ -250,5 +252,5 @@ METRICS = {
 
 
 def metrics_of(task: str) -> dict[str, Metric]:
-    """Those that need only labels."""
+    """Return the task's metrics that need only labels, and no subgroups."""
     return {name: m for name, m in METRICS.items() if m.task == task and name != WORST_GROUP}

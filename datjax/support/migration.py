@@ -68,6 +68,7 @@ def rules_of_edition(reading: int | None) -> tuple[Former, ...]:
 
 
 def _checked_format(content: Json, what: str) -> int:
+    """Return the format's number, and refuse one that is newer than this release's."""
     format = int(content["format"])
     if format > FORMAT:
         raise UserError(

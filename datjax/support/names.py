@@ -8,12 +8,12 @@ from datjax.errors import UserError
 
 
 def normalise_name(name: str) -> str:
-    """`name` without case, spaces, `_` and `-`. A leading `-` is a sign, as in `-90%`."""
+    """Return `name` without case, spaces, `_` and `-`. A leading `-` is a sign, as in `-90%`."""
     return re.sub(r"(?<!^)-|[_\s]", "", name.strip().casefold())
 
 
 def choose(name: str, choices: Iterable[str], kind: str) -> str:
-    """The one of `choices` that `name` spells, or an error that lists them."""
+    """Return the one of `choices` that `name` spells, or raise an error that lists them."""
     choices, name = list(choices), str(name)
     if name in choices:
         return name
@@ -30,6 +30,6 @@ def choose_several(texts: object, choices: Collection[str], kind: str) -> list[s
 
     A comma separates two names, unless the whole text is one of the choices.
     """
-    given = map(str, texts if isinstance(texts, list | tuple) else [texts])
-    typed = (name for text in given for name in ([text] if text in choices else text.split(",")))
+    items = map(str, texts if isinstance(texts, list | tuple) else [texts])
+    typed = (name for text in items for name in ([text] if text in choices else text.split(",")))
     return list(dict.fromkeys(choose(name, choices, kind) for name in typed))

@@ -41,12 +41,13 @@ def _bars() -> Progress:
 
 
 def hide_bars() -> None:
+    """Hide the bars for the rest of this process."""
     _bars().disable = True
 
 
 @contextmanager
 def without_bars() -> Iterator[None]:
-    """For a while, and in this thread alone."""
+    """Hide the bars during the block, in this thread alone."""
     before = _WITH_BARS.set(False)
     try:
         yield
@@ -58,21 +59,19 @@ def without_bars() -> Iterator[None]:
 def counting(
     title: str, total: int, done: int = 0, bar: bool = True
 ) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes how many of `total` are done."""
-    bars, said_at = _bars(), time.monotonic()
-    task, shown = (
-        bars.add_task(title, total=total, completed=done),
-        bar and _WITH_BARS.get() and bars.console.is_terminal,
-    )
+    """Show progress during the block. Yield a function that takes how many of `total` are done."""
+    bars, logged_at = _bars(), time.monotonic()
+    task = bars.add_task(title, total=total, completed=done)
+    shown = bar and _WITH_BARS.get() and bars.console.is_terminal
 
     def update(done: int) -> None:
-        nonlocal said_at
+        nonlocal logged_at
         bars.update(task, completed=done)
-        if not shown and time.monotonic() - said_at > SECONDS_BETWEEN_LINES and done < total:
+        if not shown and time.monotonic() - logged_at > SECONDS_BETWEEN_LINES and done < total:
             left = next(bar.time_remaining for bar in bars.tasks if bar.id == task)
             estimate = f", about {duration(left)} left" if left else ""
             log.info("%s: %d of %d%s", title, done, total, estimate)
-            said_at = time.monotonic()
+            logged_at = time.monotonic()
 
     if shown:
         bars.start()
@@ -86,8 +85,7 @@ def counting(
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.{int(seconds < 10)}f} s"
-        if seconds < 100
-        else str(datetime.timedelta(seconds=round(seconds)))
-    )
+    """Format a time as `3.2 s`, `45 s` or `1:02:03`."""
+    if seconds < 100:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return str(datetime.timedelta(seconds=round(seconds)))

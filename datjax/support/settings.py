@@ -32,6 +32,7 @@ class Distribution:
     values: tuple[Value, ...]
 
     def at(self, quantile: float) -> Any:
+        """Return the value at a quantile from 0 to 1."""
         if self.kind == "choice":
             return self.values[round(quantile * (len(self.values) - 1))]
         low, high = typing.cast(tuple[float, float], self.values)
@@ -39,13 +40,13 @@ class Distribution:
         return {"log10": 10, "log2": 2}[self.kind] ** point if self.kind != "uniform" else point
 
     def sample(self, name: str, draw: int, trial: int) -> Any:
-        """Each name has its own stream, so a new setting changes no other."""
+        """Draw a value. Each name has its own stream, so a new setting changes no other."""
         if self.kind == "choice":
             return self.values[_random(name, draw, trial, len(self.values))]
         return self.at(_random(name, draw, trial, None))
 
     def few(self) -> list[Any]:
-        """The middle of each third. In `log2`, the nearest power of two, if that lies within."""
+        """Return the middle of each third, or in `log2` the nearest power of two in range."""
         middles = [self.at((third + 0.5) / 3) for third in range(3)]
         if self.kind != "log2":
             return [float(f"{middle:.3g}") for middle in middles]
@@ -62,17 +63,17 @@ class Distribution:
 
 
 def Uniform(low: float, high: float) -> Distribution:
-    """A uniform draw between `low` and `high`."""
+    """Return a uniform distribution between `low` and `high`."""
     return Distribution("uniform", (low, high))
 
 
 def LogUniform(low: float, high: float, base: Literal[2, 10] = 10) -> Distribution:
-    """`base` to the power of a uniform draw between `low` and `high`."""
+    """Return the distribution of `base` to the power of a uniform draw from `low` to `high`."""
     return Distribution("log2" if base == 2 else "log10", (low, high))
 
 
 def Choice(*values: Value) -> Distribution:
-    """One of `values`, each as likely as the others."""
+    """Return a distribution in which each of `values` is as likely as the others."""
     return Distribution("choice", values)
 
 
@@ -85,7 +86,7 @@ def hparam(
     high: float = math.inf,
     like: str | None = None,
 ) -> Any:
-    """Declares a setting as a dataclass field, with its default and its search distribution.
+    """Declare a setting as a dataclass field, with its default and its search distribution.
 
     Args:
         default: Its value in draw 0.
@@ -102,7 +103,7 @@ def hparam(
 
 
 def or_code(default: str) -> Any:
-    """Declares a choice in whose place a user's own code may stand."""
+    """Declare a choice in whose place a user's own code may stand."""
     return dataclasses.field(default=default, metadata={"takes_code": True})
 
 
@@ -136,7 +137,7 @@ class Setting:
     takes_code: bool = False
 
     def parse(self, value: Any) -> Any:
-        """`value`, which may be text as typed, as this setting's type."""
+        """Convert `value`, which may be text as typed, to this setting's type, or refuse it."""
         if self.takes_code and is_code(str(value)):
             return str(value)
         if typing.get_origin(self.kind) is Literal:
@@ -153,17 +154,20 @@ class Setting:
             raise UserError(f"{self.name} must be {wanted}, not {value!r}.") from None
 
     def described(self) -> str:
+        """Return the default, the search and any choices, in words."""
         if self.like:
             return f"as {self.like}"
         choices = typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
-        return str(Range(self.default, self.search)) + f" ({', '.join(choices)})" * bool(choices)
+        values = Range(self.default, self.search)
+        return f"{values} ({', '.join(choices)})" if choices else str(values)
 
     def from_draw(self, value: Any) -> Any:
+        """Convert a drawn value to this setting's type. A whole number is truncated."""
         whole = value is not None and int in (self.kind, *typing.get_args(self.kind))
         return self.parse(int(value) if whole else value)
 
     def parse_search(self, search: Distribution) -> Distribution:
-        """`search`, checked to give only values that this setting can take."""
+        """Return `search`, checked to give only values that this setting can take."""
         if search.kind == "choice":
             return Choice(*map(self.parse, search.values))
         try:
@@ -190,7 +194,7 @@ class Setting:
 
 
 def declared(holder: type) -> dict[str, Setting]:
-    """The settings of a dataclass. A field `lambda_` is the setting `lambda`."""
+    """Return the settings of a dataclass by name. A field `lambda_` is the setting `lambda`."""
     return dict(_declared(typing.cast(Any, holder)))
 
 
@@ -219,19 +223,20 @@ def fill(holder: type[T], values: Mapping[str, Any]) -> T:
 
 
 def seed_hash(*arguments: Any) -> int:
-    """DomainBed's seed for a tuple of plain Python values."""
+    """Return DomainBed's seed for a tuple of plain Python values."""
     digest = hashlib.md5(str(arguments).encode(), usedforsecurity=False).hexdigest()
     return int(digest, 16) % 2**31
 
 
 @functools.lru_cache(maxsize=2**16)  # seeding is slow, and every test domain asks again
 def _random(name: str, draw: int, trial: int, choices: int | None) -> Any:
+    """Return one setting's random number: an index among `choices`, or else a quantile."""
     random = np.random.RandomState(seed_hash(seed_hash(draw, trial), name))
     return random.choice(choices) if choices else random.random_sample()
 
 
 def draw_values(space: Mapping[str, Range], draw: int, trial: int) -> dict[str, Any]:
-    """DomainBed's draw."""
+    """Draw each setting's value as DomainBed does. Draw 0 has the defaults."""
     values = {}
     for name, values_of in space.items():
         values[name] = values_of.default

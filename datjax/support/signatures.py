@@ -44,7 +44,7 @@ def is_output(file: Path, kind: Kind) -> bool:
 
 
 def _is_artefact(file: Path) -> bool:
-    """An artefact of `jax.export` has no place for a signature, so its description vouches."""
+    """Recognise an artefact of `jax.export` by its description, as it can hold no signature."""
     description = file.with_name(f"{file.name}.json")
     is_described = description.is_file() and is_output(description, "export")
     return is_described and b"StableHLO_v" in file.read_bytes()

@@ -14,7 +14,7 @@ _LAST_ACTS: dict[object, Callable[[], object]] = {}
 
 
 def exit_on_signals() -> None:
-    """For a command's own process. The engine holds a signal back until it has saved."""
+    """End a command's own process on either signal, which the engine delays until it has saved."""
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:  # as in a shell's background job
             signal.signal(number, _exit)
@@ -22,8 +22,12 @@ def exit_on_signals() -> None:
 
 @contextmanager
 def on_stop(act: Callable[[], object]) -> Iterator[None]:
-    """Stands for a `finally`, which such an exit skips. `act` must not wait for a thread's lock."""
-    _LAST_ACTS[key := object()] = act
+    """Call `act` if a signal ends the process in the block, since that skips every `finally`.
+
+    `act` must not wait for a thread's lock.
+    """
+    key = object()
+    _LAST_ACTS[key] = act
     try:
         yield
     finally:

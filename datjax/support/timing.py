@@ -24,7 +24,7 @@ RARE = ("features", "adapting", "baselines", "waiting")  # named only where they
 
 
 class Stopwatch:
-    """Each second counts once, for the innermost phase. Loading and checking are `starting`."""
+    """The seconds of each phase, counted for the innermost. Loading and checks are `starting`."""
 
     def __init__(self, since: float) -> None:
         self.seconds: dict[str, float] = Counter()  # type: ignore[assignment]
@@ -32,7 +32,7 @@ class Stopwatch:
         self._since = since
 
     def switch(self, phase: Phase) -> Phase:
-        """Returns the phase that has ended."""
+        """Begin `phase`, and return the one that has ended."""
         ended, now = self._phase, time.time()
         self.seconds[ended] += now - self._since
         self._phase, self._since = phase, now
@@ -44,7 +44,7 @@ _running: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
 
 @contextmanager
 def timed(since: float) -> Iterator[dict[str, float]]:
-    """Yields the seconds of each phase from the time `since`, which are whole after the block."""
+    """Yield the seconds of each phase from the time `since`. They are complete after the block."""
     watch = Stopwatch(since)
     token = _running.set(watch)
     try:
@@ -56,6 +56,7 @@ def timed(since: float) -> Iterator[dict[str, float]]:
 
 @contextmanager
 def phase(name: Phase) -> Iterator[None]:
+    """Count the block's time under `name`, if a stopwatch is running."""
     if (watch := _running.get()) is None:
         yield
         return
@@ -67,6 +68,7 @@ def phase(name: Phase) -> Iterator[None]:
 
 
 def summary(seconds: Mapping[str, float]) -> str:
+    """Return the closing line, which says how long a study took and on what."""
     spent = {name: seconds.get(name, 0) for name in get_args(Phase)}
     parts = (f"{name} {duration(s)}" for name, s in spent.items() if name not in RARE or s >= 1)
     return f"Took {duration(sum(spent.values()))}: {', '.join(parts)}."

@@ -53,7 +53,7 @@ class Plugin:
         return {self.file_name: self.source, **dict(self.neighbours)}
 
     def load(self) -> Any:
-        """Runs the file, once in a process, and returns its `name`."""
+        """Run the file, once in a process, and return what it defines as `name`."""
         try:
             defined = vars(importing.run(self.digest, tuple(self.files.items())))
         except Exception as error:
@@ -94,12 +94,12 @@ Code = Plugin | Object
 
 
 def is_code(spec: str) -> bool:
-    """Whether `spec`, as typed or as stored, names a user's code and nothing built in."""
+    """Return whether `spec`, as typed or as stored, names a user's code and nothing built in."""
     return ".py:" in spec or spec.endswith(".py") or bool(STORED_OBJECT.fullmatch(spec))
 
 
 def read_plugin(spec: str) -> Plugin:
-    """Reads the file and its neighbours without running them."""
+    """Read FILE.py:NAME and its neighbours, without running them."""
     _refuse_object(spec)
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py") or not name:
@@ -110,6 +110,7 @@ def read_plugin(spec: str) -> Plugin:
 
 
 def write_stored(spec: str, code: Code, study: Path) -> None:
+    """Write the study's copy of the code's files, where the stored name `spec` points."""
     for name, source in code.files.items():
         path = _inside(study, _stored_file(spec, study).parent / name)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -129,7 +130,7 @@ def read_stored(spec: str, study: Path) -> Plugin:
 
 
 def locate_stored(spec: str, study: Path) -> str:
-    """A study's copy as FILE.py:NAME. An object has none, and keeps its name."""
+    """Return a study's copy as FILE.py:NAME. An object has no copy, and keeps its name."""
     if STORED_OBJECT.fullmatch(spec):
         return spec
     return f"{_stored_file(spec, study)}:{spec.rpartition(':')[2]}"
@@ -142,6 +143,7 @@ def is_studys_copy(spec: str) -> bool:
 
 
 def _stored_file(spec: str, study: Path) -> Path:
+    """Return the path of a study's copy, and refuse a name that points anywhere else."""
     _refuse_object(spec)
     if not (parts := STORED_FILE.fullmatch(spec)):
         raise UserError(f"{study} is damaged: {spec} is not the name of a copy in plugins/.")
@@ -149,12 +151,14 @@ def _stored_file(spec: str, study: Path) -> Path:
 
 
 def _inside(study: Path, path: Path) -> Path:
+    """Return `path`, unless a link leads it out of the study."""
     if not user_path(path).resolve().is_relative_to(study.resolve()):
         raise UserError(f"{path} is a link that leads out of the study. Replace it with a copy.")
     return path
 
 
 def _refuse_object(spec: str) -> None:
+    """Refuse the stored name of a Python object, of which there is no copy to read."""
     if parts := STORED_OBJECT.fullmatch(spec):
         raise UserError(
             f"{parts[1]} was a Python object, and a study holds no copy of one. Pass it again, in "
@@ -163,7 +167,7 @@ def _refuse_object(spec: str) -> None:
 
 
 def failure(code: Code, error: Exception) -> str:
-    """An error in a user's code, with the last of the user's own lines that it passed through."""
+    """Describe an error in a user's code, with the last of their lines that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
     where = ""
     for frame in (frame for frame in frames if not is_library_path(frame.filename)):

@@ -39,6 +39,8 @@ def digest(value: Any) -> str:
 
 
 class Hasher:
+    """The hash of a value and all its parts. Each is visited once, so cycles end."""
+
     def __init__(self) -> None:
         # Holding each value keeps its id from being given to another.
         self.seen: dict[int, tuple[Any, str]] = {}
@@ -54,7 +56,7 @@ class Hasher:
         return self.seen[id(value)][1]
 
     def _parts(self, value: Any) -> list[Any]:
-        """All that tells `value` from another."""
+        """Return all that tells `value` from another."""
         if name := self._exported(value):
             return [STORED_NAMES.get(name, name)]
         match value:
@@ -84,6 +86,7 @@ class Hasher:
         return [type(value), *self._content(value)]
 
     def _content(self, value: Any) -> list[Any]:
+        """Return what an instance holds: its fields, its items, or what a pickle would store."""
         if isinstance(value, tuple) and hasattr(value, "_field_defaults"):
             # Without its defaults, so that a record can gain a field.
             defaults = {name: self.of(v) for name, v in value._field_defaults.items()}
@@ -108,7 +111,7 @@ class Hasher:
         return [list(part) if isinstance(part, Iterator) else part for part in recipe]
 
     def _exported(self, value: Any) -> str | None:
-        """The name under which a library has `value`, if one has."""
+        """Return the name under which a library has `value`, if one has."""
         if isinstance(value, ModuleType):
             return value.__name__ if self.is_library(value.__name__) else None
         if not callable(value):
@@ -117,27 +120,28 @@ class Hasher:
         name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
         if not (isinstance(module, str) and isinstance(name, str) and self.is_library(module)):
             return None
-        found: Any = sys.modules.get(module)
+        member: Any = sys.modules.get(module)
         for part in name.split("."):
-            found = getattr(found, part, None)
+            member = getattr(member, part, None)
         built_in = isinstance(value, type) and module == "builtins"
-        return f"{module}.{name}" if found is value or built_in else None
+        return f"{module}.{name}" if member is value or built_in else None
 
     def _function(self, function: FunctionType) -> list[Any]:
+        """Return a function's code, its defaults and the values that it uses."""
         code, scope = function.__code__, function.__globals__
         enclosed = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if cell != type(cell)():  # not yet assigned
                 enclosed[name] = cell.cell_contents
-        given = [function.__defaults__, function.__kwdefaults__, _public(vars(function))]
+        extras = [function.__defaults__, function.__kwdefaults__, _public(vars(function))]
         if self.is_library(scope.get("__name__", "__main__")):  # such as a decorator's wrapper
-            return [code.co_qualname, code.co_name == "<lambda>" and code, enclosed, *given]
+            return [code.co_qualname, code.co_name == "<lambda>" and code, enclosed, *extras]
         used = enclosed | dict(self._globals(code, scope))
         names = {name for inner in _nested(code) for name in inner.co_names}
-        return [code, {key: self._narrowed(value, names) for key, value in used.items()}, *given]
+        return [code, {key: self._narrowed(value, names) for key, value in used.items()}, *extras]
 
     def _globals(self, code: CodeType, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        """Those that `code` reads, and the user's own modules that it imports."""
+        """Yield the globals that `code` reads, and the user's own modules that it imports."""
         for inner in _nested(code):
             steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
             for index, step in enumerate(steps):
@@ -150,7 +154,7 @@ class Hasher:
                         yield f"import {name}", importlib.__import__(name, fromlist=items or ())
 
     def _narrowed(self, value: Any, names: set[str]) -> Any:
-        """Of a user's module, the members that a function names. If it names none, all of them."""
+        """Cut a user's module down to the members that a function names, if it names any."""
         if not isinstance(value, ModuleType) or self._exported(value):
             return value
         named = sorted(names & vars(value).keys())
@@ -158,6 +162,7 @@ class Hasher:
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield `code`, and that of every function and class defined within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -165,11 +170,12 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _public(members: Mapping[str, Any], unless: str = "_") -> dict[str, Any]:
+    """Return the members whose names do not start with `unless`."""
     return {name: value for name, value in members.items() if not name.startswith(unless)}
 
 
 def _members(kind: type) -> dict[str, Any]:
-    """Its methods, constants and fields, without Python's notes on where and how it was made."""
+    """Return a class's methods, constants and fields, without Python's notes on its origin."""
     methods = {name: v for name, v in vars(kind).items() if isinstance(v, FunctionType)}
     fields = {"__dataclass_fields__": vars(kind).get("__dataclass_fields__")}
     return dict(sorted((_public(vars(kind), unless="__") | methods | fields).items()))

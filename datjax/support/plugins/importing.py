@@ -19,11 +19,13 @@ from datjax.support.plugins.neighbours import absolute, locate, package_of, path
 
 @functools.cache
 def run(digest: str, files: tuple[tuple[str, str], ...]) -> ModuleType:
-    """The module of the first of `files`, which are paths with their texts."""
+    """Run the first of `files`, which are paths with their texts, and return its module."""
     return Importer(f"datjax_plugin_{digest}", dict(files)).main()
 
 
 class Importer:
+    """An import system for one plug-in's files. Other names go to Python's own."""
+
     def __init__(self, prefix: str, files: Mapping[str, str]) -> None:
         self.prefix, self.files = prefix, files
         self.modules: dict[str, ModuleType] = {}
@@ -40,7 +42,7 @@ class Importer:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
-        """As `__import__`."""
+        """Stand in for `__import__` within the plug-in's modules."""
         wanted = absolute(name, globals["__package__"], level) if level else name
         if wanted and not self._holds(wanted):
             return builtins.__import__(wanted, fromlist=fromlist or ())
@@ -53,11 +55,12 @@ class Importer:
         return module if fromlist else self._module(wanted.partition(".")[0])
 
     def _holds(self, name: str) -> bool:
-        package, plain = paths_of(name)
-        if plain == self.first:  # a file may have the name of a library that it imports
+        """Return whether the module `name` is among the plug-in's files."""
+        package, single_file = paths_of(name)
+        if single_file == self.first:  # a file may have the name of a library that it imports
             return not is_library(name)
         folder = package.removesuffix("__init__.py")
-        return any(path == plain or path.startswith(folder) for path in self.files)
+        return any(path == single_file or path.startswith(folder) for path in self.files)
 
     def _module(self, name: str) -> ModuleType:
         parent, _, last = name.rpartition(".")
@@ -70,7 +73,7 @@ class Importer:
         return self.modules[name]
 
     def _execute(self, name: str, path: str | None) -> ModuleType:
-        """Without a `path`, it is a package that has no `__init__.py`."""
+        """Run a file as a new module. Without a `path`, make a package with no `__init__.py`."""
         module = self.modules[name] = ModuleType(f"{self.prefix}.{name}")
         if path is None:
             return module

@@ -13,16 +13,17 @@ LIBRARIES = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2]
 
 
 def is_library_path(path: str) -> bool:
-    found = Path(path)
+    """Return whether a file belongs to Python, to datjax or to an installed package."""
+    location = Path(path)
     return (
         path.startswith("<frozen ")
-        or bool(LIBRARY_FOLDERS & set(found.parts))
-        or any(map(found.is_relative_to, LIBRARIES))
+        or bool(LIBRARY_FOLDERS & set(location.parts))
+        or any(map(location.is_relative_to, LIBRARIES))
     )
 
 
 def is_library(module: str) -> bool:
-    """Of a module's name. Nothing is imported."""
+    """Return whether a module's name is a library's, without importing it."""
     top = module.partition(".")[0]
     if top in sys.stdlib_module_names or top in SHARED:
         return True
@@ -36,5 +37,8 @@ def is_library(module: str) -> bool:
 
 @functools.cache
 def _is_installed(place: str) -> bool:
-    """`pip install --target` fills a folder of any name, and leaves its metadata there."""
+    """Return whether a module lies among libraries, or beside a package's metadata.
+
+    `pip install --target` fills a folder of any name, and leaves its metadata there.
+    """
     return is_library_path(place) or any(Path(place).parent.glob("*.dist-info"))

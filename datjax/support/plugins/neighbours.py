@@ -17,9 +17,12 @@ def read_source(path: Path) -> str:
 
 
 def find_neighbours(file: Path, source: str) -> tuple[tuple[str, str], ...]:
-    """Each one's path within its folder, and its text. They lie beside `file` or on `sys.path`."""
+    """Return the path and the text of each of the user's modules that `file` needs.
+
+    They lie beside it or on `sys.path`, and each path is relative to that folder.
+    """
     folders = [file.parent, *map(Path, sys.path)]
-    found: dict[str, str] = {}
+    texts: dict[str, str] = {}
     waiting, seen = list(_imported(source, package="")), {file.stem}
     while waiting:
         if (module := waiting.pop()) in seen:
@@ -27,13 +30,13 @@ def find_neighbours(file: Path, source: str) -> tuple[tuple[str, str], ...]:
         seen.add(module)
         if not is_library(module) and (place := locate(module, folders)):
             folder, path = place
-            found[path] = read_source(folder / path)
-            waiting += _imported(found[path], package_of(path))
-    return tuple(sorted(found.items()))
+            texts[path] = read_source(folder / path)
+            waiting += _imported(texts[path], package_of(path))
+    return tuple(sorted(texts.items()))
 
 
 def locate(module: str, folders: Sequence[Path]) -> tuple[Path, str] | None:
-    """The first of `folders` that has the module, and its path there."""
+    """Return the first of `folders` that has the module, and its path there."""
     top = module.partition(".")[0]
     for folder in folders:
         for path in paths_of(module):
@@ -45,7 +48,7 @@ def locate(module: str, folders: Sequence[Path]) -> tuple[Path, str] | None:
 
 
 def paths_of(module: str) -> tuple[str, str]:
-    """As a package, which comes first, and as a plain module."""
+    """Return a module's paths as a package, which comes first, and as a single file."""
     stem = module.replace(".", "/")
     return f"{stem}/__init__.py", f"{stem}.py"
 
@@ -55,20 +58,20 @@ def package_of(path: str) -> str:
 
 
 def absolute(module: str, package: str, level: int) -> str:
-    """Of `from ..module import`. Above its packages, a relative import reaches the neighbours."""
+    """Resolve `from ..module import`. Above its packages, it reaches the neighbours."""
     parents = package.split(".") if level else []
     return ".".join(filter(None, [*parents[: max(0, len(parents) + 1 - level)], module]))
 
 
 def sources_within(folder: Path) -> list[str]:
-    """The paths of all that could be imported from `folder`."""
+    """Return the paths of all that could be imported from `folder`."""
     paths = (path.relative_to(folder) for path in folder.rglob("*.py"))
     importable = (path for path in paths if all(map(str.isidentifier, path.with_suffix("").parts)))
     return sorted(path.as_posix() for path in importable)
 
 
 def _imported(source: str, package: str) -> Iterator[str]:
-    """All that may be a module, wherever the statement stands, with the packages that hold it."""
+    """Yield each imported name that may be a module, wherever it stands, and its packages."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # running it will say where
@@ -86,7 +89,7 @@ def _imported(source: str, package: str) -> Iterator[str]:
 
 
 def _listed(tree: ast.Module, package: str) -> list[str]:
-    """What `from package import *` may load, going by `__all__`."""
+    """Return what `from package import *` may load, going by `__all__`."""
     for statement in tree.body if package else ():
         match statement:
             case ast.Assign([ast.Name("__all__")], ast.List(items) | ast.Tuple(items)):
