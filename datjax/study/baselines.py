@@ -64,6 +64,7 @@ def fit_baseline(
 def _fit_classifier(
     estimator: Any, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None, classes: int
 ) -> Predict:
+    """Fit the estimator, and return a function that gives logits for all the `classes`."""
     from sklearn.dummy import DummyClassifier
     from sklearn.exceptions import ConvergenceWarning
 
@@ -73,9 +74,9 @@ def _fit_classifier(
         model.fit(x, y, sample_weight=weights)
 
     def logits(rows: np.ndarray) -> np.ndarray:
-        shares = np.zeros((len(rows), classes))
-        shares[:, model.classes_] = model.predict_proba(rows)
-        return np.log(np.maximum(shares, LEAST_PROBABILITY))
+        probabilities = np.zeros((len(rows), classes))
+        probabilities[:, model.classes_] = model.predict_proba(rows)
+        return np.log(np.maximum(probabilities, LEAST_PROBABILITY))
 
     return logits
 

@@ -21,6 +21,8 @@ from datjax.support.plugins import Object
 
 
 class OpenedModel(NamedTuple):
+    """A saved model, and the file that it was read from."""
+
     model: SavedModel
     file: Path
 
@@ -28,21 +30,22 @@ class OpenedModel(NamedTuple):
 def open_models(
     path: Path, wanted: Wanted, trust: bool, several: bool = False, objects: Sequence[Object] = ()
 ) -> list[OpenedModel]:
+    """Read the models that `wanted` picks from a study, a run's folder or a file."""
     files = find_models(path, wanted, several)
     return [OpenedModel(_completed(read_model(file, trust, objects), file), file) for file in files]
 
 
 def training_data(
-    found: OpenedModel, cache_dir: Path | None
+    opened: OpenedModel, cache_dir: Path | None
 ) -> tuple[DomainData, list[np.ndarray]]:
-    """The study's data, and the rows of each domain that the model trained on."""
+    """Return the study's data, and the rows of each domain that the model trained on."""
     remedy = "Name inputs like those that it trained on, one for each domain."
-    if not (place := _place(found.file)):
-        raise UserError(f"{found.file} lies in no study, so its data are unknown. {remedy}")
+    if not (place := _place(opened.file)):
+        raise UserError(f"{opened.file} lies in no study, so its data are unknown. {remedy}")
     spec, run = place
     if spec.datasets[run.dataset].location == IN_MEMORY:
         raise UserError(f"This model trained on data in memory, which were not kept. {remedy}")
-    workspace = workspace_for(spec, {found.model: run}, cache_dir)
+    workspace = workspace_for(spec, {opened.model: run}, cache_dir)
     try:
         run_data = workspace.run_data(run)
         return run_data.data, run_data.training_rows
@@ -63,18 +66,20 @@ def workspace_for(
 
 def _completed(model: SavedModel, file: Path) -> SavedModel:
     """Give a model that holds no history and no roles those of its run, if it lies there."""
-    if model.history or file.name != MODEL or not (found := read_records(file.with_name(RECORDS))):
+    if model.history or file.name != MODEL:
         return model
-    place = _place(file)
-    dataset = place[0].datasets[place[1].dataset] if place else None
-    history = by_column(found, dataset.domains if dataset else ())
-    return dataclasses.replace(
-        model, history=history, roles=roles_in(dataset.options) if dataset else None
-    )
+    if not (records := read_records(file.with_name(RECORDS))):
+        return model
+    if not (place := _place(file)):
+        return dataclasses.replace(model, history=by_column(records, ()), roles=None)
+    spec, run = place
+    dataset = spec.datasets[run.dataset]
+    history = by_column(records, dataset.domains)
+    return dataclasses.replace(model, history=history, roles=roles_in(dataset.options))
 
 
 def _place(file: Path) -> tuple[StudySpec, Run] | None:
-    """The study and the run whose model `file` is, if it has not left them."""
+    """Return the study and the run whose model `file` is, unless it has been moved away."""
     folder = file.resolve().parent
     if file.name != MODEL or not (folder.parent / FILE_NAME).exists():
         return None

@@ -37,19 +37,23 @@ class DomainColumn(NamedTuple):
 
 
 def _one_column(run: Run, dataset: Dataset) -> list[DomainColumn]:
+    """Give the run one column, for all its test domains together."""
     sources = run.train_envs(dataset) if run.idle else ()
     return [DomainColumn(run.test_envs, run.test_envs, run.test_envs, sources)]
 
 
 def _column_of_source(run: Run, dataset: Dataset) -> list[DomainColumn]:
+    """Give the run one column, under the domain that it trained on."""
     return [DomainColumn(run.train_envs(dataset), run.train_envs(dataset), run.test_envs)]
 
 
 def _column_for_each(run: Run, dataset: Dataset) -> list[DomainColumn]:
+    """Give each of the run's test domains a column."""
     return [DomainColumn((env,), (env,), (env,), run.train_envs(dataset)) for env in run.test_envs]
 
 
 def _columns_in_time(run: Run, dataset: Dataset) -> list[DomainColumn]:
+    """Give each test domain a column, placed by the number of domains before it."""
     past = run.train_envs(dataset)
     return [DomainColumn((len(past), env), (env,), (env,), past) for env in run.test_envs]
 

@@ -35,7 +35,7 @@ class Rule(NamedTuple):
 
     @property
     def chooses(self) -> bool:
-        """Whether it compares anything. If not, only the default draw counts."""
+        """Whether the rule compares anything. If not, only the default draw counts."""
         return self.reads != "nothing"
 
     @property

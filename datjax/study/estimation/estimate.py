@@ -49,8 +49,9 @@ class MethodCost(NamedTuple):
     dataset: str
     method: str
     runs: int
-    step: float | None  # in the mean; None for a baseline or an adaptation
-    evaluation: float | None  # likewise
+    # The mean seconds of a step and of an evaluation. A baseline or an adaptation has neither.
+    step: float | None
+    evaluation: float | None
     seconds: float  # of all its runs, without the programs and data that they share
 
 
@@ -86,7 +87,7 @@ def estimate_study(plan: Plan, folder: Path | None, machine: Machine, began: flo
             return StudyCost(prepared)
         starting, sizes = time.time() - began, Sizes(prepared.workspace)
         stages = list(_stages(sizes, prepared))
-        probes = choose_probes(sizes, [one for stage in stages for one in chain(*stage)])
+        probes = choose_probes(sizes, [sitting for stage in stages for sitting in chain(*stage)])
         runs = list(dict.fromkeys(probe for chosen in probes.values() for probe in chosen))
         timings = _timed(prepared, runs, Path(scratch, "study"))
     return _added_up(prepared, Prices(sizes, probes, timings), stages, starting)
@@ -103,7 +104,7 @@ def _stages(sizes: Sizes, prepared: Prepared) -> Iterator[Stage]:
 def _timed(prepared: Prepared, runs: Sequence[Run], study: Path) -> dict[Run, Timing]:
     """Time these runs where the real ones would train: in this process, or in like workers."""
     workspace, plan = prepared.workspace, prepared.backlog.plan
-    merging.open_study(study, plan.spec, plan)
+    merging.open_study(study, plan)
     # One worker that sees all of this machine stands for a job of Slurm's.
     workers = prepared.allocation.workers if prepared.slurm is None else [{}]
     log.info("Timing a few steps of %d of the runs.", len(runs))
@@ -149,7 +150,7 @@ def _added_up(
 
     is_cpu = timings[0].device_kind == "cpu"
     further = max(map(prices.further_bytes, prices.probes))
-    host = max(one.host_bytes for one in timings) + (further if is_cpu else 0)
+    host = max(timing.host_bytes for timing in timings) + (further if is_cpu else 0)
     if prepared.allocation.workers:
         host = workers * host + probing.peak_host_bytes()
     return StudyCost(
@@ -161,7 +162,7 @@ def _added_up(
         devices=_devices(prepared, timings[0], workers),
         device_kind=timings[0].device_kind,
         host_bytes=host,
-        device_bytes=0 if is_cpu else max(one.device_bytes for one in timings) + further,
+        device_bytes=0 if is_cpu else max(timing.device_bytes for timing in timings) + further,
     )
 
 

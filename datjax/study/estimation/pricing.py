@@ -16,7 +16,7 @@ from datjax.support.settings import fill
 
 
 class Prices:
-    """Turns sittings into tasks for a schedule.
+    """The cost of each sitting, as a task for a schedule.
 
     `probes` gives each run the one or two runs that stand for it, and `timings` has those.
     """
@@ -29,7 +29,8 @@ class Prices:
         # Methods share an evaluation's program, so only the first of their probes has paid for it.
         self._evaluation_programs: dict[Hashable, Compilation] = defaultdict(Compilation)
         for run, timing in timings.items():
-            known = self._evaluation_programs[key := self.backbone(run)]
+            key = self.backbone(run)
+            known = self._evaluation_programs[key]
             self._evaluation_programs[key] = max(known, timing.programs.get("evaluation", known))
         self._refresh_inputs: dict[Hashable, tuple] = {}
 
@@ -93,7 +94,8 @@ class Prices:
         algorithm = workspace.resolve(run).algorithm
         if not algorithm.refresh:
             return 0
-        if (key := (run.dataset, run.method, run.test_envs, run.idle)) not in self._refresh_inputs:
+        key = run.dataset, run.method, run.test_envs, run.idle
+        if key not in self._refresh_inputs:
             examples = sum(map(len, workspace.run_data(run).training_rows))
             self._refresh_inputs[key] = workspace.model_spec(run).task_without_features(), examples
         task, examples = self._refresh_inputs[key]
@@ -104,20 +106,19 @@ class Prices:
 
     def _programs(self, run: Run) -> dict[Hashable, Compilation]:
         """Return the run's three programs, under keys that hold all that shapes each."""
-        algorithm, network = (
-            self.sizes.workspace.resolve(run).algorithm,
-            self.sizes.network_key(run),
-        )
+        algorithm = self.sizes.workspace.resolve(run).algorithm
+        network = self.sizes.network_key(run)
         static = static_settings(algorithm, self.sizes.values(run))
         domains = len(run.train_envs(self.spec.datasets[run.dataset]))
-        timed = [self.timings[probe].programs for probe in self.probes[run]]
+        timings = [self.timings[probe] for probe in self.probes[run]]
+        start = max(timing.programs["start"] for timing in timings)
+        # A process's first program also pays for JAX's own start, so the quicker one counts.
+        step = min(timing.programs["step"] for timing in timings)
+        evaluation = self._evaluation_programs[self.backbone(run)]
         programs = {
-            ("start", network, run.method): max(one["start"] for one in timed),
-            # A process's first program also pays for JAX's own start, so the quicker one counts.
-            ("step", network, run.method, static, domains): min(one["step"] for one in timed),
-            ("evaluation", network, algorithm.predict): self._evaluation_programs[
-                self.backbone(run)
-            ],
+            ("start", network, run.method): start,
+            ("step", network, run.method, static, domains): step,
+            ("evaluation", network, algorithm.predict): evaluation,
         }
         return {
             (key, _split(run) if program.by_split else None): program

@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 
 
 class Failure(NamedTuple):
+    """Why a run failed."""
+
     cause: str
     out_of_memory: bool
 
@@ -80,6 +82,7 @@ def prune(result: Result) -> None:
 
 @phase("saving")
 def _stop(folder: Path, **outcome: Any) -> None:
+    """Record that a run has ended unfinished. Only a failed run keeps its checkpoints."""
     records.write_ending(folder / STOPPED, outcome)
     remove_heartbeat(folder)
     if outcome["status"] != "failed":
@@ -87,6 +90,7 @@ def _stop(folder: Path, **outcome: Any) -> None:
 
 
 def _failure(error: Exception) -> Failure:
+    """Describe an error in one line, with a remedy if memory ran out."""
     first_line = str(error).strip().partition("\n")[0][:300]
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in first_line:
         remedy = "lower batch_size or image_size, or pass --stream"

@@ -79,7 +79,8 @@ def check_settings(resolved: ResolvedRun, model_spec: ModelSpec) -> Iterator[str
     if values.get("lora_rank") and values["weights"] is None:
         raise UserError("lora_rank needs pretrained weights.")
     if settings.frozen:
-        yield from filter(None, [resolved.network.doubt_about_freezing(values)])
+        if doubt := resolved.network.doubt_about_freezing(values):
+            yield doubt
         return
     weights, rate = str(values.get("weights")).partition("@")[0], resolved.hp.lr
     for recipe, (low, high) in SUITABLE_RATES.items():
@@ -114,7 +115,7 @@ def check_method(workspace: Workspace, runs: Sequence[Run], model_spec: ModelSpe
         with _blamed_on(own):
             _trace(algorithm, task, first.hp)
     for (name, _), optimiser in optimisers.items():
-        blamed = [*filter(None, [workspace.plugins.get(name)]), *own]
+        blamed = [workspace.plugins[name], *own] if name in workspace.plugins else own
         with _blamed_on(blamed):
             start = functools.partial(algorithm.init, task, first.hp)
             check_fit(optimiser, jax.eval_shape(start, jax.eval_shape(jax.random.key, 0)))
@@ -123,6 +124,7 @@ def check_method(workspace: Workspace, runs: Sequence[Run], model_spec: ModelSpe
 
 
 def _check_sampling(algorithm: Algorithm, task: Task, hp: HParams, settings: RunSettings) -> None:
+    """Refuse a way of drawing batches that the algorithm cannot train on."""
     if settings.balance == "rows" and not algorithm.pools:
         raise UserError(
             f"it needs as many rows of each domain, apart, and {option('balance', 'rows')} pools "
@@ -139,6 +141,7 @@ def _check_sampling(algorithm: Algorithm, task: Task, hp: HParams, settings: Run
 
 @contextlib.contextmanager
 def _blamed_on(own: Sequence[Code]) -> Iterator[None]:
+    """Report an error in the block as a fault of the user's `own` code, if there is any."""
     try:
         yield
     except Exception as error:  # a user's own code can fail in any way
@@ -150,16 +153,15 @@ def _blamed_on(own: Sequence[Code]) -> Iterator[None]:
 def _trace(
     algorithm: Algorithm, task: Task, hp: HParams, optimiser: Optimiser | None = None
 ) -> None:
+    """Trace one step and one prediction, and check their shapes. Nothing is compiled."""
+
     def first_step(hp: HParams, key: jax.Array) -> None:
         shape = of_a_step(task).num_domains, hp.batch_size
         domains = jnp.arange(shape[0]) if task.domains_per_step else None
         batch = Batch(jnp.zeros((*shape, *task.input_shape)), task.blank_targets(*shape), key)
         state, draws = algorithm.init(task, hp, key), algorithm.draw(of_a_step(task), hp, key)
-        state = (
-            start_optimiser(task, state, jax.tree.map(jnp.asarray, optimiser))
-            if optimiser
-            else state
-        )
+        if optimiser:
+            state = start_optimiser(task, state, jax.tree.map(jnp.asarray, optimiser))
         after, metrics = take_step(algorithm, task, hp, state, batch, draws, domains)
         if "loss" not in metrics or any(jnp.ndim(value) for value in metrics.values()):
             raise ValueError("a step's metrics must be scalars, and include the loss")

@@ -104,6 +104,7 @@ def make_job(
 
 
 def _sampler(resolved: ResolvedRun, run_data: RunData, model_spec: ModelSpec) -> Sampler:
+    """Return what draws each step's rows, balanced or pooled as the settings ask."""
     balance, whole = resolved.settings.balance, run_data.whole
     by = np.asarray(whole.subgroups if balance == "groups" else whole.y)
     is_balanced = balance in ("classes", "groups")
@@ -116,6 +117,7 @@ def _sampler(resolved: ResolvedRun, run_data: RunData, model_spec: ModelSpec) ->
 def _program(
     resolved: ResolvedRun, run_data: RunData, model_spec: ModelSpec, placement: Placement
 ) -> Program:
+    """Return all that decides the run's compiled step."""
     settings, inputs = resolved.settings, model_spec.trained_inputs
     # Only a study with the former rule precision-by-device still says auto.
     by_device = "bfloat16" if placement.accelerated else "float32"

@@ -17,7 +17,7 @@ DTYPES = {"float32": None, "bfloat16": jnp.bfloat16}
 
 
 def settle(study: Path, runs: Iterable[Run], device: Any) -> StudySpec:
-    """The study, once it records a precision for each network of `runs`.
+    """Store a precision for each network of `runs` in the study, and return its spec.
 
     The process that trains does this, since the one that plans may be on a login node.
     """
@@ -37,17 +37,17 @@ def settle(study: Path, runs: Iterable[Run], device: Any) -> StudySpec:
 
 
 def settled_precisions(settings: Mapping[str, Any], auto: Mapping[str, str]) -> dict[str, str]:
-    """Return what a run's `auto` precisions mean. A backbone follows a `precision` that is said."""
-    said = settings["precision"]
+    """Return what a run's `auto` precisions mean. A backbone follows an explicit `precision`."""
+    asked = settings["precision"]
     return {
-        setting: auto.get(name, said) if said == "auto" else said
+        setting: auto.get(name, asked) if asked == "auto" else asked
         for setting, name in _networks(settings).items()
         if settings.get(setting) == "auto"
     }
 
 
 def _networks(settings: Mapping[str, Any]) -> dict[str, str]:
-    """By the setting that holds its precision."""
+    """Return the names of a run's networks, by the setting that holds each one's precision."""
     trained = "mlp" if settings["frozen"] else settings["model"]
     wide = trained == "mlp" and settings["width"] >= WIDE
     backbone = {"backbone_precision": settings["model"] + FROZEN} if settings["frozen"] else {}

@@ -60,7 +60,7 @@ class Timing(pydantic.BaseModel, frozen=True):
     features: FeatureTiming = FeatureTiming()
     worker_start: float = 0
     host_bytes: float = 0  # at the peak
-    device_bytes: float = 0  # likewise, of an accelerator
+    device_bytes: float = 0  # at the peak, on an accelerator
     devices: int = 1  # that the run is split over
     device_kind: str = "cpu"
 
@@ -241,12 +241,10 @@ def _pass(
 def _other_split(spec: StudySpec, run: Run) -> Run:
     """Return the same draw with other test domains, or `run` if it has no others."""
 
-    def draw(one: Run) -> tuple[str, int, int, int]:
-        domains = len(one.train_envs(spec.datasets[one.dataset]))
-        return one.dataset, one.draw, one.trial, domains
-
-    alike = (one for one in spec.runs if one.method == run.method and draw(one) == draw(run))
-    return next((one for one in alike if one != run), run)
+    dataset = spec.datasets[run.dataset]
+    domains = len(run.train_envs(dataset))
+    alike = (other for other in spec.runs if other.draw_key == run.draw_key and other != run)
+    return next((other for other in alike if len(other.train_envs(dataset)) == domains), run)
 
 
 def _scored_rows(job: Job) -> int:

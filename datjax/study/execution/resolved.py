@@ -24,7 +24,7 @@ from datjax.training.settings import DataSettings, RunSettings
 
 @dataclass(frozen=True, eq=False)
 class ResolvedRun:
-    """Each part is worked out once, on first use, and none of them reads the data."""
+    """A run's algorithm, settings and network, each worked out on first use without the data."""
 
     run: Run
     spec: StudySpec
@@ -96,12 +96,12 @@ class ResolvedRun:
 
     @cached_property
     def optimiser(self) -> Optimiser | None:
-        """None is plain Adam."""
+        """The run's optimiser, or None for plain Adam."""
         return find_optimiser(self.settings, self.plugins)
 
     @cached_property
     def options(self) -> DataOptions:
-        """How its data are read."""
+        """The options with which the run's data are read."""
         dataset, data_dir = self.dataset, self.spec.data_dir
         stored = {k: tuple(v) if isinstance(v, list) else v for k, v in dataset.options.items()}
         settings = {k: v for k, v in self.other_values.items() if k in declared(DataSettings)}

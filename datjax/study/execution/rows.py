@@ -79,6 +79,7 @@ def usable_rows(
 
 
 def _require_rows(data: DomainData, by_domain: Sequence[np.ndarray], message: str) -> None:
+    """Refuse a domain that has no rows left. `message` has a place for its name."""
     for name, rows in zip(data.domains, by_domain, strict=True):
         if not len(rows):
             raise UserError(message.format(name))

@@ -21,7 +21,7 @@ from datjax.training.networks import Network
 
 @dataclass(frozen=True, eq=False)
 class RunData:
-    """Runs that agree in these fields share one, whatever their algorithms and other settings.
+    """One run's view of the data. Runs that agree in these fields share it.
 
     This is the one place through which a run reaches the data, and so the one that keeps its test
     domains from it: whatever is learnt here is learnt from `known_rows` or fewer.
@@ -51,7 +51,7 @@ class RunData:
 
     @cached_property
     def training_domains(self) -> list[np.ndarray]:
-        """Those and the rows that are held back, in order, for each training domain."""
+        """The training rows and the held-back rows, in order, for each training domain."""
         return [np.union1d(*self.splits[env]) for env in self.train_envs]
 
     @cached_property
@@ -82,7 +82,9 @@ class RunData:
     def labels(self) -> list[Any] | None:
         """The classes as the caller gave them, if JSON can hold those."""
         labels = self.source.labels(self.classes) if self.source.labels else [None]
-        return labels if all(isinstance(one, bool | int | float | str) for one in labels) else None
+        return (
+            labels if all(isinstance(label, bool | int | float | str) for label in labels) else None
+        )
 
     @cached_property
     def quantities(self) -> Quantities | None:

@@ -91,7 +91,8 @@ def _without_early_tests(spec: StudySpec, workspace: Workspace) -> tuple[StudySp
             task = model_spec.task_without_features()
             model_spec.trained_algorithm().check(task, model_spec.hparams())
         except UserError:
-            if later := tuple(one for one in spec.runs if (one.dataset, one.idle) not in early):
+            later = tuple(other for other in spec.runs if (other.dataset, other.idle) not in early)
+            if later:
                 note = f"{run.method} cannot train on one domain, so the tests begin one later."
                 return spec.model_copy(update={"runs": later}), [note]
     return spec, []

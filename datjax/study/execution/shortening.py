@@ -42,7 +42,7 @@ class FeatureTiming(NamedTuple):
 
 
 class Shortened(Workspace):
-    """Builds a run's real job, and cuts its steps, its scored rows and its work between steps."""
+    """A workspace that cuts each job's steps, its scored rows and its work between steps."""
 
     def __init__(self, whole: Workspace) -> None:
         # This rule keeps a model of every run, however short, and needs no other run to choose it.
@@ -117,11 +117,11 @@ def _sampled(job: Job, work: int) -> Mapping[int, Split]:
 
 
 class _Enough(Exception):
-    """Ends the computing of features once their speed is known."""
+    """Raised to stop computing features once their speed is known."""
 
 
 class _FeatureClock:
-    """Notes when each batch of features is done, and stops them when enough have been timed."""
+    """A clock that times batches of features, and stops them when it has timed enough."""
 
     def __init__(self, rows: int, by_part: bool) -> None:
         self._rows, self._began = rows, time.perf_counter()
@@ -132,7 +132,8 @@ class _FeatureClock:
     def note(self, done: int) -> None:
         """Take the count of finished rows. What precedes the first mark includes compiling."""
         self._batches += 1
-        if done % PART if self._by_part else self._batches % BATCHES_AT_ONCE:
+        is_mark = done % PART == 0 if self._by_part else self._batches % BATCHES_AT_ONCE == 0
+        if not is_mark:
             return
         self._marks.append((time.perf_counter(), done))
         if self._marks[-1][0] - self._marks[0][0] > FEATURE_SECONDS and done < self._rows:

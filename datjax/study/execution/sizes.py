@@ -45,7 +45,7 @@ class StepSize(NamedTuple):
 
 
 class Sizes:
-    """Finds the settings and the step size of any run, and traces each network only once."""
+    """The settings and the step size of any run. Each network is traced only once."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
@@ -88,9 +88,9 @@ def _traced(workspace: Workspace, run: Run) -> NetworkSize:
     task = workspace.model_spec(run).task_without_features()
     variables = variable_shapes(task.featurizer, task.input_shape)
     example = jax.ShapeDtypeStruct((1, *task.input_shape), "float32")
-    forward = jax.make_jaxpr(lambda *given: task.featurizer.apply(*given, train=False))
+    forward = jax.make_jaxpr(lambda weights, x: task.featurizer.apply(weights, x, train=False))
     equations = forward(variables, example).eqns
-    shapes = [getattr(out.aval, "shape", ()) for one in equations for out in one.outvars]
+    shapes = [getattr(out.aval, "shape", ()) for equation in equations for out in equation.outvars]
     # Arrays without the example's axis are the parameters', in another form.
     activations = [shape for shape in shapes if shape[:1] == (1,)]
     inputs = math.prod(task.input_shape)

@@ -22,12 +22,15 @@ Results = Mapping[Run, Result]  # in which a run that failed is not to be tried 
 
 
 class Strategy(NamedTuple):
+    """A way of searching: which runs belong together, and how far each is trained."""
+
     # The brackets: sets of runs that depend on no others, and are best trained in this order
     brackets: Callable[[Workspace, Sequence[Run]], list[list[Run]]]
     # The stages of one bracket. Each is asked for only if `results` have reached those before it
     stages: Callable[[Workspace, Results], Iterator[dict[Run, Goal]]]
 
     def next_goals(self, workspace: Workspace, results: Results) -> dict[Run, Goal]:
+        """Return the goals that are not yet reached, in the first stage that has any."""
         for stage in self.stages(workspace, results):
             if behind := {run: to for run, to in stage.items() if not reached(results[run], to)}:
                 return behind
@@ -35,6 +38,7 @@ class Strategy(NamedTuple):
 
 
 def reached(result: Result, goal: Goal) -> bool:
+    """Return whether a run has come as far as `goal`, or can go no further."""
     if goal and result.records and result.records[-1]["step"] + 1 >= goal:
         return True
     if result.status == "pruned":  # more draws can make room for it again
@@ -59,14 +63,15 @@ def static_settings(algorithm: Algorithm, values: Mapping[str, Any]) -> Hashable
 
 
 def by_compiled_step(workspace: Workspace, runs: Sequence[Run]) -> list[list[Run]]:
-    """Runs that differ only in their domains and traced settings. Trials can differ in data."""
+    """Group runs that differ only in domains and traced settings. Trials can differ in data."""
 
     def static(run: Run) -> Hashable:
         fixed = static_settings(workspace.resolve(run).algorithm, workspace.spec.values(run))
         return run.dataset, run.trial, run.method, fixed
 
-    draws = _grouped(runs, lambda run: run.draw_key)
-    keys = {run: key for alike in draws for key in [static(alike[0])] for run in alike}
+    keys: dict[Run, Hashable] = {}
+    for same_draw in _grouped(runs, lambda run: run.draw_key):
+        keys |= dict.fromkeys(same_draw, static(same_draw[0]))
     # The defaults give a first table. After them, runs on the same split share its preprocessing.
     return [
         sorted(group, key=lambda run: (run.draw > 0, run.test_envs))
@@ -75,7 +80,7 @@ def by_compiled_step(workspace: Workspace, runs: Sequence[Run]) -> list[list[Run
 
 
 def _pairs_first(workspace: Workspace, results: Results) -> Iterator[dict[Run, Goal]]:
-    """A run's best checkpoint can depend on its pair runs."""
+    """Yield the pair runs and then the others, whose best checkpoints can depend on those."""
     for pairs in (True, False):
         yield {run: END for run in results if run.is_pair == pairs}
 
@@ -84,7 +89,10 @@ def _pairs_first(workspace: Workspace, results: Results) -> Iterator[dict[Run, G
 
 
 def _by_search(workspace: Workspace, runs: Sequence[Run]) -> list[list[Run]]:
-    """With all the study's draws, asked for or not. Searches that share pair runs stay together."""
+    """Group all the study's draws, asked for or not, by the search that they compete in.
+
+    Searches that share pair runs stay together.
+    """
 
     def search(run: Run) -> Hashable:
         shared = RULES[workspace.spec.datasets[run.dataset].rule].uses_pairs or run.is_pair
@@ -93,11 +101,14 @@ def _by_search(workspace: Workspace, runs: Sequence[Run]) -> list[list[Run]]:
     asked = set(map(search, runs))
     groups = _grouped((run for run in workspace.spec.runs if search(run) in asked), search)
     # Test domains share their draws. Taken in opposite orders, two workers compile different ones.
-    return [group[:: (-1) ** number] for number, group in enumerate(groups)]
+    return [group[::-1] if number % 2 else group for number, group in enumerate(groups)]
 
 
 def _rungs(workspace: Workspace, results: Results) -> Iterator[dict[Run, Goal]]:
-    """Of 20 draws, all take a ninth of their steps, 7 take a third, and 3 take them all."""
+    """Yield the stages of halving, with each run's pair runs ahead of it.
+
+    Of 20 draws, all take a ninth of their steps, 7 take a third, and 3 take them all.
+    """
     alive = [run for run in results if not run.is_pair]
     dataset = workspace.spec.datasets[next(iter(results)).dataset]
 
@@ -114,7 +125,8 @@ def _rungs(workspace: Workspace, results: Results) -> Iterator[dict[Run, Goal]]:
         goals, spared = {}, set()
         for run in alive:
             goals[run], may_be_cut = _rung(workspace, run, share)
-            spared |= set() if may_be_cut else {run}
+            if not may_be_cut:
+                spared.add(run)
         yield {pair: _rung(workspace, pair, share)[0] for run in alive for pair in pairs_of(run)}
         yield goals
         for search in _grouped((run for run in alive if run not in spared), search_of):
@@ -130,7 +142,7 @@ def _rungs(workspace: Workspace, results: Results) -> Iterator[dict[Run, Goal]]:
 
 
 def _rung(workspace: Workspace, run: Run, share: float) -> tuple[Goal, bool]:
-    """The first evaluation after that share of the steps, and whether the run may be cut there."""
+    """Return the first evaluation after that share of the steps, and whether it may cut the run."""
     resolved = workspace.resolve(run)
     settings = resolved.settings
     goal = rung_steps(settings, share)

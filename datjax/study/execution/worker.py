@@ -21,11 +21,11 @@ FULL_AFTER = 2  # runs out of memory, and none trained
 
 
 class DeviceFull(Exception):
-    pass
+    """Raised to retire a worker whose runs all fail for want of memory."""
 
 
 class Worker:
-    """Trains the runs that are needed and free.
+    """One process's share of a study: it trains the runs that are needed and free.
 
     A run that has failed after the time `since` is not tried again, unless for want of memory:
     that may be the fault of another worker's device.
@@ -44,7 +44,7 @@ class Worker:
         self._has_trained = False
 
     def work(self, runs: Sequence[Run], wait: bool = True) -> None:
-        """Without `wait`, it may return while other workers still train the last of `runs`."""
+        """Train `runs`. Without `wait`, return even if other workers still train the last ones."""
         brackets = self.strategy.brackets(self.workspace, runs)
         try:
             # At first a worker leaves a bracket to whoever is there, so each compiles other steps.
@@ -60,7 +60,7 @@ class Worker:
         return self.strategy.next_goals(self.workspace, {run: self._read(run) for run in bracket})
 
     def _advance(self, bracket: Sequence[Run], joining: bool) -> bool:
-        """Does what nobody else is doing. Returns whether the bracket is finished."""
+        """Do what nobody else is doing, and return whether the bracket is finished."""
         while goals := self._goals(bracket):
             claimed = False
             for run, goal in goals.items():
@@ -73,7 +73,10 @@ class Worker:
         return True
 
     def _await(self, bracket: Sequence[Run], wait: bool) -> bool:
-        """For another worker's run, if told to or if more depends on it. Returns whether it did."""
+        """Wait for another worker's run, if told to or if more depends on it.
+
+        Return whether the bracket is worth trying again.
+        """
         goals = self._goals(bracket)
         if not wait and all(goal is END and not run.is_pair for run, goal in goals.items()):
             return any(self._claim(run, goal, GLANCE) for run, goal in goals.items())
@@ -84,7 +87,7 @@ class Worker:
         return True
 
     def _claim(self, run: Run, goal: Goal, timeout: float) -> bool:
-        """Brings the run to its goal. Returns false if another process has it."""
+        """Bring the run to its goal. Return false if another process has it."""
         (folder := self.study / run.name).mkdir(exist_ok=True)
         try:
             with phase("waiting"):
@@ -107,7 +110,7 @@ class Worker:
         return True
 
     def _read(self, run: Run, own: bool = False) -> Result:
-        """A failure that is to be tried again is only an interruption."""
+        """Read a run's result. A failure that is to be tried again counts as an interruption."""
         result = records.read_result(self.study, run, own)
         if result.status != "failed" or run in self._failed:
             return result
@@ -117,11 +120,12 @@ class Worker:
         return result if lasting else dataclasses.replace(result, status="interrupted", records=[])
 
     def _retire_unless_alone(self) -> None:
-        """The last worker goes on, since the runs may be too large for any device."""
+        """Stop this worker unless it is the last, since the runs may fit on no device."""
         others = (self.study / run.name for run in self.workspace.spec.runs)
         if any(records.read_status(folder)[0] == "running" for folder in others):
             raise DeviceFull
 
 
 def unfinished(study: Path, runs: Sequence[Run]) -> list[Run]:
+    """Return those of `runs` that have still to be trained, which includes any that failed."""
     return [run for run in runs if records.read_result(study, run).status not in FINAL]

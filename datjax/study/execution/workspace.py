@@ -47,7 +47,7 @@ class KeepLatest(Generic[T]):
 
 
 class Workspace:
-    """Takes a study's runs as far as their jobs. Each step keeps its result for the next run."""
+    """The way from a study's runs to their jobs. Each step keeps its result for the next run."""
 
     def __init__(
         self,
@@ -101,8 +101,10 @@ class Workspace:
                 f"The data {run.dataset} that this process reads are not those that the study "
                 "began with. Restore them, or start a new study with --out."
             )
-        split = run.roles, settings.holdout, run.trial
-        return self._run_data(whole, source, options, *split, resolved.network, settings.frozen)
+        holdout, network, frozen = settings.holdout, resolved.network, settings.frozen
+        return self._run_data(
+            whole, source, options, run.roles, holdout, run.trial, network, frozen
+        )
 
     def model_spec(self, run: Run) -> ModelSpec:
         """Return the run's model, as far as it is known without computing any features."""
@@ -126,6 +128,7 @@ class Workspace:
     def _through_backbone(
         self, resolved: ResolvedRun, run_data: RunData, model_spec: ModelSpec
     ) -> tuple[DomainData, ArrayPreprocessing]:
+        """Return a frozen network's features as the run's data, and their scaling."""
         source = features.feature_source(resolved, run_data)
         raw = run_data.preprocessing.backbone_rows(run_data.data.x)
         x: np.ndarray = self._features(

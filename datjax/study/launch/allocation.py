@@ -56,7 +56,7 @@ def on_accelerators(workspace: Workspace, runs: Sequence[Run]) -> Allocation:
     if workers == 1:
         return Allocation(devices=1) if is_small else as_asked
     if not (is_small or machine.devices or machine.workers):
-        each = 1 << (number // workers).bit_length() - 1  # a power of two divides most batches
+        each = 2 ** ((number // workers).bit_length() - 1)  # a power of two divides most batches
     return Allocation(on_this_machine.on_gpus(workers, each, number), machine.devices)
 
 
@@ -73,7 +73,7 @@ def _are_small(sizes: Sizes, runs: Sequence[Run]) -> bool:
     """Return whether all the runs train networks that a second device would not speed up."""
     with suppress(Exception):  # the checks come next, and say what is wrong with data or code
         steps = map(sizes.step, runs)
-        return all(one.network.is_dense and one.work < LARGEST_SMALL_STEP for one in steps)
+        return all(step.network.is_dense and step.work < LARGEST_SMALL_STEP for step in steps)
     return False
 
 

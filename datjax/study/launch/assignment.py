@@ -27,7 +27,7 @@ from datjax.training.placement import on_devices
 
 
 class Assignment(pydantic.BaseModel, frozen=True, ser_json_inf_nan="constants"):
-    """The same for all workers. Each takes the next run whose lock is free."""
+    """What every worker is told to do. Each takes the next run whose lock is free."""
 
     study: Path
     machine: Machine
@@ -37,14 +37,19 @@ class Assignment(pydantic.BaseModel, frozen=True, ser_json_inf_nan="constants"):
     probing: bool = False  # the runs are only timed, for an estimate
 
     def ended(self) -> int:
+        """Return how many of the runs have ended."""
         folders = (self.study / run.name for run in self.runs)
         return sum((folder / DONE).exists() or (folder / STOPPED).exists() for folder in folders)
 
     def note_seconds(self, seconds: Mapping[str, float]) -> None:
+        """Leave a note of one worker's seconds by phase, for `mean_seconds` to collect."""
         write_text(self.study / f".time-{self.since}-{uuid.uuid4().hex}", json.dumps(seconds))
 
     def mean_seconds(self, now: float) -> dict[str, float]:
-        """Takes the workers' notes. One that ended before `now` was waiting for the others."""
+        """Delete the workers' notes, and return their mean seconds by phase.
+
+        A worker that ended before `now` counts as waiting for the others.
+        """
         notes, total = list(self.study.glob(f".time-{self.since}-*")), Counter[str]()
         for note in notes:
             total.update(json.loads(note.read_text(encoding="utf-8")))
@@ -54,7 +59,7 @@ class Assignment(pydantic.BaseModel, frozen=True, ser_json_inf_nan="constants"):
 
 
 def carry_out(text: str) -> None:
-    """Of an `Assignment` as JSON. Exits as the command line does."""
+    """Do the work of an `Assignment`, given as JSON. On an error, exit as a command does."""
     log_to_standard_error()
     assignment = Assignment.model_validate_json(text)
     study, machine, runs = assignment.study, assignment.machine, assignment.runs

@@ -15,13 +15,14 @@ WORTH_A_WORKER = 4e9
 
 
 def cores() -> int:
-    """Within the limits of a container or a Slurm job."""
+    """Return the number of physical cores, within the limits of a container or a Slurm job."""
     import joblib
 
     return int(min(joblib.cpu_count(), joblib.cpu_count(only_physical_cores=True)))
 
 
 def free_memory() -> float:
+    """Return the bytes that are available, within the limit of any container."""
     import psutil
 
     free = psutil.virtual_memory().available

@@ -9,7 +9,7 @@ from datjax.support.allocator import claim_allocator
 
 
 def _stop_with_parent() -> None:
-    """Standard input is a pipe from the parent, which closes however the parent ends."""
+    """Stop this process when standard input closes, as it does however the parent ends."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
 

@@ -107,7 +107,7 @@ def _reachable(coordinator: str) -> str:
     """
     host, _, port = coordinator.rpartition(":")
     addresses = _resolve(host)
-    on_loopback = addresses and all(ipaddress.ip_address(one).is_loopback for one in addresses)
+    on_loopback = addresses and all(ipaddress.ip_address(ip).is_loopback for ip in addresses)
     if not on_loopback or host.strip("[]") in addresses or "localhost" in host:
         return coordinator
     candidates = _network_addresses()
@@ -161,7 +161,7 @@ def _can_listen_on(address: str) -> bool:
 
 
 def follow(plan: Plan, machine: Machine) -> None:
-    """Computes this host's part of each run that process 0 names, until it names none."""
+    """Compute this host's part of each run that process 0 names, until it names none."""
     if (study := hosts.from_leader()) is None:
         raise UserError("Process 0 could not start the study, and says why.")
     spec = StudySpec.model_validate_json(study)

@@ -37,7 +37,7 @@ class JobArray(NamedTuple):
 
     @property
     def where(self) -> list[str]:
-        """For squeue and scancel, which would ask the local cluster."""
+        """The flag that points squeue and scancel to the job's cluster, if it is another."""
         return [f"--clusters={self.cluster}"] if self.cluster else []
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ class JobArray(NamedTuple):
 
 
 class Resumable(submitit.helpers.Checkpointable):
-    """On SIGUSR2 the engine saves, and then submitit's handler requeues the job."""
+    """A worker as a Slurm task. On SIGUSR2 the engine saves, and submitit requeues the task."""
 
     def __call__(self, assignment: str) -> None:
         claim_allocator()
@@ -66,7 +66,7 @@ class _Executor(submitit.SlurmExecutor):
 
 
 def read_options(words: Sequence[str], study: Path) -> dict[str, str | bool]:
-    """sbatch's long options, from `partition=gpu` or `exclusive`. Checks that a job can start."""
+    """Read sbatch's options, as in `partition=gpu` or `exclusive`. Check that jobs can start."""
     options: dict[str, str | bool] = {}
     for word in words:
         if not (parts := re.fullmatch(r"(?:--)?([a-z][a-z0-9_-]+)(?:=([^\n\r]+))?", word)):
@@ -82,7 +82,7 @@ def read_options(words: Sequence[str], study: Path) -> dict[str, str | bool]:
 
 
 def launch(assignment: Assignment, options: Mapping[str, str | bool]) -> None:
-    """Returns when the jobs have left the queue. If it is interrupted, they save and stop first."""
+    """Submit the workers and wait for them. On an interruption, they save and stop first."""
     logs, runs = assignment.study / LOGS, assignment.runs
     workers = min(len(runs), assignment.machine.workers or SLURM_WORKERS)
     executor = _Executor(logs, max_num_timeout=MOST_REQUEUES)
@@ -126,7 +126,7 @@ def _submit(executor: _Executor, assignment: str, workers: int) -> JobArray:
 
 
 def _wait(job: JobArray, logs: Path, meanwhile: Callable[[], object] = lambda: None) -> None:
-    """Until squeue says that the job is gone. Only then can its instructions go too."""
+    """Wait until squeue says that the job is gone. Only then can its instructions be deleted."""
     began, failing_since = time.monotonic(), None
     # submitit would ask sacct, which not every cluster has.
     command = ["squeue", *job.where, "--me", "--all", "--noheader", "--format=%F"]

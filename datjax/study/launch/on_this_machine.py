@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import math
 import os
 import subprocess
 import sys
@@ -16,10 +17,8 @@ from datjax.study.launch.capacity import cores
 from datjax.support.progress import counting
 
 GPU_MEMORY_SHARE = 0.75  # what JAX takes unless told otherwise
-MEMORY_VARIABLES = (
-    "XLA_CLIENT_MEM_FRACTION",
-    "XLA_PYTHON_CLIENT_MEM_FRACTION",
-)  # then its old name
+# The variable that sets that share, and its old name
+MEMORY_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 THREAD_VARIABLES = ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -47,8 +46,8 @@ def on_gpus(workers: int, each: int, gpus: int) -> list[dict[str, str]]:
     places = gpus // each
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else list(map(str, range(gpus)))
-    memory = {}
-    if (sharing := -(-workers // places)) > 1 and not any(map(os.environ.get, MEMORY_VARIABLES)):
+    sharing, memory = math.ceil(workers / places), {}
+    if sharing > 1 and not any(map(os.environ.get, MEMORY_VARIABLES)):
         memory[MEMORY_VARIABLES[0]] = f"{GPU_MEMORY_SHARE / sharing:.3f}"
     firsts = (worker % places * each for worker in range(workers))
     return [{"CUDA_VISIBLE_DEVICES": ",".join(names[i : i + each])} | memory for i in firsts]
@@ -63,7 +62,10 @@ def on_cores(workers: int) -> list[dict[str, str]]:
 
 
 def launch(assignment: Assignment, added: Sequence[Mapping[str, str]]) -> None:
-    """Returns when the workers have ended. If it is interrupted, they save and stop first."""
+    """Start a worker for each of the `added` environments, and wait until all have ended.
+
+    On an interruption, they save and stop first.
+    """
     workers: list[subprocess.Popen[bytes]] = []
     message = assignment.model_dump_json().encode() + b"\n"
     try:
@@ -84,6 +86,7 @@ def launch(assignment: Assignment, added: Sequence[Mapping[str, str]]) -> None:
 
 
 def _wait(workers: list[subprocess.Popen[bytes]], assignment: Assignment) -> list[int]:
+    """Show progress until the workers have ended, and return their exit statuses."""
     title = "Timing" if assignment.probing else "Runs"
     with counting(title, len(assignment.runs), bar=False) as on_runs:
         for worker in workers:

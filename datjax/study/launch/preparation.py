@@ -77,11 +77,12 @@ def find_backlog(plan: Plan, folder: Path | None, machine: Machine) -> Backlog:
         for result, why in to_train_again(study, machine.keep).items()
         if result.run in asked and result.run not in discarded
     }
-    if redone and (busy := [one.run.name for one in study.results if one.status == "running"]):
+    busy = [result.run.name for result in study.results if result.status == "running"]
+    if redone and busy:
         raise UserError(f"Another process is training {busy[0]}. Stop it before you use --redo.")
     afresh = {*redone, *lost}
     begun = {result.run: result for result in study.results if result not in afresh}
-    return Backlog(plan, begun, lost, [one for one in redone if one.status != "waiting"])
+    return Backlog(plan, begun, lost, [result for result in redone if result.status != "waiting"])
 
 
 def prepare(backlog: Backlog, folder: Path | None, machine: Machine) -> Prepared:
@@ -114,8 +115,8 @@ def prepare(backlog: Backlog, folder: Path | None, machine: Machine) -> Prepared
 
 def _within_reach(plan: Plan, machine: Machine) -> Machine:
     """Keep the study in this process if only this process holds its data or its code."""
-    data = (source for source in plan.sources.values() if source.in_memory)
-    held = [f"the object {code.name}" for code in plan.objects] + ["data in memory" for _ in data]
+    held = [f"the object {code.name}" for code in plan.objects]
+    held += ["data in memory" for source in plan.sources.values() if source.in_memory]
     if held and (machine.launcher == "slurm" or (machine.workers or 1) > 1):
         raise UserError(
             f"Workers are other processes, which cannot reach {' or '.join(held)}. Leave out "

@@ -36,7 +36,7 @@ Launcher = Callable[[Assignment], None]  # starts workers, and returns when they
 
 @jax.enable_x64(False)  # in this thread alone, so that a caller's x64 changes no result
 def run_study(plan: Plan, folder: Path, machine: Machine, began: float | None = None) -> list[Run]:
-    """Trains what is missing in `folder`, and returns the runs that failed.
+    """Train what is missing in `folder`, and return the runs that failed.
 
     `began` is the time from which the closing line counts.
     """
@@ -68,10 +68,9 @@ def _opened(plan: Plan, folder: Path, machine: Machine) -> Prepared:
     """Check the plan against the folder and the data, and then add it to the folder."""
     try:
         prepared = prepare(find_backlog(plan, folder, machine), folder, machine)
-        plan = prepared.backlog.plan
         if discarded := prepared.backlog.discarded:
             log.info("Deleting %s, to be trained again.", counted(len(discarded), "run"))
-        prepared.workspace.spec = merging.open_study(folder, plan.spec, plan)
+        prepared.workspace.spec = merging.open_study(folder, prepared.backlog.plan)
     except (UserError, OSError):
         hosts.from_leader(None)
         raise
@@ -91,7 +90,7 @@ def _launcher(prepared: Prepared) -> Launcher | None:
 def _work(
     folder: Path, workspace: Workspace, runs: Sequence[Run], launcher: Launcher | None, since: float
 ) -> dict[str, float]:
-    """Ends these runs, and returns the mean seconds that any workers spent on each phase."""
+    """Bring these runs to their end, and return any workers' mean seconds by phase."""
     missing = tuple(unfinished(folder, runs))
     if not launcher:
         _train_here(folder, workspace, runs, missing, since)
@@ -114,6 +113,7 @@ def _work(
 def _train_here(
     folder: Path, workspace: Workspace, runs: Sequence[Run], missing: Sequence[Run], since: float
 ) -> None:
+    """Train the `missing` runs in this process, and count them among all `runs`."""
     if missing:
         workspace.spec = settle(folder, missing, workspace.placement.devices[0])
     hosts.from_leader(workspace.spec.model_dump_json())
@@ -141,7 +141,7 @@ def _reopen(lost_models: Mapping[Result, str], machine: Machine) -> None:
 
 
 def _check_ended(folder: Path, runs: Sequence[Run]) -> None:
-    """A worker that is killed, for want of memory perhaps, leaves its run unfinished."""
+    """Raise if a run is unfinished, as when its worker was killed for want of memory."""
     for run in runs:
         if read_status(folder / run.name)[0] == "running":
             log.info("Waiting for %s, which another process is training.", run.name)

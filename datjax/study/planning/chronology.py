@@ -9,6 +9,8 @@ YEAR = r"(19|20)\d\d"
 
 
 class Order(NamedTuple):
+    """The likeliest order in time, and whether the names leave no doubt of it."""
+
     places: list[int]  # of the names, from the earliest on
     is_sure: bool
 
@@ -16,9 +18,9 @@ class Order(NamedTuple):
 def order_in_time(names: Sequence[str]) -> Order:
     """Sort names that differ only in their numbers by those numbers: batch2, then batch10."""
     parts = [re.split(r"(\d+)", name) for name in names]
-    keys = [[int(p) if i % 2 else p.casefold() for i, p in enumerate(one)] for one in parts]
+    keys = [[int(p) if i % 2 else p.casefold() for i, p in enumerate(split)] for split in parts]
     places = sorted(range(len(keys)), key=keys.__getitem__)
-    numbers = [one[1::2] for one in parts]
+    numbers = [split[1::2] for split in parts]
     are_alike = len({tuple(key[::2]) for key in keys}) == 1 and all(numbers)
     is_sure = are_alike and _largest_unit_comes_first(numbers)
     if all(map(NUMBER.fullmatch, names)):
@@ -35,7 +37,7 @@ def _largest_unit_comes_first(numbers: Sequence[Sequence[str]]) -> bool:
     """Return whether no name can be a date with its month or day before its year."""
 
     def are_all(pattern: str) -> bool:
-        return all(re.fullmatch(pattern, one[0]) for one in numbers)
+        return all(re.fullmatch(pattern, of_name[0]) for of_name in numbers)
 
     if len(numbers[0]) > 1:
         return are_all(r"\d{4}")

@@ -30,6 +30,7 @@ L = TypeVar("L", bound="Layer")
 
 
 def _algorithm(value: Any) -> Any:
+    """Refuse a value that is neither a name nor an `Algorithm`."""
     if isinstance(value, str | Algorithm):
         return value
     raise ValueError(
@@ -39,7 +40,7 @@ def _algorithm(value: Any) -> Any:
 
 
 def _keyed(table: Any) -> dict[Key, Any]:
-    """`eps = 1`, `dat.eps = 1` and `"dat.eps" = 1`, as (target, setting) -> value."""
+    """Read `eps = 1`, `dat.eps = 1` and `"dat.eps" = 1` into values by (target, setting)."""
     if not isinstance(table, Mapping):
         raise ValueError("must be a table of settings")
     keyed: dict[Key, Any] = {}
@@ -53,6 +54,7 @@ def _keyed(table: Any) -> dict[Key, Any]:
 
 
 def _distribution(value: Any) -> Distribution:
+    """Read a table such as `{ log10 = [-4, -2] }`."""
     match list(value.items()) if isinstance(value, Mapping) else None:
         case [(kind, [*values])] if kind in DISTRIBUTIONS and values:
             return Distribution(kind, tuple(values))
@@ -62,10 +64,12 @@ def _distribution(value: Any) -> Distribution:
 def checked_fields(*holders: type) -> dict[str, Any]:
     """Return the options that these classes declare, as pydantic's fields that default to None."""
     fields = {}
-    for name, declared in (item for one in holders for item in declared_options(one).items()):
-        checks = [Field(ge=declared.low, le=declared.high)]
-        checks += [BeforeValidator(declared.parse)] if declared.parse else []
-        fields[name] = Annotated[declared.kind, *checks] | None, None
+    for holder in holders:
+        for name, declared in declared_options(holder).items():
+            checks = [Field(ge=declared.low, le=declared.high)]
+            if declared.parse:
+                checks.append(BeforeValidator(declared.parse))
+            fields[name] = Annotated[declared.kind, *checks] | None, None
     return fields
 
 
@@ -91,7 +95,7 @@ Keyed = BeforeValidator(_keyed)
 
 
 class Layer(DataSetOptions, pydantic.BaseModel, frozen=True):
-    """Settings. A later layer overrides an earlier one."""
+    """The settings that one source gives. A later layer overrides an earlier one."""
 
     set: Annotated[dict[Key, Any], Keyed] = {}  # fixed, in every draw
     default: Annotated[dict[Key, Any], Keyed] = {}  # of draw 0
@@ -102,6 +106,7 @@ class Layer(DataSetOptions, pydantic.BaseModel, frozen=True):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _spell_keys(cls, table: Any) -> Any:
+        """Spell each key as its field is spelt, and move settings that have a flag into `set`."""
         if not isinstance(table, Mapping):
             return table
         spelt = {}
@@ -117,27 +122,29 @@ class Layer(DataSetOptions, pydantic.BaseModel, frozen=True):
         return spelt | {"set": short | dict(fixed) if isinstance(fixed, Mapping) else fixed}
 
     def keys(self) -> list[Key]:
-        """Here and in the layers within."""
+        """Return the keys of the settings in this layer and in the layers within it."""
         within = (key for layer in self.on.values() for key in layer.keys())  # noqa: SIM118
         return [*self.set, *self.default, *self.search, *self.grid, *within]
 
 
 def _as_variants(labelled: Mapping[str, Any], variants: Any) -> dict[str, Any]:
-    """`algorithm = {label: algorithm}`. The label also names an object that has no name."""
+    """Turn `algorithm = {label: algorithm}` into variants. A label names a nameless object."""
     if not isinstance(variants, Mapping) or not labelled:
         raise ValueError("algorithm and variant must each give an algorithm for a label")
     if twice := labelled.keys() & variants.keys():
         raise ValueError(f"{min(twice)} is a label in both algorithm and variant")
 
-    def named(label: str, given: Any) -> Any:
-        is_own = isinstance(given, Algorithm) and given not in ALGORITHMS.values()
-        return given._replace(name=given.name or label) if is_own else given
+    def named(label: str, algorithm: Any) -> Any:
+        is_own = isinstance(algorithm, Algorithm) and algorithm not in ALGORITHMS.values()
+        return algorithm._replace(name=algorithm.name or label) if is_own else algorithm
 
-    added = {label: {"algorithm": named(label, given)} for label, given in labelled.items()}
+    added = {label: {"algorithm": named(label, algorithm)} for label, algorithm in labelled.items()}
     return {"algorithm": [*added, *variants], "variant": added | dict(variants)}
 
 
 class Variant(Layer, frozen=True):
+    """An algorithm under a label, with settings of its own."""
+
     algorithm: NameOrAlgorithm
 
 
@@ -153,12 +160,13 @@ class Config(Layer, CheckedOptions, pydantic.BaseModel, frozen=True):
 
     @property
     def data_options(self) -> dict[str, Any]:
-        """Those that were said of how a user's own files are read."""
-        said = {name: getattr(self, name) for name in declared_options(DataOptions)}
-        return {name: value for name, value in said.items() if value is not None}
+        """The options that are set here for how a user's own files are read."""
+        values = {name: getattr(self, name) for name in declared_options(DataOptions)}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 def parse(kind: type[L], table: Mapping[str, Any], where: object) -> L:
+    """Validate `table` as a `kind` of layer. An error names `where` it came from, and the key."""
     try:
         return kind.model_validate(table)
     except pydantic.ValidationError as error:
@@ -169,17 +177,14 @@ def parse(kind: type[L], table: Mapping[str, Any], where: object) -> L:
 
 
 def _spelt(part: int | str) -> str:
-    """Pydantic names a `Key` by its repr."""
+    """Return a part of an error's location as a user writes it. Pydantic gives a `Key`'s repr."""
     return str(part).replace("(None, ", "").replace("', '", ".").strip("()'")
 
 
 def read_config(path: Path) -> Config:
-    """Paths in the file are relative to it."""
-    hint = (
-        ""
-        if path.suffix.lower() == ".toml"
-        else f" If it is data, pass {option('data', str(path))}."
-    )
+    """Read a study file, whose paths are relative to its own folder."""
+    is_toml = path.suffix.lower() == ".toml"
+    hint = "" if is_toml else f" If it is data, pass {option('data', str(path))}."
     try:
         with path.open("rb") as file:
             if len(content := file.read(LARGEST + 1)) > LARGEST:
@@ -200,6 +205,8 @@ def read_config(path: Path) -> Config:
 
 
 def _anchored(layer: L, folder: Path) -> L:
+    """Return `layer` with each relative path joined to `folder`."""
+
     def place(name: Any) -> Any:
         if not isinstance(name, str) or not name or name.startswith("~"):
             return name
@@ -226,17 +233,15 @@ def _anchored(layer: L, folder: Path) -> L:
 
 
 def _data_beside(name: str, folder: Path) -> str:
+    """Return the path of data that lie in `folder`, and any other name as it is."""
     from datjax.data.sources import BENCHMARKS
 
-    return (
-        str(folder / name)
-        if name and name not in BENCHMARKS and user_path(folder / name).exists()
-        else name
-    )
+    is_path = name and name not in BENCHMARKS and user_path(folder / name).exists()
+    return str(folder / name) if is_path else name
 
 
 def read_presets(name: str | None) -> list[Config]:
-    """The preset, after the one that it builds on."""
+    """Return the named preset, after any that it builds on."""
     if name is None:
         return []
     preset = read_config(PRESETS / f"{choose(name, preset_summaries(), 'preset')}.toml")
@@ -248,18 +253,19 @@ def preset_summaries() -> dict[str, str]:
 
 
 def overlaid(configs: list[Config]) -> Config:
-    """What the last of `configs` to speak says of each plain key. Layers are applied one by one."""
-    said = {
+    """Merge the options of `configs`, of which the last to set one wins.
+
+    Settings are left out, since their layers are applied one by one.
+    """
+    options = {
         name: value
         for config in configs
         for name, value in config
         if value is not None and name not in Layer.model_fields
     }
-    said["variant"] = {label: v for config in configs for label, v in config.variant.items()}
-    if (
-        list(map(normalise_name, configs[-1].test_domain or ())) == ["none"]
-        and not configs[-1].train_domain
-    ):
+    options["variant"] = {label: v for config in configs for label, v in config.variant.items()}
+    tests_nothing = list(map(normalise_name, configs[-1].test_domain or ())) == ["none"]
+    if tests_nothing and not configs[-1].train_domain:
         for name in ("train_domain", "folds", "domain_order"):
-            said.pop(name, None)
-    return Config.model_construct(**said)
+            options.pop(name, None)
+    return Config.model_construct(**options)

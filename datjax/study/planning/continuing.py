@@ -7,7 +7,6 @@ import dataclasses
 import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from datjax.errors import UserError
 from datjax.study.planning.differences import (
@@ -27,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def existing(folder: Path) -> StudySpec | None:
-    """The study in `folder`. A folder that holds anything else is refused."""
+    """Return the study in `folder`, if any. Refuse a folder that holds anything else."""
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise UserError(f"{folder} is a file, or lies below one. Choose a folder for --out.")
     names = [path.name for path in folder.iterdir()] if folder.exists() else []
@@ -42,7 +41,7 @@ def existing(folder: Path) -> StudySpec | None:
 
 
 def continued(folder: Path | None, plan: Plan) -> Plan:
-    """`plan` in the terms of the study in `folder`, unless it changes that. Nothing is written."""
+    """Return `plan` in the terms of the study in `folder`, or refuse it if it changes that."""
     old = existing(folder) if folder else None
     for name, objection in plan.objections.items():
         if not (old and name in old.datasets):
@@ -63,8 +62,8 @@ def continued(folder: Path | None, plan: Plan) -> Plan:
         former: dict[tuple[str, Range], Range] = {}
         for label, was in known.items():
             now, lacking = wanted[label], plan.declared[name, label]
-            if found := list(method_differences(was, now, lacking)):
-                changes += (f"{label} on {name}: {text}" for text in found)
+            if differences := list(method_differences(was, now, lacking)):
+                changes += (f"{label} on {name}: {text}" for text in differences)
                 changed.append(label)
             for key, values in now.space.items():
                 if (before := was.space.get(key, Range(lacking[key]))) != values:
@@ -87,8 +86,7 @@ def continued(folder: Path | None, plan: Plan) -> Plan:
     refuse_differences(
         folder, changes, redo=[*sorted(plan.redo), *changed] if of_methods_alone else ()
     )
-    inherited: dict[str, Any] = {"auto_precision": old.auto_precision}
-    inherited |= {"data_dir": asked.data_dir or old.data_dir}
+    inherited = {"auto_precision": old.auto_precision, "data_dir": asked.data_dir or old.data_dir}
     spec = asked.model_copy(update=inherited | {"datasets": datasets, "methods": methods})
     return dataclasses.replace(plan, spec=spec)
 
@@ -118,6 +116,7 @@ def _with_limited_redo(folder: Path, old: StudySpec, plan: Plan) -> Plan:
 
 
 def _has_changed(label: str, old: StudySpec, plan: Plan) -> bool:
+    """Return whether the plan's method differs from the study's, on any data set."""
     return any(
         list(method_differences(old.methods[name][label], asked[label], plan.declared[name, label]))
         for name, asked in plan.spec.methods.items()
@@ -152,6 +151,7 @@ def _with_first_names(folder: Path, old: StudySpec, plan: Plan) -> Plan:
 
 
 def _joining(method: Method, former: Mapping[tuple[str, Range], Range], old: StudySpec) -> Method:
+    """Return a new method with the study's `former` ranges and pins, unless it has its own."""
     chosen = {part.partition(".")[0] for part in method.given}
     space = {
         key: values if key in chosen else former.get((key, values), values)
@@ -159,7 +159,9 @@ def _joining(method: Method, former: Mapping[tuple[str, Range], Range], old: Stu
     }
     few = {key: values for key, values in method.few.items() if space[key] == method.space[key]}
     others = (other for by_label in old.methods.values() for other in by_label.values())
-    pins = method.pretrained or tuple(dict(pin for one in others for pin in one.pretrained).items())
+    pins = method.pretrained or tuple(
+        dict(pin for member in others for pin in member.pretrained).items()
+    )
     changed = {
         "space": space,
         "few": {} if old.follows(Former.WHOLE_RANGES) else few,
@@ -169,7 +171,7 @@ def _joining(method: Method, former: Mapping[tuple[str, Range], Range], old: Stu
 
 
 def _with_dependants(spec: StudySpec, labels: frozenset[str]) -> frozenset[str]:
-    """What was adapted from a method goes with it."""
+    """Return `labels`, and those of all the methods that were adapted from them."""
     methods = (item for by_label in spec.methods.values() for item in by_label.items())
     more = {label for label, method in methods if method.source in labels} - labels
     return _with_dependants(spec, labels | more) if more else labels

@@ -29,8 +29,11 @@ def refuse_differences(folder: Path, differences: Sequence[str], redo: Sequence[
 
 def study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
     """Yield what differs in the seed, the strategy and the data sets that both have."""
-    yield from _changes("", *(spec.model_dump(include={"seed", "strategy"}) for spec in (old, new)))
-    for name in (name for name in new.datasets if name in old.datasets):
+    of_study = {"seed", "strategy"}
+    yield from _changes("", old.model_dump(include=of_study), new.model_dump(include=of_study))
+    for name in new.datasets:
+        if name not in old.datasets:
+            continue
         before, after = old.datasets[name], new.datasets[name]
         facts = {"domains", "metric", "val_domains"}
         if before.folds and after.folds:
@@ -39,17 +42,18 @@ def study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
             facts |= {"classes", "targets", "counts", "fingerprint"}
         if before.fine_fingerprint and before.fingerprint == after.fingerprint:
             facts |= {"fine_fingerprint"}
-        found = before.model_dump(include=facts), after.model_dump(include=facts)
-        yield from _changes(f"the data {name}: ", *found)
+        where = f"the data {name}: "
+        yield from _changes(
+            where, before.model_dump(include=facts), after.model_dump(include=facts)
+        )
         if added := [rule for rule in after.former_rules if rule not in before.former_rules]:
-            yield f"the data {name}: the study did not begin with the rules {', '.join(added)}"
+            yield f"{where}the study did not begin with the rules {', '.join(added)}"
         # A frame's columns may have been named at first, and be passed as (x, y, domains) now.
         stale = set(ROLES) - after.options.keys() if after.location == IN_MEMORY else set()
         stale.add("task")  # the metric tells whether that has changed
-        was, now = (
-            {k: v for k, v in one.options.items() if k not in stale} for one in (before, after)
-        )
-        yield from _changes(f"the data {name}: ", was, now)
+        was = {key: value for key, value in before.options.items() if key not in stale}
+        now = {key: value for key, value in after.options.items() if key not in stale}
+        yield from _changes(where, was, now)
 
 
 def method_differences(was: Method, now: Method, lacking: Mapping[str, Value]) -> Iterator[str]:
@@ -63,7 +67,7 @@ def method_differences(was: Method, now: Method, lacking: Mapping[str, Value]) -
             yield f"{key} followed the size of the training domains, and is now {now.space[key]}"
     changed = [
         key
-        for key, part in (given.split(".") for given in (*now.given, *was.given))
+        for key, part in (entry.split(".") for entry in (*now.given, *was.given))
         if key in now.space
         and getattr(before.get(key), part, "not set") != getattr(now.space[key], part)
     ]
@@ -77,6 +81,7 @@ def method_differences(was: Method, now: Method, lacking: Mapping[str, Value]) -
 
 
 def _settings(method: Method, space: Mapping[str, Range], keys: Sequence[str]) -> dict[str, Any]:
+    """Return what is compared of a method: its algorithm, its grid and the ranges of `keys`."""
     ranges = {key: space[key] for key in keys if key in space}
     grid = {name: list(values) for name, values in method.grid.items()}
     follows = {name: f"as {leader}" for name, leader in method.follows.items()}
@@ -84,6 +89,7 @@ def _settings(method: Method, space: Mapping[str, Range], keys: Sequence[str]) -
 
 
 def _changes(where: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a line that begins with `where` for each key whose value differs."""
     for key in {**before, **after}:
         was, now = before.get(key, "not set"), after.get(key, "not set")
         if was != now and key.endswith("fingerprint"):

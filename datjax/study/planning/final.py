@@ -21,13 +21,18 @@ from datjax.support.plugins import Object
 
 
 class Winner(NamedTuple):
+    """The best settings of a study, as one of the runs that had them."""
+
     result: Result
     score: float  # its mean over the held-out domains
     candidates: int
 
 
 def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Winner:
-    """The method and values with the best mean score, of those tried on every held-out domain."""
+    """Choose the method and values with the best mean score over the held-out domains.
+
+    Only those that were tried on every one of these domains compete.
+    """
     runs = [run for run in study.spec.runs if run.is_estimate]
     if not runs:
         raise UserError(
@@ -59,11 +64,11 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
         drawn = methods[run.method].values(run.draw, run.trial) or chosen.result.hparams
         candidates[json.dumps([run.method, drawn])].append(chosen)
     whole = [
-        (statistics.fmean(scores), found[0].result)
-        for found in candidates.values()
-        if {chosen.result.run.test_envs for chosen in found} == domains
-        and found[0].result.status == "done"
-        and (scores := _domain_means(found))
+        (statistics.fmean(scores), trials[0].result)
+        for trials in candidates.values()
+        if {chosen.result.run.test_envs for chosen in trials} == domains
+        and trials[0].result.status == "done"
+        and (scores := _domain_means(trials))
     ]
     if not whole:
         raise UserError(
@@ -76,30 +81,31 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
 
 
 def _cut_short(study: StoredStudy) -> Iterator[Chosen]:
-    """Halving keeps other draws for each test domain. Where it cut one, its last score counts."""
-    for result in (result for result in study.results if result.status == "pruned"):
-        for last in result.records[-1:]:
+    """Yield the last score of each draw that halving cut, as it may have won on other domains."""
+    for result in study.results:
+        if result.status == "pruned" and result.records:
+            last = result.records[-1]
             score = mean_score(last, result.run.test_envs, "in", study.dataset(result).metric)
             yield Chosen(result, last, 0.0, score)
 
 
 def _domain_means(runs: Sequence[Chosen]) -> list[float]:
-    """Over trials, for each domain on which the metric is defined."""
+    """Return the mean over trials, for each test domain on which the metric is defined."""
     scores = defaultdict(list)
     for chosen in runs:
         if chosen.score is not None:
             scores[chosen.result.run.test_envs].append(chosen.score)
-    return [statistics.fmean(found) for found in scores.values()]
+    return [statistics.fmean(trials) for trials in scores.values()]
 
 
 def check_final(domains: Sequence[str]) -> None:
-    """A domain's own name wins over the word `none`, so this one would be held out."""
+    """Refuse a domain that is called `none`, which a final model would hold out."""
     if clash := [name for name in domains if normalise_name(name) == "none"]:
         raise UserError(f"To train on all domains, none can be called {clash[0]!r}. Rename it.")
 
 
 def final_config(study: StoredStudy, result: Result, objects: Sequence[Object] = ()) -> Config:
-    """Trains `result`'s method and values on all domains."""
+    """Return the configuration that trains `result`'s method and values on all domains."""
     check_final(study.dataset(result).domains)
     rule = study.dataset(result).rule
     table = rerun_config(study, result, RULES[rule].for_final_model or rule)
@@ -109,7 +115,8 @@ def final_config(study: StoredStudy, result: Result, objects: Sequence[Object] =
     for name in study.spec.method(result.run).sized(result.run.draw):
         del table["set"][name]  # the final model has more rows, and takes its own
     held = {code.stored: code.value for code in objects}
-    settings = ((table["set"], key) for key in CODE_SETTINGS & table["set"].keys())
-    for place, key in ((table, "algorithm"), *settings):
-        place[key] = held.get(place[key], place[key])
+    table["algorithm"] = held.get(table["algorithm"], table["algorithm"])
+    settings = table["set"]
+    for name in CODE_SETTINGS & settings.keys():
+        settings[name] = held.get(settings[name], settings[name])
     return parse(Config, table, study.folder)

@@ -17,32 +17,29 @@ SMALL_INPUT = (28, 28, 2)  # stands in for digits, tables and signals, whose mod
 
 
 def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
-    """Bytes in the study's folder, and in the cache."""
+    """Return the bytes that the study will take in its folder, and in the cache."""
     spec = plan.spec
 
     @functools.cache
     def sizes(dataset: str, label: str) -> tuple[int, int, int]:
-        """Of one run's records, its model, and its decoded images."""
+        """Return the bytes of one run's records, of its model and of its decoded images."""
         values = spec.methods[dataset][label].values(0, 0)
         side, model = values.get("image_size", 0), values["model"]
-        records = (
-            values["steps"] // values["eval_every"] + 1 if values["eval_every"] else EVALUATIONS
-        )
+        interval = values["eval_every"]
+        records = values["steps"] // interval + 1 if interval else EVALUATIONS
         images = 3 * side**2 * sum(plan.sources[dataset].counts or ())
         if model in plan.plugins:
             return records * RECORD_BYTES, 0, images
         network = find_network(model, {})
         side = network.image_size or side
-        shape = (side, side, 3) if side else SMALL_INPUT[-2 if network.reads == "signals" else 0 :]
+        small = SMALL_INPUT[1:] if network.reads == "signals" else SMALL_INPUT
+        shape: tuple[int, ...] = (side, side, 3) if side else small
         featurizer = network.build(values)
         if network.reads == "text":
             shape = (featurizer.shape.width + 1,)
         shapes = variable_shapes(featurizer, shape)
-        return (
-            records * RECORD_BYTES,
-            sum(4 * leaf.size for leaf in jax.tree.leaves(shapes)),
-            images,
-        )
+        weights = sum(4 * leaf.size for leaf in jax.tree.leaves(shapes))
+        return records * RECORD_BYTES, weights, images
 
     with_model = {
         "all": spec.runs,

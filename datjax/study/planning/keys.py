@@ -8,11 +8,7 @@ from datjax.data.kinds import KINDS
 from datjax.data.sources import BENCHMARKS
 from datjax.errors import UserError
 from datjax.models import MODELS
-from datjax.study.planning.config import (
-    OF_A_DATA_SET,
-    Config,
-    Layer,
-)
+from datjax.study.planning.config import OF_A_DATA_SET, Config, Layer
 from datjax.study.store.spec import Method
 from datjax.support.names import choose
 from datjax.support.plugins import Code, is_code
@@ -38,23 +34,18 @@ def check_keys(
                 reached.setdefault(name, {}).update(method.space)
     _require_known([flags], reached)
 
-    of_algorithms = {
-        name for one in algorithms.values() for name in declared(find_algorithm(one).hparams)
-    }
+    hparams = [find_algorithm(algorithm).hparams for algorithm in algorithms.values()]
+    of_algorithms = {name for holder in hparams for name in declared(holder)}
     anywhere = declared(RunSettings) | declared(FrozenSettings) | declared(DataSettings)
     anywhere |= {name: s for kind in MODELS.values() for name, s in declared(kind).items()}
-    anywhere |= {
-        name: s
-        for found in reached.values()
-        for name, s in found.items()
-        if name not in of_algorithms
-    }
+    for space in reached.values():
+        anywhere |= {name: values for name, values in space.items() if name not in of_algorithms}
     named = [read(name) for name in file.algorithm or () if is_code(name)]
     every = {**ALGORITHMS, **{plugin.name: find_algorithm(plugin) for plugin in named}}
     for label, variant in config.variant.items():
         own = read(variant.algorithm) if is_code(variant.algorithm) else None
         every[label] = find_algorithm(own or choose(variant.algorithm, ALGORITHMS, "algorithm"))
-    possible = {name: declared(found.hparams) | anywhere for name, found in every.items()}
+    possible = {name: declared(record.hparams) | anywhere for name, record in every.items()}
     _require_known([file], reached | possible)
     for label, variant in config.variant.items():
         _require_known([variant], {label: possible[label]})
@@ -64,6 +55,7 @@ def check_keys(
 
 
 def _require_known(layers: Sequence[Layer], settings: Mapping[str, Mapping[str, Any]]) -> None:
+    """Refuse any key of `layers` that is not among `settings`, which are by algorithm."""
     for target, name in (key for layer in layers for key in layer.keys()):  # noqa: SIM118
         owners = [choose(target, settings, "algorithm")] if target else settings
         choices = sorted({choice for owner in owners for choice in settings[owner]})
@@ -71,6 +63,7 @@ def _require_known(layers: Sequence[Layer], settings: Mapping[str, Mapping[str, 
 
 
 def _check_tags(layer: Layer, is_for_data: bool) -> None:
+    """Refuse an unknown name after `on`, and an option of a data set in any other table."""
     for key in OF_A_DATA_SET:
         if getattr(layer, key) and not is_for_data:
             raise UserError(f"A variant or a model cannot set {key}: it serves a whole data set.")

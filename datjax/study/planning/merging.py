@@ -34,7 +34,7 @@ def _discard(folder: Path, plan: Plan) -> None:
 
 
 def _merged(folder: Path, asked: StudySpec, redo: Collection[str]) -> StudySpec:
-    """The study in `folder` with what is `asked` added, which `continued` has put in its terms."""
+    """Return the study in `folder` with `asked` added, which `continued` has put in its terms."""
     old = existing(folder)
     if old is None:
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
@@ -49,13 +49,11 @@ def _merged(folder: Path, asked: StudySpec, redo: Collection[str]) -> StudySpec:
     )
     refuse_differences(folder, [*study_differences(old, asked), *raced])
     # The saved models were chosen by the first rule, so that one stays.
-    datasets = old.datasets | {
-        name: dataset.with_doubts_of(was).model_copy(
-            update={"rule": was.rule, "folds": was.folds or dataset.folds}
-        )
-        for name, dataset in asked.datasets.items()
-        for was in [old.datasets.get(name, dataset)]
-    }
+    datasets = dict(old.datasets)
+    for name, dataset in asked.datasets.items():
+        was = old.datasets.get(name, dataset)
+        kept = {"rule": was.rule, "folds": was.folds or dataset.folds}
+        datasets[name] = dataset.with_doubts_of(was).model_copy(update=kept)
     changed = {
         "data_dir": asked.data_dir or old.data_dir,
         "datasets": datasets,
@@ -65,11 +63,11 @@ def _merged(folder: Path, asked: StudySpec, redo: Collection[str]) -> StudySpec:
     return old.model_copy(update=changed)
 
 
-def open_study(folder: Path, asked: StudySpec, plan: Plan) -> StudySpec:
-    """`asked` is the plan's spec, with the facts of its data."""
+def open_study(folder: Path, plan: Plan) -> StudySpec:
+    """Start the study in `folder` or add the plan to it, and return the spec that is stored."""
     folder.mkdir(parents=True, exist_ok=True)
     with Lock(folder / ".lock"):
-        spec = _merged(folder, asked, plan.redo)
+        spec = _merged(folder, plan.spec, plan.redo)
         _discard(folder, plan)
         write_spec(folder, spec)
         for name, code in plan.plugins.items():

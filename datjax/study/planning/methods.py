@@ -9,11 +9,7 @@ from datjax.data.sources import Source
 from datjax.errors import UserError
 from datjax.study.options import ADAPTERS
 from datjax.study.planning import spaces
-from datjax.study.planning.config import (
-    Config,
-    Layer,
-    parse,
-)
+from datjax.study.planning.config import Config, Layer, parse
 from datjax.study.planning.objects import Objects
 from datjax.study.sizing import Sizing
 from datjax.study.store.spec import Method
@@ -29,7 +25,7 @@ class NamedCode:
     """The user's own code that a request names. Nothing else can be loaded from a plan."""
 
     def __init__(self, objects: Objects, flags: Config, trust: bool) -> None:
-        self._read: dict[str, Code] = dict(objects.found)
+        self._read: dict[str, Code] = dict(objects.by_name)
         self._typed, self._trust = set(_texts(flags.model_dump())), trust
         self.used: dict[str, Code] = {}  # by the name under which the study stores it
 
@@ -83,9 +79,8 @@ def find_algorithms(
     if taken := by_label.keys() & set(config.baselines or ()):
         raise UserError(f"An algorithm and a baseline are both called {min(taken)!r}.")
     # `auto` is made of the others, for whoever wants no comparison.
-    rest = {
-        name: name for name in ALGORITHMS if name != "auto" and "all" in map(normalise_name, named)
-    }
+    wants_all = "all" in map(normalise_name, named)
+    rest = {name: name for name in ALGORITHMS if wants_all and name != "auto"}
     return rest | by_label, frozenset(rest.keys() - by_label.keys())
 
 
@@ -129,7 +124,7 @@ def plan_methods(
             given=tuple(sorted(space.given)),
             sizing=_run_sizing(source, space) if is_sized_by_run else None,
         )
-        declared_defaults[label] = {key: one.default for key, one in space.settings.items()}
+        declared_defaults[label] = {key: setting.default for key, setting in space.settings.items()}
 
     methods = _with_adapted(
         {label: plain_methods[label] for label in asked.algorithms}, config.adapt
@@ -146,10 +141,8 @@ def _with_absolute_weights(ranges: Mapping[str, Range]) -> dict[str, Range]:
     weights = ranges.get("weights", Range(None)).default
     if not (isinstance(weights, str) and (path := user_path(weights)).exists()):
         return dict(ranges)
-    return {
-        **ranges,
-        "weights": dataclasses.replace(ranges["weights"], default=str(path.resolve())),
-    }
+    absolute = dataclasses.replace(ranges["weights"], default=str(path.resolve()))
+    return {**ranges, "weights": absolute}
 
 
 # Defaults that follow the size of a user's own data
@@ -211,7 +204,8 @@ def _with_adapted(trained: Mapping[str, Method], asked: Sequence[str] | None) ->
         for name in (name for name in ADAPTERS if name in wanted):
             source = label
             if name == "centre" and not is_centred:
-                add(source := f"{label}-centred", _centred(method, label))
+                source = f"{label}-centred"
+                add(source, _centred(method, label))
             add(f"{label}+{name}", _derived(methods[source], name, source))
     return methods
 
@@ -222,5 +216,6 @@ def _derived(method: Method, kind: str, source: str | None = None) -> Method:
 
 
 def _centred(method: Method, label: str) -> Method:
+    """Return the method as it is trained on centred domains, for `centre` to adapt."""
     space = method.space | {"centre": Range(True), "rehearse": Range(False)}
     return method.model_copy(update={"space": space, "source": label})

@@ -22,15 +22,15 @@ from datjax.training.optimising import as_transformation
 
 
 class Objects:
-    """Those met so far, by the names that stand for them."""
+    """The Python objects that a request holds, by the names that stand for them."""
 
     def __init__(self) -> None:
-        self.found: dict[str, Object] = {}
+        self.by_name: dict[str, Object] = {}
         self._algorithms: dict[int, str] = {}
         self._taken = {"all", *map(normalise_name, ALGORITHMS)}
 
     def named(self, layer: L) -> L:
-        """`layer` with a name in the place of each object."""
+        """Return `layer` with a name in the place of each object."""
         changed: dict[str, Any] = {
             "set": self._settings(layer.set),
             "default": self._settings(layer.default),
@@ -45,9 +45,9 @@ class Objects:
             changed["algorithm"] = self._algorithm(layer.algorithm)
         if isinstance(layer, Config):
             listed = layer.algorithm or ()
-            given = [a.name for a in listed if isinstance(a, Algorithm)]
-            given += [a.rpartition(":")[2] for a in listed if isinstance(a, str) and is_code(a)]
-            self._taken.update(normalise_name(name) for name in given if name)
+            own_names = [a.name for a in listed if isinstance(a, Algorithm)]
+            own_names += [a.rpartition(":")[2] for a in listed if isinstance(a, str) and is_code(a)]
+            self._taken.update(normalise_name(name) for name in own_names if name)
             changed["algorithm"] = layer.algorithm and tuple(map(self._algorithm, listed))
             changed["variant"] = {label: self.named(v) for label, v in layer.variant.items()}
         return layer.model_copy(update=changed)
@@ -56,12 +56,14 @@ class Objects:
         return {key: self._each(key, [value])[0] for key, value in values.items()}
 
     def _each(self, key: Key, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Return one setting's `values`, with a name in the place of any network or optimiser."""
+
         def is_object(value: Any) -> bool:
             runs = callable(value) or isinstance(value, optax.GradientTransformation)
             return runs and normalise_name(key[1]) in CODE_SETTINGS
 
         values = list(map(as_transformation, values))
-        return tuple(self._add(as_object(one)) if is_object(one) else one for one in values)
+        return tuple(self._add(as_object(value)) if is_object(value) else value for value in values)
 
     def _algorithm(self, algorithm: str | Algorithm) -> str:
         if isinstance(algorithm, str):
@@ -77,18 +79,22 @@ class Objects:
         return self._algorithms[id(algorithm)]
 
     def _free(self, wanted: str) -> str:
+        """Take the name `wanted`, with a number after it if it is taken already."""
         names = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
         name = next(name for name in names if normalise_name(name) not in self._taken)
         self._taken.add(normalise_name(name))
         return name
 
-    def _add(self, found: Object) -> str:
-        self.found[found.stored] = found
-        return found.stored
+    def _add(self, code: Object) -> str:
+        self.by_name[code.stored] = code
+        return code.stored
 
 
 def _suggested_name(algorithm: Algorithm) -> str:
-    """Its variable's, like the NAME of FILE.py:NAME. Else that of its penalty, step or settings."""
+    """Return the name of the variable that holds an algorithm, like the NAME of FILE.py:NAME.
+
+    If none does, return the name of its penalty, its step or its settings.
+    """
     functions = [f for f in _functions(algorithm) if not is_library(f.__module__ or "__main__")]
     for scope in (*(f.__globals__ for f in functions), vars(sys.modules["__main__"])):
         names = [key for key, value in scope.items() if value is algorithm and key[0] != "_"]
@@ -100,6 +106,7 @@ def _suggested_name(algorithm: Algorithm) -> str:
 
 
 def _functions(value: Any) -> Iterator[FunctionType]:
+    """Yield the functions within a value, through partials, dictionaries and tuples."""
     match value:
         case FunctionType():
             yield value

@@ -41,6 +41,8 @@ MOST_RUNS = 200_000
 
 @dataclass(frozen=True)
 class Plan:
+    """The runs that a request needs, with their data and the user's own code."""
+
     spec: StudySpec
     sources: Mapping[str, Source]
     plugins: Mapping[str, Code]  # by the name under which the study stores them
@@ -61,7 +63,10 @@ class Plan:
         return [run for run in runs if run.method in self.redo or run in repeated]
 
     def redoing(self, methods: Any) -> "Plan":
-        """Each of `methods` is a label, FILE.py:NAME, or an object that the plan holds."""
+        """Return the plan with `methods` marked to be trained again.
+
+        Each is a label, FILE.py:NAME, or an object that the plan holds.
+        """
         planned = {k: m for by_label in self.spec.methods.values() for k, m in by_label.items()}
 
         def labels(method: Any) -> list[str]:
@@ -73,12 +78,13 @@ class Plan:
                 code,
                 *(o.stored for o in self.objects if getattr(o.value, "step", None) is step),
             ]
-            if found := [label for label, one in planned.items() if one.algorithm in own]:
-                return found
+            if matches := [label for label, other in planned.items() if other.algorithm in own]:
+                return matches
             raise UserError(f"--redo takes methods that are also trained: {', '.join(planned)}.")
 
         several = methods if type(methods) in (list, tuple) else [methods]
-        return dataclasses.replace(self, redo=frozenset(k for one in several for k in labels(one)))
+        redo = frozenset(label for method in several for label in labels(method))
+        return dataclasses.replace(self, redo=redo)
 
     @property
     def objects(self) -> list[Object]:
@@ -148,6 +154,7 @@ def plan_study(
 def _sources(
     config: Config, options_of: Callable[[str], DataOptions], data: Any
 ) -> dict[str, Source]:
+    """Return the data sets by name: those in memory, or else those that `config` names."""
     if data is not None:
         source = memory_source(data, options_of(UNNAMED))
         return {source.name: source}
@@ -164,18 +171,19 @@ def _sources(
 
 def _for_data(config: Config, layers: Sequence[Layer], source: Source) -> Config:
     """Return `config` with the rule and the test domains that the layers give this data set."""
-    said = {
+    options = {
         key: value
         for layer in spaces.applying(layers, spaces.data_tags(source))
         for key in OF_A_DATA_SET
         if (value := getattr(layer, key)) is not None
     }
-    return config.model_copy(update=said)
+    return config.model_copy(update=options)
 
 
 def _dataset(
     source: Source, config: Config, reading: dict[str, Any], former_rules: FormerRules
 ) -> Dataset:
+    """Describe a data set for `study.json`, as far as is possible before it is loaded."""
     validation = Domains(source, config).val
     if source.benchmark:  # the rules of reading are only for a user's own files
         former_rules = tuple(rule for rule in former_rules if rule not in OF_READING)
@@ -199,6 +207,7 @@ def _dataset(
 
 
 def _metric(source: Source, config: Config) -> str:
+    """Return the data set's metric, and refuse one that does not suit its task."""
     task: TaskName = "regression" if source.regression else "classification"
     if config.task not in (None, task):
         raise UserError(f"{source.name} is a benchmark of classes. Leave out --task.")
@@ -215,7 +224,7 @@ def _metric(source: Source, config: Config) -> str:
 def _runs(
     config: Config, source: Source, dataset: Dataset, methods: Mapping[str, Method]
 ) -> list[Run]:
-    """Early trials and draws come first, so that a study in progress already has a whole table."""
+    """List the runs, early trials and draws first, so that a study soon has a whole table."""
     parts = roles_of_runs(Domains(source, config, dataset.former_rules), dataset.rule)
     draws = config.draws or 1
     if not RULES[dataset.rule].chooses and draws > 1:

@@ -14,7 +14,7 @@ READING_OPTIONS = declared_options(DataOptions)
 
 
 def rerun_config(study: StoredStudy, result: Result, rule: str | None = None) -> dict[str, Any]:
-    """The content of a study file for `datjax run`. `rule` is by default the data set's own."""
+    """Return the content of a study file for `datjax run`. `rule` defaults to the data set's."""
     run, dataset, record = result.run, study.dataset(result), result.records[-1]
     method = study.spec.method(run)
 
@@ -47,5 +47,5 @@ def rerun_config(study: StoredStudy, result: Result, rule: str | None = None) ->
     values = study.spec.values(run) | result.hparams
     settings = {name: "none" if value is None else value for name, value in values.items()}
     settings = {name: located(method.pinned(value)) for name, value in settings.items()}
-    given = {key: value for key, value in config.items() if value is not None}
-    return given | {"set": settings | {"run_seed": record["args"]["seed"]}}
+    options = {key: value for key, value in config.items() if value is not None}
+    return options | {"set": settings | {"run_seed": record["args"]["seed"]}}

@@ -99,7 +99,7 @@ def roles_of_runs(domains: Domains, rule: str) -> list[dict[str, Any]]:
     if domains.config.split:
         _check_official(domains, divisions)
     if protocol.in_time and RULES[rule].uses_pairs:
-        divisions = [one for one in divisions if len(one.train) > 1] or divisions
+        divisions = [division for division in divisions if len(division.train) > 1] or divisions
     if not divisions:
         raise UserError("Name a domain to train on, or leave out --train-domain.")
     for division in divisions:
@@ -122,8 +122,8 @@ def _protocol(domains: Domains) -> tuple[str, Divide]:
     asked = {
         flag: (name, divide)
         for name, protocol in PROTOCOLS.items()
-        for flag, is_said, divide in protocol.asked_by
-        if is_said(domains)
+        for flag, is_asked, divide in protocol.asked_by
+        if is_asked(domains)
     }
     if len(asked) > 1:
         raise UserError(f"Choose one of {' and '.join(asked)}.")
@@ -152,6 +152,7 @@ def _named(source: Source, names: Sequence[str], each: Sequence[int], role: str)
 
 
 def _choices(source: Source) -> list[str]:
+    """Return the domains' names, and the words `each` and `none` unless domains have them."""
     taken = set(map(normalise_name, source.domains))
     return [*source.domains, *(word for word in ("each", "none") if word not in taken)]
 
@@ -169,6 +170,7 @@ def _check_official(domains: Domains, divisions: Sequence[Division]) -> None:
 
 
 def _check_division(domains: Domains, rule: str, division: Division, must_test: bool) -> None:
+    """Refuse a division that leaves too few domains to train on, to test on or to choose by."""
     source, (train, test) = domains.source, division
     if not train or (must_test and not test):
         raise UserError(

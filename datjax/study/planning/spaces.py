@@ -29,6 +29,8 @@ PARTS = {
 
 
 class Layers(NamedTuple):
+    """The layers of settings, by who gives them, in the order in which they apply."""
+
     # The first two leave alone what an algorithm declares for itself.
     defaults: Sequence[Layer]
     presets: Sequence[Layer]
@@ -36,6 +38,8 @@ class Layers(NamedTuple):
 
 
 class Space(NamedTuple):
+    """The values that one method's settings can take, once the layers are applied."""
+
     settings: Mapping[str, Setting]
     ranges: dict[str, Range]
     grid: dict[str, tuple[Value, ...]]
@@ -43,17 +47,18 @@ class Space(NamedTuple):
     given: set[str]  # as in `Method`
 
     def renamed(self, stored: Callable[[Value], Value]) -> "Space":
-        """With the user's own code under the names that a study gives it."""
+        """Return a copy with the user's own code under the names that a study gives it."""
         ranges, grid = dict(self.ranges), dict(self.grid)
         for key in sorted(CODE_SETTINGS):
             default, *choices = map(stored, ranges[key].named)
             search = ranges[key].search
             ranges[key] = Range(default, search and Distribution(search.kind, tuple(choices)))
-            grid |= {key: tuple(map(stored, grid[key]))} if key in grid else {}
+            if key in grid:
+                grid[key] = tuple(map(stored, grid[key]))
         return self._replace(ranges=ranges, grid=grid)
 
     def few(self) -> dict[str, tuple[Value, ...]]:
-        """A few values from each static setting's range, since every value costs a compilation."""
+        """Return a few values of each static setting's range, since each costs a compilation."""
         return {
             name: tuple(dict.fromkeys(map(setting.from_draw, search.few())))
             for name, setting in self.settings.items()
@@ -62,7 +67,7 @@ class Space(NamedTuple):
 
 
 def data_tags(source: Source) -> list[str]:
-    """The names by which an `on` table can reach this data set."""
+    """Return the names by which an `on` table can reach this data set."""
     if source.benchmark:
         return [source.kind.name, "benchmark", source.name]
     further = {"npz": source.of_arrays, "regression": source.regression}
@@ -70,6 +75,7 @@ def data_tags(source: Source) -> list[str]:
 
 
 def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:
+    """Yield each layer, followed by those of its `on` tables that one of `tags` names."""
     wanted = set(map(normalise_name, tags))
     for layer in layers:
         yield layer
@@ -80,8 +86,8 @@ def applying(layers: Iterable[Layer], tags: Sequence[str]) -> Iterator[Layer]:
 
 def data_settings(source: Source) -> dict[str, Setting]:
     """Return the settings of reading that apply to this data set."""
-    applying = {*source.kind.settings, *source.settings}
-    return {name: setting for name, setting in declared(DataSettings).items() if name in applying}
+    names = {*source.kind.settings, *source.settings}
+    return {name: setting for name, setting in declared(DataSettings).items() if name in names}
 
 
 def resolve(
@@ -91,7 +97,10 @@ def resolve(
     layers: Layers,
     read: Callable[[str], Code],
 ) -> Space:
-    """A key can single out this method by any of `names`: its algorithm's, or its label."""
+    """Apply the layers to one method's settings on one data set.
+
+    A key can single out the method by any of `names`: its algorithm's name, or its label.
+    """
     # The model decides which other settings there are, and which `on` tables apply.
     common, own = declared(HParams), declared(hparams)
     model, frozen, tags = _network(source, names, layers, own.keys())
@@ -114,22 +123,21 @@ def resolve(
 
 
 def _network(
-    source: Source, names: Sequence[str], layers: Layers, algorithms: Set[str]
+    source: Source, names: Sequence[str], layers: Layers, algorithm_settings: Set[str]
 ) -> tuple[str, bool, list[str]]:
-    """The model, whether it is frozen, and the tags. `algorithms` are that one's settings."""
+    """Return the model's name, whether it is frozen, and the tags that apply so far."""
     tags, settings = data_tags(source), declared(RunSettings)
     asked = {
         normalise_name(key)
         for layer in applying(layers.users, tags)
         for _, (_, key), _ in _entries(layer)
     }
-    if "lora_rank" not in algorithms:
+    if "lora_rank" not in algorithm_settings:
         rank = _apply({"lora_rank": declared(Transformer)["lora_rank"]}, (), names, layers, tags)
         values = rank.ranges["lora_rank"]
         ranks = rank.grid.get("lora_rank") or (values.default,)
-        if (0 in ranks and (any(ranks) or values.search)) or (
-            values.search and values.search.covers(0)
-        ):
+        searches_zero = values.search and values.search.covers(0)
+        if searches_zero or (0 in ranks and (any(ranks) or values.search)):
             raise UserError("lora_rank=0 trains all weights, at another rate. Make it a variant.")
         if any(ranks):
             tags.append("lora")
@@ -147,7 +155,7 @@ def _network(
 
 
 def model_name(model: str) -> str:
-    """As a study stores it. A built-in name wins over a folder's: write `./mlp` for that."""
+    """Spell a model as a study stores it. A built-in name wins over a folder, unless `./mlp`."""
     if is_code(model):
         return model
     is_built_in = normalise_name(model) in map(normalise_name, MODELS)
@@ -161,11 +169,10 @@ def _apply(
     layers: Layers,
     tags: Sequence[str],
 ) -> Space:
+    """Apply the layers to `settings`. Only a user, or a key with a target, changes the `kept`."""
     space = Space(settings, {}, {}, {}, set())
-    spelling, meant = (
-        {normalise_name(name): name for name in settings},
-        set(map(normalise_name, names)),
-    )
+    spelling = {normalise_name(name): name for name in settings}
+    meant = set(map(normalise_name, names))
 
     def current(name: str) -> Range:
         setting = settings[name]
@@ -197,12 +204,13 @@ def _apply(
 
 
 def _entries(layer: Layer) -> list[tuple[str, Key, Any]]:
-    """A key for one algorithm comes after, and so overrides, the same key for all."""
+    """List a layer's entries. A key for one algorithm comes last, and so overrides one for all."""
     entries = [(how, key, value) for how in PARTS for key, value in getattr(layer, how).items()]
     return sorted(entries, key=lambda entry: entry[1][0] is not None)
 
 
 def _changed(setting: Setting, before: Range, how: str, value: Any) -> Range:
+    """Return a setting's range after one entry of the table that `how` names."""
     if how == "default":
         return dataclasses.replace(before, default=setting.parse(value))
     if how != "search":

@@ -23,9 +23,10 @@ def is_study(path: Path) -> bool:
 
 
 def held_out_losses(study: StoredStudy, model: SavedModel) -> dict[str, Losses]:
-    """By domain, the mean over the runs with the model's algorithm and settings that held it out.
+    """Return each domain's mean losses, over the runs like this model's that held it out.
 
-    The model's own test domains are left out, so that it can still be scored on them.
+    Such runs have its algorithm and settings. The model's own test domains are left out, so that
+    it can still be scored on them.
     """
     model.spec.require_classes("A temperature")
     if model.adaptation:
@@ -56,22 +57,24 @@ def held_out_losses(study: StoredStudy, model: SavedModel) -> dict[str, Losses]:
             f"An earlier release trained the runs of {study.folder}, and did not record their "
             "confidence. Train them again with --redo, or give labelled data of a new domain."
         )
-    found = defaultdict(list)
+    by_domain = defaultdict(list)
     for result in alike:
         for domain, losses in result.outcome.get(LOSSES, {}).items():
             if domain not in model.origin["test_domains"]:
-                found[domain].append(losses)
-    if not found:
+                by_domain[domain].append(losses)
+    if not by_domain:
         raise UserError(f"{study.folder} holds out no domain but the model's own test domain.")
-    return {domain: np.mean(trials, axis=0) for domain, trials in found.items()}
+    return {domain: np.mean(trials, axis=0) for domain, trials in by_domain.items()}
 
 
 def _is_of(dataset: Dataset, model: SavedModel) -> bool:
+    """Return whether the model can have been trained on this data set."""
     has_classes = not dataset.classes or set(model.spec.classes) <= set(dataset.classes)
     return has_classes and not set(model.spec.training_domains).isdisjoint(dataset.domains)
 
 
 def _differences(study: StoredStudy, result: Result, model: SavedModel) -> list[str]:
+    """Return, in words, how a run's algorithm and settings differ from the model's."""
     settings = model.spec.settings | model.spec.algorithm_settings
     method = study.spec.method(result.run)
     differing = [
@@ -81,9 +84,7 @@ def _differences(study: StoredStudy, result: Result, model: SavedModel) -> list[
         if settings.get(name, value) not in (value, method.pinned(value))
     ]
     # By name, since a user's algorithm that predicts as ERM does is stored as ERM.
-    algorithm, label = method.algorithm, model.origin["method"]
-    if normalise_name(label) not in map(
-        normalise_name, (result.run.method, algorithm.rpartition(":")[2])
-    ):
+    label, names = model.origin["method"], (result.run.method, method.algorithm.rpartition(":")[2])
+    if normalise_name(label) not in map(normalise_name, names):
         return [f"the algorithm {result.run.method}, not {label}", *differing]
     return differing

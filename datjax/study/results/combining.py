@@ -17,14 +17,14 @@ SAME_DATA = {"domains", "classes", "targets", "counts", "fingerprint", "metric"}
 
 
 def combined(studies: Sequence[StoredStudy]) -> StoredStudy:
-    """A method that is the same in several of them is one row, with all its trials and draws."""
+    """Merge studies. A method that is the same in several is one row, with all their runs."""
     if len(studies) == 1:
         return studies[0]
     datasets: dict[str, Dataset] = {}
     names = [_dataset_names(study, datasets, studies[0]) for study in studies]
     labels = _labels(studies, names)
     methods: dict[str, dict[str, Method]] = defaultdict(dict)
-    found: dict[Run, list[Result]] = defaultdict(list)
+    by_run: dict[Run, list[Result]] = defaultdict(list)
     for number, study in enumerate(studies):
         for result in study.results:
             name = names[number][result.run.dataset]
@@ -33,23 +33,23 @@ def combined(studies: Sequence[StoredStudy]) -> StoredStudy:
             source = method.source and labels.get((number, name, method.source), method.source)
             methods[name].setdefault(label, method.model_copy(update={"source": source}))
             run = result.run.model_copy(update={"dataset": name, "method": label})
-            found[run].append(dataclasses.replace(result, run=run))
+            by_run[run].append(dataclasses.replace(result, run=run))
     halved = any(study.spec.strategy == "halving" for study in studies)
-    merged = {"datasets": datasets, "methods": dict(methods), "runs": tuple(found)}
+    merged = {"datasets": datasets, "methods": dict(methods), "runs": tuple(by_run)}
     spec = studies[0].spec.model_copy(
         update=merged | {"strategy": "halving" if halved else "random"}
     )
     unread = tuple(folder for study in studies for folder in study.unread)
     others = tuple(study.folder for study in studies[1:])
-    results = [next((r for r in same if r.status in FINAL), same[-1]) for same in found.values()]
+    results = [next((r for r in same if r.status in FINAL), same[-1]) for same in by_run.values()]
     whole = StoredStudy(studies[0].folder, spec, results, unread, others)
-    is_adapted = any(spec.method(run).is_adapted for run in found)
-    return _with_fitting_adaptations(whole, found) if is_adapted else whole
+    is_adapted = any(spec.method(run).is_adapted for run in by_run)
+    return _with_fitting_adaptations(whole, by_run) if is_adapted else whole
 
 
-def _with_fitting_adaptations(study: StoredStudy, found: dict[Run, list[Result]]) -> StoredStudy:
-    """An adapted row counts only if it is of the model that is chosen from all the draws."""
-    chosen = {search_of(one.result.run): one for one in select(study)}
+def _with_fitting_adaptations(study: StoredStudy, by_run: dict[Run, list[Result]]) -> StoredStudy:
+    """Keep an adapted run only if it adapts the model that is chosen from all the draws."""
+    chosen = {search_of(winner.result.run): winner for winner in select(study)}
 
     def fitting(result: Result) -> Result:
         run, method = result.run, study.spec.method(result.run)
@@ -57,10 +57,12 @@ def _with_fitting_adaptations(study: StoredStudy, found: dict[Run, list[Result]]
         if not (method.is_adapted and result.status == "done" and best):
             return result
         ending = f"_draw{best.result.run.draw}_trial{run.trial}"
-        for one in (one for one in found[run] if one.status == "done"):
-            name, step = one.outcome["source"]
+        for candidate in by_run[run]:
+            if candidate.status != "done":
+                continue
+            name, step = candidate.outcome["source"]
             if name.endswith(ending) and step == best.record["step"]:
-                return one
+                return candidate
         log.warning("Left out %s: a draw of another study beats its model.", study.spec.title(run))
         return Result(run, result.folder, "waiting", [])
 
@@ -70,7 +72,7 @@ def _with_fitting_adaptations(study: StoredStudy, found: dict[Run, list[Result]]
 def _dataset_names(
     study: StoredStudy, known: dict[str, Dataset], first: StoredStudy
 ) -> dict[str, str]:
-    """For each of the study's data sets, its name among those `known`, to which new ones are added.
+    """Return the name among the `known` of each of the study's data sets, and add any new ones.
 
     The same table may have had another file name. Benchmarks that are made from the same files
     differ only by name.
@@ -83,9 +85,9 @@ def _dataset_names(
             if not dataset.benchmark and not _differences(earlier[other], dataset)
         )
         names[name] = name if name in earlier else next(alike, name)
-        if found := _differences(known.setdefault(names[name], dataset), dataset):
+        if differences := _differences(known.setdefault(names[name], dataset), dataset):
             raise UserError(
-                f"{both} differ in the {' and '.join(found)} of {name}. Report them apart."
+                f"{both} differ in the {' and '.join(differences)} of {name}. Report them apart."
             )
         known[names[name]] = known[names[name]].with_doubts_of(dataset)
     if earlier and not any(name in earlier or known[name].benchmark for name in names.values()):
@@ -93,21 +95,23 @@ def _dataset_names(
     return names
 
 
-def _differences(one: Dataset, other: Dataset) -> list[str]:
-    """DomainBed's records say nothing of some of these."""
-    facts = (dataset.model_dump(include=SAME_DATA) for dataset in (one, other))
-    (ours, theirs), words = facts, {"fingerprint": "content"}
-    return ["validation domains"] * (one.val_domains != other.val_domains) + [
-        words.get(key, key)
-        for key in ours
-        if ours[key] and theirs[key] and ours[key] != theirs[key]
-    ]
+def _differences(first: Dataset, second: Dataset) -> list[str]:
+    """Name the facts that differ, of those that both have. DomainBed's records lack some."""
+    ours, theirs = first.model_dump(include=SAME_DATA), second.model_dump(include=SAME_DATA)
+    differences = ["validation domains"] if first.val_domains != second.val_domains else []
+    for key in ours:
+        if ours[key] and theirs[key] and ours[key] != theirs[key]:
+            differences.append("content" if key == "fingerprint" else key)
+    return differences
 
 
 def _labels(
     studies: Sequence[StoredStudy], names: Sequence[dict[str, str]]
 ) -> dict[tuple[int, str, str], str]:
-    """By the study's number, the data set and the label. Unlike methods get a folder's name."""
+    """Return each method's label in the merged study, by study number, data set and old label.
+
+    Where unlike methods share a label, each gets its folder's name too.
+    """
     versions: dict[tuple[str, str], dict[int, Any]] = defaultdict(dict)
     for number, study in enumerate(studies):
         for name, methods in study.spec.methods.items():
@@ -121,8 +125,10 @@ def _labels(
         os.path.relpath(path, os.path.commonpath([p.parent for p in paths])) for path in paths
     ]
     labels = {}
-    for (name, label), found in versions.items():
-        firsts = {n: next(first for first in found if found[first] == found[n]) for n in found}
+    for (name, label), by_study in versions.items():
+        firsts = {
+            n: next(first for first in by_study if by_study[first] == by_study[n]) for n in by_study
+        }
         for number, first in firsts.items():
             alone = len(set(firsts.values())) == 1
             labels[number, name, label] = label if alone else f"{label} ({places[first]})"

@@ -12,6 +12,7 @@ from datjax.support.files import is_altered
 
 
 def with_models_checked(study: StoredStudy) -> StoredStudy:
+    """Return the study with each run whose model is damaged marked as failed."""
     results = [
         dataclasses.replace(result, status="failed", outcome=damaged(MODEL))
         if result.status == "done" and _has_damaged_model(result)
@@ -22,25 +23,25 @@ def with_models_checked(study: StoredStudy) -> StoredStudy:
 
 
 def to_train_again(study: StoredStudy, keep: Keep) -> dict[Result, str]:
-    """The finished runs whose model is damaged, or missing though `keep` asks for it, and which."""
+    """Return the finished runs whose model is "damaged", or "missing" though `keep` wants it."""
     # While one of its draws is damaged, a search's best may only seem so.
     unsure = {search_of(result.run) for result in study.results if "damaged" in result.outcome}
     wanted = {"best": select, "all": best_checkpoints}[keep](study) if keep != "none" else []
-    found = {
+    missing = {
         result: "missing"
         for result in (chosen.result for chosen in wanted)
         if has_model(study.spec, result.run) and not (result.folder / MODEL).exists()
         if keep == "all" or search_of(result.run) not in unsure
     }
     done = (result for result in study.results if result.status == "done")
-    return found | dict.fromkeys(filter(_has_damaged_model, done), "damaged")
+    return missing | dict.fromkeys(filter(_has_damaged_model, done), "damaged")
 
 
 def _has_damaged_model(result: Result) -> bool:
     if not (file := result.folder / MODEL).exists():
         return False
     try:
-        with safetensors.safe_open(file, "numpy"):  # which finds a cut in format 1 too
+        with safetensors.safe_open(file, "numpy"):  # which finds a cut even without a checksum
             return is_altered(file.read_bytes())
     except safetensors.SafetensorError:
         return True

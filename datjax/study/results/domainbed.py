@@ -34,7 +34,7 @@ VARIANT_ARGUMENTS = ("hparams", "steps", "holdout_fraction")
 
 
 class Arguments(pydantic.BaseModel, frozen=True):
-    """What tells the runs of a sweep apart, of a record's `args`."""
+    """Those of a record's `args` that tell the runs of a sweep apart."""
 
     dataset: str
     algorithm: str
@@ -48,6 +48,8 @@ class Arguments(pydantic.BaseModel, frozen=True):
 
 
 class SweepRun(NamedTuple):
+    """One run of a sweep, as it is on disk."""
+
     args: Arguments
     folder: Path
     done: bool
@@ -55,7 +57,7 @@ class SweepRun(NamedTuple):
 
 
 def read_results(path: Path) -> StoredStudy:
-    """A study of ours, or else DomainBed's sweep folder, run folder or file of records."""
+    """Read a study of ours, or else DomainBed's sweep folder, run folder or file of records."""
     if path.name == FILE_NAME:
         return read_study(path.parent)
     if archives.is_archive(path):
@@ -65,12 +67,15 @@ def read_results(path: Path) -> StoredStudy:
 
 
 def read_sweep(path: Path) -> StoredStudy:
-    """A file that is named directly is taken as finished. A folder's runs need their `done`."""
+    """Read DomainBed's records. A run in a folder is finished if it has its `done`.
+
+    The runs of a file that is named directly all count as finished.
+    """
     folders = [] if path.is_file() else [path, *sorted(filter(Path.is_dir, path.iterdir()))]
-    found = list(_runs_in(path, done=True)) if path.is_file() else []
+    all_runs = list(_runs_in(path, done=True)) if path.is_file() else []
     for folder in folders:
-        found += _runs_in(folder / RECORDS, (folder / DONE).exists())
-    if not found:
+        all_runs += _runs_in(folder / RECORDS, (folder / DONE).exists())
+    if not all_runs:
         raise UserError(
             f"{path} holds no record in DomainBed's format: a line of JSON with `step` and `args`. "
             f"A study of datjax is a folder, or a {archives.SUFFIX} of one."
@@ -78,7 +83,7 @@ def read_sweep(path: Path) -> StoredStudy:
 
     by_dataset = defaultdict(list)
     # Of two folders with the same run, the finished one stands.
-    for run in {run.args: run for run in sorted(found, key=lambda run: run.done)}.values():
+    for run in {run.args: run for run in sorted(all_runs, key=lambda run: run.done)}.values():
         by_dataset[run.args.dataset].append(run)
     datasets, methods, results = {}, {}, []
     for record_name, runs in sorted(by_dataset.items()):
@@ -94,12 +99,13 @@ def read_sweep(path: Path) -> StoredStudy:
         ]
     results.sort(key=lambda result: result.run.name)
     spec = StudySpec(datasets=datasets, methods=methods, runs=tuple(r.run for r in results))
-    unread = set(folders[1:]) - {run.folder for run in found}
+    unread = set(folders[1:]) - {run.folder for run in all_runs}
     started = [folder for folder in sorted(unread) if any(folder.glob("*.txt"))]
     return StoredStudy(path, spec, results, tuple(started))
 
 
 def _runs_in(file: Path, done: bool) -> Iterator[SweepRun]:
+    """Yield each run that has records in `file`, which may hold several."""
     by_run = defaultdict(list)
     for record in json_lines(file):
         try:
@@ -119,6 +125,7 @@ def _benchmark(record_name: str) -> "Source | None":
 
 
 def _dataset(name: str, source: "Source | None", runs: Sequence[SweepRun]) -> Dataset:
+    """Describe a data set by its runs' records, and by any benchmark that has its name."""
     keys = {key for run in runs for key in run.records[0]}
     envs = [int(match[1]) for key in keys if (match := re.fullmatch(r"env(\d{1,4})_\w+", key))]
     held_out = {env for run in runs for env in run.args.test_envs + (run.args.val_envs or ())}
@@ -141,7 +148,7 @@ def _name(args: Arguments) -> str:
 
 
 def _labels(runs: Sequence[Arguments]) -> dict[Arguments, str]:
-    """The algorithm's name, and the arguments in which its variants differ. ERM comes first."""
+    """Label runs by their algorithm and the arguments that tell variants apart. ERM comes first."""
     values = defaultdict(set)
     for args in runs:
         for key in VARIANT_ARGUMENTS:
@@ -149,14 +156,15 @@ def _labels(runs: Sequence[Arguments]) -> dict[Arguments, str]:
 
     def label(args: Arguments) -> str:
         differing = [key for key in VARIANT_ARGUMENTS if len(values[args.algorithm, key]) > 1]
-        given = [f"{key}={value}" for key in differing if (value := getattr(args, key))]
-        return " ".join([_name(args), *given])
+        marks = [f"{key}={value}" for key in differing if (value := getattr(args, key))]
+        return " ".join([_name(args), *marks])
 
     in_table_order = sorted(runs, key=lambda args: (_name(args) != "erm", label(args)))
     return {args: label(args) for args in in_table_order}
 
 
 def _run(args: Arguments, name: str, label: str, dataset: Dataset, has_single: bool) -> Run:
+    """Return the run that `args` describe. `has_single` says that some run tests one domain."""
     run = Run(
         dataset=name,
         method=label,
@@ -172,14 +180,14 @@ def _run(args: Arguments, name: str, label: str, dataset: Dataset, has_single: b
     return run
 
 
-def _result(found: SweepRun, run: Run, source: "Source | None") -> Result:
+def _result(sweep_run: SweepRun, run: Run, source: "Source | None") -> Result:
     # Beside a validation domain, OoD-Bench scores a whole test domain as its `out` split. Its
     # version of 2021, which spells the data set's name thus, scores it as `in`, as selection does.
-    if run.val_envs and found.args.dataset != "NICOMixed":
-        for record in found.records:
+    if run.val_envs and sweep_run.args.dataset != "NICOMixed":
+        for record in sweep_run.records:
             for env in run.test_envs:
                 if (whole := record.get(record_key(env, "out"))) is not None:
                     record[record_key(env, "in")] = whole
     outcome: dict[str, Any] = {"chance": 1 / source.num_classes} if source else {}
-    status: Status = "done" if found.done else "interrupted"
-    return Result(run, found.folder, status, found.records, outcome)
+    status: Status = "done" if sweep_run.done else "interrupted"
+    return Result(run, sweep_run.folder, status, sweep_run.records, outcome)

@@ -28,15 +28,18 @@ log = logging.getLogger(__name__)
 
 
 def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]:
-    """One file, or with `several` one for each algorithm that is named, or else for all."""
+    """Return the file of the one model that is meant.
+
+    With `several`, return one for each algorithm that is named, or else for every algorithm.
+    """
     path = user_path(path)
     archives.check_unpacked(path, "a model")
     if not (path / FILE_NAME).exists():
         file = model_of_run(path) if path.is_dir() else path
         if not file.exists():
             raise UserError(f"There is no study, run or model {path}.")
-        if said := [_flag(name) for name, value in vars(wanted).items() if value is not None]:
-            raise UserError(f"{path} is one model, not a study. Leave out {' and '.join(said)}.")
+        if flags := [_flag(name) for name, value in vars(wanted).items() if value is not None]:
+            raise UserError(f"{path} is one model, not a study. Leave out {' and '.join(flags)}.")
         return [file]
 
     study = read_study(path)
@@ -53,16 +56,22 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
                 typed = value.split(",")
             if name == "test_domain" and str(value) not in choices:  # one of several, in any order
                 typed = [c for c in choices if {*str(value).split(",")} <= {*c.split(",")}] or typed
-            chosen = [choose(one, choices, name.replace("_", " ")) for one in typed]
+            chosen = [choose(choice, choices, name.replace("_", " ")) for choice in typed]
             places = {
-                p: marks for one in chosen for p, marks in places.items() if marks[name] == one
+                p: marks
+                for choice in chosen
+                for p, marks in places.items()
+                if marks[name] == choice
             }
-    _check_decided(path, list(places.values()), free=["algorithm"] * several)
+    _check_decided(path, list(places.values()), free=["algorithm"] if several else [])
     return [_selected(study, place) for place in places]
 
 
 def has_model(spec: StudySpec, run: Run) -> bool:
-    """A baseline is only scored, and a model that is adapted to several domains is several."""
+    """Return whether the run leaves a model's file.
+
+    A baseline is only scored, and a model that is adapted to several domains is several.
+    """
     method = spec.method(run)
     return not method.derived or (method.is_adapted and len(run.test_envs) == 1)
 
@@ -72,7 +81,7 @@ def _flag(name: str) -> str:
 
 
 def _marks(spec: StudySpec, run: Run) -> dict[str, str]:
-    """What each field of `Wanted` would have to say to mean `run`."""
+    """Return what each field of `Wanted` would have to say to mean `run`."""
     dataset = spec.datasets[run.dataset]
     sources = ",".join(dataset.domains[env] for env in run.train_envs(dataset))
     trained = sources if run.protocol.by_source or run.idle else "all"
@@ -82,6 +91,7 @@ def _marks(spec: StudySpec, run: Run) -> dict[str, str]:
 
 
 def _check_decided(study: Path, places: Sequence[dict[str, str]], free: Sequence[str]) -> None:
+    """Refuse models that differ in anything but the `free` fields, and list the choices."""
     lines = [
         f"\n  {option(name, *(map(int, choices) if name == 'trial' else choices))}"
         for name in declared_options(Wanted)
@@ -97,10 +107,11 @@ def _check_decided(study: Path, places: Sequence[dict[str, str]], free: Sequence
 
 
 def _selected(study: StoredStudy, place: Run) -> Path:
+    """Return the model's file of the draw that the study's rule chooses in this search."""
     candidates = [result for result in study.results if search_of(result.run) == place]
-    for result in (result for result in candidates if "damaged" in result.outcome):
+    if broken := next((result for result in candidates if "damaged" in result.outcome), None):
         raise UserError(
-            f"{result.folder / result.outcome['damaged']} is damaged, so no model can be chosen. "
+            f"{broken.folder / broken.outcome['damaged']} is damaged, so no model can be chosen. "
             "Repeat the study's command to train that run again, or name a run's own folder."
         )
     winners = [chosen.result for chosen in select(study) if chosen.result in candidates]
@@ -112,6 +123,7 @@ def _selected(study: StoredStudy, place: Run) -> Path:
 
 
 def model_of_run(folder: Path) -> Path:
+    """Return the model's file in a run's folder, or say why there is none."""
     if (folder / MODEL).exists():
         return folder / MODEL
     if any((folder / name).exists() for name in (RECORDS, STOPPED)):
@@ -120,6 +132,7 @@ def model_of_run(folder: Path) -> Path:
 
 
 def _absence(folder: Path) -> UserError:
+    """Return the error that says why a run has no model."""
     status, outcome = read_status(folder)
     if "cause" in outcome:
         return UserError(f"There is no model: the run {folder.name} {status}: {outcome['cause']}.")

@@ -39,7 +39,7 @@ def best_record(
     """Return the record that `rule` picks, and its score. Ties go to the earliest step."""
     validate, merit = validator(rule, dataset, run, pairs), METRICS[dataset.metric].merit
     eligible = records[-1:] if RULES[rule].at_the_end else records
-    candidates = [(one, score) for one in eligible if (score := validate(one)) is not None]
+    candidates = [(record, score) for record in eligible if (score := validate(record)) is not None]
     return max(candidates, key=lambda candidate: merit(candidate[1]), default=None)
 
 

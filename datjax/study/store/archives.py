@@ -23,11 +23,13 @@ def is_archive(path: Path) -> bool:
 
 
 def exists(path: Path) -> bool:
+    """Return whether `path` exists, on disk or in the archive that it leads into."""
     files, name = _locate(path)
     return path.exists() if files is None else name in files
 
 
 def read_bytes(path: Path) -> bytes:
+    """Read a file from disk, or from the archive that `path` leads into."""
     files, name = _locate(path)
     if files is None:
         return path.read_bytes()
@@ -37,6 +39,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def check_unpacked(study: Path, needed: str) -> None:
+    """Refuse an archive, since what is `needed` lies only in a study's folder."""
     if is_archive(study):
         raise UserError(
             f"{study} is an archive, of which only the records are read. For {needed}, give the "
@@ -45,10 +48,10 @@ def check_unpacked(study: Path, needed: str) -> None:
 
 
 def _locate(path: Path) -> tuple[dict[str, bytes] | None, str]:
-    """The content of the archive that `path` leads into, if any, and its name in there."""
-    outside, found, name = str(path).rpartition(SUFFIX + os.sep)
+    """Return the content of the archive that `path` leads into, if any, and its name in there."""
+    outside, separator, name = str(path).rpartition(SUFFIX + os.sep)
     archive = Path(outside + SUFFIX)
-    if not found or not archive.is_file():
+    if not separator or not archive.is_file():
         return None, ""
     facts = archive.stat()
     version = facts.st_ino, facts.st_size, facts.st_mtime_ns
@@ -57,7 +60,10 @@ def _locate(path: Path) -> tuple[dict[str, bytes] | None, str]:
 
 @functools.lru_cache(maxsize=1)
 def _content(archive: Path, version: object) -> dict[str, bytes]:
-    """By name within the study. A run's folder is there too, without bytes."""
+    """Return an archive's files by their names within the study, and each run's folder as b"".
+
+    `version` only serves as the cache's key.
+    """
     try:
         files = _read(archive)
     except (tarfile.TarError, lzma.LZMAError, EOFError) as error:
@@ -78,7 +84,7 @@ def _content(archive: Path, version: object) -> dict[str, bytes]:
 
 
 def _read(archive: Path) -> dict[PurePosixPath, bytes]:
-    """Nothing is written, and no link is followed, so a member's name can do no harm."""
+    """Read the study's files into memory. No link is followed, so a member's name does no harm."""
     files = {}
     with _Limited(archive) as stream, tarfile.TarFile(fileobj=stream) as tar:
         for member in tar:
@@ -92,7 +98,7 @@ def _read(archive: Path) -> dict[PurePosixPath, bytes]:
 
 
 class _Limited(lzma.LZMAFile):
-    """A small archive can declare a file, or a header, of any size."""
+    """A stream that stops at `LIMIT`, since a small archive can declare a file of any size."""
 
     def __init__(self, archive: Path) -> None:
         super().__init__(archive)

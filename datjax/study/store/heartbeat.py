@@ -48,7 +48,7 @@ def remove_heartbeat(folder: Path) -> None:
 
 
 class Pulse:
-    """Times the calls that one worker makes for a run, and sums them up as a `Heartbeat`."""
+    """A timer of the calls that one worker makes for a run, summed up as a `Heartbeat`."""
 
     def __init__(
         self, earlier: Heartbeat | None, clock: Callable[[], float] = time.monotonic

@@ -57,6 +57,8 @@ class Result:
 
 @dataclass(frozen=True, eq=False)
 class StoredStudy:
+    """A study as it is on disk: its spec, and the result of each run."""
+
     folder: Path
     spec: StudySpec
     results: list[Result]
@@ -72,7 +74,7 @@ class StoredStudy:
 
 
 def read_study(folder: Path) -> StoredStudy:
-    """From its folder, or from an archive of that."""
+    """Read a study from its folder or from an archive of that, and warn of damaged runs."""
     spec = read_spec(folder)
     results = [read_result(folder, run) for run in spec.runs]
     if files := [r.folder / r.outcome["damaged"] for r in results if "damaged" in r.outcome]:
@@ -83,7 +85,7 @@ def read_study(folder: Path) -> StoredStudy:
 
 
 def read_result(study: Path, run: Run, own: bool = False) -> Result:
-    """With `own`, the caller holds the run's lock."""
+    """Read a run's status and records. `own` says that the caller holds the run's lock."""
     folder = study / run.name
     status, outcome = read_status(folder, own)
     content = _content(folder / RECORDS)
@@ -95,6 +97,7 @@ def read_result(study: Path, run: Run, own: bool = False) -> Result:
 
 
 def read_status(folder: Path, own: bool = False) -> tuple[Status, dict[str, Any]]:
+    """Return a run's status and outcome, without reading its records."""
     if archives.exists(folder / DONE):
         return _ending(folder / DONE)
     if not archives.exists(folder):
@@ -105,6 +108,7 @@ def read_status(folder: Path, own: bool = False) -> tuple[Status, dict[str, Any]
 
 
 def _ending(path: Path) -> tuple[Status, dict[str, Any]]:
+    """Return the status and the outcome that a DONE or STOPPED file holds."""
     content = _content(path)
     outcome = next(iter(_objects(content)), {})
     if is_altered(content) or not outcome.keys() & {"records", "status"}:
@@ -113,24 +117,24 @@ def _ending(path: Path) -> tuple[Status, dict[str, Any]]:
 
 
 def write_ending(path: Path, outcome: dict[str, Any]) -> None:
-    """DONE or STOPPED, which vouches for the records beside it."""
+    """Write DONE or STOPPED, with a checksum that vouches for the records beside it."""
     vouched = {RECORDS_CHECKSUM: checksum(_content(path.with_name(RECORDS)))}
     rest = {key: outcome[key] for key in sorted(outcome.keys() - BLANK)}
     write_checked(path, f"{json.dumps(BLANK | rest | vouched)}\n".encode())
 
 
 def damaged(name: str) -> dict[str, Any]:
-    """The outcome of a run that has failed by the loss of this file."""
+    """Return the outcome of a run that has failed by the loss of this file."""
     return {"cause": f"its {name} is damaged", "damaged": name}
 
 
 def read_records(path: Path) -> list[Record]:
-    """A half-written line is left out."""
+    """Read a file's records in the order of their steps, without any half-written line."""
     return in_order(json_lines(path))
 
 
 def in_order(records: Iterable[Record]) -> list[Record]:
-    """One record for each step. Of a repeated step's, the last wins."""
+    """Return one record for each step, in order. Where a step is repeated, the last wins."""
     by_step = {record["step"]: record for record in records if type(record.get("step")) is int}
     ordered = [by_step[step] for step in sorted(by_step)]
     # Every line repeats these. Sharing one copy saves most of a large study's memory.
@@ -146,6 +150,7 @@ def write_records(path: Path, records: Iterable[Record]) -> None:
 
 
 def json_lines(path: Path) -> Iterable[Record]:
+    """Read a file's JSON objects. A file that is missing has none."""
     return _objects(_content(path))
 
 
@@ -154,6 +159,7 @@ def _content(path: Path) -> bytes:
 
 
 def _objects(lines: bytes) -> Iterable[Record]:
+    """Yield each line that is a JSON object, and skip the rest."""
     for line in lines.splitlines():
         try:
             content = json.loads(line)
@@ -164,12 +170,15 @@ def _objects(lines: bytes) -> Iterable[Record]:
 
 
 def run_lock(folder: Path) -> Lock:
-    """Held while a run trains. The system releases it when its process dies."""
+    """Return the lock that is held while a run trains. It is released if its process dies."""
     return Lock(folder / ".lock")
 
 
 def _is_locked(folder: Path) -> bool:
-    """Holds the lock for an instant, so whoever wants to train must be willing to wait a little."""
+    """Return whether a process is training the run.
+
+    This holds the lock for an instant, so whoever wants to train must be willing to wait a little.
+    """
     try:
         with run_lock(folder).acquire(blocking=False):
             return False
@@ -185,9 +194,9 @@ SCORE = re.compile(r"env(\d+)(_(?:in|out)_.+)")
 
 
 def by_column(records: Sequence[Record], domains: Sequence[str]) -> dict[str, list[float | None]]:
-    """Scores come last, under their domains' names where those are known."""
+    """Turn records into columns. Scores come last, under their domains' names if known."""
     keys = {key for record in records for key in record} - LEFT_OUT
-    scores = sorted((int(found[1]), found[2]) for found in map(SCORE.fullmatch, keys) if found)
+    scores = sorted((int(match[1]), match[2]) for match in map(SCORE.fullmatch, keys) if match)
     figures = ["step", "epoch", *sorted(key for key in keys if not SCORE.fullmatch(key))]
     names = {key: key for key in figures}
     for env, rest in scores:

@@ -38,7 +38,7 @@ def _one_of(names: Collection[str]) -> pydantic.AfterValidator:
 
 
 class Frozen(pydantic.BaseModel, frozen=True, extra="forbid"):
-    pass
+    """The base of the stored records, which are immutable and refuse unknown keys."""
 
 
 class Overlap(Frozen, frozen=True):
@@ -50,13 +50,14 @@ class Overlap(Frozen, frozen=True):
 
 
 class Dataset(Frozen, frozen=True):
+    """One data set of a study: where it is, how it is read and scored, and what it holds."""
+
     record_name: str
     seed_name: str | None = None  # in the runs' seeds, if not `record_name`
     location: str  # a benchmark's name, tfds:NAME or a path
     domains: tuple[str, ...]
-    rule: Annotated[str, _one_of(RULES)] = (
-        "training-domain"  # chooses the saved models, and is the report's default
-    )
+    # It chooses the saved models, and is the report's default.
+    rule: Annotated[str, _one_of(RULES)] = "training-domain"
     metric: str = "accuracy"
     options: dict[str, Any] = {}  # how a user's files are read: label, domain, ...
     former_rules: FormerRules = ()
@@ -98,12 +99,12 @@ class Method(Frozen, frozen=True):
 
     @property
     def is_adapted(self) -> bool:
-        """It has seen the test domain's inputs."""
+        """Whether it has seen the test domain's inputs."""
         return bool(self.derived and self.source)
 
     @property
     def is_auxiliary(self) -> bool:
-        """It is trained only to be adapted."""
+        """Whether it is trained only to be adapted."""
         return bool(self.source and not self.derived)
 
     @property
@@ -120,7 +121,7 @@ class Method(Frozen, frozen=True):
     def texts(self, setting: str) -> list[str]:
         """Return each text that the setting can be, in any draw."""
         named = self.space[setting].named if setting in self.space else ()
-        return [one for one in (*named, *self.grid.get(setting, ())) if isinstance(one, str)]
+        return [text for text in (*named, *self.grid.get(setting, ())) if isinstance(text, str)]
 
     @property
     def grid_size(self) -> int:
@@ -128,7 +129,7 @@ class Method(Frozen, frozen=True):
 
     @property
     def ranges(self) -> dict[str, Range]:
-        """`space`, as it is drawn from."""
+        """The ranges that are drawn from: `space`, with `few` in place of a whole range."""
         few = {name: Range(self.space[name].default, Choice(*v)) for name, v in self.few.items()}
         return self.space | few
 
@@ -229,6 +230,8 @@ class Run(Frozen, frozen=True):
 
 
 class StudySpec(Frozen, frozen=True):
+    """The content of `study.json`."""
+
     format: int = FORMAT
     versions: dict[str, str] = {}
     seed: int = 0  # of the first trial
@@ -271,16 +274,18 @@ class StudySpec(Frozen, frozen=True):
 
 
 def slug(name: str) -> str:
-    """`name` as part of a file name. A hash keeps apart the names that had to be changed."""
+    """Return `name` as part of a file name. A hash keeps apart names that had to be changed."""
     safe = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-")
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
     return safe if safe and safe == name else f"{safe}-{digest}".lstrip("-")
 
 
 def read_spec(folder: Path) -> StudySpec:
+    """Read `study.json` in today's format, and refuse one that is missing or damaged."""
     path = folder / FILE_NAME
     try:
-        content = migrate_study(dict(json.loads(stored := archives.read_bytes(path))), folder)
+        stored = archives.read_bytes(path)
+        content = migrate_study(dict(json.loads(stored)), folder)
         if is_altered(stored):
             raise ValueError("it does not match its checksum")
         facts = {key: content[key] for key in content.keys() - BLANK}
@@ -296,5 +301,6 @@ def read_spec(folder: Path) -> StudySpec:
 
 
 def write_spec(folder: Path, spec: StudySpec) -> None:
+    """Write `study.json`, with its checksum as the first entry."""
     content = json.dumps(BLANK).removesuffix("}") + "," + spec.model_dump_json().removeprefix("{")
     write_checked(folder / FILE_NAME, f"{content}\n".encode())

@@ -101,13 +101,17 @@ def _trained_model(workspace: Workspace, result: Result) -> SavedModel:
 def _source(study: Path, spec: StudySpec, run: Run) -> Chosen | None:
     """Return the model that the study's rule selects, of which `run` is the adapted form."""
     place = run.model_copy(update={"method": spec.method(run).source})
-    alike = (one for one in spec.runs if (one.method, one.trial) == (place.method, place.trial))
-    needed = [one for one in alike if one.is_pair or selection.search_of(one) == place]
-    results = [records.read_result(study, one) for one in needed]
+    results = [
+        records.read_result(study, other)
+        for other in spec.runs
+        if (other.method, other.trial) == (place.method, place.trial)
+        if other.is_pair or selection.search_of(other) == place
+    ]
     return next(iter(selection.select(StoredStudy(study, spec, results))), None)
 
 
 def _identity(chosen: Chosen) -> list[Any]:
+    """Return the chosen model's run and step, as an adapted run records its source."""
     return [chosen.result.run.name, chosen.record["step"]]
 
 

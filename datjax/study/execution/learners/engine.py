@@ -179,6 +179,7 @@ def _arguments(resolved: ResolvedRun, job: Job, machine: Machine) -> dict[str, A
 
 
 def _write_curves(folder: Path, new: list[Record]) -> None:
+    """Add the new records' numbers to the run's TensorBoard files."""
     from tensorboardX import SummaryWriter
 
     with SummaryWriter(str(folder), filename_suffix=f".{new[0]['step']}") as writer:

@@ -23,7 +23,8 @@ def adapted_scores(
 ) -> tuple[adapting.Attempt, Scores, np.ndarray | None]:
     """Adapt to the inputs of a domain's `in` split, and score both of its splits.
 
-    Last come the logits of that split. If it declines there are none, since the model's own stand.
+    Return the outcome, the scores and the logits of the `in` split. An adaptation that declines
+    has no scores and no logits, since the model's own stand.
     """
     x, splits = job.loader.examples.x, {env: job.splits[env]}
     prepared = not job.program.pixels  # as the loader holds them
