@@ -21,6 +21,7 @@ from datjax.models import MODELS, Ensemble
 from datjax.models.layers import GlobalPool
 from datjax.study.planning.config import Config, preset_summaries
 from datjax.study.planning.spaces import DataSettings
+from datjax.support.messages import SWITCHES
 from datjax.support.settings import declared
 from datjax.training.settings import RunSettings
 
@@ -95,3 +96,9 @@ def test_help_shows_no_python_types_and_the_version_is_printed(datjax):
         shown = datjax(*command.split()[1:], "--help").out
         assert "--help" in shown and not re.search(r"<\w[^>]*>", shown), command
     assert datjax("--version").out == f"datjax {importlib.metadata.version('datjax')}\n"
+
+
+def test_a_message_for_python_knows_every_flag_that_takes_no_value():
+    commands = typer.main.get_command(app).commands.values()
+    flags = (option for command in commands for option in command.params)
+    assert {option.name for option in flags if getattr(option, "is_flag", False)} == SWITCHES

@@ -1,5 +1,6 @@
 """A study before it is trained: whether it can start, its size, and the disk that it will take."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from datjax.study.planning.plan import Plan
 from datjax.study.store.records import Result, StoredStudy
 from datjax.study.store.spec import Method, Run, StudySpec
 from datjax.support.messages import abbreviate_list, counted, in_python, option
+from datjax.support.settings import Range
 
 MOST_NAMES = 20  # of algorithms, before the rest are only counted
 
@@ -82,12 +84,13 @@ def _dataset_line(spec: StudySpec, name: str, missing: Collection[Run]) -> Line:
     methods = spec.methods[name].values()
     models = dict.fromkeys(_model_name(method) for method in methods)
     splits = {(run.test_envs, run.idle) for run in runs if not run.is_pair}
+    defaults = {(run.method, run.roles): run for run in runs if run.draw == 0}
     cells = [
         abbreviate_list(list(models), 1, " "),
         f"{len(splits):,}",
         f"{len({run.draw for run in runs}):,}",
         f"{len({run.trial for run in runs}):,}",
-        _span(method.values(0, 0)["steps"] for method in methods),
+        _span(spec.values(run)["steps"] for run in defaults.values()),
         f"{len(runs):,}",
         f"{sum(run in missing for run in runs):,}",
     ]
@@ -131,10 +134,7 @@ def _details(spec: StudySpec, missing: Collection[Run]) -> Iterator[str]:
 def _settings(methods: Mapping[str, Method]) -> Iterator[str]:
     """Yield the settings that all the methods share, and then each one's own."""
     settings = {
-        label: {
-            key: f"grid {list(method.grid[key])}" if key in method.grid else str(values)
-            for key, values in method.ranges.items()
-        }
+        label: {key: _described_range(method, key, values) for key, values in method.ranges.items()}
         for label, method in methods.items()
     }
     first, *rest = settings.values()
@@ -142,3 +142,14 @@ def _settings(methods: Mapping[str, Method]) -> Iterator[str]:
     yield from (f"  {key} = {text}" for key, text in shared.items())
     for label, own in settings.items():
         yield from (f"  {label}.{key} = {text}" for key, text in own.items() if key not in shared)
+
+
+def _described_range(method: Method, name: str, values: Range) -> str:
+    """Return the values that one setting takes."""
+    if name in method.grid:
+        return f"grid {list(method.grid[name])}"
+    if name in method.sized(draw=0):
+        return str(
+            dataclasses.replace(values, default="by the size of each run's training domains")
+        )
+    return str(values)

@@ -13,8 +13,8 @@ from numpy.lib import format as npy
 
 from datjax.data.copies import digests
 from datjax.data.domains import IMAGENET, DomainData
+from datjax.data.large_numbers import rounded, with_offset
 from datjax.data.memory_limit import require_room, within_memory
-from datjax.data.offsets import rounded, with_offset
 from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
 from datjax.data.tabular.cells import Coded, as_texts, categorise, code
 from datjax.data.tabular.frames import as_frame

@@ -71,6 +71,8 @@ class DomainData:
     offset: tuple[float, ...] = ()  # taken off each entry of `x`'s last axis before rounding
     targets: tuple[str, ...] = ()  # of a regression, which has no classes
 
+    label_spellings: np.ndarray | None = None  # [row], if some class is spelt in several ways
+
     subgroups: np.ndarray | None = None  # [row]: its subgroup's number × classes + its class
     subgroup_names: tuple[str, ...] = ()  # by those numbers, as "subgroup, class"
 

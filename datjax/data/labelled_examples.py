@@ -16,6 +16,7 @@ from datjax.data.listings.media import Medium
 from datjax.data.options import DEFAULTS, DataOptions, spellings
 from datjax.data.tabular import frames, sheets
 from datjax.data.tabular.cells import Coded, categorise, code, key, spelling
+from datjax.data.tabular.domain_columns import by_period
 from datjax.data.tabular.labels import (
     label_columns,
     read_labelled_rows,
@@ -24,7 +25,6 @@ from datjax.data.tabular.labels import (
     role_losses,
 )
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
-from datjax.data.tabular.partitions import by_period
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list, counted

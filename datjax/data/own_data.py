@@ -92,17 +92,18 @@ def open_sheet(sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
 def _open_folder(root: Path, options: DataOptions) -> Opened:
     listing = list_folder(root, known_media(options.former_rules))
     classes, domains, merged = coded_names(listing, options)
-    label, domain, *_ = make_labels(classes, domains, None, options, str(root))
+    labels = make_labels(classes, domains, None, options, str(root))
+    label, domain = labels[:2]
     examples = [
         example._replace(domain=domain.names[env], label=label.names[y])
         for example, env, y in zip(listing.examples, domain.codes, label[1], strict=True)
     ]
     notes = (*listing.notes, *merged, *lookalike_notes(label=classes, domain=domain))
     listing = Listing(root, domain.names, label.names, examples, listing.medium, notes)
-    return _listed(listing, None, options)
+    return _listed(listing, labels, options)
 
 
-def _listed(listing: Listing, labels: Labels | None, options: DataOptions) -> Opened:
+def _listed(listing: Listing, labels: Labels, options: DataOptions) -> Opened:
     """Return a listing as opened data, whose files are decoded only when they are loaded."""
     tally = Counter(example.domain for example in listing.examples)
     counts = tuple(tally[domain] for domain in listing.domains)

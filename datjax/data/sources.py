@@ -16,7 +16,7 @@ from datjax.data.kinds import images
 from datjax.data.kinds.base import InputKind
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.own_data import Opened, open_data
-from datjax.data.tabular.partitions import TEST, VAL
+from datjax.data.tabular.domain_columns import TEST, VAL
 from datjax.data.tabular.quantities import Doubt, doubt_about
 from datjax.data.tabular.sheets import uncompressed
 from datjax.errors import UserError

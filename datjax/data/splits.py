@@ -41,7 +41,8 @@ def split_domains(
         by_domain = [rows[usable[rows]] for rows in by_domain]
     is_held = None
     if (groups := data.groups) is not None:
-        groups = groups if roles is None else groups + roles * (groups.max() + 1)
+        if roles is not None:
+            groups = _by_first_row(groups + roles * (groups.max() + 1))
         is_held = _held_out_groups(groups, by_domain, holdout, trial)[groups]
 
     def split(domain: int) -> Split:
@@ -59,6 +60,12 @@ def split_domains(
         return Split(rows[~out], rows[out])
 
     return [split(domain) for domain in range(len(data.domains))]
+
+
+def _by_first_row(groups: np.ndarray) -> np.ndarray:
+    """Number the groups as they come, since the order of their names depends on all of them."""
+    _, first, numbers = np.unique(groups, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[numbers]
 
 
 def _shuffled(items: np.ndarray, domain: int, trial: int) -> np.ndarray:

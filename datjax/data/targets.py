@@ -6,54 +6,61 @@ import numpy as np
 import pydantic
 
 from datjax.data.domains import DomainData
+from datjax.data.tabular.cells import key, names_among
 from datjax.support.metrics import TaskName, log_loss
 
 LEAST_PROBABILITY = 1e-12  # of a class that training lacked, so that its log loss is finite
 
 
 def trained_classes(data: DomainData, rows: np.ndarray) -> tuple[str, ...]:
-    """Return the classes that occur in `rows`, or all if that leaves none to tell apart."""
-    present = np.unique(data.y[rows]) if data.classes else ()
-    return tuple(data.classes[number] for number in present) if len(present) > 1 else data.classes
+    """Return the classes as `rows` alone have them, or all if that leaves none to tell apart."""
+    if not data.classes:
+        return ()
+    spellings = None if data.label_spellings is None else data.label_spellings[rows]
+    own = names_among(data.classes, data.y[rows], spellings)
+    if len(own) == len(data.classes):  # whose order may be that of --negative
+        return tuple(sorted(own, key=own.__getitem__))
+    return tuple(own) if len(own) > 1 else data.classes
 
 
 class Classes(pydantic.BaseModel, frozen=True):
     """The target of a classifier, whose outputs are logits.
 
-    A model has only the classes that it trained on. To score it on data with more, `among` names
-    all of the data's, and the network numbers its own first.
+    A model has only the classes that it trained on. To score it on data with more, `order` has
+    the data's number for each of the network's classes, and then for the others.
     """
 
     names: tuple[str, ...]
-    among: tuple[str, ...] = ()
+    order: tuple[int, ...] = ()
     task: ClassVar[TaskName] = "classification"
 
     def encode(self, y: np.ndarray) -> np.ndarray:
         """Return the network's number for each of the data's labels."""
-        return np.argsort(self._order).astype(y.dtype)[y] if self.among else y
+        return np.argsort(self.order).astype(y.dtype)[y] if self.order else y
 
     def decode_labels(self, y: np.ndarray) -> np.ndarray:
         """Undo `encode`."""
-        return self._order[y] if self.among else y
+        return np.array(self.order)[y] if self.order else y
 
     def decode(self, outputs: Any) -> Any:
         """Return logits of the data's classes. One that the model lacks is all but impossible."""
-        if not self.among:
+        if not self.order:
             return outputs
         lacking = outputs.max(axis=-1, keepdims=True) + np.log(LEAST_PROBABILITY)
-        logits = np.repeat(lacking, len(self.among), axis=-1)
-        logits[:, self._order[: len(self.names)]] = outputs
+        logits = np.repeat(lacking, len(self.order), axis=-1)
+        logits[:, list(self.order[: len(self.names)])] = outputs
         return logits
 
     def for_data(self, data: DomainData) -> Self:
         """Return the target that translates between the model's classes and those of `data`."""
-        has_more = data.classes != self.names
-        return self.model_copy(update={"among": data.classes}) if has_more else self
-
-    @property
-    def _order(self) -> np.ndarray:
-        """The data's number for each of the network's classes, and then for the others."""
-        return np.argsort([name not in self.names for name in self.among], kind="stable")
+        if len(data.classes) == len(self.names):
+            return self
+        # Training may have spelt a class in another way than most of the data do.
+        exact = {name: number for number, name in enumerate(data.classes)}
+        loose = {key(name): number for name, number in exact.items()}
+        own = [exact.get(name, loose[key(name)]) for name in self.names]
+        others = sorted(set(range(len(data.classes))) - set(own))
+        return self.model_copy(update={"order": (*own, *others)})
 
     def trivial(self, y: np.ndarray) -> np.ndarray:
         """Return the logits of a model that knows only the classes' shares.

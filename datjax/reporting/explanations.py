@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
 from datjax.data.kinds.table import TablePreprocessing
+from datjax.data.tabular.cells import key
 from datjax.errors import UserError
 from datjax.inference.prediction import batch_caveat
 from datjax.inference.saved import SavedModel
@@ -64,8 +65,9 @@ def _fill(area: SubFigure, part: Part) -> None:
 def gradcam_part(images: Sequence[ExplainedImage], label: str | None) -> Part:
     """Show each image, and then each of its models' maps. Many images share a row."""
     models = dict.fromkeys(model for image in images for model in image.pixels)
-    explainers, classes = {m: explainer(m) for m in models}, next(iter(models)).spec.classes
-    target = None if label is None else classes.index(choose(label, classes, "class"))
+    explainers = {model: explainer(model) for model in models}
+    # Models that trained on other domains may have other classes, and so other numbers for one.
+    names = {model: choose(label, model.spec.classes, "class") for model in models if label}
     for method in dict.fromkeys(model.origin["method"] for model in filter(batch_caveat, models)):
         log.warning("%s sees each image alone here, not in a batch.", method)
     panels_each = 1 + max(len(image.pixels) for image in images)
@@ -83,6 +85,8 @@ def gradcam_part(images: Sequence[ExplainedImage], label: str | None) -> Part:
             _show(panel, pixels / 255)
             _set_title(panel, image.heading, letters)
             return
+        classes = model.spec.classes
+        target = classes.index(names[model]) if names else None
         heat, explained, shares = explainers[model](pixels, target)
         _show(panel, pixels.mean(axis=-1, keepdims=True) / 255)
         panel.imshow(
@@ -96,12 +100,12 @@ def gradcam_part(images: Sequence[ExplainedImage], label: str | None) -> Part:
         )
         verdict = f"{classes[explained]}, {shares[explained]:.0%}"
         _set_title(panel, [model.origin["method"], verdict], letters)
-        if target is None and image.true_class not in (None, classes[explained]):
+        if not names and image.true_class and key(image.true_class) != key(classes[explained]):
             panel.title.set_color(ORANGE)
 
-    about = "the predicted class" if target is None else _label(classes[target])
+    about = _label(next(iter(names.values()))) if names else "the predicted class"
     title = f"Grad-CAM for {about}: bright is evidence"
-    if target is None and any(image.true_class for image in images):
+    if not names and any(image.true_class for image in images):
         title += "; a mistake is named in orange"
     return Part(title, math.ceil(len(images) / per_row), per_row * panels_each, draw, 2)
 

@@ -71,7 +71,7 @@ def _fit_classifier(
     model = estimator if len(np.unique(y)) > 1 else DummyClassifier()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # on separable classes it never does
-        model.fit(x, y, sample_weight=weights)
+        model.fit(x, y, **_weighted(weights))
 
     def logits(rows: np.ndarray) -> np.ndarray:
         probabilities = np.zeros((len(rows), classes))
@@ -84,5 +84,10 @@ def _fit_classifier(
 def _fit_regressor(
     estimator: Any, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None, targets: int
 ) -> Predict:
-    model = estimator.fit(x.astype(np.float64), y, weights)
+    model = estimator.fit(x.astype(np.float64), y, **_weighted(weights))
     return lambda rows: np.reshape(model.predict(rows), (len(rows), targets))
+
+
+def _weighted(weights: np.ndarray | None) -> dict[str, np.ndarray]:
+    """Return the argument for any weights, which not every estimator takes."""
+    return {} if weights is None else {"sample_weight": weights}

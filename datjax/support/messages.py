@@ -23,14 +23,17 @@ R = TypeVar("R")
 
 SWITCHES = {
     "deltas",
+    "details",
     "distributed",
     "dry_run",
+    "estimate",
     "force",
     "frozen",
     "keep_copies",
     "pool",
     "skip_corrupt",
     "stream",
+    "tensorboard",
     "trust",
     "verbatim",
 }

@@ -143,7 +143,8 @@ on_this_machine.find_accelerators = lambda here: on_this_machine.Accelerators("g
 def checked(plan, workspace):
     print(number, backends_are_initialized(), preparation.jax.config.jax_platforms)
     raise SystemExit
-preparation.checked = checked
+assert preparation.completed_spec
+preparation.completed_spec = checked
 main(["run", "--data", "tinted-digits", "--model", "{model}", "--out", r"{tmp_path}"])
 """
     environment = os.environ | {"JAX_PLATFORMS": "cpu,cpu", "JAX_NUM_CPU_DEVICES": "3"}

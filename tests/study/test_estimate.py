@@ -11,9 +11,9 @@ from datjax.study.estimation.pricing import Prices
 from datjax.study.estimation.probes import choose_probes, seconds_at
 from datjax.study.estimation.schedule import PricedTask, schedule
 from datjax.study.estimation.sittings import Sitting, sittings_left
+from datjax.study.execution.jobs_for_timing import FeatureTiming
 from datjax.study.execution.probing import Compilation, Timing, evaluations, steps_in_whole_calls
-from datjax.study.execution.shortening import FeatureTiming
-from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.step_sizes import Sizes
 from datjax.study.store.records import Result
 from datjax.training.frozen import PART
 from datjax.training.settings import RunSettings

@@ -34,7 +34,8 @@ def table_row(random, wild):
     return {
         "time": random.normal(0, 1e12) if wild else 1.7e9 + random.random(),
         "dose": random.choice([np.nan, 1e6]) if wild else random.normal(),
-        "ward": random.choice(["attic", "cellar"] if wild else ["east", "west"]),
+        "ward": random.choice(["attic", "EAST", "EAST"] if wild else ["east", "west"]),
+        "floor": random.choice(["x"] if wild else ["1", "2", "10"]),  # whose order "x" would change
     }
 
 
@@ -60,8 +61,8 @@ def review(random, wild):
 
 # How to make one example, and the settings of a study. A table keeps the defaults that follow size.
 KINDS = {
-    "table": (table_row, MLP),
-    "regression": (table_row, MLP | SMALL | {"task": "regression"}),
+    "table": (table_row, MLP | {"categorical": "floor"}),
+    "regression": (table_row, MLP | SMALL | {"categorical": "floor", "task": "regression"}),
     "images": (picture, MLP | SMALL | {"image_size": 8, "augment": "none"}),
     "deep images": (deep_picture, MLP | SMALL | {"image_size": 8, "augment": "none"}),
     "audio": (recording, SMALL | {"width": 4, "depth": 1}),
@@ -74,11 +75,13 @@ def examples(kind, sites, each, seed, wild=False):
     random, rows = np.random.default_rng(seed), []
     for number in range(each * len(sites)):
         site = sites[number // each]
-        label = random.choice(["bird", "dog", "zebra"]) if wild else ["cat", "dog"][number % 2]
+        label = (
+            random.choice(["bird", "DOG", "DOG", "zebra"]) if wild else ["cat", "dog"][number % 2]
+        )
         if kind == "regression":
             label = random.normal(1e5 if wild else 0)
         roles = {"site": site, "part": "test" if site == "s4" else "train"}
-        person = f"{'a' if wild else site}{number // 2:04}"
+        person = f"x{number // 2}" if wild else f"{number // 2}{site[1]}"
         rows.append(KINDS[kind][0](random, wild) | roles | {"y": label, "person": person})
     return rows
 
@@ -135,7 +138,7 @@ def test_a_poisoned_test_domain_leaves_the_saved_model_as_it_was(
 ):
     each = 250 if kind == "table" else EACH
     training = examples(kind, SITES, each, seed)
-    # Other values, labels, classes, sizes, rates, categories, groups and numbers of rows
+    # Other values, labels, classes, spellings, sizes, rates, categories, groups and numbers of rows
     poison = examples(kind, ["s4"], 5 * each, seed + 100, wild=True)
     copied = training[:COPIES]
     poison += [row | {"site": "s4", "part": "test", "person": "copy"} for row in copied]
@@ -226,3 +229,60 @@ def test_a_fine_tuned_model_reads_texts_longer_than_any_that_it_trained_on(encod
     )
     logits = model.logits(["the " * 16 + ending for ending in ("good", "bad")])
     assert not np.array_equal(*logits)
+
+
+def sites_of_three_sizes():
+    x = np.random.default_rng(0).normal(size=(2160, 2))
+    return (
+        x,
+        x[:, 0] + x[:, 1] ** 3 > np.sin(99 * x[:, 1]),
+        np.repeat(list("abc"), [330, 330, 1500]),
+    )
+
+
+def test_the_defaults_that_a_dry_run_shows_follow_the_training_domains(capsys):
+    """40 epochs of 330 rows are 413 steps of 32, and the decay is 10 over the rows."""
+    asked = {"algorithm": "erm", "test_domain": "c", "dry_run": True}
+    (run,) = datjax.run(sites_of_three_sizes(), **asked).runs().itertuples()
+    assert (run.steps, run.weight_decay) == (500, 0.02)
+    assert " 500 " in capsys.readouterr().out
+    search = {"weight_decay": {"log10": [-3, -2]}}
+    (run,) = datjax.run(sites_of_three_sizes(), search=search, **asked).runs().itertuples()
+    assert run.weight_decay == pytest.approx(10**-2.5)
+
+
+@pytest.mark.slow
+def test_a_study_calibrates_a_final_model_of_its_own_size_and_no_other():
+    study = datjax.run(sites_of_three_sizes(), algorithm="erm", lr=0.03, **MLP)
+    assert study.runs().steps.tolist() == [1200, 1200, 500]
+    final = datjax.run(from_=study, test_domain="none")
+    assert final.runs().steps.tolist() == [900]
+    assert final.model().calibrate(study).temperature != 1
+    with pytest.raises(datjax.UserError, match=r"trained like this model.*steps"):
+        datjax.run(from_=study, test_domain="none", steps=5).model().calibrate(study)
+
+
+def test_a_category_that_is_empty_in_training_is_an_input_that_stays_zero():
+    frame = pd.DataFrame({"ward": [None] * 20 + ["east"] * 10, "y": [0, 1] * 15})
+    frame["site"] = np.repeat(list("abc"), 10)
+    asked = MLP | SMALL | {"label": "y", "domain": "site", "algorithm": "erm", "test_domain": "c"}
+    model = datjax.run(frame, **asked).model()
+    with pytest.warns(UserWarning, match="does not know 'east'"):
+        assert model.prepare(frame).tolist() == [[0]] * 30
+
+
+@pytest.mark.slow
+def test_each_model_is_explained_by_its_own_classes(tmp_path):
+    x = np.random.default_rng(0).integers(256, size=(60, 8, 8, 3), dtype=np.uint8)
+    y = ["ant", "cat", "dog", "cat"] * 5 + ["cat", "dog"] * 20
+    np.savez(tmp_path / "x.npz", x=x, y=y, domains=np.repeat(list("abc"), 20))
+    asked = SMALL | {"model": "mnist-cnn", "augment": "none", "algorithm": "erm"}
+    study = datjax.run(tmp_path / "x.npz", test_domain="a,b", out=tmp_path / "study", **asked)
+    panels = study.explain(sample=1, class_name="dog").get_axes()
+    shown = [
+        int(panel.get_title().split()[-1][:-1]) for panel in panels if "%" in panel.get_title()
+    ]
+    for domain, percentage in zip("ab", shown, strict=True):
+        model = study.model(test_domain=domain)
+        shares = 100 * model.predict_proba(x)[:, model.classes.tolist().index("dog")]
+        assert shares.min() - 1 <= percentage <= shares.max() + 1

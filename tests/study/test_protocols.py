@@ -14,7 +14,7 @@ from datjax import Study, UserError, fit, run
 from datjax.algorithms import ALGORITHMS, Algorithm, HParams, init_state
 from datjax.data.sampling import make_sampler
 from datjax.data.tabular.cells import code
-from datjax.data.tabular.partitions import by_period
+from datjax.data.tabular.domain_columns import by_period
 from tests.algorithms import toy
 from tests.layouts import write_image
 from tests.plans import jobs_of_call, plan_call

@@ -17,7 +17,7 @@ from datjax.data.kinds.base import (
     standardise,
     with_gaps,
 )
-from datjax.data.offsets import rounded
+from datjax.data.large_numbers import rounded
 from datjax.data.options import DataOptions
 
 

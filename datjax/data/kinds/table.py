@@ -19,7 +19,7 @@ from datjax.data.kinds.base import (
     standardise,
     with_gaps,
 )
-from datjax.data.offsets import TAIL, rounded
+from datjax.data.large_numbers import TAIL, rounded
 from datjax.data.options import DataOptions
 from datjax.data.tabular import encoding
 from datjax.data.tabular.sheets import Sheet

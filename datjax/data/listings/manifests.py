@@ -108,11 +108,9 @@ def files_of_model(sheet: Sheet, medium: Medium, options: DataOptions, folder: P
     return listed_paths(sheet, column, folder, [medium])
 
 
-def load_manifest(listing: Listing, labels: Labels | None, options: DataOptions) -> DomainData:
+def load_manifest(listing: Listing, labels: Labels, options: DataOptions) -> DomainData:
     """Decode a listing's files, and attach any groups and subgroups of `labels`."""
     data = load_listing(listing, options)
-    if labels is None:
-        return data
     readable = set(data.files or ())
     return with_groups(data, labels, [example.path in readable for example in listing.examples])
 

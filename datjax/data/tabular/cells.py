@@ -7,7 +7,7 @@ column is looked at once.
 import math
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from itertools import count
@@ -125,13 +125,43 @@ def categorise(
     """
     codes, distinct = factorise(cells)
     texts = list(map(spelling if verbatim else text, distinct))
+    names = texts
     if not verbatim:
         commonest = dict.fromkeys(missing, "")
         for _, name in sorted(zip(-np.bincount(codes), texts, strict=True)):
             commonest.setdefault(key(name), name)
-        texts = [commonest[key(name)] for name in texts]
-    coded = code(texts)
-    return Coded(coded.names, coded.codes[codes])
+        names = [commonest[key(name)] for name in texts]
+    coded = code(names)
+    if all(name in ("", written) for name, written in zip(names, texts, strict=True)):
+        return Coded(coded.names, coded.codes[codes])
+    merged = Merged(coded.names, coded.codes[codes])
+    merged.spellings = np.array(texts, object)[codes]
+    return merged
+
+
+class Merged(Coded):
+    """Categories of which some have several spellings."""
+
+    spellings: np.ndarray  # each row's own
+
+
+def names_among(
+    names: Sequence[str], codes: np.ndarray, spellings: np.ndarray | None = None
+) -> dict[str, int]:
+    """Return the number of each category that these rows have, as if there were no other rows.
+
+    So the order of the names, and the commonest of any `spellings`, follow these rows alone.
+    """
+    is_present = codes >= 0
+    if spellings is None:
+        numbers = {names[number]: number for number in np.unique(codes[is_present]).tolist()}
+    else:
+        tally = Counter(zip(spellings[is_present], codes[is_present].tolist(), strict=True))
+        commonest: dict[int, str] = {}
+        for name, number in sorted(tally, key=lambda pair: (-tally[pair], pair)):
+            commonest.setdefault(number, name)
+        numbers = {name: number for number, name in commonest.items()}
+    return {name: numbers[name] for name in ordered(numbers)}
 
 
 def read_numbers(cells: np.ndarray) -> NumberReading:

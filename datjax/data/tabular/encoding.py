@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from datjax.data.domains import Column, DomainData
+from datjax.data.large_numbers import rounded, with_offset
 from datjax.data.memory_limit import within_memory
-from datjax.data.offsets import rounded, with_offset
 from datjax.data.options import DataOptions
-from datjax.data.tabular.cells import MISSING, Coded, categorise, key, read_numbers
+from datjax.data.tabular.cells import MISSING, Coded, categorise, key, names_among, read_numbers
 from datjax.data.tabular.column_warnings import column_warnings
 from datjax.data.tabular.labels import Labels, labelled
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
@@ -49,25 +49,32 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
         )
         notes = (*sheet.notes, *data.notes, *loss_notes(losses), *column_warnings(data, exact))
         data = with_offset(replace(data, notes=notes), exact, options.former_rules)
-    return replace(data, relearn=partial(_learnt_from, data))
+    spellings = [getattr(read, "spellings", None) for read in values]
+    return replace(data, relearn=partial(_learnt_from, data, spellings))
 
 
-def _learnt_from(data: DomainData, rows: np.ndarray) -> dict[str, Any]:
+def _learnt_from(
+    data: DomainData, spellings: Sequence[np.ndarray | None], rows: np.ndarray
+) -> dict[str, Any]:
     """Return what changes in a table if only `rows` decide its offset and its categories."""
     changes = data.relearn(rows) if data.relearn else {}
     columns = list(data.columns or ())
     for place, column in enumerate(columns):
         if column.categories is None:
             continue
-        present = np.flatnonzero(np.isin(np.arange(len(column.categories)), data.x[rows, place]))
-        if len(present) == len(column.categories):
+        codes, written = np.nan_to_num(data.x[:, place], nan=-1).astype(int), spellings[place]
+        own = names_among(
+            column.categories, codes[rows], None if written is None else written[rows]
+        )
+        if tuple(own) == column.categories:
             continue
         if "x" not in changes:
             changes["x"] = data.x.copy()
         new_codes = np.full(len(column.categories) + 1, UNSEEN, np.float32)
-        new_codes[present], new_codes[-1] = np.arange(len(present)), np.nan  # the last is a gap's
-        changes["x"][:, place] = new_codes[np.nan_to_num(data.x[:, place], nan=-1).astype(int)]
-        columns[place] = replace(column, categories=tuple(column.categories[i] for i in present))
+        new_codes[list(own.values())], new_codes[-1] = np.arange(len(own)), np.nan  # a gap is last
+        changes["x"][:, place] = new_codes[codes]
+        # A column that is empty in these rows keeps one input, which is always 0.
+        columns[place] = replace(column, categories=tuple(own) or ("",))
         changes["columns"] = tuple(columns)
     return changes
 

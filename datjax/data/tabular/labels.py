@@ -8,10 +8,16 @@ import numpy as np
 
 from datjax.data.domains import CROSSING_GROUPS, MAX_CLASSES, DomainData, absence_notes, fingerprint
 from datjax.data.options import DataOptions
-from datjax.data.tabular.cells import MISSING, Coded, code, key, lookalikes, spelling
+from datjax.data.tabular.cells import MISSING, Coded, Merged, code, key, lookalikes, spelling
+from datjax.data.tabular.domain_columns import (
+    TRAIN,
+    by_period,
+    combined,
+    official_domains,
+    row_roles,
+)
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
 from datjax.data.tabular.numbers import column_values
-from datjax.data.tabular.partitions import TRAIN, by_period, combined, official_domains, row_roles
 from datjax.data.tabular.quantities import Measured, check_targets
 from datjax.data.tabular.sheets import Sheet, row_numbers
 from datjax.errors import UserError
@@ -265,7 +271,9 @@ def labelled(x: np.ndarray, labels: Labels, *content: tuple[str, ...]) -> Domain
 
 
 def with_groups(data: DomainData, labels: Labels, kept: Any = ...) -> DomainData:
-    """Attach group and subgroup ids to `data`. `kept` selects the rows of `labels` that it has."""
+    """Attach groups, subgroups and spellings to `data`, which has the `kept` rows of `labels`."""
+    if isinstance(labels.label, Merged):
+        data = replace(data, label_spellings=labels.label.spellings[kept])
     if subgroup := labels.subgroup:
         numbers = subgroup.codes[kept] * len(data.classes) + data.y
         names = tuple(f"{value}, {label}" for value in subgroup.names for label in data.classes)

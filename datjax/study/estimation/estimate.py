@@ -27,7 +27,7 @@ from datjax.study.estimation.sittings import Sitting, sittings_left
 from datjax.study.execution import probing
 from datjax.study.execution.precision import settle
 from datjax.study.execution.probing import Timing
-from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.step_sizes import Sizes
 from datjax.study.launch import capacity, on_this_machine
 from datjax.study.launch.assignment import Assignment
 from datjax.study.launch.preparation import Prepared, find_backlog, prepare

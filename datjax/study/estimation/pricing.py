@@ -9,7 +9,7 @@ from datjax.study.estimation.schedule import PricedTask
 from datjax.study.estimation.sittings import Sitting
 from datjax.study.execution.learners import learner_of
 from datjax.study.execution.probing import Compilation, Timing, evaluations
-from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.step_sizes import Sizes
 from datjax.study.execution.strategies import static_settings
 from datjax.study.store.spec import Run
 from datjax.support.settings import fill

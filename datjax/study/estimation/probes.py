@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from datjax.study.estimation.sittings import Sitting
-from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.step_sizes import Sizes
 from datjax.study.store.spec import Run
 from datjax.support.settings import declared
 

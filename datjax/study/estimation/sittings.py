@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.step_sizes import Sizes
 from datjax.study.execution.strategies import PRUNE, STRATEGIES, reached
 from datjax.study.store.records import Record, Result
 from datjax.study.store.spec import Dataset, Run

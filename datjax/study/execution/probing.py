@@ -22,8 +22,8 @@ import pydantic
 
 from datjax.errors import UserError
 from datjax.study.execution import attempt
+from datjax.study.execution.jobs_for_timing import FeatureTiming, Shortened
 from datjax.study.execution.learners import learner_of
-from datjax.study.execution.shortening import FeatureTiming, Shortened
 from datjax.study.execution.workspace import Workspace
 from datjax.study.store import records
 from datjax.study.store.spec import Run, StudySpec

@@ -8,7 +8,7 @@ from datjax.data.copies import has_highest_rank
 from datjax.data.domains import DomainData
 from datjax.data.options import DataOptions
 from datjax.data.splits import Split, split_domains
-from datjax.data.tabular.partitions import TEST
+from datjax.data.tabular.domain_columns import TEST
 from datjax.errors import UserError
 from datjax.study.store.spec import Roles
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from datjax.errors import UserError
-from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.step_sizes import Sizes
 from datjax.study.execution.workspace import Workspace
 from datjax.study.launch import capacity, on_this_machine
 from datjax.study.store.spec import Run

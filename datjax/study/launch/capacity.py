@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from datjax.data.memory_limit import CONTAINER_LIMIT
-from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.step_sizes import Sizes
 from datjax.study.execution.workspace import Workspace
 from datjax.study.store.spec import Run
 

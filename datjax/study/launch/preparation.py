@@ -13,7 +13,7 @@ import jax
 
 from datjax.errors import UserError
 from datjax.study.execution.checks import check_devices
-from datjax.study.execution.settling import settled_spec
+from datjax.study.execution.completing_plans import completed_spec
 from datjax.study.execution.workspace import Workspace
 from datjax.study.launch import allocation
 from datjax.study.options import Machine
@@ -102,7 +102,7 @@ def prepare(backlog: Backlog, folder: Path | None, machine: Machine) -> Prepared
     if machine.dedicated and (has_workers or shared.spares_accelerators):
         jax.config.update("jax_platforms", "cpu")  # this process must leave the accelerators alone
 
-    workspace.spec = settled_spec(plan, workspace)
+    workspace.spec = completed_spec(plan, workspace)
     plan = dataclasses.replace(plan, spec=workspace.spec)
     continuing.continued(folder, plan)  # which now compares the data too
     backlog = dataclasses.replace(backlog, plan=plan)

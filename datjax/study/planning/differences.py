@@ -62,13 +62,14 @@ def method_differences(was: Method, now: Method, lacking: Mapping[str, Value]) -
     `lacking` has the values of any settings that `was` is too old to have.
     """
     before = {key: Range(value) for key, value in lacking.items()} | was.space
-    for key in was.sized(draw=0):
-        if f"{key}.default" in now.given:  # even the value that is shown would change most runs
-            yield f"{key} followed the size of the training domains, and is now {now.space[key]}"
+    now_fixed = sorted(key for key in was.sized(draw=0) if f"{key}.default" in now.given)
+    for key in now_fixed:
+        yield f"{key} followed the size of the training domains, and is now {now.space[key]}"
     changed = [
         key
         for key, part in (entry.split(".") for entry in (*now.given, *was.given))
         if key in now.space
+        and key not in now_fixed
         and getattr(before.get(key), part, "not set") != getattr(now.space[key], part)
     ]
     yield from _changes("", _settings(was, before, changed), _settings(now, now.space, changed))

@@ -11,7 +11,7 @@ from datjax.study.options import ADAPTERS
 from datjax.study.planning import spaces
 from datjax.study.planning.config import Config, Layer, parse
 from datjax.study.planning.objects import Objects
-from datjax.study.sizing import Sizing
+from datjax.study.sized_defaults import Sizing
 from datjax.study.store.spec import Method
 from datjax.support.files import user_path
 from datjax.support.names import choose, normalise_name
@@ -172,11 +172,12 @@ def _run_sizing(source: Source, space: spaces.Space) -> Sizing | None:
     if source.benchmark or not source.counts:
         return None
     sizing = _sizing(source, bool(space.ranges["frozen"].default))
-    replaced = {
-        name
-        for name, value in sizing.defaults(source.counts).items()
-        if f"{name}.default" in space.given or space.ranges[name].default != value
-    }
+    replaced = set()
+    for name, value in sizing.defaults(source.counts).items():
+        default, search = space.ranges[name].default, space.ranges[name].search
+        is_moved_into_range = search and default == type(value)(search.at(0.5))
+        if f"{name}.default" in space.given or not (default == value or is_moved_into_range):
+            replaced.add(name)
     return None if replaced == sizing.names else sizing.without(replaced)
 
 

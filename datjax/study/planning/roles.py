@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from datjax.data.sources import Source
-from datjax.data.tabular.partitions import TEST
+from datjax.data.tabular.domain_columns import TEST
 from datjax.errors import UserError
 from datjax.study.planning.chronology import order_in_time
 from datjax.study.planning.config import Config

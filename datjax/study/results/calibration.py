@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from datjax.data.tabular.cells import key
 from datjax.errors import UserError
 from datjax.inference.saved import SavedModel
 from datjax.inference.temperature import Losses
@@ -69,7 +70,9 @@ def held_out_losses(study: StoredStudy, model: SavedModel) -> dict[str, Losses]:
 
 def _is_of(dataset: Dataset, model: SavedModel) -> bool:
     """Return whether the model can have been trained on this data set."""
-    has_classes = not dataset.classes or set(model.spec.classes) <= set(dataset.classes)
+    has_classes = not dataset.classes or {*map(key, model.spec.classes)} <= {
+        *map(key, dataset.classes)
+    }
     return has_classes and not set(model.spec.training_domains).isdisjoint(dataset.domains)
 
 
@@ -77,10 +80,17 @@ def _differences(study: StoredStudy, result: Result, model: SavedModel) -> list[
     """Return, in words, how a run's algorithm and settings differ from the model's."""
     settings = model.spec.settings | model.spec.algorithm_settings
     method = study.spec.method(result.run)
+    # A default that follows the size is alike if it is the one for the model's own domains.
+    dataset = study.dataset(result)
+    envs = [env for env, name in enumerate(dataset.domains) if name in model.spec.training_domains]
+    sized = method.sized_values(
+        result.run.draw, [dataset.counts[env] for env in envs if dataset.counts]
+    )
+    alike = MAY_DIFFER | {name for name, value in sized.items() if settings.get(name) == value}
     differing = [
         f"{name} {value}, not {settings[name]}"
         for name, value in result.hparams.items()
-        if name not in MAY_DIFFER | method.sized(result.run.draw)
+        if name not in alike
         if settings.get(name, value) not in (value, method.pinned(value))
     ]
     # By name, since a user's algorithm that predicts as ERM does is stored as ERM.

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -15,7 +15,7 @@ from datjax.errors import UserError, first_line
 from datjax.study.options import StrategyName
 from datjax.study.protocols import PROTOCOLS, Protocol
 from datjax.study.rules import RULES
-from datjax.study.sizing import Sizing
+from datjax.study.sized_defaults import Sizing
 from datjax.study.store import archives
 from datjax.support.files import BLANK, is_altered, write_checked
 from datjax.support.former_rules import Former, FormerRules, in_order
@@ -139,6 +139,17 @@ class Method(Frozen, frozen=True):
         names = self.sizing.names if self.sizing else set()
         return {name for name in names if is_default or not self.space[name].search}
 
+    def sized_values(self, draw: int, counts: Sequence[int]) -> dict[str, Any]:
+        """Return those settings for training domains with these numbers of rows."""
+        defaults = self.sizing.defaults(counts) if self.sizing else {}
+        values = {name: defaults[name] for name in sorted(self.sized(draw))}
+        for name, value in values.items():
+            # The default competes with the other draws, so it stays in any range that is given.
+            search = self.space[name].search
+            if search and f"{name}.search" in self.given and not search.covers(value):
+                values[name] = type(value)(search.at(0.5))
+        return values
+
     def values(self, draw: int, trial: int) -> dict[str, Any]:
         """Return a draw's settings, for a run that would train on all domains.
 
@@ -254,8 +265,7 @@ class StudySpec(Frozen, frozen=True):
         method, dataset = self.method(run), self.datasets[run.dataset]
         if not method.sizing:
             return {}
-        values = method.sizing.defaults([dataset.counts[env] for env in run.train_envs(dataset)])
-        return {name: values[name] for name in method.sized(run.draw)}
+        return method.sized_values(run.draw, [dataset.counts[e] for e in run.train_envs(dataset)])
 
     def follows(self, rule: Former) -> bool:
         """Return whether the study began under this former rule."""

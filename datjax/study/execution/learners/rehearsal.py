@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from datjax.data.splits import Split
 from datjax.inference import adapting
 from datjax.inference.saved import SavedModel
 from datjax.study.execution.workspace import Workspace
@@ -54,12 +55,15 @@ def rehearse(workspace: Workspace, run: Run) -> dict[str, Any] | None:
 def _gain(workspace: Workspace, run: Run, env: int) -> float | None:
     """Train ERM without `env`, and return how much better it does there once it is adapted."""
     inner = run.model_copy(update={"test_envs": (*run.test_envs, env)})
+    known = workspace.run_data(run).known_rows  # which lack the groups and copies of a test domain
     job, model_spec = workspace.job(inner)
+    held_out = Split(*(rows[np.isin(rows, known)] for rows in job.splits[env]))
     model_spec = model_spec.model_copy(update={"algorithm": "erm"})
     job = dataclasses.replace(
         job,
         program=dataclasses.replace(job.program, algorithm=model_spec.trained_algorithm()),
         hp=model_spec.hparams(),
+        splits={**job.splits, env: held_out},
         settings=dataclasses.replace(job.settings, eval_every=job.settings.steps),
     )
     training = Training(job, Hooks(rank=lambda record: record["step"]))

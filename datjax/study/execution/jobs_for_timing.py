@@ -13,7 +13,7 @@ import numpy as np
 
 from datjax.data.splits import Split
 from datjax.study.execution.features import FeatureSource
-from datjax.study.execution.sizes import Sizes
+from datjax.study.execution.step_sizes import Sizes
 from datjax.study.execution.workspace import Workspace
 from datjax.study.store.spec import Run
 from datjax.support.timing import phase

@@ -18,7 +18,7 @@ from datjax.support.messages import flags_to_keywords
 log = logging.getLogger(__name__)
 
 
-def settled_spec(plan: Plan, workspace: Workspace) -> StudySpec:
+def completed_spec(plan: Plan, workspace: Workspace) -> StudySpec:
     """Return the plan's spec with the facts of its data, less optional methods that cannot work."""
     spec, warnings = _without_early_tests(plan.spec, workspace)
     methods = {name: dict(by_label) for name, by_label in spec.methods.items()}
