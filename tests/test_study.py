@@ -19,7 +19,8 @@ import datjax as package
 from datjax import Study, UserError, run
 from datjax.algorithms import HParams, from_penalty, hparam
 from datjax.api.request import KEYWORDS
-from datjax.cli import app, stopping
+from datjax.cli import app
+from datjax.cli.run import _once
 from datjax.support.messages import called_from, flags_to_keywords
 from tests.studies import TINY, as_if_running, cells, records
 
@@ -193,7 +194,7 @@ def test_redo_in_a_shell_is_left_out_of_the_command_that_resumes(datjax, frame, 
     assert "pass --redo dat." in datjax(*command, "dat.eps=2", status=2).err
     assert "2 runs, 1 to do" in datjax(*command, "dat.eps=2", "--redo", "DAT", "--dry-run").out
     assert "1 of 2 runs" in datjax(*command, "dat.eps=2", "--redo", "dat").err
-    assert list(stopping._once(["run", "--redo", "a", "--redo=b", "-x"])) == ["run", "-x"]
+    assert list(_once(["run", "--redo", "a", "--redo=b", "-x"])) == ["run", "-x"]
 
 
 @pytest.mark.slow

@@ -24,6 +24,8 @@ def validator(
 ) -> Callable[[Record], float | None]:
     """Return the function that scores `run`'s records for `rule`. None is no candidate."""
     score = RULES[rule].score(dataset, run, pairs)
+    if RULES[rule].at_the_end:
+        return score
     return lambda record: None if _is_too_early(record) else score(record)
 
 
