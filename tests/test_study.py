@@ -262,7 +262,7 @@ def test_each_flag_that_a_message_names_is_an_argument_in_python():
     for method in (Study.report, Study.explain, package.Model.adapt):
         arguments |= set(inspect.signature(method).parameters)
     for file in Path(package.__file__).parent.rglob("*.py"):
-        if file.parent.name == "cli" or file.name in ("launch_slurm.py", "terms.py"):
+        if file.parent.name == "cli" or file.name in ("on_slurm.py", "messages.py"):
             continue
         nodes = ast.walk(ast.parse(file.read_text(encoding="utf-8")))
         for text in (
