@@ -28,6 +28,7 @@ from datjax.support.progress import without_bars
 __all__ = ["DomainClassifier", "DomainRegressor"]
 
 SEEDS = 2**31  # a study's seeds are below this
+ROWS_OF_A_SITE = 20  # groups whose median size is below this are not taken for domains
 
 
 class _DomainEstimator(BaseEstimator):
@@ -101,6 +102,8 @@ class _DomainEstimator(BaseEstimator):
             seed = check_random_state(seed).randint(SEEDS, dtype=np.int64)
         # A search over `np.logspace` or a SciPy distribution gives NumPy's scalars.
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
+        if domains is None and groups is not None and _can_be_domains(groups, len(y)):
+            domains = groups
         domains = np.zeros(len(y), int) if domains is None else per_row(domains, "domains", len(y))
         if groups is not None and _are_whole_domains(per_row(groups, "groups", len(y)), domains):
             groups = None
@@ -132,7 +135,7 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
         ```python
         sklearn.set_config(enable_metadata_routing=True)
         search = GridSearchCV(DomainClassifier("dat"), {"eps": [0.1, 1]}, cv=LeaveOneGroupOut())
-        search.fit(x, y, domains=site, groups=site)
+        search.fit(x, y, groups=site)
         ```
     """
 
@@ -143,8 +146,9 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
             X: A data frame, which may hold text and gaps; numbers `[n, ...]`, dense or sparse,
                 with NaN for what is missing; or uint8 images `[n, height, width, channel]`.
             y: Each row's class.
-            domains: Each row's site, device or source. Without it, all rows are one domain, which
-                an algorithm that compares domains refuses.
+            domains: Each row's site, device or source. Without it, `groups` names the domains
+                if their median size is 20 rows or more and none is a single row. Otherwise all
+                rows are one domain, which an algorithm that compares domains refuses.
             groups: Rows that share a value, such as a patient's, stay on one side of the split
                 that chooses the weights. Groups that are whole domains, as for
                 `LeaveOneGroupOut`, cannot, and are left to the splitter.
@@ -213,6 +217,12 @@ def _is_bare(frame: Any) -> bool:
 def _holds_text(x: Any) -> bool:
     is_cells = isinstance(x, np.ndarray) and x.dtype.kind in "OU"
     return is_cells and any(isinstance(cell, str) for cell in x.flat)
+
+
+def _can_be_domains(groups: Any, rows: int) -> bool:
+    """Return whether groups are sites, and not units as small as a patient's few visits."""
+    _, sizes = np.unique(as_texts(per_row(groups, "groups", rows)), return_counts=True)
+    return bool(sizes.min() > 1 and np.median(sizes) >= ROWS_OF_A_SITE)
 
 
 def _are_whole_domains(groups: np.ndarray, domains: np.ndarray) -> bool:

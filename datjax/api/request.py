@@ -189,14 +189,24 @@ def _checked(holder: type[Holder], arguments: Mapping[str, Any]) -> Holder:
 def _final(source: Study, overrides: Config) -> tuple[Config, str]:
     """Return a study file that trains the best of `source` on all domains, and the data's hash."""
     study = source._stored
-    result, score, candidates = best_settings(study, overrides.algorithm)
+    result, score, candidates, baselines = best_settings(study, overrides.algorithm)
     run, dataset = result.run, study.dataset(result)
+    metric = METRICS[dataset.metric]
     caveat = f" As the best of {candidates}, that is an optimistic estimate."
     log.info(
-        "%s, draw %d of trial %d, has the best mean held-out %s in %s: %s.%s",
-        *(run.method, run.draw, run.trial, dataset.metric, study.folder),
-        METRICS[dataset.metric].phrase(score),
+        "%s, draw %d of trial %d, has the best mean held-out %s%s in %s: %s.%s",
+        *(run.method, run.draw, run.trial, dataset.metric),
+        " of the networks" if baselines else "",
+        study.folder,
+        metric.phrase(score),
         caveat if candidates > 1 else "",
     )
+    for label, mean in baselines.items():
+        log.warning(
+            "The baseline %s did better, by %s: it scored %s. A baseline cannot be a final model.",
+            label,
+            metric.unit.text(metric.unit.scale * abs(mean - score)),
+            metric.phrase(mean),
+        )
     objects = source._made.objects if source._made else ()
     return final_config(study, result, objects), dataset.fingerprint

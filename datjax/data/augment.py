@@ -30,6 +30,7 @@ class Augmentation:
 
 AUGMENTATIONS: dict[str, Augmentation | None] = {
     "none": None,
+    "crops": Augmentation(min_area=0.7, jitter=0, flip_probability=0, grey_probability=0),
     "domainbed": Augmentation(min_area=0.7, jitter=0.3),
     "jigen": Augmentation(min_area=0.8, jitter=0.4),
 }

@@ -104,7 +104,7 @@ class SettingFlags:
     frozen: bool | None = declare("Train only a head, on cached features.", negatable=True)
     steps: int | None = declare("Updates in a run.", "N")
     image_size: int | None = declare("In pixels. Default: 224.", "N")
-    augment: str | None = declare("How images are varied.", "none|domainbed|jigen")
+    augment: str | None = declare("How images are varied.", "none|crops|domainbed|jigen")
     average: str | None = declare("Weight averaging.", "none|ema|swad")
     balance: str | None = declare("What is drawn equally often.", "none|classes|groups|rows")
 

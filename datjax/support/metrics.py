@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 BINS = 10  # of confidence, all of one width
+# It chooses checkpoints. Unlike the log loss it is bounded, so a few wrong labels cannot sway it.
+PROPER_LOSS = "brier"
 WORST_GROUP = "worst-group"  # its y also tells the subgroups: see `by_subgroup`
 
 TaskName = Literal["classification", "regression"]
@@ -249,6 +251,11 @@ METRICS = {
         "correlation", "Pearson's r of predictions and targets", _correlation, PLAIN, False, "rmse"
     ),
 }
+
+
+def chooses_by_loss(select_by_loss: bool | None, metric: str) -> bool:
+    """Return whether `PROPER_LOSS` has a part in choosing. A regression's metric needs no help."""
+    return bool(select_by_loss) and METRICS[metric].task == "classification"
 
 
 def metrics_of(task: str) -> dict[str, Metric]:

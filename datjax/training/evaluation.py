@@ -160,12 +160,13 @@ def score_splits(
     splits: Mapping[int, Split],
     metric: str,
     subgroups: np.ndarray | None = None,
+    further: Sequence[str] = (),
 ) -> Scores:
     """Compute a record's scores from the logits of `scored_parts`.
 
-    Those are `metric` and its task's usual metrics, on both splits of each domain.
+    Those are `metric`, its task's usual metrics and the `further` ones, on each domain's splits.
     """
-    truths = dict.fromkeys((*RECORDED[METRICS[metric].task], metric), y)
+    truths = dict.fromkeys((*RECORDED[METRICS[metric].task], metric, *further), y)
     if subgroups is not None:
         truths[WORST_GROUP] = subgroups
     scores: Scores = {}

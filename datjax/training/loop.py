@@ -17,6 +17,7 @@ from datjax.algorithms.optimiser import Optimiser, filled
 from datjax.data.sampling import Sampler
 from datjax.data.splits import Split
 from datjax.data.targets import Target
+from datjax.support.metrics import PROPER_LOSS, chooses_by_loss
 from datjax.support.timing import phase
 from datjax.training import checkpoints, evaluation, hosts
 from datjax.training.averaging import Segments, shares
@@ -55,8 +56,9 @@ class Job:
         """Score the network's outputs on the `scored_parts` of these domains, or of all."""
         splits = {env: self.splits[env] for env in envs or self.splits}
         y = self.target.decode_labels(self.loader.examples.y)
+        losses = [PROPER_LOSS] if chooses_by_loss(self.settings.select_by_loss, self.metric) else []
         return evaluation.score_splits(
-            map(self.target.decode, outputs), y, splits, self.metric, self.subgroups
+            map(self.target.decode, outputs), y, splits, self.metric, self.subgroups, losses
         )
 
     def scored_training_rows(self) -> dict[int, np.ndarray]:

@@ -23,8 +23,10 @@ class RunSettings:
     eval_train_limit: int | None = hparam(None, low=1)
     watch_penalties: bool = hparam(False)  # record Proposition 1's terms at each evaluation
     select_step0: bool = hparam(False)  # the network after one step may be chosen, as in DomainBed
+    # The Brier score chooses the checkpoint in place of accuracy, and breaks other metrics' ties.
+    select_by_loss: bool = hparam(False)
     holdout: float = hparam(0.2, high=0.99)
-    augment: Literal["none", "domainbed", "jigen"] = hparam("none")
+    augment: Literal["none", "crops", "domainbed", "jigen"] = hparam("none")
     balance: Literal["none", "classes", "groups", "rows"] = hparam("none")
     domains_per_step: int | None = hparam(None, static=True, low=1)
     average: Literal["none", "ema", "swad"] = hparam("none")

@@ -26,6 +26,7 @@ class Winner(NamedTuple):
     result: Result
     score: float  # its mean over the held-out domains
     candidates: int
+    better_baselines: dict[str, float]  # their means over the same domains
 
 
 def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Winner:
@@ -77,7 +78,27 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
         )
     merit = METRICS[study.spec.datasets[runs[0].dataset].metric].merit
     score, result = max(whole, key=lambda scored: merit(scored[0]))
-    return Winner(result, score, len(whole))
+    baselines = _baseline_means(study, result.run.dataset, domains)
+    better = {label: mean for label, mean in baselines.items() if merit(mean) > merit(score)}
+    return Winner(result, score, len(whole), better)
+
+
+def _baseline_means(
+    study: StoredStudy, dataset: str, domains: set[tuple[int, ...]]
+) -> dict[str, float]:
+    """Return the mean score of each baseline that was tried on all of these test domains."""
+    by_label = defaultdict(list)
+    for chosen in best_checkpoints(study):
+        run, method = chosen.result.run, study.spec.method(chosen.result.run)
+        is_baseline = method.derived and not method.is_adapted
+        if is_baseline and run.is_estimate and run.dataset == dataset and run.test_envs in domains:
+            by_label[run.method].append(chosen)
+    return {
+        label: statistics.fmean(scores)
+        for label, trials in by_label.items()
+        if {chosen.result.run.test_envs for chosen in trials} == domains
+        and (scores := _domain_means(trials))
+    }
 
 
 def _cut_short(study: StoredStudy) -> Iterator[Chosen]:

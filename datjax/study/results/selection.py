@@ -7,7 +7,10 @@ from typing import NamedTuple
 from datjax.study.rules import RULES, mean_score
 from datjax.study.store.records import Record, Result, StoredStudy
 from datjax.study.store.spec import Dataset, Run
-from datjax.support.metrics import METRICS
+from datjax.support.metrics import METRICS, PROPER_LOSS, chooses_by_loss
+
+WORST_LOSS = 2  # of a record whose outputs are not finite
+TIE_BREAK = 1e-9  # the weight of the loss beside a metric: less than one row's worth of any score
 
 
 class Chosen(NamedTuple):
@@ -19,14 +22,27 @@ class Chosen(NamedTuple):
     score: float | None  # on the test domains, if there are any and the metric is defined there
 
 
-def validator(
-    rule: str, dataset: Dataset, run: Run, pairs: Iterable[Result] = ()
+def ranker(
+    rule: str, dataset: Dataset, run: Run, pairs: Sequence[Result] = ()
 ) -> Callable[[Record], float | None]:
-    """Return the function that scores `run`'s records for `rule`. None is no candidate."""
-    score = RULES[rule].score(dataset, run, pairs)
-    if RULES[rule].at_the_end:
-        return score
-    return lambda record: None if _is_too_early(record) else score(record)
+    """Return the function that ranks one run's records, highest first. None is no candidate."""
+    score, merit = RULES[rule].score(dataset, run, pairs), METRICS[dataset.metric].merit
+    loss = RULES[rule].score(dataset.model_copy(update={"metric": PROPER_LOSS}), run, pairs)
+
+    def rank(record: Record) -> float | None:
+        if (own := score(record)) is None:
+            return None
+        if RULES[rule].at_the_end:
+            return record["step"]
+        if _is_too_early(record):
+            return None
+        if not chooses_by_loss(record.get("hparams", {}).get("select_by_loss"), dataset.metric):
+            return merit(own)
+        own_loss = WORST_LOSS if (measured := loss(record)) is None else measured
+        # Accuracy is blind to a rare class, and to a model that is right but has no confidence yet.
+        return -own_loss if dataset.metric == "accuracy" else merit(own) - TIE_BREAK * own_loss
+
+    return rank
 
 
 def _is_too_early(record: Record) -> bool:
@@ -36,13 +52,17 @@ def _is_too_early(record: Record) -> bool:
 
 
 def best_record(
-    rule: str, dataset: Dataset, run: Run, records: Sequence[Record], pairs: Iterable[Result] = ()
+    rule: str, dataset: Dataset, run: Run, records: Sequence[Record], pairs: Sequence[Result] = ()
 ) -> tuple[Record, float] | None:
     """Return the record that `rule` picks, and its score. Ties go to the earliest step."""
-    validate, merit = validator(rule, dataset, run, pairs), METRICS[dataset.metric].merit
+    rank = ranker(rule, dataset, run, pairs)
     eligible = records[-1:] if RULES[rule].at_the_end else records
-    candidates = [(record, score) for record in eligible if (score := validate(record)) is not None]
-    return max(candidates, key=lambda candidate: merit(candidate[1]), default=None)
+    ranked = [(record, place) for record in eligible if (place := rank(record)) is not None]
+    if not ranked:
+        return None
+    best, _ = max(ranked, key=lambda candidate: candidate[1])
+    score = RULES[rule].score(dataset, run, pairs)(best)
+    return None if score is None else (best, score)
 
 
 def best_checkpoint(

@@ -20,7 +20,6 @@ from datjax.study.results.calibration import LOSSES
 from datjax.study.rules import RULES, mean_score
 from datjax.study.store import records
 from datjax.study.store.records import CHECKPOINTS, RECORDS, Record, by_column
-from datjax.support.metrics import METRICS
 from datjax.support.progress import counting
 from datjax.support.timing import phase
 from datjax.training.flatten import to_arrays
@@ -149,9 +148,8 @@ def _ranking(
         has_ended = pair.status in ("done", "diverged")
         if pair.status == "failed" or not (has_ended or assigned.until):
             raise RuntimeError(f"its checkpoint is chosen by {pair.run.name}, which has not ended")
-    validate = selection.validator(dataset.rule, dataset, run, pairs)
-    merit = METRICS[dataset.metric].merit
-    return lambda record: None if (score := validate(record | constant)) is None else merit(score)
+    rank = selection.ranker(dataset.rule, dataset, run, pairs)
+    return lambda record: rank(record | constant)
 
 
 def _arguments(resolved: ResolvedRun, job: Job, machine: Machine) -> dict[str, Any]:
