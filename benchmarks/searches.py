@@ -29,8 +29,8 @@ Found = dict[str, Any]  # of one command: seconds, megabytes, and what it adds t
 HERE = Path(__file__).parent
 DATJAX = sys.executable, "-m", "datjax"
 HEART = "--label", "num", "--negative", "0", "--domain", "dataset", "--ignore", "id"
-HEART += "--set", "select_step0=true"  # as the peer selects
-FROZEN = "--set", "depth=1", "width=256", "batch_size=32", "average=none"
+HEART += "--set", "select_step0=true", "select_by_loss=false"  # as the peer selects
+FROZEN = "--set", "depth=1", "width=256", "batch_size=32", "average=none", "select_by_loss=false"
 IMPORTS = "import jax, flax.linen, optax, pandas"
 PACS_DOMAINS = {"art": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}
 
