@@ -37,7 +37,7 @@ def test_a_draw_that_halving_cut_on_one_domain_counts_with_its_last_score(study)
         if result.run.method == "mtl" or result.run.test_envs == (1 + result.run.draw,):
             (result.folder / "done").unlink()
             (result.folder / "stopped.json").write_text('{"status": "pruned"}')
-    result, score, candidates = final_choice(study)
+    result, score, candidates, _ = final_choice(study)
     assert (result.run.draw, result.status, score, candidates) == (1, "done", 0.75, 2)
 
 

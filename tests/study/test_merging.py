@@ -40,12 +40,9 @@ def later_release(tmp_path, monkeypatch):
         patience: int = hparam(0)
 
     def install():
-        changed = (
-            "\n[on.own]\nset.patience = 5\ndefault.lr = 0.02\nsearch.lr = { log10 = [-2, -1] }\n"
-        )
-        (tmp_path / "defaults.toml").write_text(
-            planning.DEFAULTS.read_text("utf-8") + changed, "utf-8"
-        )
+        own = "[on.own]\nset.patience = 5\ndefault.lr = 0.02\nsearch.lr = { log10 = [-2, -1] }\n"
+        changed = planning.DEFAULTS.read_text("utf-8").replace("[on.own]\n", own)
+        (tmp_path / "defaults.toml").write_text(changed, "utf-8")
         monkeypatch.setattr(planning, "DEFAULTS", tmp_path / "defaults.toml")
         for module in (spaces, keys, model_spec):
             monkeypatch.setattr(module, "RunSettings", Later)
@@ -76,7 +73,7 @@ def test_a_study_keeps_its_defaults_and_ranges_and_lacks_later_settings(
 @pytest.mark.slow
 def test_a_presets_study_keeps_the_precision_that_it_began_with(run, tmp_path, monkeypatch):
     flags = "--preset", "domainbed", "--draws", 1
-    before = planning.DEFAULTS.read_text("utf-8").replace('precision = "float32", tf32 = true', "")
+    before = planning.DEFAULTS.read_text("utf-8").replace('precision = "float32", tf32 = true,', "")
     (tmp_path / "defaults.toml").write_text(before, "utf-8")
     with monkeypatch.context() as patch:
         patch.setattr(planning, "DEFAULTS", tmp_path / "defaults.toml")

@@ -15,6 +15,7 @@ from datjax.algorithms import ALGORITHMS, Algorithm, HParams, init_state
 from datjax.data.sampling import make_sampler
 from datjax.data.tabular.cells import code
 from datjax.data.tabular.domain_columns import by_period
+from datjax.support.former_rules import Former
 from tests.algorithms import toy
 from tests.layouts import write_image
 from tests.plans import jobs_of_call, plan_call
@@ -148,7 +149,8 @@ def test_a_stored_study_keeps_its_leaking_split_and_says_so(tmp_path):
     assert "trained on" not in run(visits(), **asked).report()
     spec = stored_spec(tmp_path)
     runs = tuple(one.model_copy(update={"apart": False}) for one in spec.runs)
-    store_spec(tmp_path, spec, runs=runs)  # as a release wrote it
+    dataset = spec.datasets["data"].model_copy(update={"former_rules": (Former.GROUPS_CROSS,)})
+    store_spec(tmp_path, spec, runs=runs, datasets={"data": dataset})  # as a release's is read
     report = run(visits(), **asked, trials=2).report()
     assert [one.apart for one in stored_spec(tmp_path).runs] == [False, False]
     assert "tested on groups that they trained on" in " ".join(report.split())
