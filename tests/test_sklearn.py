@@ -55,7 +55,7 @@ def calls(monkeypatch):
 
 
 @slow
-@parametrize_with_checks([DomainClassifier(steps=40), DomainRegressor(steps=300)])
+@parametrize_with_checks([DomainClassifier(steps=100), DomainRegressor(steps=300)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
