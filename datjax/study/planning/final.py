@@ -59,7 +59,8 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
     is_forward = all(run.protocol.in_time for run in runs)
     domains = set.intersection(*tests) if is_forward else set.union(*tests)
     eligible = {run for run in runs if run.test_envs in domains}
-    scored = [*best_checkpoints(study), *_cut_short(study)]  # a finished run stands for its draw
+    finished = best_checkpoints(study)
+    scored = [*finished, *_cut_short(study)]  # a finished run stands for its draw
     for chosen in (chosen for chosen in scored if chosen.result.run in eligible):
         run = chosen.result.run
         drawn = methods[run.method].values(run.draw, run.trial) or chosen.result.hparams
@@ -78,17 +79,17 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
         )
     merit = METRICS[study.spec.datasets[runs[0].dataset].metric].merit
     score, result = max(whole, key=lambda scored: merit(scored[0]))
-    baselines = _baseline_means(study, result.run.dataset, domains)
+    baselines = _baseline_means(study, finished, result.run.dataset, domains)
     better = {label: mean for label, mean in baselines.items() if merit(mean) > merit(score)}
     return Winner(result, score, len(whole), better)
 
 
 def _baseline_means(
-    study: StoredStudy, dataset: str, domains: set[tuple[int, ...]]
+    study: StoredStudy, finished: Sequence[Chosen], dataset: str, domains: set[tuple[int, ...]]
 ) -> dict[str, float]:
     """Return the mean score of each baseline that was tried on all of these test domains."""
     by_label = defaultdict(list)
-    for chosen in best_checkpoints(study):
+    for chosen in finished:
         run, method = chosen.result.run, study.spec.method(chosen.result.run)
         is_baseline = method.derived and not method.is_adapted
         if is_baseline and run.is_estimate and run.dataset == dataset and run.test_envs in domains:

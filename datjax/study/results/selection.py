@@ -26,15 +26,13 @@ def ranker(
     rule: str, dataset: Dataset, run: Run, pairs: Sequence[Result] = ()
 ) -> Callable[[Record], float | None]:
     """Return the function that ranks one run's records, highest first. None is no candidate."""
+    if RULES[rule].at_the_end:
+        return lambda record: record["step"]
     score, merit = RULES[rule].score(dataset, run, pairs), METRICS[dataset.metric].merit
     loss = RULES[rule].score(dataset.model_copy(update={"metric": PROPER_LOSS}), run, pairs)
 
     def rank(record: Record) -> float | None:
-        if (own := score(record)) is None:
-            return None
-        if RULES[rule].at_the_end:
-            return record["step"]
-        if _is_too_early(record):
+        if _is_too_early(record) or (own := score(record)) is None:
             return None
         if not chooses_by_loss(record.get("hparams", {}).get("select_by_loss"), dataset.metric):
             return merit(own)

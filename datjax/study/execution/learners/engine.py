@@ -17,7 +17,7 @@ from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.options import Machine
 from datjax.study.results import selection
 from datjax.study.results.calibration import LOSSES
-from datjax.study.rules import RULES, mean_score
+from datjax.study.rules import mean_score
 from datjax.study.store import records
 from datjax.study.store.records import CHECKPOINTS, RECORDS, Record, by_column
 from datjax.support.progress import counting
@@ -141,8 +141,6 @@ def _ranking(
     run, dataset = resolved.run, resolved.dataset
     if run.is_pair:
         return lambda record: None
-    if RULES[dataset.rule].at_the_end:
-        return lambda record: record["step"]
     pairs = [records.read_result(assigned.study, pair) for pair in run.chosen_by_runs(dataset)]
     for pair in pairs:
         has_ended = pair.status in ("done", "diverged")
