@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from datjax.algorithms import ALGORITHMS
 from datjax.algorithms.base import HParams, Task
 from datjax.algorithms.record import Algorithm
+from datjax.data.decisions import Decisions
 from datjax.data.kinds.arrays import ArrayPreprocessing
 from datjax.data.kinds.base import AnyPreprocessing, Preprocessing
 from datjax.data.targets import Classes, Quantities, Target
@@ -41,6 +42,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     class_shares: tuple[float, ...] | None = None  # of the training batches, if that is known
     quantities: Quantities | None = None  # of a regression, which has no classes
     temperature: pydantic.PositiveFloat = 1.0  # divides a saved model's logits
+    decisions: Decisions = Decisions()  # any threshold, sets or intervals
 
     @property
     def network(self) -> Network:
