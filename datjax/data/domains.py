@@ -65,6 +65,7 @@ class DomainData:
     fingerprint: str = ""  # of the source's content: not of its place, the trial or the options
     notes: tuple[str, ...] = ()  # warnings for the user
     files: tuple[Path, ...] | None = None  # each row's image file, if it has one
+    positions: np.ndarray | None = None  # [row]: its place in the user's table, which has more rows
     value_range: tuple[float, float] | None = None  # black and white of 16-bit and float images
     groups: np.ndarray | None = None  # int32 [row]: a group's rows stay on one side of a split
     columns: tuple[Column, ...] | None = None  # of a table: what each column of `x` holds

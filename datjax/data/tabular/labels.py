@@ -34,6 +34,7 @@ class Labels(NamedTuple):
     domain: Coded
     groups: np.ndarray | None = None
     subgroup: Coded | None = None
+    positions: np.ndarray | None = None  # in the user's table, if some of its rows are left out
 
 
 def make_labels(
@@ -111,6 +112,7 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
         raise UserError(" ".join([str(error), *lost])) from None
     if of_subgroup:
         labels = labels._replace(subgroup=read_subgroups(sheet, of_subgroup))
+    labels = labels._replace(positions=sheet.positions)
     columns = {name: cells for name, cells in sheet.columns.items() if name not in unused}
     return labels, replace(sheet, columns=columns, notes=(*notes, *lost))
 
@@ -272,6 +274,8 @@ def labelled(x: np.ndarray, labels: Labels, *content: tuple[str, ...]) -> Domain
 
 def with_groups(data: DomainData, labels: Labels, kept: Any = ...) -> DomainData:
     """Attach groups, subgroups and spellings to `data`, which has the `kept` rows of `labels`."""
+    if labels.positions is not None:
+        data = replace(data, positions=labels.positions[kept])
     if isinstance(labels.label, Merged):
         data = replace(data, label_spellings=labels.label.spellings[kept])
     if subgroup := labels.subgroup:

@@ -41,7 +41,7 @@ HEADER_LINES = 100  # how far down the header may be
 CELL, ROW = 16, 120  # the least bytes of memory that each takes while a table is read
 CHUNK = 2**20  # bytes
 
-Row = tuple[int, list[Any]]  # the row's number as an editor shows it, and its cells
+Row = tuple[int, list[Any]]  # the row's number as an editor shows it, and any cells
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +55,7 @@ class Sheet:
     notes: tuple[str, ...] = ()
     advice: str = ""  # the settings that help when a column is not found
     verbatim: bool = False
+    positions: np.ndarray | None = None  # of each row among all under the header, if some are gone
 
     def coded(self, name: str, missing: frozenset[str] = frozenset()) -> Coded:
         """Return a column as categories."""
@@ -96,7 +97,20 @@ class Sheet:
     def select(self, keep: np.ndarray) -> "Sheet":
         """Return the rows in the mask `keep`."""
         columns = {name: cells[keep] for name, cells in self.columns.items()}
-        return replace(self, columns=columns, rows=self.rows[keep])
+        positions = np.flatnonzero(keep) if self.positions is None else self.positions[keep]
+        return replace(self, columns=columns, rows=self.rows[keep], positions=positions)
+
+    def with_empty_rows(self) -> "Sheet":
+        """Return a sheet that has just been read, with the empty rows that lie between others."""
+        if self.positions is None:
+            return self
+        count = self.positions[-1] + 1
+        columns = {name: np.full(count, "", object) for name in self.columns}
+        for name, cells in self.columns.items():
+            columns[name][self.positions] = cells
+        following = np.searchsorted(self.positions, np.arange(count))
+        rows = self.rows[following] - (self.positions[following] - np.arange(count))
+        return replace(self, columns=columns, rows=rows, positions=None)
 
 
 Vet = Callable[[Sheet], object]  # raises if a sheet, which has no rows yet, lacks a column
@@ -263,20 +277,24 @@ def _open(path: Path) -> BinaryIO:
 def _split_rows(
     file: TextIO, separator: str, skip: int, strictly_from: Path | None = None
 ) -> Iterator[Row]:
-    """Yield the rows that are not blank.
+    """Yield the rows, with no cells for one whose cells are all empty.
 
-    A row that cannot be split ends them, or with `strictly_from` is an error that names that file.
+    A blank line is no row, except in a table of one column. A row that cannot be split ends them,
+    or with `strictly_from` is an error that names that file.
     """
     strict = strictly_from is not None
     file.seek(0)
     lines = (line.removeprefix("\ufeff") for line in islice(file, skip, None))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-    number = skip + 1
+    number, width = skip + 1, 0
     try:
         for cells in reader:
             cells = list(map(sys.intern, map(str.strip, cells)))  # most cells repeat
             if any(cells):
+                width = len(cells)
                 yield number, cells
+            elif len(cells) > 1 or width == 1:
+                yield number, []
             number = skip + reader.line_num + 1
     except csv.Error as error:
         if strict:
@@ -290,7 +308,7 @@ def _read_excel(path: Path, options: DataOptions, wanted: Sequence[str], vet: Ve
     from datjax.data.tabular.workbooks import read_grid, spread_merged
 
     grid = read_grid(path, options.sheet, options.former_rules)
-    rows = [row for row in enumerate(grid.rows, 1) if any(map(text, row[1]))]
+    rows = [(n, cells if any(map(text, cells)) else []) for n, cells in enumerate(grid.rows, 1)]
     start, _ = _find_header((row for row in rows if row[0] > options.skip_rows), wanted)
     advice = (
         f"Its sheets are {abbreviate_list(list(map(repr, grid.names)), 20)}; choose one with "
@@ -337,7 +355,7 @@ def _header_score(cells: Sequence[object], wanted: Sequence[str]) -> tuple[int, 
 def _find_header(rows: Iterable[Row], wanted: Sequence[str]) -> Row:
     """Return the first row with the most wanted names, or for no rows one that is past the end."""
     best, most = (sys.maxsize, list[Any]()), -1
-    for row in islice(rows, HEADER_LINES):
+    for row in islice((row for row in rows if row[1]), HEADER_LINES):
         matches, _ = _header_score(row[1], wanted)
         if matches > most:
             best, most = row, matches
@@ -364,7 +382,7 @@ def _take_header(
     rows: Iterator[Row], origin: str, wanted: Sequence[str], advice: str, vet: Vet
 ) -> tuple[list[str], Sheet]:
     """Take the first of `rows`. Return its names, blank ones too, and a sheet with no rows."""
-    _, header = next(rows, (0, []))
+    _, header = next((row for row in rows if row[1]), (0, []))
     names = [text(cell) for cell in header]
     if not any(names):
         raise UserError(f"{origin} is empty. It needs a row of names, then the data. {advice}")
@@ -382,7 +400,9 @@ def _assemble(names: list[str], head: Sheet, rows: Iterator[Row]) -> Sheet:
     """Fill the sheet `head` with the rows under its header, and refuse one that is too long."""
     if not names:  # no header, so the caller will list the first line's cells
         return head
-    body, origin = list(rows), head.origin
+    every, origin = list(rows), head.origin
+    positions = np.flatnonzero([bool(cells) for _, cells in every])
+    body = [row for row in every if row[1]]
     if not body:
         raise UserError(f"{origin} has no rows under its header.")
 
@@ -405,7 +425,8 @@ def _assemble(names: list[str], head: Sheet, rows: Iterator[Row]) -> Sheet:
     notes += _unnamed_notes([i + 1 for i, name in enumerate(names) if not name and any(grid[:, i])])
     columns = {names[i]: grid[:, i] for i in named}
     numbers = np.array([number for number, _ in body])
-    return replace(head, columns=columns, rows=numbers, notes=tuple(notes))
+    sheet = replace(head, columns=columns, rows=numbers, notes=tuple(notes))
+    return replace(sheet, positions=positions) if positions[-1] >= len(body) else sheet
 
 
 def _unnamed_notes(numbers: Sequence[int]) -> tuple[str, ...]:

@@ -12,12 +12,14 @@ import numpy as np
 from datjax.data.domains import DomainData
 from datjax.errors import UserError
 from datjax.inference.saved import write_model
+from datjax.study.execution.held_out import run_predictions
 from datjax.study.execution.learners import learner_of
 from datjax.study.execution.learners.learner import Assigned, Learnt
 from datjax.study.execution.workspace import Workspace
 from datjax.study.results import selection
 from datjax.study.store import records
 from datjax.study.store.heartbeat import beating, read_heartbeat, remove_heartbeat
+from datjax.study.store.predictions import write_predictions
 from datjax.study.store.records import (
     CHECKPOINTS,
     DONE,
@@ -106,6 +108,8 @@ def _finish(assigned: Assigned, learnt: Learnt) -> None:
     if learnt.model:
         write_model(folder / MODEL, learnt.model)
     seconds, whole = assigned.pulse.heartbeat().seconds, workspace.run_data(run).whole
+    if not run.is_pair and (predictions := run_predictions(assigned.study, whole, learnt)):
+        write_predictions(folder, predictions)
     rows = {whole.domains[env]: len(learnt.job.splits[env].in_rows) for env in run.test_envs}
     outcome = learnt.outcome | {"records": len(learnt.records), "seconds": seconds, "rows": rows}
     if whole.subgroups is not None:

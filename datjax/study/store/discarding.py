@@ -5,10 +5,18 @@ import shutil
 from pathlib import Path
 
 from datjax.study.store import heartbeat
-from datjax.study.store.records import CHECKPOINTS, DONE, MODEL, RECORDS, STOPPED, TRACEBACK
+from datjax.study.store.records import (
+    CHECKPOINTS,
+    DONE,
+    MODEL,
+    PREDICTIONS,
+    RECORDS,
+    STOPPED,
+    TRACEBACK,
+)
 
 # With its ending gone first, a run that is only half deleted is one that was interrupted.
-OWN_FILES = (DONE, STOPPED, MODEL, RECORDS, TRACEBACK, heartbeat.FILE_NAME)
+OWN_FILES = (DONE, STOPPED, MODEL, PREDICTIONS, RECORDS, TRACEBACK, heartbeat.FILE_NAME)
 OWN_PATTERNS = ("events.out.tfevents.*", ".*.partial", ".lock")
 
 

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 RECORDS = "results.jsonl"
 MODEL = "model.safetensors"
+PREDICTIONS = "predictions.safetensors"  # for its test domains
 CHECKPOINTS = "checkpoints"
 DONE = "done"  # JSON: seconds, devices, and the majority baseline under the records' keys
 STOPPED = "stopped.json"  # status, cause and step of a run that was pruned, diverged or failed

@@ -89,7 +89,7 @@ def learn(assigned: Assigned) -> Learnt | None:
             LOSSES: _losses(resolved, job, predictions) if has_losses else {},
         }
     finished = [record | constant for record in training.progress.records]
-    return Learnt(finished, job, predictions, model, outcome)
+    return Learnt(finished, job, predictions, model, outcome, training.progress.best_step)
 
 
 def _kept_model(assigned: Assigned, model_spec: ModelSpec, training: Training) -> SavedModel:

@@ -40,6 +40,7 @@ class Learnt(NamedTuple):
     predictions: Mapping[int, np.ndarray]  # the outputs on each test domain's scored rows, if new
     model: SavedModel | None
     outcome: dict[str, Any]  # further facts for the file `done`
+    step: int | None = None  # of the record whose weights made the predictions, if not the last
 
 
 class Learner(NamedTuple):
