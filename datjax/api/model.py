@@ -299,17 +299,16 @@ class Model:
         The file is read back, and its outputs are compared with the model's before it is kept.
 
         Args:
-            path: `NAME.onnx`, for a model of a table or of arrays. Any other name gets a
-                `jax.export` artefact, with its classes and its input in `FILE.json`.
+            path: `NAME.onnx`, for any model but one of text. `NAME.jaxexport` gets a `jax.export`
+                artefact, with its classes and its input in `FILE.json`. So does any other name,
+                unless its suffix is that of another format.
 
         Returns:
             The files that were written.
         """
         path = user_path(path)
-        if (suffix := path.suffix.lower()) in (".safetensors", ".json", ".jsonl"):
-            raise UserError(
-                f"An export is no {path.suffix} file. Name it like model.onnx or model.jaxexport."
-            )
+        exporting.check_name(path)
+        suffix = path.suffix.lower()
         names = [path] if suffix == ".onnx" else [path, Path(f"{path}.json")]
         files = [output_file(name, "export") for name in names]
         if suffix == ".onnx":

@@ -69,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake or a failing disk becomes a message and an exit code."""
     if arguments is None:  # a caller who gives some keeps the process
         exit_on_signals()
-        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack a name's letters
             sys.stdout.reconfigure(errors="backslashreplace")  # as standard error is
     log_to_standard_error()
     try:

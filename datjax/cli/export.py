@@ -16,7 +16,7 @@ def export(
         Path,
         typer.Option(
             metavar="FILE",
-            help="NAME.onnx, for a model of a table or arrays. Any other name gets a jax.export "
+            help="NAME.onnx, for any model but one of text. NAME.jaxexport gets a jax.export "
             "artefact, with its classes and input in FILE.json.",
         ),
     ],

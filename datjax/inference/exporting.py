@@ -2,6 +2,8 @@
 
 import json
 import logging
+import mimetypes
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +19,16 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 # Of a probability, or relative. An accelerator's products are not exact to float32.
 TOLERANCE = 1e-3
 CHECKED_ROWS = 7
+# Suffixes of models and of data that Python's own list of file types lacks
+OTHER_FORMATS = (
+    *(".tflite", ".tfl", ".litert", ".tf", ".tfjs", ".pb", ".pbtxt", ".savedmodel", ".keras"),
+    *(".pt", ".pt2", ".pte", ".pth", ".ptl", ".torchscript", ".ckpt", ".safetensors", ".gguf"),
+    *(".mlmodel", ".mlmodelc", ".mlpackage", ".coreml", ".engine", ".plan", ".trt", ".ort"),
+    *(".caffemodel", ".dlc", ".mnn", ".ncnn", ".nnef", ".pdmodel", ".rknn", ".mlir", ".stablehlo"),
+    *(".pkl", ".pickle", ".joblib", ".skops", ".pmml", ".cbm", ".msgpack", ".eqx", ".hdf5"),
+    *(".npy", ".npz", ".parquet", ".arrow", ".feather", ".xlsx", ".ods", ".jsonl", ".toml"),
+    *(".yaml", ".yml", ".md", ".7z", ".zst"),
+)
 
 
 class Exported(NamedTuple):
@@ -24,6 +36,19 @@ class Exported(NamedTuple):
 
     artefact: bytes
     description: bytes  # JSON
+
+
+def check_name(path: Path) -> None:
+    """Refuse a name whose suffix promises a format that is neither ONNX nor an artefact."""
+    # A new `MimeTypes` has only Python's own table, and so is the same on every machine.
+    known, suffix = mimetypes.MimeTypes(), path.suffix.lower()
+    media_type, packing = known.guess_type(f"export{suffix}", strict=False)
+    names_a_type = media_type not in (None, "application/octet-stream")
+    if suffix != ".onnx" and (suffix in OTHER_FORMATS or names_a_type or packing):
+        raise UserError(
+            f"An export is no {path.suffix} file: datjax writes ONNX, or an artefact of "
+            "jax.export. Name it like model.onnx or model.jaxexport."
+        )
 
 
 def exported(model: SavedModel) -> Exported:

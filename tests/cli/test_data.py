@@ -104,10 +104,18 @@ def test_the_commands_start_without_heavy_libraries():
 
 
 @pytest.mark.slow
-def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+@pytest.mark.parametrize(
+    "terminal",
+    [
+        {"PYTHONIOENCODING": "cp1252"},
+        {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"},
+    ],
+    ids=["cp1252", "ascii"],
+)
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, terminal):
     (tmp_path / "t.csv").write_text("v,y,site\n1,0,東\n2,1,東\n", encoding="utf-8")
     command = "data", "check", tmp_path / "t.csv", "--label", "y", "--domain", "site"
-    narrow = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    narrow = os.environ | terminal
     assert rb"\u6771" in subprocess.check_output(
         [sys.executable, "-m", "datjax", *command], env=narrow
     )

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from datjax import UserError, fit, load
 from datjax.data.kinds.audio import AudioPreprocessing, mel
-from datjax.inference.exporting import checked_difference, serialized
+from datjax.inference.exporting import check_name, checked_difference, serialized
 from tests.models.test_families import write_model as write_backbone
 from tests.shipping import COLUMNS, patients, save_model, untrained
 
@@ -119,13 +120,21 @@ def test_a_model_of_sound_takes_log_mel_features(datjax, tmp_path):
     raw = mel.cut_or_pad(mel.log_mel(samples, 8000, given["rate"]), given["shape"][1])
     expected = load(tmp_path / "model").predict_proba([(samples, 8000)])
     np.testing.assert_allclose(exported.call(raw[None]), expected, atol=1e-6)
-    refused = datjax("export", tmp_path / "model", "--out", tmp_path / "m.onnx", status=2)
-    assert "it takes audio" in refused.err
 
 
 def test_an_artefact_that_differs_is_refused():
     with pytest.raises(UserError, match="differ from the model's"):
         checked_difference(untrained("mlp", width=4), serialized(untrained("mlp", width=5)))
+
+
+def test_a_name_that_promises_another_format_is_refused(datjax, tmp_path):
+    save_model(file := tmp_path / "model", untrained("mlp", width=4))
+    for name in ("m.tflite", "m.PT", "m.h5", "m.pb", "m.csv", "m.png", "m.zip", "m.onnx.gz"):
+        refused = datjax("export", file, "--out", tmp_path / name, status=2)
+        assert f"no {Path(name).suffix} file" in refused.err
+    assert list(tmp_path.iterdir()) == [file]
+    for name in ("m", "m.jaxexport", "m.bin", "m-1.2", "m.jax", "M.ONNX"):
+        check_name(Path(name))
 
 
 def test_out_cannot_replace_a_model_or_results(datjax, tmp_path):

@@ -197,7 +197,19 @@ KERNEL = np.random.default_rng(0).normal(size=(3, 2, 6)).astype(np.float32)
 DEPTHWISE = {"kernel": np.resize(KERNEL, (7, 7, 1, 2)), "bias": KERNEL[0, 0, :2]}
 FUNCTIONS = {
     "activations": lambda x: [
-        *(f(x) for f in (nn.gelu, nn.elu, nn.silu, nn.softplus, nn.leaky_relu, jnp.sin, jnp.cos)),
+        *(
+            f(x)
+            for f in (
+                nn.gelu,
+                nn.elu,
+                nn.silu,
+                nn.softplus,
+                nn.leaky_relu,
+                nn.relu,
+                jnp.sin,
+                jnp.cos,
+            )
+        ),
         nn.gelu(x, approximate=False),
         jax.checkpoint(lambda x: abs(x) ** 1.5)(x),
         jax.nn.standardize(x),
@@ -205,6 +217,7 @@ FUNCTIONS = {
     ],
     "indexing": lambda x: [
         *(x[:, -1], x[:, ::2], x[:, 3, 1:], x[..., np.array([[3, 0], [1, 1]])]),
+        *(x[:, 1::3, ::2], x[:, np.array([6, 0, 2]), np.array([1, 3, 1])]),
         *(*jnp.split(x, [1], axis=-1), *jnp.unstack(x, axis=2), jnp.tile(x, (1, 2, 1))),
         jnp.pad(x, ((0, 0), (2, 1), (0, 0)), constant_values=3),
         jnp.asarray(KERNEL[0])[(x > 0).astype(int)],
@@ -219,6 +232,12 @@ FUNCTIONS = {
     ],
     "convnext": lambda x: [
         Depthwise().apply({"params": DEPTHWISE}, x.reshape(-1, 7, 2, 2)),
+    ],
+    "products": lambda x: [
+        jnp.einsum("nij,nik->nkj", x, x),
+        jnp.einsum("nij,nij->n", x, x),
+        jnp.einsum("nij,abc->cnbjia", x[:, :2], KERNEL),
+        jnp.einsum("ijk,nji->nk", KERNEL, x[:, :2, :3]),
     ],
     "attention": lambda x: [nn.dot_product_attention(*[x.reshape(-1, 7, 2, 2)] * 3)],
 }
@@ -251,7 +270,6 @@ def own(expression):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: untrained("mlp", width=4), "it takes images"),
         (lambda: model_of(TABLE, algorithm="mtl"), "mtl affect each other"),
         (lambda: own("jnp.sort(x)"), "JAX's sort"),
         (lambda: own("x / len(x)"), "cannot be written"),
@@ -270,7 +288,7 @@ def test_a_file_that_differs_is_refused():
 
 
 def test_a_failed_export_keeps_the_old_file(datjax, tmp_path, monkeypatch):
-    save_model(tmp_path / "model", untrained("mlp", width=4))
+    save_model(tmp_path / "model", model_of(TABLE, algorithm="mtl"))
     (out := tmp_path / "m.onnx").write_bytes(old := exported(model_of(TABLE)))
     assert "jaxexport" in datjax("export", tmp_path / "model", "--out", out, status=2).err
     monkeypatch.setitem(sys.modules, "onnxruntime", None)

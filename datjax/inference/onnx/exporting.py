@@ -1,8 +1,10 @@
-"""A saved model of a table or of arrays as an ONNX file, which runs with onnxruntime alone."""
+"""A saved model as an ONNX file, which runs with onnxruntime alone."""
 
 import json
 import logging
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,18 +12,31 @@ import onnx
 import onnxruntime
 
 from datjax import __version__
+from datjax.data.kinds.base import Preprocessing
 from datjax.data.kinds.table import TablePreprocessing, unit_of
 from datjax.errors import UserError, first_line
 from datjax.inference.exporting import check_outputs
-from datjax.inference.onnx import inputs
+from datjax.inference.onnx import inputs, sound
 from datjax.inference.onnx.graph import Graph, Tensor
 from datjax.inference.onnx.tracing import traced
 from datjax.inference.saved import SavedModel
 
 log = logging.getLogger(__name__)
 OPSET = 20  # the first with RegexFullMatch
-CHECKED_ROWS = 64
+CHECKED_ROWS, LEAST_CHECKED_ROWS = 64, 3
+CHECKED_NUMBERS = 2**16  # of all those rows, so that large images are few
+LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF
 OTHER_FORMAT = "Export it for JAX instead, with a name such as --out model.jaxexport."
+
+Example = tuple[dict[str, np.ndarray], np.ndarray]  # a batch of inputs by name, and its raw rows
+
+
+class Entrance(NamedTuple):
+    """The part of a file that turns its inputs into raw rows. Each function takes their form."""
+
+    declared: Callable[[Any], list[Tensor]]
+    raw_rows: Callable[[Graph, Any], Tensor]
+    examples: Callable[[Any], Iterator[Example]]  # on which the file is compared with its model
 
 
 def exported(model: SavedModel) -> bytes:
@@ -36,13 +51,16 @@ def serialized(model: SavedModel) -> bytes:
     """Translate the model to the bytes of an ONNX file, or say why that cannot be done."""
     form = model.spec.preprocessing
     if not form.onnx_usage:
-        raise _refusal(f"it takes {form.kind}, and only tables and arrays are served")
+        raise _refusal(f"it takes {form.kind}")
     if model.algorithm.eval_batch:
         raise _refusal(f"the inputs of {model.origin['method']} affect each other")
-    graph = Graph(inputs.declared(form))
+    if (size := sum(array.nbytes for array in model.arrays.values())) > LARGEST_FILE:
+        raise _refusal(f"its weights take {size / 2**30:.1f} GiB, and a file holds at most 2")
+    entrance = _entrance(form)
+    graph = Graph(entrance.declared(form))
     try:
         file = onnx.helper.make_model_gen_version(
-            graph.finished(_outputs(graph, model, inputs.raw_rows(graph, form))),
+            graph.finished(_outputs(graph, model, entrance.raw_rows(graph, form))),
             opset_imports=[onnx.helper.make_opsetid("", OPSET)],
             producer_name="datjax",
             producer_version=__version__,
@@ -59,17 +77,29 @@ def serialized(model: SavedModel) -> bytes:
 def checked_difference(model: SavedModel, content: bytes) -> float:
     """Return the largest difference between the model and its ONNX file, on random inputs."""
     form = model.spec.preprocessing
-    raw = form.random_rows(CHECKED_ROWS)
+    feeds, raws = zip(*_entrance(form).examples(form), strict=True)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # what goes wrong is raised too
     try:
         onnx.checker.check_model(content)
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        # One row and then the others, to show that neither a batch's size nor its company matters.
-        outputs = [session.run(None, inputs.feed(form, rows))[-1] for rows in np.split(raw, [1])]
+        outputs = [session.run(None, feed)[-1] for feed in feeds]
     except Exception as error:  # these libraries' errors share no base class
         raise _refusal(error) from error
-    return check_outputs(model, raw, np.concatenate(outputs), OTHER_FORMAT)
+    return check_outputs(model, np.concatenate(raws), np.concatenate(outputs), OTHER_FORMAT)
+
+
+def _entrance(form: Preprocessing) -> Entrance:
+    if form.kind == "audio":
+        return Entrance(sound.declared, sound.raw_rows, sound.examples)
+    return Entrance(inputs.declared, inputs.raw_rows, _random_examples)
+
+
+def _random_examples(form: Preprocessing) -> Iterator[Example]:
+    """Yield one row and then several, to show that a batch's size and company do not matter."""
+    count = min(CHECKED_ROWS, CHECKED_NUMBERS // math.prod(form.raw_shape))
+    for rows in np.split(form.random_rows(max(count, LEAST_CHECKED_ROWS)), [1]):
+        yield inputs.feed(form, rows), rows
 
 
 def _outputs(graph: Graph, model: SavedModel, raw: Tensor) -> dict[str, Tensor]:
@@ -99,6 +129,8 @@ def _metadata(model: SavedModel) -> dict[str, Any]:
             "verbatim": [c.name for c in form.columns if c.verbatim],
             "units": {c.name: unit_of(c) for c in form.columns if c.time},
         }
+    elif form.medium:
+        about["input"] = form.described()
     return about | {"model": model.origin}
 
 

@@ -27,7 +27,7 @@ class Graph:
     """A graph collects nodes and constants, and gives each a name of its own."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        """The first axis of each input is the batch."""
+        """The first axis of the first input is the batch."""
         self._inputs, self._taken = inputs, {tensor.name for tensor in inputs}
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[bytes, onnx.TensorProto] = {}
@@ -88,9 +88,11 @@ class Graph:
 
 
 def _value_infos(tensors: Iterable[Tensor]) -> list[onnx.ValueInfoProto]:
-    """Describe inputs or outputs to ONNX, with a batch of any size."""
+    """Describe inputs or outputs to ONNX, where an axis of any size has a name."""
     return [
-        helper.make_tensor_value_info(name, _element_type(dtype), [str(BATCH), *shape[1:]])
+        helper.make_tensor_value_info(
+            name, _element_type(dtype), [n if isinstance(n, int) else str(n) for n in shape]
+        )
         for name, shape, dtype in tensors
     ]
 

@@ -23,7 +23,9 @@ def declared(form: Preprocessing) -> list[Tensor]:
             Tensor(c.name, (BATCH,), np.dtype(float if c.categories is None else object))
             for c in form.columns
         ]
-    return [Tensor("x", (BATCH, *form.raw_shape), np.dtype(float if form.offset else np.float32))]
+    return [
+        Tensor("x", (BATCH, *form.raw_shape), np.dtype(float if form.offset else form.raw_dtype))
+    ]
 
 
 def raw_rows(graph: Graph, form: Preprocessing) -> Tensor:

@@ -6,7 +6,6 @@ A rule takes the graph, then the primitive's inputs and parameters, and names it
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,6 @@ SAME = {
     "log": "Log",
     "logistic": "Sigmoid",
     "lt": "Less",
-    "max": "Max",
     "min": "Min",
     "mul": "Mul",
     "neg": "Neg",
@@ -111,19 +109,23 @@ def _dynamic_slice(g: Graph, x: Value, *starts: Any, slice_sizes: Shape) -> str:
 def _gather(
     g: Graph, x: Value, indices: Value, dimension_numbers: Any, slice_sizes: Shape, **_: Any
 ) -> str:
-    """Translate a slice at a fixed place, or `take` along one axis."""
+    """Translate a slice at a fixed place, or a choice of single places along some axes."""
     kept, collapsed, indexed = dimension_numbers[:3]
     if len(indices.shape) == 1 and not isinstance(indices, Tensor):
         place = dict(zip(indexed, np.asarray(indices), strict=True))
         starts = [place.get(axis, 0) for axis in range(len(x.shape))]
         return _squeeze(g, _dynamic_slice(g, x, *starts, slice_sizes=slice_sizes), collapsed)
-    axis = indexed[0]
-    whole = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    if not (tuple(indexed) == tuple(collapsed) == (axis,) and tuple(slice_sizes) == whole):
-        raise NotImplementedError("gather, along several axes")
-    taken = g.op("Gather", x, _squeeze(g, indices, [-1]), axis=axis)
+    whole = tuple(1 if axis in indexed else size for axis, size in enumerate(x.shape))
+    if sorted(indexed) != sorted(collapsed) or tuple(slice_sizes) != whole:
+        raise NotImplementedError("gather, of parts of an axis")
     of_indices = [i for i in range(len(kept) + len(indices.shape) - 1) if i not in kept]
-    return _transpose(g, taken, np.argsort([*kept[:axis], *of_indices, *kept[axis:]]).tolist())
+    if len(indexed) == 1:
+        (axis,) = indexed
+        taken = g.op("Gather", x, _squeeze(g, indices, [-1]), axis=axis)
+        return _transpose(g, taken, np.argsort([*kept[:axis], *of_indices, *kept[axis:]]).tolist())
+    others = [axis for axis in range(len(x.shape)) if axis not in indexed]
+    taken = g.op("GatherND", _transpose(g, x, [*indexed, *others]), g.cast(indices, np.int64))
+    return _transpose(g, taken, np.argsort([*of_indices, *kept]).tolist())
 
 
 def _pad(g: Graph, x: Value, fill: Value, padding_config: Sequence[Axes]) -> str:
@@ -134,17 +136,29 @@ def _pad(g: Graph, x: Value, fill: Value, padding_config: Sequence[Axes]) -> str
 
 
 def _dot(g: Graph, x: Value, y: Value, dimension_numbers: Any, **_: Any) -> str:
-    """Translate a product to MatMul where it is a dense layer's, and otherwise to Einsum."""
+    """Translate a product to MatMul, which more runtimes have than Einsum, and compute faster."""
     (x_summed, y_summed), (x_shared, y_shared) = (map(list, pair) for pair in dimension_numbers)
     if (x_summed, y_summed, x_shared, len(y.shape)) == ([len(x.shape) - 1], [0], [], 2):
-        return g.op("MatMul", x, y)
-    letters = iter(ascii_lowercase)
-    left, right = ([next(letters) for _ in operand.shape] for operand in (x, y))
-    for i, j in zip(x_summed + x_shared, y_summed + y_shared, strict=True):
-        right[j] = left[i]
-    free = [letter for letter in left + right if (letter in left) != (letter in right)]
-    out = [left[i] for i in x_shared] + free
-    return g.op("Einsum", x, y, equation=f"{''.join(left)},{''.join(right)}->{''.join(out)}")
+        return g.op("MatMul", x, y)  # a dense layer
+    x_free = [axis for axis in range(len(x.shape)) if axis not in x_summed + x_shared]
+    y_free = [axis for axis in range(len(y.shape)) if axis not in y_summed + y_shared]
+    left = _as_matrices(g, x, x_shared, rows=x_free, columns=x_summed)
+    right = _as_matrices(g, y, y_shared, rows=y_summed, columns=y_free)
+    shape = [*(x.shape[axis] for axis in x_shared + x_free), *(y.shape[axis] for axis in y_free)]
+    return g.op("Reshape", g.op("MatMul", left, right), g.sizes(shape), allowzero=1)
+
+
+def _as_matrices(g: Graph, x: Value, stacked: Axes, rows: Axes, columns: Axes) -> str:
+    """Rearrange `x` as a stack of matrices, with these axes along each matrix's two sides."""
+    sides = [math.prod(x.shape[axis] for axis in side) for side in (rows, columns)]
+    shape = [*(x.shape[axis] for axis in stacked), *sides]
+    return _reshape(g, x, shape, [*stacked, *rows, *columns])
+
+
+def _maximum(g: Graph, x: Value, y: Value) -> str:
+    """Translate a maximum, and name a ReLU as such, which a runtime joins to the layer before."""
+    is_relu = not isinstance(y, Tensor) and y.shape == () and y == 0 and x.dtype == np.float32
+    return g.op("Relu", x) if is_relu else g.op("Max", x, y)
 
 
 def _convolve(g: Graph, x: Value, kernel: Value, **params: Any) -> str:
@@ -200,6 +214,7 @@ RULES: dict[str, Rule] = {name: _same_operator(kind) for name, kind in SAME.item
     "integer_pow": lambda g, x, y: g.op("Pow", x, _constant_like(x, y)),
     "is_finite": lambda g, x: g.op("Less", g.op("Abs", x), _constant_like(x, np.inf)),
     "log1p": lambda g, x, **_: g.op("Log", g.op("Add", x, _constant_like(x, 1))),
+    "max": _maximum,
     "ne": lambda g, x, y: g.op("Not", g.op("Equal", x, y)),
     "pad": _pad,
     "reduce_max": _reduction("ReduceMax"),

@@ -38,6 +38,10 @@ class AudioPreprocessing(Standardised, frozen=True):
     rate: int
 
     medium: ClassVar[Medium] = SOUNDS
+    onnx_usage: ClassVar[str] = (
+        "The inputs are a batch of waveforms of one channel, and their rate in hertz, which may be "
+        "any. Pad the ends of the shorter ones with NaN."
+    )
 
     def decode(self, files: Sequence[Path], options: DataOptions, warn: Warn) -> Inputs:
         frames = self.raw_shape[0]

@@ -16,6 +16,19 @@ def frames_in(seconds: float) -> int:
     return 1 + int(seconds / HOP + 0.01)  # resampling may add a sample
 
 
+def hop_in_samples(rate: int) -> int:
+    return round(HOP * rate)
+
+
+def power_ratio(decibels: float) -> float:
+    return 10 ** (decibels / 10)
+
+
+def spectrum(windows: np.ndarray) -> np.ndarray:
+    """Return the Fourier transform of each row, under a Hann window."""
+    return np.fft.rfft(windows * np.hanning(windows.shape[-1]))
+
+
 def log_mel(samples: np.ndarray, source_rate: int, rate: int) -> np.ndarray:
     """Return features in decibels below the loudest band, so that loudness has no part.
 
@@ -25,12 +38,12 @@ def log_mel(samples: np.ndarray, source_rate: int, rate: int) -> np.ndarray:
 
     samples = samples - samples.mean()
     samples = resample_poly(samples / np.abs(samples).max(), rate, source_rate)
-    hop = round(HOP * rate)
+    hop = hop_in_samples(rate)
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(samples, hop), 2 * hop)[::hop]
-    power = np.abs(np.fft.rfft(windows * np.hanning(2 * hop))) ** 2 @ _filters(rate, 2 * hop)
-    loud = np.flatnonzero(power.sum(axis=1) >= power.sum(axis=1).max() * 10 ** (-QUIET / 10))
+    power = np.abs(spectrum(windows)) ** 2 @ filters(rate, 2 * hop)
+    loud = np.flatnonzero(power.sum(axis=1) >= power.sum(axis=1).max() * power_ratio(-QUIET))
     relative = power[loud[0] : loud[-1] + 1] / max(power.max(), np.finfo(float).tiny)
-    return (10 * np.log10(relative + 10 ** (-FLOOR / 10))).astype(np.float32)
+    return (10 * np.log10(relative + power_ratio(-FLOOR))).astype(np.float32)
 
 
 def cut_or_pad(features: np.ndarray, frames: int) -> np.ndarray:
@@ -49,7 +62,7 @@ def corners(rate: int) -> np.ndarray:
 
 
 @functools.cache
-def _filters(rate: int, window: int) -> np.ndarray:
+def filters(rate: int, window: int) -> np.ndarray:
     """Return the weights `[frequency, band]`: a triangle on each three `corners`."""
     frequencies, at = np.fft.rfftfreq(window, 1 / rate), corners(rate)
     return np.stack([np.interp(frequencies, at[i : i + 3], [0, 1, 0]) for i in range(BANDS)], 1)

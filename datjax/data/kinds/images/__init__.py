@@ -59,6 +59,11 @@ class ImagePreprocessing(Preprocessing, frozen=True):
     adapts_features: ClassVar[bool] = True
     numeric: ClassVar[None] = None
     offset: ClassVar[tuple[float, ...]] = ()
+    onnx_usage: ClassVar[str] = (
+        "The input is a batch of uint8 pixels, as [image, height, width, channel]. Turn each image "
+        "upright, make it RGB on white, resize both sides to input.resize with Pillow's bilinear "
+        "filter, and keep the centre."
+    )
 
     @property
     def takes_files(self) -> bool:
@@ -109,7 +114,10 @@ class ImagePreprocessing(Preprocessing, frozen=True):
         return np.stack(numbers, axis=1)
 
     def described(self) -> dict[str, Any]:
-        return {"center_crop": self.center_crop, "value_range": self.value_range}
+        from datjax.data.kinds.images.formats import side_before_crop
+
+        resize = side_before_crop(self.raw_shape[0], self.center_crop) if self.takes_files else None
+        return {"resize": resize, "center_crop": self.center_crop, "value_range": self.value_range}
 
     def random_rows(self, count: int) -> np.ndarray:
         shape = count, *self.raw_shape

@@ -93,7 +93,7 @@ def read(
 
     `value_range` is black and white of deep images: those with more than 8 bits.
     """
-    resized = round(size * 256 / 224) if center_crop else size
+    resized = side_before_crop(size, center_crop)
     with _open(file) as image:
         if image.width * image.height > LARGE_JPEG:
             image.draft("RGB", (4 * resized, 4 * resized))  # only JPEG can decode at a lower scale
@@ -105,6 +105,11 @@ def read(
     pixels = np.asarray(picture.resize((resized, resized), Image.Resampling.BILINEAR))
     start = round((resized - size) / 2)
     return ResizedImage(pixels[start:, start:][:size, :size], picture.width / picture.height)
+
+
+def side_before_crop(size: int, center_crop: bool) -> int:
+    """Return the side to which an image is resized, before its central `size` pixels are kept."""
+    return round(size * 256 / 224) if center_crop else size
 
 
 def upright(image: Image.Image) -> Image.Image:
