@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils import Tags, check_random_state
+from sklearn.utils import Tags, _safe_indexing, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import (
     check_array,
@@ -15,7 +15,7 @@ from sklearn.utils.validation import (
 )
 
 import datjax
-from datjax.data.arrays import per_row
+from datjax.data.arrays import per_row, row_weights
 from datjax.data.tabular.cells import as_texts
 from datjax.data.tabular.frames import as_frame, from_rows
 from datjax.errors import UserError
@@ -90,11 +90,15 @@ class _DomainEstimator(BaseEstimator):
             allow_nd=True,
         )
 
-    def _train(self, x: Any, y: np.ndarray, domains: Any, groups: Any, task: str) -> datjax.Model:
+    def _train(
+        self, x: Any, y: np.ndarray, domains: Any, groups: Any, sample_weight: Any, task: str
+    ) -> datjax.Model:
         """Call `datjax.fit` quietly, with the parameters as its keywords."""
         settings: dict[str, Any] = self.get_params() | {"task": task}
         if "seed" in settings:
             raise UserError("An estimator takes its seed as random_state.")
+        if sample_weight is not None:
+            settings["sample_weight"] = sample_weight
         if settings["steps"] is None:
             del settings["steps"]
         seed = settings.pop("random_state")
@@ -139,7 +143,9 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
         ```
     """
 
-    def fit(self, X: Any, y: Any, domains: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, domains: Any = None, groups: Any = None, sample_weight: Any = None
+    ) -> Self:
         """Train on all domains, and keep the weights that do best on held-out parts of them.
 
         Args:
@@ -152,6 +158,8 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
             groups: Rows that share a value, such as a patient's, stay on one side of the split
                 that chooses the weights. Groups that are whole domains, as for
                 `LeaveOneGroupOut`, cannot, and are left to the splitter.
+            sample_weight: How much each row counts within its domain. Rows are drawn in
+                proportion to it, and those of weight 0 are left out.
 
         Returns:
             This estimator.
@@ -159,10 +167,11 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
         x, y = self._inputs(X, reset=True), column_or_1d(y, warn=True)
         check_consistent_length(x, y)
         check_classification_targets(y)
+        x, y, domains, groups, sample_weight = _counting(x, y, domains, groups, sample_weight)
         classes = np.unique(y)
         if len(classes) < 2:
             raise UserError("y has only one class. A classifier needs two or more.")
-        model = self._train(x, y, domains, groups, "classification")
+        model = self._train(x, y, domains, groups, sample_weight, "classification")
         self._columns, self.classes_, self.model_ = _columns(model, classes), classes, model
         return self
 
@@ -185,15 +194,18 @@ class DomainRegressor(MultiOutputMixin, RegressorMixin, _DomainEstimator):
     Its arguments and attributes are those of `DomainClassifier`, without `classes_`.
     """
 
-    def fit(self, X: Any, y: Any, domains: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, domains: Any = None, groups: Any = None, sample_weight: Any = None
+    ) -> Self:
         """Train as `DomainClassifier.fit` does, on numbers `y`: `[n]` or `[n, target]`."""
         x = self._inputs(X, reset=True)
         if y is None:
             raise UserError("DomainRegressor requires y to be passed, but the target y is None.")
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         check_consistent_length(x, values)
+        x, values, domains, groups, weights = _counting(x, values, domains, groups, sample_weight)
         named = values if (frame := as_frame(y)) is None else from_rows(values, list(frame.columns))
-        self.model_ = self._train(x, named, domains, groups, "regression")
+        self.model_ = self._train(x, named, domains, groups, weights, "regression")
         self._shape = values.shape[1:]
         return self
 
@@ -202,6 +214,19 @@ class DomainRegressor(MultiOutputMixin, RegressorMixin, _DomainEstimator):
         check_is_fitted(self)
         raw = self.model_._raw(self._inputs(X, reset=False))  # without a warning of drift
         return prediction.logits(self.model_._saved, raw).reshape(-1, *self._shape)
+
+
+def _counting(x: Any, y: np.ndarray, domains: Any, groups: Any, weights: Any) -> list[Any]:
+    """Return the arguments without rows of weight 0, as bagging may give a whole class or site."""
+    if weights is None:
+        return [x, y, domains, groups, None]
+    weights = row_weights(weights, len(y))
+    domains = None if domains is None else per_row(domains, "domains", len(y))
+    groups = None if groups is None else per_row(groups, "groups", len(y))
+    parts, rows = [x, y, domains, groups, weights], np.flatnonzero(weights)
+    if len(rows) == len(y):
+        return parts
+    return [None if part is None else _safe_indexing(part, rows) for part in parts]
 
 
 def _is_parameter(name: str) -> bool:

@@ -57,6 +57,10 @@ def calls(monkeypatch):
 @slow
 @parametrize_with_checks([DomainClassifier(steps=100), DomainRegressor(steps=300)])
 def test_scikit_learns_checks(estimator, check):
+    if check.func.__name__.startswith("check_sample_weight_equivalence"):
+        pytest.xfail(
+            "a weight of 2 is a repeated row only on average, as in scikit-learn's forests"
+        )
     check(estimator)
 
 

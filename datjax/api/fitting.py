@@ -21,6 +21,7 @@ def fit(
     algorithm: str | Algorithm = "dat",
     *,
     groups: Any = None,
+    sample_weight: Any = None,
     task: str | None = None,
     text: str | Sequence[str] | None = None,
     verbatim: bool | None = None,
@@ -41,6 +42,8 @@ def fit(
         domains: Each row's site, device or source.
         algorithm: One name from `datjax list`, FILE.py:NAME, or an `Algorithm`.
         groups: Rows that share a value, such as a patient's, stay on one side of each split.
+        sample_weight: How much each row counts within its domain, or the name of that column of a
+            frame. Rows are drawn in proportion to it, and it weighs the scores that choose.
         task: `"regression"` or `"classification"`. By default `y` holds classes, and is refused if
             it looks like a quantity.
         text: The columns of a frame that hold free text. If `x` is a list of texts, a name for it.
@@ -60,7 +63,7 @@ def fit(
         "test_domain": "none",
     }
     asked |= {"draws": draws, "seed": seed, "select": select, "set": settings}
-    asked |= {"task": task, "text": text, "verbatim": verbatim}
+    asked |= {"task": task, "text": text, "verbatim": verbatim, "sample_weight": sample_weight}
     asked["metric"] = None if metric == "accuracy" else metric  # which leaves the task its default
     request = read_request(asked | {"devices": devices, "out": out})
     ((name, dataset),) = request.plan.spec.datasets.items()

@@ -89,7 +89,9 @@ class Model:
         return prediction.logits(self._saved, self._batched(x))
 
     @python_api
-    def score(self, x: Any, y: Any, domains: Any = None) -> "pd.DataFrame":
+    def score(
+        self, x: Any, y: Any, domains: Any = None, *, sample_weight: Any = None
+    ) -> "pd.DataFrame":
         """Return every metric on labelled examples: a row for each domain, and their `average`.
 
         The columns are `domain`, `rows`, `trained_on`, the metrics by name, and the mean
@@ -100,13 +102,16 @@ class Model:
             x: The examples.
             y: Each one's class or targets, or the names of those columns of a frame.
             domains: Each one's domain, or the name of that column. By default one domain, `all`.
+            sample_weight: How much each one counts within its domain, or the name of that column.
 
         Raises:
             UserError: If `y` holds a class that the model does not have.
         """
         import pandas as pd
 
-        scored = score_examples(self, self._examples(x, y, domains))
+        examples, reader = self._examples(x, y, domains), scoring.reader(self._saved, warn)
+        weights = reader.weights_from_memory(x, sample_weight, len(examples.y))
+        scored = score_examples(self, examples.weighted(weights))
         return pd.DataFrame(scored.rows()).astype(dict.fromkeys(scored.units, float))
 
     @python_api

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from datjax.api.study import Study
+from datjax.data.in_memory import Weighted
 from datjax.data.sources import UNNAMED, locate
 from datjax.errors import UserError
 from datjax.study.options import FLAGGED_SETTINGS, CallOptions, Hosts, Machine
@@ -59,6 +60,10 @@ def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Req
     arguments = {key: value for key, value in keywords.items() if value is not None}
     settings = {key: value for key, value in keywords.items() if key not in KEYWORDS}
     in_memory = None if _is_named(arguments.get("data", "")) else arguments.pop("data")
+    if not isinstance(arguments.get("sample_weight", ""), str | int):
+        if in_memory is None:
+            raise UserError("With data in a file, sample_weight is the name of a column.")
+        in_memory = Weighted(in_memory, arguments.pop("sample_weight"))
     if (
         isinstance(arguments.get("data"), str | os.PathLike)
         and Path(arguments["data"]).suffix == ".toml"

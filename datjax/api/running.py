@@ -56,6 +56,7 @@ def run(
         label: The column to predict. With `task="regression"` it holds numbers, and there may be
             several.
         domain: The column that names each row's site, device or source, or several that do.
+            Without any, random folds are held out, which give no estimate for a new site.
         algorithm: Names, `"all"`, FILE.py:NAME or `Algorithm` objects, as a list or by label.
             By default ERM and DAT.
         test_domain: The domains to hold out in turn, `"each"`, `"next"` for each after those
@@ -75,6 +76,8 @@ def run(
         details: Print the long form of an estimate, or else of a dry run, which lists each run,
             setting and search range.
         **more: Any other flag, such as `metric="auroc"`, `strategy="halving"` or `ignore="id"`;
+            `sample_weight=`, a column or an array; `baselines=["linear", SVC()]`, with any
+            scikit-learn estimator, as a list or by label;
             a study file's tables `set`, `default`, `search`, `grid` and `variant`; and any setting,
             such as `steps=500`, `eps=0.5` or `model=MyModule()`. A setting for one algorithm is
             `set={"dat.eps": 0.5}`.

@@ -136,7 +136,7 @@ class Study:
         rows: str | Sequence[str] | None = None,
         rename: Mapping[str, str] | Sequence[str] | None = None,
         label: str | None = None,
-        ddof: int = 0,
+        ddof: int | None = None,
         out: Location | None = None,
         figures: Location | None = None,
         figure_format: str | None = None,
@@ -155,7 +155,8 @@ class Study:
             rows: The rows to show, in their order. By default all.
             rename: A new name for each of some rows, as in `{"erm": "ERM"}` or `["erm=ERM"]`.
             label: LaTeX's label for the first table. The other tables' labels begin with it.
-            ddof: The standard error's σ divides by trials − `ddof`.
+            ddof: The standard error's σ divides by trials − `ddof`. By default 1, or 0 under a
+                preset.
             out: A file to write it to as well.
             figures: A folder for all the figures.
             figure_format: `png`, which is the default, `pdf` or `svg`.

@@ -44,8 +44,12 @@ def report(
         ),
     ] = None,
     ddof: Annotated[
-        int, typer.Option(metavar="0|1", help="The standard error's σ divides by trials − ddof.")
-    ] = 0,
+        int | None,
+        typer.Option(
+            metavar="0|1",
+            help="The standard error's σ divides by trials − ddof. Default: 1; for a preset, 0.",
+        ),
+    ] = None,
     format: Annotated[
         ReportFormat | None,
         typer.Option(case_sensitive=False, help="By default a table, or as --out's suffix says."),

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
     choosing.CHOICE,
     flags.SAVING,
     flags.FILES,
-    flags.of_data("label", "domain", "negative", "period", "subgroup"),
+    flags.of_data("label", "domain", "negative", "period", "subgroup", "sample_weight"),
     flags.MANIFEST,
 )
 def score(

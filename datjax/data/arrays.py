@@ -22,6 +22,7 @@ from datjax.data.tabular.labels import labelled, make_labels
 from datjax.data.tabular.merged_values import loss_notes, reading_loss
 from datjax.data.tabular.numbers import LARGEST
 from datjax.data.tabular.quantities import Measured, check_targets
+from datjax.data.tabular.sample_weights import weights_in_array
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list
 
@@ -30,7 +31,7 @@ MAX_DENSE = 250_000_000  # entries of a sparse array, zeros included
 
 
 def load_arrays(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> DomainData:
-    """Return x, y, domains and any groups as data.
+    """Return x, y, and any domains, groups and sample_weight as data.
 
     An x that holds uint8 images or float32 numbers is not copied.
     """
@@ -51,7 +52,10 @@ def _load(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> Domai
 
     y = complete(measured(arrays["y"], len(x))) if options.is_regression else coded("y")
     groups = coded("groups") if "groups" in arrays else None
-    labels = make_labels(y, coded("domains"), groups, options, origin)
+    domains = coded("domains") if "domains" in arrays else None
+    labels = make_labels(y, domains, groups, options, origin)
+    if "sample_weight" in arrays:
+        labels = labels._replace(weights=row_weights(arrays["sample_weight"], len(x)))
     if _are_images(x):
         data = labelled(x, labels)
     else:
@@ -99,6 +103,16 @@ def read_archive(
             f"{', '.join(f'{name}=...' for name in names)})."
         )
     return arrays
+
+
+def read_labelled_archive(
+    path: Path, options: DataOptions, optional: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """Return an .npz file's x and y, and as `sample_weight` any array that the options name."""
+    if not options.sample_weight:
+        return read_archive(path, ["x", "y"], optional)
+    stored = read_archive(path, ["x", "y", options.sample_weight], optional)
+    return stored | {"sample_weight": stored[options.sample_weight]}
 
 
 def _members(file: IO[bytes], names: Sequence[str]) -> Iterator[IO[bytes]]:
@@ -218,6 +232,11 @@ def complete(y: Measured) -> Measured:
     if (empty := np.argwhere(np.isnan(y.values))).size:
         raise UserError(f"y[{empty[0, 0]}] is missing. Remove such rows from the arrays.")
     return y
+
+
+def row_weights(values: Any, rows: int) -> np.ndarray:
+    """Return `values` as a weight for each row."""
+    return weights_in_array(per_row(values, "sample_weight", rows))
 
 
 def per_row(values: Any, name: str, rows: int) -> np.ndarray:

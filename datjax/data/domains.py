@@ -68,6 +68,7 @@ class DomainData:
     positions: np.ndarray | None = None  # [row]: its place in the user's table, which has more rows
     value_range: tuple[float, float] | None = None  # black and white of 16-bit and float images
     groups: np.ndarray | None = None  # int32 [row]: a group's rows stay on one side of a split
+    weights: np.ndarray | None = None  # float64 [row]: how much it counts, in training and scores
     columns: tuple[Column, ...] | None = None  # of a table: what each column of `x` holds
     offset: tuple[float, ...] = ()  # taken off each entry of `x`'s last axis before rounding
     targets: tuple[str, ...] = ()  # of a regression, which has no classes

@@ -1,7 +1,7 @@
 """Data in memory: a frame with named columns, or (x, y, domains) with groups if there are any."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,31 @@ from datjax.data.tabular.labels import label_columns
 from datjax.data.tabular.sheets import Sheet, from_frame, with_paths
 from datjax.errors import UserError
 from datjax.support.former_rules import Former
+from datjax.support.messages import counted
 
-ROLES = ("label", "domain", "group")  # the options that y, domains and groups stand for
+ROLES = {"y": "label", "domains": "domain", "groups": "group"}  # the options that they stand for
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted:
+    """Data in memory, with a weight for each row that is given apart from them."""
+
+    data: Any
+    weights: Any
 
 
 def open_memory(data: Any, options: DataOptions) -> Opened:
-    """Open a data frame, or a tuple (x, y, domains) or (x, y, domains, groups)."""
+    """Open a data frame, or a tuple (x, y, domains, groups), which may end after y or domains."""
+    data, weights = (data.data, data.weights) if isinstance(data, Weighted) else (data, None)
     if not isinstance(data, tuple):
-        return _open_sheet(_sheet(data, options), options)
-    if len(data) not in (3, 4):
+        return _open_sheet(_sheet(data, options), options, weights)
+    if len(data) not in (2, 3, 4):
         raise UserError(
-            f"A tuple of data is (x, y, domains) or (x, y, domains, groups), and this one has "
-            f"{len(data)} parts."
+            "A tuple of data is (x, y), (x, y, domains) or (x, y, domains, groups), and this one "
+            f"has {counted(len(data), 'part')}."
         )
-    x, labels = data[0], {"y": data[1], "domains": data[2]}
-    if len(data) == 4 and data[3] is not None:
-        labels["groups"] = data[3]
+    optional = zip(("domains", "groups"), data[2:], strict=False)
+    x, labels = data[0], {"y": data[1]} | {name: v for name, v in optional if v is not None}
     frame = frames.as_frame(x)
     if frame is None:
         x = arrays.as_array(x)
@@ -39,15 +48,17 @@ def open_memory(data: Any, options: DataOptions) -> Opened:
             x = x[:, None].astype(object)
         if x.ndim != 2 or x.dtype.kind not in "OUT":
             options.refuse(COLUMNS, "the data are arrays")
-            return open_arrays({"x": x, **labels}, options, "x")
+            weighted = {} if weights is None else {"sample_weight": weights}
+            return open_arrays({"x": x, **labels, **weighted}, options, "x")
         frame = frames.from_rows(x, options.text if len(options.text) == x.shape[1] else None)
-    options.refuse(ROLES, "y, domains and groups are given apart from x")
+    options.refuse(ROLES.values(), "y, domains and groups are given apart from x")
     sheet, options = _with_label_columns(from_frame(frame, frames.ORIGIN), labels, options)
-    return _open_sheet(sheet, options)
+    return _open_sheet(sheet, options, weights)
 
 
 def original_labels(classes: Sequence[str], data: Any, options: DataOptions) -> list[Any]:
     """Return the value in `data` that each class names, or the names if any class has none."""
+    data = data.data if isinstance(data, Weighted) else data
     if isinstance(data, tuple):
         values = arrays.as_array(data[1], "y").ravel()
     else:
@@ -86,12 +97,12 @@ def _with_label_columns(
     names: dict[str, Any] = {}
 
     def add_column(name: str, cells: np.ndarray) -> str:
-        while key(name) in map(key, columns):
-            name += "'"
+        name = _free_name(name, columns)
         columns[name] = cells
         return name
 
-    for role, (name, values) in zip(ROLES, labels.items(), strict=False):
+    for name, values in labels.items():
+        role = ROLES[name]
         if role == "label" and options.is_regression:
             targets = arrays.measured(values, len(sheet.rows))
             names[role] = tuple(map(add_column, targets.names, targets.values.T))
@@ -100,5 +111,18 @@ def _with_label_columns(
     return replace(sheet, columns=columns), replace(options, **names)
 
 
-def _open_sheet(sheet: Sheet, options: DataOptions) -> Opened:
+def _free_name(name: str, taken: Iterable[str]) -> str:
+    """Return `name`, with as many primes as set it apart from those that are taken."""
+    while key(name) in map(key, taken):
+        name += "'"
+    return name
+
+
+def _open_sheet(sheet: Sheet, options: DataOptions, weights: Any) -> Opened:
+    """Open a table, with any weights as a further column."""
+    if weights is not None:
+        name = _free_name("sample_weight", sheet.columns)
+        column = {name: arrays.row_weights(weights, len(sheet.rows))}
+        sheet = replace(sheet, columns={**sheet.columns, **column})
+        options = replace(options, sample_weight=name)
     return open_sheet(sheet, Path.cwd() / "<data frame>", options)

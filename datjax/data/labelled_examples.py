@@ -26,11 +26,15 @@ from datjax.data.tabular.labels import (
 )
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
 from datjax.data.tabular.quantities import Measured
+from datjax.data.tabular.sample_weights import weights_in_column
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list, counted
 
 # The options that a model remembers
-ROLES = "label", "domain", "negative", "path_column", "period", "subgroup", "verbatim"
+ROLES = (
+    *("label", "domain", "negative", "path_column", "period", "subgroup", "verbatim"),
+    "sample_weight",
+)
 WHOLE = "all"  # the one domain of data that name none
 
 
@@ -41,6 +45,22 @@ class LabelledExamples(NamedTuple):
     y: np.ndarray  # an index into the model's classes, or its targets' values
     domain: Coded
     subgroup: np.ndarray | None = None  # its number
+    weights: np.ndarray | None = None  # all above 0
+
+    def weighted(self, weights: np.ndarray | None) -> "LabelledExamples":
+        """Return the examples with any weights, less those whose weight is 0."""
+        if weights is None or weights.all():
+            return self._replace(weights=weights)
+        kept = weights > 0
+        domain = code([self.domain.names[i] for i in self.domain.codes[kept]])
+        subgroup = None if self.subgroup is None else self.subgroup[kept]
+        return self._replace(
+            raw=self.raw[kept],
+            y=self.y[kept],
+            domain=domain,
+            subgroup=subgroup,
+            weights=weights[kept],
+        )
 
 
 class Reader(NamedTuple):
@@ -100,6 +120,14 @@ class Reader(NamedTuple):
             raw, self._in_order(arrays.complete(arrays.measured(y, len(raw)))), domain
         )
 
+    def weights_from_memory(self, x: Any, sample_weight: Any, rows: int) -> np.ndarray | None:
+        """Read a weight for each row, which are given as such or as a column's name."""
+        if isinstance(sample_weight, str) and (frame := frames.as_frame(x)) is not None:
+            sheet = sheets.from_frame(frame, frames.ORIGIN)
+            (name,) = sheet.require([sample_weight], "for sample_weight")
+            return weights_in_column(sheet, name, None)
+        return None if sample_weight is None else arrays.row_weights(sample_weight, rows)
+
     def from_file(self, location: str | Path, options: DataOptions) -> LabelledExamples:
         """Read a table, a manifest, a folder, or an .npz file with x, y and any domains."""
         (path,) = existing([location])
@@ -115,7 +143,9 @@ class Reader(NamedTuple):
         if self.preprocessing.header or (medium and is_table):
             return reader._from_table(path, options)
         if medium and path.is_dir() and not self.targets:
-            options.refuse(("label", "domain", "path_column"), f"{path} is a folder")
+            options.refuse(
+                ("label", "domain", "path_column", "sample_weight"), f"{path} is a folder"
+            )
             return reader._from_folder(path, medium, options)
         if path.suffix.lower() not in arrays.SUFFIXES:
             forms = {
@@ -126,8 +156,11 @@ class Reader(NamedTuple):
             listed = " or ".join(form for form, is_taken in forms.items() if is_taken)
             raise UserError(f"To score this model, give {listed}: not {path}.")
         options.refuse(("label", "domain", "path_column"), f"{path} holds arrays")
-        stored = arrays.read_archive(path, ["x", "y"], optional=["domains"])
-        return reader.from_memory(stored["x"], stored["y"], stored.get("domains"), str(path))
+        stored = arrays.read_labelled_archive(path, options, optional=["domains"])
+        examples = reader.from_memory(stored["x"], stored["y"], stored.get("domains"), str(path))
+        return examples.weighted(
+            self.weights_from_memory(None, stored.get("sample_weight"), len(examples.y))
+        )
 
     def _from_table(self, path: Path, options: DataOptions) -> LabelledExamples:
         roles = self.roles
@@ -141,14 +174,17 @@ class Reader(NamedTuple):
         )
         self._tell(role_losses(sheet, of_subgroup))
         subgroup = read_subgroups(sheet, of_subgroup).codes if of_subgroup else None
+        of_weight = _role_columns(
+            sheet, roles.get("sample_weight"), options.sample_weight, "for --sample-weight"
+        )
+        weights = weights_in_column(sheet, of_weight[0], options.decimal) if of_weight else None
         if not self.preprocessing.medium:
-            return LabelledExamples(
-                self.preprocessing.encode(sheet, options, self.warn), y, domain, subgroup
-            )
+            raw = self.preprocessing.encode(sheet, options, self.warn)
+            return LabelledExamples(raw, y, domain, subgroup).weighted(weights)
         named = options.path_column or sheet.find(roles.get("path_column", ""))
         located = replace(options, path_column=named)
         files = manifests.files_of_model(sheet, self.preprocessing.medium, located, path.parent)
-        return self._decoded(files, y, domain, options, subgroup)
+        return self._decoded(files, y, domain, options, subgroup, weights)
 
     def _labels(
         self, sheet: sheets.Sheet, options: DataOptions
@@ -206,13 +242,16 @@ class Reader(NamedTuple):
         domain: Coded,
         options: DataOptions,
         subgroup: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
     ) -> LabelledExamples:
         """Decode the files, and keep the labels of those that could be read."""
         names, raw, _ = self.preprocessing.read(files, options, self.warn)
         readable = set(names)
         kept = [str(file) in readable for file in files]
         domain = code([domain.names[i] for i in domain.codes[kept]])
-        return LabelledExamples(raw, y[kept], domain, None if subgroup is None else subgroup[kept])
+        subgroup = None if subgroup is None else subgroup[kept]
+        examples = LabelledExamples(raw, y[kept], domain, subgroup)
+        return examples.weighted(None if weights is None else weights[kept])
 
     def _in_order(self, labels: Measured) -> np.ndarray:
         """Return the targets in the model's order if they have its names, or else as they are."""

@@ -28,7 +28,7 @@ MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
 # The options that name columns, and so apply only to tables and manifests
 COLUMNS = (
     *("label", "domain", "group", "ignore", "path_column", "categorical"),
-    *("text", "split", "subgroup", "period", "path_template"),
+    *("text", "split", "subgroup", "period", "path_template", "sample_weight"),
 )
 HOW_SAVED = "encoding", "separator", "decimal", "skip_rows", "sheet"
 TASKS = "classification", "regression"
@@ -73,6 +73,9 @@ class DataOptions:
     group: str | None = declare(
         "Rows that share it stay on one side of a split.", "COLUMN", parse=joined_names
     )
+    sample_weight: str | None = declare(
+        "How much each row counts, in training and in scores.", "COLUMN", parse=one_name
+    )
     categorical: tuple[str, ...] = _list_of("Columns whose numbers are codes.", "COLUMNS")
     text: tuple[str, ...] = _list_of("Columns of free text.", "COLUMNS")
     negative: tuple[str, ...] = _list_of("Make the label binary: these against the rest.", "LABELS")
@@ -98,6 +101,7 @@ class DataOptions:
     skip_rows: int = declare("Lines above the header.", "N", default=0)
     sheet: str | None = declare("Of a workbook.", "NAME|N", parse=one_name)
     skip_corrupt: bool = declare("Leave out files that cannot be read.", default=False)
+    random_folds: int = declare(None, default=5, low=2)  # of data without domains; --folds sets it
     former_rules: FormerRules = declare(None, default=(), parse=some_of(Former, "former rule"))
 
     def __post_init__(self) -> None:
@@ -154,8 +158,8 @@ class DataOptions:
         roles = self.label, self.domain, self.split, self.subgroup
         listed = (name for role in roles for spelling in spellings(role) for name in spelling)
         fields = (name for name, _ in FIELD.findall(self.path_template or ""))
-        named = [*listed, *fields, self.group, self.path_column, *self.text, *self.ignore]
-        return list(filter(None, named))
+        single = self.group, self.path_column, self.sample_weight
+        return list(filter(None, [*listed, *fields, *single, *self.text, *self.ignore]))
 
     @property
     def delimiter(self) -> str | None:

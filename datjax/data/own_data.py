@@ -37,6 +37,7 @@ class Opened(NamedTuple):
     load: Callable[[], DomainData]  # files are decoded only then
     has_groups: bool
     of_arrays: bool = False
+    has_random_folds: bool = False  # in the place of domains
 
 
 def open_data(location: str, options: DataOptions) -> Opened:
@@ -57,8 +58,10 @@ def open_data(location: str, options: DataOptions) -> Opened:
             raise UserError(f"A regression needs a manifest of {path}'s files with their targets.")
         return _open_folder(path, options)
     if path.suffix.lower() in arrays.SUFFIXES:
-        options.refuse(COLUMNS, f"{path} holds arrays")
-        stored = arrays.read_archive(path, ["x", "y", "domains"], optional=["groups"])
+        options.refuse(
+            (name for name in COLUMNS if name != "sample_weight"), f"{path} holds arrays"
+        )
+        stored = arrays.read_labelled_archive(path, options, optional=["domains", "groups"])
         return open_arrays(stored, options, str(path))
     raise UserError(
         f"{path} is not a folder, a table ({sheets.ENDINGS}) or arrays (.npz). {LAYOUT}"
@@ -66,15 +69,20 @@ def open_data(location: str, options: DataOptions) -> Opened:
 
 
 def open_arrays(by_name: Mapping[str, Any], options: DataOptions, origin: str) -> Opened:
-    """Open the arrays x, y, domains and any groups."""
+    """Open the arrays x and y, and any domains, groups and sample_weight."""
     data = arrays.load_arrays(by_name, options, origin)
     kind = KINDS["images" if arrays.is_rgb(data.x) else "arrays"]
-    return _loaded(kind, data)._replace(of_arrays=True)
+    return _loaded(kind, data)._replace(of_arrays=True, has_random_folds="domains" not in by_name)
 
 
 def open_sheet(sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
     """Open a table. If it is a manifest, its files are relative to the folder of `path`."""
-    labels, sheet = read_labels(sheet, options)
+    opened = _open_columns(*read_labels(sheet, options), path, options)
+    return opened._replace(has_random_folds=not (options.domain or options.split))
+
+
+def _open_columns(labels: Labels, sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
+    """Open a table's input columns as the kind of input that they hold."""
     asked = [kind for kind in KINDS.values() if kind.asked_by and getattr(options, kind.asked_by)]
     if asked:
         because = f"a model takes either {asked[0].name} or files"

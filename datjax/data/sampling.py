@@ -17,6 +17,8 @@ class Sampler:
     seed: int
     per_step: int | None = None  # domains in a batch, if not all
     pooled: bool = False  # each place of a batch is drawn from the rows of all domains alike
+    # Of each domain, its rows' summed weights. Without them, pooled rows are equally likely.
+    totals: Sequence[float] | None = None
 
     def batches(self, numbers: Sequence[int], stream: int = 0) -> np.ndarray:
         """Return rows as `[batch, example, domain]`. The training steps use stream 0."""
@@ -24,6 +26,8 @@ class Sampler:
         uniform = np.stack(
             [np.random.default_rng((self.seed, stream, n)).random(shape) for n in numbers]
         )
+        if self.pooled and self.totals is not None:
+            return self._joined[0][np.searchsorted(self._pooled_ends, uniform)].swapaxes(1, 2)
         if self.pooled:
             return self._joined[0][(uniform * len(self._joined[0])).astype(int)].swapaxes(1, 2)
         if (domains := self.domains(numbers)) is None:
@@ -52,6 +56,19 @@ class Sampler:
         ends = [2 * number + own for number, own in enumerate(self.cumulative)]
         return np.concatenate(self.rows), np.concatenate(ends)
 
+    @property
+    def chances(self) -> np.ndarray:
+        """Each row's share of a batch, on average, for one domain's rows after another's."""
+        totals = [len(own) for own in self.rows] if self.totals is None else self.totals
+        shares = np.array(totals if self.pooled else [1] * len(self.rows), float)
+        by_domain = zip(self.cumulative, shares / shares.sum(), strict=True)
+        return np.concatenate([share * np.diff(ends, prepend=0) for ends, share in by_domain])
+
+    @functools.cached_property
+    def _pooled_ends(self) -> np.ndarray:
+        ends = np.cumsum(self.chances)
+        return ends / ends[-1]
+
     def with_copy(self, offset: int) -> "Sampler":
         """Return a sampler that draws half its rows from a copy, which lies `offset` further on."""
         rows = [np.concatenate([own, own + offset]) for own in self.rows]
@@ -60,26 +77,42 @@ class Sampler:
 
     def class_shares(self, y: np.ndarray, classes: int) -> np.ndarray:
         """Return how much of a batch each class makes up, on average."""
-        chances = np.concatenate([np.diff(ends, prepend=0) for ends in self.cumulative])
-        totals = np.bincount(
-            y[np.concatenate(self.rows)], None if self.pooled else chances, classes
-        )
-        return totals / (len(chances) if self.pooled else len(self.rows))
+        return np.bincount(y[np.concatenate(self.rows)], self.chances, classes)
 
 
 def make_sampler(
-    rows: Sequence[np.ndarray], y: np.ndarray, batch_size: int, seed: int, balanced: bool
+    rows: Sequence[np.ndarray],
+    y: np.ndarray,
+    batch_size: int,
+    seed: int,
+    balanced: bool,
+    weights: np.ndarray | None = None,
 ) -> Sampler:
-    """Make a sampler of each domain's `rows`.
+    """Make a sampler of each domain's `rows`, which it draws in proportion to any `weights`.
 
     With `balanced`, each value of `y` that a domain has is equally likely in it.
     """
 
-    def cumulative(labels: np.ndarray) -> np.ndarray:
-        ends = np.cumsum(1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels)))
+    def cumulative(own: np.ndarray) -> np.ndarray:
+        chances = np.ones(len(own)) if weights is None else weights[own]
+        ends = np.cumsum(evened_out(chances, y[own]) if balanced else chances)
         return ends / ends[-1]
 
-    return Sampler(rows, [cumulative(y[own]) for own in rows], batch_size, seed)
+    totals = None if weights is None else [weights[own].sum() for own in rows]
+    return Sampler(rows, [cumulative(own) for own in rows], batch_size, seed, totals=totals)
+
+
+def evened_out(weights: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Scale the weights so that those of each value of `y` sum to 1."""
+    return weights / np.bincount(y, weights)[y]
+
+
+def sampling_correction(natural: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    """Return what to add to logits that were learnt with the classes in the shares `drawn`.
+
+    By Bayes' rule, the probabilities are then those of classes in the shares `natural`.
+    """
+    return np.log(np.divide(natural, drawn, out=np.ones(len(drawn)), where=drawn > 0))
 
 
 @functools.lru_cache(maxsize=64)

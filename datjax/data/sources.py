@@ -51,6 +51,7 @@ class Source:
     origin: str | None = None  # of a user's own data: an absolute path, tfds:NAME or IN_MEMORY
     of_arrays: bool = False  # whose images keep their size
     has_groups: bool = False
+    has_random_folds: bool = False  # in the place of domains, of which the data name none
     regression: bool = False
     doubt: Doubt | None = None  # that its labels are classes
     # From the classes' names to the values that they stand for, where the data have such
@@ -319,6 +320,7 @@ def _own_source(
         origin=location,
         of_arrays=opened.of_arrays,
         has_groups=opened.has_groups,
+        has_random_folds=opened.has_random_folds,
         regression=options.is_regression,
         validation_domain=VAL if options.split and VAL in opened.domains else None,
         test_domains=(TEST,) if options.split else None,

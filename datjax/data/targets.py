@@ -7,7 +7,7 @@ import pydantic
 
 from datjax.data.domains import DomainData
 from datjax.data.tabular.cells import key, names_among
-from datjax.support.metrics import TaskName, log_loss
+from datjax.support.metrics import RowWeights, TaskName, log_loss
 
 LEAST_PROBABILITY = 1e-12  # of a class that training lacked, so that its log loss is finite
 
@@ -62,15 +62,16 @@ class Classes(pydantic.BaseModel, frozen=True):
         others = sorted(set(range(len(data.classes))) - set(own))
         return self.model_copy(update={"order": (*own, *others)})
 
-    def trivial(self, y: np.ndarray) -> np.ndarray:
+    def trivial(self, y: np.ndarray, weights: RowWeights = None) -> np.ndarray:
         """Return the logits of a model that knows only the classes' shares.
 
         Each class counts one more row, so that the loss of an unseen one is finite.
         """
-        return np.log1p(np.bincount(y, minlength=len(self.names)))
+        relative = None if weights is None else weights / weights.mean()
+        return np.log1p(np.bincount(y, relative, len(self.names)))
 
-    def loss(self, y: np.ndarray, outputs: np.ndarray) -> float:
-        return log_loss(self.decode_labels(y), self.decode(outputs))
+    def loss(self, y: np.ndarray, outputs: np.ndarray, weights: RowWeights = None) -> float:
+        return log_loss(self.decode_labels(y), self.decode(outputs), weights)
 
 
 class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -108,12 +109,12 @@ class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
         """Return this, since every domain has every target."""
         return self
 
-    def trivial(self, y: np.ndarray) -> np.ndarray:
+    def trivial(self, y: np.ndarray, weights: RowWeights = None) -> np.ndarray:
         """Return the outputs of a model that knows only the means."""
-        return y.mean(axis=0, dtype=np.float64)
+        return np.average(y.astype(np.float64), 0, weights)
 
-    def loss(self, y: np.ndarray, outputs: np.ndarray) -> float:
-        return float(np.square(outputs - y).mean())
+    def loss(self, y: np.ndarray, outputs: np.ndarray, weights: RowWeights = None) -> float:
+        return float(np.average(np.square(outputs - y), 0, weights).mean())
 
 
 Target = Classes | Quantities

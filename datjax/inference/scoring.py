@@ -20,6 +20,7 @@ from datjax.support.metrics import (
     metrics_of,
     reliability,
     score,
+    weights_of,
 )
 from datjax.support.progress import counting
 
@@ -34,6 +35,7 @@ class Scored(NamedTuple):
     y: np.ndarray
     domain: Coded
     subgroup: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     def by_domain(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """Yield each domain's name, labels and logits."""
@@ -52,16 +54,16 @@ class Scored(NamedTuple):
         return units | {"confidence": PER_CENT} if self.model.spec.classes else units
 
     def _scores(self, rows: np.ndarray) -> dict[str, float | None]:
-        y, logits = self.y[rows], self.logits[rows]
+        y, logits, weights = self.y[rows], self.logits[rows], weights_of(self.weights, rows)
 
         def shown(name: str) -> float | None:
             if name == "confidence":
-                return _confidence(y, logits)
+                return _confidence(y, logits, weights)
             if name == WORST_GROUP and self.subgroup is not None:
                 return METRICS[name].shown(
-                    score(name, self.subgroup[rows] * logits.shape[1] + y, logits)
+                    score(name, self.subgroup[rows] * logits.shape[1] + y, logits, weights)
                 )
-            return METRICS[name].shown(score(name, y, logits))
+            return METRICS[name].shown(score(name, y, logits, weights))
 
         return {name: shown(name) for name in self.units}
 
@@ -100,21 +102,24 @@ def reader(model: SavedModel, warn: Warn) -> Reader:
 
 def scored(model: SavedModel, examples: LabelledExamples, warn: Warn) -> Scored:
     """Run the model on labelled examples, and warn if they have drifted."""
-    raw, y, domain, subgroup = examples
+    raw, y, domain, subgroup, weights = examples
     if message := drift.warning(model, raw):
         warn(message)
     if not model.algorithm.eval_batch:
         with counting("Predicting", len(raw)) as on_rows:
-            return Scored(model, prediction.logits(model, raw, on_rows), y, domain, subgroup)
+            return Scored(
+                model, prediction.logits(model, raw, on_rows), y, domain, subgroup, weights
+            )
     # Its examples affect each other, so it sees one domain at a time, as in evaluation.
     logits = np.empty((len(y), len(model.spec.target.names)))
     for number in range(len(domain.names)):
         logits[domain.codes == number] = prediction.logits(model, raw[domain.codes == number])
-    return Scored(model, logits, y, domain, subgroup)
+    return Scored(model, logits, y, domain, subgroup, weights)
 
 
-def _confidence(y: np.ndarray, logits: np.ndarray) -> float:
-    return PER_CENT.scale * float(reliability(y, logits).confidence.sum() / len(y))
+def _confidence(y: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> float:
+    rows, confidence, _ = reliability(y, logits, weights)
+    return PER_CENT.scale * float(confidence.sum() / rows.sum())
 
 
 def _mean(scores: Sequence[float | None]) -> float | None:

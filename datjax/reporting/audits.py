@@ -1,11 +1,19 @@
 """Reasons not to take a score at its face value."""
 
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from datjax.data.domains import CROSSING_GROUPS, DEEP_IMAGES
-from datjax.reporting.scores import Cell, Leaderboard, trivial_label, trivial_score, unfinished
+from datjax.reporting.scores import (
+    Cell,
+    Leaderboard,
+    ranking_scores,
+    trivial_label,
+    trivial_score,
+    unfinished,
+)
 from datjax.study.rules import default_rule, mean_score
 from datjax.support.former_rules import Former
 from datjax.support.messages import counted, option
@@ -48,7 +56,17 @@ def warnings(board: Leaderboard, cell: Cell) -> list[str]:
 
 def board_warnings(board: Leaderboard) -> list[str]:
     """Return what holds for every score of the board."""
-    return [*_shared_groups(board), *_learnt_from_all(board), *_seen_by_the_rule(board)]
+    checks = _random_folds, _shared_groups, _learnt_from_all, _seen_by_the_rule
+    return [warning for check in checks for warning in check(board)]
+
+
+def _random_folds(board: Leaderboard) -> list[str]:
+    if not (board.dataset.has_random_folds and board.protocol.is_tested):
+        return []
+    return [
+        "The folds are random parts of the same data, so these scores are no estimate for a new "
+        "site. For that, name the sites with --domain."
+    ]
 
 
 def _shared_groups(board: Leaderboard) -> list[str]:
@@ -88,7 +106,14 @@ def board_notes(board: Leaderboard) -> list[str]:
 
 
 def _seen_by_the_rule(board: Leaderboard) -> list[str]:
-    """Warn of what the rule sees where a validation domain leaves the other domains unsplit."""
+    """Warn of what the rule sees where the domains that it reads were not split for it."""
+    is_afterthought = board.chosen_by.reads == "test" and board.rule != board.dataset.rule
+    results = (chosen.result for row in board.rows for chosen in row.average.chosen)
+    if is_afterthought and any(result.hparams.get("score_all_rows") for result in results):
+        return [
+            f"Here {board.rule} chooses on some of the examples that it reports. To keep them "
+            f"apart, run a new study with {option('select', board.rule)}."
+        ]
     if not any(run.val_envs for run in board.columns.values()):
         return []
     if not (seen := board.chosen_by.when_unsplit):
@@ -99,7 +124,7 @@ def _seen_by_the_rule(board: Leaderboard) -> list[str]:
 
 def findings(board: Leaderboard, cell: Cell) -> list[Finding]:
     """Return the reasons to doubt one method's score on one domain."""
-    checks = (_learned_nothing, _beats_the_ceiling, _few_rows, _equal_rows, _gaps)
+    checks = (_learned_nothing, _below_majority, _beats_the_ceiling, _few_rows, _equal_rows, _gaps)
     return [finding for check in checks for finding in check(board, cell)]
 
 
@@ -128,6 +153,25 @@ def _learned_nothing(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
             f"{which}{_span(scores, unit)} against {_span(trivials, unit)}"
             + _share(len(no_better), cell),
         )
+
+
+def _below_majority(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
+    """Flag an accuracy that a model without inputs reaches too, with what the runs noted beside."""
+    noted = [own for own in ranking_scores(board, cell) if own["auroc"] is not None]
+    if not (noted and board.trivial and board.dataset.metric == "accuracy"):
+        return
+    majority = next(other.mean for other in board.trivial.cells if other.domain == cell.domain)
+    if cell.mean is None or majority is None or cell.mean > majority:
+        return
+    auroc = PER_CENT.scale * statistics.fmean(own["auroc"] for own in noted)
+    rarest = [own for own in noted if own["rarest"] == noted[0]["rarest"]]
+    hits, rows = (statistics.fmean(own[key] for own in rarest) for key in ("hits", "rows"))
+    yield Finding(
+        "Always naming the majority class is at least as accurate on the test domain, so compare "
+        f"with {option('metric', 'auroc')}",
+        f"{PER_CENT.text(cell.mean)} against {PER_CENT.text(majority)}, finding {hits:,.0f} of "
+        f"{rows:,.0f} rows of {rarest[0]['rarest']!r}, with an AUROC of {PER_CENT.text(auroc)}",
+    )
 
 
 def _beats_the_ceiling(board: Leaderboard, cell: Cell) -> Iterator[Finding]:

@@ -91,7 +91,7 @@ class Report:
 def make_report(
     study: StoredStudy,
     select: str | Sequence[str] | None = None,
-    ddof: int = 0,
+    ddof: int | None = None,
     baseline: str | None = None,
     against: str | None = None,
     rows: str | Sequence[str] | None = None,
@@ -100,6 +100,7 @@ def make_report(
     """Check the arguments of `Study.report`, and choose the models under each rule."""
     rules = _rules(study, select)
     against_paper = bool(against and choose(against, ["paper"], "source of figures"))
+    ddof = study.spec.ddof if ddof is None else ddof
     if ddof not in (0, 1):
         raise UserError(f"--ddof is 0 or 1, not {ddof!r}.")
     asked: Sequence[str | None] = [*rules] or [None]

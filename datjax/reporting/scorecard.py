@@ -68,6 +68,8 @@ def _scores(scored: Scored) -> Table:
     kind = f"in per cent, except {', '.join(plain)}"
     if not scored.model.spec.classes:
         kind = f"of {abbreviate_list(scored.model.spec.target.names)}"
+    if scored.weights is not None:
+        kind += " · weighted rows"
     return Table(
         "Scores",
         f"{kind} · lower is better for {', '.join(lower)}",

@@ -297,7 +297,7 @@ def by_subgroup(board: Leaderboard, cell: Cell) -> dict[str, tuple[float, float]
     """Return each subgroup's accuracy over the cell's domains and trials, and rows per trial."""
     if board.rule != board.dataset.rule:  # they are noted of the weights that were kept
         return {}
-    totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+    totals: dict[str, list[float]] = defaultdict(lambda: [0, 0])
     for noted in _noted(cell, board.dataset, "subgroups"):
         for name, (hits, rows) in noted.items():
             totals[name] = [totals[name][0] + hits, totals[name][1] + rows]
@@ -305,6 +305,11 @@ def by_subgroup(board: Leaderboard, cell: Cell) -> dict[str, tuple[float, float]
     return {
         name: (100 * hits / rows, rows / trials) for name, (hits, rows) in sorted(totals.items())
     }
+
+
+def ranking_scores(board: Leaderboard, cell: Cell) -> list[dict[str, Any]]:
+    """Return the AUROC and the rarest class's hits, for each of the cell's domains and trials."""
+    return _noted(cell, board.dataset, "ranking") if board.rule == board.dataset.rule else []
 
 
 def _noted(cell: Cell, dataset: Dataset, key: str) -> list[Any]:

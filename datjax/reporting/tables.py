@@ -66,6 +66,8 @@ def _caption(report: Report, boards: Sequence[Leaderboard]) -> str:
         f"rules {rules}" if len(boards) > 1 else f"rule {rules}",
         trials_phrase(boards),
     ]
+    if board.dataset.weighted:
+        parts.append("weighted rows")
     if report.study.spec.strategy == "halving":
         parts.append("halving")
     return " · ".join(parts)
@@ -200,8 +202,7 @@ def _other_rows(report: Report, board: Leaderboard, row: Row) -> Line:
 
 def _adapted_notes(report: Report, board: Leaderboard) -> Iterator[str]:
     yield (
-        f"{SEEN} Each is scored on the rows that it was adapted to, and below that on the "
-        "domain's other rows."
+        f"{SEEN} Below each is its score on the domain's other rows, which it was not adapted to."
     )
     if board.rule != board.dataset.rule:
         yield f"Only the models of the study's own rule, {board.dataset.rule}, were adapted."

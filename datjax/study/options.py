@@ -4,6 +4,7 @@ Those of `StudyOptions` and `SettingFlags` are also keys of a study file, as are
 `DataOptions`, which say how a user's own files are read.
 """
 
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,11 @@ CLUSTER = "Several machines"
 def _algorithms(value: Any) -> Any:
     """Read one algorithm or a list of them. An `Algorithm` is a tuple itself."""
     return [value] if hasattr(value, "_fields") else names(value)
+
+
+def _baselines(value: Any) -> Any:
+    """Read names and estimators, with an import that waits until there are some."""
+    return pkgutil.resolve_name("datjax.study.baselines:read_baselines")(value)
 
 
 def _sbatch_options(value: Any) -> Any:
@@ -56,7 +62,7 @@ class StudyOptions:
     )
     val_domain: Names | None = declare("Choose models on these domains.", "NAMES", parse=names)
     pool: bool | None = declare("Take the training and the test domains as two sets.")
-    folds: int | None = declare("Hold out this many sets of domains in turn.", "K", low=2)
+    folds: int | None = declare("Hold out this many sets of domains, or random folds.", "K", low=2)
     domain_order: Names | None = declare("Their order in time, for next.", "NAMES", parse=names)
     draws: int | None = declare(
         "Draws of the settings; the first is the defaults.", "N", low=1, high=10_000
@@ -83,10 +89,8 @@ class StudyOptions:
         ",".join(("none", *ADAPTERS)),
         parse=some_of(("none", *ADAPTERS), "method"),
     )
-    baselines: Names | None = declare(
-        "Add scikit-learn's models.",
-        "linear,trees",
-        parse=some_of("datjax.study.baselines:BASELINES", "baseline"),
+    baselines: tuple[Any, ...] | None = declare(
+        "Add scikit-learn's models.", "linear,trees", parse=_baselines
     )
     preset: str | None = declare("domainbed, oodbench or paper.", "NAME")
     about: str | None = declare(None)  # a remark, which is printed below the report

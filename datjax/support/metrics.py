@@ -15,6 +15,7 @@ BINS = 10  # of confidence, all of one width
 PROPER_LOSS = "brier"
 WORST_GROUP = "worst-group"  # its y also tells the subgroups: see `by_subgroup`
 
+RowWeights = np.ndarray | None  # of the rows, which count alike without any
 TaskName = Literal["classification", "regression"]
 # The metrics that each task's records always hold. The first is its default.
 RECORDED: dict[TaskName, tuple[str, ...]] = {
@@ -53,7 +54,7 @@ class Metric(NamedTuple):
 
     title: str  # as prose
     about: str
-    compute: Callable[[np.ndarray, np.ndarray], float | None]  # of y and the outputs
+    compute: Callable[[np.ndarray, np.ndarray, RowWeights], float | None]  # of y and the outputs
     unit: Unit = PER_CENT
     lower_is_better: bool = False
     # The metric that shows whether a model has learned, if a trivial one does well on this one
@@ -88,9 +89,16 @@ def record_key(env: int, split: str, metric: str = "accuracy") -> str:
     return f"env{env}_{split}_{'acc' if metric == 'accuracy' else metric.replace('-', '_')}"
 
 
-def score(metric: str, y: np.ndarray, logits: np.ndarray) -> float | None:
+def score(
+    metric: str, y: np.ndarray, logits: np.ndarray, weights: RowWeights = None
+) -> float | None:
     """Compute a metric. Means are over the classes in `y`; with only one, a ranking is None."""
-    return METRICS[metric].compute(y, logits)
+    return METRICS[metric].compute(y, logits, weights)
+
+
+def weights_of(weights: RowWeights, rows: np.ndarray) -> RowWeights:
+    """Return the weights of these rows, if there are any weights."""
+    return None if weights is None else weights[rows]
 
 
 def log_probabilities(logits: np.ndarray) -> np.ndarray:
@@ -106,51 +114,60 @@ class Reliability(NamedTuple):
     hits: np.ndarray
 
 
-def reliability(y: np.ndarray, logits: np.ndarray) -> Reliability:
+def reliability(y: np.ndarray, logits: np.ndarray, weights: RowWeights = None) -> Reliability:
     """Sort predictions into bins of confidence, each of which includes its upper edge."""
     confidence = np.exp(log_probabilities(logits).max(axis=-1))
     bins = np.searchsorted(np.arange(1, BINS) / BINS, confidence)
-    weights = None, confidence, logits.argmax(axis=-1) == y
-    return Reliability(*(np.bincount(bins, each, BINS) for each in weights))
+    totalled = weights, _times(confidence, weights), _times(logits.argmax(axis=-1) == y, weights)
+    return Reliability(*(np.bincount(bins, each, BINS) for each in totalled))
 
 
-def _accuracy(y: np.ndarray, logits: np.ndarray) -> float:
-    return int(np.count_nonzero(logits.argmax(axis=-1) == y)) / len(y)
+def _times(values: np.ndarray, weights: RowWeights) -> np.ndarray:
+    return values if weights is None else values * weights
 
 
-def _by_class(y: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
+def _accuracy(y: np.ndarray, logits: np.ndarray, weights: RowWeights) -> float:
+    return float(np.average(logits.argmax(axis=-1) == y, weights=weights))
+
+
+def _by_class(y: np.ndarray, logits: np.ndarray, weights: RowWeights) -> list[np.ndarray]:
     """Count the hits, the rows and the predictions of each class in `y`."""
     predicted, present = logits.argmax(axis=-1), np.unique(y)
-    return [
-        np.bincount(labels, minlength=logits.shape[-1])[present]
-        for labels in (y[predicted == y], y, predicted)
-    ]
+    counted = (y, _times(predicted == y, weights)), (y, weights), (predicted, weights)
+    return [np.bincount(labels, each, logits.shape[-1])[present] for labels, each in counted]
 
 
-def _balanced_accuracy(y: np.ndarray, logits: np.ndarray) -> float:
-    hits, true, _ = _by_class(y, logits)
+def _balanced_accuracy(y: np.ndarray, logits: np.ndarray, weights: RowWeights) -> float:
+    hits, true, _ = _by_class(y, logits, weights)
     return float(np.mean(hits / true))
 
 
-def _macro_f1(y: np.ndarray, logits: np.ndarray) -> float:
-    hits, true, predicted = _by_class(y, logits)
+def _macro_f1(y: np.ndarray, logits: np.ndarray, weights: RowWeights) -> float:
+    hits, true, predicted = _by_class(y, logits, weights)
     return float(np.mean(2 * hits / (true + predicted)))
 
 
 def _ranking(
-    area: Callable[[np.ndarray, np.ndarray], float], y: np.ndarray, logits: np.ndarray
+    area: Callable[[np.ndarray, np.ndarray], float],
+    y: np.ndarray,
+    logits: np.ndarray,
+    weights: RowWeights,
 ) -> float | None:
     """Return the mean `area` of each class against the rest. Of two classes, the second counts."""
     if len(present := np.unique(y)) < 2:
         return None
     ranks, positives = log_probabilities(logits), [1] if logits.shape[-1] == 2 else present
-    return float(np.mean([area(*_above(y == label, ranks[:, label])) for label in positives]))
+    curves = (_above(y == label, ranks[:, label], weights) for label in positives)
+    return float(np.mean([area(*curve) for curve in curves]))
 
 
-def _above(positive: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _above(
+    positive: np.ndarray, ranks: np.ndarray, weights: RowWeights
+) -> tuple[np.ndarray, np.ndarray]:
     """Count the positives and the negatives that reach each threshold, from the highest down."""
     _, level = np.unique(-ranks, return_inverse=True)
-    return np.bincount(level, positive).cumsum(), np.bincount(level, ~positive).cumsum()
+    hits, false_alarms = (np.bincount(level, _times(own, weights)) for own in (positive, ~positive))
+    return hits.cumsum(), false_alarms.cumsum()
 
 
 def _auroc(hits: np.ndarray, false_alarms: np.ndarray) -> float:
@@ -162,52 +179,65 @@ def _average_precision(hits: np.ndarray, false_alarms: np.ndarray) -> float:
     return float(np.diff(hits, prepend=0) @ (hits / (hits + false_alarms)) / hits[-1])
 
 
-def log_loss(y: np.ndarray, logits: np.ndarray) -> float:
-    return float(np.mean(-log_probabilities(logits)[np.arange(len(y)), y]))
+def log_loss(y: np.ndarray, logits: np.ndarray, weights: RowWeights = None) -> float:
+    return float(np.average(-log_probabilities(logits)[np.arange(len(y)), y], weights=weights))
 
 
-def _brier(y: np.ndarray, logits: np.ndarray) -> float:
+def _brier(y: np.ndarray, logits: np.ndarray, weights: RowWeights) -> float:
     """Return the Brier score, whose usual definition counts only one of two classes' errors."""
     errors = np.exp(log_probabilities(logits))
     errors[np.arange(len(y)), y] -= 1
-    return float(np.square(errors).sum() / len(y) / (2 if logits.shape[-1] == 2 else 1))
+    mean = np.average(np.square(errors).sum(axis=-1), weights=weights)
+    return float(mean / (2 if logits.shape[-1] == 2 else 1))
 
 
-def _calibration_error(y: np.ndarray, logits: np.ndarray) -> float:
-    _, confidence, hits = reliability(y, logits)
-    return float(np.abs(confidence - hits).sum() / len(y))
+def _calibration_error(y: np.ndarray, logits: np.ndarray, weights: RowWeights) -> float:
+    rows, confidence, hits = reliability(y, logits, weights)
+    return float(np.abs(confidence - hits).sum() / rows.sum())
 
 
-def by_subgroup(groups: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def by_subgroup(
+    groups: np.ndarray, logits: np.ndarray, weights: RowWeights = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Count each group's hits and rows. Its number is its subgroup's × classes + its class."""
     is_hit = logits.argmax(axis=-1) == groups % logits.shape[-1]
-    return np.bincount(groups, is_hit), np.bincount(groups)
+    return np.bincount(groups, _times(is_hit, weights)), np.bincount(groups, weights)
 
 
-def _worst_group(groups: np.ndarray, logits: np.ndarray) -> float:
-    hits, rows = by_subgroup(groups, logits)
+def _worst_group(groups: np.ndarray, logits: np.ndarray, weights: RowWeights) -> float:
+    hits, rows = by_subgroup(groups, logits, weights)
     return float(np.min(hits[rows > 0] / rows[rows > 0]))
 
 
-def _absolute_error(y: np.ndarray, predicted: np.ndarray) -> float:
-    return float(np.abs(predicted - y).mean())
+def _absolute_error(y: np.ndarray, predicted: np.ndarray, weights: RowWeights) -> float:
+    return float(np.average(np.abs(predicted - y), 0, weights).mean())
 
 
-def _root_squared_error(y: np.ndarray, predicted: np.ndarray) -> float:
-    return float(np.sqrt(np.square(predicted - y).mean(axis=0)).mean())
+def _root_squared_error(y: np.ndarray, predicted: np.ndarray, weights: RowWeights) -> float:
+    return float(np.sqrt(_mean_square(predicted - y, weights)).mean())
 
 
-def _explained(y: np.ndarray, predicted: np.ndarray) -> float | None:
+def _explained(y: np.ndarray, predicted: np.ndarray, weights: RowWeights) -> float | None:
     if not np.ptp(y, axis=0).all():
         return None
-    return float(np.mean(1 - np.square(predicted - y).mean(axis=0) / y.var(axis=0)))
+    variance = _mean_square(_centred(y, weights), weights)
+    return float(np.mean(1 - _mean_square(predicted - y, weights) / variance))
 
 
-def _correlation(y: np.ndarray, predicted: np.ndarray) -> float | None:
+def _correlation(y: np.ndarray, predicted: np.ndarray, weights: RowWeights) -> float | None:
     if not (np.ptp(y, axis=0).all() and np.ptp(predicted, axis=0).all()):
         return None
-    a, b = ((part - part.mean(axis=0)) / part.std(axis=0) for part in (y, predicted))
-    return float(np.mean(a * b))
+    a, b = _centred(y, weights), _centred(predicted, weights)
+    spreads = np.sqrt(_mean_square(a, weights)) * np.sqrt(_mean_square(b, weights))
+    return float(np.mean(np.average(a * b, 0, weights) / spreads))
+
+
+def _centred(values: np.ndarray, weights: RowWeights) -> np.ndarray:
+    return values - np.average(values, 0, weights)
+
+
+def _mean_square(values: np.ndarray, weights: RowWeights) -> np.ndarray:
+    return np.average(np.square(values), 0, weights)
 
 
 _of_quantities = partial(Metric, task="regression")  # of several targets, each is their mean

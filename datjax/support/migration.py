@@ -16,7 +16,12 @@ FORMAT = 3  # of studies, with their checkpoints, and of saved models
 Json = dict[str, Any]
 
 # What a setting was before it existed, wherever its declared default is something else.
-VALUES_BEFORE_A_SETTING: Json = {"select_step0": True, "select_by_loss": False}
+VALUES_BEFORE_A_SETTING: Json = {
+    "select_step0": True,
+    "select_by_loss": False,
+    "score_all_rows": False,
+    "correct_balance": False,
+}
 VALUES_BEFORE_A_FROZEN_SETTING = {"backbone_precision": "float32"}
 # Format 1 kept a model's settings in one dictionary, in which any other name is the algorithm's.
 SETTINGS_OF_FORMAT_1 = frozenset(

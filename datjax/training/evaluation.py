@@ -14,7 +14,7 @@ from datjax.algorithms.base import HParams, Task
 from datjax.algorithms.record import predict_logits
 from datjax.data.domains import Pixels
 from datjax.data.splits import Split
-from datjax.support.metrics import METRICS, RECORDED, WORST_GROUP, record_key, score
+from datjax.support.metrics import METRICS, RECORDED, WORST_GROUP, record_key, score, weights_of
 from datjax.training.compiled import call
 from datjax.training.loader import Examples, Loader, receive
 from datjax.training.placement import Placement
@@ -161,6 +161,7 @@ def score_splits(
     metric: str,
     subgroups: np.ndarray | None = None,
     further: Sequence[str] = (),
+    weights: np.ndarray | None = None,
 ) -> Scores:
     """Compute a record's scores from the logits of `scored_parts`.
 
@@ -175,7 +176,8 @@ def score_splits(
         sides = [(rows, next(each)) for rows in _distinct_sides(split)]
         for name, truth in truths.items():
             values = [
-                score(name, truth[rows], outputs) if len(rows) else None for rows, outputs in sides
+                score(name, truth[rows], outputs, weights_of(weights, rows)) if len(rows) else None
+                for rows, outputs in sides
             ]
             scores[record_key(env, "in", name)] = values[0]
             scores[record_key(env, "out", name)] = values[-1]

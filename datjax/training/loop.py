@@ -17,10 +17,11 @@ from datjax.algorithms.optimiser import Optimiser, filled
 from datjax.data.sampling import Sampler
 from datjax.data.splits import Split
 from datjax.data.targets import Target
-from datjax.support.metrics import PROPER_LOSS, chooses_by_loss
+from datjax.support.metrics import PROPER_LOSS, chooses_by_loss, weights_of
 from datjax.support.timing import phase
 from datjax.training import checkpoints, evaluation, hosts
 from datjax.training.averaging import Segments, shares
+from datjax.training.class_bias import with_class_bias
 from datjax.training.compiled import call
 from datjax.training.flatten import Arrays, branch, by_name, from_arrays, to_arrays
 from datjax.training.loader import Loader
@@ -51,6 +52,8 @@ class Job:
     steps_per_call: int | None = None
     optimiser: Optimiser | None = None  # None is plain Adam
     subgroups: np.ndarray | None = None  # of each row: its subgroup's number × classes + its class
+    weights: np.ndarray | None = None  # of each row, in its scores
+    class_bias: np.ndarray | None = None  # added to the logits of all weights that are scored
 
     def scores(self, outputs: Iterable[np.ndarray], envs: Iterable[int] = ()) -> evaluation.Scores:
         """Score the network's outputs on the `scored_parts` of these domains, or of all."""
@@ -58,7 +61,13 @@ class Job:
         y = self.target.decode_labels(self.loader.examples.y)
         losses = [PROPER_LOSS] if chooses_by_loss(self.settings.select_by_loss, self.metric) else []
         return evaluation.score_splits(
-            map(self.target.decode, outputs), y, splits, self.metric, self.subgroups, losses
+            map(self.target.decode, outputs),
+            y,
+            splits,
+            self.metric,
+            self.subgroups,
+            losses,
+            self.weights,
         )
 
     def scored_training_rows(self) -> dict[int, np.ndarray]:
@@ -69,7 +78,8 @@ class Job:
 
     def trivial_scores(self, training_rows: np.ndarray) -> evaluation.Scores:
         """Score the model that reads no input, such as the one that names the commonest class."""
-        answer = self.target.trivial(self.loader.examples.y[training_rows])
+        y, weights = self.loader.examples.y[training_rows], weights_of(self.weights, training_rows)
+        answer = self.target.trivial(y, weights)
         parts = evaluation.scored_parts(self.splits)
         return self.scores(np.broadcast_to(answer, (len(rows), len(answer))) for rows in parts)
 
@@ -246,7 +256,11 @@ class Training:
             y, held_out = job.loader.examples.y, [job.splits[e].out_rows for e in job.swad_envs]
             evaluator = evaluation.Evaluator(job.program, job.loader, held_out)
             parts = zip(self._logits(evaluator, self.carry.weights), held_out, strict=True)
-            losses = [job.target.loss(y[rows], logits) for logits, rows in parts if len(rows)]
+            losses = [
+                job.target.loss(y[rows], logits, weights_of(job.weights, rows))
+                for logits, rows in parts
+                if len(rows)
+            ]
             self.segments.add(to_arrays(self.carry.average), float(np.mean(losses)))
         else:
             self._record(self.carry.average or self.carry.weights, progress.done - 1)
@@ -269,6 +283,8 @@ class Training:
         if job.optimiser:  # averaging rounds even the weights that never move
             moving = job.optimiser.moving(weights.params)
             weights = weights._replace(params=filled(moving, self.carry.state.params))
+        if job.class_bias is not None:
+            weights = weights._replace(params=with_class_bias(weights.params, job.class_bias))
         logits = self._logits(self._evaluator, weights)
         count = progress.done - (progress.records[-1]["step"] + 1 if progress.records else 0)
         means = {n: t / count if math.isfinite(t) else None for n, t in progress.totals.items()}

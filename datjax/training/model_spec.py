@@ -39,7 +39,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     classes: tuple[str, ...]
     training_domains: tuple[str, ...]
     domain_size: int
-    class_shares: tuple[float, ...] | None = None  # of the training batches, if that is known
+    class_shares: tuple[float, ...] | None = None  # that its logits assume, if they are known
     quantities: Quantities | None = None  # of a regression, which has no classes
     temperature: pydantic.PositiveFloat = 1.0  # divides a saved model's logits
     decisions: Decisions = Decisions()  # any threshold, sets or intervals

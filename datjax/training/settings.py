@@ -26,8 +26,10 @@ class RunSettings:
     # The Brier score chooses the checkpoint in place of accuracy, and breaks other metrics' ties.
     select_by_loss: bool = hparam(False)
     holdout: float = hparam(0.2, high=0.99)
+    score_all_rows: bool = hparam(False)  # of a test domain, unless the rule chooses on some
     augment: Literal["none", "crops", "domainbed", "jigen"] = hparam("none")
     balance: Literal["none", "classes", "groups", "rows"] = hparam("none")
+    correct_balance: bool = hparam(False)  # with balanced classes, give their true probabilities
     domains_per_step: int | None = hparam(None, static=True, low=1)
     average: Literal["none", "ema", "swad"] = hparam("none")
     centre: bool = hparam(False)  # also train on each domain standardised by its own rows
@@ -47,6 +49,11 @@ class RunSettings:
     def interval(self) -> int:
         """Return the number of steps between evaluations."""
         return self.eval_every or max(1, self.steps // EVALUATIONS)
+
+    @property
+    def corrects_balance(self) -> bool:
+        """Return whether classes are drawn equally often, and the logits are corrected for it."""
+        return self.balance == "classes" and self.correct_balance
 
     def next_evaluation(self, done: int) -> int:
         """Return how many steps will have been taken at the next evaluation after `done`.

@@ -110,7 +110,7 @@ def test_a_frame_of_paths_is_a_manifest(tmp_path, monkeypatch):
     ("data", "message"),
     [
         (np.eye(3), "must be a data frame, or a tuple"),
-        ((X, FRAME.outcome), "has 2 parts"),
+        ((X,), "has 1 part"),
         ((X, FRAME.outcome, FRAME.site), "--label does not apply"),
         ((FRAME, FRAME.outcome, FRAME.site), "--label does not apply"),
         (FRAME.drop(columns="site"), "no column 'site'"),

@@ -154,7 +154,7 @@ def test_a_study_scores_the_rows_adapted_to_and_the_others(study, model):
     trained = {"erm+infomax": model, "erm+centre": study.model("erm-centred")}
     for label, before in trained.items():
         after = before.adapt(seen)
-        assert rows.loc[label, "mean"] == pytest.approx(accuracy(after, seen))
+        assert rows.loc[label, "mean"] == pytest.approx(accuracy(after, NEW))
         assert rows.loc[label, "mean"] > rows.loc["erm", "mean"] + 5
         assert rows.loc[label, "other_rows"] == pytest.approx(accuracy(after, others))
         assert_allclose(study.model(label).logits(NEW), after.logits(NEW), atol=1e-4)

@@ -19,6 +19,8 @@ from datjax.data.tabular.domain_columns import (
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
 from datjax.data.tabular.numbers import column_values
 from datjax.data.tabular.quantities import Measured, check_targets
+from datjax.data.tabular.random_folds import random_folds
+from datjax.data.tabular.sample_weights import weights_in_column
 from datjax.data.tabular.sheets import Sheet, row_numbers
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list, counted, option
@@ -28,38 +30,47 @@ MAX_SUBGROUPS = 200
 
 
 class Labels(NamedTuple):
-    """Each row's class or targets, its domain, and any group and subgroup."""
+    """Each row's class or targets, its domain, and any group, subgroup and weight."""
 
     label: Coded | Measured
     domain: Coded
     groups: np.ndarray | None = None
     subgroup: Coded | None = None
     positions: np.ndarray | None = None  # in the user's table, if some of its rows are left out
+    weights: np.ndarray | None = None
 
 
 def make_labels(
-    label: Coded | Measured, domain: Coded, group: Coded | None, options: DataOptions, origin: str
+    label: Coded | Measured,
+    domain: Coded | None,
+    group: Coded | None,
+    options: DataOptions,
+    origin: str,
 ) -> Labels:
-    """Apply --negative, check the limits, and give each row without a group one of its own."""
+    """Apply --negative, check the limits, and give each row without a group one of its own.
+
+    Without a `domain`, random folds take its place.
+    """
     label = (
         label.checked(origin) if isinstance(label, Measured) else _classes(label, options, origin)
     )
+    groups = None
+    if group:
+        groups, alone = group.codes.copy(), group.codes < 0
+        groups[alone] = len(group.names) + np.arange(alone.sum())
+    domain = domain or random_folds(label, groups, options.random_folds, origin)
     if len(domain.names) > MAX_DOMAINS:
         raise UserError(
             f"There can be at most {MAX_DOMAINS} domains, and {origin} has {len(domain.names):,}: "
             f"{abbreviate_list(domain.names)}. A domain is a site or a device; for patients, use "
             "--group, and for dates --period."
         )
-    if group is None:
-        return Labels(label, domain)
-    groups, alone = group.codes.copy(), group.codes < 0
-    groups[alone] = len(group.names) + np.arange(alone.sum())
     return Labels(label, domain, groups)
 
 
 def target_columns(sheet: Sheet, options: DataOptions) -> list[str]:
     """Return the label's columns in a table to train on. This needs only the header."""
-    if options.label is None or not (options.domain or options.split):
+    if options.label is None or (options.period and not options.domain):
         raise UserError(
             f"Name two columns of {sheet.origin}: the class to predict, with --label COLUMN, and "
             f"the site or source of each row, with --domain COLUMN. {sheet.contents}"
@@ -77,7 +88,8 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     # Within an official split, the class may be part of a training domain, as GroupDRO has it.
     if set(targets) & set(of_domain) and not (of_split and len(of_domain) > 1):
         raise UserError(f"--label and --domain must differ, but both have {targets[0]!r}.")
-    unused = {*targets, *of_domain, *of_split, *of_group}
+    of_weight = sheet.require(list(filter(None, [options.sample_weight])), "for --sample-weight")
+    unused = {*targets, *of_domain, *of_split, *of_group, *of_weight}
     unused.update(sheet.require(options.ignore, "to --ignore"))
 
     notes = list(sheet.notes)
@@ -91,11 +103,13 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
         return roles
 
     rows = read_labelled_rows(sheet, targets, of_domain, options, official_roles)
-    sheet, label, domain = rows.sheet, rows.label, rows.domain or code([TRAIN] * len(rows.roles))
+    sheet, label, domain = rows.sheet, rows.label, rows.domain
     notes += rows.notes
     notes += _spelling_notes({"label": label, "domain": domain})
     if of_split:
-        domain = official_domains(domain, rows.roles, sheet.origin)
+        domain = official_domains(
+            domain or code([TRAIN] * len(rows.roles)), rows.roles, sheet.origin
+        )
     group = _groups(sheet, of_group) if of_group else None
     if group and (alone := sheet.rows[group.codes < 0].tolist()):
         notes.append(f"Without a group, each of {row_numbers(alone)} is a group of its own.")
@@ -113,6 +127,8 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     if of_subgroup:
         labels = labels._replace(subgroup=read_subgroups(sheet, of_subgroup))
     labels = labels._replace(positions=sheet.positions)
+    if of_weight:
+        labels = labels._replace(weights=weights_in_column(sheet, of_weight[0], options.decimal))
     columns = {name: cells for name, cells in sheet.columns.items() if name not in unused}
     return labels, replace(sheet, columns=columns, notes=(*notes, *lost))
 
@@ -273,9 +289,12 @@ def labelled(x: np.ndarray, labels: Labels, *content: tuple[str, ...]) -> Domain
 
 
 def with_groups(data: DomainData, labels: Labels, kept: Any = ...) -> DomainData:
-    """Attach groups, subgroups and spellings to `data`, which has the `kept` rows of `labels`."""
+    """Attach groups, weights and the rest to `data`, which has the `kept` rows of `labels`."""
     if labels.positions is not None:
         data = replace(data, positions=labels.positions[kept])
+    if labels.weights is not None:
+        weights = labels.weights[kept]
+        data = replace(data, weights=weights, fingerprint=fingerprint((data.fingerprint,), weights))
     if isinstance(labels.label, Merged):
         data = replace(data, label_spellings=labels.label.spellings[kept])
     if subgroup := labels.subgroup:

@@ -32,7 +32,7 @@ from datjax.study.store.records import (
 from datjax.study.store.spec import Run, StudySpec
 from datjax.support.files import write_text
 from datjax.support.messages import flags_to_keywords
-from datjax.support.metrics import by_subgroup
+from datjax.support.metrics import by_subgroup, score, weights_of
 from datjax.support.progress import duration
 from datjax.support.timing import phase
 from datjax.training import hosts
@@ -114,6 +114,8 @@ def _finish(assigned: Assigned, learnt: Learnt) -> None:
     outcome = learnt.outcome | {"records": len(learnt.records), "seconds": seconds, "rows": rows}
     if whole.subgroups is not None:
         outcome["subgroups"] = learnt.outcome.get("subgroups", {}) | _subgroup_counts(whole, learnt)
+    if whole.classes and not workspace.spec.datasets[run.dataset].benchmark:
+        outcome["ranking"] = _ranking_scores(whole, learnt)
     records.write_ending(folder / DONE, outcome)
     if workspace.machine.keep != "all":
         shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
@@ -122,15 +124,36 @@ def _finish(assigned: Assigned, learnt: Learnt) -> None:
         log.info("%s: done in %s", workspace.spec.title(run), duration(seconds))
 
 
-def _subgroup_counts(data: DomainData, learnt: Learnt) -> dict[str, dict[str, tuple[int, int]]]:
+def _subgroup_counts(data: DomainData, learnt: Learnt) -> dict[str, dict[str, tuple[float, int]]]:
     """Return each subgroup's hits and rows, by test domain."""
     counts, job = {}, learnt.job
     for env, outputs in learnt.predictions.items():
-        groups = np.asarray(data.subgroups)[job.splits[env].in_rows]
-        hits, sizes = by_subgroup(groups, job.target.decode(outputs))
-        named = zip(data.subgroup_names, hits, sizes, strict=False)
-        counts[data.domains[env]] = {name: (int(h), int(size)) for name, h, size in named if size}
+        rows = job.splits[env].in_rows
+        groups, weights = np.asarray(data.subgroups)[rows], weights_of(job.weights, rows)
+        hits, totals = by_subgroup(groups, job.target.decode(outputs), weights)
+        named = zip(data.subgroup_names, hits, totals, np.bincount(groups), strict=False)
+        # With weights, the hits are those that would give the weighted accuracy.
+        counts[data.domains[env]] = {
+            name: (float(hit * size / total), int(size)) for name, hit, total, size in named if size
+        }
     return counts
+
+
+def _ranking_scores(data: DomainData, learnt: Learnt) -> dict[str, dict[str, Any]]:
+    """Return, by test domain, what accuracy can hide: the AUROC, and the rarest class's hits."""
+    scores, job = {}, learnt.job
+    for env, outputs in learnt.predictions.items():
+        rows = job.splits[env].in_rows
+        y, logits = data.y[rows], job.target.decode(outputs)
+        present, sizes = np.unique(y, return_counts=True)
+        rarest = present[sizes.argmin()]
+        scores[data.domains[env]] = {
+            "auroc": score("auroc", y, logits, weights_of(job.weights, rows)),
+            "rarest": data.classes[rarest],
+            "hits": int(np.count_nonzero(logits[y == rarest].argmax(axis=-1) == rarest)),
+            "rows": int(sizes.min()),
+        }
+    return scores
 
 
 def _discard_beaten(study: Path, spec: StudySpec, run: Run) -> None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from datjax.algorithms.base import Batch, HParams, Task
+from datjax.algorithms.base import Batch, HParams, Task, TrainState
 from datjax.algorithms.optimiser import Optimiser
 from datjax.algorithms.record import Algorithm, check_deltas, take_step
 from datjax.algorithms.sampling import of_a_step
@@ -23,6 +23,7 @@ from datjax.study.rules import RULES
 from datjax.study.store.spec import Run
 from datjax.support.messages import option
 from datjax.support.plugins import Code, failure
+from datjax.training.class_bias import has_classifier
 from datjax.training.ensembles import start_optimiser
 from datjax.training.model_spec import ModelSpec
 from datjax.training.optimising import check_fit
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 # The default rates that suit each of the ResNets' pretraining recipes.
 SUITABLE_RATES = {".a1_in1k": (1e-4, 3e-3), ".tv_in1k": (3e-6, 2e-4)}
+FAVOUR_RARE_CLASSES = "balanced-accuracy", "macro-f1", "worst-group"
 
 
 def check_rows(workspace: Workspace, runs: Sequence[Run]) -> None:
@@ -39,7 +41,7 @@ def check_rows(workspace: Workspace, runs: Sequence[Run]) -> None:
     rule = RULES[workspace.spec.datasets[runs[0].dataset].rule]
     run_data = workspace.run_data(runs[0])
     whole, counts = run_data.whole, np.bincount(run_data.whole.domain)
-    may_lose_rows = whole.groups is not None or whole.digests is not None
+    may_lose_rows = any(part is not None for part in (whole.groups, whole.digests, whole.weights))
     for run in {(run.roles, run.trial): run for run in runs}.values():
         largest = counts[list(run.roles.train_envs(len(counts)))].max()
         if rule.needs_holdout and rule.reads == "training" and largest < 2:
@@ -74,6 +76,12 @@ def check_settings(resolved: ResolvedRun, model_spec: ModelSpec) -> Iterator[str
         raise UserError("Augmentation needs RGB images, and a model that is not frozen.")
     if settings.balance == "classes":
         model_spec.require_classes("--balance")
+    if settings.corrects_balance and resolved.dataset.metric in FAVOUR_RARE_CLASSES:
+        yield (
+            f"The probabilities are corrected for {option('balance', 'classes')}, so a rare class "
+            f"is seldom the likeliest. For the best {resolved.dataset.metric}, at the price of "
+            "overstated risks, set correct_balance=false."
+        )
     if settings.balance == "groups" and not resolved.options.subgroup:
         raise UserError(f"{option('balance', 'groups')} needs --subgroup COLUMN.")
     if values.get("lora_rank") and values["weights"] is None:
@@ -130,13 +138,22 @@ def _check_sampling(algorithm: Algorithm, task: Task, hp: HParams, settings: Run
             f"it needs as many rows of each domain, apart, and {option('balance', 'rows')} pools "
             "them. Set that for ERM alone, as erm.balance."
         )
-    if task.domains_per_step and algorithm.by_domain is None:
+
+    def first_state() -> TrainState:
         start = functools.partial(algorithm.init, task, hp)
-        if jax.tree.leaves(jax.eval_shape(start, jax.eval_shape(jax.random.key, 0)).extra):
-            raise UserError(
-                "domains_per_step must know which of its state.extra belongs to each domain. "
-                "Declare that as the algorithm's by_domain."
-            )
+        return jax.eval_shape(start, jax.eval_shape(jax.random.key, 0))
+
+    if settings.corrects_balance and not has_classifier(first_state().params):
+        raise UserError(
+            f"its probabilities cannot be corrected for {option('balance', 'classes')}, since its "
+            "params have no classifier with a bias. Set correct_balance=false."
+        )
+    is_undeclared = task.domains_per_step and algorithm.by_domain is None
+    if is_undeclared and jax.tree.leaves(first_state().extra):
+        raise UserError(
+            "domains_per_step must know which of its state.extra belongs to each domain. "
+            "Declare that as the algorithm's by_domain."
+        )
 
 
 @contextlib.contextmanager

@@ -33,6 +33,11 @@ def completed_spec(plan: Plan, workspace: Workspace) -> StudySpec:
         if doubt := plan.sources[name].doubt:
             warnings.append(doubt.message)
         warnings.extend(dataset.notes)
+        if dataset.has_random_folds and any(run.test_envs for run in runs):
+            warnings.append(
+                f"No domain is named, so {len(dataset.domains)} random folds are held out in turn. "
+                "For an estimate at a new site, name the sites with --domain."
+            )
         for label in dict.fromkeys(run.method for run in runs):
             own = [run for run in runs if run.method == label]
             model_spec = workspace.model_spec(own[0])
@@ -64,6 +69,7 @@ def _described(workspace: Workspace, runs: Sequence[Run]) -> Dataset:
         "fingerprint": whole.fingerprint,
         "fine_fingerprint": whole.fine_fingerprint,
         "notes": run_data.data.notes,
+        "weighted": whole.weights is not None,
     }
     if not dataset.benchmark:
         overlaps, notes = find_overlaps(whole, run_data.options, dataset, runs)

@@ -9,13 +9,14 @@ import numpy as np
 from datjax.data.augment import AUGMENTATIONS
 from datjax.data.domains import DomainData
 from datjax.data.kinds.base import Preprocessing
-from datjax.data.sampling import Sampler, make_sampler
+from datjax.data.sampling import Sampler, make_sampler, sampling_correction
 from datjax.data.splits import Split
 from datjax.data.targets import Target
 from datjax.inference.adapting import movable
 from datjax.study.execution.precision import DTYPES
 from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.execution.run_data import RunData
+from datjax.study.rules import RULES
 from datjax.training.centring import with_centred_copy
 from datjax.training.loader import Examples, Loader
 from datjax.training.loop import Job
@@ -79,8 +80,14 @@ def make_job(
     """Return the job that trains on `data`, and the spec with its classes' shares."""
     settings, target = resolved.settings, model_spec.target.for_data(data)
     sampler = _sampler(resolved, run_data, model_spec)
+    class_bias = None
     if data.classes:
-        shares = sampler.class_shares(target.encode(data.y), len(target.names))
+        y, classes = target.encode(data.y), len(target.names)
+        shares = sampler.class_shares(y, classes)
+        if settings.corrects_balance:
+            plain = make_sampler(sampler.rows, y, 1, 0, False, run_data.whole.weights)
+            drawn, shares = shares, plain.class_shares(y, classes)
+            class_bias = sampling_correction(shares, drawn)
         model_spec = model_spec.model_copy(update={"class_shares": tuple(shares.tolist())})
     program, centring = _program(resolved, run_data, model_spec, placement), None
     if settings.centre:
@@ -96,6 +103,8 @@ def make_job(
         swad_envs=resolved.run.val_envs or resolved.train_envs,
         target=target,
         subgroups=data.subgroups,
+        weights=run_data.whole.weights,
+        class_bias=class_bias,
         optimiser=resolved.optimiser,
         metric=resolved.dataset.metric,
         pretrained=None if settings.frozen else model_spec.pretrained(),
@@ -109,7 +118,7 @@ def _sampler(resolved: ResolvedRun, run_data: RunData, model_spec: ModelSpec) ->
     by = np.asarray(whole.subgroups if balance == "groups" else whole.y)
     is_balanced = balance in ("classes", "groups")
     rows, batch_size = run_data.training_rows, resolved.hp.batch_size
-    sampler = make_sampler(rows, by, batch_size, resolved.seed, is_balanced)
+    sampler = make_sampler(rows, by, batch_size, resolved.seed, is_balanced, whole.weights)
     per_step = model_spec.domains_per_step
     return dataclasses.replace(sampler, per_step=per_step, pooled=balance == "rows")
 
@@ -142,7 +151,10 @@ def _program(
 def _scored_splits(resolved: ResolvedRun, run_data: RunData) -> dict[int, Split]:
     """Return the rows of each domain that an evaluation scores."""
     settings, scored = resolved.settings, {}
+    scores_all = settings.score_all_rows and RULES[resolved.dataset.rule].reads != "test"
     for env, (in_rows, out_rows) in run_data.splits.items():
+        if scores_all and env in resolved.run.test_envs:
+            in_rows = np.concatenate([in_rows, out_rows[~np.isin(out_rows, in_rows)]])
         if env in resolved.train_envs:
             in_rows = in_rows[: settings.eval_train_limit]
         scored[env] = Split(in_rows[: settings.eval_limit], out_rows[: settings.eval_limit])

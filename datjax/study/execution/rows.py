@@ -23,6 +23,7 @@ BECAUSE_OF_COPIES = (
     "Every example of domain {!r} is a copy of one in a test or validation domain, so none of it "
     "is left to use. Remove the copies, or if they are equal only by chance, pass --keep-copies."
 )
+BECAUSE_OF_WEIGHTS = "Every row of domain {!r} has a weight of zero. Remove that domain."
 
 
 def run_splits(
@@ -64,17 +65,24 @@ def _ranks(data: DomainData, roles: Roles, official: bool) -> np.ndarray:
 def usable_rows(
     data: DomainData, roles: Roles, options: DataOptions
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's role, and a mask of those that share nothing with a higher role."""
+    """Return each row's role, and a mask of those with weight that no higher role shares."""
     rank = _ranks(data, roles, official=bool(options.split))
     usable = np.ones(len(rank), bool)
+
+    def require_rows(message: str) -> None:
+        left = [rows[usable[rows]] for rows in map(data.rows, range(len(data.domains)))]
+        _require_rows(data, left, message)
+
+    if data.weights is not None:
+        usable &= data.weights > 0
+        require_rows(BECAUSE_OF_WEIGHTS)
     for identities, message in [
         (data.groups if roles.apart else None, BECAUSE_OF_GROUPS),
         (data.digests if options.drops_copies else None, BECAUSE_OF_COPIES),
     ]:
         if identities is not None:
             usable &= has_highest_rank(identities, rank) | (rank == IDLE)
-            left = [rows[usable[rows]] for rows in map(data.rows, range(len(data.domains)))]
-            _require_rows(data, left, message)
+            require_rows(message)
     return rank, usable
 
 

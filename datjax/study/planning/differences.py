@@ -49,7 +49,7 @@ def study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
         if added := [rule for rule in after.former_rules if rule not in before.former_rules]:
             yield f"{where}the study did not begin with the rules {', '.join(added)}"
         # A frame's columns may have been named at first, and be passed as (x, y, domains) now.
-        stale = set(ROLES) - after.options.keys() if after.location == IN_MEMORY else set()
+        stale = set(ROLES.values()) - after.options.keys() if after.location == IN_MEMORY else set()
         stale.add("task")  # the metric tells whether that has changed
         was = {key: value for key, value in before.options.items() if key not in stale}
         now = {key: value for key, value in after.options.items() if key not in stale}

@@ -76,12 +76,17 @@ def find_algorithms(
         clash = is_code(name) and normalise_name(label) in map(normalise_name, ALGORITHMS)
         if clash or by_label.setdefault(label, algorithm) != algorithm:
             raise UserError(f"Two algorithms are both called {label!r}. Rename yours.")
-    if taken := by_label.keys() & set(config.baselines or ()):
+    if taken := by_label.keys() & _baselines(config, read).keys():
         raise UserError(f"An algorithm and a baseline are both called {min(taken)!r}.")
     # `auto` is made of the others, for whoever wants no comparison.
     wants_all = "all" in map(normalise_name, named)
     rest = {name: name for name in ALGORITHMS if wants_all and name != "auto"}
     return rest | by_label, frozenset(rest.keys() - by_label.keys())
+
+
+def _baselines(config: Config, read: Callable[[str], Code]) -> dict[str, str]:
+    """Return the baselines' names by label, which for a user's own estimator is not its name."""
+    return {read(name).name if is_code(name) else name: name for name in config.baselines or ()}
 
 
 class Asked(NamedTuple):
@@ -106,7 +111,8 @@ def plan_methods(
     """Return the methods on one data set by label, and the declared defaults of their settings."""
     config, defaults = asked.config, asked.default_layers(source)
     # A baseline has the settings of ERM, of which it reads those that shape the data.
-    baselines = dict.fromkeys(config.baselines or (), "erm")
+    named_baselines = _baselines(config, code.read)
+    baselines = dict.fromkeys(named_baselines, "erm")
     plain_methods, declared_defaults = {}, {}
     for label, algorithm in {**asked.algorithms, **baselines}.items():
         variant = [config.variant[label]] if label in config.variant else []
@@ -129,7 +135,8 @@ def plan_methods(
     methods = _with_adapted(
         {label: plain_methods[label] for label in asked.algorithms}, config.adapt
     )
-    methods |= {label: _derived(plain_methods[label], label) for label in baselines}
+    for label, baseline in named_baselines.items():
+        methods[label] = _derived(plain_methods[label], str(code.stored(baseline)))
     for label, method in methods.items():
         if method.source:
             declared_defaults[label] = declared_defaults[method.source]

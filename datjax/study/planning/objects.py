@@ -11,10 +11,12 @@ import optax
 
 from datjax.algorithms import ALGORITHMS, Algorithm
 from datjax.errors import UserError
+from datjax.study.baselines import Labelled
 from datjax.study.planning.config import Config, Key, L, Variant
 from datjax.study.store.spec import CODE_SETTINGS
 from datjax.support.names import normalise_name
 from datjax.support.plugins import Object, is_code
+from datjax.support.plugins.digests import digest
 from datjax.support.plugins.installed import is_library
 from datjax.support.settings import Distribution
 from datjax.training.model_spec import as_object
@@ -49,6 +51,7 @@ class Objects:
             own_names += [a.rpartition(":")[2] for a in listed if isinstance(a, str) and is_code(a)]
             self._taken.update(normalise_name(name) for name in own_names if name)
             changed["algorithm"] = layer.algorithm and tuple(map(self._algorithm, listed))
+            changed["baselines"] = layer.baselines and tuple(map(self._baseline, layer.baselines))
             changed["variant"] = {label: self.named(v) for label, v in layer.variant.items()}
         return layer.model_copy(update=changed)
 
@@ -77,6 +80,17 @@ class Objects:
             name = algorithm.name or self._free(_suggested_name(algorithm))
             self._algorithms[id(algorithm)] = self._add(as_object(algorithm._replace(name=name)))
         return self._algorithms[id(algorithm)]
+
+    def _baseline(self, baseline: str | Labelled) -> str:
+        """Return a baseline's name. An estimator is known by its class and its parameters."""
+        if isinstance(baseline, str):
+            return baseline
+        estimator, label = baseline.estimator, baseline.label
+        name = self._free(label or type(estimator).__name__)
+        if label not in (None, name):
+            raise UserError(f"A baseline cannot be called {label!r}: that name is taken.")
+        identity = digest((type(estimator), estimator.get_params(deep=False)))
+        return self._add(Object(name, identity, estimator))
 
     def _free(self, wanted: str) -> str:
         """Take the name `wanted`, with a number after it if it is taken already."""

@@ -114,7 +114,11 @@ def plan_study(
     data_dir = config.data_dir and str(user_path(config.data_dir).resolve())
     reading = config.data_options
     asked_rules = (*reading.pop("former_rules", ()), *rules_of_edition(config.reading))
-    options = DataOptions(Path(data_dir) if data_dir else None, cache_dir, **reading)
+    # This is stored only with data that turn out to have no domains.
+    folds = config.folds or reading.get("random_folds", DataOptions.random_folds)
+    reading.pop("random_folds", None)
+    with_folds = reading if config.domain else reading | {"random_folds": folds}
+    options = DataOptions(Path(data_dir) if data_dir else None, cache_dir, **with_folds)
 
     def options_of(name: str) -> DataOptions:
         former_rules = in_order((*asked_rules, *begun.get(name, ())))
@@ -143,6 +147,7 @@ def plan_study(
     spec = StudySpec(
         seed=config.seed or 0,
         strategy=config.strategy or "random",
+        ddof=0 if presets else 1,  # DomainBed divides by n
         data_dir=data_dir,
         datasets=datasets,
         methods=methods,
@@ -177,6 +182,8 @@ def _for_data(config: Config, layers: Sequence[Layer], source: Source) -> Config
         for key in OF_A_DATA_SET
         if (value := getattr(layer, key)) is not None
     }
+    if source.has_random_folds:  # whose number --folds has set
+        options["folds"] = None
     return config.model_copy(update=options)
 
 
@@ -185,6 +192,12 @@ def _dataset(
 ) -> Dataset:
     """Describe a data set for `study.json`, as far as is possible before it is loaded."""
     validation = Domains(source, config).val
+    if source.has_random_folds:
+        if Domains(source, config).goes_forward:
+            raise UserError(
+                f"{option('test_domain', 'next')} needs domains. Name them with --domain."
+            )
+        reading = reading | {"random_folds": len(source.domains)}
     if source.benchmark:  # the rules of reading are only for a user's own files
         former_rules = tuple(rule for rule in former_rules if rule not in OF_READING)
     return Dataset(

@@ -74,6 +74,12 @@ class Dataset(Frozen, frozen=True):
     val_domains: tuple[str, ...] = ()  # that the user named
     folds: int | None = None
     overlaps: tuple[Overlap, ...] = ()
+    weighted: bool = False  # its rows have sample weights
+
+    @property
+    def has_random_folds(self) -> bool:
+        """Whether its domains are only random folds, since the data name none."""
+        return "random_folds" in self.options
 
     def with_doubts_of(self, other: "Dataset") -> "Dataset":
         """Return a copy that also has the overlaps and the former rules of `other`."""
@@ -247,6 +253,7 @@ class StudySpec(Frozen, frozen=True):
     versions: dict[str, str] = {}
     seed: int = 0  # of the first trial
     strategy: StrategyName = "random"
+    ddof: int = 0  # by default, its reports' standard errors divide by the trials less this
     data_dir: str | None = None  # as last given
     auto_precision: dict[str, str] = {}  # by network, as found on the first device to run it
     datasets: dict[str, Dataset]

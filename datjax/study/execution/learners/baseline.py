@@ -1,18 +1,22 @@
 """A run that fits one of scikit-learn's models to the network's inputs. It leaves one record."""
 
 import math
+from typing import Any
 
 import numpy as np
 
+from datjax.data.sampling import evened_out, sampling_correction
 from datjax.errors import UserError
-from datjax.study.baselines import MOST_INPUTS, fit_baseline
+from datjax.study.baselines import MOST_INPUTS, check_task, fit_baseline, make_estimator
 from datjax.study.execution.learners import engine
 from datjax.study.execution.learners.learner import Assigned, Learner, Learnt, as_derived
 from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.options import Machine
 from datjax.study.rules import mean_score
+from datjax.support.metrics import RowWeights, weights_of
 from datjax.support.timing import phase
 from datjax.training.evaluation import of_in_splits, scored_parts
+from datjax.training.loop import Job
 from datjax.training.model_spec import ModelSpec
 
 
@@ -21,6 +25,8 @@ def check(resolved: ResolvedRun, model_spec: ModelSpec, machine: Machine) -> Non
     if machine.distributed:
         raise UserError(engine.ONLY_TRAINS)
     engine.check(resolved, model_spec, machine)
+    if not isinstance(baseline := _baseline(resolved), str):
+        check_task(baseline, model_spec.target.task)
     if resolved.settings.frozen:
         return
     inputs = model_spec.preprocessing
@@ -33,8 +39,6 @@ def check(resolved: ResolvedRun, model_spec: ModelSpec, machine: Machine) -> Non
 @phase("baselines")
 def learn(assigned: Assigned) -> Learnt:
     """Fit the baseline to the run's training rows, and score it on every split."""
-    from sklearn.utils.class_weight import compute_sample_weight
-
     workspace, run = assigned.workspace, assigned.run
     resolved, (job, model_spec) = workspace.resolve(run), workspace.job(run)
     x, y = job.loader.examples.x, job.loader.examples.y
@@ -44,11 +48,10 @@ def learn(assigned: Assigned) -> Learnt:
         return np.reshape(prepared, (len(rows), x[0].size))
 
     rows = np.concatenate(workspace.run_data(run).training_rows)
-    balanced_by = {"classes": y, "groups": job.subgroups}.get(job.settings.balance)
-    weights = None if balanced_by is None else compute_sample_weight("balanced", balanced_by[rows])
-    name = str(resolved.method.derived)
-    predict = fit_baseline(name, job.target, inputs(rows), y[rows], weights, run.trial)
-    outputs = [predict(inputs(part)) for part in scored_parts(job.splits)]
+    weights, correction = _training_weights(job, rows)
+    estimator = make_estimator(_baseline(resolved), job.target.task, run.trial)
+    predict = fit_baseline(estimator, job.target, inputs(rows), y[rows], weights, run.trial)
+    outputs = [predict(inputs(part)) + correction for part in scored_parts(job.splits)]
 
     args = {
         "dataset": resolved.dataset.record_name,
@@ -61,6 +64,27 @@ def learn(assigned: Assigned) -> Learnt:
     by_domain = of_in_splits(outputs, job.splits)
     predictions = {env: by_domain[env] for env in run.test_envs}
     return Learnt([as_derived(record, run)], job, predictions, None, outcome)
+
+
+def _baseline(resolved: ResolvedRun) -> Any:
+    """Return the user's own estimator, or else the name of a built-in one."""
+    name = str(resolved.method.derived)
+    return resolved.plugins[name].load() if name in resolved.plugins else name
+
+
+def _training_weights(job: Job, rows: np.ndarray) -> tuple[RowWeights, np.ndarray | float]:
+    """Return the rows' weights, balanced as the settings ask, and what corrects the outputs."""
+    weights, y = weights_of(job.weights, rows), job.loader.examples.y
+    balanced_by = {"classes": y, "groups": job.subgroups}.get(job.settings.balance)
+    if balanced_by is None:
+        return weights, 0
+    plain = np.ones(len(rows)) if weights is None else weights
+    balanced = evened_out(plain, balanced_by[rows])
+    if not job.settings.corrects_balance:
+        return balanced, 0
+    classes = len(job.target.names)
+    natural, drawn = (np.bincount(y[rows], own / own.sum(), classes) for own in (plain, balanced))
+    return balanced, sampling_correction(natural, drawn)
 
 
 LEARNER = Learner("baselines", check, learn)

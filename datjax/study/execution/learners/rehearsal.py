@@ -33,7 +33,10 @@ def adapted_scores(
         adapting.at_cut(model, x[rows], prepared) if model.spec.adapts_features else x[rows]
         for rows in scored_parts(splits)
     ]
-    outcome = adapting.adapt_at_cut(model, parts[0][adapting.sample(model, len(parts[0]))], request)
+    # Where `in` is the whole domain, its `out` rows stay unseen, to show how the gain carries over.
+    is_spared = np.isin(*job.splits[env])
+    seen = parts[0] if is_spared.all() else parts[0][~is_spared]
+    outcome = adapting.adapt_at_cut(model, seen[adapting.sample(model, len(seen))], request)
     if outcome.declined:
         return outcome, {}, None
     logits = [adapting.logits_from_cut(outcome.model, part) for part in parts]
