@@ -3,16 +3,19 @@
 import json
 import logging
 import mimetypes
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from datjax import __version__
 from datjax.errors import UserError, first_line
 from datjax.inference.saved import SavedModel
+from datjax.training.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -64,10 +67,11 @@ def exported(model: SavedModel) -> Exported:
 
 
 def serialized(model: SavedModel) -> bytes:
-    """Export `_outputs` of raw rows. Where examples affect each other, the batch size is fixed."""
+    """Export a function of raw rows. Where examples affect each other, the batch size is fixed."""
 
-    def predictions(raw: Array) -> Array:
-        return _outputs(model, model.logits(model.variables, raw))
+    def predictions(raw: Array) -> Array | dict[str, Array]:
+        outputs = named_outputs(model.spec, model.logits(model.variables, raw))
+        return outputs if len(outputs) > 1 else outputs[_main_output(model.spec)]
 
     form = model.spec.preprocessing
     batch = model.algorithm.eval_batch or jax.export.symbolic_shape("batch")[0]
@@ -85,19 +89,47 @@ def checked_difference(model: SavedModel, artefact: bytes) -> float:
     """Return the largest difference between the outputs of the two, on random inputs."""
     raw = model.spec.preprocessing.random_rows(model.algorithm.eval_batch or CHECKED_ROWS)
     outputs = jax.export.deserialize(bytearray(artefact)).call(raw)
+    if not isinstance(outputs, dict):
+        outputs = {_main_output(model.spec): outputs}
     return check_outputs(model, raw, outputs, "Use `datjax predict` or `datjax.load`.")
 
 
-def check_outputs(model: SavedModel, raw: np.ndarray, outputs: np.ndarray, remedy: str) -> float:
-    """Return the distance of an export's outputs from the model's, or refuse a large one."""
-    expected = np.asarray(_outputs(model, model.compiled(model.variables, raw)))
-    scale = np.abs(expected) + model.spec.quantities.std if model.spec.quantities else 1
-    if not (largest := float(np.abs(np.subtract(outputs, expected) / scale).max())) <= TOLERANCE:
+def check_outputs(
+    model: SavedModel, raw: np.ndarray, outputs: Mapping[str, Any], remedy: str
+) -> float:
+    """Return the distance of an export's outputs from the model's, or refuse a large one.
+
+    A class or a set must be the model's own, except for a row that lies at the rule's very limit.
+    """
+    spec, logits = model.spec, model.compiled(model.variables, raw)
+    lenient, strict = (
+        jax.device_get(named_outputs(_with_limits_moved(spec, by), logits))
+        for by in (-TOLERANCE, TOLERANCE)
+    )
+
+    def distance(name: str) -> float:
+        output, expected = np.asarray(outputs[name]), strict[name]
+        if expected.dtype.kind != "f":
+            return float(((output != expected) & (output != lenient[name])).any())
+        scale = np.abs(expected) + spec.quantities.std if spec.quantities else 1
+        return float(np.abs((output - expected) / scale).max())
+
+    if not (largest := float(np.max([distance(name) for name in strict]))) <= TOLERANCE:
         raise UserError(
             f"The exported model's outputs differ from the model's by {largest:.2g}, so it "
             f"was not written. {remedy}"
         )
     return largest
+
+
+def _with_limits_moved(spec: ModelSpec, by: float) -> ModelSpec:
+    """Return the spec with this much added to the log odds that a threshold or a set asks for."""
+    moved = {
+        name: rule.model_copy(update={"log_odds": rule.log_odds + by})
+        for name in ("threshold", "sets")
+        if (rule := getattr(spec.decisions, name))
+    }
+    return spec.model_copy(update={"decisions": spec.decisions.model_copy(update=moved)})
 
 
 def description(model: SavedModel) -> dict[str, Any]:
@@ -111,12 +143,30 @@ def description(model: SavedModel) -> dict[str, Any]:
     return {
         "input": inputs,
         "classes" if model.spec.classes else "targets": model.labels or model.spec.target.names,
+        **described_decisions(model),
         "platforms": PLATFORMS,
         "model": model.origin,
         "versions": {"datjax": __version__, "jax": jax.__version__},
     }
 
 
-def _outputs(model: SavedModel, logits: Array) -> Array:
-    """Return probabilities, or a regression's quantities."""
-    return jax.nn.softmax(logits) if model.spec.classes else model.spec.target.decode(logits)
+def described_decisions(model: SavedModel) -> dict[str, Any]:
+    """Return the entry `decisions` of an export's description, if the model has any rules."""
+    spec = model.spec
+    about = spec.decisions.described()
+    if threshold := spec.decisions.threshold:
+        about["positive"] = (model.labels or spec.classes)[threshold.positive]
+    return {"decisions": about} if about else {}
+
+
+def named_outputs(spec: ModelSpec, logits: Array) -> dict[str, Array]:
+    """Return the probabilities or the quantities, and whatever the model's rules make of them."""
+    decided = spec.decisions.apply(logits, jnp)
+    if spec.classes:
+        return {_main_output(spec): jax.nn.softmax(logits)} | decided
+    standardised = {_main_output(spec): logits} | decided
+    return {name: spec.target.decode(values) for name, values in standardised.items()}
+
+
+def _main_output(spec: ModelSpec) -> str:
+    return "probabilities" if spec.classes else "predictions"

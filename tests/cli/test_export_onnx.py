@@ -251,7 +251,7 @@ def test_what_a_users_network_may_do_is_translated(name):
 
     graph = Graph([given := Tensor("x", (BATCH, 7, 4), np.dtype(np.float32))])
     file = onnx.helper.make_model_gen_version(
-        graph.finished({"y": traced(graph, flat, given)[0]}),
+        graph.finished({"y": traced(graph, flat, given)}),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
     )
     x = np.random.default_rng(0).normal(size=(3, 7, 4)).astype(np.float32)

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from datjax import __version__
 from datjax.data.kinds.base import Preprocessing
 from datjax.data.kinds.table import TablePreprocessing, unit_of
 from datjax.errors import UserError, first_line
-from datjax.inference.exporting import check_outputs
+from datjax.inference.exporting import check_outputs, described_decisions, named_outputs
 from datjax.inference.onnx import inputs, sound
 from datjax.inference.onnx.graph import Graph, Tensor
 from datjax.inference.onnx.tracing import traced
@@ -26,6 +27,7 @@ OPSET = 20  # the first with RegexFullMatch
 CHECKED_ROWS, LEAST_CHECKED_ROWS = 64, 3
 CHECKED_NUMBERS = 2**16  # of all those rows, so that large images are few
 LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF
+OUTPUTS = "label", "probabilities", "set", "predictions", "low", "high"  # in a file's order
 OTHER_FORMAT = "Export it for JAX instead, with a name such as --out model.jaxexport."
 
 Example = tuple[dict[str, np.ndarray], np.ndarray]  # a batch of inputs by name, and its raw rows
@@ -83,10 +85,14 @@ def checked_difference(model: SavedModel, content: bytes) -> float:
     try:
         onnx.checker.check_model(content)
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        outputs = [session.run(None, feed)[-1] for feed in feeds]
+        batches = [session.run(None, feed) for feed in feeds]
     except Exception as error:  # these libraries' errors share no base class
         raise _refusal(error) from error
-    return check_outputs(model, np.concatenate(raws), np.concatenate(outputs), OTHER_FORMAT)
+    names = [output.name.rstrip("_") for output in session.get_outputs()]
+    outputs = dict(zip(names, map(np.concatenate, zip(*batches, strict=True)), strict=True))
+    if "label" in outputs:  # as the number of its class
+        outputs["label"] = np.argmax(outputs["label"][:, None] == _classes(model), axis=1)
+    return check_outputs(model, np.concatenate(raws), outputs, OTHER_FORMAT)
 
 
 def _entrance(form: Preprocessing) -> Entrance:
@@ -104,17 +110,22 @@ def _random_examples(form: Preprocessing) -> Iterator[Example]:
 
 def _outputs(graph: Graph, model: SavedModel, raw: Tensor) -> dict[str, Tensor]:
     """Add the model to the graph, and return its outputs by name."""
-    (logits,) = traced(graph, lambda rows: model.logits(model.variables, rows), raw)
+    logits = traced(graph, lambda rows: model.logits(model.variables, rows), raw)
+    from_logits = partial(named_outputs, model.spec)
     if model.spec.quantities:
         with jax.enable_x64():  # float32 would blur a large target, such as a time in seconds
             wide = Tensor(graph.cast(logits, float), logits.shape, np.dtype(float))
-            return {"predictions": traced(graph, model.spec.quantities.decode, wide)[0]}
-    classes = np.array(model.labels or model.spec.classes)
-    label = graph.op("Gather", classes, graph.op("ArgMax", logits, axis=1, keepdims=0))
-    return {
-        "label": Tensor(label, logits.shape[:1], classes.dtype),
-        "probabilities": logits._replace(name=graph.op("Softmax", logits)),
-    }
+            outputs = traced(graph, from_logits, wide)
+    else:
+        outputs, classes = traced(graph, from_logits, logits), _classes(model)
+        number = outputs.get("label") or graph.op("ArgMax", logits, axis=1, keepdims=0)
+        label = graph.op("Gather", classes, number)
+        outputs["label"] = Tensor(label, logits.shape[:1], classes.dtype)
+    return {name: outputs[name] for name in OUTPUTS if name in outputs}
+
+
+def _classes(model: SavedModel) -> np.ndarray:
+    return np.array(model.labels or model.spec.classes)
 
 
 def _metadata(model: SavedModel) -> dict[str, Any]:
@@ -131,7 +142,7 @@ def _metadata(model: SavedModel) -> dict[str, Any]:
         }
     elif form.medium:
         about["input"] = form.described()
-    return about | {"model": model.origin}
+    return about | described_decisions(model) | {"model": model.origin}
 
 
 def _refusal(cause: object) -> UserError:

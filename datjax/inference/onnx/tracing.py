@@ -23,12 +23,14 @@ CALLS = {
 }
 
 
-def traced(graph: Graph, function: Callable[..., Any], x: Tensor) -> list[Tensor]:
-    """Add `function(x)` to the graph, and return its outputs.
+def traced(graph: Graph, function: Callable[..., Any], x: Tensor) -> Any:
+    """Add `function(x)` to the graph, and return its result with tensors in place of arrays.
 
     A primitive without a rule raises `NotImplementedError` with its name.
     """
-    return _call(graph, jax.make_jaxpr(function)(jax.ShapeDtypeStruct(x.shape, x.dtype)), [x])
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    jaxpr, result = jax.make_jaxpr(function, return_shape=True)(like)
+    return jax.tree.structure(result).unflatten(_call(graph, jaxpr, [x]))
 
 
 def _call(graph: Graph, called: Any, inputs: Sequence[Value]) -> list[Any]:
