@@ -1,7 +1,7 @@
 """A saved model's scores on labelled examples, by domain."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,19 +53,17 @@ class Scored(NamedTuple):
         units |= {} if self.subgroup is None else {WORST_GROUP: PER_CENT}
         return units | {"confidence": PER_CENT} if self.model.spec.classes else units
 
-    def _scores(self, rows: np.ndarray) -> dict[str, float | None]:
+    def score(self, name: str, rows: np.ndarray) -> float | None:
+        """Return one score of these rows, in the reports' unit."""
         y, logits, weights = self.y[rows], self.logits[rows], weights_of(self.weights, rows)
+        if name == "confidence":
+            return _confidence(y, logits, weights)
+        if name == WORST_GROUP and self.subgroup is not None:
+            y = self.subgroup[rows] * logits.shape[1] + y
+        return METRICS[name].shown(score(name, y, logits, weights))
 
-        def shown(name: str) -> float | None:
-            if name == "confidence":
-                return _confidence(y, logits, weights)
-            if name == WORST_GROUP and self.subgroup is not None:
-                return METRICS[name].shown(
-                    score(name, self.subgroup[rows] * logits.shape[1] + y, logits, weights)
-                )
-            return METRICS[name].shown(score(name, y, logits, weights))
-
-        return {name: shown(name) for name in self.units}
+    def _scores(self, rows: np.ndarray) -> dict[str, float | None]:
+        return {name: self.score(name, rows) for name in self.units}
 
     def rows(self) -> list[dict[str, Any]]:
         """Return each domain's scores in the reports' units, and then the mean of several."""
@@ -105,16 +103,25 @@ def scored(model: SavedModel, examples: LabelledExamples, warn: Warn) -> Scored:
     raw, y, domain, subgroup, weights = examples
     if message := drift.warning(model, raw):
         warn(message)
+    with counting("Predicting", len(raw)) as on_rows:
+        return Scored(model, outputs_of(model, raw, domain, on_rows), y, domain, subgroup, weights)
+
+
+def outputs_of(
+    model: SavedModel,
+    raw: np.ndarray,
+    domain: Coded,
+    on_rows: Callable[[int], object] = lambda done: None,
+) -> np.ndarray:
+    """Return the logits or the quantities of rows from any number of domains."""
     if not model.algorithm.eval_batch:
-        with counting("Predicting", len(raw)) as on_rows:
-            return Scored(
-                model, prediction.logits(model, raw, on_rows), y, domain, subgroup, weights
-            )
+        return prediction.logits(model, raw, on_rows)
     # Its examples affect each other, so it sees one domain at a time, as in evaluation.
-    logits = np.empty((len(y), len(model.spec.target.names)))
+    logits = np.empty((len(raw), len(model.spec.target.names)))
     for number in range(len(domain.names)):
         logits[domain.codes == number] = prediction.logits(model, raw[domain.codes == number])
-    return Scored(model, logits, y, domain, subgroup, weights)
+        on_rows(np.count_nonzero(domain.codes <= number))
+    return logits
 
 
 def _confidence(y: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> float:
