@@ -19,6 +19,7 @@ from datjax.data.labelled_examples import LabelledExamples
 from datjax.data.options import DataOptions
 from datjax.errors import UserError, optional
 from datjax.inference import adapting, drift, exporting, prediction, scoring, temperature
+from datjax.inference.importance import Shuffling, importance, require_columns
 from datjax.inference.saved import SavedModel, write_model
 from datjax.reporting.outputs import output_file, write_file
 from datjax.study.opening_models import open_models
@@ -113,6 +114,52 @@ class Model:
         weights = reader.weights_from_memory(x, sample_weight, len(examples.y))
         scored = score_examples(self, examples.weighted(weights))
         return pd.DataFrame(scored.rows()).astype(dict.fromkeys(scored.units, float))
+
+    @python_api
+    def importance(
+        self,
+        x: Any,
+        y: Any,
+        domains: Any = None,
+        *,
+        metric: str | None = None,
+        repeats: int = Shuffling.repeats,
+        seed: int = Shuffling.seed,
+        across_domains: bool = False,
+        sample_weight: Any = None,
+    ) -> "pd.DataFrame":
+        """Return how much worse the model scores when each of your columns is shuffled.
+
+        There is a row for each `column`, the most important first. A category or a date is one
+        column, and those of arrays are the entries of their last axis. `importance` is the mean
+        over the domains, and `spread` its standard deviation over the shuffles. Each domain's own
+        figure follows, under its name. All are in the units of `score`.
+
+        Args:
+            x: The examples, which should be ones that the model has not trained on.
+            y: Their labels, as for `score`.
+            domains: Their domains, as for `score`. A column is shuffled within each domain.
+            metric: One of those of `score`. By default `log-loss`, or a regression's `mae`.
+            repeats: How often each column is shuffled.
+            seed: Another seed gives other shuffles.
+            across_domains: Shuffle among all rows, which also measures a column that has one
+                value in each domain.
+            sample_weight: As for `score`.
+
+        Raises:
+            UserError: For a model of images.
+        """
+        import pandas as pd
+
+        require_columns(self._saved)
+        shuffling = Shuffling(metric, repeats, seed, across_domains)
+        examples, reader = self._examples(x, y, domains), scoring.reader(self._saved, warn)
+        weights = reader.weights_from_memory(x, sample_weight, len(examples.y))
+        measured = importance(self._saved, examples.weighted(weights), shuffling, warn)
+        frame = pd.DataFrame(measured.rows())
+        frame = frame.astype(dict.fromkeys(frame.columns[1:], float))
+        frame.attrs["metric"] = measured.metric
+        return frame
 
     @python_api
     def drift(self, x: Any) -> "pd.DataFrame":

@@ -222,10 +222,11 @@ class Study:
         `test_domain` may also be `each`.
 
         Args:
-            *images: Files, folders or arrays to explain.
+            *images: Files, folders or arrays to explain. For models of a table, one file of
+                labelled rows: the figure then shows the importance of its columns.
             sample: In their place, how many images to draw at random from each test domain.
             from_domain: The domains to draw them from, if not the test domains.
-            seed: Another seed draws other images.
+            seed: Another seed draws other images, or other shuffles.
             deltas: Adds each training domain's perturbation.
             class_name: The class to explain, if not the predicted one.
             algorithm: The algorithms to set side by side. By default all.
@@ -242,15 +243,16 @@ class Study:
         return explain_models(
             self.folder,
             Wanted(data, algorithms, test_domain, train_domain, trial),
-            images=[os.fspath(image) for image in images],
+            inputs=[os.fspath(image) for image in images],
             sample=make_sample(sample, domains, seed),
+            shuffling={} if seed is None or sample else {"seed": seed},
             class_name=class_name,
             deltas=deltas,
             options=DataOptions(user_path(data_dir) if data_dir else None),
             out=user_path(out) if out else None,
             trust=trust or bool(self._made),
             objects=self._made.objects if self._made else (),
-        )
+        ).figure
 
     def _require_own_models(self) -> None:
         if any(result.folder.parent != self.folder for result in self._stored.results):

@@ -9,6 +9,7 @@ import typer
 from datjax.cli import choosing, flags
 from datjax.cli.predict import RowsFormat
 from datjax.cli.report import print_report
+from datjax.data.options import LABELLING
 from datjax.errors import UserError
 from datjax.support.names import choose
 
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
     choosing.CHOICE,
     flags.SAVING,
     flags.FILES,
-    flags.of_data("label", "domain", "negative", "period", "subgroup", "sample_weight"),
+    flags.of_data(*LABELLING),
     flags.MANIFEST,
 )
 def score(

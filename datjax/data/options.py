@@ -31,6 +31,7 @@ COLUMNS = (
     *("text", "split", "subgroup", "period", "path_template", "sample_weight"),
 )
 HOW_SAVED = "encoding", "separator", "decimal", "skip_rows", "sheet"
+LABELLING = "label", "domain", "negative", "period", "subgroup", "sample_weight"  # of scored rows
 TASKS = "classification", "regression"
 PERIODS = "year", "quarter", "month"
 # A field of a path template: a column, and the number of digits to fill

@@ -105,12 +105,15 @@ def make_panels(
 
 def add_heading(figure: Figure, heading: str, marks: Mapping[str, Line2D]) -> Figure:
     """Put the heading above the figure, with a legend of `marks` below it."""
+    labels = [wrapped(label, 32) for label in marks]
+    letters = max((len(line) for label in labels for line in label.splitlines()), default=0)
+    inches_each = max(1.3, 0.6 + 0.065 * letters)
     add_legend(
         figure,
         marks.values(),
-        [wrapped(label, 32) for label in marks],
+        labels,
         loc="outside upper center",
-        ncols=max(1, min(len(marks), int(figure.get_figwidth() / 1.3))),
+        ncols=max(1, min(len(marks), int(figure.get_figwidth() / inches_each))),
         title=wrapped(heading, 60),
         title_fontproperties={"weight": "bold", "size": 10},
     )

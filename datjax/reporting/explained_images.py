@@ -132,7 +132,7 @@ def _require_images(models: Sequence[SavedModel]) -> None:
         if model.spec.preprocessing.kind != "images":
             raise UserError(
                 f"Grad-CAM needs a model of images, and that of {model.origin['method']} is none. "
-                "Pass --deltas alone."
+                "Name a table with labels, or pass --deltas alone."
             )
 
 

@@ -1,58 +1,77 @@
 """The work of `datjax explain`: checking the request, drawing the figure and writing it."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from datjax.data.options import DataOptions
+from datjax.data.options import LABELLING, DataOptions
 from datjax.errors import UserError
+from datjax.inference.importance import Importance, Shuffling, importance
+from datjax.inference.saved import SavedModel
+from datjax.inference.scoring import reader
 from datjax.reporting.canvas import as_bytes, styled
 from datjax.reporting.document import printable
 from datjax.reporting.explained_images import Sample, named_images, sampled_images
 from datjax.reporting.explanations import delta_part, explanation, gradcam_part
 from datjax.reporting.formats import FIGURE_FORMATS
+from datjax.reporting.importance_figure import importance_figure
 from datjax.reporting.outputs import output_file, write_file
 from datjax.study.opening_models import open_models
 from datjax.study.options import Wanted
 from datjax.study.store.spec import FILE_NAME, read_spec
 from datjax.support.files import user_path
-from datjax.support.messages import option
+from datjax.support.messages import option, warn
 from datjax.support.names import choose, normalise_name
 from datjax.support.plugins import Object
 
 log = logging.getLogger(__name__)
 
 
+class Explained(NamedTuple):
+    """The figure, and for models of a table the numbers that it shows."""
+
+    figure: Figure
+    importances: Sequence[Importance] = ()
+
+
 def explain_models(
     location: Path,
     wanted: Wanted,
     *,
-    images: Sequence[str],
+    inputs: Sequence[str],
     sample: Sample | None,
+    shuffling: Mapping[str, Any],
     class_name: str | None,
     deltas: bool,
     options: DataOptions,
     out: Path | None,
     trust: bool,
     objects: Sequence[Object] = (),
-) -> Figure:
-    """Draw the maps of `images` or of a sample, and below them any δs. Write them to `out`."""
-    if not (images or sample or deltas):
-        raise UserError("There is nothing to draw. Name an image, or pass --sample or --deltas.")
-    if images and sample:
+) -> Explained:
+    """Draw the importance of a table's columns; or the maps of images, and below them any δs.
+
+    `shuffling` holds those fields of `Shuffling` that the user gave. The figure goes to `out`.
+    """
+    if not (inputs or sample or deltas):
+        raise UserError(
+            "There is nothing to draw. Name a table or an image, or pass --sample or --deltas."
+        )
+    if inputs and sample:
         raise UserError("Name images or pass --sample, but not both.")
     if out:
         out = output_file(out, "figure")
         suffix = choose(out.suffix, [f".{name}" for name in FIGURE_FORMATS], "suffix of --out")
     location = user_path(location)
     choices = _choices(location, wanted, each_by_default=bool(sample and not sample.domains))
-    if len(choices) > 1 and (images or (sample and sample.domains)):
+    if len(choices) > 1 and (inputs or (sample and sample.domains)):
         raise UserError(
             f"With {option('test_domain', 'each')}, --sample shows each model its own test "
-            "domain. For other images, name one test domain."
+            "domain. For other inputs, name one test domain."
         )
     groups = [
         open_models(location, choice, trust, several=True, objects=objects) for choice in choices
@@ -61,26 +80,60 @@ def explain_models(
         log.info("%s", printable(f"Using {model}: {file}"))
     models = [opened.model for group in groups for opened in group]
 
-    parts = [delta_part(models)] if deltas else []
-    if images:
-        parts.insert(0, gradcam_part(named_images(models, images, options), class_name))
-    elif sample:
-        if not (location / FILE_NAME).exists():
-            raise UserError(f"--sample draws from a study's data, and {location} is no study.")
-        drawn = sampled_images(read_spec(location), groups, sample, options)
-        parts.insert(0, gradcam_part(drawn, class_name))
-    figure = explanation(parts)
+    if inputs and models[0].spec.preprocessing.column_places:
+        if deltas or class_name:
+            flag = "--deltas" if deltas else "--class"
+            raise UserError(f"{flag} has no part in the importance of columns. Leave one out.")
+        importances = _importances(models, inputs, Shuffling(**shuffling), options)
+        explained = Explained(importance_figure(importances), importances)
+    else:
+        _refuse_shuffling(shuffling, options)
+        parts = [delta_part(models)] if deltas else []
+        if inputs:
+            parts.insert(0, gradcam_part(named_images(models, inputs, options), class_name))
+        elif sample:
+            if not (location / FILE_NAME).exists():
+                raise UserError(f"--sample draws from a study's data, and {location} is no study.")
+            drawn = sampled_images(read_spec(location), groups, sample, options)
+            parts.insert(0, gradcam_part(drawn, class_name))
+        explained = Explained(explanation(parts))
     if out:
         with styled():
-            write_file(out, as_bytes(figure, suffix.removeprefix("."), dpi=200), "figure")
-    return figure
+            content = as_bytes(explained.figure, suffix.removeprefix("."), dpi=200)
+        write_file(out, content, "figure")
+    return explained
+
+
+def _importances(
+    models: Sequence[SavedModel], inputs: Sequence[str], shuffling: Shuffling, options: DataOptions
+) -> list[Importance]:
+    """Measure each model on one file of labelled rows."""
+    if len(inputs) > 1:
+        raise UserError(f"Name one table with labels, and not {len(inputs)} files.")
+    warn_once = functools.cache(warn)  # each model reads the file for itself
+    return [
+        importance(
+            model, reader(model, warn_once).from_file(*inputs, options), shuffling, warn_once
+        )
+        for model in models
+    ]
+
+
+def _refuse_shuffling(shuffling: Mapping[str, Any], options: DataOptions) -> None:
+    """Refuse the options of a table's importance, where another figure is drawn."""
+    if "seed" in shuffling:
+        raise UserError("--seed chooses the images of --sample. Add that.")
+    if stray := [*shuffling, *(name for name in LABELLING if getattr(options, name))]:
+        raise UserError(
+            f"--{stray[0].replace('_', '-')} applies only to the importance of columns."
+        )
 
 
 def make_sample(count: int | None, domains: Sequence[str], seed: int | None) -> Sample | None:
     """Check `--sample`, `--from-domain` and `--seed`."""
     if count is None:
-        if domains or seed is not None:
-            raise UserError("--from-domain and --seed choose the images of --sample. Add that.")
+        if domains:
+            raise UserError("--from-domain chooses the images of --sample. Add that.")
         return None
     for flag, value, least in [("--sample", count, 1), ("--seed", seed or 0, 0)]:
         if type(value) is not int or value < least:

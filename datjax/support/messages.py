@@ -22,6 +22,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 SWITCHES = {
+    "across_domains",
     "deltas",
     "details",
     "distributed",

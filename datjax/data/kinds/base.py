@@ -174,6 +174,14 @@ class Preprocessing(Stored, frozen=True):
         """The columns of categories, by their places in a raw row."""
         return {}
 
+    # Importance
+
+    @property
+    def column_places(self) -> dict[str, slice]:
+        """Where each of the user's columns, channels or bands lies along a raw row's last axis."""
+        names = self.header or self.measured_names.values()
+        return {name: slice(place, place + 1) for place, name in enumerate(names)}
+
     # Export
 
     def described(self) -> dict[str, Any]:

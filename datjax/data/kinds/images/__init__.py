@@ -113,6 +113,10 @@ class ImagePreprocessing(Preprocessing, frozen=True):
             numbers.append(np.ptp(pixels, axis=3).mean(axis=(1, 2)))
         return np.stack(numbers, axis=1)
 
+    @property
+    def column_places(self) -> dict[str, slice]:
+        return {}
+
     def described(self) -> dict[str, Any]:
         from datjax.data.kinds.images.formats import side_before_crop
 

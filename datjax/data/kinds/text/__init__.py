@@ -133,6 +133,12 @@ class TextPreprocessing(Preprocessing, frozen=True):
     def categorical_columns(self) -> dict[int, Any]:
         return self.table.categorical_columns if self.table else {}
 
+    @property
+    def column_places(self) -> dict[str, slice]:
+        """The columns of text have become one row of tokens, and so count as one."""
+        texts = {" + ".join(self.text_columns): slice(len(self.columns), None)}
+        return texts | (self.table.column_places if self.table else {})
+
     def described(self) -> dict[str, Any]:
         return {
             "columns": self.table.described()["columns"] if self.table else [],
