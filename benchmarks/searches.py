@@ -28,9 +28,10 @@ Found = dict[str, Any]  # of one command: seconds, megabytes, and what it adds t
 
 HERE = Path(__file__).parent
 DATJAX = sys.executable, "-m", "datjax"
+AS_THE_PEER = "select_by_loss=false", "prefer_default=false", "score_all_rows=false"
 HEART = "--label", "num", "--negative", "0", "--domain", "dataset", "--ignore", "id"
-HEART += "--set", "select_step0=true", "select_by_loss=false"  # as the peer selects
-FROZEN = "--set", "depth=1", "width=256", "batch_size=32", "average=none", "select_by_loss=false"
+HEART += "--set", "select_step0=true", *AS_THE_PEER
+FROZEN = "--set", "depth=1", "width=256", "batch_size=32", "average=none", *AS_THE_PEER
 IMPORTS = "import jax, flax.linen, optax, pandas"
 PACS_DOMAINS = {"art": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}
 

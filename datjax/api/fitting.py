@@ -26,6 +26,7 @@ def fit(
     text: str | Sequence[str] | None = None,
     verbatim: bool | None = None,
     draws: int = 1,
+    combine: str | None = None,
     seed: int = 0,
     metric: str = "accuracy",
     select: str = "training-domain",
@@ -49,6 +50,7 @@ def fit(
         text: The columns of a frame that hold free text. If `x` is a list of texts, a name for it.
         verbatim: Keep every spelling of a category apart, as with `--verbatim`.
         draws: Draws of the settings. The first is the defaults.
+        combine: `"ensemble"` or `"soup"`: return one model that is made of the draws.
         seed: Of the splits, the draws and the weights.
         metric: What chooses the model, as with `--metric`. A regression's default is `mae`.
         select: The rule that chooses draw and checkpoint, as with `--select`.
@@ -62,12 +64,16 @@ def fit(
         "algorithm": algorithm,
         "test_domain": "none",
     }
-    asked |= {"draws": draws, "seed": seed, "select": select, "set": settings}
+    asked |= {"draws": draws, "combine": combine, "seed": seed, "select": select, "set": settings}
     asked |= {"task": task, "text": text, "verbatim": verbatim, "sample_weight": sample_weight}
     asked["metric"] = None if metric == "accuracy" else metric  # which leaves the task its default
     request = read_request(asked | {"devices": devices, "out": out})
     ((name, dataset),) = request.plan.spec.datasets.items()
-    if len(methods := list({run.method for run in request.plan.spec.runs})) != 1:
+    spec = request.plan.spec
+    if (
+        len(methods := list({run.method for run in spec.runs if not spec.is_combined_from(run)}))
+        != 1
+    ):
         raise UserError("fit trains one algorithm. To compare several, use datjax.run.")
     check_final(dataset.domains)
     study = carry_out(request).study

@@ -197,10 +197,12 @@ def _final(source: Study, overrides: Config) -> tuple[Config, str]:
     result, score, candidates, baselines = best_settings(study, overrides.algorithm)
     run, dataset = result.run, study.dataset(result)
     metric = METRICS[dataset.metric]
+    is_combined = study.spec.method(run).is_combined
     caveat = f" As the best of {candidates}, that is an optimistic estimate."
     log.info(
-        "%s, draw %d of trial %d, has the best mean held-out %s%s in %s: %s.%s",
-        *(run.method, run.draw, run.trial, dataset.metric),
+        "%s has the best mean held-out %s%s in %s: %s.%s",
+        run.method if is_combined else f"{run.method}, draw {run.draw} of trial {run.trial},",
+        dataset.metric,
         " of the networks" if baselines else "",
         study.folder,
         metric.phrase(score),

@@ -24,7 +24,7 @@ from datjax.errors import UserError, first_line
 from datjax.inference.cut_network import CutNetwork
 from datjax.inference.measures import Summary
 from datjax.support.files import BLANK, is_altered, write_checked
-from datjax.support.messages import abbreviate_list
+from datjax.support.messages import abbreviate_list, counted
 from datjax.support.migration import FORMAT, migrate_model
 from datjax.support.plugins import Code, Object, Plugin
 from datjax.support.plugins.trust import is_among, require_trust
@@ -149,10 +149,10 @@ class SavedModel:
         domains = abbreviate_list(self.spec.training_domains) + (
             f" without {held_out}" if held_out else ""
         )
-        return (
-            f"{origin['method']}, trained on {domains} (draw {origin['draw']}, "
-            f"trial {origin['trial']}, step {origin['step']}){self._adapted_to()}"
-        )
+        details = f"draw {origin['draw']}, trial {origin['trial']}, step {origin['step']}"
+        if draws := origin.get("draws"):
+            details = f"{counted(len(draws), 'draw')}, trial {origin['trial']}"
+        return f"{origin['method']}, trained on {domains} ({details}){self._adapted_to()}"
 
     def _adapted_to(self) -> str:
         if not (adapted := self.origin.get("adapted")):

@@ -17,6 +17,7 @@ Names = tuple[str, ...]
 Keep = Literal["best", "all", "none"]  # which models stay
 StrategyName = Literal["random", "halving"]
 ADAPTERS = "infomax", "centre", "prior"
+COMBINATIONS = "ensemble", "soup"
 SLURM_WORKERS = 8  # jobs, unless the user asks for another number
 CLUSTER = "Several machines"
 
@@ -88,6 +89,11 @@ class StudyOptions:
         "Add rows adapted to the test domain's inputs.",
         ",".join(("none", *ADAPTERS)),
         parse=some_of(("none", *ADAPTERS), "method"),
+    )
+    combine: Names | None = declare(
+        "Add rows that average the draws' outputs or weights.",
+        ",".join(COMBINATIONS),
+        parse=some_of(COMBINATIONS, "combination"),
     )
     baselines: tuple[Any, ...] | None = declare(
         "Add scikit-learn's models.", "linear,trees", parse=_baselines

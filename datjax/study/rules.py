@@ -30,6 +30,7 @@ class Rule(NamedTuple):
     uses_pairs: bool = False  # each run needs those that hold out one of its training domains too
     for_final_model: str | None = None  # the rule that takes its place where nothing is tested
     caveat: str | None = None
+    in_domain: bool = False  # it sees no new domain, so a small lead may not carry over to one
     # What it chooses on where a validation domain leaves the other domains unsplit
     when_unsplit: str | None = None
 
@@ -114,6 +115,7 @@ RULES = {
         about="The best score on held-out parts of the training domains",
         score=_on_training_domains,
         reads="training",
+        in_domain=True,
         when_unsplit="examples that the model was trained on",
     ),
     "leave-one-out": Rule(

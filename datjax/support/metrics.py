@@ -42,7 +42,7 @@ class Unit(NamedTuple):
         return self.margin * (abs(score) if self.decimals is None else 1)
 
 
-# A margin is about two standard errors on 10,000 examples.
+MARGINS_ROWS = 10_000  # a margin is about two standard errors on so many examples
 PER_CENT = Unit("%", 100, 1, 0.01)
 NATS = Unit("nats", 1, 3, 0.01)
 PLAIN = Unit("", 1, 3, 0.005)

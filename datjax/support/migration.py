@@ -21,6 +21,7 @@ VALUES_BEFORE_A_SETTING: Json = {
     "select_by_loss": False,
     "score_all_rows": False,
     "correct_balance": False,
+    "prefer_default": False,
 }
 VALUES_BEFORE_A_FROZEN_SETTING = {"backbone_precision": "float32"}
 # Format 1 kept a model's settings in one dictionary, in which any other name is the algorithm's.

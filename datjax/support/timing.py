@@ -16,11 +16,13 @@ Phase = Literal[
     "steps",
     "evaluation",
     "adapting",
+    "combining",
     "baselines",
     "saving",
     "waiting",
 ]
-RARE = ("features", "adapting", "baselines", "waiting")  # named only where they took a second
+# These are named only where they took a second.
+RARE = ("features", "adapting", "combining", "baselines", "waiting")
 
 
 class Stopwatch:

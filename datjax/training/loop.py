@@ -54,6 +54,7 @@ class Job:
     subgroups: np.ndarray | None = None  # of each row: its subgroup's number × classes + its class
     weights: np.ndarray | None = None  # of each row, in its scores
     class_bias: np.ndarray | None = None  # added to the logits of all weights that are scored
+    start_seed: int | None = None  # of the first weights, if not the sampler's
 
     def scores(self, outputs: Iterable[np.ndarray], envs: Iterable[int] = ()) -> evaluation.Scores:
         """Score the network's outputs on the `scored_parts` of these domains, or of all."""
@@ -130,8 +131,9 @@ class Training:
         self.carry: Carry
         seed = np.uint32(job.sampler.seed)
         optimiser = jax.tree.map(np.asarray, job.optimiser)
+        start_seed = None if job.start_seed is None else np.uint32(job.start_seed)
         self.carry, self.keys = call(
-            start, job.program, self.hp, seed, job.pretrained, optimiser, once=True
+            start, job.program, self.hp, seed, job.pretrained, optimiser, start_seed, once=True
         )
         jax.block_until_ready(self.carry)  # or its time would count as the first step's
         self.length = job.steps_per_call or self.placement.steps_per_call(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import pydantic
+from flax import linen as nn
 from jax.typing import DTypeLike
 
 from datjax.algorithms import ALGORITHMS
@@ -17,7 +18,7 @@ from datjax.data.kinds.base import AnyPreprocessing, Preprocessing
 from datjax.data.targets import Classes, Quantities, Target
 from datjax.errors import UserError
 from datjax.models import Perceptron
-from datjax.models.ensemble import members_of
+from datjax.models.ensemble import Ensemble, members_of
 from datjax.models.transformer import LORA
 from datjax.support.plugins import Code, Object, failure
 from datjax.support.plugins.digests import digest
@@ -41,6 +42,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     domain_size: int
     class_shares: tuple[float, ...] | None = None  # that its logits assume, if they are known
     quantities: Quantities | None = None  # of a regression, which has no classes
+    draws: tuple[dict[str, Any], ...] = ()  # the `settings` of each, if it is an ensemble of draws
     temperature: pydantic.PositiveFloat = 1.0  # divides a saved model's logits
     decisions: Decisions = Decisions()  # any threshold, sets or intervals
 
@@ -80,10 +82,21 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     def trained_algorithm(self) -> Algorithm:
         """Return the algorithm, applied to each member if the network is an ensemble."""
         algorithm = find_algorithm(self.algorithm)
-        members = (
-            () if self.settings.get("frozen") else members_of(self.network.build(self.settings))
-        )
+        members = members_of(self.featurizer())
         return for_each_member(algorithm, len(members)) if members else algorithm  # type: ignore[arg-type]
+
+    def featurizer(self, dtype: DTypeLike | None = None) -> nn.Module:
+        """Return the network that is trained. An ensemble of draws has all of their members."""
+
+        def of_draw(settings: Mapping[str, Any]) -> nn.Module:
+            if self.settings.get("frozen"):
+                return fill(Perceptron, settings).build(dtype)
+            return self.network.build(settings, dtype)
+
+        if not self.draws:
+            return of_draw(self.settings)
+        networks = map(of_draw, self.draws)
+        return Ensemble(tuple(member for own in networks for member in members_of(own) or [own]))
 
     def hparams(self) -> HParams:
         return fill(find_algorithm(self.algorithm).hparams, self.algorithm_settings)
@@ -96,11 +109,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     def task(self, dtype: DTypeLike | None = None) -> Task:
         """Return what is fixed in the compiled step of the part that is trained."""
-        inputs = self.trained_inputs
-        if self.feature_scaling:
-            featurizer = fill(Perceptron, self.settings).build(dtype)
-        else:
-            featurizer = self.network.build(self.settings, dtype)
+        inputs, featurizer = self.trained_inputs, self.featurizer(dtype)
         has_statistics = "batch_stats" in variable_shapes(featurizer, inputs.input_shape)
         # The size differs between splits, so only an algorithm that may need it pays to compile.
         may_read_size = isinstance(self.algorithm, Code) or find_algorithm(self.algorithm).refresh

@@ -43,6 +43,9 @@ class RunSettings:
     freeze: str | None = hparam(None)  # patterns of the parameters' names, with commas between
     precision: Precision = hparam("auto")
     tf32: bool = hparam(False)  # a GPU may round the factors of float32 convolutions to TF32
+    # A search keeps its default draw unless another is clearly better on the training domains.
+    prefer_default: bool = hparam(False)
+    shared_start: bool = hparam(False)  # the draws of a search start from the same weights
     run_seed: int | None = hparam(None)  # in place of the one that DomainBed's rule gives
 
     @property

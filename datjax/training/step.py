@@ -77,9 +77,12 @@ def start(
     seed: Array,
     pretrained: Mapping[str, Any] | None,
     optimiser: Optimiser | None = None,
+    start_seed: Array | None = None,
 ) -> tuple[Carry, Keys]:
     """Return a run's first state and its keys, with any pretrained weights in place."""
     key, *later = jax.random.split(jax.random.key(seed), 3)
+    if start_seed is not None:  # the weights are those of a run with that seed
+        key = jax.random.split(jax.random.key(start_seed), 3)[0]
     state = program.algorithm.init(program.task, hp, key)
     if pretrained is not None:
         state = state.replace(

@@ -37,9 +37,11 @@ def test_a_third_goes_on_at_each_rung():
     assert list(steps.values()) == [900] * 3 + [300] * 4 + [100] * 13
 
 
-def test_the_least_losses_go_on():
-    _, steps = simulate(lambda run, step: 1 - run.draw / 20, draws=20, metric="log-loss")
-    assert list(steps.values()) == [100] * 13 + [300] * 4 + [900] * 3
+@pytest.mark.parametrize(("prefer_default", "of_default"), [(False, 100), (True, 900)])
+def test_the_least_losses_go_on_and_so_does_a_preferred_default(prefer_default, of_default):
+    asked = {"draws": 20, "metric": "log-loss", "set": {"prefer_default": prefer_default}}
+    _, steps = simulate(lambda run, step: 1 - run.draw / 20, **asked)
+    assert list(steps.values()) == [of_default] + [100] * 12 + [300] * 4 + [900] * 3
 
 
 @pytest.mark.parametrize(("rule", "winner"), [("training-domain", 0), ("oracle", 1)])
@@ -83,7 +85,16 @@ def search(datjax, tmp_path):
     def run(name, *flags, strategy="halving", draws=6, status=0):
         study = "--algorithm", "erm", "--test-domain", "c", "--draws", draws, "--strategy", strategy
         return datjax(
-            "run", "--data", data, "--out", tmp_path / name, *study, *TINY, *flags, status=status
+            "run",
+            "--data",
+            data,
+            "--out",
+            tmp_path / name,
+            *study,
+            *TINY,
+            "prefer_default=false",
+            *flags,
+            status=status,
         )
 
     return run

@@ -23,13 +23,14 @@ from datjax.study.store.predictions import write_predictions
 from datjax.study.store.records import (
     CHECKPOINTS,
     DONE,
+    FINAL,
     MODEL,
     RECORDS,
     STOPPED,
     Result,
     StoredStudy,
 )
-from datjax.study.store.spec import Run, StudySpec
+from datjax.study.store.spec import Run
 from datjax.support.files import write_text
 from datjax.support.messages import flags_to_keywords
 from datjax.support.metrics import by_subgroup, score, weights_of
@@ -119,7 +120,7 @@ def _finish(assigned: Assigned, learnt: Learnt) -> None:
     records.write_ending(folder / DONE, outcome)
     if workspace.machine.keep != "all":
         shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-    _discard_beaten(assigned.study, workspace.spec, run)
+    _discard_beaten(assigned.study, workspace, run)
     if not workspace.spec.method(run).derived:
         log.info("%s: done in %s", workspace.spec.title(run), duration(seconds))
 
@@ -156,13 +157,20 @@ def _ranking_scores(data: DomainData, learnt: Learnt) -> dict[str, dict[str, Any
     return scores
 
 
-def _discard_beaten(study: Path, spec: StudySpec, run: Run) -> None:
-    """Delete the models of the draws that have lost, unless they were trained to be kept."""
+def _discard_beaten(study: Path, workspace: Workspace, run: Run) -> None:
+    """Delete the models of the draws that have lost, unless they are to be kept or combined."""
+    spec = workspace.spec
     numbers = {other.draw for other in spec.runs if other.method == run.method}
     draws = (run.model_copy(update={"draw": number}) for number in numbers)
     kept = [draw for draw in draws if (study / draw.name / MODEL).exists()]
-    if len(kept) < 2:
+    if len(kept) < 2 or spec.is_combined_from(run):
         return
+    if selection.prefers_default(spec, run, workspace.resolve(run).values):
+        # Which of the others compete is known only from the default.
+        default = selection.search_of(run)
+        if records.read_status(study / default.name)[0] not in FINAL:
+            return
+        kept = list(dict.fromkeys([default, *kept]))
     dataset = spec.datasets[run.dataset]
     needed = kept + [pair for draw in kept for pair in draw.chosen_by_runs(dataset)]
     results = [records.read_result(study, other) for other in needed]

@@ -105,6 +105,7 @@ def make_job(
         subgroups=data.subgroups,
         weights=run_data.whole.weights,
         class_bias=class_bias,
+        start_seed=resolved.start_seed,
         optimiser=resolved.optimiser,
         metric=resolved.dataset.metric,
         pretrained=None if settings.frozen else model_spec.pretrained(),

@@ -25,6 +25,7 @@ from datjax.study.execution import attempt
 from datjax.study.execution.jobs_for_timing import FeatureTiming, Shortened
 from datjax.study.execution.learners import learner_of
 from datjax.study.execution.workspace import Workspace
+from datjax.study.results.selection import search_of
 from datjax.study.store import records
 from datjax.study.store.spec import Run, StudySpec
 from datjax.support.files import write_text
@@ -201,21 +202,23 @@ def _time_refresh(scratch: Path, workspace: Shortened, run: Run, first_call: flo
 
 
 def _time_deriving(scratch: Path, workspace: Shortened, run: Run) -> Timing:
-    """Time a baseline, or the adaptation of a model that has taken one step."""
+    """Time a baseline, or the adaptation or combination of a model that has taken one step."""
     method, source = workspace.spec.method(run), run
-    if method.is_adapted:
+    if method.source:
         source = run.model_copy(update={"method": method.source})
         _pass(scratch, workspace, source)
     cold = warm = _pass(scratch, workspace, run)
     work = learner_of(method).phase
-    if method.is_adapted or cold.seconds[work] < 10 * ENOUGH:  # much of it may be imports
+    if method.source or cold.seconds[work] < 10 * ENOUGH:  # much of it may be imports
         warm = _pass(scratch, workspace, run)
     whole, short = (
         sum(len(job.splits[env].in_rows) for env in run.test_envs)
         for job in workspace.built[source]
     )
+    draws = sum(search_of(other) == source for other in workspace.spec.runs)
+    times = (whole / short if method.source and short else 1) * (draws if method.is_combined else 1)
     return Timing(
-        deriving=warm.seconds[work] * (whole / short if method.is_adapted else 1),
+        deriving=warm.seconds[work] * times,
         overhead=warm.overhead,
         loading=max(0, cold.seconds[work] - warm.seconds[work]),
     )

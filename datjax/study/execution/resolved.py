@@ -115,7 +115,15 @@ class ResolvedRun:
         """DomainBed's seed. Variants of one algorithm share it, and so see the same batches."""
         if self.settings.run_seed is not None:
             return self.settings.run_seed
+        return self._seed_of(self.run.draw)
+
+    @property
+    def start_seed(self) -> int | None:
+        """The seed of the first weights, if they are those of the search's default draw."""
+        return self._seed_of(0) if self.settings.shared_start else None
+
+    def _seed_of(self, draw: int) -> int:
         run, algorithm = self.run, self.stored_algorithm
         name = record_name(algorithm) if isinstance(algorithm, str) else algorithm.name
         data_name = self.dataset.seed_name or self.dataset.record_name
-        return seed_hash(data_name, name, list(run.test_envs), run.draw, run.trial)
+        return seed_hash(data_name, name, list(run.test_envs), draw, run.trial)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from datjax.algorithms.record import Algorithm
 from datjax.study.execution.workspace import Workspace
 from datjax.study.halving import rung_shares, rung_steps, survivors
-from datjax.study.results.selection import best_record, search_of
+from datjax.study.results.selection import best_record, prefers_default, search_of
 from datjax.study.rules import RULES
 from datjax.study.store.records import FINAL, Result
 from datjax.study.store.spec import Run
@@ -115,6 +115,10 @@ def _rungs(workspace: Workspace, results: Results) -> Iterator[dict[Run, Goal]]:
     def pairs_of(run: Run) -> list[Run]:
         return [pair for pair in run.chosen_by_runs(dataset) if pair in results]
 
+    def is_yardstick(run: Run) -> bool:
+        """Return whether it is a default draw that the others must beat at their end."""
+        return run.draw == 0 and prefers_default(workspace.spec, run, workspace.spec.values(run))
+
     def standing(run: Run, goal: int) -> tuple[float, int]:
         so_far = [record for record in results[run].records if record["step"] < goal]
         best = best_record(dataset.rule, dataset, run, so_far, [results[p] for p in pairs_of(run)])
@@ -132,6 +136,7 @@ def _rungs(workspace: Workspace, results: Results) -> Iterator[dict[Run, Goal]]:
         for search in _grouped((run for run in alive if run not in spared), search_of):
             ranked = sorted(search, key=lambda run: standing(run, goals[run] or 0), reverse=True)
             spared.update(ranked[: survivors(len(ranked))])
+        spared.update(filter(is_yardstick, alive))
         needed = {pair for run in spared for pair in (run, *pairs_of(run))}
         yield {cut: PRUNE for run in alive for cut in (run, *pairs_of(run)) if cut not in needed}
         alive = [run for run in alive if run in spared]

@@ -74,7 +74,7 @@ def find_backlog(plan: Plan, folder: Path | None, machine: Machine) -> Backlog:
     redone = [result for result in study.results if result.run in discarded]
     lost = {
         result: why
-        for result, why in to_train_again(study, machine.keep).items()
+        for result, why in to_train_again(study, machine.keep, plan.spec).items()
         if result.run in asked and result.run not in discarded
     }
     busy = [result.run.name for result in study.results if result.status == "running"]

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 from datjax.errors import UserError
-from datjax.study.execution.learners.adaptation import discard_outdated
+from datjax.study.execution.learners.sources import discard_outdated
 from datjax.study.execution.precision import settle
 from datjax.study.execution.worker import Worker, unfinished
 from datjax.study.execution.workspace import Workspace

@@ -119,6 +119,7 @@ def _has_changed(label: str, old: StudySpec, plan: Plan) -> bool:
     """Return whether the plan's method differs from the study's, on any data set."""
     return any(
         list(method_differences(old.methods[name][label], asked[label], plan.declared[name, label]))
+        or asked[label].shares_start > old.methods[name][label].shares_start  # as a soup needs
         for name, asked in plan.spec.methods.items()
         if label in asked and label in old.methods.get(name, {})
     )

@@ -3,8 +3,8 @@
 import json
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from datjax.errors import UserError
 from datjax.study.planning.config import Config, parse
@@ -12,12 +12,13 @@ from datjax.study.planning.rerun import rerun_config
 from datjax.study.results.selection import Chosen, best_checkpoints
 from datjax.study.rules import RULES, mean_score
 from datjax.study.store.records import Result, StoredStudy
-from datjax.study.store.spec import CODE_SETTINGS
+from datjax.study.store.spec import CODE_SETTINGS, Run, StudySpec
 from datjax.support.former_rules import of_reading
 from datjax.support.messages import option
 from datjax.support.metrics import METRICS
 from datjax.support.names import choose, normalise_name
 from datjax.support.plugins import Object
+from datjax.support.settings import Value
 
 
 class Winner(NamedTuple):
@@ -42,7 +43,11 @@ def best_settings(study: StoredStudy, labels: Sequence[str] | None = None) -> Wi
         )
     methods = {run.method: study.spec.method(run) for run in runs}
     # An adapted row stands for the method that it adapts, and a baseline has no model.
-    trained = {label: label for label, method in methods.items() if not method.derived}
+    trained = {
+        label: label
+        for label, method in methods.items()
+        if not method.derived or method.is_combined
+    }
     named = trained | {label: str(m.source) for label, m in methods.items() if m.is_adapted}
     wanted = [named[choose(label, named, "algorithm of this study")] for label in labels or ()]
     shown = [label for label in trained if not methods[label].is_auxiliary]
@@ -91,8 +96,8 @@ def _baseline_means(
     by_label = defaultdict(list)
     for chosen in finished:
         run, method = chosen.result.run, study.spec.method(chosen.result.run)
-        is_baseline = method.derived and not method.is_adapted
-        if is_baseline and run.is_estimate and run.dataset == dataset and run.test_envs in domains:
+        is_alike = run.is_estimate and run.dataset == dataset and run.test_envs in domains
+        if method.is_baseline and is_alike:
             by_label[run.method].append(chosen)
     return {
         label: statistics.fmean(scores)
@@ -133,12 +138,46 @@ def final_config(study: StoredStudy, result: Result, objects: Sequence[Object] =
     table = rerun_config(study, result, RULES[rule].for_final_model or rule)
     table = {key: value for key, value in table.items() if key not in ("pool", "train_domain")}
     table["test_domain"] = table["set"]["run_seed"] = "none"
+    if study.spec.method(result.run).is_combined:
+        table = _as_search(table, study.spec, result.run)
     table["former_rules"] = of_reading(study.dataset(result).former_rules) or None
     for name in study.spec.method(result.run).sized(result.run.draw):
-        del table["set"][name]  # the final model has more rows, and takes its own
+        # The final model has more rows, and takes its own.
+        table["default" if name in table.get("default", ()) else "set"].pop(name, None)
     held = {code.stored: code.value for code in objects}
     table["algorithm"] = held.get(table["algorithm"], table["algorithm"])
     settings = table["set"]
     for name in CODE_SETTINGS & settings.keys():
         settings[name] = held.get(settings[name], settings[name])
     return parse(Config, table, study.folder)
+
+
+def _as_search(table: dict[str, Any], spec: StudySpec, run: Run) -> dict[str, Any]:
+    """Turn the table of a combined run's default draw into that of the search that it combines."""
+    method = spec.method(run)
+    source = spec.methods[run.dataset][str(method.source)]
+    if code := source.varied & CODE_SETTINGS:
+        raise UserError(f"--from cannot repeat a search over {min(code)}. Name the draws again.")
+    draws = {
+        other.draw
+        for other in spec.runs
+        if (other.dataset, other.method, other.trial) == (run.dataset, method.source, run.trial)
+    }
+
+    def spelt(values: Iterable[Value]) -> list[Value]:
+        return ["none" if value is None else value for value in values]
+
+    searches = {
+        name: {search.kind: spelt(search.values)}
+        for name, values in source.space.items()
+        if (search := values.search) and name not in source.follows
+    }
+    return table | {
+        "draws": len(draws) // source.grid_size,
+        "strategy": spec.strategy,
+        "combine": method.derived,
+        "set": {name: value for name, value in table["set"].items() if name not in source.varied},
+        "default": {name: table["set"][name] for name in searches},
+        "search": searches,
+        "grid": {name: spelt(values) for name, values in source.grid.items()},
+    }

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from datjax.algorithms import ALGORITHMS
 from datjax.data.sources import Source
 from datjax.errors import UserError
-from datjax.study.options import ADAPTERS
+from datjax.study.options import ADAPTERS, COMBINATIONS
 from datjax.study.planning import spaces
 from datjax.study.planning.config import Config, Layer, parse
 from datjax.study.planning.objects import Objects
@@ -132,9 +132,10 @@ def plan_methods(
         )
         declared_defaults[label] = {key: setting.default for key, setting in space.settings.items()}
 
-    methods = _with_adapted(
-        {label: plain_methods[label] for label in asked.algorithms}, config.adapt
-    )
+    trained = {label: plain_methods[label] for label in asked.algorithms}
+    if "soup" in (config.combine or ()):
+        trained = {label: _with_shared_start(method) for label, method in trained.items()}
+    methods = _with_combined(_with_adapted(trained, config.adapt), trained, config.combine or ())
     for label, baseline in named_baselines.items():
         methods[label] = _derived(plain_methods[label], str(code.stored(baseline)))
     for label, method in methods.items():
@@ -216,6 +217,25 @@ def _with_adapted(trained: Mapping[str, Method], asked: Sequence[str] | None) ->
                 add(source, _centred(method, label))
             add(f"{label}+{name}", _derived(methods[source], name, source))
     return methods
+
+
+def _with_combined(
+    methods: Mapping[str, Method], trained: Mapping[str, Method], asked: Sequence[str]
+) -> dict[str, Method]:
+    """Return `methods`, with each one that is among `trained` followed by its combinations."""
+    extended = {}
+    for label, method in methods.items():
+        extended[label] = method
+        for name in (name for name in COMBINATIONS if name in asked and label in trained):
+            if (row := f"{label}+{name}") in methods:
+                raise UserError(f"A variant cannot be called {row!r}: --combine needs that name.")
+            extended[row] = _derived(method, name, label)
+    return extended
+
+
+def _with_shared_start(method: Method) -> Method:
+    """Return the method with draws whose weights can be averaged."""
+    return method.model_copy(update={"space": method.space | {"shared_start": Range(True)}})
 
 
 def _derived(method: Method, kind: str, source: str | None = None) -> Method:

@@ -246,6 +246,11 @@ def _runs(
         draws = 1
     trials = range(config.seed or 0, (config.seed or 0) + (config.trials or 1))
     counts = {label: 1 if m.derived else draws * m.grid_size for label, m in methods.items()}
+    if any(method.is_combined and counts[str(method.source)] < 2 for method in methods.values()):
+        raise UserError(
+            f"--combine needs several draws, as from {option('draws', 20)}, and a rule that "
+            "chooses among them."
+        )
     count = len(trials) * len(parts) * sum(counts.values())
     if count > MOST_RUNS:
         raise UserError(f"That is {count:,} runs, and a study holds at most {MOST_RUNS:,}.")

@@ -8,6 +8,7 @@ from datjax.study.options import Keep
 from datjax.study.results.saved_models import has_model
 from datjax.study.results.selection import best_checkpoints, search_of, select
 from datjax.study.store.records import MODEL, Result, StoredStudy, damaged
+from datjax.study.store.spec import StudySpec
 from datjax.support.files import is_altered
 
 
@@ -22,11 +23,20 @@ def with_models_checked(study: StoredStudy) -> StoredStudy:
     return dataclasses.replace(study, results=results)
 
 
-def to_train_again(study: StoredStudy, keep: Keep) -> dict[Result, str]:
-    """Return the finished runs whose model is "damaged", or "missing" though `keep` wants it."""
+def to_train_again(study: StoredStudy, keep: Keep, asked: StudySpec) -> dict[Result, str]:
+    """Return the finished runs whose model is "damaged", or "missing" though it is wanted.
+
+    Beside those that `keep` wants, a combination that is `asked` for wants those of all draws.
+    """
     # While one of its draws is damaged, a search's best may only seem so.
     unsure = {search_of(result.run) for result in study.results if "damaged" in result.outcome}
     wanted = {"best": select, "all": best_checkpoints}[keep](study) if keep != "none" else []
+    runs = set(asked.runs)
+    wanted += [
+        chosen
+        for chosen in best_checkpoints(study)
+        if chosen.result.run in runs and asked.is_combined_from(chosen.result.run)
+    ]
     missing = {
         result: "missing"
         for result in (chosen.result for chosen in wanted)

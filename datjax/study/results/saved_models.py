@@ -63,6 +63,8 @@ def find_models(path: Path, wanted: Wanted, several: bool = False) -> list[Path]
                 for p, marks in places.items()
                 if marks[name] == choice
             }
+    if not several:
+        places = _without_combined_sources(study.spec, places)
     _check_decided(path, list(places.values()), free=["algorithm"] if several else [])
     return [_selected(study, place) for place in places]
 
@@ -73,7 +75,15 @@ def has_model(spec: StudySpec, run: Run) -> bool:
     A baseline is only scored, and a model that is adapted to several domains is several.
     """
     method = spec.method(run)
-    return not method.derived or (method.is_adapted and len(run.test_envs) == 1)
+    return len(run.test_envs) == 1 if method.is_adapted else not method.is_baseline
+
+
+def _without_combined_sources(
+    spec: StudySpec, places: dict[Run, dict[str, str]]
+) -> dict[Run, dict[str, str]]:
+    """Leave out a final model whose draws were combined, since the combination is what is meant."""
+    sources = {spec.method(place).source for place in places if spec.method(place).is_combined}
+    return {p: marks for p, marks in places.items() if p.test_envs or p.method not in sources}
 
 
 def _flag(name: str) -> str:

@@ -1,14 +1,17 @@
 """Model selection: which draw and which checkpoint stand for a method on a test domain."""
 
+import math
+import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from datjax.study.rules import RULES, mean_score
 from datjax.study.store.records import Record, Result, StoredStudy
-from datjax.study.store.spec import Dataset, Run
-from datjax.support.metrics import METRICS, PROPER_LOSS, chooses_by_loss
+from datjax.study.store.spec import Dataset, Run, StudySpec
+from datjax.support.metrics import MARGINS_ROWS, METRICS, PROPER_LOSS, chooses_by_loss, record_key
 
+NOISES = 1.0  # by which a draw must beat the default
 WORST_LOSS = 2  # of a record whose outputs are not finite
 TIE_BREAK = 1e-9  # the weight of the loss beside a metric: less than one row's worth of any score
 
@@ -96,14 +99,15 @@ def best_checkpoints(study: StoredStudy, rule: str | None = None) -> list[Chosen
 def select(study: StoredStudy, rule: str | None = None) -> list[Chosen]:
     """Choose one model for each data set, method, test domain and trial.
 
-    Ties go to the highest draw.
+    The best validation score wins, and ties go to the highest draw. Where the default is
+    preferred, only the draws that clearly beat it compete with it.
     """
     searches = defaultdict(list)
     for chosen in best_checkpoints(study, rule):
         run = chosen.result.run
         if run.draw == 0 or RULES[rule or study.dataset(chosen.result).rule].chooses:
             searches[search_of(run)].append(chosen)
-    return [_winner(draws, study.dataset(draws[0].result)) for draws in searches.values()]
+    return [_winner(draws, study.spec, rule) for draws in searches.values()]
 
 
 def search_of(run: Run) -> Run:
@@ -111,6 +115,36 @@ def search_of(run: Run) -> Run:
     return run.model_copy(update={"draw": 0})
 
 
-def _winner(candidates: Sequence[Chosen], dataset: Dataset) -> Chosen:
+def prefers_default(
+    spec: StudySpec, run: Run, settings: Mapping[str, Any], rule: str | None = None
+) -> bool:
+    """Return whether the default draw of this run's search stays unless it is clearly beaten.
+
+    A grid has no default, and on random folds the held-back rows are like the tested ones.
+    """
+    dataset = spec.datasets[run.dataset]
+    may_mislead = RULES[rule or dataset.rule].in_domain and not dataset.has_random_folds
+    return bool(settings.get("prefer_default")) and may_mislead and not spec.method(run).grid
+
+
+def clearly_beats(other: Chosen, default: Chosen, dataset: Dataset, noises: float = NOISES) -> bool:
+    """Return whether `other` leads by so many times the noise, and in most training domains."""
+    metric, envs = METRICS[dataset.metric], default.result.run.train_envs(dataset)
+    keys = [record_key(env, "out", dataset.metric) for env in envs]
+    pairs = [(other.record.get(key), default.record.get(key)) for key in keys]
+    leads = [metric.merit(own - base) for own, base in pairs if None not in (own, base)]  # type: ignore[operator]
+    # Domains count alike, so the small ones decide how noisy the mean is.
+    held_back = [dataset.counts[env] * default.result.hparams["holdout"] for env in envs]
+    rows = len(envs) * statistics.harmonic_mean(held_back)
+    noise = metric.unit.margin_at(default.validation) * math.sqrt(MARGINS_ROWS / max(rows, 1))
+    is_ahead = metric.merit(other.validation - default.validation) > noises * noise
+    return is_ahead and sum(lead > 0 for lead in leads) > len(leads) / 2
+
+
+def _winner(candidates: Sequence[Chosen], spec: StudySpec, rule: str | None) -> Chosen:
+    dataset = spec.datasets[candidates[0].result.run.dataset]
+    default = next((chosen for chosen in candidates if chosen.result.run.draw == 0), None)
+    if default and prefers_default(spec, default.result.run, default.result.hparams, rule):
+        candidates = [c for c in candidates if c is default or clearly_beats(c, default, dataset)]
     merit = METRICS[dataset.metric].merit
     return max(candidates, key=lambda chosen: (merit(chosen.validation), chosen.result.run.draw))

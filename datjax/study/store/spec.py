@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 import pydantic
 
 from datjax.errors import UserError, first_line
-from datjax.study.options import StrategyName
+from datjax.study.options import COMBINATIONS, StrategyName
 from datjax.study.protocols import PROTOCOLS, Protocol
 from datjax.study.rules import RULES
 from datjax.study.sized_defaults import Sizing
@@ -97,8 +97,8 @@ class Method(Frozen, frozen=True):
     follows: dict[str, str] = {}  # settings that take the value of one on the grid
     few: dict[str, tuple[Value, ...]] = {}  # drawn in place of a static setting's whole range
     given: tuple[str, ...] = ()  # what the user or a preset chose, as NAME.default or NAME.search
-    derived: str | None = None  # the adaptation or baseline that makes its runs, if not the engine
-    source: str | None = None  # the label of the method that it adapts, or is the centred form of
+    derived: str | None = None  # the adaptation, combination or baseline that makes its runs
+    source: str | None = None  # the label of the method that it is made from
     pretrained: tuple[tuple[str, str], ...] = ()  # each source of its network, and that one's pin
     unrecorded: tuple[str, ...] = ()  # settings that are newer than it, which its records lack
     sizing: Sizing | None = None  # of the defaults that each run takes from its training domains
@@ -106,7 +106,28 @@ class Method(Frozen, frozen=True):
     @property
     def is_adapted(self) -> bool:
         """Whether it has seen the test domain's inputs."""
-        return bool(self.derived and self.source)
+        return bool(self.derived and self.source) and not self.is_combined
+
+    @property
+    def is_combined(self) -> bool:
+        """Whether its model is made of all the draws of its source."""
+        return self.derived in COMBINATIONS
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether it is one of scikit-learn's estimators, which leaves no model."""
+        return bool(self.derived and not self.source)
+
+    @property
+    def shares_start(self) -> bool:
+        """Whether its draws start from the same weights."""
+        return self.space.get("shared_start") == Range(True)
+
+    @property
+    def varied(self) -> set[str]:
+        """The settings in which its draws can differ."""
+        searched = {name for name, values in self.space.items() if values.search}
+        return searched | self.grid.keys() | self.follows.keys()
 
     @property
     def is_auxiliary(self) -> bool:
@@ -273,6 +294,11 @@ class StudySpec(Frozen, frozen=True):
         if not method.sizing:
             return {}
         return method.sized_values(run.draw, [dataset.counts[e] for e in run.train_envs(dataset)])
+
+    def is_combined_from(self, run: Run) -> bool:
+        """Return whether a combination needs this run's model, even if another draw beats it."""
+        methods = self.methods[run.dataset].values()
+        return any(method.is_combined and method.source == run.method for method in methods)
 
     def follows(self, rule: Former) -> bool:
         """Return whether the study began under this former rule."""

@@ -27,8 +27,8 @@ from datjax.training.loop import Hooks, Job, Training
 from datjax.training.model_spec import ModelSpec
 
 ONLY_TRAINS = (
-    "--distributed only trains. Add --adapt and --baselines in a second command without it, and "
-    "set rehearse=false."
+    "--distributed only trains. Add --adapt, --combine and --baselines in a second command "
+    "without it, and set rehearse=false."
 )
 NEEDS_CLASSES = "infomax and prior need classes. A regression can be adapted by centre."
 
