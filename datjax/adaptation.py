@@ -1,16 +1,17 @@
-"""Fitting a trained model to a new domain, from unlabelled rows of it.
+"""Fitting a trained model to a new domain, from a few labelled rows or from unlabelled ones.
 
 DAT ascends on one δ for each training domain. Here the new domain gets a δ too, which descends.
 This is our addition, not the paper's. The model `f` maps rows `[n, ...]` to logits `[n, class]` and
 stays as it is. Every function works under `jit`.
 
-Each method can do great harm where its assumption fails, so each has a guard. A guard that
-declines gives the adaptation that changes nothing, and its reason.
+`from_labels` lets the labels decide how much to change. The methods without labels can do great
+harm where their assumptions fail, so each has a guard. A guard that declines gives the adaptation
+that changes nothing, and its reason.
 """
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -18,14 +19,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.example_libraries.optimizers import adam
+from jax.flatten_util import ravel_pytree
 from jax.scipy.special import entr
 from jax.typing import ArrayLike
 
 from datjax.core.batches import Layout
+from datjax.core.losses import cross_entropy
+from datjax.core.prior_widths import cross_validated_path
 
-__all__ = ["Adaptation", "centre", "infomax", "prior"]
+__all__ = ["Adaptation", "Choice", "centre", "from_labels", "infomax", "prior"]
 
-Model = Callable[[Array], Array]
+Model = Callable[[Array], Any]  # which gives logits, or a tuple of them and of features
 
 LEAST_SHARE = 1e-6  # keeps the logarithm of an absent class finite
 LEAST_VARIANCE = 0.1  # of standardised inputs; a column that is constant in a domain has none
@@ -37,6 +41,12 @@ MOST_GAP_AFTER = 0.22
 LEAST_CHANGE = 0.45
 SPREADS = 0.7, 1.4  # of a regression's predictions, over that in training
 PULL = 1 / 3  # of `prior`'s estimate towards the training shares
+
+# The priors among which `from_labels` chooses, as multiples of `_UNIT_PRIOR`. The first number is
+# for the outputs' bias and slope, and the second, the prior's width, is for δ and the last layer.
+PRIORS = np.array([(0.3, 0), (1, 0), (1, 0.5), (1, 1), (1, 2), (1, 4)])
+NARROWEST = 1e-5  # stands for a width of 0, by which nothing could be divided
+START_COST = 2  # a start from unlabelled rows needs as much evidence as this many wider priors
 
 
 class Verdict(enum.IntEnum):
@@ -64,17 +74,23 @@ REASONS = {
 class Adaptation(NamedTuple):
     """The adapted model is `f(x · gain + shift) + bias`.
 
+    `from_labels` also multiplies `f`'s outputs by `slope`, and adds its features times `kernel`.
+
     Attributes:
         gain: A scalar, or an array with the shape of one row or of its last axes.
         shift: An array with the shape of `gain`.
         bias: `[class]`.
         verdict: 0 unless the guard declined.
+        slope: A positive scalar, or None.
+        kernel: `[feature, class]`, or None.
     """
 
     gain: Array
     shift: Array
     bias: Array
     verdict: Array
+    slope: Array | None = None
+    kernel: Array | None = None
 
     def move(self, x: Array) -> Array:
         """Return the rows as the model is to see them."""
@@ -82,12 +98,101 @@ class Adaptation(NamedTuple):
 
     def apply(self, f: Model, x: Array) -> Array:
         """Return the adapted logits, for any rows of the new domain."""
-        return f(self.move(x)) + self.bias[None]
+        outputs, features = _outputs_and_features(f, self.move(x))
+        if self.slope is not None:
+            outputs = self.slope * outputs
+        if self.kernel is not None:
+            if not features:
+                raise ValueError("This adaptation was fitted to an f that returns features too.")
+            outputs = outputs + jnp.matmul(jnp.hstack(features), self.kernel, precision="highest")
+        return outputs + self.bias[None]
 
     @property
     def declined(self) -> str | None:
         """The guard's reason for declining, or None. Not for use under `jit`."""
         return REASONS.get(Verdict(int(self.verdict)))
+
+
+class Choice(NamedTuple):
+    """What the labels made `from_labels` choose.
+
+    Attributes:
+        width: The width of the prior on δ and the last layer, from 0 to 4, as a weighted mean.
+        used_start: Whether it built on `start`.
+        held_out: `[n, class]`: each row's outputs from the fits that left it out. Their score is a
+            little too good, since the same rows chose the width.
+    """
+
+    width: Array
+    used_start: Array
+    held_out: Array
+
+
+def from_labels(
+    f: Model,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    start: Adaptation | None = None,
+    movable: ArrayLike = True,
+    weights: ArrayLike | None = None,
+) -> tuple[Adaptation, Choice]:
+    """Fit the new domain's δ and a change to the last layer, from a few labelled rows.
+
+    The change minimises the rows' summed loss under a Gaussian prior around no change. It is fitted
+    for six priors, from one that moves only the outputs' bias and slope to a wide one. Those fits
+    and the unchanged model are then averaged, each weighted by its likelihood in five-fold
+    cross-validation. So labels that show no gain change little, and there is no guard.
+
+    Args:
+        f: The trained model, in evaluation. It may return a tuple `(outputs, features, ...)`, with
+            one or more arrays `[n, feature]`, on which a change to the last layer is then fitted.
+        x: Rows drawn at random from the new domain, scaled as for `infomax`.
+        y: Their classes, as integers `[n]`. Or a regression's targets, as floats `[n, target]`, on
+            a scale on which each varied by about 1 in training. Their loss is a smooth Huber loss.
+        start: A δ from the domain's unlabelled rows, such as `infomax(..., guard=False)` gives.
+            Everything is fitted with and without it, and cross-validation picks one of the two.
+        movable: As for `infomax`.
+        weights: `[n]`: 1 for a row, and 0 for padding.
+
+    Returns:
+        The adaptation, and what was chosen.
+
+    >>> sides = jnp.tile(jnp.array([[-1.0], [1.0]]), (10, 1))
+    >>> f = lambda x: jnp.concatenate([-x, x], axis=1)
+    >>> y = jnp.tile(jnp.array([0, 1]), 10)
+    >>> adapted, choice = jax.jit(from_labels, static_argnums=0)(f, sides + 1.5, y)
+    >>> f(sides[:2] + 1.5).argmax(axis=1), adapted.apply(f, sides[:2] + 1.5).argmax(axis=1)
+    (Array([1, 1], dtype=int32), Array([0, 1], dtype=int32))
+    """
+    labelled = _labelled(f, x, y, weights)
+    shape, dtype = jnp.shape(movable) or labelled.x.shape[1:], labelled.x.dtype
+    deltas = [(1, 0), *([] if start is None else [(start.gain, start.shift)])]
+    gains, shifts = (
+        jnp.stack([jnp.broadcast_to(part, shape).astype(dtype) for part in parts])
+        for parts in zip(*deltas, strict=True)
+    )
+    is_movable = jnp.broadcast_to(movable, shape)
+    fits, held_out = jax.lax.map(
+        lambda delta: _fits_by_prior(f, labelled, *delta, is_movable), (gains, shifts)
+    )
+
+    # Both are [start, prior]. Each step away from the trained model must be earned.
+    steps_away = np.arange(1 + len(PRIORS)) + START_COST * np.arange(len(deltas))[:, None]
+    merits = jax.vmap(jax.vmap(labelled.log_likelihood))(held_out)
+    merits = merits - labelled.caution(held_out.shape[-1]) * steps_away.astype(dtype)
+    # If nothing is finite, the trained model stands.
+    merits = jnp.where(jnp.isfinite(merits), merits, -jnp.inf).at[0, 0].max(jnp.finfo(dtype).min)
+    chosen = jnp.argmax(jax.nn.logsumexp(merits, axis=1))
+    shares = jax.nn.softmax(merits[chosen])
+
+    def averaged(by_prior: Array) -> Array:
+        return jnp.tensordot(shares, jnp.nan_to_num(by_prior), 1, precision="highest")
+
+    adaptation = jax.tree.map(lambda part: averaged(part[chosen]), fits)
+    width = averaged(jnp.asarray([0, *PRIORS[:, 1]], dtype))
+    choice = Choice(width, chosen > 0, averaged(held_out[chosen]))
+    return adaptation._replace(verdict=jnp.int32(0)), choice
 
 
 def infomax(
@@ -248,6 +353,147 @@ def standardising(
     variance = average(jnp.square(x - jnp.broadcast_to(mean, x.shape)))
     gain = jax.lax.rsqrt(jnp.maximum(variance, LEAST_VARIANCE))
     return jnp.where(movable, gain, 1), jnp.where(movable, -mean * gain, 0)
+
+
+def _outputs_and_features(f: Model, x: Array) -> tuple[Array, list[Array]]:
+    result = f(x)
+    outputs, *features = result if isinstance(result, tuple) else (result,)
+    return outputs, features
+
+
+class _Change(NamedTuple):
+    """The parameters that `from_labels` fits. All are 0 where nothing changes."""
+
+    bias: Any
+    log_slope: Any
+    shift: Any
+    gain: Any  # less 1
+    kernel: Any  # in units in which it moves the outputs by as much as they vary among the rows
+
+
+_UNIT_PRIOR = _Change(bias=1.0, log_slope=0.3, shift=0.5, gain=0.25, kernel=0.7)  # deviations
+_TARGET_BIAS = 0.5  # the unit of a regression's bias, in deviations of its target
+_LEAST_SPREAD = 0.1  # of outputs, so that a model that is constant on the rows can still learn
+
+
+class _Labelled(NamedTuple):
+    """The new domain's labelled rows."""
+
+    x: Array
+    y: Array
+    weights: Array
+
+    @property
+    def has_classes(self) -> bool:
+        return jnp.issubdtype(self.y.dtype, jnp.integer)
+
+    def mean(self, values: Array) -> Array:
+        return self.weights @ values / jnp.maximum(self.weights.sum(), 1e-12)
+
+    def losses(self, before: Array) -> Callable[[Array], Array]:
+        """Return the function from outputs to each row's loss, given the outputs to improve on."""
+        if self.has_classes:
+            return lambda logits: cross_entropy(logits, self.y)
+        # The errors' scale is that of the rows about their median error, and of one typical row.
+        errors = self.y - before
+        median = jnp.nanmedian(jnp.where(self.weights[:, None] > 0, errors, jnp.nan), axis=0)
+        scale = (self.weights @ abs(errors - median[None]) + 0.4) / self.weights.sum()
+        return lambda outputs: jnp.hypot((outputs - self.y) / scale[None], 0.5).sum(axis=-1)
+
+    def log_likelihood(self, outputs: Array) -> Array:
+        """Return that of the labels. For targets it is Laplace's, at the scale that fits best."""
+        if self.has_classes:
+            return -self.weights @ cross_entropy(outputs, self.y)
+        return -self.weights.sum() * jnp.log(self.mean(abs(outputs - self.y)) + 1e-6).sum()
+
+    def caution(self, outputs: int) -> float:
+        """Return the log likelihood that each wider prior must gain.
+
+        A label of two classes, or one noisy number, says little, so chance often favours a change.
+        """
+        return 1 / (outputs - 1) if self.has_classes else 1.0
+
+
+def _labelled(f: Model, x: ArrayLike, y: ArrayLike, weights: ArrayLike | None) -> _Labelled:
+    """Check the arguments of `from_labels`, and gather them."""
+    rows, labels = jnp.asarray(x), jnp.asarray(y)
+    chex.assert_type(rows, float)
+    outputs, _ = jax.eval_shape(lambda rows: _outputs_and_features(f, rows), rows)
+    chex.assert_rank(outputs, 2)
+    has_classes = jnp.issubdtype(labels.dtype, jnp.integer)
+    if labels.shape != (outputs.shape[:1] if has_classes else outputs.shape):
+        raise ValueError(
+            f"For outputs of the shape {outputs.shape}, y must hold an integer class for each row, "
+            f"or floats of that shape. It holds {labels.dtype} of the shape {labels.shape}."
+        )
+    if has_classes and outputs.shape[1] < 2:
+        raise ValueError("f must give a logit for each class, so at least two.")
+    counted = jnp.asarray(jnp.ones(len(rows)) if weights is None else weights, rows.dtype)
+    chex.assert_shape(counted, rows.shape[:1])
+    # Padding becomes a copy of a real row, so that nothing in it can be NaN.
+    real = jnp.where(counted > 0, jnp.arange(len(rows)), jnp.argmax(counted))
+    return _Labelled(rows[real], labels[real], counted)
+
+
+def _fits_by_prior(
+    f: Model, labelled: _Labelled, gain: Array, shift: Array, movable: Array
+) -> tuple[Adaptation, Array]:
+    """Return the adaptations and the held-out outputs: of this δ alone, and then for each prior."""
+    start = Adaptation(gain, shift, jnp.zeros(()), jnp.zeros((), gain.dtype))
+    before, blocks = _outputs_and_features(f, start.move(labelled.x))
+    typical = labelled.mean(before)
+    variation = before - typical[None]
+    if labelled.has_classes:  # whose probabilities ignore what all logits have in common
+        variation -= variation.mean(axis=1, keepdims=True)
+    spread = jnp.hypot(jnp.sqrt(labelled.mean(variation**2).mean()), _LEAST_SPREAD)
+    centres = jnp.hstack([jnp.zeros(0, gain.dtype), *map(labelled.mean, blocks)])
+    scales = [_feature_scales(labelled, block) / len(blocks) ** 0.5 for block in blocks]
+
+    def adaptation(change: _Change) -> Adaptation:
+        slope, bias, kernel = jnp.exp(change.log_slope), change.bias, None
+        if not labelled.has_classes:  # the slope turns about the rows' mean prediction
+            bias = _TARGET_BIAS * bias + (1 - slope) * typical
+        if blocks:
+            kernel = spread * jnp.hstack(scales)[:, None] * change.kernel
+            bias = bias - jnp.matmul(centres, kernel, precision="highest")
+        return start._replace(
+            gain=gain * (1 + jnp.where(movable, change.gain, 0)),
+            shift=shift + jnp.where(movable, change.shift, 0),
+            bias=bias,
+            slope=slope,
+            kernel=kernel,
+        )
+
+    shapes = _Change(typical.shape, (), gain.shape, gain.shape, (len(centres), len(typical)))
+
+    def filled(values: _Change) -> _Change:
+        return _Change(*map(jnp.full, shapes, values, [gain.dtype] * len(shapes)))
+
+    def deviations(of_outputs: float, width: float) -> Array:
+        factors = [of_outputs] * 2 + [max(width, NARROWEST)] * 3
+        return ravel_pytree(filled(_Change(*np.multiply(_UNIT_PRIOR, factors))))[0]
+
+    unchanged, change_of = ravel_pytree(filled(_Change(0, 0, 0, 0, 0)))
+    path = cross_validated_path(
+        lambda vector: adaptation(change_of(vector)).apply(f, labelled.x),
+        labelled.losses(before),
+        jnp.stack([deviations(*multiples) for multiples in PRIORS]),
+        labelled.weights,
+    )
+    vectors = jnp.vstack([unchanged, path.parameters])
+    fits = jax.vmap(lambda vector: adaptation(change_of(vector)))(vectors)
+    return fits, jnp.concatenate([before[None], path.held_out])
+
+
+def _feature_scales(labelled: _Labelled, features: Array) -> Array:
+    """Return factors that give the centred rows a length of about 1.
+
+    Few rows tell little of one feature's variance, so each is averaged with that of all.
+    """
+    variances = labelled.mean(jnp.square(features - labelled.mean(features)[None]))
+    total = (variances + variances.mean()) / 2 * len(variances)
+    least = 1e-3 * labelled.mean(jnp.square(features)).sum() + 1e-12  # for rows that are all alike
+    return jax.lax.rsqrt(total + least)
 
 
 class _Site(NamedTuple):

@@ -1,6 +1,7 @@
 """A trained model, for use from Python."""
 
 import copy
+import dataclasses
 import functools
 import logging
 import os
@@ -15,7 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from datjax.data.inputs import Inputs, Paths
-from datjax.data.labelled_examples import LabelledExamples
+from datjax.data.labelled_examples import LabelledExamples, no_labels
 from datjax.data.options import DataOptions
 from datjax.errors import UserError, optional
 from datjax.inference import adapting, drift, exporting, prediction, scoring, temperature
@@ -180,29 +181,47 @@ class Model:
 
     @python_api
     def adapt(
-        self, x: Any, method: str | None = None, *, shares: Any = None, force: bool = False
+        self,
+        x: Any,
+        method: str | None = None,
+        *,
+        labels: Any = None,
+        shares: Any = None,
+        force: bool = False,
     ) -> "Model":
-        """Return a new model, fitted to unlabelled examples of one new domain.
+        """Return a new model, fitted to examples of one new domain, with or without labels.
 
-        Where that would be unsafe it returns this model, and warns with the reason. An adapted
-        model is adapted anew, from its trained state.
+        A few labels gain the most, and cross-validation on them decides how much is changed.
+        Without labels, adapting can be unsafe. It then returns this very model, and warns with the
+        reason. An adapted model is adapted anew, from its trained state.
 
         Args:
-            x: Examples of the new domain: at least 50, and 10 for each class.
-            method: `infomax`, the default; `centre`, the default of a model that was trained with
-                `centre=True`; or `prior`, where only the classes' shares have changed.
+            x: Examples of the new domain. Without labels it needs 50, and 10 for each class.
+            method: How to adapt without labels: `infomax`, the default; `centre`, the default of
+                a model that was trained with `centre=True`; or `prior`, where only the classes'
+                shares have changed.
+            labels: Each example's class or targets, as for `score`, with None or NaN where it has
+                none. The labelled examples should be drawn at random.
             shares: The classes' shares in the new domain, by label or in the order of `classes`.
                 Without them, `infomax` and `centre` expect those of training.
             force: Adapt even where the guard would decline.
         """
+        if not isinstance(method, str | None):
+            raise UserError(
+                "adapt's second argument is the name of a method. Pass labels by name, as in "
+                "model.adapt(x, labels=y)."
+            )
         recipe = adapting.Recipe(method, shares, force, x.source if isinstance(x, Inputs) else None)
-        outcome = adapting.adapt(self._saved, self._raw(x), recipe)
-        if outcome.declined:
-            warn(str(outcome))
+        if labels is None:
+            attempt = attempt_adapting(self, self._raw(x), recipe)
+        else:
+            reader = scoring.reader(self._saved, warn).for_adapting()
+            examples = reader.from_memory(x, labels, None, "labels")
+            attempt = attempt_adapting(self, examples.raw, recipe, examples.y)
+        if attempt.declined:
+            warn(f"{attempt} The model is unchanged.")
             return self
-        if in_shell():
-            log.info("%s", outcome)
-        return Model(outcome.model)
+        return Model(attempt.model)
 
     @property
     def adaptation(self) -> dict[str, Any] | None:
@@ -211,6 +230,10 @@ class Model:
         The keys are `method`, the number of `rows` that were used, their `source` if they had a
         name, any `shares` that were given, whether it was `forced`, and the share of those rows'
         predictions that `changed`; in a regression, their mean change in standard deviations.
+
+        With labels there are also the number of rows that were `labelled`, the prior's `width`,
+        whether it `used_unlabelled` rows, and the labelled rows' log loss or mean absolute error:
+        `loss_before`, and in cross-validation `loss_after`.
         """
         return copy.deepcopy(self._saved.origin.get("adapted"))
 
@@ -450,6 +473,31 @@ def read_inputs(model: Model, paths: Paths, options: DataOptions) -> Inputs:
 def read_examples(model: Model, path: Path, options: DataOptions) -> LabelledExamples:
     """Read labelled data, for `score_examples` or `calibrate`."""
     return scoring.reader(model._saved, warn).from_file(path, options)
+
+
+def read_for_adapting(
+    model: Model, labelled: Paths, unlabelled: Paths, options: DataOptions
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the raw rows of these files and their labels, with gaps for rows that have none."""
+    reader = scoring.reader(model._saved, warn).for_adapting()
+    parts = [reader.from_file(path, options)[:2] for path in labelled]
+    if unlabelled:
+        raw = read_inputs(model, unlabelled, dataclasses.replace(options, label=None)).raw
+        parts.append((raw, no_labels(len(raw), like=parts[0][1])))
+    rows, labels = zip(*parts, strict=True)
+    return np.concatenate(rows), np.concatenate(labels)
+
+
+def attempt_adapting(
+    model: Model, raw: np.ndarray, recipe: adapting.Recipe, y: np.ndarray | None = None
+) -> adapting.Attempt:
+    """Adapt the model and say how that went, unless it declines, which is the caller's to tell."""
+    attempt = adapting.adapt(model._saved, raw, recipe, y)
+    if in_shell() and not attempt.declined:
+        log.info("%s", attempt)
+    for note in attempt.notes:
+        warn(note)
+    return attempt
 
 
 def score_examples(model: Model, examples: LabelledExamples) -> scoring.Scored:

@@ -1,4 +1,4 @@
-"""`datjax adapt`: a trained model, fitted to unlabelled data of a new domain."""
+"""`datjax adapt`: a trained model, fitted to data of a new domain, with a few labels or none."""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +9,10 @@ import typer
 
 from datjax.cli import choosing, flags
 from datjax.errors import UserError
+from datjax.support.messages import abbreviate_list
+from datjax.support.names import normalise_name
+
+DECLINED = 3  # the exit status, since 1 is a failure and 2 a mistake
 
 Shares = Annotated[
     flags.Texts,
@@ -19,32 +23,56 @@ Force = Annotated[
 ]
 
 
-@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES, flags.MANIFEST)
+@flags.taking(choosing.CHOICE, flags.SAVING, flags.FILES, flags.of_data("negative"), flags.MANIFEST)
 def adapt(
     context: typer.Context,
     location: choosing.Location,
-    inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT...", help="Of one new domain. No label is read.")
-    ],
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Of one new domain.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The adapted model.")],
+    label: Annotated[
+        flags.Text,
+        flags.flag("Adapting", "The column of labels. Empty cells are unlabelled rows.", "COLUMN"),
+    ] = None,
+    unlabelled: Annotated[
+        flags.Texts, flags.flag("Adapting", "Further inputs, beside labelled ones.", "INPUT")
+    ] = None,
     method: Annotated[
         flags.Text,
         flags.flag(
-            "Adapting", "Default: infomax, or centre if trained for it.", "infomax|centre|prior"
+            "Adapting",
+            "Default: labels with --label; else infomax, or centre if trained for it. labels also "
+            "reads folders of classes, and an .npz file's y.",
+            "labels|infomax|centre|prior",
         ),
     ] = None,
     shares: Shares = None,
     force: Force = False,
     trust: choosing.Trust = False,
 ) -> None:
-    """Fit a trained model to unlabelled data of a new domain."""
-    from datjax.api.model import read_inputs
+    """Fit a trained model to a new domain, with a few labels or none.
+
+    If it declines, it writes nothing and exits with status 3.
+    """
+    from datjax.api.model import Model, attempt_adapting, read_for_adapting, read_inputs
+    from datjax.inference.adapting import Recipe
+    from datjax.inference.saved import BY_LABELS
     from datjax.reporting.outputs import model_file
 
     out, options = model_file(out, location), flags.data_options(context)
+    has_labels = label is not None or normalise_name(method or "") == BY_LABELS
+    if (unlabelled or options.negative) and not has_labels:
+        raise UserError("--unlabelled and --negative need --label COLUMN, or --method labels.")
     model = choosing.open_model(context, location, trust)
-    rows = read_inputs(model, inputs, options)
-    model.adapt(rows, method, shares=read_shares(shares), force=force).save(out)
+    if has_labels:
+        raw, y = read_for_adapting(model, inputs, unlabelled or [], options)
+    else:
+        raw, y = read_inputs(model, inputs, options).raw, None
+    source = abbreviate_list([Path(path).name for path in inputs])
+    attempt = attempt_adapting(model, raw, Recipe(method, read_shares(shares), force, source), y)
+    if attempt.declined:
+        typer.echo(f"{attempt} {out} was not written.", err=True)
+        raise typer.Exit(DECLINED)
+    Model(attempt.model).save(out)
     typer.echo(out)
 
 

@@ -23,6 +23,7 @@ from datjax.data.tabular.labels import (
     read_subgroups,
     read_targets,
     role_losses,
+    target_notes,
 )
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
 from datjax.data.tabular.quantities import Measured
@@ -36,6 +37,7 @@ ROLES = (
     "sample_weight",
 )
 WHOLE = "all"  # the one domain of data that name none
+NO_LABEL = -1  # the class of a row that has none; such a row's targets are NaN
 
 
 class LabelledExamples(NamedTuple):
@@ -63,6 +65,16 @@ class LabelledExamples(NamedTuple):
         )
 
 
+def has_label(y: np.ndarray) -> np.ndarray:
+    """Return a mask of the rows that have a class, or a value of every target."""
+    return y != NO_LABEL if y.ndim == 1 else ~np.isnan(y).any(axis=1)
+
+
+def no_labels(count: int, like: np.ndarray) -> np.ndarray:
+    """Return the `y` of `count` rows without a label, in the form of `like`."""
+    return np.full((count, *like.shape[1:]), NO_LABEL if like.ndim == 1 else np.nan, like.dtype)
+
+
 class Reader(NamedTuple):
     """A reader of labelled examples for one trained model."""
 
@@ -71,6 +83,13 @@ class Reader(NamedTuple):
     roles: dict[str, Any]  # as its training data were read
     warn: Warn
     targets: Sequence[str] = ()  # of a regression
+    keeps_unlabelled: bool = False
+
+    def for_adapting(self) -> "Reader":
+        """Return a reader that keeps unlabelled rows, and reads no domain, subgroup or weight."""
+        unread = "domain", "subgroup", "sample_weight"
+        roles = {name: value for name, value in self.roles.items() if name not in unread}
+        return self._replace(roles=roles, keeps_unlabelled=True)
 
     def from_memory(self, x: Any, y: Any, domains: Any, origin: str = "y") -> LabelledExamples:
         """Read examples in memory. `y` and `domains` have a value for each row, or name columns."""
@@ -95,7 +114,7 @@ class Reader(NamedTuple):
                 cells = arrays.per_row(values, name, len(raw))
                 column = arrays.as_coded(cells, verbatim)
             self._tell([reading_loss(name, cells, column)])
-            if (empty := np.flatnonzero(column.codes < 0)).size:
+            if (empty := np.flatnonzero(column.codes < 0)).size and not self.keeps_unlabelled:
                 raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows.")
             return column
 
@@ -116,9 +135,9 @@ class Reader(NamedTuple):
         if all(isinstance(name, str) for name in names) and (sheet := table()):
             columns = label_columns(sheet, y, True, "for y")
             y = frames.from_rows(read_targets(sheet, columns, DEFAULTS), columns)
-        return LabelledExamples(
-            raw, self._in_order(arrays.complete(arrays.measured(y, len(raw)))), domain
-        )
+        measured = arrays.measured(y, len(raw))
+        measured = measured if self.keeps_unlabelled else arrays.complete(measured)
+        return LabelledExamples(raw, self._in_order(measured), domain)
 
     def weights_from_memory(self, x: Any, sample_weight: Any, rows: int) -> np.ndarray | None:
         """Read a weight for each row, which are given as such or as a column's name."""
@@ -154,7 +173,7 @@ class Reader(NamedTuple):
                 "an .npz file of x and y": self.preprocessing.takes_arrays,
             }
             listed = " or ".join(form for form, is_taken in forms.items() if is_taken)
-            raise UserError(f"To score this model, give {listed}: not {path}.")
+            raise UserError(f"As labelled data for this model, give {listed}: not {path}.")
         options.refuse(("label", "domain", "path_column"), f"{path} holds arrays")
         stored = arrays.read_labelled_archive(path, options, optional=["domains"])
         examples = reader.from_memory(stored["x"], stored["y"], stored.get("domains"), str(path))
@@ -198,6 +217,9 @@ class Reader(NamedTuple):
             )
         why = "for --label" if options.label else "of labels, as in training. Name it with --label"
         labels = label_columns(sheet, label, bool(self.targets), why)
+        if self.keeps_unlabelled:
+            y = self._partial_labels(sheet, labels, options)
+            return sheet, y, _single_domain(len(y))
         domains = _role_columns(sheet, roles.get("domain"), options.domain, "for --domain")
         has_column, domains = bool(domains), [name for name in domains if name not in labels]
         if "domain" in roles and not has_column:
@@ -214,6 +236,18 @@ class Reader(NamedTuple):
         if isinstance(rows.label, Measured):
             return rows.sheet, self._in_order(rows.label), domain
         return rows.sheet, self._numbered(rows.label, sheet.origin), domain
+
+    def _partial_labels(
+        self, sheet: sheets.Sheet, columns: Sequence[str], options: DataOptions
+    ) -> np.ndarray:
+        """Return the labels in these columns, with a gap for each row that has none."""
+        if self.targets:
+            values = read_targets(sheet, columns, options)
+            for note in target_notes(sheet, columns, values):
+                self.warn(note)
+            return self._in_order(Measured(tuple(columns), values))
+        self._tell(role_losses(sheet, columns))
+        return self._numbered(sheet.coded(columns[0]), sheet.origin)
 
     def _from_folder(self, root: Path, medium: Medium, options: DataOptions) -> LabelledExamples:
         """Read files that lie as domain/class/file, or for one domain as class/file."""
@@ -273,6 +307,11 @@ class Reader(NamedTuple):
 
     def _numbered(self, label: Coded, origin: str) -> np.ndarray:
         """Return the model's number for each row's class, and refuse a class that it lacks."""
+        if not (is_present := label.codes >= 0).all():
+            y = np.full(len(is_present), NO_LABEL)
+            if is_present.any():
+                y[is_present] = self._numbered(Coded(label.names, label.codes[is_present]), origin)
+            return y
         same = spelling if self.roles.get("verbatim") else key
         if negative := self.roles.get("negative"):
             first = {same(name) for name in (*negative, self.classes[0])}

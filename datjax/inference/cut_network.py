@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
+from jax.typing import ArrayLike
 
+from datjax.adaptation import Adaptation
 from datjax.algorithms.base import HParams, Task
 from datjax.errors import UserError
 from datjax.models.ensemble import members_of
@@ -30,6 +32,15 @@ class CutNetwork:
 
     def features(self, hp: HParams, weights: Weights, inputs: Array) -> Array:
         """Return what `predict` gets from the featurizer, as `[example, call, feature]`."""
+        if (features := self._traced(hp, weights, inputs)[1]) is None:
+            raise UserError(
+                "This model has no features, because its algorithm's predict does not call the "
+                "featurizer directly on the batch. Apply your network to model.params instead."
+            )
+        return features
+
+    def _traced(self, hp: HParams, weights: Weights, inputs: Array) -> tuple[Array, Array | None]:
+        """Return the logits, and the features behind them if those can be seen."""
         parts: list[Array] = []
 
         def note(call: Callable[[], Array]) -> Array:
@@ -37,14 +48,12 @@ class CutNetwork:
             return parts[-1]
 
         with self._featurizer_as(note):
-            self.logits(hp, weights, inputs)
+            logits = self.logits(hp, weights, inputs)
         if parts and all(part.shape[0] == inputs.shape[0] for part in parts):
             with suppress(jax.errors.UnexpectedTracerError):  # from within a `vmap` or a `jit`
-                return jnp.hstack(parts)[:, None] if self._members else jnp.stack(parts, axis=1)
-        raise UserError(
-            "This model has no features, because its algorithm's predict does not call the "
-            "featurizer directly on the batch. Apply your network to model.params instead."
-        )
+                stacked = jnp.hstack(parts)[:, None] if self._members else jnp.stack(parts, axis=1)
+                return logits, stacked
+        return logits, None
 
     def up_to_cut(self, hp: HParams, weights: Weights, inputs: Array) -> Array:
         """Return the rows on which an adaptation acts."""
@@ -66,6 +75,30 @@ class CutNetwork:
 
         with self._featurizer_as(next_part if self._members else lambda call: next(each)):
             return self.logits(hp, weights, unread)
+
+    def with_features(
+        self, hp: HParams, weights: Weights, temperature: ArrayLike, rows: Array
+    ) -> tuple[Array, ...]:
+        """Return the tempered logits of rows from `up_to_cut`, and what a new last layer may read.
+
+        That is the network's last features, if they can be seen, and the rows themselves, or a
+        signal's mean over time.
+        """
+        if self.on_features:
+            logits, features = self.from_cut(hp, weights, rows), None
+        else:
+            logits, features = self._traced(hp, weights, rows)
+        blocks = [features, rows.mean(axis=1) if self.task.by_channel else rows]
+        flat = (block.reshape(rows.shape[0], -1) for block in blocks if block is not None)
+        return logits / temperature, *flat
+
+    def adapted(
+        self, hp: HParams, weights: Weights, temperature: ArrayLike, fitted: Adaptation, rows: Array
+    ) -> Array:
+        """Return the tempered and adapted logits of rows from `up_to_cut`."""
+        if fitted.kernel is None:
+            return fitted.apply(lambda x: self.from_cut(hp, weights, x) / temperature, rows)
+        return fitted.apply(lambda x: self.with_features(hp, weights, temperature, x), rows)
 
     @property
     def _members(self) -> tuple[nn.Module, ...]:

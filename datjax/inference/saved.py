@@ -35,6 +35,7 @@ from datjax.training.step import Weights
 
 log = logging.getLogger(__name__)
 ADAPTATION = "adaptation"
+BY_LABELS = "labels"  # the method of adapting that reads labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +81,10 @@ class SavedModel:
     def adaptation(self) -> Adaptation | None:
         if "adapted" not in self.origin:
             return None
-        parts: Any = (self.arrays[f"{ADAPTATION}/{name}"] for name in Adaptation._fields)
+        stored = {name: f"{ADAPTATION}/{name}" for name in Adaptation._fields}
+        is_by_labels = self.origin["adapted"]["method"] == BY_LABELS
+        names = [name for name in stored if is_by_labels or name not in Adaptation._field_defaults]
+        parts: Any = (self.arrays[stored[name]] for name in names)
         return Adaptation(*parts)
 
     @cached_property
@@ -120,7 +124,7 @@ class SavedModel:
         if not self.adaptation:
             return trained.logits(hp, weights, inputs) / temperature
         rows = trained.up_to_cut(hp, weights, inputs)
-        return self.adaptation.apply(lambda x: trained.from_cut(hp, weights, x) / temperature, rows)
+        return trained.adapted(hp, weights, temperature, self.adaptation, rows)
 
     def apply(self, variables: dict[str, Any], x: Array) -> Array:
         """Return the logits of preprocessed inputs, in their precision."""
@@ -158,6 +162,8 @@ class SavedModel:
         if not (adapted := self.origin.get("adapted")):
             return ""
         source = f" of {adapted['source']}" if adapted["source"] else ""
+        if adapted["method"] == BY_LABELS:
+            return f", adapted to {counted(adapted['labelled'], 'labelled row')}{source}"
         return f", adapted by {adapted['method']} to {adapted['rows']:,} rows{source}"
 
 

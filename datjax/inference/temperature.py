@@ -68,7 +68,7 @@ def calibrated(model: SavedModel, by_domain: Mapping[str, Losses]) -> SavedModel
     spec = model.spec.model_copy(update={"temperature": temperature})
     origin = model.origin | {"calibrated_on": list(by_domain)}
     arrays = dict(model.arrays)
-    if model.adaptation:  # its bias is added after the division, and must be divided too
-        bias = f"{ADAPTATION}/bias"
-        arrays[bias] = arrays[bias] * (model.spec.temperature / temperature)
+    # What an adaptation adds after the division must be divided too.
+    for added in arrays.keys() & {f"{ADAPTATION}/bias", f"{ADAPTATION}/kernel"}:
+        arrays[added] = arrays[added] * (model.spec.temperature / temperature)
     return dataclasses.replace(model, spec=spec, origin=origin, arrays=arrays)

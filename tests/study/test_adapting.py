@@ -111,6 +111,13 @@ def test_it_declines_with_a_reason_unless_forced_or_told_the_shares(model):
         ({"shares": [1, 2]}, "for each of the classes"),
         ({"shares": {"0": -1, "1": 2}}, "0 or more"),
         ({"shares": {"seven": 1}}, "seven"),
+        ({"method": NEW.y}, r"model.adapt\(x, labels=y\)"),
+        ({"method": "labels"}, "needs some"),
+        ({"method": "infomax", "labels": "y"}, "reads no labels"),
+        ({"labels": "y", "force": True}, "without labels"),
+        ({"labels": [None] * SIZE}, "None of the 300 rows has a label"),
+        ({"labels": NEW.y[:30]}, "one value for each of the 300 rows"),
+        ({"labels": NEW.y.where(NEW.y > 0) + 1}, "no class '6'"),
     ],
 )
 def test_mistakes_are_named(model, asked, message):
@@ -144,6 +151,37 @@ def test_the_commands_give_pythons_model(datjax, study, model, tmp_path):
     own = study.folder / "sites_erm_test3_draw0_trial0/model.safetensors"
     assert "place of results" in datjax("adapt", *erm, "--out", own, status=2).err
     assert "need --adapt" in datjax("predict", *erm, "--force", status=2).err
+
+
+def test_the_command_tells_a_script_that_it_declined(datjax, study, tmp_path):
+    NEW[:20].to_csv(few := tmp_path / "few.csv", index=False)
+    out = tmp_path / "model.safetensors"
+    told = datjax("adapt", study.folder, few, "--algorithm", "erm", "--out", out, status=3)
+    assert "Give it more rows" in told.err and "--label COLUMN" in told.err
+    assert not told.out and not out.exists()
+
+
+def test_a_few_labels_adapt_a_model_in_python_and_in_the_shell(datjax, study, model, tmp_path):
+    labels = NEW.y.where(NEW.index < 30)
+    adapted = model.adapt(NEW, labels=labels)
+    assert accuracy(model, NEW[30:]) + 5 < accuracy(adapted, NEW[30:]) > 95
+    about = adapted.adaptation
+    assert (about["method"], about["rows"], about["labelled"]) == ("labels", SIZE, 30)
+    assert about["changed"] == pytest.approx(np.mean(adapted.predict(NEW) != model.predict(NEW)))
+    before = -np.log(model.predict_proba(NEW)[np.arange(30), NEW.y[:30]]).mean()
+    assert about["loss_after"] < about["loss_before"] == pytest.approx(before, abs=1e-4)
+    assert_array_equal(adapted.adapt(NEW, labels=labels).logits(NEW), adapted.logits(NEW))
+    assert_array_equal(adapted.adapt(NEW).logits(NEW), model.adapt(NEW).logits(NEW))
+
+    NEW.assign(y=labels).to_csv(partly := tmp_path / "partly.csv", index=False)
+    NEW[:30].to_csv(first := tmp_path / "first.csv", index=False)
+    NEW[30:].drop(columns="y").to_csv(rest := tmp_path / "rest.csv", index=False)
+    erm = "--algorithm", "erm", "--label", "y", "--out", (out := tmp_path / "model.safetensors")
+    for inputs in ([partly], [first, "--unlabelled", rest]):
+        assert "300 rows, with labels for 30" in datjax("adapt", study.folder, *inputs, *erm).err
+        assert_allclose(package.load(out).logits(NEW), adapted.logits(NEW), atol=1e-3)
+    assert "no column 'y'" in datjax("adapt", study.folder, rest, *erm, status=2).err
+    assert adapted.export(tmp_path / "model.onnx")  # which compares the file with the model
 
 
 def test_a_study_scores_the_rows_adapted_to_and_the_others(study, model):

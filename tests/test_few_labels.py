@@ -1,0 +1,139 @@
+"""Adapting with a few labels: the pure function, its optimiser, and what a threshold becomes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import expit, softmax
+
+from datjax.adaptation import Adaptation, from_labels
+from datjax.core.prior_widths import cross_validated_path
+from datjax.data.decisions import Threshold
+from datjax.inference.adapted_decisions import for_own_risks
+from tests.test_adaptation import OFFSET, accuracy, bayes, rows
+
+
+def test_each_prior_gives_the_ridge_solution_and_each_row_is_predicted_without_its_fold():
+    rng = np.random.default_rng(0)
+    x, y = np.float32(rng.normal(size=(21, 3))), np.float32(rng.normal(size=21))
+    weights = np.float32(np.arange(21) != 2)
+    deviations = np.float32([[0.1, 0.2, 0.3], [1, 1, 2]])
+
+    @jax.jit
+    def fit():
+        return cross_validated_path(
+            lambda w: (x @ w)[:, None], lambda z: (z[:, 0] - y) ** 2 / 2, deviations, weights
+        )
+
+    def ridge(kept, deviation):
+        return np.linalg.solve(x[kept].T @ x[kept] + np.diag(deviation**-2), x[kept].T @ y[kept])
+
+    counted = np.flatnonzero(weights)
+    for deviation, parameters, held_out in zip(deviations, *fit(), strict=True):
+        assert_allclose(parameters, ridge(counted, deviation), atol=5e-3)
+        for fold in (counted[first::5] for first in range(5)):
+            without = ridge(np.setdiff1d(counted, fold), deviation)
+            assert_allclose(held_out[fold, 0], x[fold] @ without, atol=2e-2)
+
+
+def with_features(x):
+    return bayes(x), x
+
+
+@jax.jit
+def fitted(x, y, shift, weights):
+    """One compiled fit for all the tests of classes. The last input may not move."""
+    start = Adaptation(1.0, shift, 0.0, 0)
+    options = {"start": start, "movable": np.arange(6) < 5, "weights": weights}
+    return from_labels(with_features, x, y, **options)
+
+
+def fit(x, y, shift=0 * OFFSET, count=40):
+    return fitted(x[:40], y[:40], shift, np.float32(np.arange(40) < count))
+
+
+@pytest.mark.slow
+def test_labels_undo_an_offset_and_teach_what_no_offset_explains():
+    x, y = rows(offset=1.5 * OFFSET)
+    adapted, choice = fit(x, y)
+    assert accuracy(bayes(x), y) < 0.75 < 0.95 < accuracy(adapted.apply(with_features, x), y)
+    assert (adapted.gain[5], adapted.shift[5]) == (pytest.approx(1), 0)
+    moved = x * adapted.gain + adapted.shift
+    formula = adapted.slope * bayes(moved) + moved @ adapted.kernel + adapted.bias
+    assert_allclose(adapted.apply(with_features, x), formula, atol=1e-4)
+
+    x, y = rows()
+    swapped = np.array([1, 0, 2, 3, 4, 5])[y]
+    adapted, choice = fit(x, swapped)
+    assert accuracy(adapted.apply(with_features, x), swapped) > 0.9 and choice.width > 1
+
+
+@pytest.mark.slow
+def test_labels_that_the_model_already_explains_change_little():
+    x, y = rows(noise=1.5)
+    true = softmax(bayes(x) / 9, axis=1)
+    adapted, choice = fit(x / 9, y)
+    assert choice.width < 0.5
+    assert abs(softmax(adapted.apply(with_features, x / 9), axis=1) - true).mean() < 0.02
+
+
+@pytest.mark.slow
+def test_the_labels_decide_whether_a_start_from_unlabelled_rows_is_used():
+    x, y = rows(offset=1.5 * OFFSET)
+    for shift, is_used in [(-1.5 * OFFSET, True), (1.5 * OFFSET, False), (OFFSET * np.nan, False)]:
+        adapted, choice = fit(x, y, shift, count=12)
+        assert choice.used_start == is_used
+        assert accuracy(adapted.apply(with_features, x), y) > (0.98 if is_used else 0.75)
+
+
+@pytest.mark.slow
+def test_padding_counts_for_nothing_and_one_label_does_no_harm():
+    x, y = rows(offset=OFFSET)
+    spoilt_x, spoilt_y = x.copy(), y.copy()
+    spoilt_x[30:], spoilt_y[30:] = np.nan, -1
+    jax.tree.map(assert_array_equal, fit(x, y, count=30), fit(spoilt_x, spoilt_y, count=30))
+    after = fit(x, y, count=1)[0].apply(with_features, x)
+    assert accuracy(after, y) > accuracy(bayes(x), y) - 0.02
+    assert_array_equal(fit(x * np.nan, y)[0].apply(with_features, x), bayes(jnp.asarray(x)))
+
+
+@pytest.mark.slow
+def test_a_regression_learns_an_offset_and_a_slope_despite_a_wild_label(strict):
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(300, 2)))
+    true = np.float32([1.5, 1]) * x + np.float32([0, -2])
+    y = np.float32(true + 0.1 * rng.normal(size=x.shape))[:30]
+    y[0] = 20
+    adapted, _ = jax.jit(functools.partial(from_labels, lambda x: x))(x[:30], y)
+    assert adapted.kernel is None
+    assert abs(np.asarray(adapted.apply(lambda x: x, x)) - true).mean() < 0.1
+
+
+def test_labels_of_the_wrong_form_are_named():
+    x, y = rows()
+    with pytest.raises(ValueError, match=r"integer class for each row.*float32 of the shape"):
+        from_labels(bayes, x, np.float32(y))
+    with pytest.raises(ValueError, match="at least two"):
+        from_labels(lambda x: x[:, :1], x, y)
+    with pytest.raises(ValueError, match="returns features too"):
+        Adaptation(1.0, 0.0, np.zeros(6), 0, 1.0, np.eye(6)).apply(bayes, x)
+
+
+@pytest.mark.parametrize("goal", ["sensitivity", "specificity"])
+@pytest.mark.parametrize("positive", [0, 1])
+def test_a_threshold_from_right_risks_meets_its_goal_without_labels(goal, positive):
+    rng = np.random.default_rng(0)
+    margins = rng.normal(-2, 1.5, 20_000)
+    is_positive = rng.random(len(margins)) < expit(margins)
+    logits = np.eye(2)[positive] * margins[:, None]
+    old = Threshold(positive=positive, log_odds=0, goal=goal, level=0.9)
+    flagged = for_own_risks(old, logits).predict(logits, np) == positive
+    is_right = flagged == is_positive
+    of_goal = is_positive if goal == "sensitivity" else ~is_positive
+    assert is_right[of_goal].mean() == pytest.approx(0.9, abs=0.015)
+    alike = np.zeros((5, 2))
+    all_flagged = (for_own_risks(old, alike).predict(alike, np) == positive).all()
+    assert all_flagged == (goal == "sensitivity")
