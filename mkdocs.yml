@@ -10,7 +10,8 @@ nav:
       - Tutorial, a table: docs/tutorial-table.md
       - Tutorial, images: docs/tutorial-images.md
       - Formats and limits: docs/own-data.md
-      - Text, sound and signals: docs/text-and-sound.md
+      - Text: docs/text-and-sound.md
+      - Sound and signals: docs/sound.md
       - Regression: docs/regression.md
       - Splits: docs/protocols.md
       - From Python: docs/python.md
