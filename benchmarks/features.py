@@ -25,7 +25,7 @@ from datjax.training.precision import fastest_precision
 
 SHAPE = (224, 224, 3)
 PREPROCESSING = ImagePreprocessing(raw_shape=SHAPE, pixels=Pixels((0.45,) * 3, (0.225,) * 3))
-TARGETS = {"float32": 0.8, "bfloat16": 1.1}  # our time under `auto`, over PyTorch's in this type
+PRECISIONS = ("float32", "bfloat16")
 TORCH_BATCHES = (4, 16)  # the faster one counts
 
 
@@ -66,7 +66,9 @@ def measure(count: int, rounds: int, torch: str | None, auto: str) -> dict[tuple
     """The least milliseconds an image, by library and precision. The contestants take turns."""
     weights = random_weights()
     images = np.random.default_rng(0).integers(256, size=(count, *SHAPE), dtype=np.uint8)
-    timers = [(("datjax", name), partial(time_datjax, name, weights, images)) for name in TARGETS]
+    timers = [
+        (("datjax", name), partial(time_datjax, name, weights, images)) for name in PRECISIONS
+    ]
     with ExitStack() as stack:
         if torch:
             time_torch = stack.enter_context(torch_timer(torch))
@@ -83,14 +85,14 @@ def measure(count: int, rounds: int, torch: str | None, auto: str) -> dict[tuple
 
 def table(ms: dict[tuple[str, str], float], auto: str) -> str:
     lines = [
-        "| DINOv2-small, ms an image | datjax | PyTorch | Ratio | With `auto` | Its target |",
-        "|---|---|---|---|---|---|",
+        "| DINOv2-small, ms an image | datjax | PyTorch | Ratio | With `auto` |",
+        "|---|---|---|---|---|",
     ]
-    for name, target in TARGETS.items():
+    for name in PRECISIONS:
         ours, beside = ms["datjax", name], ["not measured", "", ""]
         if peer := ms.get(("PyTorch", name)):
             beside = [f"{peer:.1f}", f"{ours / peer:.2f}×", f"{ms['datjax', auto] / peer:.2f}×"]
-        lines.append(f"| {name} | {ours:.1f} | {' | '.join(beside)} | at most {target}× |")
+        lines.append(f"| {name} | {ours:.1f} | {' | '.join(beside)} |")
     return "\n".join(lines)
 
 

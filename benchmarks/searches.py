@@ -36,8 +36,6 @@ IMPORTS = "import jax, flax.linen, optax, pandas"
 PACS_DOMAINS = {"art": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}
 
 PARTS = ("heart", "halving", "features", "cmnist", "small", "memory")
-TARGETS = {"heart": 0.35, "halving": 0.2, "features": 0.6, "cmnist": 0.6, "small": 2.0}
-MEGABYTES, FLAT = 500, 1.1  # the memory's targets: its peak, and its growth with the runs
 
 
 class Size(NamedTuple):
@@ -177,27 +175,24 @@ def rows(measured: dict[str, dict[str, Found]], size: Size) -> Iterator[Sequence
             many, few = ours["megabytes"], peer["megabytes"]
             yield (
                 f"Peak memory of a process at {ours['runs']} runs, against ours at {peer['runs']}",
-                f"under {MEGABYTES} MB, at most {FLAT}×",
                 *(f"{many:.0f} MB", f"{few:.0f} MB", f"{many / few:.2f}×"),
-                "yes" if max(many, few) < MEGABYTES and many / few <= FLAT else "no",
                 "",
             )
             continue
         name, ratio = names[part], ours["seconds"] / peer["seconds"]
-        met, scores = ratio <= TARGETS[part], ""
+        scores = ""
         if part in size.steps:
             name += f": {ours['runs']} runs of {size.steps[part]:,} steps"
             scores = f"{ours['score']:.1f}; PyTorch {peer['score']:.1f}"
         if full := found.get("full"):
             deviation = statistics.stdev(full["by_trial"])
-            met &= abs(ours["score"] - full["score"]) <= deviation
             scores = f"{ours['score']:.1f}; the full search {full['score']:.1f} ± {deviation:.1f}"
         times = f"{ours['seconds']:.1f} s", f"{peer['seconds']:.1f} s", f"{ratio:.2f}×"
-        yield name, f"at most {TARGETS[part]:g}×", *times, "yes" if met else "no", scores
+        yield name, *times, scores
         if plain := found.get("float32"):
             ratio = plain["seconds"] / peer["seconds"]
             times = f"{plain['seconds']:.1f} s", f"{peer['seconds']:.1f} s", f"{ratio:.2f}×"
-            yield "The same with `precision=float32`", "", *times, "", f"{plain['score']:.1f}"
+            yield "The same with `precision=float32`", *times, f"{plain['score']:.1f}"
 
 
 def read_arguments() -> argparse.Namespace:
@@ -236,7 +231,7 @@ def main() -> None:
 
     versions = {found["peer"].get("version") for found in measured.values()} - {None}
     print(f"On {' and PyTorch '.join([about, *versions])}, at the size `{arguments.size}`.\n")
-    header = "Work", "Target", "datjax", "Peer", "Ratio", "Met", "Mean test accuracy"
+    header = "Work", "datjax", "Peer", "Ratio", "Mean test accuracy"
     print(summary.table(header, rows(measured, size)))
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")

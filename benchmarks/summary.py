@@ -12,15 +12,11 @@ MISSING = "not measured"
 MODELS = {"mnist-cnn": "MNIST-CNN", "resnet18": "ResNet-18"}
 ALGORITHMS = {"simultaneous": "DAT, `simultaneous`"}
 SIDES = {"datjax": "datjax", "eager": "PyTorch, eager", "tuned": "PyTorch, tuned"}
-RUN_SPEED_UP = {"mnist-cnn": 40, "resnet18": 15}
-STEP_RATIO = {"mnist-cnn": 0.9, "resnet18": 0.8}
-DAT_RATIO = {"dat": 1.75, "simultaneous": 1.15}
-WAITING = 0.15
 
 
 def markdown(results: Results) -> str:
     tables = (
-        table(("Ratio", "Target on an H100 or H200", "Here"), ratios(results)),
+        table(("Comparison", "Measured"), ratios(results)),
         table(("Network", "Step", "In", "ms", "Peak GiB", "TFLOP/s", "Of peak"), steps(results)),
         table(("An ERM run, in seconds", "datjax, first", "datjax, later", "Eager"), runs(results)),
     )
@@ -62,30 +58,23 @@ def ratios(results: Results) -> Iterator[Sequence[str]]:
         erm = f"datjax/{model}/erm"
         yield (
             f"{name}: the eager loop's ERM run over ours, inside a running study",
-            f"at least {RUN_SPEED_UP[model]}×",
             ratio(f"eager/{model}/run", f"datjax/{model}/run"),
         )
-        yield (
-            f"{name}: our ERM step over the tuned step",
-            f"at most {STEP_RATIO[model]}×",
-            ratio(erm, f"tuned/{model}/erm"),
-        )
-        for algorithm, target in DAT_RATIO.items():
+        yield f"{name}: our ERM step over the tuned step", ratio(erm, f"tuned/{model}/erm")
+        for algorithm in ("dat", "simultaneous"):
             label = f"{name}: {ALGORITHMS.get(algorithm, 'DAT')} over ERM"
-            yield label, f"at most {target}×", ratio(f"datjax/{model}/{algorithm}", erm)
+            yield label, ratio(f"datjax/{model}/{algorithm}", erm)
 
     search = measured.get("datjax/search")
     yield (
         f"A cold search of {size['search']['draws']} draws, {size['search']['steps']:,} steps a "
         "run: time in which the device waits",
-        f"under {WAITING:.0%}",
         f"{1 - search['busy_seconds'] / search['seconds']:.0%}" if search else MISSING,
     )
     accuracies = measured.get("datjax/precision", {})
     yield (
         f"Final accuracy of `{size['precision']['model']}`, mean ± standard deviation of "
         f"{size['precision']['seeds']} seeds",
-        "within the spread of seeds",
         ", ".join(f"{name} {spread(values)}" for name, values in accuracies.items()) or MISSING,
     )
 

@@ -43,7 +43,7 @@ def test_the_ratios_divide_the_right_way(load):
     measured["datjax/search"] = {"seconds": 200, "busy_seconds": 180}
     measured["datjax/precision"] = {"float32": [0.7, 0.72, 0.74]}
     rows = load("summary").ratios({"size": FULL, "measured": measured})
-    assert [row[2] for row in rows] == [
+    assert [row[1] for row in rows] == [
         *["not measured"] * 4,
         *("20.00×", "0.80×", "1.75×", "not measured", "10%", "float32 72.0 ± 2.0"),
     ]
@@ -57,7 +57,7 @@ def test_the_command_measures_datjax(tmp_path):
     printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     measured = json.loads((tmp_path / "benchmark.json").read_text())["measured"]
     erm, dat, run = (measured[f"datjax/mnist-cnn/{name}"] for name in ("erm", "dat", "run"))
-    assert f"DAT over ERM | at most 1.75× | {dat['seconds'] / erm['seconds']:.2f}× |" in printed
+    assert f"DAT over ERM | {dat['seconds'] / erm['seconds']:.2f}× |" in printed
     assert f"| MNIST-CNN | {run['cold_seconds']:.1f} | {run['seconds']:.1f} |" in printed
     assert run["evaluated"] == [0, 4, 5]  # as the eager loop does
     search = measured["datjax/search"]

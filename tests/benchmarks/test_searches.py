@@ -38,26 +38,19 @@ def torch_python():
     return os.environ["DATJAX_TEST_TORCH"]
 
 
-@pytest.mark.parametrize(
-    ("seconds", "score", "megabytes", "expected"),
-    [
-        (19, 81.9, 420, [("0.19×", "yes"), ("1.05×", "yes")]),
-        (21, 80.0, 480, [("0.21×", "no"), ("1.20×", "no")]),
-        (10, 77.9, 400, [("0.10×", "no"), ("1.00×", "yes")]),
-    ],
-)
-def test_a_target_is_met_only_if_all_its_parts_are(
-    monkeypatch, seconds, score, megabytes, expected
-):
+def test_the_table_divides_our_time_and_memory_by_the_peers(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     searches = importlib.import_module("searches")
-    ours = {"seconds": seconds, "score": score, "megabytes": megabytes, "runs": 240}
+    ours = {"seconds": 19, "score": 81.9, "megabytes": 420, "runs": 240}
     full = {"score": 80.0, "by_trial": [78.0, 80.0, 82.0]}
     measured = {
         "halving": {"ours": ours, "full": full, "peer": {"seconds": 100, "score": 80.0}},
         "memory": {"ours": ours, "peer": {"megabytes": 400, "runs": 24}},
     }
-    assert [row[4:6] for row in searches.rows(measured, searches.SIZES["full"])] == expected
+    assert [row[1:] for row in searches.rows(measured, searches.SIZES["full"])] == [
+        ("19.0 s", "100.0 s", "0.19×", "81.9; the full search 80.0 ± 2.0"),
+        ("420 MB", "400 MB", "1.05×", ""),
+    ]
 
 
 @pytest.mark.slow
