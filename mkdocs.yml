@@ -6,6 +6,7 @@ watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, datjax, examples]
 
 nav:
   - Home: README.md
+  - Glossary: docs/glossary.md
   - Your own data:
       - Tutorial, a table: docs/tutorial-table.md
       - Tutorial, images: docs/tutorial-images.md
