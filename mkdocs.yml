@@ -17,6 +17,7 @@ nav:
       - Splits: docs/protocols.md
       - From Python: docs/python.md
       - A new site: docs/adapting.md
+      - Thresholds and intervals: docs/decisions.md
       - When to trust a model: docs/trust.md
       - Deploying: docs/deploying.md
   - The paper:

@@ -127,7 +127,8 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
         random_state: The seed of the split, the initial weights and the batches. An integer gives
             the model of `datjax.fit` with that `seed`. None or a `RandomState` draws one.
         **settings: Any other keyword of `datjax.fit`: `eps=0.5`, `lr=1e-3`, `width=64`,
-            `metric="auroc"`, ... `set_params` and searches may name ones that were not given here.
+            `metric="auroc"`, `positive="died"`, ... `set_params` and searches may name ones that
+            were not given here.
 
     Attributes:
         classes_: The labels, sorted, in the order of `predict_proba`'s columns.

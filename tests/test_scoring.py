@@ -1,5 +1,6 @@
 """`score` and `calibrate`, in Python and as commands."""
 
+import dataclasses
 import json
 import shutil
 
@@ -9,18 +10,16 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
-from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 from sklearn import metrics
 
 from datjax import Model, Study, UserError, load
-from datjax.data.splits import split_domains
 from datjax.inference.saved import SavedModel
-from datjax.inference.temperature import calibrated, losses
 from datjax.training.loop import Training
 from tests.shipping import COLUMNS, SMALL, patients, read_csv, saved_of, train, untrained
 from tests.sources import load_data
 from tests.stored.archives import VISITS
+from tests.test_rule_fitting import best_temperature
 
 FRAME = patients(300).assign(y=lambda f: np.where(f.y == "=1+1", 1 + (f.age > 55), 0))
 FLAGS = (*COLUMNS, "--negative", 0, "--algorithm", "erm", *SMALL)
@@ -52,15 +51,6 @@ def score(datjax, folder, tmp_path):
         )
 
     return command
-
-
-def best_temperature(*domains):
-    """Of (y, logits) pairs."""
-
-    def loss(t):
-        return np.mean([metrics.log_loss(y, softmax(np.float64(z) / t, -1)) for y, z in domains])
-
-    return minimize_scalar(loss, bounds=(0.2, 50), method="bounded").x
 
 
 def test_scores_by_domain_are_scikit_learns(model):
@@ -153,8 +143,12 @@ def test_a_model_of_format_1_knows_its_columns_only_in_its_study(datjax, tmp_pat
     assert len(read_csv(datjax("score", file, table, "--format", "csv").out)) == 4
     alone = shutil.copy(file, tmp_path)
     assert "Name it with --label COLUMN" in datjax("score", alone, table, status=2).err
-    with pytest.raises(UserError, match="did not record their confidence"):
+    with pytest.raises(UserError, match="no domain but the model's own"):
         load(file).calibrate(old / "study")
+    saved = saved_of(load(file))
+    final = dataclasses.replace(saved, origin=saved.origin | {"test_domains": []})
+    with pytest.raises(UserError, match="did not record their confidence"):
+        Model(final).calibrate(old / "study")
 
 
 def test_images_as_folders_manifests_and_arrays(datjax, tmp_path):
@@ -193,28 +187,11 @@ def test_a_model_that_reads_its_batch_sees_one_domain_at_a_time():
     assert together["log-loss"][0] == pytest.approx(model.score(x[:4], ["cat"] * 4)["log-loss"][0])
 
 
-@pytest.mark.parametrize("true", [0.5, 1, 3, 11])
-def test_the_temperature_is_that_of_the_least_mean_loss(true):
-    random, domains = np.random.default_rng(0), []
-    for size, factor in ((3000, 0.8), (300, 1.3)):
-        logits = 2 * random.normal(size=(size, 3))
-        y = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
-        domains.append((y, true * factor * logits))
-    found = calibrated(untrained("mlp"), {str(i): losses(*one) for i, one in enumerate(domains)})
-    assert found.spec.temperature == pytest.approx(best_temperature(*domains), rel=0.01)
-
-
-def test_rows_without_a_mistake_give_no_temperature():
-    with pytest.raises(UserError, match="too few mistakes"):
-        calibrated(untrained("mlp"), {"a": losses(np.arange(3), 9 * np.eye(3))})
-
-
 @pytest.mark.slow
 def test_a_final_model_takes_the_temperature_of_the_held_out_runs(datjax, folder, tmp_path):
     data = load_data(folder / "patients.csv", label="y", domain="site", negative=("0",))
     held_out = []
-    for env, site in enumerate("abc"):
-        rows = FRAME.iloc[split_domains(data, 0.2, 0)[env].in_rows]
+    for site, rows in FRAME.groupby("site"):
         held_out.append((rows.y > 0, load(folder / "study", test_domain=site).logits(rows)))
     datjax("calibrate", folder / "final", folder / "study", "--out", tmp_path / "m.safetensors")
     final, found = load(folder / "final"), load(tmp_path / "m.safetensors")

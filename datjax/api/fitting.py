@@ -22,6 +22,7 @@ def fit(
     *,
     groups: Any = None,
     sample_weight: Any = None,
+    positive: Any = None,
     task: str | None = None,
     text: str | Sequence[str] | None = None,
     verbatim: bool | None = None,
@@ -45,6 +46,7 @@ def fit(
         groups: Rows that share a value, such as a patient's, stay on one side of each split.
         sample_weight: How much each row counts within its domain, or the name of that column of a
             frame. Rows are drawn in proportion to it, and it weighs the scores that choose.
+        positive: Of two classes, the one that is looked for. By default it is the rarer.
         task: `"regression"` or `"classification"`. By default `y` holds classes, and is refused if
             it looks like a quantity.
         text: The columns of a frame that hold free text. If `x` is a list of texts, a name for it.
@@ -66,6 +68,7 @@ def fit(
     }
     asked |= {"draws": draws, "combine": combine, "seed": seed, "select": select, "set": settings}
     asked |= {"task": task, "text": text, "verbatim": verbatim, "sample_weight": sample_weight}
+    asked["positive"] = positive
     asked["metric"] = None if metric == "accuracy" else metric  # which leaves the task its default
     request = read_request(asked | {"devices": devices, "out": out})
     ((name, dataset),) = request.plan.spec.datasets.items()

@@ -18,14 +18,17 @@ from jax.typing import ArrayLike
 from datjax.data.inputs import Inputs, Paths
 from datjax.data.labelled_examples import LabelledExamples, no_labels
 from datjax.data.options import DataOptions
+from datjax.data.positive_class import named_class
 from datjax.errors import UserError, optional
-from datjax.inference import adapting, drift, exporting, prediction, scoring, temperature
+from datjax.inference import adapting, calibrating, drift, exporting, prediction, scoring
+from datjax.inference.calibrating import Goals
+from datjax.inference.decision_scores import decision_units, interval_ends
 from datjax.inference.importance import Shuffling, importance, require_columns
 from datjax.inference.saved import SavedModel, write_model
 from datjax.reporting.outputs import output_file, write_file
 from datjax.study.opening_models import open_models
 from datjax.study.options import Wanted
-from datjax.study.results.calibration import held_out_losses
+from datjax.study.results.calibration import held_out_evidence
 from datjax.study.store.records import StoredStudy, read_study
 from datjax.support.files import user_path
 from datjax.support.messages import abbreviate_list, in_shell, python_api, warn
@@ -70,13 +73,42 @@ class Model:
     def predict(self, x: Any) -> np.ndarray:
         """Return the likeliest of `classes` for each example, with a warning if `drift` finds any.
 
-        A regression gives float64 numbers in your units: `[example]`, or `[example, target]` for
-        several targets.
+        A model with a `threshold` follows that instead. A regression gives float64 numbers in your
+        units: `[example]`, or `[example, target]` for several targets.
         """
         outputs = self._watched_outputs(x)
         if self.targets:
             return outputs if len(self.targets) > 1 else outputs[:, 0]
-        return self.classes[outputs.argmax(axis=-1)]
+        return self.classes[self._saved.spec.decisions.labels(outputs)]
+
+    @python_api
+    def predict_interval(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the low and the high ends of a regression's intervals, each shaped like `predict`.
+
+        Raises:
+            UserError: Unless the model is from `calibrate(study, coverage=…)`.
+        """
+        spec = self._saved.spec
+        if not spec.quantities:
+            raise UserError("predict_interval needs a regression. For classes, use predict_set.")
+        if not spec.decisions.intervals:
+            raise UserError("The model has no intervals. Use calibrate(study, coverage=0.9) first.")
+        low, high = interval_ends(spec, self._watched_outputs(x))
+        return (low, high) if len(spec.quantities.names) > 1 else (low[:, 0], high[:, 0])
+
+    @python_api
+    def predict_set(self, x: Any) -> np.ndarray:
+        """Return whether each class is in each example's set, as booleans `[example, class]`.
+
+        A set is empty where no class is likely enough.
+
+        Raises:
+            UserError: Unless the model is from `calibrate(study, coverage=…)`.
+        """
+        self._saved.spec.require_classes("predict_set")
+        if not (sets := self._saved.spec.decisions.sets):
+            raise UserError("The model has no sets. Use calibrate(study, coverage=0.9) first.")
+        return sets.members(self._watched_outputs(x), np)
 
     @python_api
     def predict_proba(self, x: Any) -> np.ndarray:
@@ -92,19 +124,27 @@ class Model:
 
     @python_api
     def score(
-        self, x: Any, y: Any, domains: Any = None, *, sample_weight: Any = None
+        self,
+        x: Any,
+        y: Any,
+        domains: Any = None,
+        *,
+        sample_weight: Any = None,
+        positive: Any = None,
     ) -> "pd.DataFrame":
         """Return every metric on labelled examples: a row for each domain, and their `average`.
 
         The columns are `domain`, `rows`, `trained_on`, the metrics by name, and the mean
         `confidence`. As in reports, all but `log-loss` and `brier` are in per cent. A
-        regression has its own metrics, in your units.
+        regression has its own metrics, in your units. Two classes add `sensitivity`, `specificity`
+        and `precision`. Sets or intervals add their `coverage`, and their `set-size` or `width`.
 
         Args:
             x: The examples.
             y: Each one's class or targets, or the names of those columns of a frame.
             domains: Each one's domain, or the name of that column. By default one domain, `all`.
             sample_weight: How much each one counts within its domain, or the name of that column.
+            positive: The class to look for, if not the model's own `positive`.
 
         Raises:
             UserError: If `y` holds a class that the model does not have.
@@ -113,8 +153,8 @@ class Model:
 
         examples, reader = self._examples(x, y, domains), scoring.reader(self._saved, warn)
         weights = reader.weights_from_memory(x, sample_weight, len(examples.y))
-        scored = score_examples(self, examples.weighted(weights))
-        return pd.DataFrame(scored.rows()).astype(dict.fromkeys(scored.units, float))
+        scored = score_examples(self, examples.weighted(weights), positive)
+        return pd.DataFrame(scored.rows()).astype(dict.fromkeys(scored.score_names, float))
 
     @python_api
     def importance(
@@ -238,28 +278,78 @@ class Model:
         return copy.deepcopy(self._saved.origin.get("adapted"))
 
     @python_api
-    def calibrate(self, held_out: Any, y: Any = None, domains: Any = None) -> "Model":
-        """Return a new model, with the `temperature` of the least log loss on held-out domains.
+    def calibrate(
+        self,
+        held_out: Any = None,
+        y: Any = None,
+        domains: Any = None,
+        *,
+        sensitivity: float | None = None,
+        specificity: float | None = None,
+        threshold: float | None = None,
+        coverage: float | None = None,
+        positive: Any = None,
+    ) -> "Model":
+        """Return a new model, whose probabilities and decisions are fitted to held-out domains.
 
-        Its predicted classes are the same, and its probabilities are meant for a new domain.
+        A classifier always gets a `temperature`, which alone changes no predicted class. The
+        keywords add a threshold, sets or intervals, and any that the model has are fitted again.
+        Every domain counts alike, and `calibration` shows how each one fared.
 
         Args:
             held_out: A `Study`, or its path, whose runs with this model's algorithm and settings
                 each held a domain out. Or else examples of domains that the model has not seen.
+                Only `threshold` can do without either.
             y: Those examples' labels, as for `score`.
             domains: Those examples' domains, as for `score`.
+            sensitivity: The share of positive rows that `predict` is to find, such as 0.9.
+            specificity: In its place, the share of negative rows that it is to leave alone.
+            threshold: In its place, the probability from which it predicts the positive class.
+            coverage: The share of rows whose `predict_interval` or `predict_set` is to be right.
+            positive: The class to look for, if not the model's own `positive`.
         """
+        saved = self._with_positive(positive)
+        goals = Goals(sensitivity, specificity, threshold, coverage)
+        goals.check(saved.spec)
+        if held_out is None and threshold is not None and coverage is None:
+            return Model(calibrating.with_threshold(saved, threshold))
+        goals = goals.with_those_of(saved.spec.decisions)
         if y is not None:
             held_out = self._examples(held_out, y, domains)
         if isinstance(held_out, LabelledExamples):
-            losses = temperature.losses_by_domain(score_examples(self, held_out))
+            evidence = calibrating.evidence_of(score_examples(self, held_out))
         elif isinstance(held_out, str | os.PathLike):
-            losses = held_out_losses(read_study(user_path(held_out)), self._saved)
-        elif isinstance(study := getattr(held_out, "_stored", None), StoredStudy):
-            losses = held_out_losses(study, self._saved)
+            study = read_study(user_path(held_out))
+            evidence = held_out_evidence(study, saved, goals.need_predictions)
+        elif isinstance(stored := getattr(held_out, "_stored", None), StoredStudy):
+            evidence = held_out_evidence(stored, saved, goals.need_predictions)
         else:
             raise UserError("calibrate takes a study, or examples with their labels y.")
-        return Model(temperature.calibrated(self._saved, losses))
+        return Model(calibrating.calibrated(saved, evidence, goals))
+
+    @property
+    def calibration(self) -> "pd.DataFrame | None":
+        """How the threshold, sets or intervals fared on each domain that they were fitted to.
+
+        It has the columns of `score` that are about those, and is None if the model has none.
+        """
+        import pandas as pd
+
+        if not (rows := self._saved.origin.get(calibrating.CALIBRATION)):
+            return None
+        return pd.DataFrame(rows).astype(dict.fromkeys(decision_units(self._saved.spec), float))
+
+    @property
+    def positive(self) -> Any:
+        """The one of two `classes` that thresholds and scores are about. Otherwise None."""
+        spec = self._saved.spec
+        return self.classes.tolist()[spec.positive_number] if spec.positive_class else None
+
+    @property
+    def threshold(self) -> float | None:
+        """The probability from which `predict` gives `positive`, if `calibrate` has set one."""
+        rule = self._saved.spec.decisions.threshold
+        return rule.probability if rule else None
 
     @property
     def temperature(self) -> float:
@@ -398,6 +488,13 @@ class Model:
             write_file(file, content, "export")
         return files
 
+    def _with_positive(self, positive: Any) -> SavedModel:
+        """Return the saved model, with this as its positive class if one is named."""
+        if positive is None:
+            return self._saved
+        self._saved.spec.require_two_classes("--positive")
+        return self._saved.with_spec(positive=named_class(positive, self._saved.spec.classes))
+
     def _raw(self, x: Any) -> np.ndarray:
         return x.raw if isinstance(x, Inputs) else self._saved.spec.preprocessing.convert(x)
 
@@ -470,6 +567,11 @@ def read_inputs(model: Model, paths: Paths, options: DataOptions) -> Inputs:
     return inputs._replace(source=abbreviate_list([Path(path).name for path in paths]))
 
 
+def outputs_of(model: Model, inputs: Inputs) -> np.ndarray:
+    """Return logits or quantities, from which `predict` prints all its columns."""
+    return model._watched_outputs(inputs)
+
+
 def read_examples(model: Model, path: Path, options: DataOptions) -> LabelledExamples:
     """Read labelled data, for `score_examples` or `calibrate`."""
     return scoring.reader(model._saved, warn).from_file(path, options)
@@ -500,9 +602,11 @@ def attempt_adapting(
     return attempt
 
 
-def score_examples(model: Model, examples: LabelledExamples) -> scoring.Scored:
+def score_examples(
+    model: Model, examples: LabelledExamples, positive: Any = None
+) -> scoring.Scored:
     """Return the model's outputs beside the labels, from which any score follows."""
-    return scoring.scored(model._saved, examples, warn)
+    return scoring.scored(model._with_positive(positive), examples, warn)
 
 
 @python_api

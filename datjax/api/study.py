@@ -100,6 +100,27 @@ class Study:
         return frames.records(self._stored)
 
     @python_api
+    def predictions(self) -> "pd.DataFrame":
+        """Return what each chosen model predicted for each scored row of its test domains.
+
+        The columns are `algorithm`, `trial`, `test_domain`, `row`, `label`, `prediction`, and
+        `p(CLASS)` for each class. `row` is the position in your table or arrays, counted from 0.
+        Classes are given as text. With several targets, each has a `label(NAME)` and a
+        `prediction(NAME)`. Images and recordings also have their `file`.
+
+        Raises:
+            UserError: If an earlier release trained the study, or it is read from an archive.
+
+        Examples:
+            ```python
+            study.predictions().join(patients.reset_index(drop=True), on="row")
+            ```
+        """
+        from datjax.reporting import held_out_rows
+
+        return held_out_rows.as_frame(make_report(self._stored))
+
+    @python_api
     def model(
         self,
         algorithm: str | None = None,
@@ -141,6 +162,7 @@ class Study:
         figures: Location | None = None,
         figure_format: str | None = None,
         settings: Location | None = None,
+        predictions: Location | None = None,
     ) -> str:
         """Return the text that `datjax report` prints, with its audits and warnings.
 
@@ -161,10 +183,11 @@ class Study:
             figures: A folder for all the figures.
             figure_format: `png`, which is the default, `pdf` or `svg`.
             settings: A folder for a study file that reruns each chosen model.
+            predictions: A CSV file for the frame of `predictions`.
         """
         report = make_report(self._stored, select, ddof, baseline, against, rows, rename)
         destinations = Destinations(
-            *(user_path(path) if path else None for path in (out, figures, settings))
+            *(user_path(path) if path else None for path in (out, figures, settings, predictions))
         )
         return write_report(report, format, destinations, figure_format, label)
 

@@ -42,6 +42,8 @@ def read_identifiers(
             raise UserError(f"--id names a column of a table or a manifest, and {path} is neither.")
         wanted = [*form.header, *filter(None, [options.path_column])]
         sheet = sheets.read_sheet(path, options, wanted, named)
+        if not form.medium:  # as for predicting
+            sheet = sheet.with_empty_rows()
         cells = sheet.columns[named(sheet)]
         identifiers.values.extend(cell if isinstance(cell, str) else text(cell) for cell in cells)
         if options.skip_corrupt and form.medium:

@@ -9,6 +9,7 @@ import typer
 from datjax.cli import choosing, flags
 from datjax.cli.adapt import Force, Shares, read_shares
 from datjax.errors import UserError
+from datjax.support.messages import warn
 
 
 class RowsFormat(enum.StrEnum):
@@ -45,7 +46,7 @@ def predict(
     trust: choosing.Trust = False,
 ) -> None:
     """Label new data with a trained model."""
-    from datjax.api.model import Model, read_inputs
+    from datjax.api.model import Model, outputs_of, read_inputs
     from datjax.cli.identifiers import read_identifiers
     from datjax.reporting.predictions import (
         ClassColumns,
@@ -54,6 +55,7 @@ def predict(
         as_csv,
         as_json,
         as_table,
+        quoting_note,
     )
 
     adapting = adapt is not None and adapt.lower() != "none"
@@ -61,22 +63,20 @@ def predict(
         raise UserError("--shares and --force need --adapt.")
     options = flags.data_options(context)
     saved = choosing.find(context, location, trust).model
-    model, form, quantities = Model(saved), saved.spec.preprocessing, saved.spec.quantities
+    model, form = Model(saved), saved.spec.preprocessing
     ids = None if id_ is None else read_identifiers(inputs, id_, form, options)
     rows = read_inputs(model, inputs, options)
     if adapting:
         model = model.adapt(rows, adapt, shares=read_shares(shares), force=force)
-    columns: ClassColumns | TargetColumns
-    if quantities:
-        outputs = model.predict(rows).reshape(len(rows.raw), len(quantities.names))
-        columns = TargetColumns(quantities.names, quantities.std)
-    else:
-        outputs, columns = model.predict_proba(rows), ClassColumns(saved.spec.classes)
-
+    spec, outputs = model._saved.spec, outputs_of(model, rows)
+    columns = TargetColumns(spec, outputs) if spec.quantities else ClassColumns(spec, outputs)
     render = {RowsFormat.TABLE: as_table, RowsFormat.CSV: as_csv, RowsFormat.JSON: as_json}[format]
     origin = saved.origin | ({"adapted": model.adaptation} if model.adaptation else {})
     own = (ids.column, ids.of(rows.names)) if ids else ()
-    lines = render(Predictions(origin, columns, rows.names, outputs, *own))
+    predictions = Predictions(origin, columns, rows.names, *own)
+    if format == RowsFormat.CSV and (note := quoting_note(predictions)):
+        warn(note)
+    lines = render(predictions)
     # UTF-8 whatever the locale; a file's name keeps its bytes even where they are no text.
     sys.stdout.buffer.writelines(line.encode(errors="surrogateescape") for line in lines)
     sys.stdout.buffer.flush()

@@ -84,6 +84,10 @@ def report(
         Path | None,
         typer.Option(metavar="DIR", help="Write here a file that reruns each chosen model."),
     ] = None,
+    predictions: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write each held-out row's prediction here, as CSV."),
+    ] = None,
 ) -> None:
     """Show each algorithm's score on each held-out domain."""
     from datjax import Study
@@ -101,6 +105,7 @@ def report(
         figures=figures,
         figure_format=figure_format,
         settings=settings,
+        predictions=predictions,
     )
     if not out:
         print_report(text)

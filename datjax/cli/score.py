@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
     choosing.CHOICE,
     flags.SAVING,
     flags.FILES,
-    flags.of_data(*LABELLING),
+    flags.of_data(*LABELLING, "positive"),
     flags.MANIFEST,
 )
 def score(
@@ -34,7 +34,7 @@ def score(
     ] = RowsFormat.TABLE,
     plot: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Draw the mistakes: .png, .pdf or .svg."),
+        typer.Option(metavar="FILE", help="Draw the mistakes and risks: .png, .pdf or .svg."),
     ] = None,
     trust: choosing.Trust = False,
 ) -> None:
@@ -51,7 +51,7 @@ def score(
         output_file(plot, "figure")
     options = flags.data_options(context)
     model = choosing.open_model(context, location, trust)
-    scored = score_examples(model, read_examples(model, labelled, options))
+    scored = score_examples(model, read_examples(model, labelled, options), options.positive)
 
     render = {"table": scorecard.as_table, "csv": scorecard.as_csv, "json": scorecard.as_json}
     print_report(render[format](scored))

@@ -29,6 +29,8 @@ class Threshold(_Rule, frozen=True):
     @property
     def probability(self) -> float:
         """The least probability of the positive class at which it is predicted."""
+        if self.goal == "threshold":
+            return self.level
         return math.exp(-np.logaddexp(0, -self.log_odds))
 
     def predict(self, logits: Array, xp: ModuleType) -> Array:

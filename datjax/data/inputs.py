@@ -36,6 +36,9 @@ def read_tables(
         sheet = sheets.read_sheet(
             path, options, header, lambda top: top.require(header, "that the model needs")
         )
+        sheet, filled = sheet.with_empty_rows(), sheet.rows
+        if empty := np.setdiff1d(sheet.rows, filled).tolist():
+            warn(f"{path} has {sheets.row_numbers(empty)} in which every value is missing.")
         with within_memory(path):
             parts.append(encode(sheet, options, warn))
         names += [f"{path}:{row}" for row in sheet.rows]

@@ -15,6 +15,7 @@ from datjax.support.declarations import (
     declare,
     joined_names,
     names,
+    one_label,
     one_name,
     one_of,
     one_or_more_names,
@@ -80,6 +81,9 @@ class DataOptions:
     categorical: tuple[str, ...] = _list_of("Columns whose numbers are codes.", "COLUMNS")
     text: tuple[str, ...] = _list_of("Columns of free text.", "COLUMNS")
     negative: tuple[str, ...] = _list_of("Make the label binary: these against the rest.", "LABELS")
+    positive: str | None = declare(
+        "Of two classes, the one looked for. Default: the rarer.", "LABEL", parse=one_label
+    )
     verbatim: bool = declare("Keep Aa and aa apart, and NA as a category.", default=False)
     path_column: str | None = declare(
         "A manifest's column of image or audio files.", "COLUMN", parse=one_name
@@ -124,9 +128,9 @@ class DataOptions:
             object.__setattr__(self, "task", choose(self.task, TASKS, "task"))
         if self.period:
             object.__setattr__(self, "period", choose(self.period, PERIODS, "period"))
-        if self.is_regression and (self.negative or self.subgroup):
-            flag = "--negative" if self.negative else "--subgroup"
-            raise UserError(f"{flag} is about classes, so it does not apply to a regression.")
+        for name in ("negative", "positive", "subgroup"):
+            if self.is_regression and getattr(self, name):
+                raise UserError(f"--{name} is about classes, so it does not apply to a regression.")
         if self.split_roles and not self.split:
             raise UserError("--split-roles needs --split.")
         if self.skip_rows < 0:

@@ -10,6 +10,7 @@ from datjax.data.inputs import Warn
 from datjax.data.labelled_examples import LabelledExamples, Reader
 from datjax.data.tabular.cells import Coded, key
 from datjax.inference import drift, prediction
+from datjax.inference.decision_scores import decision_scores, decision_units
 from datjax.inference.saved import SavedModel
 from datjax.support.messages import disambiguate
 from datjax.support.metrics import (
@@ -25,6 +26,8 @@ from datjax.support.metrics import (
 from datjax.support.progress import counting
 
 AVERAGE = "average"
+# The metrics that read only the predicted class, and so follow a threshold
+OF_PREDICTED_CLASSES = "accuracy", "balanced-accuracy", "macro-f1", WORST_GROUP
 
 
 class Scored(NamedTuple):
@@ -37,11 +40,17 @@ class Scored(NamedTuple):
     subgroup: np.ndarray | None = None
     weights: np.ndarray | None = None
 
-    def by_domain(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """Yield each domain's name, labels and logits."""
+    def of_rows(self, rows: np.ndarray) -> "Scored":
+        """Return some of the rows, which are still coded among all the domains."""
+        domain = Coded(self.domain.names, self.domain.codes[rows])
+        subgroup = None if self.subgroup is None else self.subgroup[rows]
+        weights = weights_of(self.weights, rows)
+        return Scored(self.model, self.logits[rows], self.y[rows], domain, subgroup, weights)
+
+    def by_domain(self) -> Iterator[tuple[str, "Scored"]]:
+        """Yield each domain's name and its rows."""
         for number, name in enumerate(self.domain.names):
-            rows = self.domain.codes == number
-            yield name, self.y[rows], self.logits[rows]
+            yield name, self.of_rows(self.domain.codes == number)
 
     def trained_on(self, domain: str) -> bool:
         return key(domain) in map(key, self.model.spec.training_domains)
@@ -60,10 +69,20 @@ class Scored(NamedTuple):
             return _confidence(y, logits, weights)
         if name == WORST_GROUP and self.subgroup is not None:
             y = self.subgroup[rows] * logits.shape[1] + y
-        return METRICS[name].shown(score(name, y, logits, weights))
+        spec = self.model.spec
+        if spec.decisions.threshold and name in OF_PREDICTED_CLASSES:
+            logits = np.eye(2)[spec.decisions.labels(logits)]
+        return METRICS[name].shown(score(name, y, logits, weights, spec.positive_number))
 
     def _scores(self, rows: np.ndarray) -> dict[str, float | None]:
-        return {name: self.score(name, rows) for name in self.units}
+        weights = weights_of(self.weights, rows)
+        of_decisions = decision_scores(self.model.spec, self.y[rows], self.logits[rows], weights)
+        return {name: self.score(name, rows) for name in self.units} | of_decisions
+
+    @property
+    def score_names(self) -> list[str]:
+        """The metrics, and then the scores of the model's decisions."""
+        return [*self.units, *decision_units(self.model.spec)]
 
     def rows(self) -> list[dict[str, Any]]:
         """Return each domain's scores in the reports' units, and then the mean of several."""
@@ -80,14 +99,14 @@ class Scored(NamedTuple):
         ]
         if len(rows) > 1:
             seen = any(row["trained_on"] for row in rows)
-            means = {name: _mean([row[name] for row in rows]) for name in self.units}
+            means = {name: _mean([row[name] for row in rows]) for name in self.score_names}
             rows.append({"domain": AVERAGE, "rows": len(self.y), "trained_on": seen} | means)
         return rows
 
     def confusion(self) -> np.ndarray:
         """Return the counts of rows, as `[true class, predicted class]`."""
         classes = self.logits.shape[1]
-        cells = self.y * classes + self.logits.argmax(axis=1)
+        cells = self.y * classes + self.model.spec.decisions.labels(self.logits)
         return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
@@ -120,7 +139,7 @@ def outputs_of(
     logits = np.empty((len(raw), len(model.spec.target.names)))
     for number in range(len(domain.names)):
         logits[domain.codes == number] = prediction.logits(model, raw[domain.codes == number])
-        on_rows(np.count_nonzero(domain.codes <= number))
+        on_rows(int(np.count_nonzero(domain.codes <= number)))
     return logits
 
 

@@ -1,74 +1,81 @@
 """One number that divides the logits (Guo et al., 2017), fitted on held-out domains.
 
-All that is needed of a domain is its log loss at a few temperatures, which a study can record.
+All that is needed of a domain is its log loss at a few temperatures, which a study records, so
+that its archive is enough.
 """
 
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from datjax.errors import UserError
+from datjax.inference.rule_fitting import HeldOut
 from datjax.inference.saved import ADAPTATION, SavedModel
-from datjax.inference.scoring import Scored
 from datjax.support.messages import abbreviate_list
 from datjax.support.metrics import log_loss
 
 log = logging.getLogger(__name__)
-EXPONENTS = np.linspace(-2, 6, 17)  # of 2. Studies store a loss for each, so they cannot change.
+EXPONENTS = np.linspace(-6, 6, 25)  # of 2
+RECORDED_EXPONENTS = EXPONENTS[8:]  # Studies store a loss for each, so they cannot change.
 MOST_ROWS = 5000  # of one domain
+PRIOR_SPREAD = 0.5  # of the temperature's natural logarithm, around no change
 
-Losses = Sequence[float] | np.ndarray  # at each of EXPONENTS
+
+class LossCurve(NamedTuple):
+    """One domain's log loss at the temperatures 2 ** exponents."""
+
+    exponents: np.ndarray
+    losses: Sequence[float] | np.ndarray
+    rows: int
 
 
-def losses(y: np.ndarray, logits: np.ndarray) -> list[float]:
-    """Return one domain's log loss at each temperature of `EXPONENTS`."""
+def loss_curve(domain: HeldOut, exponents: np.ndarray = EXPONENTS) -> LossCurve:
+    """Return the curve of a domain whose outputs are logits without any temperature."""
+    y, logits, weights = domain.y, domain.outputs, domain.weights
     if len(y) > MOST_ROWS:
         rows = np.random.default_rng(0).choice(len(y), MOST_ROWS, replace=False)
-        y, logits = y[rows], logits[rows]
-    return [round(log_loss(y, logits / 2**exponent), 6) for exponent in EXPONENTS]
+        y, logits, weights = y[rows], logits[rows], weights[rows]
+    losses = [round(log_loss(y, logits / 2**exponent, weights), 6) for exponent in exponents]
+    return LossCurve(exponents, losses, domain.rows)
 
 
-def losses_by_domain(scored: Scored) -> dict[str, Losses]:
-    """Return each unseen domain's losses, for the model without its present temperature."""
-    scored.model.spec.require_classes("A temperature")
-    if seen := [repr(name) for name in scored.domain.names if scored.trained_on(name)]:
-        raise UserError(
-            f"The model trained on {abbreviate_list(seen)}, where its confidence says nothing of a "
-            "new domain. Give only domains that it has not seen, or a study that held each one out."
-        )
-    before = scored.model.spec.temperature
-    return {name: losses(y, before * logits) for name, y, logits in scored.by_domain()}
+def fit_temperature(curves: Mapping[str, LossCurve]) -> float:
+    """Return the likeliest temperature, under a prior that keeps it near 1 where rows are few.
 
-
-def calibrated(model: SavedModel, by_domain: Mapping[str, Losses]) -> SavedModel:
-    """Return the model with the temperature of the least mean loss. Every domain counts alike."""
+    Every domain counts alike, so the rows count as many as their harmonic mean suggests.
+    """
     from scipy.interpolate import CubicSpline
 
-    mean = np.mean(list(by_domain.values()), axis=0)
-    if not mean[0] > mean.min():
-        raise UserError(
-            "The held-out rows hold too few mistakes to fit a temperature: the more confident the "
-            "model, the better it would score. Give it more rows, or leave it as it is."
-        )
-    best = int(mean.argmin())
-    near = np.linspace(EXPONENTS[best - 1], EXPONENTS[min(best + 1, len(mean) - 1)], 201)
-    curve = CubicSpline(EXPONENTS, mean)(near)
-    temperature = round(float(2 ** near[curve.argmin()]), 3)
-    if best == len(mean) - 1:
+    first, last = max(curve.exponents[0] for curve in curves.values()), EXPONENTS[-1]
+    exponents = np.arange(200 * first, 200 * last + 1) / 200
+    # The logarithm keeps a spline from swinging where the loss falls steeply.
+    splines = (CubicSpline(c.exponents, np.log(np.add(c.losses, 1e-6))) for c in curves.values())
+    mean = np.mean([np.exp(spline(exponents)) for spline in splines], axis=0)
+    rows = len(curves) ** 2 / sum(1 / curve.rows for curve in curves.values())
+    best = int(np.argmin(rows * mean + (exponents * np.log(2) / PRIOR_SPREAD) ** 2 / 2))
+    temperature = float(f"{2 ** exponents[best]:.4g}")
+    if mean.argmin() == len(mean) - 1:
         log.warning("On the held-out domains, the model's probabilities are no better than chance.")
+    if best == 0:
+        log.warning(
+            "The model may need a temperature below %.3g, the least that was tried.", temperature
+        )
     log.info(
         "A temperature of %.3g takes the mean log loss on %s from %.3f to %.3f.",
         temperature,
-        abbreviate_list(list(by_domain)),
-        mean[EXPONENTS == 0].item(),
-        curve.min(),
+        abbreviate_list(list(curves)),
+        mean[exponents == 0].item(),
+        mean[best],
     )
-    spec = model.spec.model_copy(update={"temperature": temperature})
-    origin = model.origin | {"calibrated_on": list(by_domain)}
+    return temperature
+
+
+def with_temperature(model: SavedModel, temperature: float) -> SavedModel:
+    """Return the model with this temperature in place of its own."""
     arrays = dict(model.arrays)
     # What an adaptation adds after the division must be divided too.
     for added in arrays.keys() & {f"{ADAPTATION}/bias", f"{ADAPTATION}/kernel"}:
         arrays[added] = arrays[added] * (model.spec.temperature / temperature)
-    return dataclasses.replace(model, spec=spec, origin=origin, arrays=arrays)
+    return dataclasses.replace(model.with_spec(temperature=temperature), arrays=arrays)

@@ -61,11 +61,11 @@ def printable(text: str) -> str:
 def csv_line(cells: Iterable[Any]) -> str:
     """Return one line of CSV, in which no cell is a formula."""
     # Some Pythons quote only the line breaks that are in the terminator, so it has both at first.
-    csv.writer(text := io.StringIO()).writerow(map(_inert, cells))
+    csv.writer(text := io.StringIO()).writerow(map(inert, cells))
     return text.getvalue().removesuffix("\r\n") + "\n"
 
 
-def _inert(value: Any) -> Any:
+def inert(value: Any) -> Any:
     """Put a quote before text that a spreadsheet would run as a formula. `-90%` is none."""
     if not isinstance(value, str) or re.fullmatch(r"[+-][\d.]+%?", value):
         return value

@@ -113,7 +113,7 @@ def _importances(
     warn_once = functools.cache(warn)  # each model reads the file for itself
     return [
         importance(
-            model, reader(model, warn_once).from_file(*inputs, options), shuffling, warn_once
+            model, reader(model, warn_once).from_file(inputs[0], options), shuffling, warn_once
         )
         for model in models
     ]

@@ -41,6 +41,7 @@ class Destinations(NamedTuple):
     out: Path | None
     figures: Path | None
     settings: Path | None
+    predictions: Path | None
 
 
 def write_report(
@@ -51,7 +52,7 @@ def write_report(
     label: str | None = None,
 ) -> str:
     """Return the report's text, and write it and its files wherever `destinations` say."""
-    out, figures, settings = destinations
+    out, figures, settings, predictions = destinations
     _check_destinations(report, destinations)
     suffix = out.suffix if out and out.suffix else ".txt"
     format = format or SUFFIXES[choose(suffix, SUFFIXES, "suffix of --out")]
@@ -62,6 +63,8 @@ def write_report(
     if label is not None:
         _check_label(label, format)
     pictures = functools.cache(functools.partial(_draw, report))
+    if predictions:
+        _write_predictions(report, predictions)
     if settings:
         _write_settings(report, settings)
     if figures:
@@ -117,10 +120,16 @@ def _check_label(label: str, format: str) -> None:
 
 def _check_destinations(report: Report, destinations: Destinations) -> None:
     """Refuse a place that cannot take its output, before anything is written."""
-    out, figures, settings = destinations
+    out, figures, settings, predictions = destinations
     sources = report.study.folders
     if out:
         output_file(out, "report")
+    if predictions:
+        if predictions.suffix.lower() != ".csv":
+            raise UserError(f"--predictions writes CSV. Name it like {predictions.stem}.csv.")
+        if out and out.resolve() == predictions.resolve():
+            raise UserError("--predictions and --out name the same file. Give each its own.")
+        output_file(predictions, "table of predictions")
     for flag, target in {"--figures": figures, "--settings": settings}.items():
         if target and target.is_file():
             raise UserError(f"{flag} needs a folder, and {target} is a file.")
@@ -131,6 +140,13 @@ def _check_destinations(report: Report, destinations: Destinations) -> None:
             f"Only a study of datjax can be rerun from --settings. {option('format', 'json')} "
             "lists the settings that were chosen in these records."
         )
+
+
+def _write_predictions(report: Report, file: Path) -> None:
+    from datjax.reporting.held_out_rows import as_csv
+
+    write_file(file, as_csv(report).encode(errors="surrogateescape"), "table of predictions")
+    log.info("Wrote %s.", file)
 
 
 def _write_settings(report: Report, folder: Path) -> None:

@@ -34,7 +34,7 @@ def importance_figure(importances: Sequence[Importance]) -> Figure:
     with styled():
         size = (5.5 if len(importances) == 1 else 3, 0.6 + INCHES_PER_COLUMN * len(shown))
         figure, panels = make_panels(len(importances), MOST_ACROSS, size)
-        marks = {}
+        marks: dict[str, Any] = {}
         for panel, importance in zip(panels, importances, strict=True):
             marks |= _draw(panel, importance, shown)
             panel.sharex(panels[0])
@@ -66,8 +66,8 @@ def _draw(panel: Axes, importance: Importance, shown: Sequence[str]) -> dict[str
     # Each domain has a level of its own within the bar, so that equal dots do not hide each other.
     levels = np.linspace(-0.3, 0.3, len(domains)) * BAR_HEIGHT
     for number, (name, level) in enumerate(zip(domains, levels, strict=True)):
-        style = {"s": 16, "color": PALETTE[number]} if is_named else {"s": 5, "color": GREY}
-        dots = panel.scatter(by_domain[:, number], heights + level, linewidths=0, zorder=3, **style)
+        area, colour = (16, PALETTE[number]) if is_named else (5, GREY)
+        dots = panel.scatter(by_domain[:, number], heights + level, area, colour, lw=0, zorder=3)
         label = disambiguate(name, "domain", [AVERAGE], domains)
         marks[label if is_named else f"each of {len(domains)} domains"] = dots
     return marks

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from datjax.errors import UserError
-from datjax.study.store.records import CHECKPOINTS, DONE, MODEL, RECORDS, STOPPED
+from datjax.study.store.records import CHECKPOINTS, DONE, MODEL, PREDICTIONS, RECORDS, STOPPED
 from datjax.study.store.spec import FILE_NAME
 from datjax.support.files import check_writable, replacing, user_path
 from datjax.support.signatures import Kind, is_output
@@ -47,7 +47,8 @@ def write_file(path: Path, content: bytes, kind: Kind) -> None:
 
 def _is_a_studys(file: Path, kind: Kind) -> bool:
     """Return whether a study would take this for one of its own files, existing or not."""
-    if file.name == MODEL:  # outside a run's folder, a model may be named as a run's is
+    # Outside a run's folder, a model may be named as a run's is.
+    if file.name in (MODEL, PREDICTIONS):
         return kind != "model" or file.with_name(RECORDS).exists()
     marks = {"plugins": FILE_NAME, CHECKPOINTS: RECORDS}  # a folder, and the file beside it
     return file.name in (FILE_NAME, RECORDS, DONE, STOPPED, ".lock") or any(

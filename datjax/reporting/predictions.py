@@ -7,44 +7,88 @@ from typing import Any, NamedTuple
 import numpy as np
 from rich.cells import cell_len, set_cell_size
 
-from datjax.reporting.document import csv_line, printable
+from datjax.inference.decision_scores import interval_ends
+from datjax.reporting.document import csv_line, inert, printable
+from datjax.support.messages import abbreviate_list, counted
+from datjax.support.metrics import log_probabilities
+from datjax.training.model_spec import ModelSpec
 
 DIGITS = 6  # of a probability, or of a target's deviation; float32 holds no more
 
 
-class ClassColumns(NamedTuple):
-    """The columns in which a row of probabilities is shown."""
+class ClassColumns:
+    """The columns in which each row's class, probabilities and any set are shown."""
 
-    names: Sequence[str]
-
-    def headings(self, brief: bool) -> list[str]:
-        return ["prediction", *(["probability"] if brief else (f"p({n})" for n in self.names))]
-
-    def cells(self, row: np.ndarray, brief: bool) -> list[Any]:
-        shares = [float(f"{p:.{DIGITS}g}") for p in row]
-        return [self.names[int(row.argmax())], *([f"{max(shares):11.3f}"] if brief else shares)]
-
-    def entry(self, row: np.ndarray) -> dict[str, Any]:
-        label, *shares = self.cells(row, brief=False)
-        return {"prediction": label, "probabilities": dict(zip(self.names, shares, strict=True))}
-
-
-class TargetColumns(NamedTuple):
-    """The columns in which a row of quantities is shown. A lone target is the `prediction`."""
-
-    names: Sequence[str]
-    std: Sequence[float]
+    def __init__(self, spec: ModelSpec, logits: np.ndarray) -> None:
+        decisions, self.names = spec.decisions, spec.classes
+        self.probabilities, self.labels = (
+            np.exp(log_probabilities(logits)),
+            decisions.labels(logits),
+        )
+        self.sets = decisions.sets.members(logits, np) if decisions.sets else None
+        # Under a threshold, a terminal shows the probability that is compared with it.
+        self.watched = decisions.threshold.positive if decisions.threshold else None
+        self.decisions = decisions
 
     def headings(self, brief: bool) -> list[str]:
-        return list(self.names) if len(self.names) > 1 else ["prediction"]
+        shares = [f"p({name})" for name in self.names]
+        if brief:
+            shares = ["probability" if self.watched is None else shares[self.watched]]
+        sets = ["set"] if brief else [f"set({name})" for name in self.names]
+        return ["prediction", *shares, *([] if self.sets is None else sets)]
 
-    def cells(self, row: np.ndarray, brief: bool) -> list[Any]:
-        decimals = (3 if brief else DIGITS) - np.floor(np.log10(self.std)).astype(int)
-        return list(map(round, row.tolist(), decimals.tolist()))
+    def cells(self, row: int, brief: bool) -> list[Any]:
+        label, shares = self.names[self.labels[row]], self._shares(row)
+        if not brief:
+            return [label, *shares, *([] if self.sets is None else map(int, self.sets[row]))]
+        share = f"{max(shares):11.3f}" if self.watched is None else f"{shares[self.watched]:.3f}"
+        return [label, share, *([] if self.sets is None else [f"{{{', '.join(self._set(row))}}}"])]
 
-    def entry(self, row: np.ndarray) -> dict[str, Any]:
-        first, *rest = values = self.cells(row, brief=False)
-        return {"prediction": dict(zip(self.names, values, strict=True)) if rest else first}
+    def entry(self, row: int) -> dict[str, Any]:
+        shares = dict(zip(self.names, self._shares(row), strict=True))
+        entry = {"prediction": self.names[self.labels[row]], "probabilities": shares}
+        return entry if self.sets is None else entry | {"set": self._set(row)}
+
+    def _shares(self, row: int) -> list[float]:
+        return [float(f"{p:.{DIGITS}g}") for p in self.probabilities[row]]
+
+    def _set(self, row: int) -> list[str]:
+        assert self.sets is not None
+        return [self.names[number] for number in np.flatnonzero(self.sets[row])]
+
+
+class TargetColumns:
+    """The columns in which each row's quantities and any intervals are shown.
+
+    A lone target is the `prediction`, and its interval goes from `low` to `high`.
+    """
+
+    def __init__(self, spec: ModelSpec, predicted: np.ndarray) -> None:
+        assert spec.quantities
+        self.names, self.decisions = spec.quantities.names, spec.decisions
+        self.magnitudes = np.floor(np.log10(spec.quantities.std)).astype(int)
+        self.values = {"prediction": predicted}
+        if spec.decisions.intervals:
+            self.values["low"], self.values["high"] = interval_ends(spec, predicted)
+
+    def headings(self, brief: bool) -> list[str]:
+        if len(self.names) == 1:
+            return list(self.values)
+        ends = [f"{end}({name})" for end in list(self.values)[1:] for name in self.names]
+        return [*self.names, *ends]
+
+    def cells(self, row: int, brief: bool) -> list[Any]:
+        return [cell for part in self.values for cell in self._rounded(part, row, brief)]
+
+    def entry(self, row: int) -> dict[str, Any]:
+        def named(values: list[float]) -> Any:
+            return dict(zip(self.names, values, strict=True)) if values[1:] else values[0]
+
+        return {part: named(self._rounded(part, row, brief=False)) for part in self.values}
+
+    def _rounded(self, part: str, row: int, brief: bool) -> list[float]:
+        decimals = (3 if brief else DIGITS) - self.magnitudes
+        return list(map(round, self.values[part][row].tolist(), decimals.tolist()))
 
 
 class Predictions(NamedTuple):
@@ -53,7 +97,6 @@ class Predictions(NamedTuple):
     model: dict[str, Any]  # where it comes from
     columns: ClassColumns | TargetColumns
     inputs: Sequence[str]
-    values: np.ndarray  # [input, class or target]
     id_column: str | None = None
     ids: Sequence[str] = ()
 
@@ -67,7 +110,7 @@ class Predictions(NamedTuple):
         headings = self.columns.headings(brief)
         own = "id" if self.id_column in ("input", *headings) else self.id_column
         yield ["input", *filter(None, [own]), *headings]
-        for names, row in zip(self.names(), self.values, strict=True):
+        for row, names in enumerate(self.names()):
             yield [*names.values(), *self.columns.cells(row, brief)]
 
 
@@ -82,9 +125,23 @@ def as_csv(predictions: Predictions) -> Iterator[str]:
     return map(csv_line, predictions.lines(brief=False))
 
 
+def quoting_note(predictions: Predictions) -> str | None:
+    """Return a warning if CSV changes any of the user's own names for the rows."""
+    if not (changed := [repr(name) for name in predictions.ids if inert(name) != name]):
+        return None
+    return (
+        f"A spreadsheet would run {counted(len(changed), 'value')} of {predictions.id_column!r} as "
+        f"a formula, so the CSV puts an apostrophe before each: {abbreviate_list(changed, 3)}. "
+        "Remove it before a join, or use --format json, which keeps them as they are."
+    )
+
+
 def as_json(predictions: Predictions) -> Iterator[str]:
-    yield f'{{\n  "model": {json.dumps(predictions.model)},\n  "predictions": ['
-    for index, (names, row) in enumerate(zip(predictions.names(), predictions.values, strict=True)):
-        comma = "," if index else ""
+    yield f'{{\n  "model": {json.dumps(predictions.model)},\n'
+    if rules := predictions.columns.decisions.described():
+        yield f'  "decisions": {json.dumps(rules)},\n'
+    yield '  "predictions": ['
+    for row, names in enumerate(predictions.names()):
+        comma = "," if row else ""
         yield f"{comma}\n    {json.dumps(names | predictions.columns.entry(row))}"
     yield "\n  ]\n}\n"

@@ -51,19 +51,26 @@ class Report:
         return by_row
 
     def baseline_row(self, board: Leaderboard) -> Row | None:
-        """Return the row to subtract. An adapted board's may be among the rows not adapted."""
+        """Return the row to subtract, if the user has named one."""
+        return next((row for row in self._rivals(board) if row.label == self.baseline), None)
+
+    def reference_row(self, board: Leaderboard) -> Row:
+        """Return the row to compare with over domains, which is the baseline or else the first."""
+        return self.baseline_row(board) or next(iter(self._rivals(board)), board.rows[0])
+
+    def _rivals(self, board: Leaderboard) -> list[Row]:
+        """Return the rows to compare with. An adapted board's include the unadapted ones."""
 
         def place(board: Leaderboard) -> tuple[str, ...]:
             return board.name, board.kind, board.rule, *board.columns
 
-        rows = [
+        return [
             row
             for other in self.boards
             if place(other) == place(board)
             if board.protocol.is_tested and other.adapted <= board.adapted
             for row in other.rows
         ]
-        return next((row for row in rows if row.label == self.baseline), None)
 
     def chosen(self) -> Iterator[tuple[Leaderboard, Row, Chosen]]:
         """Yield each chosen model, with the board and the row that it counts in."""

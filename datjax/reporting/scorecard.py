@@ -5,21 +5,29 @@ from typing import Any
 
 import numpy as np
 
+from datjax.data.decisions import Decisions
+from datjax.inference.decision_scores import decision_units
 from datjax.inference.scoring import AVERAGE, Scored
 from datjax.reporting import terminal
+from datjax.reporting.decision_tables import decision_table
 from datjax.reporting.document import MISSING, Entry, Line, Table, csv_line
+from datjax.reporting.risk_curves import risk_bins, roc_curve
 from datjax.support.messages import abbreviate_list
 from datjax.support.metrics import BINS, METRICS, PER_CENT, reliability
 
 MOST_CLASSES = 20  # with more, the commonest mistakes stand for the confusion matrix
 MISTAKES = 10
+RISKS = "predicted", "observed"
 
 
 def as_table(scored: Scored) -> str:
-    tables = [_scores(scored)]
-    if classes := scored.model.spec.classes:
+    spec, rows = scored.model.spec, scored.rows()
+    tables = [_scores(scored, rows)]
+    if decision_units(spec):
+        tables.append(decision_table(spec, rows, "Decisions"))
+    if classes := spec.classes:
         tables.append(_confusion(scored) if len(classes) <= MOST_CLASSES else _mistakes(scored))
-        tables.append(_reliability(scored))
+        tables.append(_risk(scored) if len(classes) == 2 else _reliability(scored))
     elif scored.y.shape[1] > 1:
         tables.append(_by_target(scored))
     return terminal.as_text(tables, styled=True)
@@ -32,6 +40,10 @@ def as_json(scored: Scored) -> str:
         content |= {"reliability": bins(scored.y, scored.logits)}
     else:
         content["targets"] = _of_targets(scored)
+    if positive := scored.model.spec.positive_class:
+        content |= {"positive": positive, "risk": risk_bins(scored)}
+        content["roc"] = {name: roc_curve(part) for name, part in scored.by_domain()}
+    content["decisions"] = scored.model.spec.decisions.described()
     return json.dumps(content, indent=2) + "\n"
 
 
@@ -52,9 +64,9 @@ def bins(y: np.ndarray, logits: np.ndarray) -> list[dict[str, Any]]:
     ]
 
 
-def _scores(scored: Scored) -> Table:
+def _scores(scored: Scored, rows: list[dict[str, Any]]) -> Table:
     units, lines = scored.units, []
-    for row in scored.rows():
+    for row in rows:
         entries = _entries(scored, row)
         count = Entry(f"{row['rows']:,}", flagged=row["trained_on"])
         lines.append(Line(row["domain"], [count, *entries]))
@@ -68,6 +80,8 @@ def _scores(scored: Scored) -> Table:
     kind = f"in per cent, except {', '.join(plain)}"
     if not scored.model.spec.classes:
         kind = f"of {abbreviate_list(scored.model.spec.target.names)}"
+    if positive := scored.model.spec.positive_class:
+        kind += f" · positive class {positive!r}"
     if scored.weights is not None:
         kind += " · weighted rows"
     return Table(
@@ -86,9 +100,10 @@ def _entries(scored: Scored, row: dict[str, Any]) -> list[Entry]:
 
 def _of_targets(scored: Scored) -> dict[str, dict[str, Any]]:
     """Return each target's own scores, as the mean over the domains."""
-    by_target = {}
+    by_target, plain = {}, scored.model.with_spec(decisions=Decisions())
     for i, name in enumerate(scored.model.spec.target.names):
-        mean = scored._replace(y=scored.y[:, [i]], logits=scored.logits[:, [i]]).rows()[-1]
+        alone = scored._replace(model=plain, y=scored.y[:, [i]], logits=scored.logits[:, [i]])
+        mean = alone.rows()[-1]
         by_target[name] = {key: mean[key] for key in scored.units}
     return by_target
 
@@ -119,6 +134,18 @@ def _mistakes(scored: Scored) -> Table:
     ]
     caption = "the commonest mistakes; the format json has the matrix" if lines else "no mistakes"
     return Table("Confusion", caption, ["true", "predicted", "rows"], lines)
+
+
+def _risk(scored: Scored) -> Table:
+    lines = [
+        Line(
+            f"{bin_['from']:.1f} to {bin_['to']:.1f}",
+            [Entry(f"{bin_['rows']:,}"), *(Entry(PER_CENT.text(bin_[n])) for n in RISKS)],
+        )
+        for bin_ in risk_bins(scored)
+    ]
+    caption = f"by the predicted probability of {scored.model.spec.positive_class!r} (%)"
+    return Table("Risk", caption, ["bin", "rows", *RISKS], lines)
 
 
 def _reliability(scored: Scored) -> Table:

@@ -1,4 +1,4 @@
-"""A model's confusion matrix beside its reliability plot, or its predictions against targets."""
+"""A model's confusion matrix beside its reliability or its risks, or its predicted quantities."""
 
 import textwrap
 from typing import Any
@@ -7,10 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from datjax.inference.decision_scores import decision_scores, interval_ends
 from datjax.inference.scoring import Scored
 from datjax.reporting.canvas import GREY, PALETTE, add_legend, as_bytes, styled
 from datjax.reporting.document import printable
-from datjax.reporting.scorecard import MOST_CLASSES, bins
+from datjax.reporting.risk_curves import risk_bins, roc_curve
+from datjax.reporting.scorecard import MOST_CLASSES, RISKS, bins
 
 COUNTED_CLASSES = 12  # with more, a cell is too small for its count
 MOST_TARGETS, MOST_DOTS = 3, 1000  # panels; and rows of a domain in one
@@ -20,15 +22,21 @@ WIDTH = 18  # of a name, in characters
 def picture(scored: Scored, format: str) -> bytes:
     """Return the content of the figure's file."""
     with styled():
-        figure = Figure((10, 4.6), layout="constrained")
-        if scored.model.spec.classes:
+        is_binary = len(scored.model.spec.classes) == 2
+        figure = Figure((12.5, 4.2) if is_binary else (10, 4.6), layout="constrained")
+        if is_binary:
+            left, middle, right = figure.subplots(1, 3)
+            _confusion(left, scored)
+            _roc(middle, scored)
+            _risk(right, scored)
+        elif scored.model.spec.classes:
             left, right = figure.subplots(1, 2)
             _confusion(left, scored)
             _reliability(right, scored)
         else:
             (panels,) = figure.subplots(1, min(scored.y.shape[1], MOST_TARGETS), squeeze=False)
             drawn = [_against_target(panel, scored, index) for index, panel in enumerate(panels)]
-            _legend(panels[-1], drawn[-1], ["exact", *(name for name, _, _ in _domains(scored))])
+            _legend(panels[-1], drawn[-1], ["exact", *_domains(scored)])
         figure.suptitle(textwrap.fill(printable(str(scored.model)), 110), fontsize=10)
         return as_bytes(figure, format)
 
@@ -53,36 +61,71 @@ def _confusion(panel: Axes, scored: Scored) -> None:
 def _reliability(panel: Axes, scored: Scored) -> None:
     domains = _domains(scored)
     marks = panel.plot([0, 100], [0, 100], color=GREY, linestyle=":")
-    for (_, y, logits), colour in zip(domains, PALETTE, strict=False):
-        filled = bins(y, logits)
+    for part, colour in zip(domains.values(), PALETTE, strict=False):
+        filled = bins(part.y, part.logits)
         stated, right = ([bin_[name] for bin_ in filled] for name in ("confidence", "accuracy"))
         marks += panel.plot(stated, right, color=colour, linewidth=1)
-        areas = [6 + 250 * bin_["rows"] / len(y) for bin_ in filled]
+        areas = [6 + 250 * bin_["rows"] / len(part.y) for bin_ in filled]
         panel.scatter(stated, right, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
     panel.set(title="Reliability; a larger dot holds more rows", xlim=(0, 100), ylim=(0, 100))
     panel.set(xlabel="confidence (%)", ylabel="accuracy (%)", aspect="equal")
-    _legend(panel, marks, ["calibrated", *(name for name, _, _ in domains)])
+    _legend(panel, marks, ["calibrated", *domains])
+
+
+def _roc(panel: Axes, scored: Scored) -> None:
+    """Plot each domain's ROC curve, with a dot where the model's own predictions lie."""
+    panel.plot([0, 100], [0, 100], color=GREY, linestyle=":")
+    for part, colour in zip(_domains(scored).values(), PALETTE, strict=False):
+        if not (curve := roc_curve(part)):
+            continue
+        panel.plot(100 - np.array(curve["specificity"]), curve["sensitivity"], color=colour, lw=1.2)
+        own: Any = decision_scores(part.model.spec, part.y, part.logits, part.weights)
+        panel.scatter(
+            100 - own["specificity"], own["sensitivity"], 36, colour, zorder=3, clip_on=False
+        )
+    panel.set(title="ROC curve; a dot marks the threshold", xlim=(-1, 100), ylim=(0, 101))
+    panel.set(xlabel="100 − specificity (%)", ylabel="sensitivity (%)", aspect="equal")
+
+
+def _risk(panel: Axes, scored: Scored) -> None:
+    """Plot the observed rate of the positive class against its predicted probability."""
+    domains, highest = _domains(scored), 1.0
+    marks = panel.plot([0, 100], [0, 100], color=GREY, linestyle=":")
+    for part, colour in zip(domains.values(), PALETTE, strict=False):
+        filled = risk_bins(part)
+        predicted, observed = ([bin_[name] for bin_ in filled] for name in RISKS)
+        marks += panel.plot(predicted, observed, "o-", color=colour, lw=1, ms=4, clip_on=False)
+        highest = max(highest, *predicted, *observed)
+    limits = 0, min(100, 1.1 * highest)  # so that a rare outcome fills the panel too
+    panel.set(title=f"Risk of {_short(str(scored.model.spec.positive_class))}", aspect="equal")
+    panel.set(xlabel="predicted (%)", ylabel="observed (%)", xlim=limits, ylim=limits)
+    _legend(panel, marks, ["calibrated", *domains])
 
 
 def _against_target(panel: Axes, scored: Scored, index: int) -> list[Any]:
     """Plot one target's predictions against its true values, and return the marks."""
     ends = [f([scored.y[:, index], scored.logits[:, index]]) for f in (np.min, np.max)]
     marks: list[Any] = panel.plot(ends, ends, color=GREY, linestyle=":")
-    for (_, y, outputs), colour in zip(_domains(scored), PALETTE, strict=False):
+    for part, colour in zip(_domains(scored).values(), PALETTE, strict=False):
+        y, outputs = part.y, part.logits
         rows = np.random.default_rng(0).permutation(len(y))[:MOST_DOTS]
         marks.append(
             panel.scatter(y[rows, index], outputs[rows, index], 8, colour, alpha=0.5, lw=0)
         )
+    if scored.model.spec.decisions.intervals:
+        rising = np.linspace(scored.logits.min(axis=0), scored.logits.max(axis=0), 200)
+        low, high = (end[:, index] for end in interval_ends(scored.model.spec, rising))
+        panel.fill_betweenx(rising[:, index], low, high, color=GREY, alpha=0.2, lw=0, zorder=0)
+        panel.set(title="The band shows the intervals")
     name = _short(scored.model.spec.target.names[index])
     panel.set(xlabel=f"true {name}", ylabel=f"predicted {name}", aspect="equal")
     return marks
 
 
-def _domains(scored: Scored) -> list[tuple[str, np.ndarray, np.ndarray]]:
-    """Return each domain's name, labels and logits, or all pooled if the colours would run out."""
-    domains = list(scored.by_domain())
-    pooled = [(f"all {len(domains)} domains", scored.y, scored.logits)]
-    return pooled if len(domains) > len(PALETTE) else domains
+def _domains(scored: Scored) -> dict[str, Scored]:
+    """Return each domain's rows by its name, or all pooled if the colours would run out."""
+    count = len(scored.domain.names)
+    return {f"all {count} domains": scored} if count > len(PALETTE) else dict(scored.by_domain())
 
 
 def _legend(panel: Axes, marks: list[Any], names: list[str]) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from datjax.reporting import published
+from datjax.reporting import new_domain, published
 from datjax.reporting.cells import ReportedCell
 from datjax.reporting.departures import departures
 from datjax.reporting.document import csv_line
@@ -45,6 +45,7 @@ def as_json(report: Report) -> str:
         "unread": [folder.name for folder in report.study.unread],
         "datasets": {
             name: dataset.model_dump(include={"domains", "counts", "classes", "targets", "notes"})
+            | {"positive": dataset.positive_class}
             for name, dataset in report.study.spec.datasets.items()
         },
         "strategy": report.study.spec.strategy,
@@ -65,12 +66,14 @@ def as_csv(report: Report) -> str:
     columns += ["warnings", "rows", "protocol", *CSV_TIMES]
     if report.against_paper:
         columns.append("paper_protocol_differences")
+    columns += ["sampling_error", "new_domain_low", "new_domain_high"]
     lines = [csv_line(columns)]
     for reported in _tested(report):
-        cell = _as_data(reported, report.against_paper)
+        cell = _as_data(report, reported)
         gap, paper = cell.get("difference", {}), (cell.get("paper") or [{}])[0]
         flat = cell | {"baseline": gap.get("baseline"), "warnings": " ".join(cell["warnings"])}
         flat |= {f"difference_{key}": value for key, value in gap.items()}
+        flat |= {f"new_domain_{key}": value for key, value in cell.get("new_domain", {}).items()}
         flat |= {f"paper_{key}": value for key, value in paper.items()}
         flat |= {"difference": gap.get("mean"), "paper": paper.get("mean")}
         flat["paper_protocol_differences"] = "; ".join(paper.get("protocol_differences", ()))
@@ -81,14 +84,14 @@ def as_csv(report: Report) -> str:
 
 def cells(report: Report) -> Iterator[dict[str, Any]]:
     """Yield a cell for each method on each domain, and one for its average."""
-    return (_as_data(reported, report.against_paper) for reported in _tested(report))
+    return (_as_data(report, reported) for reported in _tested(report))
 
 
 def _tested(report: Report) -> list[ReportedCell]:
     return [reported for reported in report.cells if reported.board.protocol.is_tested]
 
 
-def _as_data(reported: ReportedCell, against_paper: bool) -> dict[str, Any]:
+def _as_data(report: Report, reported: ReportedCell) -> dict[str, Any]:
     """Return one cell as it stands in the JSON."""
     board, row, cell = reported.board, reported.row, reported.cell
     dataset = board.dataset
@@ -100,6 +103,7 @@ def _as_data(reported: ReportedCell, against_paper: bool) -> dict[str, Any]:
         "metric": dataset.metric,
         **reported.estimate._asdict(),
         "by_trial": cell.scores,
+        "sampling_error": new_domain.sampling_error(board, cell),
         "rows": board.rows_scored(cell),
         "protocol": board.kind,
         "majority": reported.majority,
@@ -119,6 +123,8 @@ def _as_data(reported: ReportedCell, against_paper: bool) -> dict[str, Any]:
         content["tenth_percentile"] = board.tenth_percentile(row)
         worst = board.worst(row)
         content["worst"] = worst and {"domain": worst.domain, "mean": worst.mean}
+        content |= _of_a_new_domain(report, board, row)
+    content |= new_domain.description(board, cell)
     if board.protocol.by_source:
         content["train_domain"] = cell.domain
     if board.protocol.by_source and not cell.parts:
@@ -133,7 +139,7 @@ def _as_data(reported: ReportedCell, against_paper: bool) -> dict[str, Any]:
             "baseline": reported.baseline.label,
             **reported.difference._asdict(),
         }
-    if against_paper:
+    if report.against_paper:
         content["paper"] = [
             {
                 "source": paper_row.source,
@@ -144,6 +150,16 @@ def _as_data(reported: ReportedCell, against_paper: bool) -> dict[str, Any]:
             for paper_row in published.published(board, row)
             if (figure := published.comparable(board, paper_row).get(cell.domain))
         ]
+    return content
+
+
+def _of_a_new_domain(report: Report, board: Leaderboard, row: Row) -> dict[str, Any]:
+    """Return what a method's scores on the held-out domains say of another one."""
+    content, reference = {}, report.reference_row(board)
+    if interval := new_domain.new_domain_interval(board, row):
+        content["new_domain"] = interval._asdict()
+    if row is not reference and (gap := new_domain.paired_difference(board, row, reference)):
+        content["difference_over_domains"] = {"baseline": reference.label, **gap._asdict()}
     return content
 
 

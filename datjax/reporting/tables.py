@@ -17,6 +17,7 @@ from datjax.reporting.entries import (
     title,
     trials_phrase,
 )
+from datjax.reporting.new_domain_tables import new_domain_tables
 from datjax.reporting.overview import overview_table
 from datjax.reporting.paper_rows import paper_lines, protocol_notes
 from datjax.reporting.report import Report
@@ -47,6 +48,8 @@ def summary_tables(report: Report) -> list[Table]:
         }
         if differences:
             tables.append(side_by_side(differences))
+        if len(boards) == 1:
+            tables += new_domain_tables(report, boards[0])
     tables += [overview_table(report, group) for group in report.comparable_boards()]
     tables += time_tables(report)
     if gaps := troubles(report.study):
@@ -66,6 +69,8 @@ def _caption(report: Report, boards: Sequence[Leaderboard]) -> str:
         f"rules {rules}" if len(boards) > 1 else f"rule {rules}",
         trials_phrase(boards),
     ]
+    if board.metric.of_positive and board.dataset.positive_class:
+        parts.append(f"positive class {board.dataset.positive_class!r}")
     if board.dataset.weighted:
         parts.append("weighted rows")
     if report.study.spec.strategy == "halving":

@@ -59,6 +59,11 @@ def one_name(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+def one_label(value: Any) -> Any:
+    """Read one class, which may be a number or a boolean of any library."""
+    return str(value) if isinstance(value, int | float) or hasattr(value, "dtype") else value
+
+
 def one_or_more_names(value: Any) -> Any:
     """Read a list of several names as a list, and a single one as text."""
     items = names(value)

@@ -60,6 +60,8 @@ class Metric(NamedTuple):
     # The metric that shows whether a model has learned, if a trivial one does well on this one
     audited_by: str | None = None
     task: TaskName = "classification"
+    of_positive: bool = False  # whether, of two classes, it depends on which is the positive one
+    bounds: tuple[float, float] = (0, 1)  # of its scores, as records hold them
 
     @property
     def heading(self) -> str:
@@ -90,10 +92,20 @@ def record_key(env: int, split: str, metric: str = "accuracy") -> str:
 
 
 def score(
-    metric: str, y: np.ndarray, logits: np.ndarray, weights: RowWeights = None
+    metric: str, y: np.ndarray, logits: np.ndarray, weights: RowWeights = None, positive: int = 1
 ) -> float | None:
-    """Compute a metric. Means are over the classes in `y`; with only one, a ranking is None."""
+    """Compute a metric. Means are over the classes in `y`; with only one, a ranking is None.
+
+    Of two classes, `positive` is the number of the one that is looked for.
+    """
+    if METRICS[metric].of_positive and logits.shape[-1] == 2 and positive == 0:
+        y, logits = 1 - y, logits[:, ::-1]
     return METRICS[metric].compute(y, logits, weights)
+
+
+def binomial_error(share: float, rows: int) -> float:
+    """Return the standard error of a share of so many independent rows."""
+    return math.sqrt(share * (1 - share) / rows)
 
 
 def weights_of(weights: RowWeights, rows: np.ndarray) -> RowWeights:
@@ -157,11 +169,11 @@ def _ranking(
     if len(present := np.unique(y)) < 2:
         return None
     ranks, positives = log_probabilities(logits), [1] if logits.shape[-1] == 2 else present
-    curves = (_above(y == label, ranks[:, label], weights) for label in positives)
+    curves = (counts_above(y == label, ranks[:, label], weights) for label in positives)
     return float(np.mean([area(*curve) for curve in curves]))
 
 
-def _above(
+def counts_above(
     positive: np.ndarray, ranks: np.ndarray, weights: RowWeights
 ) -> tuple[np.ndarray, np.ndarray]:
     """Count the positives and the negatives that reach each threshold, from the highest down."""
@@ -240,7 +252,8 @@ def _mean_square(values: np.ndarray, weights: RowWeights) -> np.ndarray:
     return np.average(np.square(values), 0, weights)
 
 
-_of_quantities = partial(Metric, task="regression")  # of several targets, each is their mean
+# Of several targets, each is their mean.
+_of_quantities = partial(Metric, task="regression", bounds=(0, math.inf))
 
 METRICS = {
     "accuracy": Metric("accuracy", "The share of right predictions", _accuracy),
@@ -253,10 +266,18 @@ METRICS = {
         "average precision",
         "The area under the precision-recall curve",
         partial(_ranking, _average_precision),
+        of_positive=True,
     ),
-    "log-loss": Metric("log loss", "The cross-entropy", log_loss, NATS, lower_is_better=True),
+    "log-loss": Metric(
+        "log loss", "The cross-entropy", log_loss, NATS, lower_is_better=True, bounds=(0, math.inf)
+    ),
     "brier": Metric(
-        "Brier score", "The squared error of the probabilities", _brier, PLAIN, lower_is_better=True
+        "Brier score",
+        "The squared error of the probabilities",
+        _brier,
+        PLAIN,
+        lower_is_better=True,
+        bounds=(0, 2),
     ),
     "ece": Metric(
         "ECE",
@@ -275,10 +296,20 @@ METRICS = {
         "RMSE", "The root of the mean squared error", _root_squared_error, OF_TARGET, True
     ),
     "r2": _of_quantities(
-        "R²", "The share of a domain's variance that is explained", _explained, PLAIN
+        "R²",
+        "The share of a domain's variance that is explained",
+        _explained,
+        PLAIN,
+        bounds=(-math.inf, 1),
     ),
     "pearson": _of_quantities(
-        "correlation", "Pearson's r of predictions and targets", _correlation, PLAIN, False, "rmse"
+        "correlation",
+        "Pearson's r of predictions and targets",
+        _correlation,
+        PLAIN,
+        False,
+        "rmse",
+        bounds=(-1, 1),
     ),
 }
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-Kind = Literal["model", "export", "report", "figure", "study file"]
+Kind = Literal["model", "export", "report", "figure", "study file", "table of predictions"]
 
 FIGURE_CREATOR = "datjax figure"  # in the metadata of a PNG, a PDF or an SVG
 STUDY_FILE_COMMENT = "# Written by datjax report --settings."
@@ -28,6 +28,7 @@ _BEGINNINGS: dict[Kind, list[bytes]] = {
         rb"\x89PNG.*tEXtSoftware\x00" + FIGURE_CREATOR.encode(),
         rb"<\?xml .*<dc:title>" + FIGURE_CREATOR.encode(),
     ],
+    "table of predictions": [rb"algorithm,trial,test_domain,row,label"],
     "study file": [re.escape(STUDY_FILE_COMMENT.encode())],
 }
 

@@ -162,6 +162,7 @@ def score_splits(
     subgroups: np.ndarray | None = None,
     further: Sequence[str] = (),
     weights: np.ndarray | None = None,
+    positive: int = 1,
 ) -> Scores:
     """Compute a record's scores from the logits of `scored_parts`.
 
@@ -176,7 +177,9 @@ def score_splits(
         sides = [(rows, next(each)) for rows in _distinct_sides(split)]
         for name, truth in truths.items():
             values = [
-                score(name, truth[rows], outputs, weights_of(weights, rows)) if len(rows) else None
+                score(name, truth[rows], outputs, weights_of(weights, rows), positive)
+                if len(rows)
+                else None
                 for rows, outputs in sides
             ]
             scores[record_key(env, "in", name)] = values[0]

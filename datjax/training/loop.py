@@ -48,6 +48,7 @@ class Job:
     swad_envs: Sequence[int]  # the domains whose held-back loss SWAD follows
     target: Target
     metric: str = "accuracy"
+    positive: int = 1  # the number of the class that the metric looks for, if there are two
     pretrained: Mapping[str, Any] | None = None
     steps_per_call: int | None = None
     optimiser: Optimiser | None = None  # None is plain Adam
@@ -69,6 +70,7 @@ class Job:
             self.subgroups,
             losses,
             self.weights,
+            self.positive,
         )
 
     def scored_training_rows(self) -> dict[int, np.ndarray]:

@@ -15,6 +15,7 @@ from datjax.algorithms.record import Algorithm
 from datjax.data.decisions import Decisions
 from datjax.data.kinds.arrays import ArrayPreprocessing
 from datjax.data.kinds.base import AnyPreprocessing, Preprocessing
+from datjax.data.positive_class import positive_number
 from datjax.data.targets import Classes, Quantities, Target
 from datjax.errors import UserError
 from datjax.models import Perceptron
@@ -44,6 +45,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     quantities: Quantities | None = None  # of a regression, which has no classes
     draws: tuple[dict[str, Any], ...] = ()  # the `settings` of each, if it is an ensemble of draws
     temperature: pydantic.PositiveFloat = 1.0  # divides a saved model's logits
+    positive: str | None = None  # the class that is looked for, if there are two
     decisions: Decisions = Decisions()  # any threshold, sets or intervals
 
     @property
@@ -74,6 +76,21 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
         """Refuse `what` if this model is a regression."""
         if self.quantities:
             raise UserError(f"{what} needs a model of classes, and this one is a regression.")
+
+    def require_two_classes(self, what: str) -> None:
+        """Refuse `what` unless this model tells two classes apart."""
+        self.require_classes(what)
+        if len(self.classes) != 2:
+            raise UserError(f"{what} needs a model of two classes, not {len(self.classes)}.")
+
+    @property
+    def positive_class(self) -> str | None:
+        """The positive one of two classes, which is the second unless another has been named."""
+        return self.classes[self.positive_number] if len(self.classes) == 2 else None
+
+    @property
+    def positive_number(self) -> int:
+        return positive_number(self.classes, self.positive)
 
     def pretrained(self) -> dict[str, Any] | None:
         """Return the variables that the network starts from, if there are any."""

@@ -60,7 +60,8 @@ def test_a_narrow_terminal_loses_nothing(datjax, tmp_path, monkeypatch, width):
     assert max(map(len, printed.splitlines())) <= width
     assert all(name in printed for name in domains[:8])
     assert printed.count("Z") == 90
-    assert printed.count("Q") == 50 * printed.count("\nerm ")
+    # Both methods are named as often, but for the one heading "against erm".
+    assert printed.count("Q") == 50 * (len(re.findall(r"\berm\b", printed)) - 1)
     means = sorted(re.findall(r"(\d+\.0) ?± ?0\.7", printed))
     assert means == sorted([f"{mean}.0" for mean in (*range(11, 20), 15)] * 2)
 
@@ -99,7 +100,9 @@ def test_each_latex_table_has_a_label_of_its_own(datjax, tmp_path):
 
     def labels(*flags):
         source = datjax("report", tmp_path, "--format", "latex", *flags).out
-        return re.findall(r"\\label\{(.*)\}", source)
+        every = re.findall(r"\\label\{(.*)\}", source)
+        assert len(set(every)) == len(every)
+        return [label for label in every if "domain" not in label]
 
     assert labels()[:3] == ["tab:my-data", "tab:my-data:2", "tab:all-data-sets"]
     assert labels("--label", "t:a_b")[:3] == ["t:a_b", "t:a_b-my-data", "t:a_b-all-data-sets"]

@@ -44,7 +44,8 @@ def test_an_unchanged_method_is_redone_only_where_that_is_asked(run, tmp_path):
     assert after.keys() == before.keys() and records(tmp_path / "w") == expected
     new = {(path.parent.name, path.name) for path in after if after[path] != before[path]}
     first = "blobs_erm_test0_draw0_trial0"
-    assert new == {(first, name) for name in ("done", "results.jsonl", "model.safetensors")}
+    files = "done", "results.jsonl", "model.safetensors", "predictions.safetensors"
+    assert new == {(first, name) for name in files}
 
 
 def test_a_final_model_cannot_take_its_studys_place(datjax, run, tmp_path):

@@ -30,7 +30,7 @@ def traced(graph: Graph, function: Callable[..., Any], x: Tensor) -> Any:
     """
     like = jax.ShapeDtypeStruct(x.shape, x.dtype)
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(like)
-    return jax.tree.structure(result).unflatten(_call(graph, jaxpr, [x]))
+    return jax.tree.unflatten(jax.tree.structure(result), _call(graph, jaxpr, [x]))
 
 
 def _call(graph: Graph, called: Any, inputs: Sequence[Value]) -> list[Any]:

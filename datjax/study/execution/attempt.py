@@ -12,6 +12,7 @@ import numpy as np
 from datjax.data.domains import DomainData
 from datjax.errors import UserError
 from datjax.inference.saved import write_model
+from datjax.study.execution.domain_facts import domain_facts
 from datjax.study.execution.held_out import run_predictions
 from datjax.study.execution.learners import learner_of
 from datjax.study.execution.learners.learner import Assigned, Learnt
@@ -111,6 +112,10 @@ def _finish(assigned: Assigned, learnt: Learnt) -> None:
     seconds, whole = assigned.pulse.heartbeat().seconds, workspace.run_data(run).whole
     if not run.is_pair and (predictions := run_predictions(assigned.study, whole, learnt)):
         write_predictions(folder, predictions)
+        if run.is_estimate and not workspace.spec.datasets[run.dataset].benchmark:
+            learnt.outcome["domains"] = domain_facts(
+                workspace.run_data(run), learnt.job, predictions
+            )
     rows = {whole.domains[env]: len(learnt.job.splits[env].in_rows) for env in run.test_envs}
     outcome = learnt.outcome | {"records": len(learnt.records), "seconds": seconds, "rows": rows}
     if whole.subgroups is not None:

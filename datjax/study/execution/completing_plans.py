@@ -2,9 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from datjax.data.domains import DomainData
+from datjax.data.options import DataOptions
+from datjax.data.positive_class import named_class, rarer_class
 from datjax.errors import UserError
 from datjax.models import hub
 from datjax.models.pins import find_pin
@@ -62,8 +66,9 @@ def _described(workspace: Workspace, runs: Sequence[Run]) -> Dataset:
     """Return the runs' data set with what reading it has shown."""
     dataset, run_data = workspace.spec.datasets[runs[0].dataset], workspace.run_data(runs[0])
     whole = run_data.whole
-    facts = {
+    facts: dict[str, Any] = {
         "classes": whole.classes,
+        "positive": _positive(dataset, whole, run_data.options, runs),
         "targets": whole.targets,
         "counts": tuple(np.bincount(whole.domain).tolist()),
         "fingerprint": whole.fingerprint,
@@ -75,6 +80,24 @@ def _described(workspace: Workspace, runs: Sequence[Run]) -> Dataset:
         overlaps, notes = find_overlaps(whole, run_data.options, dataset, runs)
         facts |= {"overlaps": overlaps, "notes": run_data.data.notes + notes}
     return dataset.model_copy(update=facts)
+
+
+def _positive(
+    dataset: Dataset, data: DomainData, options: DataOptions, runs: Sequence[Run]
+) -> str | None:
+    """Return the class that was named, or the study's own, or else the rarer of two.
+
+    One class serves all runs, so that a column of the report means one thing. A domain that no
+    run trains on has no say in it.
+    """
+    if options.positive:
+        return named_class(options.positive, data.classes)
+    if dataset.positive or dataset.benchmark or len(data.classes) != 2:
+        return dataset.positive
+    if options.negative:
+        return data.classes[1]
+    trained = {env for run in runs for env in run.train_envs(dataset)}
+    return rarer_class(data.classes, data.y[np.isin(data.domain, list(trained))])
 
 
 def _pinned(method: Method) -> Method:

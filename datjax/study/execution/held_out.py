@@ -7,6 +7,7 @@ import numpy as np
 from datjax.data.domains import DomainData
 from datjax.study.execution.learners.learner import Learnt
 from datjax.study.store.predictions import DomainPredictions, RunPredictions, read_predictions
+from datjax.support.metrics import weights_of
 
 
 def run_predictions(study: Path, data: DomainData, learnt: Learnt) -> RunPredictions | None:
@@ -31,4 +32,5 @@ def _with_rows(data: DomainData, rows: np.ndarray, outputs: np.ndarray) -> Domai
     rows, outputs = rows[order], outputs[order]
     positions = rows if data.positions is None else data.positions[rows]
     files = [str(data.files[row]) for row in rows] if data.files else None
-    return DomainPredictions(rows, positions, data.y[rows], outputs, files)
+    weights = weights_of(data.weights, rows)
+    return DomainPredictions(rows, positions, data.y[rows], outputs, weights, files)

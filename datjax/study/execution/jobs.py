@@ -9,6 +9,7 @@ import numpy as np
 from datjax.data.augment import AUGMENTATIONS
 from datjax.data.domains import DomainData
 from datjax.data.kinds.base import Preprocessing
+from datjax.data.positive_class import positive_number
 from datjax.data.sampling import Sampler, make_sampler, sampling_correction
 from datjax.data.splits import Split
 from datjax.data.targets import Target
@@ -63,6 +64,7 @@ def describe_model(resolved: ResolvedRun, run_data: RunData) -> ModelSpec:
         algorithm_settings=resolved.algorithm_values,
         preprocessing=run_data.preprocessing,
         classes=run_data.classes,
+        positive=resolved.dataset.positive,
         quantities=run_data.quantities,
         training_domains=tuple(run_data.whole.domains[env] for env in resolved.train_envs),
         domain_size=run_data.largest_domain,
@@ -108,6 +110,7 @@ def make_job(
         start_seed=resolved.start_seed,
         optimiser=resolved.optimiser,
         metric=resolved.dataset.metric,
+        positive=positive_number(data.classes, resolved.dataset.positive),
         pretrained=None if settings.frozen else model_spec.pretrained(),
     )
     return job, model_spec

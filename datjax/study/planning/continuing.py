@@ -78,8 +78,9 @@ def continued(folder: Path | None, plan: Plan) -> Plan:
                 "The study keeps what it began with: %s.", abbreviate_list(list(kept), 6, "; ")
             )
         if name in old.datasets:
-            seeds = {"seed_name": old.datasets[name].seed_name}
-            datasets[name] = datasets[name].model_copy(update=seeds)
+            begun = old.datasets[name]
+            facts = {"seed_name": begun.seed_name, "positive": begun.positive_class}
+            datasets[name] = datasets[name].model_copy(update=facts)
     for label, method in (item for by_label in methods.values() for item in by_label.items()):
         if label not in changed and (unnamed := set(method.code) - plan.plugins.keys()):
             changes.append(f"{label} uses the code {min(unnamed)}, which is not named now")

@@ -6,6 +6,7 @@ from typing import Any
 
 from datjax.data.in_memory import ROLES
 from datjax.data.sources import IN_MEMORY
+from datjax.data.tabular import cells
 from datjax.errors import UserError
 from datjax.study.store.spec import Method, StudySpec
 from datjax.support.messages import in_python, option
@@ -51,8 +52,13 @@ def study_differences(old: StudySpec, new: StudySpec) -> Iterator[str]:
         # A frame's columns may have been named at first, and be passed as (x, y, domains) now.
         stale = set(ROLES.values()) - after.options.keys() if after.location == IN_MEMORY else set()
         stale.add("task")  # the metric tells whether that has changed
-        was = {key: value for key, value in before.options.items() if key not in stale}
-        now = {key: value for key, value in after.options.items() if key not in stale}
+        stale.add("positive")  # which may have been the default before it was named
+        if (asked := after.options.get("positive")) and cells.key(asked) != cells.key(
+            before.positive_class
+        ):
+            yield f"{where}the positive class was {before.positive_class}, and is now {asked}"
+        was = {name: value for name, value in before.options.items() if name not in stale}
+        now = {name: value for name, value in after.options.items() if name not in stale}
         yield from _changes(where, was, now)
 
 

@@ -52,7 +52,7 @@ def _merged(folder: Path, asked: StudySpec, redo: Collection[str]) -> StudySpec:
     datasets = dict(old.datasets)
     for name, dataset in asked.datasets.items():
         was = old.datasets.get(name, dataset)
-        kept = {"rule": was.rule, "folds": was.folds or dataset.folds}
+        kept = {"rule": was.rule, "folds": was.folds or dataset.folds, "positive": was.positive}
         datasets[name] = dataset.with_doubts_of(was).model_copy(update=kept)
     changed = {
         "data_dir": asked.data_dir or old.data_dir,

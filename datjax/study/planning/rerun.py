@@ -29,11 +29,13 @@ def rerun_config(study: StoredStudy, result: Result, rule: str | None = None) ->
     domains = {"test_domain": [dataset.domains[env] for env in run.test_envs]}
     if run.protocol.in_sets or run.protocol.by_source:
         domains["train_domain"] = [dataset.domains[env] for env in run.train_envs(dataset)]
+    depends_on_positive = METRICS[dataset.metric].of_positive
     config = {
         "data": dataset.location,
         "data_dir": study.spec.data_dir,
         "task": METRICS[dataset.metric].task,
         **{name: value for name, value in dataset.options.items() if name in READING_OPTIONS},
+        "positive": dataset.positive_class if depends_on_positive else dataset.positive,
         "former_rules": [str(rule) for rule in dataset.former_rules] or None,
         "algorithm": located(method.algorithm),
         **{key: names or "none" for key, names in domains.items()},

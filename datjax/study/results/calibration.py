@@ -1,35 +1,62 @@
-"""What a study's held-out runs say of the confidence of a model that was trained like them."""
+"""What a study's held-out runs say of a model that was trained like them."""
 
+import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from datjax.data.tabular.cells import key
+from datjax.data.targets import LEAST_PROBABILITY
 from datjax.errors import UserError
+from datjax.inference.calibrating import Evidence
+from datjax.inference.rule_fitting import HeldOut
 from datjax.inference.saved import SavedModel
-from datjax.inference.temperature import Losses
+from datjax.inference.temperature import RECORDED_EXPONENTS, LossCurve
 from datjax.study.store import archives
+from datjax.study.store.predictions import DomainPredictions, read_predictions
 from datjax.study.store.records import Result, StoredStudy
 from datjax.study.store.spec import FILE_NAME, Dataset
 from datjax.support.messages import abbreviate_list
 from datjax.support.names import normalise_name
+from datjax.training.model_spec import ModelSpec
 
+log = logging.getLogger(__name__)
 LOSSES = "losses_by_temperature"  # in a run's `done`, by test domain
 MAY_DIFFER = {"run_seed", "precision", "backbone_precision"}
+RULED_OUT = -1e4  # a logit that no temperature brings back
 
 
 def is_study(path: Path) -> bool:
     return archives.is_archive(path) or (path / FILE_NAME).exists()
 
 
-def held_out_losses(study: StoredStudy, model: SavedModel) -> dict[str, Losses]:
-    """Return each domain's mean losses, over the runs like this model's that held it out.
+def held_out_evidence(study: StoredStudy, model: SavedModel, needs_predictions: bool) -> Evidence:
+    """Return what the runs like this model's have shown of each domain that they held out.
 
-    Such runs have its algorithm and settings. The model's own test domains are left out, so that
-    it can still be scored on them.
+    The model's own test domains are left out, so that it can still be scored on them.
     """
-    model.spec.require_classes("A temperature")
+    runs = _runs_like(study, model)
+    if all(name in model.origin["test_domains"] for r in runs for name in _tested(study, r)):
+        raise UserError(f"{study.folder} holds out no domain but the model's own test domain.")
+    if "random_folds" in study.dataset(runs[0]).options:
+        log.warning("The study held out random rows, which say nothing of a new domain.")
+    if predictions := _predictions(study, runs, model):
+        return Evidence(predictions, {})
+    if needs_predictions:
+        archives.check_unpacked(study.folder, "a threshold or a coverage")
+    elif curves := _recorded_curves(study, runs, model):
+        return Evidence({}, curves)
+    what = "keep their predictions" if needs_predictions else "record their confidence"
+    raise UserError(
+        f"An earlier release trained the runs of {study.folder}, and did not {what}. Train them "
+        "again with --redo, or give labelled data of a new domain."
+    )
+
+
+def _runs_like(study: StoredStudy, model: SavedModel) -> list[Result]:
+    """Return the finished runs that held a domain out, with the model's algorithm and settings."""
     if model.adaptation:
         raise UserError(
             "A study's runs say nothing of the confidence of an adapted model. Calibrate it on "
@@ -44,36 +71,90 @@ def held_out_losses(study: StoredStudy, model: SavedModel) -> dict[str, Losses]:
     if not runs:
         raise UserError(f"{study.folder} has no finished run that held a domain out.")
     if not (runs := [result for result in runs if _is_of(study.dataset(result), model)]):
-        raise UserError(f"{study.folder} has other classes or domains than the model trained on.")
+        raise UserError(f"{study.folder} has other classes, targets or domains than the model.")
     differences = {result: _differences(study, result, model) for result in runs}
     if nearest := min(differences.values(), key=len):
         raise UserError(
-            f"No run of {study.folder} was trained like this model, and a temperature holds only "
+            f"No run of {study.folder} was trained like this model, and a calibration holds only "
             f"for like models. The nearest has {abbreviate_list(nearest)}. Train the model with "
             "--from."
         )
-    alike = [result for result in runs if not differences[result]]
-    if not any(LOSSES in result.outcome for result in alike):
-        raise UserError(
-            f"An earlier release trained the runs of {study.folder}, and did not record their "
-            "confidence. Train them again with --redo, or give labelled data of a new domain."
-        )
+    return [result for result in runs if not differences[result]]
+
+
+def _tested(study: StoredStudy, result: Result) -> list[str]:
+    return [study.dataset(result).domains[env] for env in result.run.test_envs]
+
+
+def _predictions(
+    study: StoredStudy, runs: Sequence[Result], model: SavedModel
+) -> dict[str, HeldOut]:
+    """Return each domain's predictions in the model's terms, with those of all trials together."""
     by_domain = defaultdict(list)
-    for result in alike:
+    for result in runs:
+        if not (stored := read_predictions(result.folder)):
+            continue
+        for env, part in stored.by_domain.items():
+            name, own = (
+                study.dataset(result).domains[env],
+                _for_model(part, stored.names, model.spec),
+            )
+            if len(own.y) and name not in model.origin["test_domains"]:
+                by_domain[env, name].append(own)
+
+    def joined(trials: Sequence[HeldOut]) -> HeldOut:
+        y, outputs, weights, _ = zip(*trials, strict=True)
+        return HeldOut(np.concatenate(y), np.concatenate(outputs), np.concatenate(weights), len(y))
+
+    return {name: joined(by_domain[env, name]) for env, name in sorted(by_domain)}
+
+
+def _for_model(part: DomainPredictions, names: Sequence[str], spec: ModelSpec) -> HeldOut:
+    """Put a run's predictions in the model's order and units.
+
+    Rows of a class that the run or the model lacks are left out, since no rule could find it.
+    """
+    exact = {name: number for number, name in enumerate(names)}
+    loose = {key(name): number for name, number in exact.items()}
+    columns = [exact.get(name, loose[key(name)]) for name in spec.target.names]
+    outputs = part.outputs[:, columns].astype(np.float64)
+    weights = np.ones(len(outputs)) if part.weights is None else part.weights
+    if spec.quantities:
+        y, outputs = (spec.quantities.encode(each) for each in (part.y[:, columns], outputs))
+        return HeldOut(y.astype(np.float64), outputs.astype(np.float64), weights)
+    below_the_top = outputs - part.outputs.max(axis=1, keepdims=True)
+    is_lacking = np.isclose(below_the_top, np.log(LEAST_PROBABILITY)).all(axis=0)
+    outputs[:, is_lacking] = RULED_OUT
+    numbers = np.full(len(names), -1)
+    numbers[columns] = np.where(is_lacking, -1, np.arange(len(columns)))
+    return HeldOut(numbers[part.y], outputs, weights).where(numbers[part.y] >= 0)
+
+
+def _recorded_curves(
+    study: StoredStudy, runs: Sequence[Result], model: SavedModel
+) -> dict[str, LossCurve]:
+    """Return each domain's mean losses, as the runs' endings have them."""
+    by_domain, rows = defaultdict(list), dict[str, int]()
+    for result in runs:
+        dataset = study.dataset(result)
+        rows |= dict(zip(dataset.domains, dataset.counts, strict=False))
+        rows |= result.outcome.get("rows", {})
         for domain, losses in result.outcome.get(LOSSES, {}).items():
             if domain not in model.origin["test_domains"]:
-                by_domain[domain].append(losses)
-    if not by_domain:
-        raise UserError(f"{study.folder} holds out no domain but the model's own test domain.")
-    return {domain: np.mean(trials, axis=0) for domain, trials in by_domain.items()}
+                by_domain[domain].append((losses, rows[domain]))
+    return {
+        domain: LossCurve(RECORDED_EXPONENTS, np.mean([t[0] for t in trials], axis=0), trials[0][1])
+        for domain, trials in by_domain.items()
+    }
 
 
 def _is_of(dataset: Dataset, model: SavedModel) -> bool:
     """Return whether the model can have been trained on this data set."""
-    has_classes = not dataset.classes or {*map(key, model.spec.classes)} <= {
-        *map(key, dataset.classes)
-    }
-    return has_classes and not set(model.spec.training_domains).isdisjoint(dataset.domains)
+    spec = model.spec
+    names = dataset.targets if spec.quantities else dataset.classes
+    has_outputs = {*map(key, spec.target.names)} <= {*map(key, names)}
+    is_unread = not (dataset.classes or dataset.targets)
+    return (has_outputs or is_unread) and not set(spec.training_domains).isdisjoint(dataset.domains)
 
 
 def _differences(study: StoredStudy, result: Result, model: SavedModel) -> list[str]:

@@ -11,6 +11,7 @@ from datjax.errors import UserError
 from datjax.study.results.selection import search_of, select
 from datjax.study.store.records import FINAL, Result, StoredStudy
 from datjax.study.store.spec import Dataset, Method, Run
+from datjax.support.metrics import METRICS
 
 log = logging.getLogger(__name__)
 SAME_DATA = {"domains", "classes", "targets", "counts", "fingerprint", "metric"}
@@ -99,6 +100,8 @@ def _differences(first: Dataset, second: Dataset) -> list[str]:
     """Name the facts that differ, of those that both have. DomainBed's records lack some."""
     ours, theirs = first.model_dump(include=SAME_DATA), second.model_dump(include=SAME_DATA)
     differences = ["validation domains"] if first.val_domains != second.val_domains else []
+    if METRICS[first.metric].of_positive and first.positive_class != second.positive_class:
+        differences.append("positive class")
     for key in ours:
         if ours[key] and theirs[key] and ours[key] != theirs[key]:
             differences.append("content" if key == "fingerprint" else key)

@@ -13,7 +13,7 @@ from datjax.errors import UserError, first_line
 from datjax.study.store.records import PREDICTIONS
 from datjax.support.files import BLANK, is_altered, write_checked
 
-ARRAYS = "data_rows", "positions", "y", "outputs"
+ARRAYS = "data_rows", "positions", "y", "outputs", "weights"
 
 
 class DomainPredictions(NamedTuple):
@@ -23,6 +23,7 @@ class DomainPredictions(NamedTuple):
     positions: np.ndarray  # its position in the user's table or arrays, from 0
     y: np.ndarray  # an index into the data set's classes, or `[row, target]`
     outputs: np.ndarray  # logits of the data set's classes, or predictions in the user's units
+    weights: np.ndarray | None = None  # of --sample-weight
     files: list[str] | None = None  # each row's image or recording, if it has one
 
 
@@ -40,6 +41,7 @@ def write_predictions(folder: Path, predictions: RunPredictions) -> None:
         f"{env}/{name}": np.ascontiguousarray(getattr(part, name))
         for env, part in predictions.by_domain.items()
         for name in ARRAYS
+        if getattr(part, name) is not None
     }
     header = BLANK | {"step": predictions.step, "names": predictions.names}
     header |= {"files": {env: part.files for env, part in predictions.by_domain.items()}}
@@ -56,8 +58,10 @@ def read_predictions(folder: Path) -> RunPredictions | None:
             raise ValueError("it does not match its checksum")
         with safetensors.safe_open(str(path), "numpy") as file:
             header, by_domain = json.loads(file.metadata()["predictions"]), {}
+            stored = set(file.keys())
             for env, files in header["files"].items():
-                arrays = {name: np.asarray(file.get_tensor(f"{env}/{name}")) for name in ARRAYS}
+                own = (name for name in ARRAYS if f"{env}/{name}" in stored)
+                arrays = {name: np.asarray(file.get_tensor(f"{env}/{name}")) for name in own}
                 by_domain[int(env)] = DomainPredictions(**arrays, files=files)
         return RunPredictions(header["step"], tuple(header["names"]), by_domain)
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:

@@ -63,6 +63,7 @@ class Dataset(Frozen, frozen=True):
     former_rules: FormerRules = ()
     kind: str = ""  # of input
     classes: tuple[str, ...] = ()
+    positive: str | None = None  # the class that is looked for, if there are two
     targets: tuple[str, ...] = ()  # of a regression
     counts: tuple[int, ...] = ()  # of the examples found in each domain
     fingerprint: str = ""
@@ -80,6 +81,11 @@ class Dataset(Frozen, frozen=True):
     def has_random_folds(self) -> bool:
         """Whether its domains are only random folds, since the data name none."""
         return "random_folds" in self.options
+
+    @property
+    def positive_class(self) -> str | None:
+        """The positive one of two classes, which is the second unless another has been named."""
+        return self.positive or self.classes[1] if len(self.classes) == 2 else None
 
     def with_doubts_of(self, other: "Dataset") -> "Dataset":
         """Return a copy that also has the overlaps and the former rules of `other`."""

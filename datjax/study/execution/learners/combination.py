@@ -77,7 +77,8 @@ def learn(assigned: Assigned) -> Learnt:
     model, used, outputs = COMBINERS[str(method.derived)](workspace, job, draws)
 
     leading = ranked[0].record
-    record = job.scores(outputs) | {"step": leading["step"], "hparams": {}, "args": leading["args"]}
+    about: dict[str, Any] = {"step": leading["step"], "hparams": {}, "args": leading["args"]}
+    record = job.scores(outputs) | about
     numbers = sorted(draw.chosen.result.run.draw for draw in used)
     skill = "r2" if model.spec.quantities else "accuracy"  # for the guards of adapting
     origin: dict[str, Any] = {"method": run.method, "draws": numbers}

@@ -10,6 +10,7 @@ from datjax.algorithms import record_name
 from datjax.data.labelled_examples import roles_in
 from datjax.errors import UserError
 from datjax.inference import temperature
+from datjax.inference.rule_fitting import HeldOut
 from datjax.inference.saved import SavedModel, without_needless_code
 from datjax.study.execution.learners.learner import Assigned, Learner, Learnt
 from datjax.study.execution.learners.rehearsal import rehearse
@@ -127,10 +128,14 @@ def _losses(
     """Return each test domain's losses, from which another model can get a temperature."""
     losses = {}
     for env, logits in predictions.items():
-        y = job.loader.examples.y[job.splits[env].in_rows]
+        rows = job.splits[env].in_rows
+        y = job.loader.examples.y[rows]
         # No temperature helps a row of a class that the model lacks.
         if (known := y < len(job.target.names)).any():
-            losses[resolved.dataset.domains[env]] = temperature.losses(y[known], logits[known])
+            weights = np.ones(len(y)) if job.weights is None else job.weights[rows]
+            domain = HeldOut(y, logits, weights).where(known)
+            curve = temperature.loss_curve(domain, temperature.RECORDED_EXPONENTS)
+            losses[resolved.dataset.domains[env]] = list(curve.losses)
     return losses
 
 

@@ -1,0 +1,65 @@
+"""Tables of how a model's threshold, sets or intervals fare in each domain."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from datjax.inference.calibrating import CALIBRATION
+from datjax.inference.decision_scores import decision_units
+from datjax.inference.saved import SavedModel
+from datjax.inference.scoring import AVERAGE
+from datjax.reporting import terminal
+from datjax.reporting.document import MISSING, Entry, Line, Table
+from datjax.support.messages import disambiguate
+from datjax.training.model_spec import ModelSpec
+
+COUNTS = "rows", "positives"
+
+
+def decision_table(
+    spec: ModelSpec, rows: Sequence[Mapping[str, Any]], title: str, notes: Sequence[str] = ()
+) -> Table:
+    """Return a line for each of `rows`, which have a `domain`, counts and the decisions' scores."""
+    units, counts = decision_units(spec), [name for name in COUNTS if name in rows[0]]
+
+    def line(row: Mapping[str, Any]) -> Line:
+        scores = [MISSING if row[n] is None else Entry(u.text(row[n])) for n, u in units.items()]
+        return Line(row["domain"], [*(Entry(f"{row[name]:,}") for name in counts), *scores])
+
+    header = ["domain", *counts, *units]
+    return Table(title, _caption(spec), header, list(map(line, rows)), notes=notes)
+
+
+def calibration_text(model: SavedModel) -> str:
+    """Return what `calibrate` prints, which is nothing for a temperature alone."""
+    if not (stored := model.origin.get(CALIBRATION)):
+        return ""
+    names = [row["domain"] for row in stored]
+    rows = [r | {"domain": disambiguate(r["domain"], "domain", [AVERAGE], names)} for r in stored]
+    if len(rows) > 1:
+        average: dict[str, Any] = {"domain": AVERAGE}
+        average |= {name: sum(row[name] for row in rows) for name in COUNTS if name in rows[0]}
+        for name in decision_units(model.spec):
+            defined = [row[name] for row in rows if row[name] is not None]
+            average[name] = statistics.fmean(defined) if defined else None
+        rows.append(average)
+    note = (
+        "The rules were fitted to these domains, each counting alike. A new domain may differ "
+        "from the average as much as these do, or more."
+    )
+    table = decision_table(model.spec, rows, "Held-out domains", [note])
+    return terminal.as_text([table], styled=True) + "\n"
+
+
+def _caption(spec: ModelSpec) -> str:
+    decisions, parts = spec.decisions, []
+    if positive := spec.positive_class:
+        parts.append(f"positive class {positive!r}")
+        if threshold := decisions.threshold:
+            watched = spec.classes[threshold.positive]
+            parts.append(f"threshold p({watched}) ≥ {threshold.probability:.3g}")
+        else:
+            parts.append("threshold 0.5")
+    if conformal := decisions.sets or decisions.intervals:
+        parts.append(f"{100 * conformal.coverage:g}% {'sets' if decisions.sets else 'intervals'}")
+    return " · ".join([*parts, "shares in %"])
