@@ -1,7 +1,7 @@
 """Tables of how a model's threshold, sets or intervals fare in each domain."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from datjax.inference.calibrating import CALIBRATION
@@ -27,6 +27,7 @@ def decision_table(
         return Line(row["domain"], [*(Entry(f"{row[name]:,}") for name in counts), *scores])
 
     header = ["domain", *counts, *units]
+    notes = [*_meanings(spec), *notes]
     return Table(title, _caption(spec), header, list(map(line, rows)), notes=notes)
 
 
@@ -44,11 +45,24 @@ def calibration_text(model: SavedModel) -> str:
             average[name] = statistics.fmean(defined) if defined else None
         rows.append(average)
     note = (
-        "The rules were fitted to these domains, each counting alike. A new domain may differ "
-        "from the average as much as these do, or more."
+        "Each line is from a model that did not train on that domain. The goal is met on their "
+        "average, and a new domain may differ from it as much as these do, or more."
     )
     table = decision_table(model.spec, rows, "Held-out domains", [note])
     return terminal.as_text([table], styled=True) + "\n"
+
+
+def _meanings(spec: ModelSpec) -> Iterator[str]:
+    """Yield a sentence that explains the columns of each of the model's rules."""
+    if positive := spec.positive_class:
+        yield (
+            f"Sensitivity is the share of {positive!r} rows that are flagged, specificity that of "
+            f"the others that are not, and precision that of flagged rows that are {positive!r}."
+        )
+    if spec.decisions.sets:
+        yield "Coverage is the share of rows whose set holds the true class."
+    if spec.decisions.intervals:
+        yield "Coverage is the share of targets that lie in their interval."
 
 
 def _caption(spec: ModelSpec) -> str:

@@ -46,11 +46,13 @@ def _expectations(report: Report, board: Leaderboard) -> Table:
         return Line(method_label(row.label), entries)
 
     count = max(len(new_domain.domain_scores(board, row)) for row in board.rows)
-    notes = [f"The range holds if the new domain is drawn like these {count:,}."]
+    notes = [
+        f"Nine in ten new domains should score in the range, if they are like these {count:,}."
+    ]
     if is_compared:
         notes.append(
-            "Differences are paired by domain, with Student's 95% interval. * marks one that "
-            "excludes 0."
+            "A difference is the mean over these domains, ± a 95% interval. * marks one that is "
+            "unlikely to be chance."
         )
     compared = [f"against {reference.label}", "better in"] if is_compared else []
     return Table(
@@ -83,14 +85,19 @@ def _domains(board: Leaderboard) -> Table | None:
             has_labels |= bool(about)
         if moved := about.get("moved"):
             listed = "; ".join(map(_move, moved[:SHOWN_COLUMNS]))
-            moves.append(f"Furthest from training in {cell.domain}: {listed}.")
+            moves.append(f"In {cell.domain}, {listed}.")
     if not lines:
         return None
     methods = [method_label(row.label) for row in board.rows] if is_by_method else ["at most"]
-    header = ["domain", "rows", *methods, "classes" if board.dataset.classes else "mean"]
+    header = [
+        "domain",
+        "rows",
+        *methods,
+        "share of rows" if board.dataset.classes else "mean target",
+    ]
     if not has_labels:  # which an earlier release did not note
         header, lines = header[:-1], [line._replace(entries=line.entries[:-1]) for line in lines]
-    caption = "± is the standard error from the choice of rows"
+    caption = "± is a score's standard error, from having only these rows"
     if board.is_wide:
         caption += f" · the worst {len(lines)} of {counted(len(board.columns), 'domain')}"
     return Table(f"{title(board)}, held-out domains", caption, header, lines, notes=moves)
@@ -108,9 +115,9 @@ def _labels(board: Leaderboard, about: Mapping[str, Any]) -> Entry:
 
 
 def _move(moved: Mapping[str, Any]) -> str:
-    """Return a phrase such as "age averages 61.2, against 52.0"."""
+    """Return a phrase such as "age averages 61.2, against 52.0 in training"."""
     column, measure, values = moved["column"], moved["measure"], (moved["value"], moved["training"])
     if measure == "mean":
-        return "{} averages {}, against {}".format(column, *map(OF_TARGET.text, values))
+        return "{} averages {}, against {} in training".format(column, *map(OF_TARGET.text, values))
     state = measure.removeprefix("share ").removeprefix("of ")
-    return "{} is {} in {:.0%} of rows, against {:.0%}".format(column, state, *values)
+    return "{} is {} in {:.0%} of rows, against {:.0%} in training".format(column, state, *values)

@@ -17,6 +17,7 @@ from datjax.reporting.entries import (
     title,
     trials_phrase,
 )
+from datjax.reporting.new_domain import tests_new_domains
 from datjax.reporting.new_domain_tables import new_domain_tables
 from datjax.reporting.overview import overview_table
 from datjax.reporting.paper_rows import paper_lines, protocol_notes
@@ -66,7 +67,7 @@ def _caption(report: Report, boards: Sequence[Leaderboard]) -> str:
     rules = " and ".join(board.rule for board in boards)
     parts = [
         f"{board.metric.heading}{where if board.protocol.is_tested else ''}",
-        f"rules {rules}" if len(boards) > 1 else f"rule {rules}",
+        f"rules {rules}" if len(boards) > 1 else f"models {board.chosen_by.caption}",
         trials_phrase(boards),
     ]
     if board.metric.of_positive and board.dataset.positive_class:
@@ -183,6 +184,10 @@ def _warnings(report: Report, board: Leaderboard) -> list[str]:
 def _notes(report: Report, board: Leaderboard) -> Iterator[str]:
     if not board.protocol.is_tested:
         yield "A final model holds no domain out for testing, so it has no test score."
+    elif not (board.dataset.benchmark or board.adapted) and tests_new_domains(board):
+        yield "Each domain is scored by a model that did not train on it."
+    if board.trivial and report.shows_trivial and not board.adapted:
+        yield f"The row {board.trivial.label} is the score of a guess that ignores the inputs."
     yield from audits.board_notes(board)
     if board.is_wide:
         yield "The formats csv and json have each domain's score."

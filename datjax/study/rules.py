@@ -23,6 +23,7 @@ class Rule(NamedTuple):
     """A way of choosing. `score` takes the data set, the run and any results of its pair runs."""
 
     about: str
+    caption: str  # completes "models …" above a table of scores
     score: Callable[[Dataset, Run, Iterable[Result]], Score]
     reads: Literal["training", "validation", "test", "nothing"]  # the domains that it chooses on
     needs: str = ""  # in words, if a run's domains may not suffice
@@ -113,6 +114,7 @@ def _as_far(record: Record, other: Record) -> int:
 RULES = {
     "training-domain": Rule(
         about="The best score on held-out parts of the training domains",
+        caption="chosen on the training domains",
         score=_on_training_domains,
         reads="training",
         in_domain=True,
@@ -120,6 +122,7 @@ RULES = {
     ),
     "leave-one-out": Rule(
         about="The best score on each training domain when it is held out too",
+        caption="chosen by leave-one-out",
         score=_on_each_left_out,
         reads="training",
         needs="a test and two training domains",
@@ -128,6 +131,7 @@ RULES = {
     ),
     "oracle": Rule(
         about="The draw whose last checkpoint scores best on the test domain",
+        caption="chosen on the test domain (oracle)",
         score=_on_test_domains,
         reads="test",
         needs="a test domain",
@@ -138,12 +142,14 @@ RULES = {
     ),
     "ood-validation": Rule(
         about="The best score on a validation domain",
+        caption="chosen on a validation domain",
         score=_on_validation_domains,
         reads="validation",
         needs="a validation domain, which {data} lacks",
     ),
     "last": Rule(
         about="The last checkpoint of the default draw: nothing is chosen",
+        caption="from the last checkpoint",
         score=_all_alike,
         reads="nothing",
         at_the_end=True,

@@ -17,8 +17,8 @@ _BEGINNINGS: dict[Kind, list[bytes]] = {
         rb'\{\n  "input": \{\n    "kind": "\w+",\n    "dtype": ',  # the description of an artefact
     ],
     "report": [
-        r"[^\n]*(\n[^\n]+){0,3}\s·\srules?\s".encode(),  # a title and a caption, which may wrap
-        r"### [^\n]*\n\n[^\n]* · rules? ".encode(),
+        r"[^\n]*(\n[^\n]+){0,3}\s·\s(rules?|models)\s".encode(),  # a caption, which may wrap
+        r"### [^\n]*\n\n[^\n]* · (rules?|models) ".encode(),
         rb'\{\n  "cells": \[',
         rb"dataset,algorithm,test_domain,train_domain,rule,metric,mean,stderr,",
         rb"% Written by datjax ",

@@ -41,7 +41,7 @@ def test_one_trial_has_no_error(datjax, tmp_path):
     assert (average["mean"], average["stderr"], average["trials"]) == (60, None, 1)
     assert (average["worst"], average["majority"]) == ({"domain": "b", "mean": 30}, 40)
     printed = datjax("report", tmp_path).out
-    assert "rule training-domain · 1 trial" in printed
+    assert "models chosen on the training domains · 1 trial" in printed
     assert "±" not in printed
     assert "erm 60.0 30.0 90.0 60.0 30.0 majority 40.0" in words(printed)
 
