@@ -174,7 +174,7 @@ def from_labels(
     )
     is_movable = jnp.broadcast_to(movable, shape)
     fits, held_out = jax.lax.map(
-        lambda delta: _fits_by_prior(f, labelled, *delta, is_movable), (gains, shifts)
+        lambda delta: _fits_by_prior(f, labelled, is_movable, *delta), (gains, shifts)
     )
 
     # Both are [start, prior]. Each step away from the trained model must be earned.
@@ -436,7 +436,7 @@ def _labelled(f: Model, x: ArrayLike, y: ArrayLike, weights: ArrayLike | None) -
 
 
 def _fits_by_prior(
-    f: Model, labelled: _Labelled, gain: Array, shift: Array, movable: Array
+    f: Model, labelled: _Labelled, movable: Array, gain: Array, shift: Array
 ) -> tuple[Adaptation, Array]:
     """Return the adaptations and the held-out outputs: of this δ alone, and then for each prior."""
     start = Adaptation(gain, shift, jnp.zeros(()), jnp.zeros((), gain.dtype))
@@ -572,7 +572,7 @@ def _guarded_move(
 def _unless(doubts: dict[Verdict, Array], proposal: Adaptation, guard: ArrayLike) -> Adaptation:
     """Return the `proposal`, unless a doubt holds. The first that does is the verdict."""
     verdict = jnp.select([doubt & guard for doubt in doubts.values()], list(map(int, doubts)))
-    parts = zip(proposal, (1, 0, 0), strict=False)
+    parts = (proposal.gain, 1), (proposal.shift, 0), (proposal.bias, 0)
     gain, shift, bias = (jnp.where(verdict == 0, part, neutral) for part, neutral in parts)
     return Adaptation(gain, shift, bias, verdict.astype(jnp.int32))
 

@@ -13,6 +13,7 @@ from datjax.adaptation import Adaptation, from_labels
 from datjax.core.prior_widths import cross_validated_path
 from datjax.data.decisions import Threshold
 from datjax.inference.adapted_decisions import for_own_risks
+from datjax.study.execution.learners.few_labels import divide
 from tests.test_adaptation import OFFSET, accuracy, bayes, rows
 
 
@@ -137,3 +138,24 @@ def test_a_threshold_from_right_risks_meets_its_goal_without_labels(goal, positi
     alike = np.zeros((5, 2))
     all_flagged = (for_own_risks(old, alike).predict(alike, np) == positive).all()
     assert all_flagged == (goal == "sensitivity")
+
+
+def test_no_scored_row_shares_a_group_or_its_content_with_a_labelled_one():
+    order = np.random.default_rng(0).permutation(200)
+    patients, contents = np.arange(200) // 10, np.arange(200) % 150
+    labelled, scored = divide(order, 30, [patients, contents])
+    assert len(labelled) == 30 and 1 < len(set(patients[labelled])) <= 10
+    assert set(scored) == {
+        row
+        for row in order
+        if patients[row] not in patients[labelled] and contents[row] not in contents[labelled]
+    }
+    assert len(scored) > 50
+
+
+def test_at_most_half_of_a_domain_is_labelled():
+    order = np.arange(41)[::-1]
+    for wanted, count in [(5, 5), (30, 20)]:
+        labelled, scored = divide(order, wanted, [])
+        assert (list(labelled), list(scored)) == (list(order[:count]), list(order[count:]))
+    assert not len(divide(order, 5, [np.zeros(41, int)])[0])

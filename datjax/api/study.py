@@ -208,6 +208,7 @@ class Study:
             kind: `domains`: the scores by test domain. `curves`: the chosen runs' learning curves.
                 `penalties`: the terms of Proposition 1 by step, if `watch_penalties` was set.
                 `draws`: the score to expect of a search with fewer draws.
+                `labels`: the score against the number of labels, after `adapt="labels"`.
                 `settings`: an algorithm's scores against each setting that was searched.
             algorithm: Draws this one alone, by its new name if it has one. `settings` needs it if
                 several were searched.

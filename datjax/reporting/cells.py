@@ -13,7 +13,9 @@ from datjax.reporting.scores import (
     by_subgroup,
     declined,
     estimate,
+    label_counts,
     on_other_rows,
+    with_labels,
 )
 
 
@@ -64,6 +66,15 @@ class ReportedCell:
     def other_rows(self) -> Estimate:
         """An adapted model's score on the rows of its domain that it was not adapted to."""
         return estimate(on_other_rows(self.cell, self.board.dataset), self.ddof)
+
+    @property
+    def by_labels(self) -> dict[int, Estimate]:
+        """The score with each number of labels, from none up, if the model has read any."""
+        cell, dataset = self.cell, self.board.dataset
+        return {
+            count: estimate(with_labels(cell, dataset, count), self.ddof)
+            for count in label_counts(cell, dataset)
+        }
 
     @property
     def declined(self) -> list[str]:

@@ -5,11 +5,19 @@ from collections.abc import Mapping, Sequence
 from datjax.reporting.cells import ReportedCell
 from datjax.reporting.document import MISSING, Entry
 from datjax.reporting.report import Report
-from datjax.reporting.scores import Cell, Estimate, Leaderboard, estimate
+from datjax.reporting.scores import Cell, Estimate, Leaderboard, Row, estimate
 from datjax.support.messages import counted, disambiguate
 from datjax.support.metrics import Unit
 
-SEEN = "These models have seen the test domain's inputs, though not its labels."
+
+def seen_note(rows: Sequence[Row]) -> str:
+    """Return the sentence that says what these adapted rows have seen of the test domain."""
+    if not (labelled := dict.fromkeys(row.label for row in rows if row.reads_labels)):
+        return "These models have seen the test domain's inputs, though not its labels."
+    return (
+        f"These models have seen the test domain's inputs, and {' and '.join(labelled)} also some "
+        "of its labels."
+    )
 
 
 def title(board: Leaderboard) -> str:

@@ -13,7 +13,7 @@ from datjax.reporting.canvas import as_bytes, styled
 from datjax.reporting.entries import title
 from datjax.reporting.penalty_curves import penalty_curves
 from datjax.reporting.report import Report
-from datjax.reporting.scores import Leaderboard
+from datjax.reporting.scores import Leaderboard, label_counts
 from datjax.study.store.spec import slug
 from datjax.support.messages import option
 from datjax.support.names import choose
@@ -23,6 +23,7 @@ KINDS = {  # and what each needs
     "curves": "a finished run",
     "penalties": "a finished run with the setting watch_penalties",
     "draws": "several finished draws on each test domain, and no halving",
+    "labels": "a finished run that was adapted with labels",
     "settings": "several finished draws",
 }
 
@@ -71,7 +72,7 @@ def one_figure(report: Report, kind: str, algorithm: str | None, data: str | Non
     boards = [board for board in report.boards if board.name == name]
     if not boards:
         raise UserError(f"None of --rows was run on {name}.")
-    board = boards[0]
+    board = next((own for own in boards if own.adapted == (kind == "labels")), boards[0])
     if algorithm:
         places = {row.label: board for board in reversed(boards) for row in board.rows}
         label = choose(algorithm, places, "algorithm")
@@ -98,6 +99,9 @@ def _drawings(report: Report, board: Leaderboard) -> Iterator[Drawing]:
             order = "in time" if board.protocol.in_time else "from its worst"
             plot, about = plots.across_domains, f"{title(board)}: each method's domains, {order}."
         yield Drawing("domains", about, partial(plot, board, rows, report.ddof))
+    if labelled := [row for row in rows if label_counts(row.average, board.dataset)]:
+        about = f"{title(board)}: the score with each number of labels, always on the same rows."
+        yield Drawing("labels", about, partial(plots.against_labels, board, labelled, report.ddof))
     rows = [row for row in rows if not (row.method and row.method.derived)]  # those have no steps
     if rows:
         about = f"{title(board)}: the chosen runs, a line for each trial; a dot is the chosen step."

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from datjax.reporting.document import MISSING, Line, Table
 from datjax.reporting.entries import (
-    SEEN,
     figure_entry,
     judged_entry,
     method_label,
+    seen_note,
     title,
     trials_phrase,
 )
@@ -50,7 +50,9 @@ def overview_table(report: Report, group: Sequence[Leaderboard]) -> Table:
         lines,
         groups=[*shifts, ""] if any(shifts) else (),
         warnings=["See the warnings under that data set's table."] if flagged else [],
-        notes=[*notes, SEEN] if group[0].adapted else notes,
+        notes=[*notes, seen_note([row for board in group for row in board.rows])]
+        if group[0].adapted
+        else notes,
     )
 
 

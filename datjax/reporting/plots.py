@@ -1,4 +1,4 @@
-"""Plots of a board's scores: by domain, by step, by the number of draws, and by each setting."""
+"""Plots of a board's scores: by domain, step, number of draws or of labels, and setting."""
 
 import dataclasses
 import math
@@ -25,7 +25,15 @@ from datjax.reporting.canvas import (
 from datjax.reporting.draws import scores_by_draws
 from datjax.reporting.entries import number, title
 from datjax.reporting.report import searched
-from datjax.reporting.scores import Cell, Leaderboard, Row, estimate, scored_on
+from datjax.reporting.scores import (
+    Cell,
+    Leaderboard,
+    Row,
+    estimate,
+    label_counts,
+    scored_on,
+    with_labels,
+)
 from datjax.study.results.selection import Chosen, best_checkpoints
 from datjax.study.rules import mean_score
 from datjax.study.store.records import Record, StoredStudy
@@ -197,6 +205,33 @@ def against_draws(study: StoredStudy, board: Leaderboard, rows: Sequence[Row]) -
             panel.set_title(wrapped(label, _letters(figure, 5)))
     figure.supxlabel(f"draws that the rule {board.rule} chooses from", fontsize=9)
     figure.supylabel(f"expected test {board.metric.heading}", fontsize=9)
+    return add_heading(figure, title(board), marks)
+
+
+def against_labels(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
+    """Draw a panel for each method, with a line for each domain and one for their average."""
+    figure, panels = make_panels(len(rows), 3, (4.5 if len(rows) == 1 else 2.2, 2.6))
+    marks, dataset = {}, board.dataset
+    for panel, row in zip(panels, rows, strict=True):
+        most = label_counts(row.average, dataset)[-1]
+        has_colours = len(row.cells) < len(PALETTE)  # whose last is the average's
+        for index, cell in enumerate(row.shown):
+            counts = label_counts(cell, dataset)
+            pairs = [estimate(with_labels(cell, dataset, n), ddof)[:2] for n in counts]
+            means, errors = np.array(pairs, float).reshape(-1, 2).T
+            name, colour = (cell.domain, PALETTE[index]) if has_colours else ("a domain", GREY)
+            if cell.parts:
+                name, colour = cell.domain, "black"
+                panel.fill_between(counts, means - errors, means + errors, color=colour, alpha=0.1)
+            width = 2 if cell.parts else 0.8
+            (marks[name],) = panel.plot(counts, means, "-o", color=colour, lw=width, ms=2 * width)
+        panel.set_xscale("symlog", linthresh=3, linscale=0.45)
+        ticks = [0, *(n for n in (3, 10, 30, 100, 300, 1000, 3000) if 1.5 * n < most), most]
+        panel.set_xticks(ticks, map(str, ticks))
+        panel.minorticks_off()
+        panel.set(title=wrapped(row.label), xlim=(-0.3, 1.15 * most))
+    figure.supxlabel("labelled rows of the test domain", fontsize=9)
+    figure.supylabel(f"{board.metric.heading} on its other rows", fontsize=9)
     return add_heading(figure, title(board), marks)
 
 

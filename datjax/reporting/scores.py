@@ -64,6 +64,11 @@ class Row:
     method: Method | None = None  # a trivial baseline has none
 
     @property
+    def reads_labels(self) -> bool:
+        """Whether its models were adapted with labels, and scored without those rows."""
+        return bool(self.method and self.method.reads_labels)
+
+    @property
     def cells(self) -> Sequence[Cell]:
         return self.average.parts
 
@@ -286,6 +291,31 @@ def on_other_rows(cell: Cell, dataset: Dataset) -> dict[int, float]:
     return _by_trial(
         split, lambda chosen: mean_score(chosen.record, cell.envs, "out", metric), metric
     )
+
+
+def with_labels(cell: Cell, dataset: Dataset, count: int) -> dict[int, float]:
+    """Return the scores of a cell that read labels, as they were with this many.
+
+    A domain that was too small for so many counts with the most that it had.
+    """
+    if cell.parts:
+        parts = [replace(part, scores=with_labels(part, dataset, count)) for part in cell.parts]
+        return _average(parts).scores
+
+    def score(chosen: Chosen) -> float | None:
+        scores = dict(chosen.record)  # which stand where it has declined
+        for env in cell.envs:
+            for labels, value in chosen.result.outcome["by_labels"][dataset.domains[env]]:
+                if labels <= count:
+                    scores[record_key(env, "in", dataset.metric)] = value
+        return mean_score(scores, cell.envs, "in", dataset.metric)
+
+    return _by_trial(cell.chosen, score, dataset.metric)
+
+
+def label_counts(cell: Cell, dataset: Dataset) -> list[int]:
+    """Return the numbers of labels with which any of the cell's models was scored, from 0 up."""
+    return sorted({count for curve in _noted(cell, dataset, "by_labels") for count, _ in curve})
 
 
 def declined(cell: Cell, dataset: Dataset) -> list[str]:

@@ -112,6 +112,8 @@ def _as_data(report: Report, reported: ReportedCell) -> dict[str, Any]:
     }
     if board.adapted:
         content |= {"other_rows": reported.other_rows.mean, "declined": len(reported.declined)}
+    if by_labels := reported.by_labels:
+        content["by_labels"] = {count: score.mean for count, score in by_labels.items()}
     if equal := board.equal_rows(cell):
         content["equal_rows"] = equal
     if subgroups := reported.subgroups:

@@ -8,12 +8,12 @@ from datjax.reporting.cells import ReportedCell
 from datjax.reporting.differences import Difference
 from datjax.reporting.document import MISSING, Entry, Line, Table
 from datjax.reporting.entries import (
-    SEEN,
     estimate_entry,
     figure_entry,
     judged_entry,
     mean_entry,
     method_label,
+    seen_note,
     title,
     trials_phrase,
 )
@@ -22,7 +22,7 @@ from datjax.reporting.new_domain_tables import new_domain_tables
 from datjax.reporting.overview import overview_table
 from datjax.reporting.paper_rows import paper_lines, protocol_notes
 from datjax.reporting.report import Report
-from datjax.reporting.scores import WIDE, Leaderboard, Row
+from datjax.reporting.scores import WIDE, Leaderboard, Row, label_counts
 from datjax.reporting.side_by_side import side_by_side
 from datjax.reporting.status import troubles
 from datjax.reporting.training_time import time_tables
@@ -102,7 +102,7 @@ def _scores(report: Report, board: Leaderboard, caption: str) -> Table:
         entries = [judged_entry(report, cell) for cell in _cells(report, row)[columns]]
         lines.append(Line(method_label(row.label), [*entries, *tail(row)]))
         if board.adapted:
-            lines.append(aside(_other_rows(report, board, row)))
+            lines.append(aside(_comparison(report, board, row)))
         if report.against_paper:
             lines += map(aside, paper_lines(board, row))
     if (trivial := board.trivial) and report.shows_trivial and not board.adapted:
@@ -204,16 +204,30 @@ def _notes(report: Report, board: Leaderboard) -> Iterator[str]:
         yield board.chosen_by.caveat
 
 
-def _other_rows(report: Report, board: Leaderboard, row: Row) -> Line:
-    """Return the line of an adapted method's scores on the rows that it was not adapted to."""
-    entries = [estimate_entry(board.metric.unit, cell.other_rows) for cell in _cells(report, row)]
-    return Line("other rows", entries, aside=True, indented=True)
+def _comparison(report: Report, board: Leaderboard, row: Row) -> Line:
+    """Return the line below an adapted method: without its labels, or else on unseen rows."""
+    cells = _cells(report, row)
+    name, estimates = "other rows", [cell.other_rows for cell in cells]
+    if row.reads_labels:
+        name, estimates = "unadapted", [cell.by_labels.get(0, cell.estimate) for cell in cells]
+    entries = [estimate_entry(board.metric.unit, one) for one in estimates]
+    return Line(name, entries, aside=True, indented=True)
 
 
 def _adapted_notes(report: Report, board: Leaderboard) -> Iterator[str]:
-    yield (
-        f"{SEEN} Below each is its score on the domain's other rows, which it was not adapted to."
-    )
+    yield seen_note(board.rows)
+    if not all(row.reads_labels for row in board.rows):
+        yield '"other rows" are those rows of the domain that the model was not adapted to.'
+    for row in board.rows:
+        most = {cell.domain: label_counts(cell, board.dataset)[-1:] for cell in row.cells}
+        if counts := {domain: last[0] for domain, last in most.items() if last}:
+            usual = max(counts.values())
+            fewer = [f"{count:,} on {domain}" for domain, count in counts.items() if count < usual]
+            exceptions = f" ({abbreviate_list(fewer, PLACES)})" if fewer else ""
+            yield (
+                f"{row.label} had {counted(usual, 'label')}{exceptions}. It is scored without "
+                'those rows and their groups, as is "unadapted" below it.'
+            )
     if board.rule != board.dataset.rule:
         yield f"Only the models of the study's own rule, {board.dataset.rule}, were adapted."
     for row in board.rows:

@@ -16,7 +16,7 @@ from datjax.support.declarations import declare, declared_options, names, one_of
 Names = tuple[str, ...]
 Keep = Literal["best", "all", "none"]  # which models stay
 StrategyName = Literal["random", "halving"]
-ADAPTERS = "infomax", "centre", "prior"
+ADAPTERS = "infomax", "centre", "prior", "labels"
 COMBINATIONS = "ensemble", "soup"
 SLURM_WORKERS = 8  # jobs, unless the user asks for another number
 CLUSTER = "Several machines"
@@ -86,7 +86,7 @@ class StudyOptions:
         parse=one_of("datjax.support.metrics:METRICS", "metric"),
     )
     adapt: Names | None = declare(
-        "Add rows adapted to the test domain's inputs.",
+        "Add rows adapted to the test domain.",
         ",".join(("none", *ADAPTERS)),
         parse=some_of(("none", *ADAPTERS), "method"),
     )

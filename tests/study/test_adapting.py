@@ -199,6 +199,39 @@ def test_a_study_scores_the_rows_adapted_to_and_the_others(study, model):
     assert rows.loc["erm+prior", ["mean", "declined"]].tolist() == [rows.loc["erm", "mean"], 1]
 
 
+def test_a_study_scores_a_few_labels_on_the_other_rows(study, model, table, tmp_path):
+    folder = shutil.copytree(study.folder, tmp_path / "study")
+    asked = COLUMNS | SMALL | {"algorithm": "erm", "adapt": "labels", "out": folder}
+    trained = folder / "sites_erm_test3_draw0_trial0/done"
+    written = trained.stat().st_mtime_ns
+    extended = package.run(table, **asked, labelled_rows=12)
+    given, others = NEW.iloc[IN_ROWS[:12]], NEW.drop(IN_ROWS[:12])
+    order = np.concatenate([IN_ROWS, OUT_ROWS])
+
+    def by_hand(count):
+        rows = NEW.iloc[np.concatenate([order[:count], order[12:]])]
+        return model.adapt(rows, labels=rows.y.where(rows.index.isin(given.index[:count])))
+
+    row = by_row(extended).loc["erm+labels"]
+    assert (row["mean"], row["rows"]) == (pytest.approx(accuracy(by_hand(12), others)), SIZE - 12)
+    assert_allclose(extended.model("erm+labels").logits(NEW), by_hand(12).logits(NEW), atol=1e-3)
+    expected = [accuracy(one, others) for one in (model, *map(by_hand, (3, 10, 12)))]
+    (line,) = extended.plot("labels").axes[0].lines
+    assert_allclose(line.get_xydata().T, [[0, 3, 10, 12], expected])
+    report = extended.report()
+    assert "erm+labels had 12 labels" in report and "though not its labels" not in report
+    assert f"{expected[0]:.1f}" in next(row for row in report.splitlines() if "unadapted" in row)
+
+    # Another number of labels is another experiment, but needs no other trained model.
+    with pytest.raises(
+        package.UserError, match=r"labelled_rows was 12.*\n.*redo=.{1,2}erm\+labels"
+    ):
+        package.run(table, **asked, labelled_rows=3)
+    again = package.run(table, **asked, labelled_rows=3, redo="erm+labels")
+    assert by_row(again).loc["erm+labels", "rows"] == SIZE - 3
+    assert trained.stat().st_mtime_ns == written
+
+
 def test_adapted_rows_stand_apart_in_every_form_of_report(study, tmp_path):
     plain, _, adapted = study.report(baseline="erm").partition("sites, adapted ")
     assert "linear" in plain and "erm+" not in plain
@@ -323,3 +356,5 @@ def test_a_study_refuses_what_it_could_not_adapt(table):
         package.run(table, **COLUMNS, adapt="infomax", keep="none")
     with pytest.raises(package.UserError, match="Did you mean 'centre'"):
         package.run(table, **COLUMNS, adapt="center")
+    with pytest.raises(package.UserError, match="labelled_rows cannot be searched"):
+        package.run(table, **COLUMNS, adapt="labels", grid={"labelled_rows": [10, 30]})

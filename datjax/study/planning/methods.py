@@ -19,6 +19,7 @@ from datjax.support.plugins import Code, is_code, is_studys_copy, read_plugin
 from datjax.support.plugins.trust import require_trust
 from datjax.support.settings import Range, Value
 from datjax.training.model_spec import find_algorithm
+from datjax.training.settings import RunSettings
 
 
 class NamedCode:
@@ -141,7 +142,7 @@ def plan_methods(
     for label, method in methods.items():
         if method.source:
             declared_defaults[label] = declared_defaults[method.source]
-    return methods, declared_defaults
+    return {label: _with_own_labels(m) for label, m in methods.items()}, declared_defaults
 
 
 def _with_absolute_weights(ranges: Mapping[str, Range]) -> dict[str, Range]:
@@ -231,6 +232,21 @@ def _with_combined(
                 raise UserError(f"A variant cannot be called {row!r}: --combine needs that name.")
             extended[row] = _derived(method, name, label)
     return extended
+
+
+def _with_own_labels(method: Method) -> Method:
+    """Let `labelled_rows` reach only the rows that read labels, so that it retrains no model."""
+    name = "labelled_rows"
+    if name in method.varied:
+        raise UserError(
+            f"{name} cannot be searched. Set it to the most that you would label: a report's "
+            "figure also shows the scores with fewer."
+        )
+    if method.reads_labels:
+        return method
+    space = method.space | {name: Range(RunSettings.labelled_rows)}
+    given = tuple(part for part in method.given if part.partition(".")[0] != name)
+    return method.model_copy(update={"space": space, "given": given})
 
 
 def _with_shared_start(method: Method) -> Method:

@@ -115,6 +115,11 @@ class Method(Frozen, frozen=True):
         return bool(self.derived and self.source) and not self.is_combined
 
     @property
+    def reads_labels(self) -> bool:
+        """Whether it has also seen some of the test domain's labels."""
+        return self.is_adapted and self.derived == "labels"
+
+    @property
     def is_combined(self) -> bool:
         """Whether its model is made of all the draws of its source."""
         return self.derived in COMBINATIONS

@@ -7,6 +7,7 @@ import numpy as np
 from datjax.errors import UserError
 from datjax.inference import adapting
 from datjax.study.execution.learners import engine
+from datjax.study.execution.learners.few_labels import adapted_to_labels
 from datjax.study.execution.learners.learner import Assigned, Learner, Learnt, as_derived
 from datjax.study.execution.learners.rehearsal import adapted_scores
 from datjax.study.execution.learners.sources import identity, ranked_draws, trained_model
@@ -23,7 +24,7 @@ def check(resolved: ResolvedRun, model_spec: ModelSpec, machine: Machine) -> Non
         raise UserError(engine.ONLY_TRAINS)
     if machine.keep == "none":
         raise UserError(f"it needs the trained models. Leave out {option('keep', 'none')}.")
-    if model_spec.quantities and resolved.method.derived != "centre":
+    if model_spec.quantities and resolved.method.derived in ("infomax", "prior"):
         raise UserError(engine.NEEDS_CLASSES)
     engine.check(resolved, model_spec, machine)
 
@@ -38,14 +39,25 @@ def learn(assigned: Assigned) -> Learnt:
     model = trained_model(workspace, chosen.result)
     job, model_spec = workspace.job(chosen.result.run)
     model = model.with_spec(class_shares=model_spec.class_shares)  # which an old file lacks
-    record, declined = dict(chosen.record), {}
+    record, declined, curves = dict(chosen.record), {}, {}
     predictions: dict[int, np.ndarray] = {}
     for env in run.test_envs:
-        request = adapting.Recipe(method.derived, source=dataset.domains[env])
-        adapted, scores, logits = adapted_scores(model, job, env, request)
+        domain = dataset.domains[env]
+        recipe = adapting.Recipe(method.derived, source=domain)
+        if method.reads_labels:
+            data, wanted = (
+                workspace.run_data(run).whole,
+                workspace.resolve(run).settings.labelled_rows,
+            )
+            adapted, job, logits, curves[domain] = adapted_to_labels(
+                model, job, data, env, recipe, wanted
+            )
+            scores = {} if logits is None else job.scores([logits], [env])
+        else:
+            adapted, scores, logits = adapted_scores(model, job, env, recipe)
         record |= scores
         if logits is None:
-            declined[dataset.domains[env]] = adapted.declined
+            declined[domain] = adapted.declined
         else:
             predictions[env] = logits
     outcome: dict[str, Any] = {
@@ -53,8 +65,10 @@ def learn(assigned: Assigned) -> Learnt:
         "rule": dataset.rule,
         "declined": declined,
         "validation": chosen.validation,
-        "baseline": chosen.result.outcome["baseline"],
+        "baseline": job.trivial_scores(np.concatenate(job.sampler.rows)),
     }
+    if curves:
+        outcome["by_labels"] = curves
     if subgroups := chosen.result.outcome.get("subgroups"):
         outcome["subgroups"] = subgroups  # which stand for any domain where it has declined
     kept = adapted.model if len(run.test_envs) == 1 else None

@@ -31,7 +31,7 @@ ONLY_TRAINS = (
     "--distributed only trains. Add --adapt, --combine and --baselines in a second command "
     "without it, and set rehearse=false."
 )
-NEEDS_CLASSES = "infomax and prior need classes. A regression can be adapted by centre."
+NEEDS_CLASSES = "infomax and prior need classes. A regression can be adapted by centre or labels."
 
 
 def check(resolved: ResolvedRun, model_spec: ModelSpec, machine: Machine) -> None:

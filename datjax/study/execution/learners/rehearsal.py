@@ -19,6 +19,13 @@ from datjax.training.loop import Hooks, Job, Training
 MOST_DOMAINS = 4  # each costs a training of ERM
 
 
+def inputs_at_cut(model: SavedModel, job: Job, rows: np.ndarray) -> np.ndarray:
+    """Return what an adaptation acts on, for these rows of the job's data."""
+    x = job.loader.examples.x[rows]
+    is_prepared = not job.program.pixels  # as the loader holds them
+    return adapting.at_cut(model, x, is_prepared) if model.spec.adapts_features else x
+
+
 def adapted_scores(
     model: SavedModel, job: Job, env: int, request: adapting.Recipe
 ) -> tuple[adapting.Attempt, Scores, np.ndarray | None]:
@@ -27,12 +34,7 @@ def adapted_scores(
     Return the outcome, the scores and the logits of the `in` split. An adaptation that declines
     has no scores and no logits, since the model's own stand.
     """
-    x, splits = job.loader.examples.x, {env: job.splits[env]}
-    prepared = not job.program.pixels  # as the loader holds them
-    parts = [
-        adapting.at_cut(model, x[rows], prepared) if model.spec.adapts_features else x[rows]
-        for rows in scored_parts(splits)
-    ]
+    parts = [inputs_at_cut(model, job, rows) for rows in scored_parts({env: job.splits[env]})]
     # Where `in` is the whole domain, its `out` rows stay unseen, to show how the gain carries over.
     is_spared = np.isin(*job.splits[env])
     seen = parts[0] if is_spared.all() else parts[0][~is_spared]
