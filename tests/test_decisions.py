@@ -87,7 +87,7 @@ def test_the_report_writes_predictions_without_any_model(datjax, folder, study, 
         assert message in datjax("report", copy, "--predictions", folder / file, status=2).err
     first, second, *_ = sorted(copy.glob("*linear*/predictions.safetensors"))
     first.unlink()
-    with pytest.warns(UserWarning, match="no predictions of linear on patients without a"):
+    with pytest.warns(UserWarning, match="no predictions of linear on patients, holding out a"):
         assert len(Study(copy).predictions()) < len(study.predictions())
     second.write_bytes(second.read_bytes()[:-1] + b"?")
     with pytest.raises(UserError, match=r"predictions\.safetensors is damaged"):

@@ -30,7 +30,11 @@ from datjax.support.stopping import exit_on_signals
 
 app = typer.Typer(
     cls=Group,
-    help="Train models that hold up in domains they never saw.",
+    help=(
+        "Train models that hold up in domains they never saw. A domain is a source of examples, "
+        "such as a hospital, a camera or a speaker.\n\n"
+        "To see a demo, type datjax run. To list a command's flags, add --help to it."
+    ),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -20,7 +20,7 @@ from datjax.support.declarations import Option, declared_options
 from datjax.support.stopping import on_stop
 
 SET = Option(
-    "Any setting: lr=1e-4, or dat.eps=1 for one algorithm.",
+    "Fix a setting, as in lr=1e-4, or for one algorithm, as in dat.eps=1.",
     "KEY=VALUE",
     panel=SettingFlags.PANEL,
     kind=tuple[str, ...],
@@ -35,10 +35,21 @@ def run(
     context: typer.Context,
     words: Annotated[
         flags.Texts,
-        typer.Argument(metavar="[STUDY.toml]", help="Flags override it.", show_default=False),
+        typer.Argument(
+            metavar="[STUDY.toml]", help="A study file. Flags override it.", show_default=False
+        ),
     ] = None,
 ) -> None:
-    """Train and compare algorithms. Without data or a file, run the demo."""
+    """Train and compare algorithms. Without data or a file, run the demo.
+
+    Each domain is held out in turn, and a model that trained on the others is scored on it.
+
+    The whole comparison is called a study. To resume one, repeat its command.
+
+    datjax run --data photos/
+
+    datjax run --data patients.csv --label diagnosis --domain hospital
+    """
     began = time.time()
     from datjax.api.request import read_request
     from datjax.api.running import carry_out, preview

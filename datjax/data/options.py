@@ -65,46 +65,60 @@ class DataOptions:
 
     # Unless the task is given, labels that look like a quantity are doubted.
     task: str | None = declare(
-        "Is the label a class or a number?", "|".join(TASKS), parse=one_of(TASKS, "task")
+        "Whether the label is a class or a number.", "|".join(TASKS), parse=one_of(TASKS, "task")
     )
     label: str | tuple[str, ...] | None = declare(
-        "The column to predict; in a regression, also several.", "COLUMN", parse=one_or_more_names
+        "The column to predict. A regression can have several.", "COLUMN", parse=one_or_more_names
     )
     domain: str | None = declare("The column that names the domain.", "COLUMN", parse=joined_names)
     ignore: tuple[str, ...] = _list_of("Columns to leave out.", "COLUMNS")
     group: str | None = declare(
-        "Rows that share it stay on one side of a split.", "COLUMN", parse=joined_names
+        "Keep rows with the same value here, such as a patient's, on one side of every split.",
+        "COLUMN",
+        parse=joined_names,
     )
     sample_weight: str | None = declare(
         "How much each row counts, in training and in scores.", "COLUMN", parse=one_name
     )
-    categorical: tuple[str, ...] = _list_of("Columns whose numbers are codes.", "COLUMNS")
+    categorical: tuple[str, ...] = _list_of(
+        "Columns whose numbers are codes, and not quantities.", "COLUMNS"
+    )
     text: tuple[str, ...] = _list_of("Columns of free text.", "COLUMNS")
-    negative: tuple[str, ...] = _list_of("Make the label binary: these against the rest.", "LABELS")
+    negative: tuple[str, ...] = _list_of(
+        "Make two classes: these labels, and all the others.", "LABELS"
+    )
     positive: str | None = declare(
         "Of two classes, the one looked for. Default: the rarer.", "LABEL", parse=one_label
     )
     verbatim: bool = declare("Keep Aa and aa apart, and NA as a category.", default=False)
     path_column: str | None = declare(
-        "A manifest's column of image or audio files.", "COLUMN", parse=one_name
+        "The column that holds the paths of images or recordings.", "COLUMN", parse=one_name
     )
-    path_template: str | None = declare("In its place, such as images/{site}/{id}.png.", "TEXT")
-    period: str | None = declare("The domain is a date: take it by this.", "|".join(PERIODS))
+    path_template: str | None = declare(
+        "Build those paths from other columns, as in images/{site}/{id}.png.", "TEXT"
+    )
+    period: str | None = declare(
+        "If the domain's column holds dates, make a domain of each such period.", "|".join(PERIODS)
+    )
     split: str | None = declare(
         "The column that says train, val or test.", "COLUMN", parse=one_name
     )
     split_roles: tuple[str, ...] = declare(
-        "Its other values, as train=0,test=1.", "ROLE=VALUE", (), parse=assignments, commas=True
+        "What that column's values mean, as in train=0,test=1.",
+        "ROLE=VALUE",
+        (),
+        parse=assignments,
+        commas=True,
     )
     subgroup: str | None = declare(
-        "Score each class within each of its values.", "COLUMN", parse=joined_names
+        "Score each class separately for each value of this column.", "COLUMN", parse=joined_names
     )
     keep_copies: bool = declare("Train on copies of test images, sounds and texts.", default=False)
-    encoding: str | None = declare("Default: UTF-8.", "NAME")
-    separator: str | None = declare("One character, or tab.", "CHAR")
+    encoding: str | None = declare("The table's text encoding. Default: UTF-8.", "NAME")
+    separator: str | None = declare("What stands between cells: one character, or tab.", "CHAR")
     decimal: str | None = declare("The decimal mark.", ".|,")
-    skip_rows: int = declare("Lines above the header.", "N", default=0)
-    sheet: str | None = declare("Of a workbook.", "NAME|N", parse=one_name)
+    skip_rows: int = declare("How many lines stand above the header.", "N", default=0)
+    sheet: str | None = declare("Which sheet of a workbook to read.", "NAME|N", parse=one_name)
     skip_corrupt: bool = declare("Leave out files that cannot be read.", default=False)
     random_folds: int = declare(None, default=5, low=2)  # of data without domains; --folds sets it
     former_rules: FormerRules = declare(None, default=(), parse=some_of(Former, "former rule"))

@@ -46,42 +46,60 @@ class StudyOptions:
     PANEL: ClassVar[str] = "The study"
 
     data: Names | None = declare(
-        "Benchmarks, a folder, a table or tfds:NAME.", "NAME|PATH", parse=names, commas=True
+        "Your folder or table, the names of benchmarks, or tfds:NAME.",
+        "NAME|PATH",
+        parse=names,
+        commas=True,
     )
-    data_dir: str | None = declare("Where the benchmarks' files are.", "DIR")
+    data_dir: str | None = declare("The folder that holds the benchmarks' files.", "DIR")
     algorithm: tuple[Any, ...] | None = declare(
-        "Names, auto, all, or FILE.py:NAME. Default: erm,dat.",
+        "The algorithms to compare: names, auto, all, or FILE.py:NAME. Default: erm,dat.",
         "NAMES",
         parse=_algorithms,
         commas=True,
     )
     test_domain: Names | None = declare(
-        "Held out in turn. Default: each.", "NAMES|each|next|none", parse=names
+        "The domains to hold out, one at a time. none trains a final model. Default: each.",
+        "NAMES|each|next|none",
+        parse=names,
     )
     train_domain: Names | None = declare(
-        "Train on one domain at a time.", "NAMES|each", parse=names
+        "Train on only one of these domains at a time.", "NAMES|each", parse=names
     )
-    val_domain: Names | None = declare("Choose models on these domains.", "NAMES", parse=names)
-    pool: bool | None = declare("Take the training and the test domains as two sets.")
-    folds: int | None = declare("Hold out this many sets of domains, or random folds.", "K", low=2)
-    domain_order: Names | None = declare("Their order in time, for next.", "NAMES", parse=names)
+    val_domain: Names | None = declare(
+        "Keep these domains out of training, and choose models on them.", "NAMES", parse=names
+    )
+    pool: bool | None = declare(
+        "Train on all of --train-domain together, and test on all of --test-domain."
+    )
+    folds: int | None = declare(
+        "Deal the domains, or else the rows, into K sets, and hold out each.", "K", low=2
+    )
+    domain_order: Names | None = declare(
+        "The domains in order of time, for --test-domain next.", "NAMES", parse=names
+    )
     draws: int | None = declare(
-        "Draws of the settings; the first is the defaults.", "N", low=1, high=10_000
+        "How many choices of the settings to try. The first is the defaults.",
+        "N",
+        low=1,
+        high=10_000,
     )
     strategy: StrategyName | None = declare(
-        "halving stops the weaker draws early. Default: random.",
+        "How to search. halving stops the weaker draws early. Default: random.",
         "random|halving",
         parse=one_of(get_args(StrategyName), "strategy"),
     )
-    trials: int | None = declare("Repeats with other splits and seeds.", "N", low=1, high=1000)
-    seed: int | None = declare("Of the first trial.", "N", low=0, high=2**31 - 1)
+    trials: int | None = declare(
+        "How many times to repeat it all, with other splits and seeds.", "N", low=1, high=1000
+    )
+    seed: int | None = declare("The seed of the first trial.", "N", low=0, high=2**31 - 1)
     select: str | None = declare(
-        "The rule that chooses draw and checkpoint.",
+        "How to choose the best draw and checkpoint. See datjax list.",
         "RULE",
         parse=one_of("datjax.study.rules:RULES", "rule"),
     )
     metric: str | None = declare(
-        "Selects and is reported. Default: accuracy or mae.",
+        "The score to choose by and to report. Default: accuracy, or mae for numbers.",
         "NAME",
         parse=one_of("datjax.support.metrics:METRICS", "metric"),
     )
@@ -91,14 +109,16 @@ class StudyOptions:
         parse=some_of(("none", *ADAPTERS), "method"),
     )
     combine: Names | None = declare(
-        "Add rows that average the draws' outputs or weights.",
+        "Also score a model that averages the draws' outputs or weights.",
         ",".join(COMBINATIONS),
         parse=some_of(COMBINATIONS, "combination"),
     )
     baselines: tuple[Any, ...] | None = declare(
-        "Add scikit-learn's models.", "linear,trees", parse=_baselines
+        "Also score these models of scikit-learn.", "linear,trees", parse=_baselines
     )
-    preset: str | None = declare("domainbed, oodbench or paper.", "NAME")
+    preset: str | None = declare(
+        "Follow a published protocol: domainbed, oodbench or paper.", "NAME"
+    )
     about: str | None = declare(None)  # a remark, which is printed below the report
     reading: int | None = declare(None, low=1, high=2)  # 1 is short for the former rules of reading
 
@@ -109,14 +129,27 @@ class SettingFlags:
 
     PANEL: ClassVar[str] = "Model and training"
 
-    model: str | None = declare("A name, hf:OWNER/NAME, a folder, or FILE.py:NAME.", "NAME")
-    weights: str | None = declare("A safetensors file, a hub repository or none.", "FILE")
-    frozen: bool | None = declare("Train only a head, on cached features.", negatable=True)
-    steps: int | None = declare("Updates in a run.", "N")
-    image_size: int | None = declare("In pixels. Default: 224.", "N")
-    augment: str | None = declare("How images are varied.", "none|crops|domainbed|jigen")
-    average: str | None = declare("Weight averaging.", "none|ema|swad")
-    balance: str | None = declare("What is drawn equally often.", "none|classes|groups|rows")
+    model: str | None = declare(
+        "The network: a name, hf:OWNER/NAME, a folder, or FILE.py:NAME.", "NAME"
+    )
+    weights: str | None = declare(
+        "The weights to start from: a safetensors file, a hub repository or none.", "FILE"
+    )
+    frozen: bool | None = declare(
+        "Leave the pretrained network as it is, and train a small one on its features.",
+        negatable=True,
+    )
+    steps: int | None = declare("How many times each run updates its weights.", "N")
+    image_size: int | None = declare(
+        "The side of an image after resizing, in pixels. Default: 224.", "N"
+    )
+    augment: str | None = declare(
+        "How to vary the training images at random.", "none|crops|domainbed|jigen"
+    )
+    average: str | None = declare("How to average the weights over the steps.", "none|ema|swad")
+    balance: str | None = declare(
+        "Put these into the batches equally often.", "none|classes|groups|rows"
+    )
 
 
 FLAGGED_SETTINGS = tuple(declared_options(SettingFlags))
@@ -128,15 +161,19 @@ class CallOptions:
 
     PANEL: ClassVar[str] = "The study"
 
-    from_: Path | None = declare("Retrain what this study found best.", "DIR")
-    trust: bool = declare("Run code that a study holds, as --from may need.", default=False)
-    out: Path | None = declare("The study's folder. Default: runs/NAME.", "DIR")
+    from_: Path | None = declare(
+        "Train again with the method and settings that did best in this study.", "DIR"
+    )
+    trust: bool = declare(
+        "Allow code that is stored in a study to run, as --from may need.", default=False
+    )
+    out: Path | None = declare("The folder to keep the study in. Default: runs/NAME.", "DIR")
     redo: Names = declare(
         "Discard these methods' runs, and train them again.", "METHODS", default=(), commas=True
     )
     dry_run: bool = declare("Make every check and print the plan, without training.", default=False)
     estimate: bool = declare("Time a few steps, and print what the study will cost.", default=False)
-    details: bool = declare("The long form of a dry run or an estimate.", default=False)
+    details: bool = declare("Print a dry run or an estimate in full.", default=False)
 
 
 @dataclass(frozen=True)
@@ -145,14 +182,17 @@ class Machine:
 
     PANEL: ClassVar[str] = "This machine"
 
-    cache_dir: Path | None = declare("For decoded images, features and compiled steps.", "DIR")
+    cache_dir: Path | None = declare(
+        "Where to keep decoded images, features and compiled steps.", "DIR"
+    )
     # None is all that the process sees.
     devices: int | None = declare(
-        "That one run is split over.", "N", low=1, envvar="DATJAX_DEVICES"
+        "How many devices one run is split over.", "N", low=1, envvar="DATJAX_DEVICES"
     )
     # None leaves the number to `launch/allocation.py`.
     workers: int | None = declare(
-        f"That share the runs. Default: one a GPU or core; {SLURM_WORKERS} in Slurm.",
+        "How many processes share the runs. "
+        f"Default: one for each GPU or core, and {SLURM_WORKERS} in Slurm.",
         "N",
         default=1,
         low=1,
@@ -179,8 +219,12 @@ class Machine:
         parse=one_of(get_args(Keep), "value of --keep"),
     )
     stream: bool = declare("Keep the data off the device even if they fit.", default=False)
-    steps_per_call: int | None = declare("Of the compiled function.", "N", low=1, high=1000)
-    checkpoint_every: float = declare("Default: 120.", "SECONDS", default=120.0, low=0)
+    steps_per_call: int | None = declare(
+        "How many steps one compiled call takes.", "N", low=1, high=1000
+    )
+    checkpoint_every: float = declare(
+        "How often a run saves its progress. Default: 120.", "SECONDS", default=120.0, low=0
+    )
     tensorboard: bool = declare("Write curves for TensorBoard.", default=False)
     distributed: bool = declare(
         "Split each run over hosts that all run this command.", default=False, panel=CLUSTER
@@ -194,9 +238,13 @@ class Hosts:
 
     PANEL: ClassVar[str] = CLUSTER
 
-    coordinator: str | None = declare("Process 0, if no cluster tells.", "HOST:PORT")
-    processes: int | None = declare("Their number, if no cluster tells.", "N", low=1)
-    rank: int | None = declare("This one's, from 0, if no cluster tells.", "N", low=0)
+    coordinator: str | None = declare(
+        "The address of process 0, if JAX cannot find it.", "HOST:PORT"
+    )
+    processes: int | None = declare("The number of processes, if JAX cannot find it.", "N", low=1)
+    rank: int | None = declare(
+        "This process's number, counted from 0, if JAX cannot find it.", "N", low=0
+    )
 
     def __post_init__(self) -> None:
         if self.coordinator is not None and not self.coordinator.rpartition(":")[2].isdecimal():

@@ -57,7 +57,7 @@ def without_bars() -> Iterator[None]:
 
 @contextmanager
 def counting(
-    title: str, total: int, done: int = 0, bar: bool = True
+    title: str, total: int, done: int = 0, bar: bool = True, unit: str = "done"
 ) -> Iterator[Callable[[int], None]]:
     """Show progress during the block. Yield a function that takes how many of `total` are done."""
     bars, logged_at = _bars(), time.monotonic()
@@ -70,7 +70,7 @@ def counting(
         if not shown and time.monotonic() - logged_at > SECONDS_BETWEEN_LINES and done < total:
             left = next(bar.time_remaining for bar in bars.tasks if bar.id == task)
             estimate = f", about {duration(left)} left" if left else ""
-            log.info("%s: %d of %d%s", title, done, total, estimate)
+            log.info("%s: %d of %d %s%s", title, done, total, unit, estimate)
             logged_at = time.monotonic()
 
     if shown:

@@ -81,7 +81,11 @@ def test_beside_a_study_it_counts_what_is_left_and_what_would_go(datjax, command
 
 def test_runs_and_ranges_are_listed_only_on_request(datjax, command, tmp_path):
     brief, long = (datjax(*command, "--draws", 2, flag).out for flag in ("--dry-run", "--details"))
-    for line in ("to do  erm on blobs without c, draw 1", "  width = 16", "log10 [-4.5, -2.5]"):
+    for line in (
+        "to do  erm on blobs, holding out c, draw 1",
+        "  width = 16",
+        "log10 [-4.5, -2.5]",
+    ):
         assert line in long and line not in brief
     assert not (tmp_path / "runs").exists()
 

@@ -316,13 +316,13 @@ class StudySpec(Frozen, frozen=True):
         return any(rule in dataset.former_rules for dataset in self.datasets.values())
 
     def title(self, run: Run) -> str:
-        """Return a phrase such as "dat on pacs without sketch, trial 2"."""
+        """Return a phrase such as "dat on pacs, holding out sketch, trial 2"."""
         dataset, by_source = self.datasets[run.dataset], run.protocol.by_source
         title = f"{run.method} on {run.dataset}"
         if envs := run.train_envs(dataset) if by_source else run.test_envs:
             names = [dataset.domains[env] for env in envs]
             listed = abbreviate_list(names, 3, " and " if len(names) < 4 else ", ")
-            title += f" from {listed}" if by_source else f" without {listed}"
+            title += f", training on {listed}" if by_source else f", holding out {listed}"
         numbers = {"draw": run.draw, "trial": run.trial}
         return ", ".join([title, *(f"{name} {value}" for name, value in numbers.items() if value)])
 

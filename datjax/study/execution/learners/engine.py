@@ -59,7 +59,7 @@ def learn(assigned: Assigned) -> Learnt | None:
         if machine.tensorboard:
             _write_curves(folder, so_far[-new:])
 
-    with counting(resolved.title, job.settings.steps) as on_step:
+    with counting(resolved.title, job.settings.steps, unit="steps") as on_step:
         hooks = Hooks(
             rank=_ranking(assigned, resolved, constant),
             on_step=on_step,
