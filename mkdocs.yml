@@ -7,6 +7,16 @@ watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, datjax, examples]
 nav:
   - Home: README.md
   - Glossary: docs/glossary.md
+  - The paper:
+      - Running it: docs/paper.md
+      - Results: docs/results.md
+      - Proposition 1: docs/identities.md
+      - From DomainBed: docs/domainbed.md
+      - GPUs and clusters: docs/clusters.md
+  - Your own JAX code:
+      - Training steps: docs/steps.md
+      - Losses: docs/losses.md
+      - Your own algorithm or network: docs/extending.md
   - Your own data:
       - Tutorial, a table: docs/tutorial-table.md
       - Tutorial, images: docs/tutorial-images.md
@@ -16,25 +26,15 @@ nav:
       - Regression: docs/regression.md
       - Splits: docs/protocols.md
       - From Python: docs/python.md
-      - A new site: docs/adapting.md
+      - Predicting and exporting: docs/deploying.md
+      - Adapting to a new site: docs/adapting.md
       - Thresholds and intervals: docs/decisions.md
       - When to trust a model: docs/trust.md
-      - Deploying: docs/deploying.md
-  - The paper:
-      - Running it: docs/paper.md
-      - Results: docs/results.md
-      - Proposition 1: docs/identities.md
-      - From DomainBed: docs/domainbed.md
-  - Your own JAX code:
-      - Training steps: docs/steps.md
-      - Losses: docs/losses.md
-      - Extending: docs/extending.md
   - Any study:
       - Studies: docs/studies.md
       - Reports: docs/reports.md
       - Algorithms: docs/algorithms.md
       - Models: docs/models.md
-      - Clusters: docs/clusters.md
       - Performance: docs/performance.md
   - Project:
       - Architecture: docs/architecture.md
