@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -83,6 +83,8 @@ class DomainData:
     # A reader that takes anything from the rows themselves, such as a range, a rate or a list of
     # categories, supplies this: from some rows, to the fields that change if only those are heeded.
     relearn: Callable[[np.ndarray], dict[str, Any]] | None = None
+    # From those rows and some others, to notes on what the others lose by being read that way.
+    losses: Callable[[np.ndarray, np.ndarray], Iterable[str]] | None = None
 
     def learnt_from(self, rows: np.ndarray) -> Self:
         """Return all the data as they are read by someone who has seen only these rows."""

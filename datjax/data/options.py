@@ -56,7 +56,8 @@ class DataOptions:
     # These come from a run's `DataSettings`, so they can differ within a study.
     image_size: int = 224  # of image files; digits keep their own size
     center_crop: bool = False  # resize to 256/224 of the size, then keep the centre
-    seconds: float | None = None  # to which recordings are cut; by default, as they suggest
+    seconds: float | None = None  # to which recordings are cut; by default, the longest one's
+    sample_rate: int | None = None  # to which they are resampled; by default, the highest
     max_tokens: int = 256
     tint: float = 0.05  # the strength of tinted-digits' cue
     grey: bool = False  # the coloured digits without their colour, as a baseline

@@ -17,6 +17,7 @@ class Former(enum.StrEnum):
     PLAIN_WORKBOOKS = "plain-workbooks"  # merged cells are empty, and a hidden sheet may be read
     PLAIN_NAMES = "plain-names"  # folders' names, and a format's own categories, get no care
     PLAIN_IMAGES = "plain-images"  # only the usual formats, without most that a file declares
+    TRIMMED_SOUND = "trimmed-sound"  # at 16 kHz at most, without its loudness and its quiet ends
 
     # What of a test domain reaches training
     LEARNS_FROM_ALL = "learns-from-all-domains"  # ranges, rates, lengths, names, sizes and copies
@@ -37,6 +38,7 @@ OF_READING = (
     Former.PLAIN_WORKBOOKS,
     Former.PLAIN_NAMES,
     Former.PLAIN_IMAGES,
+    Former.TRIMMED_SOUND,
 )
 
 

@@ -38,6 +38,8 @@ KINDS_BY_SETTING = {
     "max_tokens": "text",
     "missing_flags": "table",
 }
+# How formats 1 and 2 read these kinds of input
+RULES_BY_KIND: dict[str, tuple[Former, ...]] = {"audio": (Former.TRIMMED_SOUND,), "images": ()}
 
 
 def migrate_study(content: Json, where: object) -> Json:
@@ -102,6 +104,7 @@ def _dataset(dataset: Json, methods: Json, runs: list[Json], format: int, began_
         rules.append(Former.FINAL_TRAINS_ON_TEST)
     settings = {name for method in methods.values() for name in method.get("space", ())}
     kind = next((kind for name, kind in KINDS_BY_SETTING.items() if name in settings), "arrays")
+    rules += RULES_BY_KIND.get(kind, ())
     return dataset | {"options": options, "former_rules": in_order(rules), "kind": kind}
 
 
@@ -119,7 +122,8 @@ def _preprocessing(form: Json) -> Json:
     if form["kind"] == "text" and form["table"]:
         table = _preprocessing(form["table"])
         return form | {"table": table, "former_rules": table["former_rules"]}
-    if form["kind"] not in ("table", "images"):
+    if form["kind"] not in ("table", *RULES_BY_KIND):
         return form
     rest = {key: value for key, value in form.items() if key != "reading"}
-    return rest | {"former_rules": rules_of_edition(form.get("reading", 1))}
+    rules = *rules_of_edition(form.get("reading", 1)), *RULES_BY_KIND.get(form["kind"], ())
+    return rest | {"former_rules": in_order(rules)}

@@ -77,7 +77,8 @@ class DataSettings:
     grey: bool = hparam(False)
     missing_flags: bool = hparam(False)
     scale: Literal["standard", "none"] = hparam("standard")
-    seconds: float | None = hparam(None, static=True, low=0.1, high=30)
+    seconds: float | None = hparam(None, static=True, low=0.1, high=60)
+    sample_rate: int | None = hparam(None, static=True, low=1000, high=384_000)
     max_tokens: int = hparam(256, static=True, low=4, high=8192)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from datjax import UserError, fit, load
-from datjax.data.kinds.audio import AudioPreprocessing, mel
+from datjax.data.kinds.audio import AudioPreprocessing
 from datjax.inference.exporting import check_name, checked_difference, serialized
 from tests.models.test_families import write_model as write_backbone
 from tests.shipping import COLUMNS, patients, save_model, untrained
@@ -107,17 +107,17 @@ def test_a_text_is_encoded_from_the_description_alone(datjax, tmp_path):
 
 @pytest.mark.slow
 def test_a_model_of_sound_takes_log_mel_features(datjax, tmp_path):
-    form = AudioPreprocessing(raw_shape=(4, 32), mean=(-30,) * 32, std=(9,) * 32, rate=8000)
+    form = AudioPreprocessing(raw_shape=(4, 33), mean=(-30,) * 33, std=(9,) * 33, rate=8000)
     saved = untrained("mlp", width=4, size=1)
-    kernel = np.random.default_rng(0).normal(0, 0.1, (4 * 32, 4)).astype(np.float32)
+    kernel = np.random.default_rng(0).normal(0, 0.1, (4 * 33, 4)).astype(np.float32)
     arrays = saved.arrays | {"params/featurizer/layer0/kernel": kernel}
     save_model(tmp_path / "model", replace(saved.with_spec(preprocessing=form), arrays=arrays))
     exported, about = export(datjax, tmp_path / "model", tmp_path)
     given = about["input"]
-    assert (given["kind"], given["shape"], given["rate"]) == ("audio", [None, 4, 32], 8000)
+    assert (given["kind"], given["shape"], given["rate"]) == ("audio", [None, 4, 33], 8000)
 
-    samples = np.random.default_rng(0).normal(0, 0.1, 900)
-    raw = mel.cut_or_pad(mel.log_mel(samples, 8000, given["rate"]), given["shape"][1])
+    samples = np.random.default_rng(0).normal(0, 0.1, 300)
+    raw = form.convert([(samples, 8000)])[0]
     expected = load(tmp_path / "model").predict_proba([(samples, 8000)])
     np.testing.assert_allclose(exported.call(raw[None]), expected, atol=1e-6)
 

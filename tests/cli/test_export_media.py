@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose
 from onnxruntime import InferenceSession
@@ -14,15 +15,17 @@ from PIL import ExifTags, Image
 from datjax import Model, UserError
 from datjax.adaptation import Adaptation
 from datjax.data.kinds.audio import AudioPreprocessing, mel
-from datjax.inference.onnx import exporting
+from datjax.inference.onnx import exporting, sound
 from datjax.inference.onnx.exporting import exported
+from datjax.inference.onnx.graph import Graph
+from datjax.support.former_rules import Former
 from tests.cli.test_export_onnx import model_of
 from tests.models.test_families import described, write_model
 from tests.shipping import untrained, untrained_frozen
 from tests.test_docs import ROOT, blocks
 
 pytestmark = pytest.mark.slow
-SOUND = AudioPreprocessing(raw_shape=(20, 32), mean=(-30,) * 32, std=(15,) * 32, rate=8000)
+SOUND = AudioPreprocessing(raw_shape=(20, 33), mean=(-30,) * 33, std=(15,) * 33, rate=8000)
 
 
 def served(content, **feed):
@@ -116,6 +119,7 @@ def listener():
 
 
 @pytest.mark.parametrize("rate", [8000, 4000, 11_025, 48_000, 22_051])
+@pytest.mark.filterwarnings("ignore:Cut |At a rate")
 def test_recordings_of_any_rate_and_length_are_served(listener, rate):
     model, content = listener
     noise = np.random.default_rng(rate).normal(0, 0.1, rate)
@@ -124,30 +128,53 @@ def test_recordings_of_any_rate_and_length_are_served(listener, rate):
         noise,  # longer than the model's rows
         np.hstack([noise[: rate // 2] / 1000, beep, noise[: rate // 4] / 1000]),  # quiet ends
         0.5 + beep / 100,  # on an offset
-        noise[: 3 * mel.hop_in_samples(rate)],
+        noise[: 3 * round(0.016 * rate)],
         noise[:5],
     ]
-    batch = np.full((len(clips), rate), np.nan, np.float32)
+    clips = [np.column_stack([clip, -np.roll(clip, 1) / 2]) for clip in clips]
+    batch = np.full((len(clips), rate, 2), np.nan, np.float32)
     for row, clip in zip(batch, clips, strict=True):
         row[: len(clip)] = clip
     expected = model.predict_proba([(clip, rate) for clip in clips])
     assert np.ptp(expected, axis=0).max() > 1e-2
     assert_allclose(served(content, waveform=batch, rate=np.array(rate)), expected, atol=1e-4)
-    alone = served(content, waveform=np.float32([clips[1] * 2**15]), rate=np.array(rate))
-    assert_allclose(alone, expected[[1]], atol=1e-4)
+    mono = np.float32(clips[1][:, :1])
+    alone = served(content, waveform=mono[None], rate=np.array(rate))
+    assert_allclose(alone, model.predict_proba([(mono, rate)]), atol=1e-4)
+
+
+@pytest.mark.parametrize("rate", [44_100, 192_000])
+def test_the_features_of_a_high_rate_agree_and_take_little_room(rate):
+    columns = len(mel.LogMel(rate).columns)
+    form = SOUND.model_copy(update={"rate": rate, "raw_shape": (9, columns)})
+    graph = Graph(sound.declared(form))
+    file = onnx.helper.make_model_gen_version(
+        graph.finished({"rows": sound.raw_rows(graph, form)}),
+        opset_imports=[onnx.helper.make_opsetid("", exporting.OPSET)],
+    )
+    assert file.ByteSize() < 2e6
+    session = InferenceSession(file.SerializeToString())
+    for feed, rows in sound.examples(form):
+        assert_allclose(session.run(None, feed)[0], rows, atol=0.01)
+
+
+def test_a_model_that_trims_as_a_release_did_is_refused(listener):
+    former = SOUND.model_copy(update={"former_rules": (Former.TRIMMED_SOUND,)})
+    with pytest.raises(UserError, match="as an earlier release did"):
+        exported(listener[0]._saved.with_spec(preprocessing=former))
 
 
 def test_a_file_of_sound_describes_its_inputs_and_survives_silence(listener):
     session = InferenceSession(listener[1])
     assert [(x.name, x.type, x.shape) for x in session.get_inputs()] == [
-        ("waveform", "tensor(float)", ["batch", "samples"]),
+        ("waveform", "tensor(float)", ["batch", "samples", "channels"]),
         ("rate", "tensor(int64)", []),
     ]
-    silence = np.zeros((1, 99), np.float32)
+    silence = np.zeros((1, 99, 1), np.float32)
     assert np.isfinite(served(listener[1], waveform=silence, rate=np.array(8000))).all()
 
 
 def test_a_file_whose_features_differ_from_the_readers_is_refused(listener, monkeypatch):
-    monkeypatch.setattr(mel, "QUIET", 10)
+    monkeypatch.setattr(mel, "SUSTAINED", 1)
     with pytest.raises(UserError, match="differ from the model's"):
         exporting.checked_difference(listener[0]._saved, listener[1])

@@ -50,7 +50,7 @@ def deep_picture(random, wild):
 
 
 def recording(random, wild):
-    rate, seconds = (8000, 0.9) if wild else (16_000, 0.2)
+    rate, seconds = (random.choice([8000, 44_100]), 0.9) if wild else (16_000, 0.2)
     return {"file": (random.uniform(-0.5, 0.5, int(rate * seconds)), rate)}
 
 

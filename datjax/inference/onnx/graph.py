@@ -33,11 +33,13 @@ class Graph:
         self._constants: dict[bytes, onnx.TensorProto] = {}
         self._batch = self.op("Shape", inputs[0], end=1)
 
-    def op(self, kind: str, *inputs: str | Value | list[int], **attributes: Any) -> str:
-        """Add a node, and return the name of its output. A list is a constant of int64."""
-        output = self._claim_name(f"{kind}_{len(self._nodes)}")
+    def op(
+        self, kind: str, *inputs: str | Value | list[int], outputs: int = 1, **attributes: Any
+    ) -> str:
+        """Add a node, and return the name of its first output. A list is a constant of int64."""
+        output, *unused = (self._claim_name(f"{kind}_{len(self._nodes)}") for _ in range(outputs))
         names = [self._input_name(value) for value in inputs]
-        self._nodes.append(helper.make_node(kind, names, [output], **attributes))
+        self._nodes.append(helper.make_node(kind, names, [output, *unused], **attributes))
         return output
 
     def cast(self, x: str | Value, dtype: Any) -> str:

@@ -1,6 +1,6 @@
 """What an ONNX file of sound takes: waveforms and their rate, which become log-mel features.
 
-These nodes follow `mel.log_mel`. They cannot be traced from it, because its shapes depend on the
+These nodes follow `LogMel`. They cannot be traced from it, because its shapes depend on the
 values. So every export compares the two, on recordings of several rates and lengths.
 """
 
@@ -11,19 +11,25 @@ from typing import Any
 import numpy as np
 
 from datjax.data.kinds.audio import AudioPreprocessing, mel
-from datjax.data.kinds.audio.decoding import READ
+from datjax.data.kinds.audio.mel import LogMel
+from datjax.errors import UserError
 from datjax.inference.onnx.graph import BATCH, Graph, Tensor
+from datjax.support.former_rules import Former
 
-WAVEFORM = Tensor("waveform", (BATCH, "samples"), np.dtype(np.float32))
+WAVEFORM = Tensor("waveform", (BATCH, "samples", "channels"), np.dtype(np.float32))
 RATE = Tensor("rate", (), np.dtype(np.int64))
 # SciPy's `resample_poly` filters by a sinc under a Kaiser window, with so many lobes on each side.
 LOBES, KAISER_BETA = 10, 5.0
 BESSEL_TERMS = 12  # of the window's power series, which reach the precision of float32
-TINY = np.finfo(np.float32).tiny
 
 
 def declared(form: AudioPreprocessing) -> list[Tensor]:
     """List the file's inputs."""
+    if Former.TRIMMED_SOUND in form.former_rules:
+        raise UserError(
+            "This model reads sound as an earlier release did, which ONNX files cannot. Train it "
+            "again, or export it for JAX, with a name such as --out model.jaxexport."
+        )
     return [WAVEFORM, RATE]
 
 
@@ -31,25 +37,26 @@ def raw_rows(graph: Graph, form: AudioPreprocessing) -> Tensor:
     """Add the nodes that do to the inputs what `form.convert` does."""
     samples, lengths = _centred(graph)
     samples, lengths = _resampled(graph, samples, lengths, form.rate)
-    power = _band_power(graph, samples, lengths, form.rate)
-    features = _trimmed_decibels(graph, power, frames=form.raw_shape[0])
+    power, last = _band_power(graph, samples, lengths, form.mel)
+    features = _row(graph, power, _loudness(graph, power, last), frames=form.raw_shape[0])
     return Tensor(features, (BATCH, *form.raw_shape), form.raw_dtype)
 
 
 def examples(form: AudioPreprocessing) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
     """Yield batches of made-up inputs, each with the raw rows that it stands for."""
     random, seconds = np.random.default_rng(0), form.raw_shape[0] * mel.HOP
-    for rate, durations in {form.rate: [1.5], 22_050: [0.4, 1.0]}.items():
-        clips = [_chirp(round(share * seconds * rate), rate, random) for share in durations]
-        batch = np.full((len(clips), max(map(len, clips))), np.nan, np.float32)
-        for row, clip in zip(batch, clips, strict=True):
-            row[: len(clip)] = clip
+    for rate, channels, durations in [(form.rate, 1, [1.5]), (22_050, 2, [0.4, 1.0])]:
+        lengths = [round(share * seconds * rate) for share in durations]
+        batch = np.full((len(lengths), max(lengths), channels), np.nan, np.float32)
+        for row, length in zip(batch, lengths, strict=True):
+            row[:length] = np.column_stack([_chirp(length, rate, random) for _ in range(channels)])
+        pairs = [(row[:length], rate) for row, length in zip(batch, lengths, strict=True)]
         inputs = {WAVEFORM.name: batch, RATE.name: np.array(rate, RATE.dtype)}
-        yield inputs, form.convert([(clip, rate) for clip in clips])
+        yield inputs, form.convert(pairs, warn=lambda note: None)
 
 
 def _chirp(length: int, rate: int, random: np.random.Generator) -> np.ndarray:
-    """Return a rising tone in noise, which swells and fades so that its ends are trimmed."""
+    """Return a rising tone in noise, which swells and fades so that one stretch is loudest."""
     progress = np.linspace(0, 1, length)
     tone = np.sin(2 * np.pi * np.cumsum(200 + 2000 * progress) / rate)
     loudness = 0.5 * np.sin(np.pi * progress) ** 4
@@ -57,8 +64,9 @@ def _chirp(length: int, rate: int, random: np.random.Generator) -> np.ndarray:
 
 
 def _centred(g: Graph) -> tuple[str, str]:
-    """Return the waveforms less their means, with 0 for padding, and their lengths `[row, 1]`."""
-    read = g.op("Slice", WAVEFORM, [0], g.op("Mul", RATE, [READ]), [1])
+    """Return a row for each channel, less its mean and with 0 for padding, and their lengths."""
+    read = g.op("Slice", WAVEFORM, [0], g.op("Mul", RATE, [mel.LONGEST]), [1])
+    read = g.op("Flatten", g.op("Transpose", read, perm=[0, 2, 1]), axis=2)
     is_padding = g.op("IsNaN", read)
     lengths = g.op("ReduceSum", g.cast(g.op("Not", is_padding), np.int64), [1])
     # In float64, since a long sum of an offset would otherwise swamp a quiet recording.
@@ -68,7 +76,7 @@ def _centred(g: Graph) -> tuple[str, str]:
 
 
 def _resampled(g: Graph, samples: str, lengths: str, rate: int) -> tuple[str, str]:
-    """Return the samples at `rate`, up to a gain, and their new lengths.
+    """Return the samples at `rate`, and their new lengths.
 
     Each block of `down` samples gives `up` new ones, and all blocks have the same weights.
     """
@@ -85,6 +93,8 @@ def _resampled(g: Graph, samples: str, lengths: str, rate: int) -> tuple[str, st
     taps = g.op("Add", g.op("Div", new_times, up), _count_to(g, g.op("Add", margins, _whole(1))))
     distances = g.op("Sub", g.op("Mul", g.op("Sub", taps, reach), up), new_times)
     weights = _low_pass(g, g.op("Div", g.cast(distances, np.float32), g.cast(lobe, np.float32)))
+    gain = g.op("Div", g.op("ReduceSum", g.cast(weights, float)), g.cast(up, float))
+    weights = g.op("Div", weights, g.cast(gain, np.float32))
 
     padded = _padded(g, samples, before=reach, after=g.op("Add", reach, down))
     starts = g.op("Range", _whole(0), _width(g, samples), down)
@@ -113,34 +123,61 @@ def _low_pass(g: Graph, lobes: str) -> str:
     return g.op("Where", g.op("Less", z, _real(0)), _real(0), g.op("Mul", sinc, window))
 
 
-def _band_power(g: Graph, samples: str, lengths: str, rate: int) -> str:
-    """Return the power `[row, time, band]`, which is 0 after a recording's last frame."""
-    hop = mel.hop_in_samples(rate)
-    starts = g.op("Range", _whole(0), g.op("Add", _width(g, samples), _whole(1)), _whole(hop))
-    padded = _padded(g, samples, before=_whole(hop), after=_whole(hop))
-    windows = _windows(g, padded, starts, size=_whole(2 * hop))
-    # A product with the transform's matrix, since many runtimes lack the operator DFT.
-    transform = mel.spectrum(np.eye(2 * hop))
-    parts = g.op("MatMul", windows, _real(np.hstack([transform.real, transform.imag])))
-    filters = np.tile(mel.filters(rate, 2 * hop), (2, 1))
-    power = g.op("MatMul", g.op("Mul", parts, parts), _real(filters))
+def _band_power(g: Graph, samples: str, lengths: str, form: LogMel) -> tuple[str, str]:
+    """Return the channels' mean power `[row, time, band]`, and each row's last frame.
+
+    The power is 0 after that frame.
+    """
+    hop = _whole(form.hop)
+    starts = g.op("Range", _whole(0), g.op("Add", _width(g, samples), _whole(1)), hop)
+    windows = _windows(g, _padded(g, samples, before=hop, after=hop), starts, size=_whole(2 * hop))
+    # In float64, since onnxruntime's transform would otherwise blur the quiet bands.
+    windows = g.cast(windows, float)
+    means = g.op("MatMul", windows, form.window[:, None] / form.window.sum())
+    tapered = g.op("Mul", g.op("Sub", windows, means), form.window)
+    signals = g.op("Unsqueeze", tapered, [3])
+    parts = g.op("DFT", signals, _whole(form.transform_size), _whole(2), onesided=1)
+    squares = g.op("ReduceSumSquare", g.cast(parts, np.float32), [3], keepdims=0)
+    power = g.op("MatMul", squares, _real(form.filters))
     is_inside = g.op("Unsqueeze", g.op("LessOrEqual", starts, lengths), [2])
-    return g.op("Where", is_inside, power, _real(0))
+    last = g.op("Div", g.cast(_mean_of_channels(g, g.cast(lengths, float)), np.int64), hop)
+    return _mean_of_channels(g, g.op("Where", is_inside, power, _real(0))), last
 
 
-def _trimmed_decibels(g: Graph, power: str, frames: int) -> str:
-    """Return so many frames from the first loud one, with silence after the last."""
-    totals = g.op("ReduceSum", power, [2])
-    least = g.op("Mul", g.op("ReduceMax", totals, [1]), _real(mel.power_ratio(-mel.QUIET)))
-    is_loud = g.cast(g.op("GreaterOrEqual", totals, least), np.float32)
-    first = g.op("ArgMax", is_loud, axis=1)
-    last = g.op("ArgMax", is_loud, axis=1, select_last_index=1)
-    wanted = g.op("Add", first, _whole(np.arange(frames)[:, None]))  # [row, frame, 1]
-    taken = g.op("GatherND", power, g.op("Min", wanted, last), batch_dims=1)
-    kept = g.op("Where", g.op("Greater", wanted, last), _real(0), taken)
-    loudest = g.op("Max", g.op("ReduceMax", power, [1, 2]), _real(TINY))
-    floored = g.op("Add", g.op("Div", kept, loudest), _real(mel.power_ratio(-mel.FLOOR)))
-    return g.op("Mul", g.op("Log", floored), _real(10 / math.log(10)))
+def _mean_of_channels(g: Graph, by_channel: str) -> str:
+    """Average an array whose first axis has each channel of each recording."""
+    recordings_and_channels = g.op("Gather", g.op("Shape", WAVEFORM), [0, 2])
+    shape = g.op("Concat", recordings_and_channels, g.op("Shape", by_channel, start=1), axis=0)
+    return g.op("ReduceMean", g.op("Reshape", by_channel, shape), [1], keepdims=0)
+
+
+def _loudness(g: Graph, power: str, last: str) -> str:
+    """Return the power `[row, 1, 1]` that each recording sustains."""
+    totals = g.op("ReduceSum", power, [2], keepdims=0)
+    enough = _padded(g, totals, before=_whole(0), after=_whole(mel.SUSTAINED))
+    loudest = g.op("TopK", enough, [mel.SUSTAINED], outputs=2)
+    middle = g.op("Div", g.op("Add", last, _whole(1)), _whole(2))
+    place = g.op("Min", middle, _whole(mel.SUSTAINED - 1))
+    least = g.op("Mul", g.op("ReduceMax", totals, [1]), _real(mel.power_ratio(-mel.BURST)))
+    sustained = g.op("GatherElements", loudest, place, axis=1)
+    return g.op("Unsqueeze", g.op("Max", sustained, least, _real(mel.TINY)), [2])
+
+
+def _row(g: Graph, power: str, loudness: str, frames: int) -> str:
+    """Return the loudest stretch of so many frames in decibels, with the loudness beside it."""
+    floor = _real(mel.power_ratio(-LogMel.FLOOR))
+    padded = g.op("Pad", power, [0, 0, 0, 0, frames, 0])
+    bands = g.op("Add", g.op("Div", padded, loudness), floor)
+    amplitudes = g.cast(g.op("ReduceSum", g.op("Sqrt", bands), [2]), float)
+    running = g.op("CumSum", amplitudes, _whole(1), exclusive=1)
+    ends = g.op("Slice", running, [frames], [np.iinfo(np.int64).max], [1])
+    stretches = g.op("Sub", ends, g.op("Slice", running, [0], [-frames], [1]))
+    least = g.op("Mul", g.op("ReduceMax", stretches, [1]), np.array(mel.ALMOST))
+    start = g.op("ArgMax", g.cast(g.op("GreaterOrEqual", stretches, least), np.float32), axis=1)
+    wanted = g.op("Add", start, _whole(np.arange(frames)[:, None]))  # [row, frame, 1]
+    taken = g.op("GatherND", bands, wanted, batch_dims=1)
+    columns = g.op("Concat", taken, g.op("Tile", loudness, [1, frames, 1]), axis=2)
+    return g.op("Mul", g.op("Log", columns), _real(10 / math.log(10)))
 
 
 def _windows(g: Graph, samples: str, starts: str, size: str | np.ndarray) -> str:

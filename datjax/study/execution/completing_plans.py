@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from datjax.data.domains import DomainData
+from datjax.data.domains import MOST_NOTES, DomainData
 from datjax.data.options import DataOptions
 from datjax.data.positive_class import named_class, rarer_class
 from datjax.errors import UserError
@@ -14,10 +14,11 @@ from datjax.models import hub
 from datjax.models.pins import find_pin
 from datjax.study.execution.checks import check_method, check_rows, check_settings
 from datjax.study.execution.overlaps import find_overlaps
+from datjax.study.execution.rows import TRAINING, usable_rows
 from datjax.study.execution.workspace import Workspace
 from datjax.study.planning.plan import Plan, for_every_dataset
 from datjax.study.store.spec import Dataset, Method, Run, StudySpec
-from datjax.support.messages import flags_to_keywords
+from datjax.support.messages import abbreviate_list, counted, flags_to_keywords
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,7 @@ def _described(workspace: Workspace, runs: Sequence[Run]) -> Dataset:
     }
     if not dataset.benchmark:
         overlaps, notes = find_overlaps(whole, run_data.options, dataset, runs)
+        notes += _held_out_losses(whole, run_data.options, runs)
         facts |= {"overlaps": overlaps, "notes": run_data.data.notes + notes}
     return dataset.model_copy(update=facts)
 
@@ -98,6 +100,23 @@ def _positive(
         return data.classes[1]
     trained = {env for run in runs for env in run.train_envs(dataset)}
     return rarer_class(data.classes, data.y[np.isin(data.domain, list(trained))])
+
+
+def _held_out_losses(
+    data: DomainData, options: DataOptions, runs: Sequence[Run]
+) -> tuple[str, ...]:
+    """Say what scored domains lose by being read as the training domains call for."""
+    if not data.losses or options.learns_from_all:
+        return ()
+    notes = []
+    for roles in dict.fromkeys(run.roles for run in runs):
+        rank, usable = usable_rows(data, roles, options)
+        known, scored = np.flatnonzero(usable & (rank == TRAINING)), np.flatnonzero(rank > TRAINING)
+        names = abbreviate_list([data.domains[env] for env in (*roles.test_envs, *roles.val_envs)])
+        notes += [f"With {names} held out: {note}" for note in data.losses(known, scored)]
+    notes = list(dict.fromkeys(notes))
+    more = [f"Other runs have {counted(len(notes) - MOST_NOTES, 'such note')} too."]
+    return tuple(notes if len(notes) <= MOST_NOTES else notes[:MOST_NOTES] + more)
 
 
 def _pinned(method: Method) -> Method:

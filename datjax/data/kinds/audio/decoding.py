@@ -1,225 +1,241 @@
 """A list of sound files, as log-mel features of one length."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from datjax.data.copies import digest
 from datjax.data.domains import DecodedFiles, DomainData
-from datjax.data.kinds.audio import mel
+from datjax.data.kinds.audio import files
+from datjax.data.kinds.audio.files import Header
+from datjax.data.kinds.audio.mel import HOP, LONGEST, LogMel
+from datjax.data.memory_limit import require_room
 from datjax.data.options import DataOptions
 from datjax.errors import UserError, optional
 from datjax.support.messages import abbreviate_list, counted
 from datjax.support.progress import counting
 
-NARROW, WIDE = 8000, 16_000  # the rates to which files are resampled
-RATES = 1000, 384_000  # of a file
-LONGEST = 30  # seconds of a row
-READ = 60  # seconds of a file, in which its quiet start must end
-COVERED = 0.95  # the share of the recordings that by default are whole
-MAX_NUMBERS = 2**29  # of all rows, which take 2 GB
-SILENT = 1e-4  # of full scale: three steps of 16 bits
-WHOLE = 0.95  # the least share of its declared length that a file must have
-OPEN_ENDED = 0x7F000000  # a larger size is what a program declares when it writes to a pipe
-SIZES = re.compile(r"(?im)^ *(?:data|ssnd|riff)(?: size)? +: (\d+) \(should be (\d+)\)")
-CUT = "it is cut short"
+MAX_HOURS = 75  # of all rows, with their padding
+USUAL, MUCH_LONGER = 0.95, 4  # a share of the recordings, and a multiple of their length
+FEWER = "Use fewer recordings, or keep less of each with the setting seconds."
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
 class AudioData(DomainData):
-    """Data whose rows are the log-mel features of recordings, resampled to `rate`."""
+    """Data whose rows are the log-mel features of recordings."""
 
-    rate: int = WIDE
-
-
-class Recordings:
-    """Sound files whose headers have been read. Their features are computed once for each rate."""
-
-    def __init__(self, paths: Sequence[Path], skip_corrupt: bool, most_frames: int | None) -> None:
-        self._sound, self._paths = optional("soundfile", "audio"), paths
-        self._skip_corrupt, self._most_frames = skip_corrupt, most_frames
-        self._faults: dict[int, str] = {}
-        self._headers = self._each(partial(_header, self._sound), range(len(paths)), "Reading")
-        self._by_rate: dict[int, dict[int, _Recording]] = {}
-
-    def suited_rate(self, files: Iterable[int] | None = None) -> int:
-        """Return the rate of the narrowest file, whose empty bands could tell domains apart."""
-        chosen = self._headers if files is None else files
-        return WIDE if min(self._headers[file][0] for file in chosen) >= WIDE else NARROW
-
-    def suited_frames(self, rate: int, files: Iterable[int] | None = None) -> int:
-        """Return the length that was asked for, or else one that leaves most files whole."""
-        if self._most_frames:
-            return self._most_frames
-        decoded = self.decoded(rate)
-        seconds = [self._headers[file][1] for file in (self._headers if files is None else files)]
-        counts = [len(decoded[file].features) for file in (decoded if files is None else files)]
-        untrimmed = mel.frames_in(min(LONGEST, np.quantile(seconds, COVERED)))
-        return min(untrimmed, int(np.quantile(counts, COVERED, method="higher")))
-
-    def decoded(self, rate: int) -> dict[int, "_Recording"]:
-        """Return each readable file's features at this rate, by its place among the paths."""
-        if rate not in self._by_rate:
-            most = self._most_frames or mel.frames_in(LONGEST)
-            lengths = [min(most, mel.frames_in(seconds)) for _, seconds in self._headers.values()]
-            _check_size(len(lengths), self._most_frames or sum(lengths) // len(lengths))
-            read = partial(_read, self._sound, rate=rate, most=most)
-            self._by_rate[rate] = self._each(read, list(self._headers), "Decoding")
-        return self._by_rate[rate]
-
-    def rows(self, rate: int, frames: int) -> np.ndarray:
-        """Return the readable files as float32 `[row, time, band]`, cut or padded to one length."""
-        decoded = self.decoded(rate).values()
-        _check_size(len(decoded), frames)
-        return np.stack([mel.cut_or_pad(recording.features, frames) for recording in decoded])
-
-    def notes(self, rate: int, frames: int) -> Iterator[str]:
-        """Say what is lost at this rate and length."""
-        if self._faults:
-            yield f"Skipped {_list_faults(self._paths, self._faults)}"
-        if cut := sum(
-            len(recording.features) > frames for recording in self.decoded(rate).values()
-        ):
-            yield f"Cut {counted(cut, 'recording')} to the first {frames * mel.HOP:.2f} s."
-        if narrow := sum(own_rate < rate for own_rate, _ in self._headers.values()):
-            yield f"The high bands are empty in {counted(narrow, 'recording')} below {rate} Hz."
-
-    def _each(self, read: Callable[[Path], T], files: Sequence[int], title: str) -> dict[int, T]:
-        """Return `read` of each file, by its number. Refuse any that fail, or else skip them."""
-        results = {}
-        with counting(title, len(files)) as on_rows:
-            for done, file in enumerate(files, 1):
-                try:
-                    results[file] = read(self._paths[file])
-                except (OSError, ValueError, self._sound.SoundFileError) as error:
-                    self._faults[file] = _fault(self._paths[file], error)
-                on_rows(done)
-        if self._faults and not (self._skip_corrupt and results):
-            raise UserError(
-                f"Cannot use {_list_faults(self._paths, self._faults)} Mend or remove such files"
-                + (", or pass --skip-corrupt." if results else ".")
-            )
-        return results
+    mel: LogMel = LogMel(16_000)  # noqa: RUF009, since it is frozen
 
 
 class _Recording(NamedTuple):
     """One decoded file."""
 
-    features: np.ndarray  # [time, band], with one frame too many if it goes on
+    features: np.ndarray  # [time, column]
+    frames: int  # before it was cut
+    channels_differ: bool
     file_hash: np.ndarray  # uint8 [32]
     digest: int  # of its samples, however they were saved
 
 
-def decode_for_training(paths: Sequence[Path], options: DataOptions) -> DecodedFiles:
+class Recordings:
+    """Sound files whose headers have been read. Their features are computed once for each rate.
+
+    A file is known by its place among the paths. A `rate` or a length in `seconds` that is not
+    given is the one that loses nothing of the files in question.
+    """
+
+    Mel = LogMel
+    SILENT = 1e-7  # of full scale: less than one step of 24 bits
+
+    def __init__(
+        self, paths: Sequence[Path], skip_corrupt: bool, rate: int | None, seconds: float | None
+    ) -> None:
+        self._library, self._paths = optional("soundfile", "audio"), paths
+        self._skip_corrupt, self._rate, self._seconds = skip_corrupt, rate, seconds
+        self._faults: dict[int, str] = {}
+        self._by_rate: dict[LogMel, dict[int, _Recording]] = {}
+        self.headers = self._each(self._header, range(len(paths)), "Reading")
+
+    def suited(self, chosen: Iterable[int]) -> tuple[LogMel, int]:
+        """Return the features and the number of frames for a model of the chosen files."""
+        rates, durations, *_ = zip(*(self.headers[file] for file in chosen), strict=True)
+        mel = self.Mel(self._rate or max(rates))
+        return mel, mel.frames_in(self._seconds or min(LONGEST, max(durations)))
+
+    def decoded(self, mel: LogMel) -> dict[int, _Recording]:
+        """Return each readable file's features."""
+        if mel not in self._by_rate:
+            self._check_room(mel)
+            read = self._each(partial(self._read, mel), list(self.headers), "Decoding")
+            self._by_rate[mel], self.headers = read, {file: self.headers[file] for file in read}
+        return self._by_rate[mel]
+
+    def rows(self, mel: LogMel, frames: int) -> np.ndarray:
+        """Return the readable files as float32 `[row, time, column]`, all of one length."""
+        decoded = self.decoded(mel).values()
+        check_hours(len(decoded), (frames - 1) * HOP)
+        rows = np.empty((len(decoded), frames, len(mel.columns)), np.float32)
+        for row, recording in zip(rows, decoded, strict=True):
+            row[:] = mel.row(recording.features, frames)
+        return rows
+
+    def notes(self, mel: LogMel, frames: int) -> Iterator[str]:
+        """Say which files are skipped or in doubt, and what is lost of the others."""
+        if self._faults:
+            yield f"Skipped {self._listed_faults()}"
+        if unended := [self._paths[i] for i, header in self.headers.items() if header.may_be_cut]:
+            yield (
+                f"No end is marked in {counted(len(unended), 'recording')}, which may be cut "
+                f"short: {abbreviate_list(unended)}."
+            )
+        yield from self.losses(mel, frames, self.headers)
+
+    def losses(self, mel: LogMel, frames: int, chosen: Iterable[int]) -> Iterator[str]:
+        """Say what a model does not get of the chosen files."""
+        return loss_notes([self.headers[file] for file in chosen], mel, frames)
+
+    def advice(self, mel: LogMel) -> Iterator[str]:
+        """Say what somebody who trains on these files would not expect."""
+        if several := sum(recording.channels_differ for recording in self.decoded(mel).values()):
+            yield (
+                f"The channels of {counted(several, 'recording')} are combined, so the model "
+                "hears every channel, but not which one a sound is in."
+            )
+        durations = {file: min(LONGEST, header.seconds) for file, header in self.headers.items()}
+        longest = max(durations, key=durations.__getitem__)
+        usual = max(0.1, np.quantile(list(durations.values()), USUAL))
+        if not self._seconds and durations[longest] > MUCH_LONGER * usual:
+            yield (
+                f"All recordings are padded to the {durations[longest]:.3g} s of "
+                f"{self._paths[longest]}, though {USUAL:.0%} last at most {usual:.2g} s. Training "
+                f"is faster with the setting seconds={usual:.2g}, which cuts longer ones."
+            )
+
+    @classmethod
+    def features(cls, mel: LogMel, channels: np.ndarray, rate: int) -> np.ndarray:
+        """Return the features of samples `[time, channel]`, or raise ValueError with the fault."""
+        if not np.isfinite(channels).all():
+            raise ValueError("it has samples that are no numbers")
+        if np.ptp(channels, axis=0).max() < cls.SILENT:
+            is_long = len(channels) >= LONGEST * rate
+            raise ValueError(f"it is silent for {LONGEST} s" if is_long else "it is silent")
+        return mel.features(channels, rate)
+
+    def _header(self, file: int) -> Header:
+        """Read a header, and stop at the first that makes the rows too long."""
+        header = files.read_header(self._paths[file])
+        check_hours(len(self._paths), self._seconds or min(LONGEST, header.seconds))
+        return header
+
+    def _samples(self, file: int) -> np.ndarray:
+        return files.read_samples(self._paths[file], self.headers[file])
+
+    def _check_room(self, mel: LogMel) -> None:
+        count, (_, frames) = len(self.headers), self.suited(self.headers)
+        needed = 4 * count * frames * len(mel.columns)
+        require_room(needed, f"Reading {count:,} recordings of {frames * HOP:.1f} s", FEWER)
+
+    def _read(self, mel: LogMel, file: int) -> _Recording:
+        samples = self._samples(file)
+        features = self.features(mel, samples, self.headers[file].rate)
+        with self._paths[file].open("rb") as opened:
+            file_hash = np.frombuffer(hashlib.file_digest(opened, "sha256").digest(), np.uint8)
+        kept = mel.cut(features, mel.frames_in(self._seconds or LONGEST))
+        differ = bool((samples != samples[:, :1]).any())
+        return _Recording(kept, len(features), differ, file_hash, digest(samples.tobytes()))
+
+    def _each(self, read: Callable[[int], T], chosen: Sequence[int], title: str) -> dict[int, T]:
+        """Return `read` of each file. Refuse any that fail, or else skip them."""
+        results = {}
+        with counting(title, len(chosen)) as on_rows:
+            for done, file in enumerate(chosen, 1):
+                try:
+                    results[file] = read(file)
+                except UserError:
+                    raise
+                except (OSError, ValueError, self._library.SoundFileError) as error:
+                    self._faults[file] = _fault(self._paths[file], error)
+                on_rows(done)
+        if self._faults and not (self._skip_corrupt and results):
+            raise UserError(
+                f"Cannot use {self._listed_faults()} Mend or remove such files"
+                + (", or pass --skip-corrupt." if results else ".")
+            )
+        return results
+
+    def _listed_faults(self) -> str:
+        named = [f"{self._paths[file]} ({fault})" for file, fault in sorted(self._faults.items())]
+        return f"{counted(len(named), 'recording')}: {abbreviate_list(named, 10)}."
+
+
+def decode_for_training(
+    paths: Sequence[Path], options: DataOptions, reader: type[Recordings] = Recordings
+) -> DecodedFiles:
     """Decode a data set's recordings. Each run takes the rate and the length from its own."""
-    most_frames = mel.frames_in(options.seconds) if options.seconds else None
-    recordings = Recordings(paths, options.skip_corrupt, most_frames)
-    rate = recordings.suited_rate()
-    frames, decoded = recordings.suited_frames(rate), recordings.decoded(rate)
+    recordings = reader(paths, options.skip_corrupt, options.sample_rate, options.seconds)
+    of_all = recordings.suited(recordings.headers)
+    decoded = recordings.decoded(of_all[0])
     kept = np.array(list(decoded))
 
     def relearn(rows: np.ndarray) -> dict[str, Any]:
-        own_rate = recordings.suited_rate(kept[rows])
-        own_frames = recordings.suited_frames(own_rate, kept[rows])
-        if (own_rate, own_frames) == (rate, frames):
-            return {}
-        return {"x": recordings.rows(own_rate, own_frames), "rate": own_rate}
+        own = recordings.suited(kept[rows])
+        return {} if own == of_all else {"x": recordings.rows(*own), "mel": own[0]}
 
-    _, file_hashes, digests = zip(*decoded.values(), strict=True)
+    def losses(known: np.ndarray, scored: np.ndarray) -> Iterator[str]:
+        own = recordings.suited(kept[known])
+        return iter(()) if own == of_all else recordings.losses(*own, kept[scored])
+
+    *_, file_hashes, digests = zip(*decoded.values(), strict=True)
     make_data = partial(
         AudioData,
-        x=recordings.rows(rate, frames),
-        rate=rate,
+        x=recordings.rows(*of_all),
+        mel=of_all[0],
         digests=np.array(digests, np.uint64),
         relearn=relearn,
+        losses=losses,
     )
-    notes = tuple(recordings.notes(rate, frames))
+    notes = (*recordings.notes(*of_all), *recordings.advice(of_all[0]))
     return DecodedFiles(kept, np.stack(file_hashes), notes, make_data)
 
 
-def _check_size(count: int, frames: int) -> None:
-    if count * frames * mel.BANDS > MAX_NUMBERS:
-        raise UserError(
-            f"{count:,} recordings of {frames * mel.HOP:.1f} s are above the limit of "
-            f"{MAX_NUMBERS // mel.BANDS * mel.HOP / 3600:.0f} hours. Use fewer, or fewer seconds."
+def loss_notes(headers: Sequence[Header], mel: LogMel, frames: int) -> Iterator[str]:
+    """Say what a model with these features and this length does not get of some recordings."""
+    if long := [header.seconds for header in headers if mel.frames_in(header.seconds) > frames]:
+        kept = min(LONGEST, frames * mel.hop / mel.rate)
+        part = f"loudest {kept:.3g} s"
+        if max(long) > LONGEST:
+            part = f"first {LONGEST} s" if kept == LONGEST else f"{part} of the first {LONGEST} s"
+        yield (
+            f"Cut {counted(len(long), 'recording')} to the {part}, which leaves out "
+            f"{sum(long) - kept * len(long):,.2f} s of {sum(long):,.2f} s."
+        )
+    if wide := [header.rate for header in headers if header.rate > mel.rate]:
+        yield (
+            f"At a rate of {mel.rate:,} Hz, frequencies from {mel.rate // 2:,} to "
+            f"{max(wide) // 2:,} Hz are left out of {counted(len(wide), 'recording')}."
+        )
+    if narrow := [header.rate for header in headers if header.rate < mel.rate]:
+        yield (
+            f"At a rate of {mel.rate:,} Hz, the highest bands are empty in "
+            f"{counted(len(narrow), 'recording')} of a lower rate. A model that is trained with "
+            f"the setting sample_rate={min(narrow)} hears all alike."
         )
 
 
-def features_of(samples: np.ndarray, source_rate: int, rate: int) -> np.ndarray:
-    """Return the log-mel features of a recording, or raise ValueError with its fault.
-
-    `samples` are `[time]` or `[time, channel]`, from −1 to 1.
-    """
-    if samples.ndim not in (1, 2) or samples[:1].size > len(samples) > 0:
-        raise ValueError(f"its samples have the shape {samples.shape}, and not [time, channel]")
-    _check_length_and_rate(len(samples), source_rate)
-    channels = samples[: READ * source_rate].reshape(min(len(samples), READ * source_rate), -1)
-    if not np.isfinite(channels).all():
-        raise ValueError("it has samples that are no numbers")
-    spans, mixed = np.ptp(channels, axis=0), channels.mean(axis=1)
-    if spans.max() < SILENT:
-        is_long = len(samples) >= READ * source_rate
-        raise ValueError(f"it is silent for {READ} s" if is_long else "it is silent")
-    # A channel that was wired the wrong way round cancels the other.
-    mono = mixed if np.ptp(mixed) > spans.max() / (4 * len(spans)) else channels[:, spans.argmax()]
-    return mel.log_mel(mono, source_rate, rate)
-
-
-def _check_length_and_rate(samples: int, rate: int) -> None:
-    if not samples:
-        raise ValueError("it is empty")
-    if not RATES[0] <= rate <= RATES[1]:
-        raise ValueError(f"its rate, {rate} Hz, is not from {RATES[0]:,} to {RATES[1]:,}")
-
-
-def _is_cut(log: str) -> bool:
-    """Return whether a file is shorter than its header promises.
-
-    libsndfile reads what there is of such a file, and says so only in its log.
-    """
-    sizes = SIZES.findall(log)
-    return any(int(actual) / WHOLE < int(promised) < OPEN_ENDED for promised, actual in sizes)
-
-
-def _declares_length(mp3: BinaryIO) -> bool:
-    """Return whether an MP3's first frame gives its length, which is otherwise only a guess."""
-    mp3.seek(0)
-    tag = mp3.read(10)
-    # An ID3 tag may come first. Its size is in four bytes of seven bits.
-    size = sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
-    mp3.seek(10 + size if tag.startswith(b"ID3") else 0)
-    return bool(re.search(b"Xing|Info", mp3.read(64)))
-
-
-def _header(sound: Any, path: Path) -> tuple[int, float]:
-    """Return a file's rate, and its duration in seconds."""
-    with path.open("rb") as file, sound.SoundFile(file) as opened:
-        if _is_cut(opened.extra_info) or (opened.format == "OGG" and not opened.frames):
-            raise ValueError(CUT)
-        _check_length_and_rate(opened.frames, opened.samplerate)
-        return opened.samplerate, opened.frames / opened.samplerate
-
-
-def _read(sound: Any, path: Path, rate: int, most: int) -> _Recording:
-    """Decode one file, and keep at most one frame more than `most`."""
-    with path.open("rb") as file:
-        with sound.SoundFile(file) as opened:
-            source_rate, promised = opened.samplerate, min(opened.frames, READ * opened.samplerate)
-            samples = opened.read(promised, "float32")
-        if len(samples) < WHOLE * promised and _declares_length(file):
-            raise ValueError(CUT)
-        file.seek(0)
-        file_hash = np.frombuffer(hashlib.file_digest(file, "sha256").digest(), np.uint8)
-    features = features_of(samples, source_rate, rate)[: most + 1].copy()
-    return _Recording(features, file_hash, digest(samples.tobytes()))
+def check_hours(count: int, seconds: float) -> None:
+    """Refuse so many rows of this length if they are above the limit."""
+    if count * seconds > MAX_HOURS * 3600:
+        raise UserError(
+            f"{count:,} recordings, each padded to {seconds:.1f} s, are above the limit of "
+            f"{MAX_HOURS} hours. {FEWER}"
+        )
 
 
 def _fault(path: Path, error: Exception) -> str:
@@ -231,8 +247,3 @@ def _fault(path: Path, error: Exception) -> str:
     if not path.stat().st_size:
         return "it is empty"
     return "it is corrupt, or in a format that cannot be read"
-
-
-def _list_faults(paths: Sequence[Path], faults: dict[int, str]) -> str:
-    named = [f"{paths[index]} ({fault})" for index, fault in sorted(faults.items())]
-    return f"{counted(len(faults), 'recording')}: {abbreviate_list(named, 10)}."

@@ -1,68 +1,117 @@
-"""A recording as log-mel features, `[time, band]`."""
+"""A recording as log-mel features, `[time, band]`, with its loudness as a last column."""
 
 import functools
 import math
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-BANDS = 32
 HOP = 0.016  # seconds; a window is twice as long
-LOWEST = 50  # hertz
-FLOOR = 60  # decibels below the loudest band, under which all is alike
-QUIET = 35  # decibels below the loudest frame, under which the ends are trimmed
-
-
-def frames_in(seconds: float) -> int:
-    return 1 + int(seconds / HOP + 0.01)  # resampling may add a sample
-
-
-def hop_in_samples(rate: int) -> int:
-    return round(HOP * rate)
+LONGEST = 60  # seconds of a recording that are read
+BAND_STEP = math.log1p(4000 / 700) / 33  # on the mel scale, so that a rate of 8 kHz has 32 bands
+SUSTAINED = 8  # frames that must reach a power for it to be the loudness. A knock has three or four
+BURST = 60  # decibels by which the loudest frame may exceed the loudness
+ALMOST = 0.9999  # of the loudest stretch, so that rounding does not choose among equal ones
+CHUNK = 256  # frames that are transformed at once
+TINY = float(np.finfo(np.float32).tiny)
 
 
 def power_ratio(decibels: float) -> float:
     return 10 ** (decibels / 10)
 
 
-def spectrum(windows: np.ndarray) -> np.ndarray:
-    """Return the Fourier transform of each row, under a Hann window."""
-    return np.fft.rfft(windows * np.hanning(windows.shape[-1]))
+@dataclass(frozen=True)
+class LogMel:
+    """The features of recordings that are resampled to `rate`."""
 
+    rate: int
 
-def log_mel(samples: np.ndarray, source_rate: int, rate: int) -> np.ndarray:
-    """Return features in decibels below the loudest band, so that loudness has no part.
+    FLOOR: ClassVar[int] = 70  # decibels below the loudness, under which all is alike
+    EXTRA_COLUMNS: ClassVar[tuple[str, ...]] = ("loudness",)
 
-    `samples` are of one channel, and not all equal. The quiet start and end are left out.
-    """
-    from scipy.signal import resample_poly
+    @property
+    def hop(self) -> int:
+        """The number of samples from one frame to the next."""
+        return round(HOP * self.rate)
 
-    samples = samples - samples.mean()
-    samples = resample_poly(samples / np.abs(samples).max(), rate, source_rate)
-    hop = hop_in_samples(rate)
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(samples, hop), 2 * hop)[::hop]
-    power = np.abs(spectrum(windows)) ** 2 @ filters(rate, 2 * hop)
-    loud = np.flatnonzero(power.sum(axis=1) >= power.sum(axis=1).max() * power_ratio(-QUIET))
-    relative = power[loud[0] : loud[-1] + 1] / max(power.max(), np.finfo(float).tiny)
-    return (10 * np.log10(relative + power_ratio(-FLOOR))).astype(np.float32)
+    @property
+    def window(self) -> np.ndarray:
+        return np.hanning(2 * self.hop)
 
+    @property
+    def transform_size(self) -> int:
+        """The power of two to which a window is padded."""
+        return 1 << (2 * self.hop - 1).bit_length()
 
-def cut_or_pad(features: np.ndarray, frames: int) -> np.ndarray:
-    """Cut `features` to this many frames, or pad them with silence."""
-    padding = (0, max(0, frames - len(features))), (0, 0)
-    return np.pad(features[:frames], padding, constant_values=-FLOOR)
+    @property
+    def corners(self) -> np.ndarray:
+        """The bands' corners in hertz, at equal steps of the mel scale up to half the rate."""
+        top = math.log1p(self.rate / 2 / 700)
+        return 700 * np.expm1(np.linspace(0, top, round(top / BAND_STEP) + 1))
 
+    @property
+    def columns(self) -> list[str]:
+        bands = (f"band at {hertz:.0f} Hz" for hertz in self.corners[1:-1])
+        return [*bands, *self.EXTRA_COLUMNS]
 
-def corners(rate: int) -> np.ndarray:
-    """Return the bands' corners in hertz, at equal steps of the mel scale.
+    @functools.cached_property
+    def filters(self) -> np.ndarray:
+        """The weights `[frequency, band]`, by which a frame's bands add up to its mean square."""
+        frequencies, middles = (
+            np.fft.rfftfreq(self.transform_size, 1 / self.rate),
+            self.corners[1:-1],
+        )
+        triangles = [np.interp(frequencies, middles, peak) for peak in np.eye(len(middles))]
+        gain = self.transform_size * np.sum(self.window**2) / 2
+        return np.stack(triangles, axis=1) / gain
 
-    They end where resampling begins to roll off.
-    """
-    low, high = (math.log1p(hertz / 700) for hertz in (LOWEST, 0.45 * rate))
-    return 700 * np.expm1(np.linspace(low, high, BANDS + 2))
+    def frames_in(self, seconds: float) -> int:
+        return 1 + math.ceil(round(seconds * self.rate, 6)) // self.hop
 
+    def tapered(self, frames: np.ndarray) -> np.ndarray:
+        """Window each frame, less its own mean, since one thump shifts the mean of the whole."""
+        means = np.average(frames, axis=1, weights=self.window, keepdims=True)
+        return (frames - means) * self.window
 
-@functools.cache
-def filters(rate: int, window: int) -> np.ndarray:
-    """Return the weights `[frequency, band]`: a triangle on each three `corners`."""
-    frequencies, at = np.fft.rfftfreq(window, 1 / rate), corners(rate)
-    return np.stack([np.interp(frequencies, at[i : i + 3], [0, 1, 0]) for i in range(BANDS)], 1)
+    def band_power(self, centred: np.ndarray, source_rate: int) -> np.ndarray:
+        """Return the power `[time, band]` of one channel."""
+        from scipy.signal import resample_poly
+
+        padded = np.pad(resample_poly(centred, self.rate, source_rate), self.hop)
+        windows = np.lib.stride_tricks.sliding_window_view(padded, 2 * self.hop)[:: self.hop]
+        spectra = (
+            np.fft.rfft(self.tapered(chunk), self.transform_size)
+            for chunk in np.split(windows, range(CHUNK, len(windows), CHUNK))
+        )
+        return np.vstack([np.abs(spectrum) ** 2 @ self.filters for spectrum in spectra])
+
+    def features(self, channels: np.ndarray, source_rate: int) -> np.ndarray:
+        """Return the bands in decibels above the loudness, and that in decibels above full scale.
+
+        `channels` are `[time, channel]`. Their powers are averaged, since waves could cancel.
+        """
+        centred = (wave - wave.mean() for wave in map(np.float64, channels.T))
+        power = sum(self.band_power(wave, source_rate) for wave in centred) / channels.shape[1]
+        totals = np.sort(np.sum(power, axis=1))[::-1]
+        sustained = totals[min(SUSTAINED - 1, len(totals) // 2)]
+        loudness = max(sustained, totals[0] * power_ratio(-BURST), TINY)
+        columns = power / loudness + power_ratio(-self.FLOOR), np.full(len(totals), loudness)
+        return (10 * np.log10(np.column_stack(columns))).astype(np.float32)
+
+    def cut(self, features: np.ndarray, frames: int) -> np.ndarray:
+        """Return the loudest stretch of so many frames, or all if there are no more."""
+        if len(features) <= frames:
+            return features
+        amplitudes = np.sum(10 ** (features[:, :-1].astype(float) / 20), axis=1)
+        running = np.cumsum(np.append(0, amplitudes))
+        stretches = running[frames:] - running[:-frames]
+        start = np.argmax(stretches >= ALMOST * stretches.max())
+        return features[start : start + frames].copy()
+
+    def row(self, features: np.ndarray, frames: int) -> np.ndarray:
+        """Cut `features` to this many frames, or pad them with silence."""
+        features, bands = self.cut(features, frames), len(self.corners) - 2
+        padded = np.pad(features, ((0, frames - len(features)), (0, 0)), "edge")
+        padded[len(features) :, :bands] = -self.FLOOR
+        return padded
