@@ -1,4 +1,4 @@
-"""Draws dat.png, the README's figure, from the demo: python results/draw_dat.py runs/tinted-digits"""
+"""Draws the README's figure from the demo: python results/draw_dat.py runs/tinted-digits"""
 
 import argparse
 import textwrap
