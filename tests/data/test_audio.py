@@ -139,8 +139,7 @@ def test_the_longest_and_widest_file_is_whole_and_only_training_files_count(tmp_
     assert data.relearn(short)["x"].shape == (31, 7, 33)
     assert list(data.losses(short, np.array([30]))) == [
         "Cut 1 recording to the loudest 0.112 s, which leaves out 1.89 s of 2.00 s.",
-        "At a rate of 8,000 Hz, frequencies from 4,000 to 8,000 Hz are left out of 1 "
-        "recording.",
+        "At a rate of 8,000 Hz, frequencies from 4,000 to 8,000 Hz are left out of 1 recording.",
     ]
 
 

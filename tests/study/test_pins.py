@@ -1,11 +1,18 @@
 """All the runs of a method begin from the same pretrained weights."""
 
+import shutil
+
 import huggingface_hub.constants
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import datjax as package
+from datjax.study.execution.completing_plans import completed_spec
+from datjax.study.planning.differences import method_differences
+from tests.models.test_families import write_model
+from tests.plans import jobs_of_call, plan_call
+from tests.shipping import write_photos
 from tests.studies import rerun_file, write_blobs
 
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -52,6 +59,33 @@ def test_a_study_refuses_weights_that_have_changed(run, tmp_path):
     assert "pretrained files" in run(weights, "--trials", 2, status=2).err
     run(weights, "--redo", "erm")
     assert starting_value(tmp_path / "w") == 2
+
+
+def settled_method(photos, model):
+    """ERM's method on this network, as a new study would store it."""
+    asked = {"data": photos, "model": model, "algorithm": "erm", "test_domain": "c"}
+    asked["cache_dir"] = photos.with_name("cache")
+    spec = completed_spec(plan_call(**asked), jobs_of_call(**asked))
+    return spec.methods["photos"]["erm"]
+
+
+def test_a_model_that_is_a_folder_or_a_revision_on_the_hub_is_pinned_too(tmp_path, monkeypatch):
+    photos = write_photos(tmp_path / "photos", each=3)
+    folder = write_model(tmp_path / "network", "Dinov2Model")
+    before = settled_method(photos, str(folder))
+    weights = load_file(file := folder / "model.safetensors")
+    save_file({name: 2 * array for name, array in weights.items()}, file)
+    (difference,) = method_differences(before, settled_method(photos, str(folder)), {})
+    assert "pretrained files" in difference
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    (refs := tmp_path / "models--lab--dino" / "refs").mkdir(parents=True)
+    for ref, commit in {"v1": FIRST, "main": SECOND}.items():
+        shutil.copytree(folder, refs.with_name("snapshots") / commit)
+        (refs / ref).write_text(commit)
+    for model, commit in {"hf:lab/dino": SECOND, "hf:lab/dino@v1": FIRST}.items():
+        assert dict(settled_method(photos, model).pretrained)[model] == f"@{commit}"
 
 
 @pytest.mark.slow
