@@ -9,10 +9,10 @@ import numpy as np
 from datjax.data.augment import AUGMENTATIONS
 from datjax.data.domains import DomainData
 from datjax.data.kinds.base import Preprocessing
-from datjax.data.positive_class import positive_number
+from datjax.data.positive_class import positive_number, rarer_class
 from datjax.data.sampling import Sampler, make_sampler, sampling_correction
 from datjax.data.splits import Split
-from datjax.data.targets import Target
+from datjax.data.targets import Classes, Target
 from datjax.inference.adapting import movable
 from datjax.study.execution.precision import DTYPES
 from datjax.study.execution.resolved import ResolvedRun
@@ -64,11 +64,26 @@ def describe_model(resolved: ResolvedRun, run_data: RunData) -> ModelSpec:
         algorithm_settings=resolved.algorithm_values,
         preprocessing=run_data.preprocessing,
         classes=run_data.classes,
-        positive=resolved.dataset.positive,
+        positive=_positive(resolved, run_data),
         quantities=run_data.quantities,
         training_domains=tuple(run_data.whole.domains[env] for env in resolved.train_envs),
         domain_size=run_data.largest_domain,
     )
+
+
+def _positive(resolved: ResolvedRun, run_data: RunData) -> str | None:
+    """Return the model's positive class, as its own training rows spell it.
+
+    It is the study's, unless that has none because other domains have further classes.
+    """
+    classes, whole, dataset = run_data.classes, run_data.whole, resolved.dataset
+    if len(classes) != 2 or dataset.benchmark:
+        return dataset.positive
+    if len(whole.classes) == 2:
+        return dataset.positive and classes[positive_number(classes, dataset.positive)]
+    trained = whole.y[np.isin(whole.domain, resolved.train_envs)]
+    y = Classes(names=classes).for_data(whole).encode(trained)
+    return rarer_class(classes, y[y < 2])
 
 
 def make_job(
