@@ -137,6 +137,14 @@ def test_intervals_weigh_a_small_domain_like_a_large_one():
     assert easy > 0.99 and hard >= 0.8
 
 
+def test_few_unlike_domains_give_the_coverage_in_a_further_one():
+    random, shares = np.random.default_rng(0), []
+    for seed in range(0, 400, 4):
+        *known, new = (amounts(seed + i, 200, 0.3 * random.lognormal(0, 0.4)) for i in range(4))
+        shares.append(covered(fit_intervals(known, 0.9), new).mean())
+    assert 0.87 < np.mean(shares) < 0.94  # and 0.85 if the known domains are covered just enough
+
+
 def test_constant_predictions_and_exact_ones_get_intervals_too():
     y = np.random.default_rng(0).normal(size=(600, 2))
     domain = held_out(y, np.stack([np.zeros(600), y[:, 1]], axis=1))

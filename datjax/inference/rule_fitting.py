@@ -5,7 +5,7 @@ domain and equal weights, the quantile is exactly that method's order statistic.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from datjax.support.messages import counted
 
 ROUNDING = 1e-4  # in log odds, so that the row at a limit passes it in any runtime
 ROWS_PER_KNOT, MOST_KNOTS = 50, 9
+MOST_FOLDS = 10
 LEAST_SIDE = 0.25  # of the other side's length, so that an interval surrounds its prediction
 
 
@@ -36,6 +37,10 @@ class HeldOut(NamedTuple):
         return HeldOut(self.y[mask], self.outputs[mask], self.weights[mask], self.repeats)
 
 
+Scores = Callable[[HeldOut], np.ndarray]  # how badly a rule would have to stretch for each row
+Scorer = Callable[[Sequence[HeldOut]], Scores]  # which may be fitted to the domains that it gets
+
+
 def fit_threshold(domains: Sequence[HeldOut], positive: int, goal: Goal, level: float) -> Threshold:
     """Return the threshold at which the domains' mean sensitivity or specificity is `level`."""
     label, sign, what = {
@@ -51,13 +56,16 @@ def fit_threshold(domains: Sequence[HeldOut], positive: int, goal: Goal, level: 
 
 def fit_sets(domains: Sequence[HeldOut], coverage: float) -> ClassSets:
     """Return the rule for the smallest sets that hold the true class with this probability."""
-    scores = [-log_odds(d.outputs, np)[np.arange(len(d.y)), d.y] for d in domains]
-    return ClassSets(coverage=coverage, log_odds=-_limit(scores, domains, coverage) - ROUNDING)
+
+    def scores(domain: HeldOut) -> np.ndarray:
+        return -log_odds(domain.outputs, np)[np.arange(len(domain.y)), domain.y]
+
+    limit = _limit(domains, lambda known: scores, coverage)
+    return ClassSets(coverage=coverage, log_odds=-limit - ROUNDING)
 
 
 def fit_intervals(domains: Sequence[HeldOut], coverage: float) -> Intervals:
     """Return, for each target, the rule for intervals that hold it with this probability."""
-    _with_margin(coverage, domains, "A coverage", "row")
     targets = range(domains[0].y.shape[1])
     bands = [_fit_band(domains, target, coverage) for target in targets]
     return Intervals(coverage=coverage, bands=tuple(bands))
@@ -65,15 +73,25 @@ def fit_intervals(domains: Sequence[HeldOut], coverage: float) -> Intervals:
 
 def _fit_band(domains: Sequence[HeldOut], target: int, coverage: float) -> Band:
     """Find how the errors' size follows the prediction, and scale that shape to the coverage."""
-    predicted = np.concatenate([domain.outputs[:, target] for domain in domains])
-    errors = np.concatenate([domain.y[:, target] for domain in domains]) - predicted
-    count = min(sum(domain.rows for domain in domains) // ROWS_PER_KNOT, MOST_KNOTS)
-    knots, below, above = _shape(predicted, errors, _shares(domains), count, coverage)
-    scores = np.maximum(
-        -errors / np.interp(predicted, knots, below), errors / np.interp(predicted, knots, above)
-    )
-    ends = np.cumsum([len(domain.y) for domain in domains])
-    factor = _limit(np.split(scores, ends[:-1]), domains, coverage)
+
+    def errors(domain: HeldOut) -> np.ndarray:
+        return domain.y[:, target] - domain.outputs[:, target]
+
+    def shape(known: Sequence[HeldOut]) -> np.ndarray:
+        predicted = np.concatenate([domain.outputs[:, target] for domain in known])
+        count = min(sum(domain.rows for domain in known) // ROWS_PER_KNOT, MOST_KNOTS)
+        return _shape(predicted, _joined(errors, known), _shares(known), count, coverage)
+
+    def scorer(known: Sequence[HeldOut]) -> Scores:
+        knots, *sides = shape(known)
+
+        def scores(domain: HeldOut) -> np.ndarray:
+            below, above = (np.interp(domain.outputs[:, target], knots, side) for side in sides)
+            return np.maximum(-errors(domain) / below, errors(domain) / above)
+
+        return scores
+
+    factor, (knots, below, above) = _limit(domains, scorer, coverage), shape(domains)
     return Band(
         knots=knots.tolist(), below=(factor * below).tolist(), above=(factor * above).tolist()
     )
@@ -97,10 +115,32 @@ def _shape(
     return np.array([(knot, *points[knot]) for knot in sorted(points)]).T
 
 
-def _limit(scores: Sequence[np.ndarray], domains: Sequence[HeldOut], coverage: float) -> float:
+def _limit(domains: Sequence[HeldOut], scorer: Scorer, coverage: float) -> float:
     """Return the score that this share of a new domain's rows is expected to stay within."""
     share = _with_margin(coverage, domains, "A coverage", "row")
-    return quantile(np.concatenate(scores), _shares(domains), share)
+    if len(domains) > 1:
+        # Where one domain is unlike all the others, no share would do, so it has a ceiling.
+        share = max(share, min(_share_for_others(domains, scorer, coverage), (1 + coverage) / 2))
+    return quantile(_joined(scorer(domains), domains), _shares(domains), share)
+
+
+def _share_for_others(domains: Sequence[HeldOut], scorer: Scorer, coverage: float) -> float:
+    """Return the share of the known rows that a rule must cover, to reach `coverage` elsewhere.
+
+    A rule covers less of a domain that it was not fitted to. So each domain is left out in turn,
+    or a group of them if they are many, and its rows are ranked among those of the others.
+    """
+    ranks, left_out = [], list[HeldOut]()
+    for fold in range(min(len(domains), MOST_FOLDS)):
+        known = [domain for number, domain in enumerate(domains) if number % MOST_FOLDS != fold]
+        scores, new = scorer(known), domains[fold::MOST_FOLDS]
+        ranks.append(_share_up_to(_joined(scores, known), _shares(known), _joined(scores, new)))
+        left_out += new
+    return quantile(np.concatenate(ranks), _shares(left_out), coverage)
+
+
+def _joined(scores: Scores, domains: Sequence[HeldOut]) -> np.ndarray:
+    return np.concatenate([scores(domain) for domain in domains])
 
 
 def _with_margin(level: float, domains: Sequence[HeldOut], goal: str, what: str) -> float:

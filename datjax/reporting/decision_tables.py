@@ -45,8 +45,8 @@ def calibration_text(model: SavedModel) -> str:
             average[name] = statistics.fmean(defined) if defined else None
         rows.append(average)
     note = (
-        "Each line is from a model that did not train on that domain. The goal is met on their "
-        "average, and a new domain may differ from it as much as these do, or more."
+        "Each line is from a model that did not train on that domain. Their average meets the "
+        "goal, with a margin. A new domain may differ from it as much as these do, or more."
     )
     table = decision_table(model.spec, rows, "Held-out domains", [note])
     return terminal.as_text([table], styled=True) + "\n"
