@@ -5,7 +5,8 @@ from xml.sax.saxutils import escape
 
 import numpy as np
 
-from tests.sources import load_data
+from datjax.data.kinds.table import TablePreprocessing
+from tests.sources import fitted_preprocessing, load_data
 
 HEADER = ["site", "age", "sex", "dose", "smoker", "outcome"]
 SITES = ["Genève", "Oslo", "Porto"]
@@ -34,6 +35,12 @@ def write(path, text, encoding="utf-8"):
 
 def load(path, **options):
     return load_data(path, **{"label": "outcome", "domain": "site", **options})
+
+
+def fitted(data, **options):
+    """As a saved model has it."""
+    form = fitted_preprocessing(data, **options)
+    return TablePreprocessing.model_validate_json(form.model_dump_json())
 
 
 def write_xlsx(path, **sheets):

@@ -16,8 +16,8 @@ from datjax.data.domains import IMAGENET, DomainData
 from datjax.data.large_numbers import rounded, with_offset
 from datjax.data.memory_limit import require_room, within_memory
 from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
-from datjax.data.tabular.cells import Coded, as_texts, categorise, code
-from datjax.data.tabular.frames import as_frame
+from datjax.data.tabular.cells import TRUTHS, Coded, as_texts, categorise, code
+from datjax.data.tabular.frames import as_frame, from_series
 from datjax.data.tabular.labels import labelled, make_labels
 from datjax.data.tabular.merged_values import loss_notes, reading_loss
 from datjax.data.tabular.numbers import LARGEST
@@ -141,14 +141,12 @@ def as_array(x: Any, origin: str = "x") -> np.ndarray:
     """Return any library's array or frame as a dense NumPy array, with NaN for what is masked."""
     if (frame := as_frame(x)) is not None:
         x = frame
-    elif hasattr(x, "combine_chunks"):  # Arrow's own conversion gives a null a category
-        x = x.to_pandas()
     elif hasattr(x, "nnz") and hasattr(x, "toarray"):  # SciPy's sparse kinds, without its import
         x = _dense(x, origin)
     elif np.ma.is_masked(x):
         x = np.where(x.mask, np.array(np.nan, "f4" if x.dtype.kind in "biuf" else object), x.data)
     try:
-        array = np.asarray(x)
+        array = np.asarray(from_series(x))
     except ValueError:
         raise UserError(f"The rows of {origin} differ in shape. Give them all one shape.") from None
     except TypeError as error:
@@ -179,6 +177,17 @@ def as_numbers(x: np.ndarray, origin: str = "x") -> np.ndarray:
         row = np.argwhere(huge)[0, 0]
         raise UserError(f"Row {row} of {origin} is infinite or huge. Use NaN for what is missing.")
     return x
+
+
+def parsed(x: np.ndarray, origin: str) -> np.ndarray:
+    """Return an array of objects or texts as the numbers that they are, with NaN for a gap."""
+    if x.dtype.kind not in "OUT":
+        return x
+    try:
+        numbers = [float(TRUTHS.get(cell.lower(), cell or "nan")) for cell in as_texts(x.ravel())]
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{origin} must hold numbers, but {error}.") from None
+    return np.reshape(numbers, x.shape)
 
 
 def _are_images(x: np.ndarray) -> bool:
@@ -214,12 +223,9 @@ def measured(y: Any, rows: int) -> Measured:
             f"shape is {values.shape}."
         )
     check_targets(values.size // rows, "y")
-    try:
-        if values.dtype.kind in "OUT":
-            values = np.array([float(cell or "nan") for cell in as_texts(values.ravel())])
-    except ValueError as error:
-        raise UserError(f"For a regression y must hold numbers, but {error}.") from None
-    values = as_numbers(values, "y").astype(np.float64).reshape(rows, -1)
+    values = (
+        as_numbers(parsed(values, "For a regression y"), "y").astype(np.float64).reshape(rows, -1)
+    )
     frame, count = as_frame(y), values.shape[1]
     names = [getattr(y, "name", None)] if frame is None else list(frame.columns)
     if not all(name and isinstance(name, str) for name in names) or len(set(names)) != count:

@@ -49,6 +49,8 @@ class Column:
     decimal_comma: bool = field(default=False, compare=False)  # as the file wrote its numbers
     verbatim: bool = False  # each spelling is a category of its own
     time: TimeForm | None = None  # its numbers are days
+    # How training wrote its numbers or times, which settles what a doubtful new cell means
+    styles: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +72,7 @@ class DomainData:
     groups: np.ndarray | None = None  # int32 [row]: a group's rows stay on one side of a split
     weights: np.ndarray | None = None  # float64 [row]: how much it counts, in training and scores
     columns: tuple[Column, ...] | None = None  # of a table: what each column of `x` holds
+    namesakes: tuple[str, ...] = ()  # a table's columns that differ only in spelling, as T and t
     offset: tuple[float, ...] = ()  # taken off each entry of `x`'s last axis before rounding
     targets: tuple[str, ...] = ()  # of a regression, which has no classes
 

@@ -79,10 +79,7 @@ def _sheet(data: Any, options: DataOptions) -> Sheet:
             "Data in memory must be a data frame, or a tuple (x, y, domains), not "
             f"{type(data).__name__}."
         )
-    named = {key(name) for name in options.columns} - set(map(key, frame.columns))
-    levels = [name for name in frame.index.names if key(name) in named]
-    sheet = from_frame(frame.reset_index(levels) if levels else frame, frames.ORIGIN)
-    return with_paths(sheet, options)
+    return with_paths(from_frame(frame, frames.ORIGIN, options.columns), options)
 
 
 def _with_label_columns(

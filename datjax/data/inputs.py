@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datjax.data import arrays
-from datjax.data.domains import Column
 from datjax.data.memory_limit import within_memory
 from datjax.data.options import DataOptions
-from datjax.data.tabular import encoding, frames, sheets
+from datjax.data.tabular import frames, sheets
 from datjax.errors import UserError
 from datjax.support.files import user_path
 
@@ -62,19 +61,19 @@ def read_arrays(paths: Sequence[Path], convert: Callable[[np.ndarray], np.ndarra
     return Inputs(names, np.concatenate(parts))
 
 
-def convert_table(x: Any, columns: Sequence[Column], warn: Warn) -> np.ndarray:
-    """Return a frame or an array as rows in a model's `columns`, not yet rounded."""
+def as_sheet(x: Any, header: Sequence[str]) -> sheets.Sheet:
+    """Return a frame as a sheet, or an array whose columns are those of `header` in their order."""
     frame = frames.as_frame(x)
     if frame is None:
         x = arrays.as_array(x)
-        _check_shape(x, (len(columns),))
-        frame = frames.from_rows(x, [column.name for column in columns])
-    return encoding.encode(sheets.from_frame(frame, frames.ORIGIN), columns, DataOptions(), warn)
+        _check_shape(x, (len(header),))
+        frame = frames.from_rows(x, header)
+    return sheets.from_frame(frame, frames.ORIGIN, header)
 
 
 def convert_arrays(x: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Return `x` as an array of numbers, unless its rows do not have this `shape`."""
-    x = arrays.as_numbers(arrays.as_array(x))
+    x = arrays.as_numbers(arrays.parsed(arrays.as_array(x), "x"))
     x = x[:, None] if x.ndim == 1 and shape == (1,) else x
     _check_shape(x, shape)
     return x

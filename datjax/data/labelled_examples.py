@@ -16,6 +16,7 @@ from datjax.data.listings.media import Medium
 from datjax.data.options import DEFAULTS, DataOptions, spellings
 from datjax.data.tabular import frames, sheets
 from datjax.data.tabular.cells import Coded, categorise, code, key, spelling
+from datjax.data.tabular.codes import respellings
 from datjax.data.tabular.domain_columns import by_period
 from datjax.data.tabular.labels import (
     label_columns,
@@ -103,7 +104,9 @@ class Reader(NamedTuple):
         def table() -> sheets.Sheet | None:
             """Made only where a column is wanted by name, since it copies the frame."""
             frame = frames.as_frame(x)
-            return None if frame is None else sheets.from_frame(frame, frames.ORIGIN)
+            if frame is None:
+                return None
+            return self.preprocessing.as_trained(sheets.from_frame(frame, frames.ORIGIN))
 
         def coded(values: Any, name: str) -> Coded:
             if isinstance(values, str) and (sheet := table()):
@@ -120,8 +123,8 @@ class Reader(NamedTuple):
 
         domain = _single_domain(len(raw)) if domains is None else coded(domains, "domains")
         is_dates = isinstance(domains, str) and key(domains) == key(self.roles.get("domain"))
-        if is_dates and "period" in self.roles:
-            domain = by_period(domain, self.roles["period"], f"column {domains!r}")
+        if is_dates and "period" in self.roles and (sheet := table()):
+            domain = by_period(domain, self.roles["period"], f"column {domains!r}", sheet.guesses)
         if not self.targets:
             subgroup, role = None, self.roles.get("subgroup")
             if (
@@ -184,7 +187,7 @@ class Reader(NamedTuple):
     def _from_table(self, path: Path, options: DataOptions) -> LabelledExamples:
         roles = self.roles
         wanted = [*self.preprocessing.header, *spellings(roles.get("label", self.targets))[-1]]
-        sheet = sheets.read_sheet(path, options, wanted)
+        sheet = self.preprocessing.as_trained(sheets.read_sheet(path, options, wanted))
         for note in sheet.notes:
             self.warn(note)
         sheet, y, domain = self._labels(sheet, options)
@@ -315,6 +318,8 @@ class Reader(NamedTuple):
         same = spelling if self.roles.get("verbatim") else key
         if negative := self.roles.get("negative"):
             first = {same(name) for name in (*negative, self.classes[0])}
+            absent = first - set(map(same, label.names))
+            first.update(map(same, respellings(absent, label.names).values()))
             numbers = [int(same(name) not in first) for name in label.names]
             if all(numbers):
                 self.warn(
@@ -324,6 +329,8 @@ class Reader(NamedTuple):
             return np.array(numbers)[label.codes]
         exact = {name: number for number, name in enumerate(self.classes)}
         loose = {same(name): number for name, number in exact.items()}
+        others = respellings((n for n in label.names if same(n) not in loose), self.classes)
+        loose |= {same(name): exact[known] for name, known in others.items()}
         y = np.array([exact.get(n, loose.get(same(n), -1)) for n in label.names])[label.codes]
         if (unknown := y < 0).any():
             names = [repr(label.names[i]) for i in np.unique(label.codes[unknown])]
@@ -333,7 +340,7 @@ class Reader(NamedTuple):
                 f"{abbreviate_list(list(map(repr, self.classes)), 20)}. Rename those labels, or "
                 "remove their rows."
             )
-        alike = [[self.classes[loose[same(n)]], n] for n in label.names if n not in exact]
+        alike = [[self.classes[loose[same(n)]], n] for n in label.names if n not in exact | others]
         self._tell([ReadingLoss(str(self.roles.get("label", "y")), False, alike, [])])
         return y
 

@@ -28,7 +28,7 @@ from datjax.support.names import choose
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 8, 1024
 # The options that name columns, and so apply only to tables and manifests
 COLUMNS = (
-    *("label", "domain", "group", "ignore", "path_column", "categorical"),
+    *("label", "domain", "group", "ignore", "path_column", "categorical", "numeric"),
     *("text", "split", "subgroup", "period", "path_template", "sample_weight"),
 )
 HOW_SAVED = "encoding", "separator", "decimal", "skip_rows", "sheet"
@@ -84,6 +84,7 @@ class DataOptions:
     categorical: tuple[str, ...] = _list_of(
         "Columns whose numbers are codes, and not quantities.", "COLUMNS"
     )
+    numeric: tuple[str, ...] = _list_of("Columns of quantities that look like codes.", "COLUMNS")
     text: tuple[str, ...] = _list_of("Columns of free text.", "COLUMNS")
     negative: tuple[str, ...] = _list_of(
         "Make two classes: these labels, and all the others.", "LABELS"

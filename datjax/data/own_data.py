@@ -94,7 +94,8 @@ def _open_columns(labels: Labels, sheet: sheets.Sheet, path: Path, options: Data
             return _listed(listing, labels, options)
     kind = asked[0] if asked else KINDS["table"]
     assert kind.load_columns
-    return _loaded(kind, kind.load_columns(sheet, labels, options))
+    data = kind.load_columns(sheet, labels, options)
+    return _loaded(kind, replace(data, namesakes=tuple(sorted(sheet.exact_names))))
 
 
 def _open_folder(root: Path, options: DataOptions) -> Opened:

@@ -18,6 +18,7 @@ class Former(enum.StrEnum):
     PLAIN_NAMES = "plain-names"  # folders' names, and a format's own categories, get no care
     PLAIN_IMAGES = "plain-images"  # only the usual formats, without most that a file declares
     TRIMMED_SOUND = "trimmed-sound"  # at 16 kHz at most, without its loudness and its quiet ends
+    GUESSED_CELLS = "guessed-cells"  # 02134 is a number and NA a gap, and fewer doubts are stops
 
     # What of a test domain reaches training
     LEARNS_FROM_ALL = "learns-from-all-domains"  # ranges, rates, lengths, names, sizes and copies
@@ -39,6 +40,7 @@ OF_READING = (
     Former.PLAIN_NAMES,
     Former.PLAIN_IMAGES,
     Former.TRIMMED_SOUND,
+    Former.GUESSED_CELLS,
 )
 
 

@@ -71,8 +71,8 @@ def migrate_model(header: Json, where: object) -> Json:
 
 
 def rules_of_edition(reading: int | None) -> tuple[Former, ...]:
-    """Return the rules that `reading = 1` stands for, in a study file or in a stored study."""
-    return OF_READING if reading == 1 else ()
+    """Return the rules that `reading` stands for, in a study file or in a stored study."""
+    return {1: OF_READING, 2: (Former.GUESSED_CELLS,)}.get(reading or FORMAT, ())
 
 
 def _checked_format(content: Json, what: str) -> int:
@@ -122,6 +122,8 @@ def _preprocessing(form: Json) -> Json:
     if form["kind"] == "text" and form["table"]:
         table = _preprocessing(form["table"])
         return form | {"table": table, "former_rules": table["former_rules"]}
+    if form["kind"] == "text":
+        return form | {"former_rules": rules_of_edition(2)}
     if form["kind"] not in ("table", *RULES_BY_KIND):
         return form
     rest = {key: value for key, value in form.items() if key != "reading"}

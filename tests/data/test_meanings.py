@@ -11,35 +11,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from datjax.data.domains import Column
-from datjax.data.kinds.table import TablePreprocessing
 from datjax.data.labelled_examples import Reader, roles_in
 from datjax.errors import UserError
 from datjax.support.former_rules import OF_READING
 from tests.plans import jobs_of, plan
-from tests.sources import data_options, fitted_preprocessing, load_data
+from tests.sources import data_options, load_data
 from tests.studies import stored_spec
-from tests.tables import as_text, load, write, write_xlsx
+from tests.tables import fitted, load, write, write_xlsx
 
 nan = np.nan
 GENOTYPES = ["AA", "Aa", "aa"]
-
-
-@pytest.fixture
-def table(tmp_path):
-    """A file of 12 rows, in which each column repeats its values."""
-
-    def table(name="t.csv", **columns):
-        columns = {"site": "aab", "outcome": "01", "v": "1234"} | columns
-        rows = [[values[i % len(values)] for values in columns.values()] for i in range(12)]
-        return write(tmp_path / name, as_text([list(columns), *rows], ";"))
-
-    return table
-
-
-def fitted(data, **options):
-    """As a saved model has it."""
-    form = fitted_preprocessing(data, **options)
-    return TablePreprocessing.model_validate_json(form.model_dump_json())
 
 
 def from_memory(values):
@@ -98,7 +79,7 @@ def test_columns_that_would_join_to_one_name_stop(table):
 
 
 @pytest.mark.parametrize(
-    "codes", [["0117", "117"], ["1.1", "1.10"], ["2000", "2E3"], [str(2**53), str(2**53 + 1)]]
+    "codes", [["07", "7"], ["1.1", "1.10"], ["2000", "2E3"], [str(2**53), str(2**53 + 1)]]
 )
 def test_codes_that_are_one_number_are_named(codes, table):
     path = table(v=[*codes, "5"])
@@ -113,14 +94,14 @@ def test_what_a_program_writes_gives_no_note(table):
 
 
 def test_what_became_missing_is_named_and_can_be_kept(table):
-    path = table(region=["EU", "AS", "NA"], v=["1", "?", "2"], patient=["Null", "Li"])
+    path = table(region=["Europe", "Asia", "NA"], v=["1", "?", "2"], patient=["Null", "Li"])
     options = {"categorical": ("region",), "group": "patient"}
     notes = "\n".join(load(path, **options).notes)
     assert "missing value: column 'region' ('NA'). To keep such cells, pass --verbatim." in notes
     assert "missing value: column 'patient' ('Null')" in notes
     assert "missing number: column 'v' ('?')" in notes
     kept = load(path, verbatim=True, **options)
-    assert kept.columns[1].categories == ("AS", "EU", "NA")
+    assert kept.columns[1].categories == ("Asia", "Europe", "NA")
     assert (kept.groups.max(), np.isnan(kept.x[1, 0])) == (1, True)
     notes = load(table(outcome=["1", "n/a", "2"]), task="regression").notes
     assert "Read as a missing target: column 'outcome' ('n/a')." in notes
@@ -411,7 +392,44 @@ def xlsb(path):
     return zipped(path, parts | {"xl/worksheets/sheet1.bin": sheet})
 
 
-@pytest.mark.parametrize("writer", [xlsx, ods, xlsb])
+def xls(path):
+    def record(kind, content=b""):
+        return struct.pack("<HH", kind, len(content)) + content
+
+    def cell(row, column, value):
+        place = struct.pack("<HHH", row, column, 0)
+        if not isinstance(value, str):
+            return record(0x203, place + struct.pack("<d", value))
+        if value[0] == "#":  # a formula whose result is error 7
+            return record(6, place + b"\2\0\7\0\0\0\xff\xff" + struct.pack("<6xH", 2) + b"\x1c\7")
+        return record(0x204, place + struct.pack("<HB", len(value), 0) + value.encode())
+
+    def part(kind, content):
+        return record(0x809, struct.pack("<HH12x", 0x600, kind)) + content + record(0xA)
+
+    def book(start):
+        return part(5, record(0x85, struct.pack("<IHBB", start, 0, 1, 0) + b"a"))
+
+    def entry(name, kind, child, start, size):
+        name = name.encode("utf-16-le")
+        links = struct.pack("<HBB3i36xiQ", len(name) + 2, kind, 1, -1, -1, child, start, size)
+        return name.ljust(64, b"\0") + links
+
+    cells = [cell(i, *c) for i, row in enumerate(CELLS) for c in enumerate(row) if c[1] != ""]
+    merges = struct.pack(f"<{1 + 4 * len(MERGED)}H", len(MERGED), *np.ravel(MERGED))
+    stream = book(len(book(0))) + part(0x10, b"".join(cells) + record(0xE5, merges))
+    # A compound file: its header, the chain of sectors, a directory, and eight sectors of stream.
+    header = bytes.fromhex("d0cf11e0a1b11ae1") + struct.pack(
+        "<16x5H10x9i", 0x3E, 3, 0xFFFE, 9, 6, 1, 1, 0, 4096, -2, 0, -2, 0, 0
+    )
+    chain = struct.pack("<10i", -3, -2, *range(3, 10), -2)
+    directory = entry("Root Entry", 5, 1, -2, 0) + entry("Workbook", 2, -1, 2, 4096)
+    sectors = header.ljust(512, b"\xff"), chain.ljust(512, b"\xff"), directory.ljust(512, b"\0")
+    path.write_bytes(b"".join(sectors) + stream.ljust(4096, b"\0"))
+    return path
+
+
+@pytest.mark.parametrize("writer", [xlsx, ods, xlsb, xls])
 def test_each_row_of_a_merged_range_has_its_value_and_an_error_is_no_gap(writer, tmp_path):
     path = writer(tmp_path / f"t.{writer.__name__}")
     data = load(path, group="patient", categorical=("right",))

@@ -20,9 +20,9 @@ from datjax.data.listings.manifests import named_files
 from datjax.data.listings.media import Medium
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.tabular.labels import Labels
-from datjax.data.tabular.sheets import Sheet
+from datjax.data.tabular.sheets import Sheet, namesakes
 from datjax.support import messages
-from datjax.support.former_rules import FormerRules, of_reading
+from datjax.support.former_rules import FormerRules, in_order, of_reading
 
 Array = Any  # of NumPy or of JAX
 Numbers = Sequence[float] | np.ndarray
@@ -43,6 +43,7 @@ class Preprocessing(Stored, frozen=True):
     """
 
     former_rules: FormerRules = ()  # by which its training files were read, and new ones are
+    namesakes: tuple[str, ...] = ()  # its training table's columns that differ only in spelling
 
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.float32)
     medium: ClassVar[Medium | None] = None  # if each example is a file
@@ -97,6 +98,14 @@ class Preprocessing(Stored, frozen=True):
     def encode(self, sheet: Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
         """Return the raw rows of a table. Only a kind with a `header` needs this."""
         raise NotImplementedError
+
+    def as_trained(self, sheet: Sheet) -> Sheet:
+        """Return `sheet` with what the model remembers of how its training table was read."""
+        return replace(
+            sheet,
+            former_rules=in_order((*sheet.former_rules, *self.former_rules)),
+            exact_names=sheet.exact_names | {*self.namesakes, *namesakes(self.header)},
+        )
 
     def decode(self, files: Sequence[Path], options: DataOptions, warn: Warn) -> Inputs:
         """Return the raw rows of files. Only a kind with a `medium` needs this."""
@@ -228,7 +237,8 @@ class InputKind:
     def fit(self, data: DomainData, rows: np.ndarray, options: DataOptions) -> Preprocessing:
         """Return the preprocessing that these training rows call for."""
         fitted = self.fit_to_rows(data, np.sort(rows), options)  # sums depend on their order
-        return fitted.model_copy(update={"former_rules": of_reading(options.former_rules)})
+        of_table = {"former_rules": of_reading(options.former_rules), "namesakes": data.namesakes}
+        return fitted.model_copy(update=of_table)
 
 
 def present(values: np.ndarray) -> np.ndarray:

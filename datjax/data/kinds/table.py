@@ -1,5 +1,6 @@
 """Tables, whose columns hold numbers or categories."""
 
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, ClassVar, Literal
 
@@ -20,7 +21,7 @@ from datjax.data.kinds.base import (
     with_gaps,
 )
 from datjax.data.large_numbers import TAIL, rounded
-from datjax.data.options import DataOptions
+from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.tabular import encoding
 from datjax.data.tabular.sheets import Sheet
 from datjax.support import messages
@@ -38,6 +39,7 @@ class Numeric(Stored, frozen=True):
     std: float
     ever_missing: bool  # in training
     time: TimeForm | None = None  # its numbers are days, and a date's are those since 1970
+    styles: tuple[str, ...] = ()  # in which the training rows were written
 
     verbatim: ClassVar[bool] = False
     categories: ClassVar[None] = None
@@ -53,6 +55,7 @@ class Categorical(Stored, frozen=True):
     verbatim: bool = False  # each spelling is a category of its own
 
     time: ClassVar[None] = None
+    styles: ClassVar[tuple[str, ...]] = ()
 
     @property
     def known(self) -> tuple[str, ...]:
@@ -125,12 +128,15 @@ class TablePreprocessing(Preprocessing, frozen=True):
         return xp.concatenate(parts, axis=-1)
 
     def encode(self, sheet: Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
-        return rounded(encoding.encode(sheet, self._schema, options, warn), self.offset)
+        exact = encoding.encode(self.as_trained(sheet), self._schema, options, warn)
+        return rounded(exact, self.offset)
+
+    def as_trained(self, sheet: Sheet) -> Sheet:
+        return replace(super().as_trained(sheet), decimal_comma=self.decimal_comma)
 
     def convert(self, x: Any) -> np.ndarray:
         """Take a data frame by its columns' names, or an array with them in their order."""
-        exact = inputs.convert_table(x, self._schema, messages.warn)
-        return rounded(exact, self.offset)
+        return self.encode(inputs.as_sheet(x, self.header), DEFAULTS, messages.warn)
 
     @property
     def measured_names(self) -> dict[int, str]:
@@ -170,7 +176,8 @@ class TablePreprocessing(Preprocessing, frozen=True):
     def _schema(self) -> list[Column]:
         """The columns as the reader of tables takes them."""
         return [
-            Column(c.name, c.known, self.decimal_comma, c.verbatim, c.time) for c in self.columns
+            Column(c.name, c.known, self.decimal_comma, c.verbatim, c.time, c.styles)
+            for c in self.columns
         ]
 
     def _one_hot(self, raw: Array) -> Array:
@@ -231,6 +238,7 @@ def _fit_column(column: Column, values: np.ndarray, scaled: bool) -> Numeric | C
         std=std,
         ever_missing=ever_missing,
         time=column.time,
+        styles=column.styles,
     )
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from datjax.support.names import normalise_name
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
+TRUTHS = {"false": 0, "true": 1}
 
 
 def _grammar(mark: str, grouping: str) -> re.Pattern[str]:
@@ -47,6 +48,13 @@ class Coded(NamedTuple):
     def numbers(self) -> np.ndarray:
         """The codes as floats, with NaN for an empty cell."""
         return np.where(self.codes < 0, np.nan, self.codes)
+
+
+class Styled(NamedTuple):
+    """A column as numbers, and the style in which each of its cells is written."""
+
+    values: np.ndarray  # float64 [row]
+    styles: Coded
 
 
 class NumberReading(NamedTuple):

@@ -36,7 +36,7 @@ def combined(sheet: Sheet, names: Sequence[str]) -> Coded:
     return code([joined[values] for values in rows])
 
 
-def by_period(dates: Coded, period: str, origin: str) -> Coded:
+def by_period(dates: Coded, period: str, origin: str, guesses: bool = False) -> Coded:
     """Return each date's period, named as 2024, 2024-Q1 or 2024-03, which puts them in order."""
     cells = [without_clock(date_parts(_with_day(name, period).casefold())) for name in dates.names]
     orders = list(by_order(cells, "date").values())
@@ -50,7 +50,7 @@ def by_period(dates: Coded, period: str, origin: str) -> Coded:
         if not np.isnan(seconds).any()
     )
     unlike = ((np.not_equal(first, other).tolist(), NO_ORDER) for other in others)
-    for is_doubtful, why in (*doubts(cells, "date"), *unlike):
+    for is_doubtful, why in (*doubts(cells, "date", guesses), *unlike):
         if any(is_doubtful):
             raise UserError(f"{origin} holds {dates.names[is_doubtful.index(True)]!r}, {why}.")
     periods = code(first)

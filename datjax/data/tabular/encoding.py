@@ -1,9 +1,10 @@
 """A table's columns as rows: numbers, and the indices of categories. NaN is missing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,21 @@ from datjax.data.domains import Column, DomainData
 from datjax.data.large_numbers import rounded, with_offset
 from datjax.data.memory_limit import within_memory
 from datjax.data.options import DataOptions
-from datjax.data.tabular.cells import MISSING, Coded, categorise, key, names_among, read_numbers
+from datjax.data.tabular.cells import (
+    MISSING,
+    Coded,
+    categorise,
+    factorise,
+    key,
+    names_among,
+    read_numbers,
+    text,
+)
+from datjax.data.tabular.codes import are_codes, gap_markers, respellings
 from datjax.data.tabular.column_warnings import column_warnings
 from datjax.data.tabular.labels import Labels, labelled
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
-from datjax.data.tabular.numbers import numbers_of, shown_marks
+from datjax.data.tabular.numbers import numbers_of, shown_marks, with_truths
 from datjax.data.tabular.sheets import Sheet
 from datjax.data.tabular.times import days_of, time_form
 from datjax.errors import UserError
@@ -25,6 +36,7 @@ from datjax.support.messages import abbreviate_list, counted
 MAX_CATEGORIES = 1000  # of one column
 MAX_INPUTS = 20_000  # numeric columns and categories, together
 UNSEEN = -1
+GAPS_TO_PANDAS = "NA", "None"
 
 Read = Coded | np.ndarray  # a column as categories, or as numbers
 
@@ -37,7 +49,7 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
             "that are ignored."
         )
     with within_memory(sheet.origin):
-        columns, values = _read_columns(sheet, options)
+        columns, values, styles, coded_numbers = _read_columns(sheet, options)
         _check_width(columns, sheet.origin)
         exact = _stack(values)
         content = [tuple(map(key, (column.name, *(column.categories or ())))) for column in columns]
@@ -48,18 +60,29 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
             for column, read in zip(columns, values, strict=True)
         )
         notes = (*sheet.notes, *data.notes, *loss_notes(losses), *column_warnings(data, exact))
+        if coded_numbers:
+            notes += (
+                "Read as categories, since the numbers look like codes: column "
+                f"{abbreviate_list(list(map(repr, coded_numbers)), 8)}. For a quantity, pass "
+                "--numeric COLUMN.",
+            )
         data = with_offset(replace(data, notes=notes), exact, options.former_rules)
     spellings = [getattr(read, "spellings", None) for read in values]
-    return replace(data, relearn=partial(_learnt_from, data, spellings))
+    return replace(data, relearn=partial(_learnt_from, data, spellings, styles))
 
 
 def _learnt_from(
-    data: DomainData, spellings: Sequence[np.ndarray | None], rows: np.ndarray
+    data: DomainData,
+    spellings: Sequence[np.ndarray | None],
+    styles: Mapping[str, Coded],
+    rows: np.ndarray,
 ) -> dict[str, Any]:
-    """Return what changes in a table if only `rows` decide its offset and its categories."""
+    """Return what changes in a table if only `rows` decide its offset, styles and categories."""
     changes = data.relearn(rows) if data.relearn else {}
     columns = list(data.columns or ())
     for place, column in enumerate(columns):
+        if column.name in styles:
+            columns[place] = replace(column, styles=_styles_in(styles[column.name], rows))
         if column.categories is None:
             continue
         codes, written = np.nan_to_num(data.x[:, place], nan=-1).astype(int), spellings[place]
@@ -75,39 +98,79 @@ def _learnt_from(
         changes["x"][:, place] = new_codes[codes]
         # A column that is empty in these rows keeps one input, which is always 0.
         columns[place] = replace(column, categories=tuple(own) or ("",))
+    if any(map(_differ, columns, data.columns or ())):
         changes["columns"] = tuple(columns)
     return changes
 
 
-def _read_columns(sheet: Sheet, options: DataOptions) -> tuple[list[Column], list[Read]]:
+def _differ(one: Column, other: Column) -> bool:
+    return (one.categories, one.styles) != (other.categories, other.styles)
+
+
+def _styles_in(styles: Coded, rows: Any = ...) -> tuple[str, ...]:
+    """Return the styles in which these rows are written."""
+    counts = np.bincount(styles.codes[rows] + 1, minlength=len(styles.names) + 1)
+    return tuple(compress(styles.names, counts[1:]))
+
+
+class ReadColumns(NamedTuple):
+    """A table's input columns, each read as what it was found to hold."""
+
+    columns: list[Column]
+    values: list[Read]
+    styles: dict[str, Coded]  # of the columns that are written in several
+    coded_numbers: list[str]  # the columns whose numbers were taken for codes
+
+
+def _read_columns(sheet: Sheet, options: DataOptions) -> ReadColumns:
     """Decide whether each column holds times, numbers or categories, and read it so."""
-    declared = {*sheet.categorical, *sheet.require(options.categorical, "for --categorical")}
+    sheet.require_values(sheet.columns)
+    numeric = sheet.require(options.numeric, "for --numeric")
+    categorical = sheet.require(options.categorical, "for --categorical")
+    if both := [repr(name) for name in numeric if name in categorical]:
+        raise UserError(f"Column {abbreviate_list(both)} is both --numeric and --categorical.")
+    declared = {*sheet.categorical, *categorical}.difference(numeric)
     remedy = "Mend or empty the cell, or pass the column to --categorical or --ignore."
-    values: dict[str, Read] = {}
-    readings, times = {}, {}
+    has_times = Former.DATES_AS_CATEGORIES not in options.former_rules
+    numbers, readings, times, coded_numbers = {}, {}, {}, []
     for name in (name for name in sheet.columns if name not in declared):
         reading = read_numbers(sheet.columns[name])
-        if Former.DATES_AS_CATEGORIES not in options.former_rules and (form := time_form(reading)):
-            values[name], times[name] = days_of(sheet, name, reading, form, remedy)
+        if has_times and (form := time_form(reading, sheet.guesses)):
+            numbers[name], times[name] = days_of(sheet, name, reading, form, remedy)
+        elif name in numeric:
+            readings[name] = with_truths(reading, ())
+        elif reading.numeric and not sheet.guesses and are_codes(name, reading):
+            coded_numbers.append(name)
         elif reading.numeric:
             readings[name] = reading
-    values.update(numbers_of(sheet, readings, options.decimal, remedy))
+    numbers.update(numbers_of(sheet, readings, options.decimal, remedy))
     comma = "," in ({options.decimal} if options.decimal else shown_marks(readings))
 
-    columns = []
-    for name, cells in sheet.columns.items():
-        if name in values:
-            columns.append(Column(name, None, comma, time=times.get(name)))
-            continue
-        coded, verbatim = categorise(cells, MISSING, options.verbatim), options.verbatim
-        if name in sheet.categorical and Former.PLAIN_NAMES not in options.former_rules:
-            # The file's format lists the categories, so each of them is meant.
-            listed = categorise(cells, verbatim=True)
-            if len(listed.names) > len(coded.names):
-                coded, verbatim = listed, True
-        values[name] = coded
-        columns.append(Column(name, coded.names, comma, verbatim))
-    return columns, [values[name] for name in sheet.columns]
+    read = ReadColumns([], [], {}, coded_numbers)
+    for name in sheet.columns:
+        if name in numbers:
+            values, styles = numbers[name]
+            used = () if sheet.guesses else _styles_in(styles)
+            read.columns.append(Column(name, None, comma, time=times.get(name), styles=used))
+            read.values.append(values)
+            if len(used) > 1:
+                read.styles[name] = styles
+        else:
+            coded, verbatim = _read_categories(sheet, name)
+            read.columns.append(Column(name, coded.names, comma, verbatim))
+            read.values.append(coded)
+    return read
+
+
+def _read_categories(sheet: Sheet, name: str) -> tuple[Coded, bool]:
+    """Return a column as categories, and whether each spelling is one of its own."""
+    coded = sheet.coded(name, gap_markers(sheet, name))
+    if name in sheet.categorical and Former.PLAIN_NAMES not in sheet.former_rules:
+        # The file's format lists the categories, so each of them is meant.
+        listed = categorise(sheet.columns[name], verbatim=True)
+        if len(listed.names) > len(coded.names):
+            return listed, True
+    return coded, sheet.verbatim
 
 
 def encode(
@@ -115,22 +178,25 @@ def encode(
 ) -> np.ndarray:
     """Return the rows of `sheet` in the `columns` of a model's training data, not yet rounded."""
     names = sheet.require([column.name for column in columns], "that the model needs")
-    named, remedy = list(zip(names, columns, strict=True)), "Mend or empty the cell."
+    sheet.require_values(names)
+    named, remedy = dict(zip(names, columns, strict=True)), "Mend or empty the cell."
+    styles = {name: column.styles for name, column in named.items()}
     readings = {
-        name: read_numbers(sheet.columns[name])
-        for name, column in named
+        name: with_truths(read_numbers(sheet.columns[name]), column.styles)
+        for name, column in named.items()
         if column.categories is None and not column.time
     }
-    comma = any(column.decimal_comma for column in columns)
-    values = numbers_of(sheet, readings, options.decimal, remedy, comma)
+    numbers = numbers_of(sheet, readings, options.decimal, remedy, trained=styles)
+    values = {name: read.values for name, read in numbers.items()}
     losses = [reading_loss(name, sheet.columns[name], read) for name, read in values.items()]
-    for name, column in named:
+    for name, column in named.items():
         cells = sheet.columns[name]
         if column.time:
-            values[name], _ = days_of(sheet, name, read_numbers(cells), column.time, remedy)
+            days, _ = days_of(sheet, name, read_numbers(cells), column.time, remedy, column.styles)
+            values[name] = days.values
             losses.append(reading_loss(name, cells, values[name]))
         elif column.categories is not None:
-            values[name], lost = _encode_categories(name, cells, column, warn)
+            values[name], lost = _encode_categories(sheet, name, column, warn)
             losses.append(lost)
     for note in loss_notes(losses, trained=True):
         warn(note)
@@ -138,24 +204,43 @@ def encode(
 
 
 def _encode_categories(
-    name: str, cells: np.ndarray, column: Column, warn: Callable[[str], object]
+    sheet: Sheet, name: str, column: Column, warn: Callable[[str], object]
 ) -> tuple[np.ndarray, ReadingLoss]:
     """Return the model's number for each cell, and what reading merged or dropped.
 
     The model's own spellings count among those that may be merged.
     """
-    categories = np.array(column.categories, object)
-    both = np.concatenate([categories, np.fromiter(cells, object, len(cells))])
-    coded = categorise(both, MISSING, column.verbatim)
-    of_model, codes = np.split(coded.codes, [len(categories)])
+    cells, known = sheet.columns[name], column.categories or ()
+    both = np.concatenate([np.array(known, object), np.fromiter(cells, object, len(cells))])
+    coded = categorise(both, MISSING - set(map(key, known)), column.verbatim)
+    of_model, codes = np.split(coded.codes, [len(known)])
     numbers = np.full(len(coded.names) + 1, float(UNSEEN))
-    numbers[of_model] = np.arange(len(categories))
+    numbers[of_model] = np.arange(len(known))
     numbers[-1] = np.nan  # of an empty cell, and of a category that training never saw
+    lost = reading_loss(name, both, coded)
+
+    unseen = {coded.names[i]: i for i in np.flatnonzero(numbers == UNSEEN)}
+    if unseen and not sheet.guesses:
+        # A number has no spelling, so it is matched by its value even in a verbatim column.
+        typed = {text(cell) for cell in factorise(cells)[1] if not isinstance(cell, str)}
+        places = {category: place for place, category in enumerate(known)}
+        for new, old in respellings(
+            typed & set(unseen) if column.verbatim else unseen, known
+        ).items():
+            numbers[unseen.pop(new)] = places[old]
+            if new not in typed:
+                lost.merged.append(sorted([old, new]))
     values = numbers[codes]
-    if unseen := [repr(coded.names[i]) for i in np.flatnonzero(numbers == UNSEEN)]:
-        rows = counted(int((values == UNSEEN).sum()), "row")
-        warn(f"The model does not know {abbreviate_list(unseen)} in column {name!r} ({rows}).")
-    return values, reading_loss(name, both, coded)
+    if unseen:
+        listed, rows = abbreviate_list(list(map(repr, unseen))), int((values == UNSEEN).sum())
+        warn(f"The model does not know {listed} in column {name!r} ({counted(rows, 'row')}).")
+    absent = [c for c in GAPS_TO_PANDAS if c in known and known.index(c) not in values]
+    if absent and any(not isinstance(cell, str) for cell in cells[codes < 0]):
+        warn(
+            f"Column {name!r} has gaps, and the model has the category {absent[0]!r}, which "
+            "pandas reads as a gap. If pandas read these rows, pass it keep_default_na=False."
+        )
+    return values, lost
 
 
 def _stack(values: Sequence[Read]) -> np.ndarray:

@@ -13,7 +13,7 @@ ORIGIN = "The data frame"  # for messages
 def as_frame(x: Any) -> Any | None:
     """Return `x` as a pandas frame, or None if it is no frame. A lazy one is computed."""
     if isinstance(x, np.ndarray):
-        return None
+        return from_rows(x) if x.dtype.names and x.ndim == 1 else None
     import narwhals as nw
 
     if nw.dependencies.is_pandas_dataframe(x):
@@ -26,7 +26,43 @@ def as_frame(x: Any) -> Any | None:
         raise UserError(f"{ORIGIN} has several columns of one name. Rename all but one.") from None
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
-    return from_arrow(frame.to_arrow()) if isinstance(frame, nw.DataFrame) else None
+    if not isinstance(frame, nw.DataFrame):
+        return None
+    foreign = [name for name, dtype in frame.schema.items() if _is_beyond_arrow(dtype)]
+    converted = from_arrow(frame.with_columns(**dict.fromkeys(foreign, nw.lit(0))).to_arrow())
+    for name in foreign:
+        is_opaque = frame.schema[name] == nw.Object
+        converted[name] = np.array(
+            [object()] * len(frame) if is_opaque else frame[name].to_list(), object
+        )
+    return converted
+
+
+def _is_beyond_arrow(dtype: object) -> bool:
+    """Return whether a type is one of Polars' that Arrow and NumPy lack."""
+    return str(dtype) in ("Int128", "UInt128", "Object")
+
+
+def from_series(x: Any) -> Any:
+    """Return `x` in a form that NumPy converts without loss."""
+    if hasattr(x, "combine_chunks"):  # Arrow's own conversion gives a null a category
+        return x.to_pandas()
+    return (
+        np.array(x.to_list(), object) if hasattr(x, "to_list") and _is_beyond_arrow(x.dtype) else x
+    )
+
+
+def structure_in(cells: np.ndarray) -> str | None:
+    """Return the name of a type among `cells` that is no single value, or that has no text."""
+    return min(
+        (
+            kind.__name__
+            for kind in set(map(type, cells))
+            if issubclass(kind, list | dict | set | np.ndarray | complex)
+            or (kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__)
+        ),
+        default=None,
+    )
 
 
 def from_arrow(table: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from datjax.data.domains import CROSSING_GROUPS, MAX_CLASSES, DomainData, absence_notes, fingerprint
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import MISSING, Coded, Merged, code, key, lookalikes, spelling
+from datjax.data.tabular.codes import gap_markers
 from datjax.data.tabular.domain_columns import (
     TRAIN,
     by_period,
@@ -21,7 +22,7 @@ from datjax.data.tabular.numbers import column_values
 from datjax.data.tabular.quantities import Measured, check_targets
 from datjax.data.tabular.random_folds import random_folds
 from datjax.data.tabular.sample_weights import weights_in_column
-from datjax.data.tabular.sheets import Sheet, row_numbers
+from datjax.data.tabular.sheets import Sheet, namesakes, row_numbers
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list, counted, option
 
@@ -80,7 +81,7 @@ def target_columns(sheet: Sheet, options: DataOptions) -> list[str]:
 
 def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     """Return the labels, and the input columns of the rows that have labels."""
-    sheet, targets = replace(sheet, verbatim=options.verbatim), target_columns(sheet, options)
+    sheet, targets = sheet.read_by(options), target_columns(sheet, options)
     of_domain, of_split, of_group, of_subgroup = (
         sheet.named(getattr(options, role), f"for --{role}")
         for role in ("domain", "split", "group", "subgroup")
@@ -130,7 +131,8 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     if of_weight:
         labels = labels._replace(weights=weights_in_column(sheet, of_weight[0], options.decimal))
     columns = {name: cells for name, cells in sheet.columns.items() if name not in unused}
-    return labels, replace(sheet, columns=columns, notes=(*notes, *lost))
+    exact_names = frozenset(namesakes(sheet.columns))
+    return labels, replace(sheet, columns=columns, notes=(*notes, *lost), exact_names=exact_names)
 
 
 class LabelledRows(NamedTuple):
@@ -214,7 +216,8 @@ def label_columns(sheet: Sheet, label: str | Sequence[str], several: bool, why: 
 def read_domains(sheet: Sheet, names: Sequence[str], period: str | None) -> Coded:
     """Return each row's domain from these columns, or with `period` from their dates."""
     domain = combined(sheet, names)
-    return by_period(domain, period, f"column {names[0]!r} of {sheet.origin}") if period else domain
+    origin = f"column {names[0]!r} of {sheet.origin}"
+    return by_period(domain, period, origin, sheet.guesses) if period else domain
 
 
 def read_subgroups(sheet: Sheet, names: Sequence[str]) -> Coded:
@@ -229,7 +232,11 @@ def read_subgroups(sheet: Sheet, names: Sequence[str]) -> Coded:
 
 
 def _groups(sheet: Sheet, names: Sequence[str]) -> Coded:
-    return sheet.coded(names[0], MISSING) if len(names) == 1 else combined(sheet, names)
+    return (
+        sheet.coded(names[0], gap_markers(sheet, names[0]))
+        if len(names) == 1
+        else combined(sheet, names)
+    )
 
 
 def _spelling_notes(by_role: dict[str, Any]) -> Iterator[str]:

@@ -4,12 +4,17 @@ from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
-from datjax.data.tabular.cells import NumberReading, read_numbers, text
+from datjax.data.tabular.cells import TRUTHS, Coded, NumberReading, Styled, key, read_numbers, text
 from datjax.data.tabular.sheets import Sheet
 from datjax.errors import UserError
 from datjax.support.messages import option
 
 LARGEST = 1e30  # leaves room in float32 to subtract and scale
+# The styles of a number, each named by an example
+BIT, WHOLE = "1", "12"
+FRACTION, THOUSANDS = {".": "1.5", ",": "1,5"}, {".": "1,000", ",": "1.000"}  # by the decimal mark
+PADDED = "1.500"  # a fraction, though it ends in a zero as thousands often do
+GUESSED = "1.234"  # taken for a fraction, though nothing in the table showed its decimal mark
 
 
 def column_values(
@@ -27,7 +32,7 @@ def column_values(
     others = map(read_numbers, sheet.columns.values()) if doubtful and not decimal else ()
     shown = set().union(*(reading.marks for reading in others if reading.numeric))
     values = numbers_of(sheet, readings, decimal, remedy, elsewhere=shown)
-    return np.stack([values[name] for name in names], axis=1)
+    return np.stack([values[name].values for name in names], axis=1)
 
 
 def shown_marks(readings: Mapping[str, NumberReading]) -> set[str]:
@@ -40,36 +45,104 @@ def numbers_of(
     readings: Mapping[str, NumberReading],
     decimal: str | None,
     remedy: str,
-    comma_expected: bool = False,
     elsewhere: Set[str] = frozenset(),
-) -> dict[str, np.ndarray]:
+    trained: Mapping[str, Sequence[str]] | None = None,
+) -> dict[str, Styled]:
     """Return each column's numbers, and refuse a cell that is no number or is ambiguous.
 
-    1,234 is read by the decimal mark that its column, or else the table, shows elsewhere. So is
-    1.234, which without any sign is a fraction, unless a decimal comma is expected.
+    1,234 and 1.234 are read by the decimal mark that their column shows. Failing that, they mean
+    what they meant in the styles in which the column was `trained`, or else follow the table.
     """
+    sheet.require_values(readings)
     shown, values = shown_marks(readings) | elsewhere, {}
+    styles = {name: set((trained or {}).get(name, ())) for name in readings}
+    is_resaved = any(r.marks - _marks_of(styles[name]) for name, r in readings.items())
     for name, reading in readings.items():
-        marks = {decimal} if decimal else reading.marks or shown
-        point, comma = reading.numbers["."], reading.numbers[","]
-        doubts = {"comma": np.abs(point) > np.abs(comma)}
-        doubts["point"] = (np.abs(comma) > np.abs(point)) & comma_expected
-        for sign, doubtful in doubts.items():
-            if len(marks) != 1 and doubtful.any():
-                raise UserError(
-                    f"{cell_in(sheet, name, doubtful[reading.codes])}, whose {sign} may mark "
-                    f"decimals or thousands. Give the decimal mark: {option('decimal', ',')} or "
-                    f"{option('decimal', '.')}"
-                )
-        numbers = comma if marks == {","} else point
+        habit = set() if is_resaved and len(shown) == 1 else _habit(reading, styles[name])
+        marks = {decimal} if decimal else reading.marks or habit or shown
+        if not decimal:
+            _refuse_doubts(sheet, name, reading, marks, styles[name])
+        numbers = reading.numbers["," if marks == {","} else "."]
         if (wrong := ~reading.missing & ~(np.abs(numbers) <= LARGEST)).any():
             mark = f" with the decimal mark {min(marks, key='.,'.index)!r}" if reading.marks else ""
             raise UserError(
                 f"{cell_in(sheet, name, wrong[reading.codes])}, which is not a plain number"
                 f"{mark}. {remedy}"
             )
-        values[name] = numbers[reading.codes]
+        values[name] = Styled(numbers[reading.codes], _styles(reading, marks))
     return values
+
+
+def with_truths(reading: NumberReading, styles: Sequence[str]) -> NumberReading:
+    """Read True and False as numbers, if training had nothing but 1 and 0 in the column."""
+    if set(styles) <= {BIT}:
+        for i in np.flatnonzero(np.isnan(reading.numbers["."]) & ~reading.missing).tolist():
+            if (truth := TRUTHS.get(key(reading.distinct[i]))) is not None:
+                reading.numbers["."][i] = reading.numbers[","][i] = truth
+    return reading
+
+
+def _doubtful(reading: NumberReading) -> dict[str, np.ndarray]:
+    """Return masks of the distinct cells in which a sign may mark decimals or thousands."""
+    point, comma = np.abs(reading.numbers["."]), np.abs(reading.numbers[","])
+    return {",": point > comma, ".": comma > point}
+
+
+def _marks_of(styles: Set[str]) -> set[str]:
+    """Return the decimal marks under which cells have these styles."""
+    marks = {mark for mark in ".," if styles & {FRACTION[mark], THOUSANDS[mark]}}
+    return marks | {"."} if PADDED in styles else marks
+
+
+def _habit(reading: NumberReading, styles: Set[str]) -> set[str]:
+    """Return the decimal mark of training, if the column had each doubtful sign then too."""
+    signs = {sign for sign, doubtful in _doubtful(reading).items() if doubtful.any()}
+    return _marks_of(styles) if signs and signs <= set("".join(styles)) else set()
+
+
+def _refuse_doubts(
+    sheet: Sheet, name: str, reading: NumberReading, marks: Set[str], styles: Set[str]
+) -> None:
+    """Refuse a cell whose sign is not settled by the decimal `marks` that apply to its column."""
+    doubtful, is_unsettled = _doubtful(reading), len(marks) != 1
+    whole = (reading.numbers["."] == reading.numbers[","]) & (reading.numbers["."] % 1 == 0)
+    stops = {",": is_unsettled, ".": is_unsettled and sheet.decimal_comma}
+    if not (sheet.guesses or reading.marks or marks == {","}):
+        # Whoever writes 45 without decimals writes 12.5 without zeros, so 12.500 is suspect.
+        has_zeros = (reading.numbers[","][doubtful["."]] % 10 == 0).any() and PADDED not in styles
+        was_whole = bool(styles) and styles <= {BIT, WHOLE}
+        stops["."] |= (whole.any() and (is_unsettled or has_zeros)) or (was_whole and is_unsettled)
+    give = f"Give the decimal mark: {option('decimal', ',')} or {option('decimal', '.')}"
+    for sign, word in ((",", "comma"), (".", "point")):
+        if stops[sign] and doubtful[sign].any():
+            raise UserError(
+                f"{cell_in(sheet, name, doubtful[sign][reading.codes])}, whose {word} may mark "
+                f"decimals or thousands. {give}"
+            )
+    if styles == {GUESSED} and marks != {"."}:
+        is_text = np.array([isinstance(cell, str) for cell in reading.distinct], bool)
+        if (unlike := whole & is_text).any():
+            raise UserError(
+                f"{cell_in(sheet, name, unlike[reading.codes])}, and in training all its cells "
+                f"were like 1.234, which was read as a fraction. If that is right, pass "
+                f"{option('decimal', '.')}, and otherwise train with {option('decimal', ',')}"
+            )
+
+
+def _styles(reading: NumberReading, marks: Set[str]) -> Coded:
+    """Return the style of each row's number."""
+    mark, other_mark = ",." if marks == {","} else ".,"
+    read, other = np.abs(reading.numbers[mark]), np.abs(reading.numbers[other_mark])
+    tests = {
+        THOUSANDS[mark]: read > other,
+        GUESSED: (read < other) & (len(marks) != 1),
+        PADDED: (read < other) & (other % 10 == 0) & (mark == "."),
+        FRACTION[mark]: (read < other) | (read % 1 > 0),
+        BIT: np.isin(reading.numbers[mark], (0, 1)),
+        WHOLE: ~reading.missing,
+    }
+    codes = np.select(list(tests.values()), range(len(tests)), -1).astype(np.int8)
+    return Coded(tuple(tests), codes[reading.codes])
 
 
 def cell_in(sheet: Sheet, name: str, rows: np.ndarray) -> str:

@@ -8,8 +8,8 @@ import lzma
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -19,9 +19,10 @@ import numpy as np
 
 from datjax.data.memory_limit import REMEDY, available_bytes, require_room, within_memory
 from datjax.data.options import FIELD, DataOptions, spellings
-from datjax.data.tabular.cells import Coded, categorise, key, text
-from datjax.data.tabular.frames import from_arrow
+from datjax.data.tabular.cells import Coded, categorise, key, spelling, text
+from datjax.data.tabular.frames import from_arrow, structure_in
 from datjax.errors import UserError
+from datjax.support.former_rules import Former, FormerRules
 from datjax.support.messages import abbreviate_list, counted, option
 from datjax.support.names import normalise_name
 
@@ -56,21 +57,49 @@ class Sheet:
     advice: str = ""  # the settings that help when a column is not found
     verbatim: bool = False
     positions: np.ndarray | None = None  # of each row among all under the header, if some are gone
+    former_rules: FormerRules = ()
+    exact_names: frozenset[str] = frozenset()  # that no other spelling may stand for
+    decimal_comma: bool = False  # in a model's training data, so a lone 1.234 may be a thousand
+    structures: Mapping[str, str] = field(default_factory=dict)  # what a column holds, as "list"
+
+    @property
+    def guesses(self) -> bool:
+        """Whether cells are read as they were for the studies and models of earlier releases."""
+        return Former.GUESSED_CELLS in self.former_rules
+
+    def read_by(self, options: DataOptions) -> "Sheet":
+        """Return the sheet with the options that decide what its cells mean."""
+        return replace(self, verbatim=options.verbatim, former_rules=options.former_rules)
 
     def coded(self, name: str, missing: frozenset[str] = frozenset()) -> Coded:
         """Return a column as categories."""
+        self.require_values([name])
         return categorise(self.columns[name], missing, self.verbatim)
+
+    def texts(self, name: str) -> list[str]:
+        """Return a column of free text as it is written."""
+        self.require_values([name])
+        return list(map(text if self.guesses else spelling, self.columns[name]))
 
     def find(self, name: str) -> str | None:
         """Return the column that `name` spells, or None unless there is exactly one."""
         if name in self.columns:
             return name
-        return self._by_key.get(_key(name))
+        return None if name in self.exact_names else self._by_key.get(_key(name))
 
     @cached_property
     def _by_key(self) -> dict[str, str]:
-        counts = Counter(map(_key, self.columns))
-        return {_key(name): name for name in self.columns if counts[_key(name)] == 1}
+        return {_key(name): name for name in self.columns.keys() - namesakes(self.columns)}
+
+    def require_values(self, names: Iterable[str]) -> None:
+        """Refuse a column of lists or other objects, whose texts would mean nothing."""
+        for name in names:
+            if name in self.structures and not self.guesses:
+                raise UserError(
+                    f"Column {name!r} of {self.origin} holds values of the type "
+                    f"{self.structures[name]}. Convert it to columns of numbers, texts or dates, "
+                    "or leave it out of training with --ignore."
+                )
 
     def require(self, names: Sequence[str], purpose: str) -> list[str]:
         """Return the columns that `names` spell, or refuse with the `purpose` of absent ones."""
@@ -116,6 +145,13 @@ class Sheet:
 Vet = Callable[[Sheet], object]  # raises if a sheet, which has no rows yet, lacks a column
 
 
+def namesakes(names: Iterable[str]) -> list[str]:
+    """Return those of the distinct `names` that another spells too, as T and t do."""
+    keys = {name: _key(name) for name in names}
+    counts = Counter(keys.values())
+    return [name for name in keys if counts[keys[name]] > 1]
+
+
 def uncompressed(path: Path) -> Path:
     """Return t.csv for t.csv.gz, and any other name as it is."""
     packed = path.suffix.lower() in COMPRESSIONS and Path(path.stem).suffix.lower() in TEXT
@@ -146,13 +182,13 @@ def read_sheet(
             sheet = readers.get(path.suffix.lower(), _read_text)(path, options, wanted, check)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-    return with_paths(replace(sheet, verbatim=options.verbatim), options)
+    return with_paths(sheet.read_by(options), options)
 
 
 def require_named(head: Sheet, options: DataOptions) -> None:
     """Refuse a header that lacks a column that the options name."""
     head = with_paths(head, options)
-    for role in ("label", "domain", "split", "group", "subgroup", "categorical", "text"):
+    for role in ("label", "domain", "split", "group", "subgroup", "categorical", "numeric", "text"):
         head.named(getattr(options, role), f"for --{role}")
     head.require(options.ignore, "to --ignore")
     head.require([options.path_column] if options.path_column else [], "for --path-column")
@@ -174,23 +210,33 @@ def with_paths(sheet: Sheet, options: DataOptions) -> Sheet:
     return replace(sheet, columns=sheet.columns | {PATHS: paths})
 
 
-def from_frame(frame: Any, origin: str) -> Sheet:
-    """Return a pandas frame as a sheet, without the columns that have no name."""
+def from_frame(frame: Any, origin: str, wanted: Sequence[str] = ()) -> Sheet:
+    """Return a pandas frame as a sheet, without the columns that have no name.
+
+    A level of its index is a column only if it is `wanted`.
+    """
     import pandas as pd
 
+    absent = set(map(key, wanted)) - set(map(key, frame.columns))
+    if levels := [name for name in frame.index.names if key(name) in absent]:
+        frame = frame.reset_index(levels)
     names = [text(name) for name in frame.columns]
     _check_names(names, origin)
-    columns, categorical = {}, set()
+    columns, categorical, structures = {}, set(), {}
     for name, (_, series) in zip(names, frame.items(), strict=True):
         numbers = isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf"
         columns[name] = series.to_numpy(None if numbers else object)
         if isinstance(series.dtype, pd.CategoricalDtype):
             categorical.add(name)
-        if series.dtype == object and not all(map(pd.api.types.is_scalar, columns[name])):
+        if not numbers and (structure := structure_in(columns[name])):
+            structures[name] = structure
+        is_mixed = series.dtype == object or name in structures
+        if is_mixed and not all(map(pd.api.types.is_scalar, columns[name])):
             columns[name] = series.astype(str).to_numpy(object)  # lists cannot be compared
     columns.pop("", None)
     notes = _unnamed_notes([i for i, name in enumerate(names, 1) if not name])
-    return Sheet(origin, columns, np.arange(1, len(frame) + 1), frozenset(categorical), notes)
+    rows = np.arange(1, len(frame) + 1)
+    return Sheet(origin, columns, rows, frozenset(categorical), notes, structures=structures)
 
 
 def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet) -> Sheet:

@@ -1,4 +1,4 @@
-"""What a zipped workbook says of its cells, and calamine passes over."""
+"""What a workbook says of its cells, and calamine passes over."""
 
 import re
 import struct
@@ -9,6 +9,8 @@ from itertools import product
 from pathlib import Path
 from xml.etree import ElementTree
 
+from datjax.data.tabular.compound_files import read_stream
+
 Place = tuple[int, int]  # row and column, from 0
 Merged = tuple[Place, Place]  # the first cell and the last
 
@@ -17,10 +19,12 @@ _ERROR_CELL = re.compile(rb'<c r="([A-Z]+)(\d+)"[^<>]* t="e"[^<>]*>(?:(?!</c>).)
 _UNCOMPUTED = re.compile(  # a formula whose result is empty text has the type str
     rb'<c r="(\w+)"(?![^<>]* t="str")[^<>]*><f[^<>]*(?:/>|>[^<>]*</f>)(?:<v ?/>|<v></v>)?</c>'
 )
-# The records of xlsb, and the codes of its errors
+# The records of xlsb and xls, and the codes of their errors
 _ROW, _ERROR, _FORMULA_ERROR, _SHEET, _MERGED = 0, 3, 11, 156, 176
 _ERRORS = {0: "#NULL!", 7: "#DIV/0!", 15: "#VALUE!", 23: "#REF!", 29: "#NAME?", 36: "#NUM!"}
 _ERRORS |= {42: "#N/A"}
+_XLS_BEGIN, _XLS_END, _XLS_SHEET = 0x809, 0xA, 0x85
+_XLS_FORMULA, _XLS_TRUTH_OR_ERROR = 0x6, 0x205
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 _CALC = "{urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:1.0}"
 MOST_REPEATS = 10_000  # of a marked row or cell; more are only the formatting of an empty sheet
@@ -54,6 +58,31 @@ def read_markings(path: Path, sheet: int) -> Markings:
         entries = ElementTree.fromstring(archive.read("xl/workbook.xml")).findall(".//{*}sheet")
         [link] = [value for name, value in entries[sheet].items() if name.endswith("}id")]
         return _xlsx_markings(_linked(archive, "workbook.xml", link))
+
+
+def xls_errors(path: Path, sheet: int) -> dict[Place, str]:
+    """Return the error cells of a sheet, by its number from 0, if the file is of Excel 97."""
+    stream = read_stream(path, ("Workbook", "Book"))
+
+    def records(at: int) -> Iterator[tuple[int, bytes]]:
+        """Yield the records of the part that begins `at`, and of any chart that lies within it."""
+        depth = 0
+        while at + 4 <= len(stream):
+            kind, length = struct.unpack_from("<HH", stream, at)
+            depth += (kind == _XLS_BEGIN) - (kind == _XLS_END)
+            if not depth:
+                return
+            yield kind, stream[at + 4 : at + 4 + length]
+            at += 4 + length
+
+    errors = {}
+    starts = [content[:4] for kind, content in records(0) if kind == _XLS_SHEET]
+    for kind, cell in records(int.from_bytes(starts[sheet], "little")) if starts else ():
+        if kind == _XLS_FORMULA and cell[6] == 2 and cell[12:14] == b"\xff\xff":
+            errors[struct.unpack_from("<HH", cell)] = _ERRORS.get(cell[8], "#ERROR!")
+        elif kind == _XLS_TRUTH_OR_ERROR and cell[7]:
+            errors[struct.unpack_from("<HH", cell)] = _ERRORS.get(cell[6], "#ERROR!")
+    return errors
 
 
 def _linked(archive: zipfile.ZipFile, book: str, link: str) -> bytes:

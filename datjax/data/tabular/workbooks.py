@@ -1,5 +1,6 @@
 """One sheet of an Excel or OpenDocument workbook, as rows of typed cells."""
 
+import struct
 import zipfile
 import zlib
 from pathlib import Path
@@ -10,7 +11,7 @@ import python_calamine as calamine
 
 from datjax.data.memory_limit import require_room
 from datjax.data.tabular.cells import text
-from datjax.data.tabular.workbook_errors import Markings, Merged, read_markings
+from datjax.data.tabular.workbook_errors import Markings, Merged, read_markings, xls_errors
 from datjax.errors import UserError
 from datjax.support.former_rules import Former, FormerRules
 from datjax.support.messages import abbreviate_list, counted
@@ -39,6 +40,8 @@ def read_grid(path: Path, sheet: str | None, former_rules: FormerRules) -> Grid:
             with calamine.CalamineWorkbook.from_filelike(file) as book:
                 names, name = book.sheet_names, _sheet_name(book, sheet, is_plain)
                 marked = read_markings(path, names.index(name))
+                if Former.GUESSED_CELLS not in former_rules:
+                    marked.errors |= xls_errors(path, names.index(name))
                 _check_extent(path, marked)
                 worksheet = book.get_sheet_by_name(name)
                 rows: list[list[Any]] = worksheet.to_python(skip_empty_area=False)
@@ -49,7 +52,7 @@ def read_grid(path: Path, sheet: str | None, former_rules: FormerRules) -> Grid:
                     rows[row][column] = error
     except UserError:
         raise
-    except (calamine.CalamineError, ValueError, EOFError, *_DAMAGE) as error:
+    except (calamine.CalamineError, ValueError, EOFError, struct.error, *_DAMAGE) as error:
         raise UserError(
             f"Cannot read {path} as a workbook: {error}. Save it again, as xlsx or CSV."
         ) from error

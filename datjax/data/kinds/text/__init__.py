@@ -83,6 +83,7 @@ class TextPreprocessing(Preprocessing, frozen=True):
         return rows[:, : rows.shape[1] - self.length + (1 << (longest - 1).bit_length())]
 
     def encode(self, sheet: sheets.Sheet, options: DataOptions, warn: Warn) -> np.ndarray:
+        sheet = self.as_trained(sheet)
         texts, notes = read_texts(sheet, sheet.require(self.text_columns, "that the model needs"))
         cells = [self.table.encode(sheet, options, warn)] if self.table else []
         tokens = tokenise(self.tokenizer, texts, self.length)
@@ -100,7 +101,9 @@ class TextPreprocessing(Preprocessing, frozen=True):
                     + (", or a list of texts." if len(self.header) == 1 else ".")
                 )
             frame = frames.from_rows(texts.reshape(-1, 1), self.header)
-        return self.encode(sheets.from_frame(frame, frames.ORIGIN), DEFAULTS, messages.warn)
+        return self.encode(
+            sheets.from_frame(frame, frames.ORIGIN, self.header), DEFAULTS, messages.warn
+        )
 
     def for_backbone(self) -> "TextPreprocessing":
         """Leave out the table, which passes the encoder by, so that splits share the features."""

@@ -10,7 +10,6 @@ from datjax.data.copies import digests
 from datjax.data.domains import DomainData, fingerprint
 from datjax.data.kinds.text.tokens import lengths, tokenise
 from datjax.data.options import DataOptions
-from datjax.data.tabular.cells import as_texts
 from datjax.data.tabular.encoding import load_table
 from datjax.data.tabular.labels import Labels, labelled
 from datjax.data.tabular.sheets import Sheet, row_numbers
@@ -70,7 +69,7 @@ def _content(text: str, cells: np.ndarray) -> bytes:
 
 def read_texts(sheet: Sheet, names: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
     """Return each row's cells in these columns as one text, and a note of the empty ones."""
-    cells = zip(*(as_texts(sheet.columns[name]) for name in names), strict=True)
+    cells = zip(*map(sheet.texts, names), strict=True)
     texts = tuple(" ".join(filter(None, row)) for row in cells)
     empty = [int(row) for row, text in zip(sheet.rows, texts, strict=True) if not text]
     return texts, [f"The text is empty in {row_numbers(empty)}."] if empty else []

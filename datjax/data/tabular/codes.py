@@ -1,0 +1,94 @@
+"""Codes that look like something else: 02134 like a number, and the region NA like a gap.
+
+Other tools are misled in the same way, so a code may return to a model in another spelling.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+
+import numpy as np
+
+from datjax.data.tabular.cells import MISSING, TRUTHS, NumberReading, factorise, key, spelling
+from datjax.data.tabular.sheets import Sheet
+
+POSTCODE = re.compile(r"(?i)(?:^|[\W_])(?:(?:zip|post|postal)[ _-]?code|zip|plz)$")
+ANSWERS = {*TRUTHS, "yes", "no", "ok", "on", "off"}  # short words that are no codes
+LONGEST_ACRONYM = 5  # LATAM
+FLOAT32_DIGITS = 9  # that any float32 needs at most
+
+_LEADING_ZERO = re.compile(r"\s*0\d")
+_DIGITS = re.compile(r"(?P<sign>[-+−]?)(?P<whole>\d+)(?:[.,](?P<fraction>\d+))?")
+_NUMBER = re.compile(r"[-+]?[0-9]+(?:\.[0-9]+|,[0-9]{1,2})?(?:e[-+][0-9]{2})?")
+_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[ t]00:00(?::00(?:\.0+)?)?")
+
+
+def are_codes(name: str, reading: NumberReading) -> bool:
+    """Return whether a column's numbers are codes, by their leading zeros or by its name."""
+    if POSTCODE.search(name) and not (reading.numbers["."] % 1 > 0).any():
+        return True
+    if isinstance(reading.distinct, np.ndarray) and reading.distinct.dtype.kind in "iuf":
+        return False
+    if not any(isinstance(cell, str) and _LEADING_ZERO.match(cell) for cell in reading.distinct):
+        return False
+    cells = list(filter(None, (_DIGITS.fullmatch(spelling(cell)) for cell in reading.distinct)))
+    padded = max((len(c["whole"]) for c in cells if _LEADING_ZERO.match(c["whole"])), default=0)
+    decimals = {len(cell["fraction"] or "") for cell in cells}
+    if not padded or any(cell["sign"] for cell in cells):
+        return False
+    if padded == 2:  # 07 beside 8 is a way of typing
+        return decimals == {0} and all(len(cell["whole"]) > 1 for cell in cells)
+    # An instrument that pads 008.5 writes as many decimals each time, unlike the diagnosis 008.45.
+    return decimals == {0} or len(decimals) > 1
+
+
+def gap_markers(sheet: Sheet, name: str) -> frozenset[str]:
+    """Return the markers of a gap in a column of categories. Among EU and AS, NA is none."""
+    if sheet.guesses:
+        return MISSING
+    cells = {spelling(cell) for cell in factorise(sheet.columns[name])[1] if isinstance(cell, str)}
+    others = [cell for cell in cells if cell.casefold() not in MISSING]
+
+    def is_code(marker: str) -> bool:
+        has_its_case = {"NA": str.isupper, "Na": str.istitle, "na": str.islower}[marker]
+        longest = LONGEST_ACRONYM if marker.isupper() else len(marker)
+        short = [c for c in others if c.isalpha() and has_its_case(c) and len(c) <= longest]
+        shortest = 1 if marker.istitle() else 2  # beside M and F, NA is what R writes
+        has_peer = any(len(cell) >= shortest and cell.casefold() not in ANSWERS for cell in short)
+        return has_peer and 2 * len(short) > len(others)
+
+    return MISSING - {"na"} if any(map(is_code, cells & {"NA", "Na", "na"})) else MISSING
+
+
+def as_typed(name: str) -> str:
+    """Return what is left of a name once a tool has taken it for a number or a date.
+
+    So 02134 gives 2134, 2.50 gives 2.5, True gives 1, and a date loses a time of 00:00.
+    """
+    name = key(name)
+    if midnight := _MIDNIGHT.fullmatch(name):
+        return midnight[1]
+    if not _NUMBER.fullmatch(name):
+        return str(TRUTHS.get(name, name))
+    digits = f"{Decimal(name.replace(',', '.')):f}"
+    if "." not in digits:
+        return digits
+    number = float(digits)
+    if len(digits) > FLOAT32_DIGITS and abs(number) < 2**24 and number == float(np.float32(number)):
+        digits = np.format_float_positional(np.float32(number))  # 0.1 in float32, written in full
+    return digits.rstrip("0").rstrip(".")
+
+
+def unambiguous(known: Sequence[str]) -> dict[str, str]:
+    """Return the known names by their `as_typed`, except those that another shares."""
+    typed = {name: as_typed(name) for name in known if name}
+    counts = Counter(typed.values())
+    return {left: name for name, left in typed.items() if counts[left] == 1}
+
+
+def respellings(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:
+    """Return the one known name that each of `names` stands for, where there is one."""
+    typed = {name: as_typed(name) for name in names}
+    by_typed = unambiguous(known) if typed else {}
+    return {name: by_typed[left] for name, left in typed.items() if left in by_typed}
