@@ -20,7 +20,7 @@ from datjax.support.names import choose
 if TYPE_CHECKING:
     from datjax.data.inventory import Inventory
 
-SHOWN_DUPLICATES = 10
+SHOWN_DUPLICATES, SHOWN_COLUMNS = 10, 100
 
 app = typer.Typer(cls=Group, help="Download a benchmark, or check any data.", no_args_is_help=True)
 
@@ -53,7 +53,7 @@ def check(
         Format, typer.Option(case_sensitive=False, help="How to print the results.")
     ] = Format.TABLE,
 ) -> None:
-    """Read all of the data, count it by domain and class, and find duplicates across domains."""
+    """Read all of the data, and show its counts, what each column holds, and any duplicates."""
     from datjax.data.inventory import take_inventory
     from datjax.data.sources import find_source
 
@@ -62,7 +62,10 @@ def check(
     if format == Format.JSON:
         typer.echo(json.dumps(dataclasses.asdict(inventory), indent=2))
         return
-    Console(markup=False, emoji=False, highlight=False).print(_counts(inventory))
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(_counts(inventory))
+    if inventory.columns:
+        console.print(_columns(inventory))
     typer.echo("\n".join(_findings(inventory)))
 
 
@@ -74,7 +77,12 @@ def _counts(inventory: "Inventory") -> Table:
         expected = [inventory.expected[domain]] if inventory.expected else []
         numbers = [*inventory.counts[domain].values(), total, *expected]
         grid.append([domain, *(f"{number:,}" for number in numbers)])
-    if len(grid[0]) > len(grid):
+    is_turned = len(grid[0]) > len(grid)
+    if inventory.shares:
+        grid.append(
+            ["Share", *map(_percent, inventory.shares.values()), "", *("" for _ in published)]
+        )
+    if is_turned:
         grid = [list(column) for column in zip(*grid, strict=True)]
     (_, *headings), *rows = grid
     columns = (Column(heading, justify="right", overflow="fold") for heading in headings)
@@ -82,6 +90,22 @@ def _counts(inventory: "Inventory") -> Table:
     for row in rows:
         table.add_row(*row)
     return table
+
+
+def _columns(inventory: "Inventory") -> Table:
+    """Return a table of the input columns, and what each was read as."""
+    headings = (Column(heading, overflow="fold") for heading in ("Column", "Read as", "Values"))
+    table = Table(*headings, Column("Missing", justify="right"), box=box.SIMPLE_HEAD)
+    for column in inventory.columns[:SHOWN_COLUMNS]:
+        table.add_row(column.name, column.type, column.values, _percent(column.missing))
+    if (hidden := len(inventory.columns) - SHOWN_COLUMNS) > 0:
+        table.caption = f"--format json lists the other {hidden:,}."
+    return table
+
+
+def _percent(share: float) -> str:
+    """Return a share as a percentage, in which a few rows never round to none or to all."""
+    return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
 
 
 def _findings(inventory: "Inventory") -> list[str]:

@@ -1,15 +1,27 @@
 """What a data set holds: its counts, and the examples that occur in more than one domain."""
 
+import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 
 import numpy as np
 
 from datjax.data.copies import in_several_domains
 from datjax.data.domains import DomainData
+from datjax.data.kinds.base import present
+from datjax.data.kinds.text.columns import TextData
 from datjax.data.options import DataOptions
 from datjax.data.sources import Source
+from datjax.data.tabular.times import DAY
 from datjax.support.messages import abbreviate_list
+
+_WRITERS: dict[str, Callable[[float], str]] = {  # times are in days
+    "number": "{:,.7g}".format,
+    "date": lambda days: str(np.datetime64(math.floor(days), "D")),
+    "time": lambda days: str(timedelta(seconds=round(days * DAY))),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,16 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class ColumnSummary:
+    """What one input column of a table was read as."""
+
+    name: str
+    type: str  # number, date, time, category or text
+    values: str  # their range, or the commonest categories
+    missing: float  # the share of the rows
+
+
+@dataclass(frozen=True)
 class Inventory:
     """A data set's counts, duplicates and warnings."""
 
@@ -31,6 +53,8 @@ class Inventory:
     expected: dict[str, int] | None  # each domain's published total
     duplicates: list[list[Copy]]  # each list is one input, found in several domains
     notes: tuple[str, ...]
+    shares: dict[str, float]  # of each class, among all examples
+    columns: list[ColumnSummary]  # of a table
 
     @property
     def totals(self) -> dict[str, int]:
@@ -55,7 +79,33 @@ def take_inventory(source: Source, options: DataOptions) -> Inventory:
         expected=dict(zip(data.domains, published, strict=True)) if published else None,
         duplicates=[[_copy(data, row) for row in rows] for rows in duplicate_rows(data)],
         notes=(*data.notes, *([source.doubt.message] if source.doubt else [])),
+        shares=dict(zip(data.classes, (counts.sum(axis=0) / len(data.y)).tolist(), strict=True)),
+        columns=[
+            *(ColumnSummary(name, "text", "", empty) for name, empty in _text_columns(data)),
+            *(_summary(data, place) for place in range(len(data.columns or ()))),
+        ],
     )
+
+
+def _text_columns(data: DomainData) -> list[tuple[str, float]]:
+    """Return the columns of free text, joined as they are for the model, and the empty share."""
+    if not isinstance(data, TextData):
+        return []
+    return [(" + ".join(data.text_columns), float(np.mean([not any(text) for text in data.texts])))]
+
+
+def _summary(data: DomainData, place: int) -> ColumnSummary:
+    """Describe the column at this place of a table."""
+    column, values = (data.columns or ())[place], present(data.x[:, place])
+    missing = 1 - len(values) / len(data.x)
+    if column.categories is not None:
+        order = np.argsort(-np.bincount(values.astype(int)), kind="stable")
+        names = abbreviate_list([column.categories[i][:20] for i in order], 3)
+        return ColumnSummary(column.name, "category", names, missing)
+    kind = {None: "number", "time": "time"}.get(column.time, "date")
+    values += data.offset[place] if data.offset else 0
+    ends = [_WRITERS[kind](end) for end in (values.min(), values.max())] if len(values) else []
+    return ColumnSummary(column.name, kind, " to ".join(ends), missing)
 
 
 def duplicate_rows(data: DomainData) -> list[list[int]]:

@@ -12,6 +12,11 @@ import jinja2
 from datjax import __version__
 from datjax.reporting.document import FLAG, Entry, Table, printable
 
+GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+GREEK_NAMES = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
 # Each is right in LaTeX's default font encoding as well as in T1.
 LATEX = {
     **{char: rf"\{char}" for char in "#$%&_{}"},
@@ -31,12 +36,13 @@ LATEX = {
     "∞": r"$\infty$",
     "ℓ": r"$\ell$",
     "−": "$-$",
-    "α": r"$\alpha$",
-    "β": r"$\beta$",
-    "γ": r"$\gamma$",
-    "δ": r"$\delta$",
-    "ε": r"$\varepsilon$",
-    "λ": r"$\lambda$",
+    "≠": r"$\neq$",
+    "≈": r"$\approx$",
+    **dict.fromkeys("≦⩽", r"$\leq$"),
+    **dict.fromkeys("≧⩾", r"$\geq$"),
+    **{char: rf"$\{name}$" for char, name in zip(GREEK, GREEK_NAMES.split(), strict=True)},
+    **{char: f"$^{plain}$" for char, plain in zip("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻", "0123456789+-", strict=True)},
+    **{char: f"$_{digit}$" for digit, char in enumerate("₀₁₂₃₄₅₆₇₈₉")},
 }
 
 

@@ -50,7 +50,7 @@ def check_writable(file: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary file name. What is written there becomes `path` if the block succeeds."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    temporary = path.with_name(f".{checksum(os.fsencode(path.name))}-{uuid.uuid4().hex}.partial")
     try:
         with on_stop(temporary.unlink):
             yield temporary
@@ -63,6 +63,13 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path, name: str | None = None) -> None:
+    """Delete what killed writers left of one file, or of all below `folder`. Hold their lock."""
+    pattern = f".{checksum(os.fsencode(name))}-*.partial" if name else "**/.*.partial"
+    for leftover in list(folder.glob(pattern)):
+        leftover.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -16,7 +16,7 @@ from jax import Array
 
 from datjax.data.domains import fingerprint
 from datjax.data.kinds.base import Preprocessing
-from datjax.support.files import Lock, replacing
+from datjax.support.files import Lock, remove_leftovers, replacing
 from datjax.training.evaluation import batch_size
 from datjax.training.placement import on_devices
 
@@ -82,6 +82,7 @@ def _read_or_compute(path: Path, compute: Callable[[], np.ndarray]) -> np.ndarra
     # It may be missing or damaged, and NumPy, zipfile and zlib each have their error.
     with suppress(Exception), np.load(path) as stored:  # a zip file, whose checksums reveal damage
         return stored["features"]
+    remove_leftovers(path.parent, path.name)
     features = compute()
     with replacing(path) as temporary, temporary.open("wb") as file:
         np.savez(file, features=features)

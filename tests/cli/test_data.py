@@ -24,8 +24,8 @@ def rows(output):
 def test_a_benchmark_is_counted_against_the_published_counts(tmp_path):
     (write_tiny("pacs", tmp_path) / "cartoon" / "horse" / "0.jpg").unlink()
     output = run("check", "PACS", "--data-dir", tmp_path, "--image-size", 8)
-    assert ["art_painting", "cartoon", "photo", "sketch"] in rows(output)
-    assert ["horse", "3", "2", "3", "3"] in rows(output)
+    assert ["art_painting", "cartoon", "photo", "sketch", "Share"] in rows(output)
+    assert ["horse", "3", "2", "3", "3", "13.3%"] in rows(output)
     assert ["Total", "21", "20", "21", "21"] in rows(output)
     assert ["Published", "2,048", "2,344", "1,670", "3,929"] in rows(output)
     assert "The counts differ from the published ones." in output
@@ -74,6 +74,23 @@ def test_a_table_is_read_with_its_flags(tmp_path):
     assert [[copy["place"] for copy in copies] for copies in found["duplicates"]] == [
         ["example 1", "example 4"]
     ]
+
+
+def test_a_check_shows_the_shares_of_classes_and_what_each_column_was_read_as(tmp_path):
+    lines = ["zip,dose,seen,at,note,y", "02134,0.5,2024-03-31,6:00,fine,a"]
+    lines += [
+        "10001,,2024-04-02,18:30,,a",
+        "10001,1200,2024-04-01,7:00,bad,a",
+        "10001,2,,8:00,ok,b",
+    ]
+    (tmp_path / "t.csv").write_text("\n".join([lines[0] + ",site", *(f"{n},s" for n in lines[1:])]))
+    output = rows(run("check", tmp_path / "t.csv", "--label=y", "--domain=site", "--text=note"))
+    assert ["a", "3", "75.0%"] in output
+    assert ["zip", "category", "10001,", "02134", "0%"] in output
+    assert ["dose", "number", "0.5", "to", "1,200", "25.0%"] in output
+    assert ["seen", "date", "2024-03-31", "to", "2024-04-02", "25.0%"] in output
+    assert ["at", "time", "6:00:00", "to", "18:30:00", "0%"] in output
+    assert ["note", "text", "25.0%"] in output
 
 
 def test_a_manifest_is_checked_as_images(tmp_path):

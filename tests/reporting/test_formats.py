@@ -8,6 +8,8 @@ import subprocess
 import pytest
 from markdown_it import MarkdownIt
 
+from datjax.reporting.document import Table
+from datjax.reporting.markup import as_latex
 from tests.reporting.studies import Builder, dataset, read_json, words
 
 DOMAINS = ("=1+1", "a/b|c", "Zürich_5%", "-90%")
@@ -106,6 +108,12 @@ def test_each_latex_table_has_a_label_of_its_own(datjax, tmp_path):
 
     assert labels()[:3] == ["tab:my-data", "tab:my-data:2", "tab:all-data-sets"]
     assert labels("--label", "t:a_b")[:3] == ["t:a_b", "t:a_b-my-data", "t:a_b-all-data-sets"]
+
+
+def test_signs_and_greek_in_a_name_become_commands_of_latex():
+    source = as_latex([Table("age ≥65, CO₂ ≠ 5 μg/m³", "", [], [])])
+    assert r"age $\geq$65, CO$_2$ $\neq$ 5 $\mu$g/m$^3$" in source
+    assert source.isascii()
 
 
 def test_names_stay_text_in_latex(datjax, study):

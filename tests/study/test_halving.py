@@ -5,6 +5,7 @@ import pytest
 from datjax.study.execution import attempt
 from datjax.study.execution.strategies import END, PRUNE, STRATEGIES, by_compiled_step
 from datjax.study.store.records import Result
+from datjax.support.files import remove_leftovers, replacing
 from datjax.support.metrics import record_key
 from tests.plans import jobs_of, plan
 from tests.studies import TINY, cells, chosen_runs, records, run_results, statuses, write_blobs
@@ -30,6 +31,19 @@ def simulate(score, **flags):
             )
     assert {result.status for result in results.values()} <= {"done", "pruned"}
     return spec, {run: result.records[-1]["step"] for run, result in results.items()}
+
+
+def test_a_pruned_run_keeps_nothing_of_a_write_that_was_killed(tmp_path):
+    with replacing(tmp_path / "results.jsonl") as temporary:
+        temporary.touch()
+    temporary.write_text("half")
+    attempt.prune(Result(None, tmp_path, "interrupted", []))
+    assert not list(tmp_path.glob(".*"))
+    temporary.write_text("half")
+    remove_leftovers(tmp_path, "study.json")
+    assert temporary.exists()
+    remove_leftovers(tmp_path, "results.jsonl")
+    assert not temporary.exists()
 
 
 def test_a_third_goes_on_at_each_rung():

@@ -6,7 +6,7 @@ from datjax.errors import UserError
 from datjax.study.store.spec import StudySpec, slug
 from datjax.support.settings import Range, seed_hash
 from tests.layouts import write_folder
-from tests.plans import plan
+from tests.plans import plan, plan_call
 
 
 def values(spec, label, draw=0, trial=0):
@@ -272,3 +272,14 @@ def test_names_stay_inside_their_folder_and_apart():
     slugs = {slug(name) for name in names}
     assert len(slugs) == len(names)
     assert all(text.replace("-", "").isalnum() and len(text) < 50 for text in slugs)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [({"weights": "age"}, "pass --sample-weight COLUMN"), ({"image_size": 32}, "does not apply")],
+)
+def test_a_setting_of_other_data_is_refused_in_a_sentence(flags, message, tmp_path):
+    (path := tmp_path / "t.csv").write_text("age,y,site\n1,0,a\n2,1,b\n")
+    with pytest.raises(UserError, match=message) as error:
+        plan_call(data=path, label="y", domain="site", algorithm="erm", **flags)
+    assert len(str(error.value)) < 250

@@ -115,6 +115,7 @@ def _timed(prepared: Prepared, runs: Sequence[Run], study: Path) -> dict[Run, Ti
             runs=tuple(runs),
             code=tuple(workspace.plugins),
             since=time.time(),
+            title="Timing",
             probing=True,
         )
         with Interruptible():

@@ -32,7 +32,7 @@ from datjax.study.store.records import (
     StoredStudy,
 )
 from datjax.study.store.spec import Run
-from datjax.support.files import write_text
+from datjax.support.files import remove_leftovers, write_text
 from datjax.support.messages import flags_to_keywords
 from datjax.support.metrics import by_subgroup, score, weights_of
 from datjax.support.progress import duration
@@ -53,8 +53,9 @@ class Failure(NamedTuple):
 def train(study: Path, workspace: Workspace, run: Run, until: int | None) -> Failure | None:
     """Carry out a run. Record and return its own failure, and raise one that would stop all."""
     folder, name = study / run.name, workspace.spec.title(run)
-    for leftover in (folder / DONE, folder / STOPPED, *folder.glob("**/.*.partial")):
-        leftover.unlink(missing_ok=True)
+    for ending in (DONE, STOPPED):
+        (folder / ending).unlink(missing_ok=True)
+    remove_leftovers(folder)
     hosts.from_leader({"run": run.model_dump_json(), "until": until})
     try:
         with beating(folder) as pulse:
@@ -80,6 +81,7 @@ def train(study: Path, workspace: Workspace, run: Run, until: int | None) -> Fai
 
 def prune(result: Result) -> None:
     """End a run that halving has cut, and keep the time that it took."""
+    remove_leftovers(result.folder)
     heartbeat = read_heartbeat(result.folder)
     _stop(result.folder, status="pruned", **({"seconds": heartbeat.seconds} if heartbeat else {}))
 

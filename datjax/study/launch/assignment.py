@@ -34,6 +34,7 @@ class Assignment(pydantic.BaseModel, frozen=True, ser_json_inf_nan="constants"):
     runs: tuple[Run, ...]
     code: tuple[str, ...]  # that the command has named. A worker loads no other
     since: float  # a run that has failed after this time is not tried again
+    title: str = "Runs"  # of the line that counts the runs
     probing: bool = False  # the runs are only timed, for an estimate
 
     def ended(self) -> int:

@@ -95,7 +95,7 @@ def launch(assignment: Assignment, options: Mapping[str, str | bool]) -> None:
     job = _submit(executor, assignment.model_dump_json(), workers)
     try:
         log.info("Slurm job %s has %d workers. Their logs are in %s.", job, workers, logs)
-        with counting("Runs", len(runs)) as on_runs:
+        with counting(assignment.title, len(runs)) as on_runs:
             _wait(job, logs, lambda: on_runs(assignment.ended()))
     except KeyboardInterrupt:
         # submitit ignores SIGTERM, so a job that is only cancelled trains on until it is killed.

@@ -87,8 +87,7 @@ def launch(assignment: Assignment, added: Sequence[Mapping[str, str]]) -> None:
 
 def _wait(workers: list[subprocess.Popen[bytes]], assignment: Assignment) -> list[int]:
     """Show progress until the workers have ended, and return their exit statuses."""
-    title = "Timing" if assignment.probing else "Runs"
-    with counting(title, len(assignment.runs), bar=False) as on_runs:
+    with counting(assignment.title, len(assignment.runs), bar=False) as on_runs:
         for worker in workers:
             while worker.poll() is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):

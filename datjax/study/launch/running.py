@@ -54,11 +54,16 @@ def run_study(plan: Plan, folder: Path, machine: Machine, began: float | None = 
         missing, launcher, where = unfinished(folder, runs), _launcher(prepared), prepared.where
         log.info("%d of %d runs to train %s, in %s", len(missing), len(runs), where, folder)
         trained = [run for run in runs if not workspace.spec.method(run).derived]
-        of_workers = Counter(_work(folder, workspace, trained, launcher, began))
         asked = [run for run in runs if workspace.spec.method(run).derived]
+        if asked and missing:
+            log.info("Of all %d, %d are made from the others afterwards.", len(runs), len(asked))
+        title = "Trained runs" if asked else "Runs"
+        of_workers = Counter(_work(folder, workspace, trained, launcher, began, title))
         outdated = discard_outdated(folder, workspace.spec, runs)
         if derived := list(dict.fromkeys(asked + outdated)):
-            of_workers.update(_work(folder, workspace, derived, launcher, time.time()))
+            of_workers.update(
+                _work(folder, workspace, derived, launcher, time.time(), "Runs made from them")
+            )
     if missing:
         log.info("%s", summary(of_workers if launcher else seconds))
     return [run for run in runs if read_status(folder / run.name)[0] == "failed"]
@@ -88,12 +93,17 @@ def _launcher(prepared: Prepared) -> Launcher | None:
 
 
 def _work(
-    folder: Path, workspace: Workspace, runs: Sequence[Run], launcher: Launcher | None, since: float
+    folder: Path,
+    workspace: Workspace,
+    runs: Sequence[Run],
+    launcher: Launcher | None,
+    since: float,
+    title: str,
 ) -> dict[str, float]:
     """Bring these runs to their end, and return any workers' mean seconds by phase."""
     missing = tuple(unfinished(folder, runs))
     if not launcher:
-        _train_here(folder, workspace, runs, missing, since)
+        _train_here(folder, workspace, runs, missing, since, title)
     if not (launcher and missing):
         return {}
     workspace.forget()
@@ -103,6 +113,7 @@ def _work(
         runs=missing,
         code=tuple(workspace.plugins),
         since=since,
+        title=title,
     )
     with Interruptible():
         launcher(work)
@@ -111,14 +122,19 @@ def _work(
 
 
 def _train_here(
-    folder: Path, workspace: Workspace, runs: Sequence[Run], missing: Sequence[Run], since: float
+    folder: Path,
+    workspace: Workspace,
+    runs: Sequence[Run],
+    missing: Sequence[Run],
+    since: float,
+    title: str,
 ) -> None:
     """Train the `missing` runs in this process, and count them among all `runs`."""
     if missing:
         workspace.spec = settle(folder, missing, workspace.placement.devices[0])
     hosts.from_leader(workspace.spec.model_dump_json())
     ended = set(runs) - set(missing)
-    with counting("Runs", len(runs), done=len(ended)) as on_runs:
+    with counting(title, len(runs), done=len(ended)) as on_runs:
 
         def on_end(run: Run) -> None:
             ended.add(run)

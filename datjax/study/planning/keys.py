@@ -36,8 +36,7 @@ def check_keys(
 
     hparams = [find_algorithm(algorithm).hparams for algorithm in algorithms.values()]
     of_algorithms = {name for holder in hparams for name in declared(holder)}
-    anywhere = declared(RunSettings) | declared(FrozenSettings) | declared(DataSettings)
-    anywhere |= {name: s for kind in MODELS.values() for name, s in declared(kind).items()}
+    anywhere = _built_in_settings()
     for space in reached.values():
         anywhere |= {name: values for name, values in space.items() if name not in of_algorithms}
     named = [read(name) for name in file.algorithm or () if is_code(name)]
@@ -59,7 +58,28 @@ def _require_known(layers: Sequence[Layer], settings: Mapping[str, Mapping[str, 
     for target, name in (key for layer in layers for key in layer.keys()):  # noqa: SIM118
         owners = [choose(target, settings, "algorithm")] if target else settings
         choices = sorted({choice for owner in owners for choice in settings[owner]})
+        if name not in choices and name in _built_in_settings():
+            raise UserError(_not_applying(name, target))
         choose(name, choices, f"setting of {target}:" if target else "setting")
+
+
+def _built_in_settings() -> dict[str, Any]:
+    """Return the settings of runs, of kinds of data and of networks. A study has only some."""
+    holders = RunSettings, FrozenSettings, DataSettings, *MODELS.values()
+    return {name: setting for holder in holders for name, setting in declared(holder).items()}
+
+
+def _not_applying(name: str, target: str | None) -> str:
+    """Return why a setting that other studies have is refused."""
+    if name == "weights":
+        return (
+            "--weights names the pretrained weights that a network starts from, and this network "
+            "has none. To make some rows count more than others, pass --sample-weight COLUMN."
+        )
+    return (
+        f"The setting {name!r} does not apply to {target or 'this study'}, with this kind of data "
+        "and this network. Leave it out. With --dry-run and --details, the run lists its settings."
+    )
 
 
 def _check_tags(layer: Layer, is_for_data: bool) -> None:

@@ -15,8 +15,8 @@ from datjax.study.planning.differences import (
 from datjax.study.planning.plan import Plan
 from datjax.study.store.discarding import discard_run
 from datjax.study.store.records import read_status
-from datjax.study.store.spec import StudySpec, write_spec
-from datjax.support.files import Lock
+from datjax.study.store.spec import FILE_NAME, StudySpec, write_spec
+from datjax.support.files import Lock, remove_leftovers
 from datjax.support.plugins import write_stored
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
@@ -69,6 +69,7 @@ def open_study(folder: Path, plan: Plan) -> StudySpec:
     with Lock(folder / ".lock"):
         spec = _merged(folder, plan.spec, plan.redo)
         _discard(folder, plan)
+        remove_leftovers(folder, FILE_NAME)
         write_spec(folder, spec)
         for name, code in plan.plugins.items():
             write_stored(name, code, folder)
