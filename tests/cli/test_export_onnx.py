@@ -116,9 +116,21 @@ def test_the_command_writes_a_file_that_describes_itself(datjax, tmp_path):
 
 def test_categories_may_be_spelled_as_for_predict():
     names = "1", "10", "1.5", "TRUE", "New York", "Évry", "a.b", "(x|y", "Straße", "東京", "\\d"
+    names += "02134", "2.50", "2024-03-31", "ガス", "5 kg", "ﬁn-]", "한국", "0117", "00117"
     saved = model_of(TablePreprocessing(columns=(category("c", *names),)))
     others = [1, 1.0, "10,00", "true", " new \xa0YORK\t", "éVRY", "E\u0301vry", "STRASSE"]
-    unknown = ["axb", "x", "y", "5", "1.50", "100", "newyork", "", None, np.nan]
+    others += [
+        "Ｎｅｗ　Yorｋ",
+        "１０",
+        "ｶﾞｽ",
+        "5 ㎏",
+        "FIN-]",
+        "\u1112\u1161\u11ab국",
+        "Ｅ\u0301vry",
+        "1.50",
+    ]
+    others += ["2134", "2134.0", "+02134", "2.5", "2,5", "2.500", "2024-03-31T00:00:00", "010"]
+    unknown = ["axb", "x", "y", "5", "2,500", "117", "100", "21340", "newyork", "", None, np.nan]
     frame = pd.DataFrame({"c": [*names, *others, *unknown]})
     _, found = serve(exported(saved), frame)
     assert_allclose(found, Model(saved).predict_proba(frame), atol=1e-6)

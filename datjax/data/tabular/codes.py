@@ -16,12 +16,13 @@ from datjax.data.tabular.sheets import Sheet
 POSTCODE = re.compile(r"(?i)(?:^|[\W_])(?:(?:zip|post|postal)[ _-]?code|zip|plz)$")
 ANSWERS = {*TRUTHS, "yes", "no", "ok", "on", "off"}  # short words that are no codes
 LONGEST_ACRONYM = 5  # LATAM
+MIDNIGHT = r"[ t]00:00(?::00(?:\.0+)?)?"
 FLOAT32_DIGITS = 9  # that any float32 needs at most
 
 _LEADING_ZERO = re.compile(r"\s*0\d")
 _DIGITS = re.compile(r"(?P<sign>[-+−]?)(?P<whole>\d+)(?:[.,](?P<fraction>\d+))?")
 _NUMBER = re.compile(r"[-+]?[0-9]+(?:\.[0-9]+|,[0-9]{1,2})?(?:e[-+][0-9]{2})?")
-_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[ t]00:00(?::00(?:\.0+)?)?")
+_DATE = re.compile(rf"(\d{{4}}-\d\d-\d\d){MIDNIGHT}")
 
 
 def are_codes(name: str, reading: NumberReading) -> bool:
@@ -67,7 +68,7 @@ def as_typed(name: str) -> str:
     So 02134 gives 2134, 2.50 gives 2.5, True gives 1, and a date loses a time of 00:00.
     """
     name = key(name)
-    if midnight := _MIDNIGHT.fullmatch(name):
+    if midnight := _DATE.fullmatch(name):
         return midnight[1]
     if not _NUMBER.fullmatch(name):
         return str(TRUTHS.get(name, name))

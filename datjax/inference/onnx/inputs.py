@@ -1,16 +1,12 @@
 """What an ONNX file takes: an array `x`, or each of a table's columns under its name."""
 
-import re
-import unicodedata
-
 import numpy as np
 
 from datjax.data.kinds.base import Preprocessing
 from datjax.data.kinds.table import Categorical, Numeric, TablePreprocessing
-from datjax.data.tabular.cells import key, spelling
 from datjax.inference.onnx.graph import BATCH, Graph, Tensor
-
-SPACE = r"[\s\pZ]"  # in RE2's syntax, which is ONNX's
+from datjax.inference.onnx.spellings import patterns
+from datjax.support.former_rules import Former
 
 
 def declared(form: Preprocessing) -> list[Tensor]:
@@ -34,7 +30,8 @@ def raw_rows(graph: Graph, form: Preprocessing) -> Tensor:
     exact = inputs[0].name
     if isinstance(form, TablePreprocessing):
         pairs = zip(inputs, form.columns, strict=True)
-        exact = graph.op("Concat", *(_column(graph, x, c) for x, c in pairs), axis=1)
+        guesses = Former.GUESSED_CELLS in form.former_rules
+        exact = graph.op("Concat", *(_column(graph, x, c, guesses) for x, c in pairs), axis=1)
     if form.offset:
         exact = graph.op("Sub", exact, np.array(form.offset))
     return Tensor(graph.cast(exact, form.raw_dtype), (BATCH, *form.raw_shape), form.raw_dtype)
@@ -56,7 +53,7 @@ def _as_user_input(cells: np.ndarray, column: Numeric | Categorical) -> np.ndarr
     return np.array([*column.categories, ""], object)[np.nan_to_num(cells, nan=-1).astype(int)]
 
 
-def _column(graph: Graph, tensor: Tensor, column: Numeric | Categorical) -> str:
+def _column(graph: Graph, tensor: Tensor, column: Numeric | Categorical, guesses: bool) -> str:
     """Return `[row, 1]`: the numbers, or each cell's index among the categories, or else -1.
 
     Cells are matched to patterns, because ONNX looks up only exact strings, and lowers their case
@@ -65,17 +62,7 @@ def _column(graph: Graph, tensor: Tensor, column: Numeric | Categorical) -> str:
     cells = graph.op("Unsqueeze", tensor, [1])
     if column.categories is None:
         return cells
-    patterns = (_pattern(one, column.verbatim) for one in ("", *column.categories))
-    matches = [graph.op("RegexFullMatch", cells, pattern=pattern) for pattern in patterns]
+    known = patterns(("", *column.known), column.verbatim, guesses)
+    matches = [graph.op("RegexFullMatch", cells, pattern=pattern) for pattern in known]
     first = graph.op("ArgMax", graph.cast(graph.op("Concat", *matches, axis=1), np.uint8), axis=1)
     return graph.cast(graph.op("Sub", first, [1]), float)
-
-
-def _pattern(category: str, verbatim: bool) -> str:
-    """Return a pattern that matches the texts that a table's reader takes for `category`."""
-    read, flags = (spelling, "") if verbatim else (key, "(?i)")
-    forms = {key(category), unicodedata.normalize("NFD", category)}
-    forms |= {category + end for end in ("", ".0", ".00", ",0", ",00")}
-    same = sorted(form for form in forms if read(form) == read(category))
-    either = "|".join(f"{SPACE}+".join(map(re.escape, form.split())) for form in same)
-    return f"{flags}{SPACE}*(?:{either}){SPACE}*"
