@@ -79,7 +79,8 @@ def _keywords(values: dict[str, Any], words: Sequence[str]) -> dict[str, Any]:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise UserError(f"--set takes KEY=VALUE, such as lr=1e-4, not {assignment!r}.")
-        settings[key.strip()] = value.strip()
+        # A prefix usually ends in a space.
+        settings[key.strip()] = value if key.strip() == "prefix" else value.strip()
     return {"out": True, **values, "set": settings, "file": files[0] if files else None}
 
 

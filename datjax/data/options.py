@@ -55,10 +55,15 @@ class DataOptions:
 
     # These come from a run's `DataSettings`, so they can differ within a study.
     image_size: int = 224  # of image files; digits keep their own size
-    center_crop: bool = False  # resize to 256/224 of the size, then keep the centre
+    keep_aspect: bool = False
+    center_crop: bool = False
+    crop_pct: float = 224 / 256
+    resample: str = "bilinear"
+    resize_arrays: bool = False
     seconds: float | None = None  # to which recordings are cut; by default, the longest one's
     sample_rate: int | None = None  # to which they are resampled; by default, the highest
     max_tokens: int = 256
+    prefix: str | None = None
     tint: float = 0.05  # the strength of tinted-digits' cue
     grey: bool = False  # the coloured digits without their colour, as a baseline
     missing_flags: bool = False  # an input for each numeric column that says whether it is missing
@@ -163,6 +168,11 @@ class DataOptions:
     def learns_from_all(self) -> bool:
         """Whether ranges, rates, lengths and names come from all domains, the tested ones too."""
         return Former.LEARNS_FROM_ALL in self.former_rules
+
+    @property
+    def follows_pretrained(self) -> bool:
+        """Whether a pretrained network gets its inputs as all its files say."""
+        return Former.PLAIN_PRETRAINED not in self.former_rules
 
     @property
     def drops_copies(self) -> bool:

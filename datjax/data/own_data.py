@@ -11,7 +11,7 @@ import numpy as np
 
 from datjax.data import arrays
 from datjax.data.domains import DomainData
-from datjax.data.kinds import KINDS, known_media
+from datjax.data.kinds import KINDS, images, known_media
 from datjax.data.kinds.base import InputKind
 from datjax.data.listings import manifests
 from datjax.data.listings.folders import LAYOUT, Listing, coded_names, list_folder
@@ -38,6 +38,7 @@ class Opened(NamedTuple):
     has_groups: bool
     of_arrays: bool = False
     has_random_folds: bool = False  # in the place of domains
+    settings: tuple[str, ...] = ()  # beyond those of its kind
 
 
 def open_data(location: str, options: DataOptions) -> Opened:
@@ -72,7 +73,11 @@ def open_arrays(by_name: Mapping[str, Any], options: DataOptions, origin: str) -
     """Open the arrays x and y, and any domains, groups and sample_weight."""
     data = arrays.load_arrays(by_name, options, origin)
     kind = KINDS["images" if arrays.is_rgb(data.x) else "arrays"]
-    return _loaded(kind, data)._replace(of_arrays=True, has_random_folds="domains" not in by_name)
+    opened = _loaded(kind, data)._replace(of_arrays=True, has_random_folds="domains" not in by_name)
+    if data.x.dtype != np.uint8 or data.x.shape[3:] not in ((1,), (3,)):
+        return opened
+    load = partial(images.frame_arrays, data, options) if options.resize_arrays else opened.load
+    return opened._replace(load=load, settings=images.SETTINGS)
 
 
 def open_sheet(sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:

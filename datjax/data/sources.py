@@ -49,7 +49,7 @@ class Source:
     settings: tuple[str, ...] = ()  # those of `DataSettings` that apply, beyond its kind's
     by_trial: bool = False  # whether each trial generates other examples
     origin: str | None = None  # of a user's own data: an absolute path, tfds:NAME or IN_MEMORY
-    of_arrays: bool = False  # whose images keep their size
+    of_arrays: bool = False  # whose images keep their size, unless `resize_arrays` is set
     has_groups: bool = False
     has_random_folds: bool = False  # in the place of domains, of which the data name none
     regression: bool = False
@@ -318,6 +318,7 @@ def _own_source(
         counts=opened.counts,
         kind=opened.kind,
         origin=location,
+        settings=opened.settings,
         of_arrays=opened.of_arrays,
         has_groups=opened.has_groups,
         has_random_folds=opened.has_random_folds,

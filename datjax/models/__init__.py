@@ -15,6 +15,7 @@ from datjax.models.bert import TextEncoder
 from datjax.models.conv1d import Conv1D
 from datjax.models.convnext import ConvNeXt
 from datjax.models.ensemble import Ensemble
+from datjax.models.image_inputs import ImageInputs, centre_of
 from datjax.models.mlp import MLP
 from datjax.models.mnist_cnn import MnistCNN
 from datjax.models.resnet import ResNet
@@ -32,6 +33,8 @@ class Architecture:
 
     READS: ClassVar[Reads] = "anything"
     FAMILY: ClassVar[str | None] = None  # that names its pretrained weights, if it is not timm's
+    INPUTS: ClassVar[ImageInputs | None] = None  # as the files of its default weights give them
+    PATCH: ClassVar[int] = 1  # an image's side must be a multiple of this
 
     def build(self, dtype: DTypeLike | None) -> nn.Module:
         """Return the featurizer. An `Ensemble` has each of its members trained on its own."""
@@ -91,6 +94,7 @@ class ResNet18(Architecture):
     resnet_dropout: float = hparam(0.0, high=0.99)
     DEPTH: ClassVar[Literal[18, 50]] = 18
     READS: ClassVar[Reads] = "images"
+    INPUTS: ClassVar[ImageInputs] = ImageInputs(224, centre_of(224, 235))
 
     def build(self, dtype: DTypeLike | None) -> nn.Module:
         return ResNet(self.DEPTH, self.batch_norm == "frozen", self.resnet_dropout, dtype)
@@ -126,6 +130,8 @@ class DinoV2Small(Transformer, Architecture):
     weights: str | None = hparam("facebook/dinov2-small")
     READS: ClassVar[Reads] = "images"
     FAMILY: ClassVar[str] = "dinov2"
+    INPUTS: ClassVar[ImageInputs] = ImageInputs(224, centre_of(224, 256))
+    PATCH: ClassVar[int] = DINOV2_SMALL.patch
 
     def build(self, dtype: DTypeLike | None) -> nn.Module:
         return ViT(DINOV2_SMALL, self.dropout, self.lora_rank, dtype)
@@ -156,5 +162,8 @@ def build_backbone(
         case ViTShape():
             return ViT(backbone.shape, settings.dropout, settings.lora_rank, dtype)
         case TextShape():
-            return TextEncoder(backbone.shape, settings.dropout, settings.lora_rank, dtype)
+            is_trained = not values.get("frozen", True)
+            return TextEncoder(
+                backbone.shape, settings.dropout, settings.lora_rank, dtype, is_trained
+            )
     return ConvNeXt(backbone.shape, settings.dropout, dtype)

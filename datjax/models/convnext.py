@@ -78,7 +78,9 @@ class ConvNeXt(nn.Module):
                 x = cast(layer_norm(EPS, f"stages.{stage}.downsample.0")(x), dtype)
                 x = widen(PatchProjection(width, 2, name=f"stages.{stage}.downsample.1")(x))
             else:
-                x = widen(PatchProjection(width, 4, precision=UNROUNDED, name="stem.0")(x))
+                x = widen(
+                    PatchProjection(width, self.shape.patch, True, UNROUNDED, name="stem.0")(x)
+                )
                 x = layer_norm(EPS, "stem.1")(x)
             for index in range(depth):
                 x = Block(dtype, name=f"stages.{stage}.blocks.{index}")(x)

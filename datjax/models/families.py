@@ -1,9 +1,9 @@
 """The families of pretrained networks: how transformers and timm describe and name each."""
 
+import contextlib
 import functools
-import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +11,11 @@ import pydantic
 
 from datjax.errors import UserError
 from datjax.models import hub
+from datjax.models.image_inputs import FILES, ImageInputs, read_image_inputs
 from datjax.models.shapes import Backbone, ConvNeXtShape, TextShape, ViTShape
+from datjax.models.text_inputs import OF_TRANSFORMER, USUAL_POOLING, read_sentence_fields
+from datjax.support.files import user_path
 
-log = logging.getLogger(__name__)
 Config = Mapping[str, Any]
 WAY_ROUND = "Compute its features elsewhere, and pass them as arrays: an .npz of x, y and domains."
 
@@ -233,19 +235,16 @@ FAMILIES = {
 }
 
 
-def read_backbone(name: str) -> Backbone:
-    """Describe the network of a name from `hub_name`, without reading its weights."""
+def read_backbone(name: str, is_plain: bool = False) -> Backbone:
+    """Describe the network of a name from `hub_name`, without reading its weights.
+
+    `is_plain` is the former rule, which ignores most that the files say of inputs and outputs.
+    """
     source = name.removeprefix(hub.PREFIX)
-    return _describe(source) if Path(source).is_absolute() else _describe_repository(source)
+    return (_describe if Path(source).is_absolute() else _describe_repository)(source, is_plain)
 
 
-@functools.cache
-def _describe_repository(source: str) -> Backbone:
-    """Describe a repository's network once. A folder is read each time, since it may change."""
-    return _describe(source)
-
-
-def _describe(source: str) -> Backbone:
+def _describe(source: str, is_plain: bool) -> Backbone:
     """Describe the network in a folder or repository, from its config.json."""
     config = hub.read_json(source, hub.CONFIG)
     kind = str(config.get("architecture") or config.get("model_type"))
@@ -255,26 +254,60 @@ def _describe(source: str) -> Backbone:
             f"{source} has the architecture {kind!r}, and datjax knows: {', '.join(FAMILIES)}. "
             f"{WAY_ROUND}"
         )
-    try:
+    with _or_refused(f"build the {kind} of {source}"):
         shape = FAMILIES[family].shape(config)
         if isinstance(shape, TextShape):
-            return Backbone(
-                source=source, family=family, shape=_with_sentence_settings(source, shape)
-            )
-        return Backbone(source=source, family=family, shape=shape, **_image_fields(source, config))
+            if config.get("is_decoder") and not is_plain:
+                raise ValueError("it is a decoder")
+            fields = (_plain_sentence_fields if is_plain else read_sentence_fields)(source)
+            shape = TextShape(**shape.model_dump() | fields)
+            return Backbone(source=source, family=family, shape=shape)
+        fields = (_plain_image_fields if is_plain else _image_fields)(source, config)
+        return Backbone(source=source, family=family, shape=shape, **fields)
+
+
+_describe_repository = functools.cache(_describe)  # a folder is read each time, since it may change
+
+
+@contextlib.contextmanager
+def _or_refused(aim: str) -> Iterator[None]:
+    """Refuse a model whose files, as the block reads them, say what cannot be followed."""
+    try:
+        yield
     except UserError:
         raise
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
         first = error.errors()[0] if isinstance(error, pydantic.ValidationError) else None
         cause = f"its {first['loc'][0]} is {first['input']!r}" if first else error
-        raise UserError(f"Cannot build the {kind} of {source}: {cause}. {WAY_ROUND}") from None
+        raise UserError(f"Cannot {aim}: {cause}. {WAY_ROUND}") from None
+
+
+def inputs_of_weights(weights: str) -> ImageInputs | None:
+    """Return how a folder or repository of weights takes images, or None if no file says."""
+    if not (user_path(weights).is_dir() or hub.is_repository(weights)):
+        return None
+    with _or_refused(f"prepare images for {weights}"):
+        try:
+            return read_image_inputs(weights, hub.read_json(weights, hub.CONFIG))
+        except hub.Absent as absent:
+            if not absent.is_sure:
+                raise
+            return None
 
 
 def _image_fields(source: str, config: Config) -> dict[str, Any]:
     """Read the size of a network's images, and how they are normalised."""
+    size, _, pixels = read_image_inputs(source, config)
+    return {"mean": pixels.mean, "std": pixels.std, "image_size": size}
+
+
+# The files as `Former.PLAIN_PRETRAINED` reads them
+
+
+def _plain_image_fields(source: str, config: Config) -> dict[str, Any]:
     if timm := config.get("pretrained_cfg"):
         return {"mean": timm["mean"], "std": timm["std"], "image_size": timm["input_size"][-1]}
-    processor = hub.read_json(source, "preprocessor_config.json")
+    processor = hub.read_json(source, FILES[1])
     size = processor.get("crop_size") if processor.get("do_center_crop") else processor.get("size")
     side = min(filter(None, size.values())) if isinstance(size, Mapping) else size or 224
     if not processor.get("do_normalize", True):
@@ -282,18 +315,11 @@ def _image_fields(source: str, config: Config) -> dict[str, Any]:
     return {"mean": processor["image_mean"], "std": processor["image_std"], "image_size": side}
 
 
-def _with_sentence_settings(source: str, shape: TextShape) -> TextShape:
-    """Add the pooling and length that sentence-transformers stores, if its files are there."""
-    fields: dict[str, Any] = {}
-    try:
-        pooling = hub.read_json(source, "1_Pooling/config.json")
-        modes = [key.split("_")[2] for key in pooling if "pooling_mode_" in key and pooling[key]]
-        fields["pooling"] = pooling.get("pooling_mode") or " and ".join(modes)
-        lengths = hub.read_json(source, "sentence_bert_config.json")
-        fields["most_tokens"] = lengths.get("max_seq_length")
-    except hub.Absent as error:
-        if not (error.is_sure or fields):
-            log.warning(
-                "The hub cannot be asked how %s pools its tokens: taking their mean.", source
-            )
-    return TextShape(**shape.model_dump() | fields)
+def _plain_sentence_fields(source: str) -> dict[str, Any]:
+    if not (pooling := hub.optional_json(source, f"{USUAL_POOLING}/{hub.CONFIG}")):
+        return {}
+    modes = [key.split("_")[2] for key in pooling if "pooling_mode_" in key and pooling[key]]
+    return {
+        "pooling": pooling.get("pooling_mode") or " and ".join(modes),
+        "most_tokens": hub.optional_json(source, OF_TRANSFORMER).get("max_seq_length"),
+    }

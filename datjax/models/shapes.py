@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 import pydantic
 
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "swiglu"]
+Pooling = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Rgb = tuple[float, float, float]
 
 
@@ -35,6 +36,18 @@ class ViTShape(TransformerShape, frozen=True):
     projection: int = 0  # the width of a last linear layer, if there is one
 
 
+class SentenceLayer(_Shape, frozen=True):
+    """A module of sentence-transformers that follows the pooling, under that library's names."""
+
+    kind: Literal["Dense", "LayerNorm", "Normalize", "Truncate"]
+    folder: str = pydantic.Field(
+        default="", pattern=r"^(\w[\w-]*)?$"
+    )  # of its weights, if it has any
+    width: int = 0
+    bias: bool = True
+    activation: Literal["Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU"] = "Identity"
+
+
 class TextShape(TransformerShape, frozen=True):
     tag: ClassVar[str] = "bert"
 
@@ -44,7 +57,9 @@ class TextShape(TransformerShape, frozen=True):
     first_position: int = 0  # RoBERTa counts on from its padding token
     segments: int = 0  # all tokens are in the first
     distances: int = 0  # MPNet's buckets, each with a bias for attention
-    pooling: Literal["mean", "cls"] = "mean"
+    pooling: Pooling | tuple[Pooling, ...] = "mean"  # the results of several are joined
+    pools_prefix: bool = True
+    layers: tuple[SentenceLayer, ...] = ()
     most_tokens: int | None = None  # that it was trained on, if fewer than it has positions for
     beside: int = 0  # a table's inputs, which pass through
 
@@ -56,6 +71,7 @@ class TextShape(TransformerShape, frozen=True):
 
 class ConvNeXtShape(_Shape, frozen=True):
     tag: ClassVar[str] = "convnext"
+    patch: ClassVar[int] = 4
 
     depths: tuple[int, ...]
     widths: tuple[int, ...]

@@ -4,7 +4,7 @@ A variable's path spells its key in the file, after any renaming that its family
 """
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from datjax.errors import UserError
-from datjax.models.hub import REPOSITORY_ID, Absent, find_file, read_json
+from datjax.models.hub import Absent, find_file, is_repository, read_json
 from datjax.models.transformer import LORA
 from datjax.support.files import user_path
 
@@ -49,7 +49,7 @@ def find_weights(source: str) -> Path:
             f"{source} names a PyTorch pickle, and only safetensors files are read. Convert it: "
             "safetensors.torch.save_file(torch.load(OLD, weights_only=True), 'model.safetensors')."
         )
-    elif not path.exists() and path.suffix != ".safetensors" and REPOSITORY_ID.fullmatch(source):
+    elif is_repository(source):
         return _download(source)
     if not path.is_file():
         raise UserError(
@@ -73,6 +73,13 @@ def _download(repository: str) -> Path:
     return index
 
 
+def find_parts(source: str, folders: Sequence[str]) -> tuple[Path, ...]:
+    """Return the weights of layers that lie in `folders`. A single file must hold those itself."""
+    if user_path(source).is_file():
+        return ()
+    return tuple(find_file(source, f"{folder}/{FILE_NAME}") for folder in folders)
+
+
 def weight_files(path: Path) -> list[Path]:
     """Return the files that hold the weights: `path` itself, or the shards that it lists."""
     if path.name != INDEX:
@@ -84,13 +91,19 @@ def weight_files(path: Path) -> list[Path]:
 
 
 def load_pretrained(
-    variables: Mapping[str, Any], path: Path, renamed: Mapping[str, str] = {}
+    variables: Mapping[str, Any],
+    path: Path,
+    renamed: Mapping[str, str] = {},
+    parts: Sequence[Path] = (),
 ) -> dict[str, Any]:
     """Fill a featurizer's `variables` from the file. Only their shapes are read.
 
     `renamed` is a family's. LoRA's parameters are None where the file has none: they start fresh.
+    The keys in each of the further files `parts` begin with the name of its folder.
     """
     tensors = _read_tensors(path, renamed)
+    for part in parts:
+        tensors |= {f"{part.parent.name}.{key}": v for key, v in _read_tensors(part, {}).items()}
     leaves = flatten_dict(variables)
     keys = {place: _key_in_file(place, tensors) for place in leaves}
     new = {p: None for p, key in keys.items() if f".{LORA}" in key and key not in tensors}

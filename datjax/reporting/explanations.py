@@ -168,7 +168,7 @@ def _bars(panel: Axes, model: SavedModel, domain: int, is_first: bool) -> None:
     deltas = deltas.reshape(len(deltas), -1)
     noun = "feature" if form.has_tokens else "input"
     noun = "channel" if model.spec.network.reads == "signals" else noun
-    names = [f"{noun} {i}" for i in range(form.numeric or deltas.shape[1])]
+    names = [f"{noun} {i}" for i in range(model.spec.trained_inputs.numeric or deltas.shape[1])]
     if model.spec.feature_scaling and not form.has_tokens:
         names = [f"feature {i}" for i in range(deltas.shape[1])]
     elif isinstance(table := getattr(form, "table", form), TablePreprocessing):

@@ -25,6 +25,10 @@ class Former(enum.StrEnum):
     GROUPS_CROSS = "groups-cross"  # a domain that is held out alone shares its groups with training
     FINAL_TRAINS_ON_TEST = "final-trains-on-test"  # on the official test rows of --split
 
+    # A pretrained network's files give only its size, statistics, pooling and limit of tokens. An
+    # image is not rounded up to whole patches, and columns of text do not share the tokens.
+    PLAIN_PRETRAINED = "plain-pretrained"
+
     # How a study is run
     PRECISION_BY_DEVICE = "precision-by-device"  # auto is bfloat16 on any accelerator, never stored
     WHOLE_RANGES = "whole-ranges"  # a static setting is drawn from its whole range

@@ -24,6 +24,16 @@ VALUES_BEFORE_A_SETTING: Json = {
     "prefer_default": False,
 }
 VALUES_BEFORE_A_FROZEN_SETTING = {"backbone_precision": "float32"}
+# The settings that a pretrained network's files now give, by an older one of the same kind of input
+VALUES_BEFORE_BESIDE: dict[str, Json] = {
+    "image_size": {
+        "keep_aspect": False,
+        "crop_pct": 0.875,
+        "resample": "bilinear",
+        "resize_arrays": False,
+    },
+    "max_tokens": {"prefix": None},
+}
 # Format 1 kept a model's settings in one dictionary, in which any other name is the algorithm's.
 SETTINGS_OF_FORMAT_1 = frozenset(
     {"model", "frozen", "steps", "eval_every", "eval_limit", "holdout", "augment", "balance"}
@@ -92,6 +102,8 @@ def _dataset(dataset: Json, methods: Json, runs: list[Json], format: int, began_
     reading = options.pop("reading", format)
     if began_in == 1:
         rules += [Former.PRECISION_BY_DEVICE, Former.WHOLE_RANGES, Former.PLUGINS_ALONE]
+    if any("weights" in method.get("space", ()) for method in methods.values()):
+        rules.append(Former.PLAIN_PRETRAINED)
     if dataset.get("benchmark"):
         return dataset | {"options": options, "former_rules": in_order(rules)}
 
@@ -113,6 +125,8 @@ def _method(method: Json) -> Json:
     space, values = method["space"], dict(VALUES_BEFORE_A_SETTING)
     if space["frozen"]["default"]:
         values |= VALUES_BEFORE_A_FROZEN_SETTING
+    for older, before in VALUES_BEFORE_BESIDE.items():
+        values |= before if older in space else {}
     added = {name: {"default": value} for name, value in values.items() if name not in space}
     return method | {"space": space | added, "unrecorded": list(added)}
 

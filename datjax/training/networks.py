@@ -15,7 +15,7 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 
 from datjax.data.arrays import is_rgb
-from datjax.data.domains import DomainData, Pixels
+from datjax.data.domains import IMAGENET, DomainData, Pixels
 from datjax.data.kinds.base import InputKind, Preprocessing
 from datjax.data.kinds.text import TextPreprocessing
 from datjax.data.kinds.text.columns import TextData, needed_length, tokenised
@@ -32,10 +32,13 @@ from datjax.models import (
     hub,
 )
 from datjax.models.ensemble import members_of
-from datjax.models.families import FAMILIES, read_backbone
+from datjax.models.families import FAMILIES, WAY_ROUND, inputs_of_weights, read_backbone
+from datjax.models.image_inputs import ImageInputs
 from datjax.models.own import is_built, is_nnx_network, own_featurizer, own_settings
 from datjax.models.shapes import Backbone, TextShape
-from datjax.models.weights import find_weights, load_pretrained
+from datjax.models.text_inputs import configured_tokenizer, read_prefix
+from datjax.models.weights import find_parts, find_weights, load_pretrained
+from datjax.support.former_rules import Former, FormerRules
 from datjax.support.plugins import Code
 from datjax.support.settings import Setting, declared, fill
 from datjax.training.settings import DataSettings, FrozenSettings, RunSettings
@@ -47,6 +50,7 @@ Values = Mapping[str, Any]
 RESERVED = {*declared(RunSettings), *declared(DataSettings), "weights", "lora_rank", "batch_norm"}
 OF_HEAD = declared(FrozenSettings) | declared(Perceptron)  # which are reserved too if it is frozen
 APART = "model_"
+USUAL_TOKENS = 512  # the most by default, since attention's memory grows with their square
 
 
 class Network(abc.ABC):
@@ -71,6 +75,19 @@ class Network(abc.ABC):
     @property
     def image_size(self) -> int | None:
         """The size that it was trained at, if its files say."""
+        return None
+
+    @property
+    def patch(self) -> int:
+        """The number of which an image's sides must be multiples, or it would drop their ends."""
+        return 1
+
+    def text_defaults(self) -> dict[str, Any]:
+        """Return the settings that prepare texts as its files say."""
+        return {}
+
+    def image_inputs(self, weights: str) -> ImageInputs | None:
+        """Return how it takes images when it starts from `weights`, if that is known."""
         return None
 
     @abc.abstractmethod
@@ -144,6 +161,11 @@ class Network(abc.ABC):
         """Whether the module itself may hold trained weights."""
         return False
 
+    @property
+    def folders_of_layers(self) -> list[str]:
+        """The folders, beside its weights, in which further layers have theirs."""
+        return []
+
     def starting_variables(
         self, values: Values, input_shape: tuple[int, ...]
     ) -> dict[str, Any] | None:
@@ -152,9 +174,9 @@ class Network(abc.ABC):
         if (weights := values.get("weights")) is not None:
             if members_of(featurizer) and not values.get("frozen"):
                 raise UserError("The members of an ensemble start afresh. Leave out --weights.")
-            status = (path := find_weights(weights)).stat()
-            version = status.st_size, status.st_ctime_ns
-            return _loaded(featurizer, input_shape, path, self.family, version)
+            path, parts = find_weights(weights), find_parts(weights, self.folders_of_layers)
+            version = tuple((s.st_size, s.st_ctime_ns) for s in map(Path.stat, (path, *parts)))
+            return _loaded(featurizer, input_shape, path, self.family, parts, version)
         if not values.get("frozen"):
             return None
         # A fixed transform has no parameters, and so needs no weights.
@@ -184,6 +206,17 @@ class BuiltIn(Network):
     @property
     def family(self) -> str | None:
         return MODELS[self.name].FAMILY
+
+    @property
+    def patch(self) -> int:
+        return MODELS[self.name].PATCH
+
+    def image_inputs(self, weights: str) -> ImageInputs | None:
+        usual = MODELS[self.name].INPUTS
+        if not usual:
+            return None
+        is_default = weights.partition("@")[0] == self.declared()["weights"].default
+        return usual if is_default else _checked_inputs(weights, IMAGENET) or usual
 
     def declared(self) -> dict[str, Setting]:
         return declared(MODELS[self.name])
@@ -222,6 +255,13 @@ class FromFiles(Network):
     def image_size(self) -> int:
         return self.backbone.image_size
 
+    @property
+    def patch(self) -> int:
+        return getattr(self.backbone.shape, "patch", 1)
+
+    def image_inputs(self, weights: str) -> ImageInputs | None:
+        return _checked_inputs(weights, self.pixels()) or inputs_of_weights(self.backbone.source)
+
     def declared(self) -> dict[str, Setting]:
         return backbone_settings(self.backbone)
 
@@ -242,17 +282,43 @@ class TextEncoderFromFiles(FromFiles):
     def reads(self) -> Reads:
         return "text"
 
+    @property
+    def shape(self) -> TextShape:
+        assert isinstance(self.backbone.shape, TextShape)
+        return self.backbone.shape
+
+    @property
+    def folders_of_layers(self) -> list[str]:
+        return [layer.folder for layer in self.shape.layers if layer.folder]
+
+    def text_defaults(self) -> dict[str, Any]:
+        prefix = read_prefix(self.backbone.source)
+        return {"max_tokens": min(self.shape.longest, USUAL_TOKENS), "prefix": prefix or "none"}
+
+    def image_inputs(self, weights: str) -> None:
+        return None
+
     def stored(self, form: Preprocessing) -> Backbone:
         assert isinstance(form, TextPreprocessing)
         return self.backbone.with_table(form.beside)
 
     def raw_data(self, data: DomainData, options: DataOptions, frozen: bool) -> DomainData:
-        shape = self.backbone.shape
-        assert isinstance(data, TextData) and isinstance(shape, TextShape)
-        tokenizer = bare_tokenizer(hub.read_json(self.backbone.source, "tokenizer.json"))
+        assert isinstance(data, TextData)
+        shape, source = self.shape, self.backbone.source
+        if options.prefix and not shape.pools_prefix:
+            raise UserError(
+                f"{source} leaves its prompt out of the pooling, which datjax cannot do. Set "
+                f"prefix=none to use it without one. Or: {WAY_ROUND}"
+            )
+        tokenizer = hub.read_json(source, "tokenizer.json")
+        if options.follows_pretrained:
+            tokenizer = configured_tokenizer(source, tokenizer)
         length = min(options.max_tokens, shape.longest)
         tight = options.learns_from_all and not frozen
-        return tokenised(data, tokenizer, shape.width, length, tight)
+        data = tokenised(data, bare_tokenizer(tokenizer), shape.width, length, options, tight)
+        if data.x[:, len(data.columns or ()) :].max() >= shape.vocabulary:
+            raise UserError(f"The tokenizer.json of {source} has more tokens than its network.")
+        return data
 
     def for_rows(
         self, featurizer: nn.Module, form: Preprocessing, raw: np.ndarray, training_rows: np.ndarray
@@ -329,11 +395,25 @@ def as_network(stored: StoredNetwork) -> Network:
     return Own(stored)
 
 
-def find_network(name: str, plugins: Mapping[str, Code]) -> Network:
-    """Return the network that a study calls `name`."""
-    return as_network(
-        read_backbone(name) if name.startswith(hub.PREFIX) else plugins.get(name, name)
-    )
+def find_network(name: str, plugins: Mapping[str, Code], former_rules: FormerRules) -> Network:
+    """Return the network that a study calls `name`, on data that follow these rules."""
+    if name.startswith(hub.PREFIX):
+        return as_network(read_backbone(name, Former.PLAIN_PRETRAINED in former_rules))
+    return as_network(plugins.get(name, name))
+
+
+def _checked_inputs(weights: str, pixels: Pixels) -> ImageInputs | None:
+    """Return what the files beside `weights` say of images, unless they want other `pixels`."""
+    inputs = inputs_of_weights(weights)
+    if inputs and not np.allclose(
+        [*inputs.pixels.mean, *inputs.pixels.std], [*pixels.mean, *pixels.std], atol=1e-3
+    ):
+        raise UserError(
+            f"The weights {weights} take pixels with the mean {inputs.pixels.mean} and the "
+            f"deviation {inputs.pixels.std}, and this model has others. Name them as the model "
+            "itself, with --model hf:OWNER/NAME or --model FOLDER."
+        )
+    return inputs
 
 
 def _reserved(frozen: bool) -> set[str]:
@@ -366,11 +446,12 @@ def _loaded(
     input_shape: tuple[int, ...],
     path: Path,
     family: str | None,
+    parts: tuple[Path, ...],
     version: object,
 ) -> dict[str, Any]:
     """Read pretrained weights. `version` changes with the file, which a notebook may rewrite."""
     renamed = FAMILIES[family].renamed if family else {}
-    return load_pretrained(variable_shapes(featurizer, input_shape), path, renamed)
+    return load_pretrained(variable_shapes(featurizer, input_shape), path, renamed, parts)
 
 
 @functools.lru_cache(maxsize=1)

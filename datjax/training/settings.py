@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from datjax.data.kinds.images.framing import Resample
 from datjax.support.settings import hparam, or_code
 
 EVALUATIONS = 20  # in a run that does not set `eval_every`
@@ -72,7 +73,11 @@ class DataSettings:
     """These settings say how the data are read, and can differ between the runs of a study."""
 
     image_size: int = hparam(224, static=True, low=8, high=1024)
+    keep_aspect: bool = hparam(False)  # and do not squash an image to a square
     center_crop: bool = hparam(False)
+    crop_pct: float = hparam(224 / 256, low=0.25, high=1)  # the share of a side that it keeps
+    resample: Resample = hparam("bilinear")
+    resize_arrays: bool = hparam(False)  # treat arrays of pixels as image files are treated
     tint: float = hparam(0.05, high=0.8)
     grey: bool = hparam(False)
     missing_flags: bool = hparam(False)
@@ -80,6 +85,7 @@ class DataSettings:
     seconds: float | None = hparam(None, static=True, low=0.1, high=60)
     sample_rate: int | None = hparam(None, static=True, low=1000, high=384_000)
     max_tokens: int = hparam(256, static=True, low=4, high=8192)
+    prefix: str | None = hparam(None)  # is put before each text
 
 
 @dataclass(frozen=True)

@@ -94,11 +94,19 @@ assert not {"jax", "datjax", "onnx", "scipy"} & set(sys.modules)
 """
 
 
-@pytest.mark.parametrize("center_crop", [False, True])
-def test_the_manuals_recipe_gives_datjaxs_probabilities(tmp_path, center_crop):
+@pytest.mark.parametrize(
+    "framing",
+    [
+        {"center_crop": True},
+        {"center_crop": True, "keep_aspect": True, "resample": "bicubic"},
+        {"keep_aspect": True},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The model sees only")
+def test_the_manuals_recipe_gives_datjaxs_probabilities(tmp_path, framing):
     (recipe,) = [code for _, code in blocks(ROOT / "docs/deploying.md") if "def pixels" in code]
     files, saved = write_pictures(tmp_path), untrained("mlp", size=24, width=8)
-    form = saved.spec.preprocessing.model_copy(update={"center_crop": center_crop})
+    form = saved.spec.preprocessing.model_copy(update=framing)
     model = Model(saved.with_spec(preprocessing=form))
     model.export(tmp_path / "photos.onnx")
     command = [sys.executable, "-c", recipe + ON_EACH_FILE, *files]

@@ -1,5 +1,6 @@
 """Columns of free text, with a small encoder whose weights are random."""
 
+import itertools
 import json
 import re
 
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import datjax as api
 from datjax.data.kinds.text import columns
 from datjax.data.kinds.text.tokens import bare_tokenizer, tokenise
+from datjax.data.options import DEFAULTS
 from datjax.errors import UserError
 from datjax.training import frozen
 from tests.models.test_families import REFERENCE, write_model
@@ -35,6 +37,7 @@ TOKENIZER = {
         "unk_token": "[UNK]",
     },
 }
+BARE = bare_tokenizer(TOKENIZER)
 ROLES = {"label": "y", "domain": "site", "text": "review"}
 
 
@@ -55,7 +58,7 @@ def reviews(rows=180):
 
 def test_a_long_text_is_cut_and_counted_and_keeps_its_closing_token():
     texts = ["Good film", "", "very " * 3 + "bad", "the " * 10**5, "\ud800 food"]
-    found = tokenise(bare_tokenizer(TOKENIZER), texts, 5)
+    found = tokenise(BARE, [(text,) for text in texts], 5)
     expected = [
         [2, 4, 6, 3, -1],
         [2, 3, -1, -1, -1],
@@ -64,16 +67,53 @@ def test_a_long_text_is_cut_and_counted_and_keeps_its_closing_token():
         [2, 1, 7, 3, -1],
     ]
     assert_array_equal(found.ids, expected)
-    assert found.notes == ("Cut 2 texts to the first 5 tokens.",)
+    assert found.notes[0].startswith("Cut 2 texts to 5 tokens, which leaves out about 58%")
+
+
+def test_columns_share_the_tokens_and_a_short_one_leaves_more_to_the_rest():
+    long, huge = "very " * 20, "the " * 10**5
+    rows = [(long, "", "bad"), (huge, long, "good film"), ("good", "", "food")]
+    assert tokenise(BARE, rows, 11, prefix="food ").ids.tolist() == [
+        [2, 7, 8, 8, 8, 8, 8, 8, 8, 5, 3],
+        [2, 7, 9, 9, 9, 8, 8, 8, 4, 6, 3],
+        [2, 7, 4, 7, 3, -1, -1, -1, -1, -1, -1],
+    ]
+    assert tokenise(BARE, rows[:1], 5, shared=False).ids.tolist() == [[2, 8, 8, 8, 3]]
+    with pytest.raises(UserError, match="prefix leaves none of the 5 tokens"):
+        tokenise(BARE, rows, 5, prefix=long)
+
+
+def test_unknown_tokens_are_counted_and_stop_a_study_where_they_are_the_most(encoder):
+    frame = reviews().assign(verdict=np.resize(["👍", "👎"], 180))
+    workspace = jobs_of_call(data=frame, model=encoder, **ROLES | {"text": ["review", "verdict"]})
+    run_data = workspace.run_data(workspace.spec.runs[0])
+    assert re.search(
+        "180 of 720 tokens, in 180 texts.*'👍', '👎'.*multiling", run_data.data.notes[-1]
+    )
+    with pytest.warns(UserWarning, match="does not know 1 of 4 tokens, in 1 text"):
+        run_data.preprocessing.convert(frame[:1])
+    with pytest.raises(UserError, match=r"cannot read these texts.*180 of 180.*multilingual"):
+        api.run(reviews().assign(review=np.resize(["อาหาร", "ผม"], 180)), model=encoder, **ROLES)
+
+
+def test_a_language_that_the_encoder_can_only_spell_out_is_pointed_out():
+    letters = "жзилф"
+    pieces = [*WORDS, *letters, *(f"##{letter}" for letter in letters)]
+    model = {"type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": "##"}
+    model |= {"max_input_chars_per_word": 100, "vocab": {p: n for n, p in enumerate(pieces)}}
+    tokenizer = bare_tokenizer(TOKENIZER | {"model": model})
+    rows = [("".join(word),) for word in itertools.permutations(letters)]
+    assert "100% of the words letter by letter" in tokenise(tokenizer, rows, 8).notes[0]
+    assert not tokenise(tokenizer, [("very good film",)] * 50, 8).notes
 
 
 def test_text_stays_text_and_several_columns_are_joined():
     frame = pd.DataFrame({"title": ["NA", "12", None], "body": ["a", "None", ""], "y": [0, 1, 0]})
     data = load_data(frame.assign(site="s"), label="y", domain="site", text=("Title", "body"))
-    assert data.texts == ("NA a", "12 None", "") and data.x.shape == (3, 0)
+    assert data.texts == (("NA", "a"), ("12", "None"), ("", "")) and data.x.shape == (3, 0)
     assert any("text is empty" in note for note in data.notes)
     with pytest.raises(UserError, match="above the limit of 268,435,456 tokens"):
-        columns.tokenised(data, "", 16, 10**8, tight=False)
+        columns.tokenised(data, "", 16, 10**8, DEFAULTS, tight=False)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +171,7 @@ def test_frozen_text_beside_a_table_is_encoded_once_and_serves_every_command(
     mixed = pd.concat([new[:1].assign(review="the " * 30), new[:4]])
     assert_allclose(model.logits(mixed)[1:], model.logits(new[:4]), atol=1e-4)
     assert_allclose(model.apply(model.params, model.prepare(mixed)), model.logits(mixed), atol=1e-4)
-    longer = model.drift(new.assign(review=new.review * 5)).query("drifted")
+    longer = model.drift(new.assign(review=(new.review + " ") * 5)).query("drifted")
     assert "tokens in a text" in set(longer.column) and not model.drift(new).drifted.any()
 
     file, table = tmp_path / "model.safetensors", tmp_path / "new.csv"

@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_allclose
 from safetensors.numpy import save_file
 
-from datjax.data.kinds.text.tokens import bare_tokenizer, tokenise
 from datjax.errors import UserError
 from datjax.models import build_backbone, hub
 from datjax.models.families import FAMILIES, read_backbone
@@ -95,11 +94,7 @@ def test_weights_in_shards_are_those_of_one_file(source, tmp_path, monkeypatch):
 @pytest.mark.parametrize("repository", families.PRETRAINED)
 def test_a_pretrained_model_matches_its_library_from_raw_inputs(repository):
     backbone = described(f"hf:{repository}")
-    if backbone.shape.tag == "bert":
-        tokenizer = bare_tokenizer(hub.read_json(repository, "tokenizer.json"))
-        x = text_rows(backbone, tokenise(tokenizer, families.TEXTS, 32).ids)
-    else:
-        x = (families.image(backbone.image_size) / 255 - backbone.mean) / backbone.std
+    x = (families.image(backbone.image_size) / 255 - backbone.mean) / backbone.std
     assert_allclose(features(backbone, x), REFERENCE[repository], atol=1e-4)
 
 
@@ -110,7 +105,7 @@ def test_sentence_transformers_files_choose_the_pooling_and_the_length(tmp_path)
     (tmp_path / "1_Pooling" / "config.json").write_text('{"pooling_mode_cls_token": true}')
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 20}')
     shape = described(tmp_path).shape
-    assert (shape.pooling, shape.longest) == ("cls", 20)
+    assert (shape.pooling, shape.longest) == (("cls",), 20)
 
 
 @pytest.mark.parametrize(

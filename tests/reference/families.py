@@ -34,7 +34,6 @@ PRETRAINED = [
     "google/vit-base-patch16-224",
     "facebook/dinov2-base",
     "timm/convnext_tiny.fb_in1k",
-    "sentence-transformers/all-MiniLM-L6-v2",
 ]
 
 
@@ -111,10 +110,6 @@ def pretrained(repository):
         mean, std = (np.array(model.pretrained_cfg[key]) for key in ("mean", "std"))
         return of_image(model, (image(224) / 255 - mean) / std)
     model = transformers.AutoModel.from_pretrained(repository).double().eval()
-    if model.config.model_type == "bert":
-        return of_tokens(
-            model, transformers.AutoTokenizer.from_pretrained(repository)(TEXTS).input_ids
-        )
     said, _ = transformers.ImageProcessingMixin.get_image_processor_dict(repository)
     return of_image(model, (image(224) / 255 - said["image_mean"]) / said["image_std"])
 

@@ -18,7 +18,7 @@ from datjax.data.tabular.domain_columns import by_period
 from datjax.support.former_rules import Former
 from tests.algorithms import toy
 from tests.layouts import write_image
-from tests.plans import jobs_of_call, plan_call
+from tests.plans import jobs_of, jobs_of_call, plan_call
 from tests.studies import records, store_spec, stored_spec
 
 slow = pytest.mark.slow
@@ -352,11 +352,12 @@ def test_the_study_files_read_the_published_layouts(name, tmp_path):
         domains = values["domains_per_step"] or len(expected) - 2
         assert (values["image_size"], domains * values["batch_size"]) == (pixels, batch)
         assert values["steps"] == epochs * values["eval_every"] == epochs * -(-images // batch)
+        assert (values["keep_aspect"], values["resample"]) == (False, "bilinear")
         assert not values["frozen"] and values["augment"] == values["average"] == "none"
     assert spec.values(spec.runs[0])["balance"] == "rows"
     if name == "camelyon17":
         spec, _ = planned(tmp_path / "metadata.csv", **asked, model="dinov2-small", frozen=True)
-        assert spec.values(spec.runs[0])["image_size"] % 14 == 0
+        assert jobs_of(spec).resolve(spec.runs[0]).options.image_size == 98
 
 
 def test_each_balance_and_a_sample_of_domains_draw_as_they_say():

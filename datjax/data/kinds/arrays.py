@@ -67,7 +67,7 @@ def fit_arrays(x: np.ndarray, scaled: int | None = None) -> ArrayPreprocessing:
 
 
 def _fit(data: DomainData, rows: np.ndarray, options: DataOptions) -> Preprocessing:
-    if data.x.dtype == np.uint8:  # pictures that are not RGB, and so suit no pretrained network
+    if data.x.dtype == np.uint8:  # pictures that did not come as RGB
         return images.KIND.fit(data, rows, options)
     fitted = fit_arrays(data.x[rows], 0 if options.scale == "none" else None)
     return fitted.model_copy(update={"offset": data.offset})

@@ -66,6 +66,14 @@ def check_settings(resolved: ResolvedRun, model_spec: ModelSpec) -> Iterator[str
     """Refuse settings that do not suit each other or the data, and yield any warnings."""
     settings, values, inputs = resolved.settings, resolved.other_values, model_spec.preprocessing
     model_spec.pretrained()
+    if any(side % resolved.patch for side in inputs.input_shape[:2]):
+        remedy = " or set resize_arrays=true" if "resize_arrays" in values else ""
+        raise UserError(
+            f"The model cuts an image into patches of {resolved.patch} pixels, and would drop the "
+            f"edges of the shape {inputs.input_shape}. Pad them to a multiple of that{remedy}."
+        )
+    if (size := resolved.options.image_size) != values.get("image_size", size):
+        log.info("The images get %d pixels, to fill whole patches of %d.", size, resolved.patch)
     needs_holdout = RULES[resolved.dataset.rule].needs_holdout or settings.average == "swad"
     if settings.holdout == 0 and needs_holdout:
         raise UserError(

@@ -18,6 +18,7 @@ from datjax.study.execution.rows import TRAINING, usable_rows
 from datjax.study.execution.workspace import Workspace
 from datjax.study.planning.plan import Plan, for_every_dataset
 from datjax.study.store.spec import Dataset, Method, Run, StudySpec
+from datjax.support.former_rules import Former
 from datjax.support.messages import abbreviate_list, counted, flags_to_keywords
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def completed_spec(plan: Plan, workspace: Workspace) -> StudySpec:
         runs = [run for run in spec.runs if run.dataset == name]
         dataset = _described(workspace, runs)
         check_rows(workspace, runs)
-        methods[name] = {label: _pinned(method) for label, method in methods[name].items()}
+        methods[name] = {label: _pinned(method, dataset) for label, method in methods[name].items()}
         pinned = workspace.spec.methods | {name: dict(methods[name])}
         workspace.spec = workspace.spec.model_copy(update={"methods": pinned})
         if doubt := plan.sources[name].doubt:
@@ -46,6 +47,7 @@ def completed_spec(plan: Plan, workspace: Workspace) -> StudySpec:
         for label in dict.fromkeys(run.method for run in runs):
             own = [run for run in runs if run.method == label]
             model_spec = workspace.model_spec(own[0])
+            warnings.extend(workspace.run_data(own[0]).data.notes)  # its network may be another
             warnings.extend(check_settings(workspace.resolve(own[0]), model_spec))
             try:
                 warnings.extend(check_method(workspace, own, model_spec))
@@ -119,11 +121,12 @@ def _held_out_losses(
     return tuple(notes if len(notes) <= MOST_NOTES else notes[:MOST_NOTES] + more)
 
 
-def _pinned(method: Method) -> Method:
+def _pinned(method: Method, dataset: Dataset) -> Method:
     """Pin the method's pretrained files. It keeps any commit that it has been given."""
     on_hub = (name for name in method.texts("model") if name.startswith(hub.PREFIX))
     sources, known = dict.fromkeys([*on_hub, *method.texts("weights")]), dict(method.pretrained)
-    pins = tuple((source, find_pin(source, known.get(source))) for source in sources)
+    is_plain = Former.PLAIN_PRETRAINED in dataset.former_rules
+    pins = tuple((source, find_pin(source, known.get(source), is_plain)) for source in sources)
     return method.model_copy(update={"pretrained": pins})
 
 

@@ -10,10 +10,10 @@ from datjax.algorithms import record_name
 from datjax.algorithms.base import HParams
 from datjax.algorithms.optimiser import Optimiser
 from datjax.algorithms.record import Algorithm
-from datjax.data.options import DataOptions
+from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
 from datjax.study.execution.precision import settled_precisions
 from datjax.study.store.spec import Dataset, Method, Run, StudySpec
-from datjax.support.former_rules import Former
+from datjax.support.former_rules import Former, FormerRules
 from datjax.support.plugins import Code
 from datjax.support.settings import declared, fill, seed_hash
 from datjax.training.model_spec import by_owner, find_algorithm, read_run_settings
@@ -29,7 +29,7 @@ class ResolvedRun:
     run: Run
     spec: StudySpec
     plugins: Mapping[str, Code]
-    find_network: Callable[[str], Network]
+    find_network: Callable[[str, FormerRules], Network]
     cache_dir: Path | None
 
     @property
@@ -92,7 +92,12 @@ class ResolvedRun:
 
     @cached_property
     def network(self) -> Network:
-        return self.find_network(self.method.pinned(self.settings.model))
+        return self.find_network(self.method.pinned(self.settings.model), self.dataset.former_rules)
+
+    @property
+    def patch(self) -> int:
+        """The number of which the sides of the run's images must be multiples."""
+        return 1 if Former.PLAIN_PRETRAINED in self.dataset.former_rules else self.network.patch
 
     @cached_property
     def optimiser(self) -> Optimiser | None:
@@ -105,6 +110,10 @@ class ResolvedRun:
         dataset, data_dir = self.dataset, self.spec.data_dir
         stored = {k: tuple(v) if isinstance(v, list) else v for k, v in dataset.options.items()}
         settings = {k: v for k, v in self.other_values.items() if k in declared(DataSettings)}
+        if "image_size" in settings:
+            # Upwards, unless that would pass the limit
+            size = -(-settings["image_size"] // self.patch) * self.patch
+            settings["image_size"] = size if size <= MAX_IMAGE_SIZE else size - self.patch
         # A benchmark is used as DomainBed uses it, with any copies that it has.
         former_rules = (Former.LEARNS_FROM_ALL,) if dataset.benchmark else dataset.former_rules
         chosen: dict[str, Any] = stored | settings | {"former_rules": former_rules}

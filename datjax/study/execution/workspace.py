@@ -57,7 +57,7 @@ class Workspace:
         sources: Mapping[str, Source] = {},
     ) -> None:
         self.spec, self.plugins, self.machine, self.sources = spec, plugins, machine, dict(sources)
-        self._find_network = functools.cache(functools.partial(find_network, plugins=plugins))
+        self._find_network = functools.cache(lambda name, rules: find_network(name, plugins, rules))
         self.forget()
 
     def forget(self) -> None:
@@ -93,8 +93,8 @@ class Workspace:
         if run.dataset not in self.sources:
             self.sources[run.dataset] = find_source(resolved.dataset.location, options)
         source = self.sources[run.dataset]
-        # The tokens' number is the network's to apply, so it is no reason to read the data again.
-        of_reading = dataclasses.replace(options, max_tokens=DataOptions.max_tokens)
+        # The network makes the tokens, so their settings are no reason to read the data again.
+        of_reading = dataclasses.replace(options, max_tokens=DataOptions.max_tokens, prefix=None)
         whole = self._loaded(source, of_reading, run.trial if source.by_trial else 0)
         if resolved.dataset.fingerprint not in ("", whole.fingerprint):
             raise UserError(

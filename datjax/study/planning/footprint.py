@@ -25,12 +25,14 @@ def footprint(plan: Plan, keep: Keep) -> tuple[int, int]:
         """Return the bytes of one run's records, of its model and of its decoded images."""
         values = spec.methods[dataset][label].values(0, 0)
         side, model = values.get("image_size", 0), values["model"]
+        if plan.sources[dataset].of_arrays and not values.get("resize_arrays"):
+            side = 0
         interval = values["eval_every"]
         records = values["steps"] // interval + 1 if interval else EVALUATIONS
         images = 3 * side**2 * sum(plan.sources[dataset].counts or ())
         if model in plan.plugins:
             return records * RECORD_BYTES, 0, images
-        network = find_network(model, {})
+        network = find_network(model, {}, spec.datasets[dataset].former_rules)
         side = network.image_size or side
         small = SMALL_INPUT[1:] if network.reads == "signals" else SMALL_INPUT
         shape: tuple[int, ...] = (side, side, 3) if side else small

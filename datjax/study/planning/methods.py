@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from datjax.algorithms import ALGORITHMS
+from datjax.data.options import DataOptions
 from datjax.data.sources import Source
 from datjax.errors import UserError
 from datjax.study.options import ADAPTERS, COMBINATIONS
@@ -107,7 +108,7 @@ class Asked(NamedTuple):
 
 
 def plan_methods(
-    asked: Asked, source: Source, code: NamedCode, is_sized_by_run: bool
+    asked: Asked, source: Source, code: NamedCode, options: DataOptions
 ) -> tuple[dict[str, Method], dict[str, dict[str, Value]]]:
     """Return the methods on one data set by label, and the declared defaults of their settings."""
     config, defaults = asked.config, asked.default_layers(source)
@@ -121,7 +122,8 @@ def plan_methods(
         name = algorithm if isinstance(algorithm, str) else algorithm.name
         names = [label] if label in baselines else [name, label]
         hparams = find_algorithm(algorithm).hparams
-        space = spaces.resolve(source, hparams, names, layers, code.read).renamed(code.stored)
+        space = spaces.resolve(source, hparams, names, layers, code.read, options.former_rules)
+        space = space.renamed(code.stored)
         plain_methods[label] = Method(
             algorithm=str(code.stored(algorithm)),
             space=_with_absolute_weights(space.ranges),
@@ -129,7 +131,7 @@ def plan_methods(
             follows=space.follows,
             few={} if asked.presets else space.few(),  # a preset keeps DomainBed's exact draws
             given=tuple(sorted(space.given)),
-            sizing=_run_sizing(source, space) if is_sized_by_run else None,
+            sizing=None if options.learns_from_all else _run_sizing(source, space),
         )
         declared_defaults[label] = {key: setting.default for key, setting in space.settings.items()}
 

@@ -128,8 +128,7 @@ def plan_study(
     datasets, methods, runs, objections = {}, {}, [], {}
     declared: dict[tuple[str, str], Mapping[str, Value]] = {}
     for name, source in sources.items():
-        is_sized_by_run = not options_of(name).learns_from_all
-        methods[name], defaults = plan_methods(asked, source, code, is_sized_by_run)
+        methods[name], defaults = plan_methods(asked, source, code, options_of(name))
         declared |= {(name, label): values for label, values in defaults.items()}
         for label, method in methods[name].items():
             if method.source in optional:

@@ -5,16 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from datjax.algorithms.base import HParams
+from datjax.data.kinds.images.framing import Framing
 from datjax.data.sources import Source
 from datjax.errors import UserError
 from datjax.models import MODELS, Transformer, hub
 from datjax.study.options import FLAGGED_SETTINGS
 from datjax.study.planning.config import Key, Layer, parse
 from datjax.study.store.spec import CODE_SETTINGS
+from datjax.support.former_rules import Former, FormerRules
 from datjax.support.names import choose, normalise_name
 from datjax.support.plugins import Code, is_code
 from datjax.support.settings import Distribution, Range, Setting, Value, declared
-from datjax.training.networks import as_network, find_network
+from datjax.training.networks import Network, as_network, find_network
 from datjax.training.settings import DataSettings, RunSettings
 
 # An algorithm owns any name that it declares, unless that has a flag, is the network's, or is here.
@@ -96,6 +98,7 @@ def resolve(
     names: Sequence[str],
     layers: Layers,
     read: Callable[[str], Code],
+    former_rules: FormerRules,
 ) -> Space:
     """Apply the layers to one method's settings on one data set.
 
@@ -104,7 +107,7 @@ def resolve(
     # The model decides which other settings there are, and which `on` tables apply.
     common, own = declared(HParams), declared(hparams)
     model, frozen, tags = _network(source, names, layers, own.keys())
-    network = as_network(read(model)) if is_code(model) else find_network(model, {})
+    network = as_network(read(model)) if is_code(model) else find_network(model, {}, former_rules)
     network.check_reads(source.kind, model)
     of_model = network.settings(frozen, own.keys())
     others = declared(RunSettings) | of_model | data_settings(source)
@@ -113,13 +116,34 @@ def resolve(
     # The defaults and the presets leave alone what an algorithm or a user's network declares.
     kept = [name for name, setting in own.items() if setting != common.get(name)]
     kept += network.fields(frozen, own.keys())
-    if network.image_size:
-        size = parse(Layer, {"default": {"image_size": network.image_size}}, model)
-        layers = layers._replace(defaults=[*layers.defaults, size])
     tags += [network.tag, "frozen"] if frozen else [network.tag]
-    space = _apply(own | others | own, kept, names, layers, tags)
+    settings = own | others | own
+    defaults = {"image_size": network.image_size} if network.image_size else {}
+    if Former.PLAIN_PRETRAINED not in former_rules:
+        defaults |= network.text_defaults()
+        # A preset or a benchmark squashes its images, as DomainBed does.
+        if "weights" in of_model and not (source.benchmark or layers.presets):
+            asked = _apply(settings, kept, names, layers, tags)
+            defaults |= _image_defaults(network, asked, frozen, source)
+    of_files = parse(Layer, {"default": defaults}, model)
+    space = _apply(
+        settings, kept, names, layers._replace(defaults=[*layers.defaults, of_files]), tags
+    )
     space.ranges.update(model=Range(model), frozen=Range(frozen))
     return space
+
+
+def _image_defaults(network: Network, asked: Space, frozen: bool, source: Source) -> dict[str, Any]:
+    """Return the settings that prepare images as the network's pretrained weights expect them."""
+    # A ResNet that is trained gets used to arrays of any size, and small ones are far cheaper.
+    keeps_arrays = source.of_arrays and not frozen and network.patch == 1
+    if keeps_arrays or not (weights := asked.ranges["weights"].default):
+        return {}
+    if all(f"{name}.default" in asked.given for name in ("image_size", *Framing._fields)):
+        return {"resize_arrays": True}  # and the hub need not be asked
+    if not (inputs := network.image_inputs(str(weights))):
+        return {}
+    return {"image_size": inputs.size, "resize_arrays": True, **inputs.framing._asdict()}
 
 
 def _network(

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from datjax.data import arrays, inputs
 from datjax.data.domains import DecodedFiles, DomainData, Pixels
 from datjax.data.inputs import Inputs, Warn
 from datjax.data.kinds.base import Array, InputKind, Preprocessing, standardise
+from datjax.data.kinds.images.framing import Framing, Resample
 from datjax.data.listings.media import Medium, extensions
 from datjax.data.options import MIN_IMAGE_SIZE, DataOptions
 
@@ -24,6 +25,13 @@ def _decode(
     from datjax.data.kinds.images.decoding import decode_for_training
 
     return decode_for_training(paths, options, origin, accept_truncated)
+
+
+def frame_arrays(data: DomainData, options: DataOptions) -> DomainData:
+    """Return data whose grey or RGB arrays are resized as image files would be."""
+    from datjax.data.kinds.images import decoding
+
+    return decoding.frame_arrays(data, options)
 
 
 @functools.cache
@@ -50,7 +58,11 @@ class ImagePreprocessing(Preprocessing, frozen=True):
     kind: Literal["images"] = "images"
     raw_shape: tuple[int, int, int]
     pixels: Pixels
+    keep_aspect: bool = False
     center_crop: bool = False
+    crop_pct: float = Framing().crop_pct
+    resample: Resample = "bilinear"
+    resize_arrays: bool = False
     value_range: tuple[float, float] | None = None  # black and white of 16-bit and float images
 
     raw_dtype: ClassVar[np.dtype] = np.dtype(np.uint8)
@@ -61,9 +73,19 @@ class ImagePreprocessing(Preprocessing, frozen=True):
     offset: ClassVar[tuple[float, ...]] = ()
     onnx_usage: ClassVar[str] = (
         "The input is a batch of uint8 pixels, as [image, height, width, channel]. Turn each image "
-        "upright, make it RGB on white, resize both sides to input.resize with Pillow's bilinear "
-        "filter, and keep the centre."
+        "upright and make it RGB on white. Resize it with Pillow's filter number input.resample: "
+        "both sides to input.resize, or with input.keep_aspect the shorter one if "
+        "input.center_crop and else the longer. Centre it on a grey square of the input's size."
     )
+
+    @property
+    def framing(self) -> Framing:
+        return Framing.of(self)
+
+    @property
+    def crops_arrays(self) -> bool:
+        """Whether an array of the raw shape is still to be cropped, as a file of that size is."""
+        return self.resize_arrays and self.center_crop
 
     @property
     def takes_files(self) -> bool:
@@ -118,10 +140,15 @@ class ImagePreprocessing(Preprocessing, frozen=True):
         return {}
 
     def described(self) -> dict[str, Any]:
-        from datjax.data.kinds.images.formats import side_before_crop
-
-        resize = side_before_crop(self.raw_shape[0], self.center_crop) if self.takes_files else None
-        return {"resize": resize, "center_crop": self.center_crop, "value_range": self.value_range}
+        return {
+            "resize": self.framing.side_before_crop(self.raw_shape[0])
+            if self.takes_files
+            else None,
+            "keep_aspect": self.keep_aspect,
+            "center_crop": self.center_crop,
+            "resample": get_args(Resample).index(self.resample),
+            "value_range": self.value_range,
+        }
 
     def random_rows(self, count: int) -> np.ndarray:
         shape = count, *self.raw_shape
@@ -129,15 +156,16 @@ class ImagePreprocessing(Preprocessing, frozen=True):
 
 
 def _fit(data: DomainData, rows: np.ndarray, options: DataOptions) -> ImagePreprocessing:
+    is_framed = data.files is not None or options.resize_arrays
     return ImagePreprocessing(
         raw_shape=data.x.shape[1:],
         pixels=data.pixels,
-        center_crop=options.center_crop and data.files is not None,
+        **(Framing.of(options) if is_framed else Framing())._asdict(),
+        resize_arrays=options.resize_arrays,
         value_range=data.value_range,
     )
 
 
-KIND = InputKind(
-    "images", _fit, settings=("image_size", "center_crop"), medium=IMAGES, tuning_epochs=30
-)
+SETTINGS = "image_size", *Framing._fields, "resize_arrays"
+KIND = InputKind("images", _fit, settings=SETTINGS, medium=IMAGES, tuning_epochs=30)
 DIGITS = InputKind("digits", _fit)  # the benchmarks that are generated at a size of their own

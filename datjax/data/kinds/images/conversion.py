@@ -15,6 +15,7 @@ from datjax.data.kinds.images import formats
 from datjax.data.kinds.images.decoding import decode
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
+from datjax.support import messages
 from datjax.support.files import user_path
 from datjax.support.former_rules import Former
 
@@ -22,16 +23,17 @@ if TYPE_CHECKING:
     from datjax.data.kinds.images import ImagePreprocessing
 
 _CHANNELS = [(1,), (3,), (4,)]
+_ENOUGH_KEPT = 0.5  # of an image's area. Training has told of the usual crop already.
 
 
 def decode_images(
     files: Sequence[Path], fitted: "ImagePreprocessing", options: DataOptions, warn: Warn
 ) -> Inputs:
     """Decode files as the model's training images were, into a memory-mapped array."""
-    options = replace(options, image_size=fitted.raw_shape[0], center_crop=fitted.center_crop)
+    options = replace(options, image_size=fitted.raw_shape[0], **fitted.framing._asdict())
     # One origin for all predictions, so that each replaces the last in the cache.
     decoded = decode(files, options, options.cache_root, value_range=fitted.value_range or "each")
-    for note in decoded.notes:
+    for note in decoded.notes + fitted.framing.notes(decoded.aspect, _ENOUGH_KEPT):
         warn(note)
     return Inputs([str(files[i]) for i in decoded.kept], decoded.x)
 
@@ -42,22 +44,28 @@ def convert_images(x: Any, fitted: "ImagePreprocessing") -> np.ndarray:
         x = [x]
     if not isinstance(x, list | tuple):
         x = arrays.as_array(x)
-        if x.dtype == np.uint8 and x.shape[1:] == fitted.raw_shape:
+        if x.dtype == np.uint8 and x.shape[1:] == fitted.raw_shape and not fitted.crops_arrays:
             return x
         if x.shape == fitted.raw_shape or (x.ndim == 3 and x.shape[2] == 3):
             raise UserError(f"x has the shape of one image, {x.shape}. Pass a batch, such as [x].")
-    rows = [_convert_image(item, fitted) for item in x]
-    return np.array(rows, np.uint8).reshape(-1, *fitted.raw_shape)
+    images = [_convert_image(item, fitted) for item in x]
+    for note in fitted.framing.notes(np.array([image.aspect for image in images]), _ENOUGH_KEPT):
+        messages.warn(note)
+    return np.array([image.pixels for image in images], np.uint8).reshape(-1, *fitted.raw_shape)
 
 
-def _convert_image(item: Any, fitted: "ImagePreprocessing") -> np.ndarray:
+def _convert_image(item: Any, fitted: "ImagePreprocessing") -> formats.ResizedImage:
     """Return the raw row of one path, array or Pillow image."""
     if isinstance(item, str | Path) and fitted.takes_files:
         return _read_image(user_path(item), fitted)
     if not (isinstance(item, Image.Image) and fitted.takes_files):
         pixels = np.atleast_3d(arrays.as_array(item, "an image"))
-        if pixels.dtype == np.uint8 and pixels.shape == fitted.raw_shape:
-            return pixels
+        if (
+            pixels.dtype == np.uint8
+            and pixels.shape == fitted.raw_shape
+            and not fitted.crops_arrays
+        ):
+            return formats.ResizedImage(pixels, 1)
         if pixels.dtype != np.uint8 or not fitted.takes_files or pixels.shape[2:] not in _CHANNELS:
             raise UserError(
                 f"The model takes uint8 images of shape {fitted.raw_shape}, not {pixels.dtype} of "
@@ -70,16 +78,16 @@ def _convert_image(item: Any, fitted: "ImagePreprocessing") -> np.ndarray:
     return _read_image(buffer, fitted)
 
 
-def _read_image(file: Path | io.BytesIO, fitted: "ImagePreprocessing") -> np.ndarray:
+def _read_image(file: Path | io.BytesIO, fitted: "ImagePreprocessing") -> formats.ResizedImage:
     try:
         with formats.reading(accept_truncated=False):
             return formats.read(
                 file,
                 fitted.raw_shape[0],
-                fitted.center_crop,
+                fitted.framing,
                 fitted.value_range,
                 Former.PLAIN_IMAGES in fitted.former_rules,
-            ).pixels
+            )
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         place = file if isinstance(file, Path) else "in memory"
         raise UserError(f"Cannot read the image {place}: {formats.fault(error)}.") from error

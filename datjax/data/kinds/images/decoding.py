@@ -6,21 +6,25 @@ and of the pixel file, and is written last. If any of that no longer holds, the 
 
 import os
 import shutil
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+from PIL import Image
 from rich.console import Console
 from rich.progress import track
 
 from datjax.data.copies import digest
 from datjax.data.domains import DEEP_IMAGES, IMAGENET, DecodedFiles, DomainData, fingerprint
 from datjax.data.kinds.images import formats
+from datjax.data.kinds.images.framing import Framing
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from datjax.support.files import Lock, replacing
@@ -67,12 +71,44 @@ def decode_for_training(
         DomainData,
         x=decoded.x,
         pixels=IMAGENET,
-        aspect=decoded.aspect,
+        aspect=None if options.keep_aspect else decoded.aspect,
         value_range=decoded.value_range,
         digests=decoded.digests,
         relearn=relearn,
     )
-    return DecodedFiles(decoded.kept, decoded.file_hashes, decoded.notes, make_data)
+    notes = decoded.notes + Framing.of(options).notes(decoded.aspect)
+    return DecodedFiles(decoded.kept, decoded.file_hashes, notes, make_data)
+
+
+def frame_arrays(data: DomainData, options: DataOptions) -> DomainData:
+    """Return data whose grey or RGB arrays are resized as image files would be."""
+    (count, height, width, _), size, framing = data.x.shape, options.image_size, Framing.of(options)
+    folder = options.cache_root / "images"
+    with _writing_cache(options):
+        folder.mkdir(parents=True, exist_ok=True)
+        _check_space(folder, count, size)
+        with tempfile.TemporaryFile(dir=folder) as file:  # they may grow far beyond the memory
+            x = np.memmap(file, np.uint8, "w+", shape=(count, size, size, 3))
+    for row, pixels in enumerate(data.x):
+        colour = np.broadcast_to(pixels, (height, width, 3))
+        x[row] = formats.framed(Image.fromarray(colour), size, framing)
+    aspect = np.full(count, width / height, np.float32)
+    notes = data.notes + framing.notes(aspect)
+    return replace(
+        data, x=x, pixels=IMAGENET, aspect=None if options.keep_aspect else aspect, notes=notes
+    )
+
+
+@contextmanager
+def _writing_cache(options: DataOptions) -> Iterator[None]:
+    """Report a failure of the disk in the block as the cache's."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the image cache in {options.cache_root}: {error}. "
+            "Choose another folder with --cache-dir."
+        ) from error
 
 
 def _joint_range(ranges: np.ndarray) -> formats.Range | None:
@@ -97,14 +133,14 @@ def decode(
     """
     size = options.image_size
     value_range = value_range or ("all" if options.learns_from_all else "robust")
-    settings = (VERSION, origin.resolve(), size, options.center_crop, accept_truncated, value_range)
+    settings = (VERSION, origin.resolve(), size, Framing.of(options), accept_truncated, value_range)
     is_plain = Former.PLAIN_IMAGES in options.former_rules
     rules = is_plain, is_plain and options.skip_corrupt
     name = fingerprint(tuple(map(str, (*settings, rules))))[:24]
     entry = options.cache_root / "images" / name
     pixel_file, index_file = entry / "pixels", entry / "index.npz"
     stamp = fingerprint(tuple(f"{path.absolute()} {_stamp(path)}" for path in paths))
-    try:
+    with _writing_cache(options):
         entry.mkdir(parents=True, exist_ok=True)
         with Lock(entry / "lock"):
             index = _read_index(index_file, stamp, pixel_file)
@@ -121,11 +157,6 @@ def decode(
             if _is_refused(index, options):
                 raise _refusal(paths, index)
             x = np.memmap(pixel_file, np.uint8, "r", shape=(len(index["kept"]), size, size, 3))
-    except OSError as error:
-        raise UserError(
-            f"Cannot write the image cache in {options.cache_root}: {error}. "
-            "Choose another folder with --cache-dir."
-        ) from error
     return Decoded(
         x=x,
         kept=index["kept"],
@@ -191,7 +222,7 @@ def _build(
     read = partial(
         formats.read,
         size=options.image_size,
-        center_crop=options.center_crop,
+        framing=Framing.of(options),
         value_range=value_range,
         is_plain=is_plain,
     )

@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin, Unidentif
 
 from datjax.data.copies import digest
 from datjax.data.kinds.images import samples
+from datjax.data.kinds.images.framing import Framing
 from datjax.data.kinds.images.samples import Samples
 
 Range = tuple[float, float]
@@ -24,6 +25,7 @@ Range = tuple[float, float]
 USUAL_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 NO_PICTURES = ("EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC")
 LARGE_JPEG = 8_000_000  # pixels
+LONGEST = 64  # times its shorter side, beyond which a picture is cropped before it is resized
 ODD_PIXELS, ODD_FILES = 1e-4, 0.02  # the shares, at each end of a range, that may be outliers
 FAR_OUT = 2  # times the range of the rest, beyond which such a value is one
 TURNS = {  # that undo each orientation of EXIF
@@ -85,15 +87,15 @@ def robust_range(lows: np.ndarray, highs: np.ndarray, odd_share: float) -> Range
 def read(
     file: Path | BinaryIO,
     size: int,
-    center_crop: bool,
+    framing: Framing,
     value_range: Range | None,
     is_plain: bool = False,
 ) -> ResizedImage:
-    """Read an image with the benchmark's evaluation transform.
+    """Read an image, and fit it to a square of this `size`.
 
     `value_range` is black and white of deep images: those with more than 8 bits.
     """
-    resized = side_before_crop(size, center_crop)
+    resized = framing.side_before_crop(size)
     with _open(file) as image:
         if image.width * image.height > LARGE_JPEG:
             image.draft("RGB", (4 * resized, 4 * resized))  # only JPEG can decode at a lower scale
@@ -102,14 +104,19 @@ def read(
         else:
             shallow = image if is_plain else samples.as_declared(image)
         picture = _turned(_on_white(shallow), image)
-    pixels = np.asarray(picture.resize((resized, resized), Image.Resampling.BILINEAR))
-    start = round((resized - size) / 2)
-    return ResizedImage(pixels[start:, start:][:size, :size], picture.width / picture.height)
+    return ResizedImage(framed(picture, size, framing), picture.width / picture.height)
 
 
-def side_before_crop(size: int, center_crop: bool) -> int:
-    """Return the side to which an image is resized, before its central `size` pixels are kept."""
-    return round(size * 256 / 224) if center_crop else size
+def framed(picture: Image.Image, size: int, framing: Framing) -> np.ndarray:
+    """Return the pixels of an RGB picture in a square of this `size`."""
+    if framing.keep_aspect and framing.center_crop:
+        # A long strip would take gigabytes once it was enlarged, so its ends go first.
+        left, top = (max(0, side - LONGEST * min(picture.size)) // 2 for side in picture.size)
+        picture = picture.crop((left, top, picture.width - left, picture.height - top))
+    resized, (left, top) = framing.layout(picture.size, size)
+    square = Image.new("RGB", (size, size), "grey")
+    square.paste(picture.resize(resized, Image.Resampling[framing.resample.upper()]), (-left, -top))
+    return np.asarray(square)
 
 
 def upright(image: Image.Image) -> Image.Image:

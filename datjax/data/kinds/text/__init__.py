@@ -30,6 +30,8 @@ class TextPreprocessing(Preprocessing, frozen=True):
     length: int
     width: int  # of the zeros that begin an input, where δ shifts the tokens' embeddings
     table: TablePreprocessing | None = None
+    prefix: str = ""
+    shares_tokens: bool = False  # among the columns of a row that is too long
 
     adapts_features: ClassVar[bool] = True
     has_tokens: ClassVar[bool] = True
@@ -54,7 +56,7 @@ class TextPreprocessing(Preprocessing, frozen=True):
 
     @property
     def numeric(self) -> int:
-        """How many of the inputs δ may move, and of the encoder's features too."""
+        """How many of the inputs δ may move."""
         return self.width + (self.table.numeric if self.table else 0)
 
     @property
@@ -86,7 +88,7 @@ class TextPreprocessing(Preprocessing, frozen=True):
         sheet = self.as_trained(sheet)
         texts, notes = read_texts(sheet, sheet.require(self.text_columns, "that the model needs"))
         cells = [self.table.encode(sheet, options, warn)] if self.table else []
-        tokens = tokenise(self.tokenizer, texts, self.length)
+        tokens = tokenise(self.tokenizer, texts, self.length, self.prefix, self.shares_tokens)
         for note in (*notes, *tokens.notes):
             warn(note)
         return np.hstack([*cells, tokens.ids])
@@ -146,7 +148,9 @@ class TextPreprocessing(Preprocessing, frozen=True):
         return {
             "columns": self.table.described()["columns"] if self.table else [],
             "text_columns": self.text_columns,
+            "prefix": self.prefix,
             "tokens": self.length,
+            "shares_tokens": self.shares_tokens,
             "padding": PADDING,
             "tokenizer": self.tokenizer,
         }
@@ -166,6 +170,8 @@ def _fit(data: DomainData, rows: np.ndarray, options: DataOptions) -> TextPrepro
         tokenizer=data.tokenizer,
         length=data.x.shape[1] - len(data.columns or ()),
         width=data.width,
+        prefix=options.prefix or "",
+        shares_tokens=options.follows_pretrained,
         table=fit_table(data, rows, options) if data.columns else None,
     )
 
@@ -173,7 +179,7 @@ def _fit(data: DomainData, rows: np.ndarray, options: DataOptions) -> TextPrepro
 KIND = InputKind(
     "text",
     _fit,
-    settings=("missing_flags", "scale", "max_tokens"),
+    settings=("missing_flags", "scale", "max_tokens", "prefix"),
     load_columns=load_text,
     asked_by="text",
     needs_network="text",

@@ -8,7 +8,7 @@ import numpy as np
 
 from datjax.data.copies import digests
 from datjax.data.domains import DomainData, fingerprint
-from datjax.data.kinds.text.tokens import lengths, tokenise
+from datjax.data.kinds.text.tokens import Cells, joined, lengths, tokenise
 from datjax.data.options import DataOptions
 from datjax.data.tabular.encoding import load_table
 from datjax.data.tabular.labels import Labels, labelled
@@ -17,6 +17,7 @@ from datjax.errors import UserError
 
 MAX_TOKENS = 2**28  # rows times their length, which take 1 GB
 WORDS_OF_A_COPY = 5  # from which two texts are not equal by chance
+MOST_UNKNOWN = 0.5  # the share of the tokens, above which training would be pointless
 ROUND = 16  # a row's length is a multiple of this, unless it is the longest allowed
 
 
@@ -25,7 +26,7 @@ class TextData(DomainData):
     """Data with texts. `x` holds any table's `columns`, and after `tokenised` the token ids."""
 
     text_columns: tuple[str, ...] = ()
-    texts: tuple[str, ...] = ()
+    texts: tuple[Cells, ...] = ()
     tokenizer: str = ""
     width: int = 0  # of the encoder whose tokenizer that is
 
@@ -40,7 +41,8 @@ def load_text(sheet: Sheet, labels: Labels, options: DataOptions) -> TextData:
     """Return a table's texts and other columns as data, not yet tokenised."""
     why = "for --text, besides the label, the domain and those that are ignored"
     names = list(dict.fromkeys(sheet.require(options.text, why)))
-    texts, notes = read_texts(sheet, names)
+    rows, notes = read_texts(sheet, names)
+    texts = tuple(map(joined, rows))
     if not any(texts):
         raise UserError(f"Column {names[0]!r} of {sheet.origin} holds no text.")
     others = {name: cells for name, cells in sheet.columns.items() if name not in names}
@@ -56,7 +58,7 @@ def load_text(sheet: Sheet, labels: Labels, options: DataOptions) -> TextData:
     return TextData(
         **{field.name: getattr(table, field.name) for field in fields(table)},
         text_columns=tuple(names),
-        texts=texts,
+        texts=rows,
     )
 
 
@@ -67,11 +69,10 @@ def _content(text: str, cells: np.ndarray) -> bytes:
     return content if len(words) >= WORDS_OF_A_COPY else content + cells.tobytes()
 
 
-def read_texts(sheet: Sheet, names: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
-    """Return each row's cells in these columns as one text, and a note of the empty ones."""
-    cells = zip(*map(sheet.texts, names), strict=True)
-    texts = tuple(" ".join(filter(None, row)) for row in cells)
-    empty = [int(row) for row, text in zip(sheet.rows, texts, strict=True) if not text]
+def read_texts(sheet: Sheet, names: Sequence[str]) -> tuple[tuple[Cells, ...], list[str]]:
+    """Return each row's cells in these columns, and a note of the rows without any text."""
+    texts = tuple(zip(*map(sheet.texts, names), strict=True))
+    empty = [int(row) for row, cells in zip(sheet.rows, texts, strict=True) if not any(cells)]
     return texts, [f"The text is empty in {row_numbers(empty)}."] if empty else []
 
 
@@ -83,14 +84,20 @@ def needed_length(ids: np.ndarray) -> int:
 _tokens = lru_cache(maxsize=1)(tokenise)  # every run of a study has the same texts
 
 
-def tokenised(data: TextData, tokenizer: str, width: int, length: int, tight: bool) -> TextData:
+def tokenised(
+    data: TextData, tokenizer: str, width: int, length: int, options: DataOptions, tight: bool
+) -> TextData:
     """Add `length` token ids to each row, or with `tight` as many as the longest text needs."""
     if len(data.texts) * length > MAX_TOKENS:
         raise UserError(
             f"{len(data.texts):,} texts of up to {length} tokens are above the limit of "
             f"{MAX_TOKENS:,} tokens. Use fewer rows, or a lower max_tokens."
         )
-    tokens = _tokens(tokenizer, data.texts, length)
+    tokens = _tokens(
+        tokenizer, data.texts, length, options.prefix or "", options.follows_pretrained
+    )
+    if tokens.unknown_share > MOST_UNKNOWN and options.follows_pretrained:
+        raise UserError(" ".join(["The encoder cannot read these texts.", *tokens.notes]))
     kept = needed_length(tokens.ids) if tight else length
     x, notes = np.hstack([data.x, tokens.ids[:, :kept]]), (*data.notes, *tokens.notes)
     return replace(data, x=x, notes=notes, tokenizer=tokenizer, width=width)
