@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss, recall_score
 
 from datjax import UserError
 from datjax.data.decisions import Band, ClassSets, Decisions, Intervals, Threshold, log_odds
+from datjax.inference.adapted_decisions import after_labels
 from datjax.inference.rule_fitting import HeldOut, fit_intervals, fit_sets, fit_threshold
 from datjax.inference.temperature import RECORDED_EXPONENTS, fit_temperature, loss_curve
 from datjax.study.execution.domain_facts import jackknife_error
@@ -110,6 +111,16 @@ def test_weights_count_within_a_domain():
     )
     assert recall_score(y, flagged, sample_weight=weights) == pytest.approx(0.8, abs=0.005)
     assert recall_score(y, flagged) > 0.85
+
+
+def test_a_threshold_follows_risks_that_labels_have_put_right():
+    y, right, *_ = classes(0, 20_000)
+    wrong = 0.3 * right + [0, 2]
+    old = fit_threshold([held_out(y, wrong)], 1, "sensitivity", 0.9)
+    assert recall_score(y, old.predict(right, np)) < 0.7
+    new = after_labels(old, wrong, right)
+    assert recall_score(y, new.predict(right, np)) == pytest.approx(0.9, abs=0.01)
+    assert np.isfinite(after_labels(old, wrong[:1], right[:1]).log_odds)
 
 
 def test_too_few_rows_are_refused_however_many_trials_repeat_them():

@@ -10,30 +10,31 @@ import numpy as np
 from datjax.data.decisions import Threshold
 from datjax.inference.saved import BY_LABELS, SavedModel
 
+CARRIED = 1 / 3  # the weight of the earlier threshold, chosen on heart, support2 and gas
+
 
 def with_fitting_decisions(
-    before: SavedModel, adapted: SavedModel, logits: Callable[[], np.ndarray]
+    before: SavedModel, adapted: SavedModel, logits: Callable[[SavedModel], np.ndarray]
 ) -> tuple[SavedModel, list[str]]:
     """Return the adapted model with a threshold that suits it, and warnings about its rules.
 
-    A threshold that the user gave as a probability stays. `logits` returns the adapted model's
+    A threshold that the user gave as a probability stays. `logits` returns a model's
     logits for the rows of the new domain.
     """
     decisions, notes = adapted.spec.decisions, []
     if (old := decisions.threshold) and old.goal != "threshold":
         methods = {model.origin.get("adapted", {}).get("method") for model in (before, adapted)}
         if BY_LABELS in methods:
-            new = for_own_risks(old, logits())
-            basis = "if the adapted risks of these rows are right"
+            new = after_labels(old, logits(before), logits(adapted))
         else:
             new = old.model_copy(
                 update={"log_odds": old.log_odds + _lean(adapted, old) - _lean(before, old)}
             )
-            basis = "if the new domain is now like those on which it was calibrated"
         adapted = adapted.with_spec(decisions=decisions.model_copy(update={"threshold": new}))
         notes.append(
-            f"The threshold was {old.probability:.3g}, and is now {new.probability:.3g}. It gives "
-            f"a {old.goal} of {old.level:.0%} {basis}. Check that on further labelled rows."
+            f"The threshold was {old.probability:.3g}, and is now {new.probability:.3g}, which "
+            f"aims at a {old.goal} of {old.level:.0%} in the new domain. That is an estimate, so "
+            "score the model on further labelled rows."
         )
     if conformal := decisions.sets or decisions.intervals:
         notes.append(
@@ -42,6 +43,19 @@ def with_fitting_decisions(
             "them anew, calibrate on labelled rows that were not adapted to."
         )
     return adapted, notes
+
+
+def after_labels(threshold: Threshold, before: np.ndarray, after: np.ndarray) -> Threshold:
+    """Return a threshold for the logits `after`, where the given one suited those `before`.
+
+    The adapted risks of a few rows are a noisy guide. So the threshold is drawn part of the way
+    towards the one that flags about the same rows as before, which whole domains have vouched for.
+    """
+    old, new = (z[:, threshold.positive] - z[:, 1 - threshold.positive] for z in (before, after))
+    slope = new.std() / old.std() if np.ptp(old) > 0 else 1
+    carried = float(new.mean() + slope * (threshold.log_odds - old.mean()))
+    own = for_own_risks(threshold, after).log_odds
+    return threshold.model_copy(update={"log_odds": own + CARRIED * (carried - own)})
 
 
 def for_own_risks(threshold: Threshold, logits: np.ndarray) -> Threshold:

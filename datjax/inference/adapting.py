@@ -264,7 +264,7 @@ def _with_adaptation(model: SavedModel, fitted: Adaptation, about: dict[str, Any
 
 def _finished(before: SavedModel, adapted: SavedModel, rows: np.ndarray) -> Attempt:
     """Return the attempt that has given this model, once its threshold suits it."""
-    model, notes = with_fitting_decisions(before, adapted, lambda: logits_from_cut(adapted, rows))
+    model, notes = with_fitting_decisions(before, adapted, lambda one: logits_from_cut(one, rows))
     return Attempt(model, notes=tuple(notes))
 
 
