@@ -17,6 +17,7 @@ class Former(enum.StrEnum):
     PLAIN_WORKBOOKS = "plain-workbooks"  # merged cells are empty, and a hidden sheet may be read
     PLAIN_NAMES = "plain-names"  # folders' names, and a format's own categories, get no care
     PLAIN_IMAGES = "plain-images"  # only the usual formats, without most that a file declares
+    LOSSY_IMAGES = "lossy-images"  # any drawing lies on white, and some 16-bit TIFFs keep 8 bits
     TRIMMED_SOUND = "trimmed-sound"  # at 16 kHz at most, without its loudness and its quiet ends
     GUESSED_CELLS = "guessed-cells"  # 02134 is a number and NA a gap, and fewer doubts are stops
 
@@ -43,6 +44,7 @@ OF_READING = (
     Former.PLAIN_WORKBOOKS,
     Former.PLAIN_NAMES,
     Former.PLAIN_IMAGES,
+    Former.LOSSY_IMAGES,
     Former.TRIMMED_SOUND,
     Former.GUESSED_CELLS,
 )

@@ -48,8 +48,7 @@ KINDS_BY_SETTING = {
     "max_tokens": "text",
     "missing_flags": "table",
 }
-# How formats 1 and 2 read these kinds of input
-RULES_BY_KIND: dict[str, tuple[Former, ...]] = {"audio": (Former.TRIMMED_SOUND,), "images": ()}
+READING_OF_FORMAT_2 = Former.LOSSY_IMAGES, Former.TRIMMED_SOUND, Former.GUESSED_CELLS
 
 
 def migrate_study(content: Json, where: object) -> Json:
@@ -82,7 +81,7 @@ def migrate_model(header: Json, where: object) -> Json:
 
 def rules_of_edition(reading: int | None) -> tuple[Former, ...]:
     """Return the rules that `reading` stands for, in a study file or in a stored study."""
-    return {1: OF_READING, 2: (Former.GUESSED_CELLS,)}.get(reading or FORMAT, ())
+    return {1: OF_READING, 2: READING_OF_FORMAT_2}.get(reading or FORMAT, ())
 
 
 def _checked_format(content: Json, what: str) -> int:
@@ -116,7 +115,6 @@ def _dataset(dataset: Json, methods: Json, runs: list[Json], format: int, began_
         rules.append(Former.FINAL_TRAINS_ON_TEST)
     settings = {name for method in methods.values() for name in method.get("space", ())}
     kind = next((kind for name, kind in KINDS_BY_SETTING.items() if name in settings), "arrays")
-    rules += RULES_BY_KIND.get(kind, ())
     return dataset | {"options": options, "former_rules": in_order(rules), "kind": kind}
 
 
@@ -136,10 +134,9 @@ def _preprocessing(form: Json) -> Json:
     if form["kind"] == "text" and form["table"]:
         table = _preprocessing(form["table"])
         return form | {"table": table, "former_rules": table["former_rules"]}
-    if form["kind"] == "text":
+    if form["kind"] in ("text", "audio"):
         return form | {"former_rules": rules_of_edition(2)}
-    if form["kind"] not in ("table", *RULES_BY_KIND):
+    if form["kind"] not in ("table", "images"):
         return form
     rest = {key: value for key, value in form.items() if key != "reading"}
-    rules = *rules_of_edition(form.get("reading", 1)), *RULES_BY_KIND.get(form["kind"], ())
-    return rest | {"former_rules": in_order(rules)}
+    return rest | {"former_rules": rules_of_edition(form.get("reading", 1))}

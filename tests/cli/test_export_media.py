@@ -83,6 +83,7 @@ def write_pictures(folder):
     photo.convert("L").save(folder / "grey.png")
     photo.convert("P").save(folder / "palette.gif", transparency=0)
     Image.fromarray(noise).save(folder / "clear.png")
+    Image.fromarray(noise | np.uint8([255, 255, 255, 0])).save(folder / "white.png")
     return sorted(folder.iterdir())
 
 

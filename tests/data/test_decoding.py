@@ -73,7 +73,7 @@ def test_an_edit_replaces_the_entry_even_if_size_and_date_are_kept(paths, option
 
 
 def test_a_passing_fault_of_the_disk_is_not_remembered(paths, options, monkeypatch):
-    def fail(path, is_plain):
+    def fail(path, rules):
         raise OSError(5, "Input/output error")
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="Input/output error"):

@@ -5,11 +5,15 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageFile
 
+from datjax.data.domains import IMAGENET
+from datjax.data.kinds.images import ImagePreprocessing
 from datjax.data.kinds.images.decoding import decode
 from datjax.errors import UserError
+from datjax.support.former_rules import Former
 from tests.layouts import write_image
 from tests.sources import data_options
 
@@ -123,6 +127,53 @@ def test_nan_and_infinity_do_not_set_the_range(save):
 def test_a_black_drawing_on_nothing_lies_on_white(save, colours):
     drawing = np.dstack([0 * INK] * colours + [np.uint8(RAMP)])
     assert_array_equal(read(save(drawing, "a.png")).x[0], grey(255 - RAMP))
+
+
+@pytest.mark.parametrize("suffix", ["png", "webp", "tif", "gif"])
+@pytest.mark.parametrize(
+    ("inks", "ground"), [((255, 255), 0), ((240, 100), 0), ((255, 0), 128), ((200, 0), 255)]
+)
+def test_the_ground_hides_no_part_of_a_drawing(save, suffix, inks, ground):
+    strokes = inks[0] * INK + inks[1] * INK[::-1]
+    is_drawn = (INK + INK[::-1]).astype(bool)
+    path = save(np.dstack([grey(strokes), np.uint8(255 * is_drawn)]), f"a.{suffix}", lossless=True)
+    assert_array_equal(read(path).x[0], grey(np.where(is_drawn, strokes, ground)))
+
+
+def test_a_white_drawing_is_seen_by_every_way_in_unless_the_model_is_a_releases(save):
+    drawing = np.dstack([grey(0 * INK + 255), np.uint8(RAMP)])
+    ways = [save(drawing, "a.png"), drawing, Image.fromarray(drawing).convert("LA")]
+    form = ImagePreprocessing(raw_shape=(16, 16, 3), pixels=IMAGENET)
+    assert_array_equal(form.convert(ways), [grey(RAMP)] * 3)
+    former = form.model_copy(update={"former_rules": (Former.LOSSY_IMAGES,)})
+    assert former.convert(ways).min() == 255
+
+
+def test_frames_bands_and_values_that_are_lost_are_told_by_every_way_in(save, tmp_path):
+    frames = [Image.fromarray(RGB[::-1])]
+    paths = [save(RGB, "a.gif", save_all=True, append_images=frames), tmp_path / "b.tif"]
+    paths.append(save(np.uint16(20 * RAMP), "c.png"))
+    tifffile.imwrite(paths[1], np.dstack([RGB, INK]), photometric="rgb", extrasamples=[0])
+    form = ImagePreprocessing(raw_shape=(16, 16, 3), pixels=IMAGENET, value_range=(0, 1000))
+    with pytest.warns(UserWarning) as warned:
+        form.convert(paths)
+    notes = [str(warning.message) for warning in warned]
+    assert notes == list(read(*paths, value_range=(0, 1000)).notes[:3])
+    assert "a.gif" in notes[0] and "b.tif" in notes[1] and "from 0 to 5100" in notes[2]
+
+
+@pytest.mark.parametrize(
+    "layout", [{"planarconfig": "separate", "compression": "zlib"}, {"extrasamples": [1]}]
+)
+def test_rare_layouts_of_colour_keep_their_low_bits(tmp_path, layout):
+    colours = np.uint16(4 * grey(RAMP))
+    halved = np.dstack([colours // 2, np.full_like(RAMP, 2**15, np.uint16)])
+    is_clear = "extrasamples" in layout
+    stored = halved if is_clear else np.moveaxis(colours, 2, 0)
+    tifffile.imwrite(tmp_path / "a.tif", stored, photometric="rgb", **layout)
+    found = read(tmp_path / "a.tif")
+    assert_allclose(found.value_range, (0, 1020), atol=0.1)
+    assert_allclose(found.x[0] - found.x[0, 0, 0], grey(RAMP) / (2 if is_clear else 1), atol=1)
 
 
 @pytest.mark.parametrize("suffix", ["png", "gif"])

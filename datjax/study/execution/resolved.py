@@ -114,8 +114,9 @@ class ResolvedRun:
             # Upwards, unless that would pass the limit
             size = -(-settings["image_size"] // self.patch) * self.patch
             settings["image_size"] = size if size <= MAX_IMAGE_SIZE else size - self.patch
-        # A benchmark is used as DomainBed uses it, with any copies that it has.
-        former_rules = (Former.LEARNS_FROM_ALL,) if dataset.benchmark else dataset.former_rules
+        # A benchmark is used as DomainBed uses it, with any copies, and with one ground for all.
+        of_benchmarks = Former.LOSSY_IMAGES, Former.LEARNS_FROM_ALL
+        former_rules = of_benchmarks if dataset.benchmark else dataset.former_rules
         chosen: dict[str, Any] = stored | settings | {"former_rules": former_rules}
         return DataOptions(Path(data_dir) if data_dir else None, self.cache_dir, **chosen)
 

@@ -73,7 +73,8 @@ class ImagePreprocessing(Preprocessing, frozen=True):
     offset: ClassVar[tuple[float, ...]] = ()
     onnx_usage: ClassVar[str] = (
         "The input is a batch of uint8 pixels, as [image, height, width, channel]. Turn each image "
-        "upright and make it RGB on white. Resize it with Pillow's filter number input.resample: "
+        "upright and make it RGB, on the first grey level of input.grounds that hides little of "
+        "it. Resize it with Pillow's filter number input.resample: "
         "both sides to input.resize, or with input.keep_aspect the shorter one if "
         "input.center_crop and else the longer. Centre it on a grey square of the input's size."
     )
@@ -140,7 +141,10 @@ class ImagePreprocessing(Preprocessing, frozen=True):
         return {}
 
     def described(self) -> dict[str, Any]:
+        from datjax.data.kinds.images import grounds
+
         return {
+            "grounds": grounds.levels(self.former_rules),
             "resize": self.framing.side_before_crop(self.raw_shape[0])
             if self.takes_files
             else None,

@@ -11,16 +11,17 @@ from PIL import Image
 
 from datjax.data import arrays
 from datjax.data.inputs import Inputs, Warn
-from datjax.data.kinds.images import formats
+from datjax.data.kinds.images import formats, losses
 from datjax.data.kinds.images.decoding import decode
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
 from datjax.support import messages
 from datjax.support.files import user_path
-from datjax.support.former_rules import Former
 
 if TYPE_CHECKING:
     from datjax.data.kinds.images import ImagePreprocessing
+
+_Converted = tuple[formats.ResizedImage, formats.Survey]
 
 _CHANNELS = [(1,), (3,), (4,)]
 _ENOUGH_KEPT = 0.5  # of an image's area. Training has told of the usual crop already.
@@ -48,13 +49,20 @@ def convert_images(x: Any, fitted: "ImagePreprocessing") -> np.ndarray:
             return x
         if x.shape == fitted.raw_shape or (x.ndim == 3 and x.shape[2] == 3):
             raise UserError(f"x has the shape of one image, {x.shape}. Pass a batch, such as [x].")
-    images = [_convert_image(item, fitted) for item in x]
-    for note in fitted.framing.notes(np.array([image.aspect for image in images]), _ENOUGH_KEPT):
+    items = list(x)
+    converted = [_convert_image(item, fitted) for item in items]
+    images, surveys = [one[0] for one in converted], [one[1] for one in converted]
+    names = [item if isinstance(item, str | Path) else f"x[{i}]" for i, item in enumerate(items)]
+    aspects = np.array([image.aspect for image in images])
+    for note in (
+        *losses.loss_notes(names, losses.tabulated(surveys), fitted.value_range),
+        *fitted.framing.notes(aspects, _ENOUGH_KEPT),
+    ):
         messages.warn(note)
     return np.array([image.pixels for image in images], np.uint8).reshape(-1, *fitted.raw_shape)
 
 
-def _convert_image(item: Any, fitted: "ImagePreprocessing") -> formats.ResizedImage:
+def _convert_image(item: Any, fitted: "ImagePreprocessing") -> _Converted:
     """Return the raw row of one path, array or Pillow image."""
     if isinstance(item, str | Path) and fitted.takes_files:
         return _read_image(user_path(item), fitted)
@@ -65,7 +73,7 @@ def _convert_image(item: Any, fitted: "ImagePreprocessing") -> formats.ResizedIm
             and pixels.shape == fitted.raw_shape
             and not fitted.crops_arrays
         ):
-            return formats.ResizedImage(pixels, 1)
+            return formats.ResizedImage(pixels, 1), formats.Survey(b"", False, False)
         if pixels.dtype != np.uint8 or not fitted.takes_files or pixels.shape[2:] not in _CHANNELS:
             raise UserError(
                 f"The model takes uint8 images of shape {fitted.raw_shape}, not {pixels.dtype} of "
@@ -78,16 +86,12 @@ def _convert_image(item: Any, fitted: "ImagePreprocessing") -> formats.ResizedIm
     return _read_image(buffer, fitted)
 
 
-def _read_image(file: Path | io.BytesIO, fitted: "ImagePreprocessing") -> formats.ResizedImage:
+def _read_image(file: Path | io.BytesIO, fitted: "ImagePreprocessing") -> _Converted:
     try:
         with formats.reading(accept_truncated=False):
-            return formats.read(
-                file,
-                fitted.raw_shape[0],
-                fitted.framing,
-                fitted.value_range,
-                Former.PLAIN_IMAGES in fitted.former_rules,
-            )
+            size, rules = fitted.raw_shape[0], fitted.former_rules
+            image = formats.read(file, size, fitted.framing, fitted.value_range, rules)
+            return image, formats.survey(file, rules)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         place = file if isinstance(file, Path) else "in memory"
         raise UserError(f"Cannot read the image {place}: {formats.fault(error)}.") from error

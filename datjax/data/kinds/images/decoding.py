@@ -23,7 +23,7 @@ from rich.progress import track
 
 from datjax.data.copies import digest
 from datjax.data.domains import DEEP_IMAGES, IMAGENET, DecodedFiles, DomainData, fingerprint
-from datjax.data.kinds.images import formats
+from datjax.data.kinds.images import formats, losses
 from datjax.data.kinds.images.framing import Framing
 from datjax.data.options import DataOptions
 from datjax.errors import UserError
@@ -31,7 +31,7 @@ from datjax.support.files import Lock, replacing
 from datjax.support.former_rules import Former
 from datjax.support.messages import abbreviate_list, counted
 
-VERSION = 2  # of the entry's layout
+VERSION = 3  # of the entry's layout
 CHUNK = 64  # images in memory at once
 THREADS = min(8, os.cpu_count() or 1)
 
@@ -67,6 +67,11 @@ def decode_for_training(
             return {}
         return {"x": with_range(value_range=value_range or "each").x, "value_range": value_range}
 
+    def held_out_losses(known: np.ndarray, scored: np.ndarray) -> Iterator[str]:
+        value_range = _joint_range(decoded.robust_ranges[known])
+        if value_range != decoded.value_range:
+            yield from losses.range_notes(decoded.robust_ranges[scored], value_range)
+
     make_data = partial(
         DomainData,
         x=decoded.x,
@@ -75,6 +80,7 @@ def decode_for_training(
         value_range=decoded.value_range,
         digests=decoded.digests,
         relearn=relearn,
+        losses=held_out_losses,
     )
     notes = decoded.notes + Framing.of(options).notes(decoded.aspect)
     return DecodedFiles(decoded.kept, decoded.file_hashes, notes, make_data)
@@ -135,7 +141,7 @@ def decode(
     value_range = value_range or ("all" if options.learns_from_all else "robust")
     settings = (VERSION, origin.resolve(), size, Framing.of(options), accept_truncated, value_range)
     is_plain = Former.PLAIN_IMAGES in options.former_rules
-    rules = is_plain, is_plain and options.skip_corrupt
+    rules = is_plain, is_plain and options.skip_corrupt, Former.LOSSY_IMAGES in options.former_rules
     name = fingerprint(tuple(map(str, (*settings, rules))))[:24]
     entry = options.cache_root / "images" / name
     pixel_file, index_file = entry / "pixels", entry / "index.npz"
@@ -208,23 +214,22 @@ def _build(
     def look(path: Path) -> formats.Survey:
         if is_plain and options.skip_corrupt:
             formats.require_plain(path)
-        return formats.survey(path, is_plain)
+        return formats.survey(path, options.former_rules)
 
     surveys = dict(_each(look, paths, range(len(paths)), faults, "Reading"))
     ranges = [survey.value_range for survey in surveys.values() if survey.value_range]
     value_range = None if isinstance(scaling, str) else scaling
     if ranges and scaling == "all":
         value_range = min(low for low, _ in ranges), max(high for _, high in ranges)
-    robust = {i: survey.robust_range or (np.nan, np.nan) for i, survey in surveys.items()}
     if ranges and scaling == "robust":
-        value_range = _joint_range(np.array(list(robust.values())))
+        value_range = _joint_range(losses.tabulated(list(surveys.values()))["robust_ranges"])
 
     read = partial(
         formats.read,
         size=options.image_size,
         framing=Framing.of(options),
         value_range=value_range,
-        is_plain=is_plain,
+        rules=options.former_rules,
     )
     aspects, digests = {}, []
     with pixel_file.open("wb") as file:
@@ -238,10 +243,8 @@ def _build(
         "aspect": np.array(list(aspects.values()), np.float32),
         "file_hashes": np.frombuffer(file_hashes, np.uint8).reshape(-1, 32),
         "digests": np.array(digests, np.uint64),
-        "robust_ranges": np.array([robust[i] for i in aspects], np.float64).reshape(-1, 2),
-        "animated": np.array([i for i in aspects if surveys[i].animated], np.int64),
+        **losses.tabulated([surveys[i] for i in aspects]),
         "value_range": np.array(value_range or (), np.float64),
-        "scaled alone": np.array(0 if value_range else len(ranges)),
         "corrupt": np.array(sorted(faults), np.int64),
         "faults": np.array([faults[i] for i in sorted(faults)], np.str_),
     }
@@ -296,16 +299,10 @@ def _notes(paths: Sequence[Path], index: Index, scaling: Scaling) -> Iterator[st
     """Yield warnings about files that were skipped, cut to one frame or rescaled."""
     if corrupt := _corrupt_files(paths, index):
         yield f"Skipped {counted(len(corrupt), 'corrupt file')}: {abbreviate_list(corrupt, 20)}."
-    if animated := [paths[i] for i in index["animated"]]:
-        count = counted(len(animated), "animated or multi-page file")
-        yield f"Only the first frame is used of {count}: {abbreviate_list(animated)}."
-    if alone := int(index["scaled alone"]):
-        yield (
-            f"The model trained on 8-bit images, so each of {counted(alone, 'deeper image')} is "
-            "scaled from its own darkest pixel to its brightest."
-        )
-    if len(index["value_range"]):
-        low, high = index["value_range"]
+    value_range = tuple(index["value_range"].tolist()) or None
+    yield from losses.loss_notes([paths[i] for i in index["kept"]], index, value_range)
+    if value_range:
+        low, high = value_range
         note = f"{DEEP_IMAGES} are scaled so that {low:g} is black and {high:g} is white."
         own = " A model that holds domains out takes those two from its training domains."
         yield note + own if scaling == "robust" else note

@@ -1,12 +1,13 @@
 """One image file, in whatever form people have it, as upright 8-bit RGB."""
 
 import hashlib
+import io
 import math
 import struct
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -14,9 +15,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from datjax.data.copies import digest
-from datjax.data.kinds.images import samples
+from datjax.data.kinds.images import grounds, samples
 from datjax.data.kinds.images.framing import Framing
 from datjax.data.kinds.images.samples import Samples
+from datjax.support.former_rules import Former, FormerRules
 
 Range = tuple[float, float]
 
@@ -46,6 +48,7 @@ class Survey(NamedTuple):
 
     file_hash: bytes
     animated: bool
+    has_unused_bands: bool
     # Of a 16-bit or float image, whose 8-bit pixels depend on the other images
     value_range: Range | None = None
     robust_range: Range | None = None  # without a few pixels that lie far out
@@ -59,18 +62,19 @@ class ResizedImage(NamedTuple):
     aspect: float
 
 
-def survey(path: Path, is_plain: bool = False) -> Survey:
-    """Look at a file. `is_plain` is the former rule, which ignores most that a file declares."""
-    with path.open("rb") as file:
-        file_hash = hashlib.file_digest(file, "sha256").digest()
-    with _open(path) as image:
+def survey(file: Path | io.BytesIO, rules: FormerRules = ()) -> Survey:
+    """Look at a file."""
+    with file.open("rb") if isinstance(file, Path) else nullcontext(file) as opened:
+        file_hash = hashlib.file_digest(opened, "sha256").digest()
+    with _open(file) as image:
         # A camera's MPO is a JPEG with a preview or a depth map attached.
         animated = image.format != "MPO" and getattr(image, "is_animated", False)
-        deep = _samples(path, image, is_plain)
+        of_any = file_hash, animated, samples.has_unused_bands(image)
+        deep = _samples(file, image, rules)
     if not deep or not (shown := _shown_values(deep)).size:
-        return Survey(file_hash, animated)
+        return Survey(*of_any)
     ranges = _own_range(deep), robust_range(shown, shown, ODD_PIXELS)
-    return Survey(file_hash, animated, *ranges, digest(deep.values.tobytes()))
+    return Survey(*of_any, *ranges, digest(deep.values.tobytes()))
 
 
 def robust_range(lows: np.ndarray, highs: np.ndarray, odd_share: float) -> Range:
@@ -89,7 +93,7 @@ def read(
     size: int,
     framing: Framing,
     value_range: Range | None,
-    is_plain: bool = False,
+    rules: FormerRules = (),
 ) -> ResizedImage:
     """Read an image, and fit it to a square of this `size`.
 
@@ -99,11 +103,11 @@ def read(
     with _open(file) as image:
         if image.width * image.height > LARGE_JPEG:
             image.draft("RGB", (4 * resized, 4 * resized))  # only JPEG can decode at a lower scale
-        if deep := _samples(file, image, is_plain):
+        if deep := _samples(file, image, rules):
             shallow = _scaled(deep, value_range)
         else:
-            shallow = image if is_plain else samples.as_declared(image)
-        picture = _turned(_on_white(shallow), image)
+            shallow = image if Former.PLAIN_IMAGES in rules else samples.as_declared(image)
+        picture = _turned(grounds.flattened(shallow, grounds.levels(rules)), image)
     return ResizedImage(framed(picture, size, framing), picture.width / picture.height)
 
 
@@ -198,10 +202,12 @@ def _turned(pixels: Image.Image, source: Image.Image) -> Image.Image:
     return pixels if turn is None else pixels.transpose(turn)
 
 
-def _samples(file: Path | BinaryIO, image: ImageFile.ImageFile, is_plain: bool) -> Samples | None:
+def _samples(
+    file: Path | BinaryIO, image: ImageFile.ImageFile, rules: FormerRules
+) -> Samples | None:
     """Return the values of an image with more than 8 bits, or None for any other."""
-    if not is_plain and image.format in ("PNG", "TIFF"):
-        return samples.deep_samples(image, lambda: _open(file))
+    if Former.PLAIN_IMAGES not in rules and image.format in ("PNG", "TIFF"):
+        return samples.deep_samples(image, lambda: _open(file), Former.LOSSY_IMAGES in rules)
     return Samples(np.atleast_3d(np.asarray(image, np.float64))) if samples.is_deep(image) else None
 
 
@@ -224,11 +230,3 @@ def _scaled(deep: Samples, value_range: Range | None) -> Image.Image:
     bands = [*np.moveaxis(levels, 2, 0), *([] if deep.opacity is None else [255 * deep.opacity])]
     pixels = np.stack(bands, axis=2).clip(0, 255).round().astype(np.uint8)
     return Image.fromarray(pixels if len(bands) > 1 else pixels[..., 0])
-
-
-def _on_white(image: Image.Image) -> Image.Image:
-    """Return an image as RGB, with white behind whatever is transparent."""
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")

@@ -42,13 +42,19 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def deep_samples(image: ImageFile.ImageFile, opened: Open) -> Samples | None:
+def has_unused_bands(image: Image.Image) -> bool:
+    """Return whether a TIFF has bands that are neither colour nor opacity, such as infrared."""
+    return UNSPECIFIED in _tags(image).get(Tag.ExtraSamples, ())
+
+
+def deep_samples(image: ImageFile.ImageFile, opened: Open, is_lossy: bool) -> Samples | None:
     """Return the values of a TIFF or PNG with more than 8 bits, or None for any other.
 
-    The image must not have been loaded. `opened` opens its file again.
+    The image must not have been loaded. `opened` opens its file again. `is_lossy` is the former
+    rule, which leaves a few rare layouts of colour to Pillow.
     """
     tags = _tags(image)
-    stored = _stored_values(image, opened)
+    stored = _stored_values(image, opened, is_lossy)
     if stored is None:
         return None
     hidden = image.info.get("transparency")
@@ -58,6 +64,8 @@ def deep_samples(image: ImageFile.ImageFile, opened: Open) -> Samples | None:
     opacity = None if hidden is None else (stored != hidden).any(axis=2)
     if stored.shape[2] in (2, 4):
         stored, opacity = stored[..., :-1], stored[..., -1] / 65535
+        if PREMULTIPLIED in tags.get(Tag.ExtraSamples, ()):
+            stored = stored / np.where(opacity > 0, opacity, 1)[..., None]
     values = np.where(_no_data(stored, tags), np.nan, stored.astype(np.float64))
     if tags.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO:
         values = (1 if kind == FLOAT else 2 ** tags[Tag.BitsPerSample][0] - 1) - values
@@ -86,9 +94,9 @@ def as_declared(image: ImageFile.ImageFile) -> Image.Image:
     return Image.fromarray(pixels * ~absent[..., None])
 
 
-def _stored_values(image: ImageFile.ImageFile, opened: Open) -> np.ndarray | None:
+def _stored_values(image: ImageFile.ImageFile, opened: Open, is_lossy: bool) -> np.ndarray | None:
     """Return the numbers in the file, as [height, width, band], if they have more than 8 bits."""
-    if image.format == "TIFF" and _pillow_misreads_tiff(image):
+    if image.format == "TIFF" and _pillow_misreads_tiff(image, is_lossy):
         return _read_tiff(image, _content(opened))
     if is_deep(image):
         return np.atleast_3d(np.asarray(image))
@@ -103,7 +111,7 @@ def _stored_values(image: ImageFile.ImageFile, opened: Open) -> np.ndarray | Non
     return None
 
 
-def _pillow_misreads_tiff(image: ImageFile.ImageFile) -> bool:
+def _pillow_misreads_tiff(image: ImageFile.ImageFile, is_lossy: bool) -> bool:
     tags = _tags(image)
     compressed = tags.get(Tag.Compression, UNCOMPRESSED) != UNCOMPRESSED
     if is_deep(image):  # it swaps the bytes of these twice
@@ -111,8 +119,8 @@ def _pillow_misreads_tiff(image: ImageFile.ImageFile) -> bool:
         return compressed and big_endian and image.mode in ("F", "I")
     if not image.mode.startswith("RGB") or 16 not in tags.get(Tag.BitsPerSample, ()):
         return False
-    # Of colour it keeps only the high byte. A few rare layouts stay with it all the same, since
-    # stored studies depend on how it reads them, or on its refusing them.
+    if not is_lossy:  # of colour it keeps only the high byte
+        return True
     extra_bands = tags.get(Tag.ExtraSamples, ())
     in_planes = tags.get(Tag.PlanarConfiguration) == IN_PLANES
     if in_planes and (compressed or UNSPECIFIED in extra_bands):
