@@ -16,6 +16,7 @@ from datjax.study.store.records import Result, StoredStudy
 from datjax.training.flatten import to_arrays
 from datjax.training.loop import Hooks, Training
 from tests.plans import jobs_of_call, plan_call
+from tests.test_rule_fitting import best_temperature
 
 slow = pytest.mark.slow
 RANDOM = np.random.default_rng(0)
@@ -157,6 +158,8 @@ def test_a_final_model_repeats_the_search_and_is_its_combination(study):
     assert model._saved.spec.training_domains == ("a", "b", "c")
     rates = [own.runs().query("algorithm == 'erm'").lr.tolist() for own in (study, final)]
     assert rates[0] == rates[1] and len(set(rates[0])) == 3
+    expected = best_temperature((Y[NEW], study.model("erm+ensemble").logits(X[NEW])))
+    assert model.calibrate(study).temperature == pytest.approx(expected, rel=0.005)
 
 
 class Layer(nn.Module):

@@ -66,7 +66,7 @@ def _runs_like(study: StoredStudy, model: SavedModel) -> list[Result]:
         result
         for result in study.results
         if result.status == "done" and result.run.is_estimate
-        if not study.spec.method(result.run).derived
+        if not (method := study.spec.method(result.run)).derived or method.is_combined
     ]
     if not runs:
         raise UserError(f"{study.folder} has no finished run that held a domain out.")
@@ -159,6 +159,22 @@ def _is_of(dataset: Dataset, model: SavedModel) -> bool:
 
 def _differences(study: StoredStudy, result: Result, model: SavedModel) -> list[str]:
     """Return, in words, how a run's algorithm and settings differ from the model's."""
+    method, label = study.spec.method(result.run), model.origin["method"]
+    # By name, since a user's algorithm that predicts as ERM does is stored as ERM.
+    names, draws = [result.run.method, method.algorithm.rpartition(":")[2]], [result]
+    if method.is_combined:  # which has no settings but those of its draws
+        names, place = names[:1], (result.run.dataset, method.source, result.run.test_envs)
+        draws = [
+            r for r in study.results if (r.run.dataset, r.run.method, r.run.test_envs) == place
+        ]
+    by_draw = (_unlike_settings(study, draw, model) for draw in draws if draw.hparams)
+    differing = min(by_draw, key=len, default=list[str]())
+    if normalise_name(label) not in map(normalise_name, names):
+        return [f"the algorithm {result.run.method}, not {label}", *differing]
+    return differing
+
+
+def _unlike_settings(study: StoredStudy, result: Result, model: SavedModel) -> list[str]:
     settings = model.spec.settings | model.spec.algorithm_settings
     method = study.spec.method(result.run)
     # A default that follows the size is alike if it is the one for the model's own domains.
@@ -168,14 +184,9 @@ def _differences(study: StoredStudy, result: Result, model: SavedModel) -> list[
         result.run.draw, [dataset.counts[env] for env in envs if dataset.counts]
     )
     alike = MAY_DIFFER | {name for name, value in sized.items() if settings.get(name) == value}
-    differing = [
+    return [
         f"{name} {value}, not {settings[name]}"
         for name, value in result.hparams.items()
         if name not in alike
         if settings.get(name, value) not in (value, method.pinned(value))
     ]
-    # By name, since a user's algorithm that predicts as ERM does is stored as ERM.
-    label, names = model.origin["method"], (result.run.method, method.algorithm.rpartition(":")[2])
-    if normalise_name(label) not in map(normalise_name, names):
-        return [f"the algorithm {result.run.method}, not {label}", *differing]
-    return differing
