@@ -141,7 +141,7 @@ def test_each_domain_has_its_sampling_error_its_shares_and_what_moved(study):
     (moved,) = cell["moved"]
     mean = LABELLED.weight[LABELLED.site == "b"].mean()
     assert (moved["column"], moved["value"]) == ("weight", pytest.approx(mean, abs=0.01))
-    assert f"In b, weight averages {mean:.3g}" in study.report()
+    assert f"In the domain b, weight averages {mean:.3g}" in study.report()
 
 
 def test_an_earlier_studys_accuracy_has_the_binomial_error():

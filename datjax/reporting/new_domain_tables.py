@@ -85,7 +85,7 @@ def _domains(board: Leaderboard) -> Table | None:
             has_labels |= bool(about)
         if moved := about.get("moved"):
             listed = "; ".join(map(_move, moved[:SHOWN_COLUMNS]))
-            moves.append(f"In {cell.domain}, {listed}.")
+            moves.append(f"In the domain {cell.domain}, {listed}.")
     if not lines:
         return None
     methods = [method_label(row.label) for row in board.rows] if is_by_method else ["at most"]

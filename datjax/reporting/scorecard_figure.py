@@ -23,7 +23,8 @@ def picture(scored: Scored, format: str) -> bytes:
     """Return the content of the figure's file."""
     with styled():
         is_binary = len(scored.model.spec.classes) == 2
-        figure = Figure((12.5, 4.2) if is_binary else (10, 4.6), layout="constrained")
+        size = (6.5, 4.6) if scored.logits.shape[1] == 1 else (10, 4.6)
+        figure = Figure((12.5, 4.2) if is_binary else size, layout="constrained")
         if is_binary:
             left, middle, right = figure.subplots(1, 3)
             _confusion(left, scored)
@@ -37,7 +38,7 @@ def picture(scored: Scored, format: str) -> bytes:
             (panels,) = figure.subplots(1, min(scored.y.shape[1], MOST_TARGETS), squeeze=False)
             drawn = [_against_target(panel, scored, index) for index, panel in enumerate(panels)]
             _legend(panels[-1], drawn[-1], ["exact", *_domains(scored)])
-        figure.suptitle(textwrap.fill(printable(str(scored.model)), 110), fontsize=10)
+        figure.suptitle(textwrap.fill(printable(str(scored.model)), int(11 * size[0])), fontsize=10)
         return as_bytes(figure, format)
 
 
