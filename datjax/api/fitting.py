@@ -18,7 +18,7 @@ def fit(
     x: Any,
     y: Any,
     domains: Any,
-    algorithm: str | Algorithm = "dat",
+    algorithm: str | Algorithm = "erm",
     *,
     groups: Any = None,
     sample_weight: Any = None,

@@ -66,7 +66,7 @@ class DataOptions:
     prefix: str | None = None
     tint: float = 0.05  # the strength of tinted-digits' cue
     grey: bool = False  # the coloured digits without their colour, as a baseline
-    missing_flags: bool = False  # an input for each numeric column that says whether it is missing
+    missing_flags: bool | None = None  # inputs that mark gaps; by default, where those may tell
     scale: str = "standard"  # or "none", which leaves numbers as they are
 
     # Unless the task is given, labels that look like a quantity are doubted.

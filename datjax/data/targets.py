@@ -6,6 +6,7 @@ import numpy as np
 import pydantic
 
 from datjax.data.domains import DomainData
+from datjax.data.scaling import absurd_targets, damped, undamped
 from datjax.data.tabular.cells import key, names_among
 from datjax.support.metrics import RowWeights, TaskName, log_loss
 
@@ -81,20 +82,35 @@ class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     between: float  # the largest share of a target's variance that lies between training domains
+    # Where training had absurd targets: the range of standard scores outside which they are damped
+    usual: tuple[tuple[float, float], ...] = ()
     task: ClassVar[TaskName] = "regression"
 
     @classmethod
-    def fitted(cls, data: DomainData, rows: list[np.ndarray]) -> Self:
+    def fitted(cls, data: DomainData, rows: list[np.ndarray], damps: bool = True) -> Self:
         """Fit to the training data. `rows` holds the rows of each training domain."""
-        y = data.y[np.sort(np.concatenate(rows))]  # sums depend on their order
+        trained = np.sort(np.concatenate(rows))  # sums depend on their order
+        is_odd = absurd_targets(data.y[trained]).any(axis=1) & damps
+        y, rows = data.y[trained[~is_odd]], [np.setdiff1d(own, trained[is_odd]) for own in rows]
         mean, std = y.mean(axis=0), np.where(np.ptp(y, axis=0) > 0, y.std(axis=0), 1)
-        apart = sum(len(own) * np.square(data.y[own].mean(axis=0) - mean) for own in rows) / len(y)
+        own_means = ((len(own), data.y[own].mean(axis=0)) for own in rows if len(own))
+        apart = sum(count * np.square(own - mean) for count, own in own_means) / len(y)
         chance = (len(rows) - 1) / len(y)
-        between = float(np.max(apart / std**2)) - chance
-        return cls(names=data.targets, mean=mean.tolist(), std=std.tolist(), between=between)
+        ends = (np.stack([y.min(axis=0), y.max(axis=0)]) - mean) / std
+        return cls(
+            names=data.targets,
+            mean=mean.tolist(),
+            std=std.tolist(),
+            between=float(np.max(apart / std**2)) - chance,
+            usual=ends.T.tolist() if is_odd.any() else (),
+        )
 
     def encode(self, y: np.ndarray) -> np.ndarray:
-        return ((y - np.array(self.mean)) / np.array(self.std)).astype(np.float32)
+        standard = (y - np.array(self.mean)) / np.array(self.std)
+        if self.usual:
+            low, high = np.array(self.usual).T
+            standard = damped(standard, low, high, np)
+        return standard.astype(np.float32)
 
     def decode(self, outputs: Any) -> Any:
         """Return `[row, target]` in the user's units: in float64, unless the array is JAX's."""
@@ -103,6 +119,9 @@ class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     def decode_labels(self, y: np.ndarray) -> np.ndarray:
         """Undo `encode`."""
+        if self.usual:
+            low, high = np.array(self.usual).T
+            y = undamped(y.astype(np.float64), low, high)
         return self.decode(y)
 
     def for_data(self, data: DomainData) -> Self:

@@ -50,7 +50,8 @@ class Measures:
         kinds = "share missing", "mean", "spread"
         names = [(name, kind) for kind in kinds for name in self._numeric.values()]
         for column in self._categorical.values():
-            shares = ["missing", "unknown", *(f"of {name!r}" for name in column.known if name)]
+            own = (column.categories[code] for code in column.shown if column.seen[code])
+            shares = ["missing", "unknown", *(f"of {name!r}" for name in own)]
             names += [(column.name, f"share {share}") for share in shares]
         return names
 
@@ -112,6 +113,7 @@ class Measures:
             blocks = [np.nansum(block, inner) / (~np.isnan(block)).sum(inner) for block in blocks]
         for index, column in self._categorical.items():
             codes = raw[:, index, None]
-            missing, known = np.isnan(codes), codes == np.flatnonzero(column.seen)
-            blocks += [missing, ~(missing | known.any(axis=1, keepdims=True)), known]
+            missing, known = np.isnan(codes), np.isin(codes, np.flatnonzero(column.seen))
+            own = np.array([code for code in column.shown if column.seen[code]], int)
+            blocks += [missing, ~(missing | known), codes == own]
         return np.concatenate(blocks, axis=1, dtype=np.float64)

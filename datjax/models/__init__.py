@@ -1,5 +1,6 @@
 """The featurizers by name, each with its settings."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
@@ -11,15 +12,18 @@ from jax.typing import DTypeLike
 from datjax.data.domains import DomainData
 from datjax.data.kinds.base import InputKind, Preprocessing
 from datjax.data.options import DataOptions
+from datjax.data.targets import Target
 from datjax.models.bert import TextEncoder
 from datjax.models.conv1d import Conv1D
 from datjax.models.convnext import ConvNeXt
 from datjax.models.ensemble import Ensemble
 from datjax.models.image_inputs import ImageInputs, centre_of
+from datjax.models.forest import Forest
 from datjax.models.mlp import MLP
 from datjax.models.mnist_cnn import MnistCNN
 from datjax.models.resnet import ResNet
 from datjax.models.shapes import Backbone, ConvNeXtShape, TextShape, ViTShape
+from datjax.models.table import MOST_FOR_TREES, SENSOR_NOISE, TableNetwork
 from datjax.models.vit import DINOV2_SMALL, ViT
 from datjax.support.settings import Setting, declared, fill, hparam
 
@@ -35,10 +39,15 @@ class Architecture:
     FAMILY: ClassVar[str | None] = None  # that names its pretrained weights, if it is not timm's
     INPUTS: ClassVar[ImageInputs | None] = None  # as the files of its default weights give them
     PATCH: ClassVar[int] = 1  # an image's side must be a multiple of this
+    TAG: ClassVar[str | None] = None  # by which an `on` table reaches it, if not by its name
 
     def build(self, dtype: DTypeLike | None) -> nn.Module:
         """Return the featurizer. An `Ensemble` has each of its members trained on its own."""
         raise NotImplementedError
+
+    def build_for(self, dtype: DTypeLike | None, form: Preprocessing, target: Target) -> nn.Module:
+        """Return the featurizer, which in place of `build` may suit its inputs and its target."""
+        return self.build(dtype)
 
     @classmethod
     def fit_preprocessing(
@@ -59,6 +68,35 @@ class Perceptron(Architecture):
 
     def build(self, dtype: DTypeLike | None) -> nn.Module:
         return MLP(self.width, self.depth, dropout=self.dropout, glorot=self.glorot, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class TableModel(Architecture):
+    """For tables and arrays: a network averaged with boosted trees, or with an unlike network."""
+
+    width: int = hparam(128, low=1, high=16384)
+    depth: int = hparam(2, low=1, high=64)
+    dropout: float = hparam(0.1, high=0.99)
+    trees: int = hparam(0, high=5000)  # the most for one output
+    TAG: ClassVar[str] = "table-model"  # `table` is the kind of input
+
+    def build_for(self, dtype: DTypeLike | None, form: Preprocessing, target: Target) -> nn.Module:
+        inputs, outputs = math.prod(form.input_shape), len(target.names)
+        numeric = inputs if form.numeric is None else form.numeric
+        is_regression = target.task == "regression"
+        network = TableNetwork(self.width, self.depth, self.dropout, numeric, 0.0, is_regression)
+        in_a_round = 1 if outputs == 2 and not is_regression else outputs
+        is_narrow = form.input_shape == (inputs,) and inputs * in_a_round <= MOST_FOR_TREES
+        other: nn.Module = network.clone(noise=0.0 if is_regression else SENSOR_NOISE)
+        if self.trees and is_narrow:
+            other = Forest(max(self.trees * min(in_a_round, 3), in_a_round), outputs)
+        return Ensemble((network, other), dtype)
+
+    @classmethod
+    def fit_preprocessing(
+        cls, kind: InputKind, data: DomainData, rows: np.ndarray, options: DataOptions
+    ) -> Preprocessing:
+        return kind.fit(data, rows, options).with_spare_inputs()
 
 
 @dataclass(frozen=True)
@@ -139,6 +177,7 @@ class DinoV2Small(Transformer, Architecture):
 
 MODELS: dict[str, type[Architecture]] = {
     "mlp": Perceptron,
+    "table": TableModel,
     "mnist-cnn": DigitCNN,
     "conv1d": Convolutions,
     "resnet18": ResNet18,

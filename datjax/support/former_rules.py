@@ -31,6 +31,7 @@ class Former(enum.StrEnum):
     PLAIN_PRETRAINED = "plain-pretrained"
 
     # How a study is run
+    PLAIN_TABLES = "plain-tables"  # clipped numbers, an input for every category, and an MLP
     PRECISION_BY_DEVICE = "precision-by-device"  # auto is bfloat16 on any accelerator, never stored
     WHOLE_RANGES = "whole-ranges"  # a static setting is drawn from its whole range
     PLUGINS_ALONE = "plugins-alone"  # a plug-in's name does not depend on its neighbours

@@ -22,6 +22,7 @@ VALUES_BEFORE_A_SETTING: Json = {
     "score_all_rows": False,
     "correct_balance": False,
     "prefer_default": False,
+    "relative_eps": False,
 }
 VALUES_BEFORE_A_FROZEN_SETTING = {"backbone_precision": "float32"}
 # The settings that a pretrained network's files now give, by an older one of the same kind of input
@@ -106,7 +107,7 @@ def _dataset(dataset: Json, methods: Json, runs: list[Json], format: int, began_
     if dataset.get("benchmark"):
         return dataset | {"options": options, "former_rules": in_order(rules)}
 
-    rules += [*rules_of_edition(reading), Former.LEARNS_FROM_ALL]
+    rules += [*rules_of_edition(reading), Former.LEARNS_FROM_ALL, Former.PLAIN_TABLES]
     is_in_memory = dataset["location"] == "<memory>"
     may_have_groups = "group" in options or is_in_memory or dataset["location"].endswith(".npz")
     if may_have_groups and not all(run.get("apart") for run in runs):

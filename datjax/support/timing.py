@@ -12,6 +12,7 @@ from datjax.support.progress import duration
 Phase = Literal[
     "starting",
     "features",
+    "trees",
     "compiling",
     "steps",
     "evaluation",
@@ -22,7 +23,7 @@ Phase = Literal[
     "waiting",
 ]
 # These are named only where they took a second.
-RARE = ("features", "adapting", "combining", "baselines", "waiting")
+RARE = ("features", "trees", "adapting", "combining", "baselines", "waiting")
 
 
 class Stopwatch:

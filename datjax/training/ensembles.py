@@ -1,19 +1,20 @@
 """Any algorithm, applied to each member of an `Ensemble`.
 
 The state has the members' parameters, statistics and optimisers under `member0`, `member1`, …,
-and their `extra` as a tuple.
+and their `extra` as a tuple. A `Forest` among them is fitted beforehand, and takes no steps.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from datjax.algorithms.base import Batch, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.base import Batch, HParams, Metrics, PyTree, Task, TrainState
+from datjax.algorithms.network import init_network
 from datjax.algorithms.optimiser import Optimiser, with_optimiser
 from datjax.algorithms.record import Algorithm
 from datjax.models.ensemble import members_of
@@ -22,47 +23,70 @@ from datjax.training.networks import variable_shapes
 MEMBER = "member{}"
 
 
+def _start_fixed(task: Task, hp: Any, key: Array) -> TrainState:
+    """Return the state of a member whose features are its outputs, with nothing to optimise."""
+    params, stats = init_network(task, key)
+    identity = {"kernel": jnp.eye(task.num_classes), "bias": jnp.zeros(task.num_classes)}
+    return TrainState(jnp.zeros((), jnp.int32), params | {"classifier": identity}, stats, ())
+
+
+def _stay(
+    task: Task, hp: Any, state: TrainState, batch: Batch, draws: PyTree
+) -> tuple[TrainState, Metrics]:
+    return state, {}
+
+
+FIXED = Algorithm(HParams, _stay, _start_fixed, by_domain=False)
+
+
 @functools.lru_cache(maxsize=64)  # equal algorithms share their compiled steps
-def for_each_member(algorithm: Algorithm, count: int) -> Algorithm:
-    """Return the algorithm that trains `count` members, each as `algorithm` trains a network."""
+def for_each_member(algorithm: Algorithm, is_fixed: tuple[bool, ...]) -> Algorithm:
+    """Return the algorithm that trains each member as `algorithm` does, except the fixed ones."""
+    count, of_members = len(is_fixed), [FIXED if fixed else algorithm for fixed in is_fixed]
+
+    def members(task: Task, *more: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+        """Yield each member's algorithm and task, and its entry of each of `more`."""
+        return zip(of_members, _tasks(task), *more, strict=True)
 
     def init(task: Task, hp: Any, key: Array) -> TrainState:
-        starts = zip(_tasks(task), jax.random.split(key, count), strict=True)
-        return _joined([algorithm.init(own, hp, own_key) for own, own_key in starts])
+        starts = members(task, jax.random.split(key, count))
+        return _joined([one.init(own, hp, own_key) for one, own, own_key in starts])
 
     def draw(task: Task, hp: Any, key: Array) -> PyTree:
-        starts = zip(_tasks(task), jax.random.split(key, count), strict=True)
-        return tuple(algorithm.draw(own, hp, own_key) for own, own_key in starts)
+        starts = members(task, jax.random.split(key, count))
+        return tuple(one.draw(own, hp, own_key) for one, own, own_key in starts)
 
     def step(
         task: Task, hp: Any, state: TrainState, batch: Batch, draws: PyTree
     ) -> tuple[TrainState, Metrics]:
-        members = zip(_tasks(task), _apart(state), _batches(batch, count), draws, strict=True)
-        steps = [algorithm.step(own, hp, *arguments) for own, *arguments in members]
+        each = members(task, _apart(state), _batches(batch, count), draws)
+        steps = [one.step(own, hp, *arguments) for one, own, *arguments in each]
         states, metrics = zip(*steps, strict=True)
-        return _joined(states), jax.tree.map(lambda *values: _mean(values), *metrics)
+        return _joined(states), jax.tree.map(lambda *values: _mean(values), *filter(None, metrics))
 
     def predict(task: Task, hp: Any, params: PyTree, stats: PyTree, x: Array) -> Array:
-        named = {MEMBER.format(number): own for number, own in enumerate(_tasks(task))}
+        each = members(task, map(MEMBER.format, range(count)))
         return _mean(
-            [
-                algorithm.predict(own, hp, params[name], stats[name], x)
-                for name, own in named.items()
-            ]
+            [one.predict(own, hp, params[name], stats[name], x) for one, own, name in each]
         )
 
     def check(task: Task, hp: Any) -> str | None:
-        return next(filter(None, [algorithm.check(own, hp) for own in _tasks(task)]), None)
+        return next(filter(None, [one.check(own, hp) for one, own in members(task)]), None)
 
     def first_deltas(task: Task, hp: Any, extra: PyTree) -> Array:
         assert algorithm.deltas
         return algorithm.deltas(_tasks(task)[0], hp, extra[0])
 
     def refresh(task: Task, hp: Any, state: TrainState, batch: Batch, call: Array) -> TrainState:
-        assert algorithm.refresh
-        members = zip(_tasks(task), _apart(state), _batches(batch, count), strict=True)
-        return _joined([algorithm.refresh.update(own, hp, *rest, call) for own, *rest in members])
+        each = members(task, _apart(state), _batches(batch, count))
+        return _joined(
+            [
+                one.refresh.update(own, hp, before, own_batch, call) if one.refresh else before
+                for one, own, before, own_batch in each
+            ]
+        )
 
+    by_domain = tuple(one.by_domain for one in of_members)
     return algorithm._replace(
         init=init,
         draw=draw,
@@ -71,7 +95,7 @@ def for_each_member(algorithm: Algorithm, count: int) -> Algorithm:
         check=check,
         deltas=first_deltas if algorithm.deltas else None,
         refresh=algorithm.refresh and algorithm.refresh._replace(update=refresh),
-        by_domain=None if algorithm.by_domain is None else (algorithm.by_domain,) * count,
+        by_domain=None if algorithm.by_domain is None else by_domain,
     )
 
 
@@ -80,6 +104,14 @@ def start_optimiser(task: Task, state: TrainState, optimiser: Optimiser) -> Trai
     if not members_of(task.featurizer):
         return with_optimiser(state, optimiser)
     return _joined([with_optimiser(own, optimiser) for own in _apart(state)])
+
+
+def with_fitted(state: TrainState, fitted: Mapping[int, PyTree]) -> TrainState:
+    """Give the fixed members, by their numbers, the parameters that were fitted to them."""
+    params = dict(state.params)
+    for number, featurizer in fitted.items():
+        params[MEMBER.format(number)] = params[MEMBER.format(number)] | {"featurizer": featurizer}
+    return state.replace(params=params)
 
 
 def _tasks(task: Task) -> list[Task]:

@@ -24,6 +24,7 @@ from datjax.training.step import Program, Weights, network_inputs
 Scores = dict[str, float | None]
 # Input numbers in a call, on a CPU and on an accelerator. A run can stop only between calls.
 NUMBERS_PER_CALL = {False: 2**22, True: 2**27}
+NARROW, ROWS_PER_CALL = 2048, 256  # on a CPU, for rows of at most so many numbers
 
 
 def batch_size(input_shape: tuple[int, ...], placement: Placement, rows: int) -> int:
@@ -125,6 +126,10 @@ def requests(program: Program, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
         batches = np.concatenate(whole).reshape(-1, size)
         full_calls = calls(batches) if len(batches) else []
         return full_calls + [last[None] for last in rest if len(last)]
+    if not (placement.accelerated or program.pixels) and math.prod(shape) <= NARROW:
+        # Calls are cheap here, and one shape serves any number of rows.
+        size = ROWS_PER_CALL * len(placement.devices)
+        return list(np.resize(np.concatenate(parts), (_divide_up(count, size), 1, size)))
     number = _divide_up(count, batch_size(shape, placement, count))
     unit = 8 * len(placement.devices)  # of which a batch's size is a multiple
     size = unit * _divide_up(count, number * unit)

@@ -1,5 +1,6 @@
 """Getting rows of data to the devices: by index where all of it fits there, or else streamed."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ import numpy as np
 from datjax.training.placement import Placement
 
 PREFETCH = 2  # requests gathered ahead of the one in use
+ROOM_FOR_NUMBERS, ROOM_FOR_ROWS = 2**22, 2**16
 
 
 class Examples(NamedTuple):
@@ -29,13 +31,21 @@ def receive(table: Examples | None, sent: Any) -> Examples:
     return sent if table is None else table.take(sent)
 
 
+def _with_room(examples: Examples) -> Examples:
+    """Fill small data up to a fixed number of rows, so that other rows need no other program."""
+    room = min(ROOM_FOR_ROWS, ROOM_FOR_NUMBERS // max(1, math.prod(examples.x.shape[1:])))
+    if (spare := room - len(examples.x)) <= 0:
+        return examples
+    return Examples(*(np.pad(part, [(0, spare)] + [(0, 0)] * (part.ndim - 1)) for part in examples))
+
+
 class Loader:
     """Hold a run's examples, on the devices if they fit there and otherwise on the host."""
 
     def __init__(self, examples: Examples, placement: Placement, stream: bool = False) -> None:
         self.examples = examples
         self.resident = not stream and placement.holds(examples.x)
-        self._table = placement.put(examples) if self.resident else None
+        self._table = placement.put(_with_room(examples)) if self.resident else None
 
     def table(self, placement: Placement) -> Examples | None:
         """Return all the data if they are resident. Every mesh has them, so nothing is copied."""

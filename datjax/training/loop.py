@@ -56,6 +56,7 @@ class Job:
     weights: np.ndarray | None = None  # of each row, in its scores
     class_bias: np.ndarray | None = None  # added to the logits of all weights that are scored
     start_seed: int | None = None  # of the first weights, if not the sampler's
+    fit_forests: Callable[[], Mapping[int, Any]] = dict  # gives parameters, by the member's number
 
     def scores(self, outputs: Iterable[np.ndarray], envs: Iterable[int] = ()) -> evaluation.Scores:
         """Score the network's outputs on the `scored_parts` of these domains, or of all."""
@@ -134,9 +135,8 @@ class Training:
         seed = np.uint32(job.sampler.seed)
         optimiser = jax.tree.map(np.asarray, job.optimiser)
         start_seed = None if job.start_seed is None else np.uint32(job.start_seed)
-        self.carry, self.keys = call(
-            start, job.program, self.hp, seed, job.pretrained, optimiser, start_seed, once=True
-        )
+        first = job.pretrained, optimiser, start_seed, job.fit_forests()
+        self.carry, self.keys = call(start, job.program, self.hp, seed, *first, once=True)
         jax.block_until_ready(self.carry)  # or its time would count as the first step's
         self.length = job.steps_per_call or self.placement.steps_per_call(
             job.settings.interval, self.carry.state.params

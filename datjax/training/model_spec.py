@@ -20,6 +20,7 @@ from datjax.data.targets import Classes, Quantities, Target
 from datjax.errors import UserError
 from datjax.models import Perceptron
 from datjax.models.ensemble import Ensemble, members_of
+from datjax.models.forest import Forest
 from datjax.models.transformer import LORA
 from datjax.support.plugins import Code, Object, failure
 from datjax.support.plugins.digests import digest
@@ -99,8 +100,8 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     def trained_algorithm(self) -> Algorithm:
         """Return the algorithm, applied to each member if the network is an ensemble."""
         algorithm = find_algorithm(self.algorithm)
-        members = members_of(self.featurizer())
-        return for_each_member(algorithm, len(members)) if members else algorithm  # type: ignore[arg-type]
+        is_fixed = tuple(isinstance(member, Forest) for member in members_of(self.featurizer()))
+        return for_each_member(algorithm, is_fixed) if is_fixed else algorithm  # type: ignore[arg-type]
 
     def featurizer(self, dtype: DTypeLike | None = None) -> nn.Module:
         """Return the network that is trained. An ensemble of draws has all of their members."""
@@ -108,7 +109,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
         def of_draw(settings: Mapping[str, Any]) -> nn.Module:
             if self.settings.get("frozen"):
                 return fill(Perceptron, settings).build(dtype)
-            return self.network.build(settings, dtype)
+            return self.network.build_for(settings, dtype, self.preprocessing, self.target)
 
         if not self.draws:
             return of_draw(self.settings)

@@ -21,6 +21,7 @@ from datjax.data.kinds.text import TextPreprocessing
 from datjax.data.kinds.text.columns import TextData, needed_length, tokenised
 from datjax.data.kinds.text.tokens import bare_tokenizer
 from datjax.data.options import DataOptions
+from datjax.data.targets import Target
 from datjax.errors import UserError, first_line
 from datjax.models import (
     MODELS,
@@ -102,6 +103,12 @@ class Network(abc.ABC):
     def build(self, values: Values, dtype: DTypeLike | None = None) -> nn.Module:
         """Return its featurizer, from a run's values."""
 
+    def build_for(
+        self, values: Values, dtype: DTypeLike | None, form: Preprocessing, target: Target
+    ) -> nn.Module:
+        """Return the featurizer that is trained on these inputs and this target."""
+        return self.build(values, dtype)
+
     @abc.abstractmethod
     def stored(self, form: Preprocessing) -> StoredNetwork:
         """Return what a model with this preprocessing stores of it."""
@@ -128,7 +135,8 @@ class Network(abc.ABC):
             )
         if kind.needs_network == "rows" and self.reads != "anything":
             raise UserError(
-                f"The model {name} needs {self.reads}. For a {kind.name}, use mlp or your own."
+                f"The model {name} needs {self.reads}. For a {kind.name}, "
+                "use table, mlp or your own."
             )
 
     # Its own part in preprocessing
@@ -170,15 +178,16 @@ class Network(abc.ABC):
         self, values: Values, input_shape: tuple[int, ...]
     ) -> dict[str, Any] | None:
         """Return the variables that it starts from, or None if training draws them."""
+        weights = values.get("weights")
+        if weights is None and not values.get("frozen"):
+            return None
         featurizer = self.build(values)
-        if (weights := values.get("weights")) is not None:
+        if weights is not None:
             if members_of(featurizer) and not values.get("frozen"):
                 raise UserError("The members of an ensemble start afresh. Leave out --weights.")
             path, parts = find_weights(weights), find_parts(weights, self.folders_of_layers)
             version = tuple((s.st_size, s.st_ctime_ns) for s in map(Path.stat, (path, *parts)))
             return _loaded(featurizer, input_shape, path, self.family, parts, version)
-        if not values.get("frozen"):
-            return None
         # A fixed transform has no parameters, and so needs no weights.
         if variable_shapes(featurizer, input_shape).get("params") and not self.brings_weights:
             raise UserError("--frozen needs pretrained weights. Give them with --weights FILE.")
@@ -197,7 +206,7 @@ class BuiltIn(Network):
 
     @property
     def tag(self) -> str:
-        return self.name
+        return MODELS[self.name].TAG or self.name
 
     @property
     def reads(self) -> Reads:
@@ -223,6 +232,11 @@ class BuiltIn(Network):
 
     def build(self, values: Values, dtype: DTypeLike | None = None) -> nn.Module:
         return fill(MODELS[self.name], values).build(dtype)
+
+    def build_for(
+        self, values: Values, dtype: DTypeLike | None, form: Preprocessing, target: Target
+    ) -> nn.Module:
+        return fill(MODELS[self.name], values).build_for(dtype, form, target)
 
     def stored(self, form: Preprocessing) -> str:
         return self.name

@@ -69,7 +69,7 @@ class Placement:
         # On a CPU, a convolution's gradient is up to 50 times slower inside a loop.
         if any(leaf.ndim > 2 for leaf in jax.tree.leaves(params)):
             return 1
-        return min(interval, MOST_STEPS_PER_CALL)
+        return MOST_STEPS_PER_CALL  # of which a call takes only as many as it is told
 
     def holds(self, data: np.ndarray) -> bool:
         """Return whether `data` are small enough to stay on the devices."""

@@ -36,6 +36,7 @@ class RunSettings:
     centre: bool = hparam(False)  # also train on each domain standardised by its own rows
     rehearse: bool = hparam(False)  # find out on held-out training domains whether infomax helps
     labelled_rows: int = hparam(30, low=1)  # of a test domain, for --adapt labels
+    relative_eps: bool = hparam(False)  # ε and α are shares of how far the domains lie apart
     swad_tolerance: float = hparam(0.3)
     optimizer: Literal["adam", "adamw", "sgd"] = or_code("adam")
     momentum: float = hparam(0.0, high=0.9999)  # of sgd
@@ -80,7 +81,7 @@ class DataSettings:
     resize_arrays: bool = hparam(False)  # treat arrays of pixels as image files are treated
     tint: float = hparam(0.05, high=0.8)
     grey: bool = hparam(False)
-    missing_flags: bool = hparam(False)
+    missing_flags: bool | None = hparam(None)
     scale: Literal["standard", "none"] = hparam("standard")
     seconds: float | None = hparam(None, static=True, low=0.1, high=60)
     sample_rate: int | None = hparam(None, static=True, low=1000, high=384_000)

@@ -17,7 +17,7 @@ from datjax.core.loops import member
 from datjax.data.augment import Augmentation, augment, normalise
 from datjax.data.domains import Pixels
 from datjax.models.weights import with_channels
-from datjax.training.ensembles import start_optimiser
+from datjax.training.ensembles import start_optimiser, with_fitted
 from datjax.training.loader import Examples, receive
 from datjax.training.placement import Placement
 from datjax.training.precision import Arithmetic
@@ -78,8 +78,9 @@ def start(
     pretrained: Mapping[str, Any] | None,
     optimiser: Optimiser | None = None,
     start_seed: Array | None = None,
+    fitted: Mapping[int, PyTree] | None = None,
 ) -> tuple[Carry, Keys]:
-    """Return a run's first state and its keys, with any pretrained weights in place."""
+    """Return a run's first state and its keys, with any pretrained or fitted weights in place."""
     key, *later = jax.random.split(jax.random.key(seed), 3)
     if start_seed is not None:  # the weights are those of a run with that seed
         key = jax.random.split(jax.random.key(start_seed), 3)[0]
@@ -89,6 +90,7 @@ def start(
             params=_with_pretrained(state.params, pretrained["params"]),
             stats=_with_pretrained(state.stats, pretrained.get("batch_stats", {})),
         )
+    state = with_fitted(state, fitted) if fitted else state
     state = start_optimiser(program.task, state, optimiser) if optimiser else state
     average = Weights(state.params, state.stats) if program.averaging else None
     return program.placement.constrain((Carry(state, average), Keys(*later)))

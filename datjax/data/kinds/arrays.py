@@ -12,13 +12,15 @@ from datjax.data.kinds.base import (
     Array,
     InputKind,
     Preprocessing,
-    moments,
     present,
+    standard_scores,
     standardise,
     with_gaps,
 )
 from datjax.data.large_numbers import rounded
 from datjax.data.options import DataOptions
+from datjax.data.scaling import fit_scale, moments
+from datjax.support.former_rules import Former
 
 
 class Standardised(Preprocessing, frozen=True):
@@ -48,11 +50,18 @@ class ArrayPreprocessing(Standardised, frozen=True):
     """The preprocessing of plain arrays, whose raw rows are their numbers less any offset."""
 
     kind: Literal["arrays"] = "arrays"
+    low: tuple[float, ...] = ()  # numbers outside this range, if there is one, are damped
+    high: tuple[float, ...] = ()
 
     takes_arrays: ClassVar[bool] = True
     onnx_usage: ClassVar[str] = (
         "The input is a batch of arrays in the units of training. A missing number is NaN."
     )
+
+    def transform(self, rows: Array, xp: ModuleType) -> Array:
+        if not self.low:
+            return super().transform(rows, xp)
+        return standard_scores(rows, (self.low, self.high, self.mean, self.std), True, xp)
 
     def convert(self, x: Any) -> np.ndarray:
         return rounded(inputs.convert_arrays(x, self.raw_shape), self.offset)
@@ -69,8 +78,15 @@ def fit_arrays(x: np.ndarray, scaled: int | None = None) -> ArrayPreprocessing:
 def _fit(data: DomainData, rows: np.ndarray, options: DataOptions) -> Preprocessing:
     if data.x.dtype == np.uint8:  # pictures that did not come as RGB
         return images.KIND.fit(data, rows, options)
-    fitted = fit_arrays(data.x[rows], 0 if options.scale == "none" else None)
-    return fitted.model_copy(update={"offset": data.offset})
+    x = data.x[rows]
+    if options.scale == "none" or Former.PLAIN_TABLES in options.former_rules:
+        fitted = fit_arrays(x, 0 if options.scale == "none" else None)
+        return fitted.model_copy(update={"offset": data.offset})
+    scales = (fit_scale(present(part)) for part in np.moveaxis(x, -1, 0))
+    low, high, mean, std = zip(*scales, strict=True)
+    return ArrayPreprocessing(
+        raw_shape=x.shape[1:], low=low, high=high, mean=mean, std=std, offset=data.offset
+    )
 
 
 KIND = InputKind("arrays", _fit, settings=("scale",))

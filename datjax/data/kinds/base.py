@@ -19,6 +19,7 @@ from datjax.data.inputs import Inputs, Paths, Warn
 from datjax.data.listings.manifests import named_files
 from datjax.data.listings.media import Medium
 from datjax.data.options import DEFAULTS, DataOptions
+from datjax.data.scaling import damped
 from datjax.data.tabular.labels import Labels
 from datjax.data.tabular.sheets import Sheet, namesakes
 from datjax.support import messages
@@ -28,6 +29,7 @@ Array = Any  # of NumPy or of JAX
 Numbers = Sequence[float] | np.ndarray
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]  # the least and greatest input, by channel
 
+ROWS_AT_ONCE = 8192
 _BY_STORED_KIND: dict[str, type["Preprocessing"]] = {}
 
 
@@ -125,6 +127,18 @@ class Preprocessing(Stored, frozen=True):
     def transform(self, rows: Array, xp: ModuleType) -> Array:
         """Do the work of `apply` on float32 rows."""
         raise NotImplementedError
+
+    def for_training(self, data: DomainData, rows: np.ndarray) -> np.ndarray:
+        """Return the inputs of all the data, of which `rows` are those that this was fitted to."""
+        inputs = np.empty((len(data.x), *self.input_shape), np.float32)
+        for first in range(0, len(inputs), ROWS_AT_ONCE):
+            part = slice(first, first + ROWS_AT_ONCE)
+            inputs[part] = self.apply(data.x[part], np)
+        return inputs
+
+    def with_spare_inputs(self) -> "Preprocessing":
+        """Return a preprocessing with a number of inputs that other splits of the data share."""
+        return self
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -246,10 +260,16 @@ def present(values: np.ndarray) -> np.ndarray:
     return values[~np.isnan(values)].astype(np.float64)
 
 
-def moments(values: np.ndarray) -> tuple[float, float]:
-    """Return the mean, and a standard deviation that float32 can divide by."""
-    mean, std = (values.mean(), values.std()) if len(values) else (0, 0)
-    return float(mean), float(std) if std > np.finfo(np.float32).tiny else 1.0
+def standard_scores(x: Array, scales: Sequence[Numbers], soft: bool, xp: ModuleType) -> Array:
+    """Standardise the last axis by `scales`, which are the fields of a `Scale`. A gap becomes 0.
+
+    Numbers outside a scale's range are damped if `soft`, and otherwise clipped.
+    """
+    low, high, mean, std = (along_last_axis(field, x) for field in scales)
+    x = xp.where(xp.isnan(x), mean, x)
+    if not soft:
+        return standardise(x.clip(low, high), mean, std)
+    return damped(standardise(x, mean, std), (low - mean) / std, (high - mean) / std, xp)
 
 
 def standardise(x: Array, centre: Numbers, scale: Numbers) -> Array:

@@ -33,7 +33,9 @@ from datjax.errors import UserError
 from datjax.support.former_rules import Former
 from datjax.support.messages import abbreviate_list, counted
 
-MAX_CATEGORIES = 1000  # of one column
+MOST_ONE_HOT = 64  # categories of one column that each get an input
+# A column with more texts than this, of which nine in ten differ, holds no categories.
+MOST_LONE_TEXTS = 1000
 MAX_INPUTS = 20_000  # numeric columns and categories, together
 UNSEEN = -1
 GAPS_TO_PANDAS = "NA", "None"
@@ -50,7 +52,7 @@ def load_table(sheet: Sheet, labels: Labels, options: DataOptions) -> DomainData
         )
     with within_memory(sheet.origin):
         columns, values, styles, coded_numbers = _read_columns(sheet, options)
-        _check_width(columns, sheet.origin)
+        _check_width(columns, values, sheet.origin)
         exact = _stack(values)
         content = [tuple(map(key, (column.name, *(column.categories or ())))) for column in columns]
         data = labelled(rounded(exact) + 0, labels, *content)  # no -0
@@ -251,16 +253,19 @@ def _stack(values: Sequence[Read]) -> np.ndarray:
     return x
 
 
-def _check_width(columns: Sequence[Column], origin: str) -> None:
-    """Refuse a column with too many categories, or a table with too many inputs."""
+def _check_width(columns: Sequence[Column], values: Sequence[Read], origin: str) -> None:
+    """Refuse a column in which hardly any text repeats, or a table with too many inputs."""
+    for column, read in zip(columns, values, strict=True):
+        count = len(column.categories or ())
+        if isinstance(read, Coded) and count > max(MOST_LONE_TEXTS, 0.9 * (read.codes >= 0).sum()):
+            raise UserError(
+                f"Column {column.name!r} of {origin} has {count:,} different texts, and hardly any "
+                "repeats. If it is free text, pass it to --text, and if it is an identifier, to "
+                "--ignore."
+            )
     widest = max(columns, key=lambda column: len(column.categories or ()))
-    if (count := len(widest.categories or ())) > MAX_CATEGORIES:
-        raise UserError(
-            f"Column {widest.name!r} of {origin} has {count:,} different texts, and the limit is "
-            f"{MAX_CATEGORIES:,} categories. If it is free text, pass it to --text, and if it is "
-            "an identifier, to --ignore."
-        )
-    if (width := sum(len(column.categories or [0]) for column in columns)) > MAX_INPUTS:
+    inputs = (min(len(column.categories or [0]), MOST_ONE_HOT) for column in columns)
+    if (width := sum(inputs)) > MAX_INPUTS:
         raise UserError(
             f"{origin} has {width:,} numeric columns and categories, and the limit is "
             f"{MAX_INPUTS:,}. Pass some columns to --ignore, such as {widest.name!r}."

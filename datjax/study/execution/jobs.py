@@ -15,6 +15,7 @@ from datjax.data.splits import Split
 from datjax.data.targets import Classes, Target
 from datjax.inference.adapting import movable
 from datjax.study.execution.precision import DTYPES
+from datjax.study.execution.radius import domain_distance
 from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.execution.run_data import RunData
 from datjax.study.rules import RULES
@@ -42,11 +43,13 @@ class TrainedData(NamedTuple):
     inputs: Preprocessing
     target: Target
     centring: Centring | None
+    run_data: RunData | None  # whose rows the inputs were fitted to; images need no fitting
 
     def examples(self) -> Examples:
         """Apply what was fitted, so that it is no part of the compiled step."""
-        data, inputs = self.data, self.inputs
-        x = data.x if inputs.pixels else np.asarray(inputs.apply(data.x, np))
+        data, x = self.data, self.data.x
+        if self.run_data:
+            x = self.inputs.for_training(data, np.sort(np.concatenate(self.run_data.training_rows)))
         aspect = np.ones(len(x), np.float32) if data.aspect is None else data.aspect
         examples = Examples(x, self.target.encode(data.y), aspect)
         if not self.centring:
@@ -110,11 +113,17 @@ def make_job(
     if settings.centre:
         moved = movable(program.task)
         centring = Centring(run_data, model_spec.class_shares, tuple(moved) if moved.ndim else True)
+    inputs = model_spec.trained_inputs
+    loader = loader_of(
+        TrainedData(data, inputs, target, centring, None if inputs.pixels else run_data)
+    )
+    if settings.relative_eps:
+        model_spec = _with_measured_radius(model_spec, loader.examples, run_data)
     job = Job(
         program=program,
-        hp=resolved.hp,
+        hp=model_spec.hparams(),
         settings=settings,
-        loader=loader_of(TrainedData(data, model_spec.trained_inputs, target, centring)),
+        loader=loader,
         sampler=sampler.with_copy(len(data.y)) if centring else sampler,
         splits=_scored_splits(resolved, run_data),
         swad_envs=resolved.run.val_envs or resolved.train_envs,
@@ -129,6 +138,20 @@ def make_job(
         pretrained=None if settings.frozen else model_spec.pretrained(),
     )
     return job, model_spec
+
+
+def _with_measured_radius(
+    model_spec: ModelSpec, examples: Examples, run_data: RunData
+) -> ModelSpec:
+    """Return the spec with ε and α in the inputs' own units."""
+    own, inputs = model_spec.algorithm_settings, model_spec.trained_inputs
+    if "eps" not in own or inputs.pixels or inputs.has_tokens:
+        return model_spec
+    numbers = examples.x.reshape(len(examples.x), -1)[:, : inputs.numeric]
+    distance = domain_distance(numbers, examples.y, run_data.training_rows)
+    lengths = {name: own[name] * distance for name in ("eps", "alpha") if name in own}
+    settings = model_spec.settings | {"relative_eps": False}
+    return model_spec.model_copy(update={"algorithm_settings": own | lengths, "settings": settings})
 
 
 def _sampler(resolved: ResolvedRun, run_data: RunData, model_spec: ModelSpec) -> Sampler:

@@ -15,6 +15,7 @@ from datjax.data.targets import Quantities, trained_classes
 from datjax.inference.drift import summarise
 from datjax.study.execution.rows import run_splits
 from datjax.study.store.spec import Roles
+from datjax.support.former_rules import Former
 from datjax.training.flatten import Arrays
 from datjax.training.networks import Network
 
@@ -88,7 +89,10 @@ class RunData:
 
     @cached_property
     def quantities(self) -> Quantities | None:
-        return Quantities.fitted(self.whole, self.training_rows) if self.whole.targets else None
+        if not self.whole.targets:
+            return None
+        damps = Former.PLAIN_TABLES not in self.options.former_rules
+        return Quantities.fitted(self.whole, self.training_rows, damps)
 
     @cached_property
     def largest_domain(self) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,6 +12,8 @@ from datjax.data.kinds.arrays import ArrayPreprocessing
 from datjax.data.options import DataOptions
 from datjax.data.sources import Source, find_source
 from datjax.errors import UserError
+from datjax.models.ensemble import members_of
+from datjax.models.forest import Forest
 from datjax.study.execution import features
 from datjax.study.execution.jobs import TrainedData, describe_model, make_job
 from datjax.study.execution.resolved import ResolvedRun
@@ -20,6 +22,8 @@ from datjax.study.options import Machine
 from datjax.study.store.spec import Run, StudySpec
 from datjax.support.allocator import keep_freed_memory
 from datjax.support.plugins import Code
+from datjax.support.timing import phase
+from datjax.training.boosting import fit_forest
 from datjax.training.loader import Loader
 from datjax.training.loop import Job
 from datjax.training.model_spec import ModelSpec
@@ -66,6 +70,7 @@ class Workspace:
         self._loaded = KeepLatest(_load)
         self._run_data = KeepLatest(RunData)
         self._loader = KeepLatest(_make_loader)
+        self._forests = KeepLatest(_fit_forests)
         self.compute_features_with(features.compute_features)
 
     def compute_features_with(self, compute: features.ComputeFeatures) -> None:
@@ -123,7 +128,14 @@ class Workspace:
             return self._loader(trained, self.placement, self.machine.stream)
 
         job, model_spec = make_job(resolved, run_data, model_spec, data, self.placement, loader_of)
-        return dataclasses.replace(job, steps_per_call=self.machine.steps_per_call), model_spec
+        job = dataclasses.replace(job, steps_per_call=self.machine.steps_per_call)
+        members = enumerate(members_of(job.program.task.featurizer))
+        if forests := {number: one for number, one in members if isinstance(one, Forest)}:
+            # Draws and algorithms share the trees, which depend on none of their other settings.
+            key = forests, job.loader, job.settings.balance, run.trial
+            fit = functools.partial(self._forests, *key, job=job, envs=run_data.train_envs)
+            job = dataclasses.replace(job, fit_forests=fit)
+        return job, model_spec
 
     def _through_backbone(
         self, resolved: ResolvedRun, run_data: RunData, model_spec: ModelSpec
@@ -143,3 +155,19 @@ def _load(source: Source, options: DataOptions, trial: int) -> DomainData:
 
 def _make_loader(trained: TrainedData, placement: Placement, stream: bool) -> Loader:
     return Loader(trained.examples(), placement, stream)
+
+
+@phase("trees")
+def _fit_forests(
+    forests: Mapping[int, Forest],
+    loader: Loader,
+    balance: str,
+    trial: int,
+    job: Job,
+    envs: Sequence[int],
+) -> dict[int, Any]:
+    held_back = np.concatenate([job.splits[env].out_rows for env in envs])
+    return {
+        number: fit_forest(forest, loader.examples, job.sampler, held_back, trial)
+        for number, forest in forests.items()
+    }

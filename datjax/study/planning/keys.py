@@ -88,7 +88,7 @@ def _check_tags(layer: Layer, is_for_data: bool) -> None:
         if getattr(layer, key) and not is_for_data:
             raise UserError(f"A variant or a model cannot set {key}: it serves a whole data set.")
     of_data = [*BENCHMARKS, *KINDS, "digits", "benchmark", "own", "regression"]
-    of_networks = [*MODELS, "vit", "convnext", "bert", "frozen", "lora"]
+    of_networks = [*MODELS, "table-model", "vit", "convnext", "bert", "frozen", "lora"]
     for tag, inner in layer.on.items():
         tag = choose(tag, [*of_data, *of_networks], "name after on:")
         _check_tags(inner, is_for_data and tag in of_data)

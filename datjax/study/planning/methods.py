@@ -15,6 +15,7 @@ from datjax.study.planning.objects import Objects
 from datjax.study.sized_defaults import Sizing
 from datjax.study.store.spec import Method
 from datjax.support.files import user_path
+from datjax.support.former_rules import Former, FormerRules
 from datjax.support.names import choose, normalise_name
 from datjax.support.plugins import Code, is_code, is_studys_copy, read_plugin
 from datjax.support.plugins.trust import require_trust
@@ -101,17 +102,19 @@ class Asked(NamedTuple):
     config: Config  # what the last of those to speak says of each option
     algorithms: Mapping[str, str | Code]
 
-    def default_layers(self, source: Source) -> list[Layer]:
+    def default_layers(self, source: Source, former_rules: FormerRules = ()) -> list[Layer]:
         """Return the layers that come before the presets on this data set."""
         of_presets = [self.defaults.on["preset"]] if self.presets else []
-        return [self.defaults, _sized_layer(source), *of_presets]
+        is_plain = self.presets or Former.PLAIN_TABLES in former_rules
+        plain = [self.defaults.on["plain-tables"]] if is_plain else []
+        return [self.defaults, _sized_layer(source), *of_presets, *plain]
 
 
 def plan_methods(
     asked: Asked, source: Source, code: NamedCode, options: DataOptions
 ) -> tuple[dict[str, Method], dict[str, dict[str, Value]]]:
     """Return the methods on one data set by label, and the declared defaults of their settings."""
-    config, defaults = asked.config, asked.default_layers(source)
+    config, defaults = asked.config, asked.default_layers(source, options.former_rules)
     # A baseline has the settings of ERM, of which it reads those that shape the data.
     named_baselines = _baselines(config, code.read)
     baselines = dict.fromkeys(named_baselines, "erm")

@@ -21,6 +21,9 @@ from datjax.training.settings import DataSettings, RunSettings
 
 # An algorithm owns any name that it declares, unless that has a flag, is the network's, or is here.
 READ_BY_THE_STUDY = "eval_every", "eval_limit", "holdout", "precision", "run_seed"
+RADIUS = {"eps", "alpha"}
+# The recommended model gives way to a user who names another, or one of these settings.
+OF_ANOTHER_MODEL = {"images": {"weights", "augment"}, "other": {"width", "depth", "glorot"}}
 # The tables of a layer, in the order in which they apply, and the parts of a `Range` that each sets
 PARTS = {
     "search": ["search"],
@@ -126,9 +129,11 @@ def resolve(
             asked = _apply(settings, kept, names, layers, tags)
             defaults |= _image_defaults(network, asked, frozen, source)
     of_files = parse(Layer, {"default": defaults}, model)
-    space = _apply(
-        settings, kept, names, layers._replace(defaults=[*layers.defaults, of_files]), tags
-    )
+    layers = layers._replace(defaults=[*layers.defaults, of_files])
+    space = _apply(settings, kept, names, layers, tags)
+    has_radius = layers.presets or RADIUS & {part.partition(".")[0] for part in space.given}
+    if source.kind.name in ("table", "arrays") and not (frozen or has_radius):
+        space = _apply(settings, kept, names, layers, [*tags, "measured-radius"])
     space.ranges.update(model=Range(model), frozen=Range(frozen))
     return space
 
@@ -165,13 +170,14 @@ def _network(
             raise UserError("lora_rank=0 trains all weights, at another rate. Make it a variant.")
         if any(ranks):
             tags.append("lora")
-    # The recommended frozen model gives way to any sign that the user wants to train a network.
-    for extra in ([] if asked & {"model", "weights", "augment"} else ["recommended"], []):
+    is_images = source.kind.name == "images"
+    gives_way = asked & {"model", *OF_ANOTHER_MODEL["images" if is_images else "other"]}
+    for extra in ([] if gives_way else ["recommended"], []):
         space = _apply(
             {n: settings[n] for n in ("model", "frozen")}, (), names, layers, tags + extra
         )
         model, frozen = str(space.ranges["model"].default), bool(space.ranges["frozen"].default)
-        if frozen or "lora" in tags:
+        if frozen or "lora" in tags or not is_images:  # or else the user wants to fine-tune
             break
     if space.grid or any(values.search for values in space.ranges.values()):
         raise UserError("model and frozen cannot be searched. Make a variant for each value.")

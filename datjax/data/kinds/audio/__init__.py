@@ -16,9 +16,10 @@ from datjax.data.kinds.audio.decoding import AudioData, Recordings, decode_for_t
 from datjax.data.kinds.audio.files import Header, check_extent
 from datjax.data.kinds.audio.mel import LONGEST, LogMel
 from datjax.data.kinds.audio.trimmed import TrimmedRecordings
-from datjax.data.kinds.base import InputKind, moments, present
+from datjax.data.kinds.base import InputKind, present
 from datjax.data.listings.media import Medium, extensions
 from datjax.data.options import DataOptions
+from datjax.data.scaling import moments
 from datjax.errors import UserError
 from datjax.support import messages
 from datjax.support.former_rules import Former, FormerRules

@@ -1,0 +1,125 @@
+"""Fitting a `Forest` with scikit-learn, before the networks beside it are trained."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datjax.data.sampling import Sampler
+from datjax.models.forest import DEPTH, NEVER, Forest, complete_tree
+from datjax.training.loader import Examples
+
+MOST_ROWS = 100_000  # beyond which a sample grows much the same trees
+TOTAL_RATE = 15  # the learning rate times the number of rounds
+GROWTH = {"max_depth": DEPTH, "max_leaf_nodes": None, "max_features": 0.3, "l2_regularization": 5}
+ABSENT = -20.0  # the logit of a class that no training row has
+
+
+class Rows(NamedTuple):
+    """Inputs and targets, with weights whose mean is 1."""
+
+    x: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+
+
+class Boosted(NamedTuple):
+    """The trees of scikit-learn that are kept, each with what it adds to every output."""
+
+    trees: list[tuple[np.ndarray, np.ndarray]]
+    slopes: np.ndarray
+    intercept: np.ndarray
+
+
+def fit_forest(
+    forest: Forest, examples: Examples, sampler: Sampler, held_back: np.ndarray, seed: int
+) -> dict[str, np.ndarray]:
+    """Return the forest's parameters. It learns from rows as often as the sampler draws them."""
+    train = _rows(examples, np.concatenate(sampler.rows), sampler.chances)
+    held = _rows(examples, held_back, np.ones(len(held_back)))
+    boost = _boost_classes if train.y.ndim == 1 else _boost_quantities
+    return _parameters(forest, boost(forest, train, held, seed))
+
+
+def _rows(examples: Examples, numbers: np.ndarray, weights: np.ndarray) -> Rows:
+    kept = np.flatnonzero(weights > 0)
+    kept = kept[np.random.default_rng(0).permutation(len(kept))[:MOST_ROWS]]
+    numbers, weights = numbers[kept], weights[kept]
+    return Rows(examples.x[numbers], examples.y[numbers], weights * len(kept) / weights.sum())
+
+
+def _settings(rounds: int, seed: int) -> dict[str, Any]:
+    rate = min(0.3, TOTAL_RATE / rounds)
+    plan = {"max_iter": rounds, "learning_rate": rate, "early_stopping": False}
+    return GROWTH | plan | {"random_state": seed % 2**32}
+
+
+def _boost_classes(forest: Forest, train: Rows, held: Rows, seed: int) -> Boosted:
+    """Boost a logit for each class, or for two classes the difference of theirs."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    classes, each = np.unique(train.y), np.eye(forest.outputs)
+    served = (each[classes[1:]] - each[classes[:1]]) / 2 if len(classes) == 2 else each[classes]
+    absent = np.where(np.isin(np.arange(forest.outputs), classes), 0, ABSENT)
+    slopes = np.zeros((train.x.shape[1], forest.outputs))
+    if len(classes) < 2:
+        return Boosted([], slopes, absent)
+    booster = HistGradientBoostingClassifier(**_settings(forest.trees // len(served), seed))
+    booster.fit(train.x, train.y, train.weights)
+    known = np.flatnonzero(np.isin(held.y, classes))
+    own = np.arange(len(known)), np.searchsorted(classes, held.y[known])
+    stages = booster.staged_predict_proba(held.x[known]) if len(known) else ()
+    trees = _best_rounds(booster, (-np.log(p[own] + 1e-12).mean() for p in stages), served)
+    return Boosted(trees, slopes, absent + booster._baseline_prediction[0] @ served)
+
+
+def _boost_quantities(forest: Forest, train: Rows, held: Rows, seed: int) -> Boosted:
+    """Boost what a linear fit leaves of each target, since trees cannot follow a trend far."""
+    from sklearn.ensemble import HistGradientBoostingRegressor
+    from sklearn.linear_model import RidgeCV
+
+    penalties = len(train.y) * np.logspace(-6, 0, 7)
+    line = RidgeCV(penalties).fit(train.x.astype(np.float64), train.y, train.weights)
+    slopes = line.coef_.reshape(forest.outputs, -1).T
+    intercept, trees = np.zeros(forest.outputs) + line.intercept_, []
+    left, held_left = (rows.y - rows.x @ slopes - intercept for rows in (train, held))
+    for target, served in enumerate(np.eye(forest.outputs)[:, None]):
+        booster = HistGradientBoostingRegressor(**_settings(forest.trees // forest.outputs, seed))
+        booster.fit(train.x, left[:, target], train.weights)
+        stages = booster.staged_predict(held.x) if len(held.x) else ()
+        losses = (np.square(stage - held_left[:, target]).mean() for stage in stages)
+        trees += _best_rounds(booster, losses, served)
+        intercept[target] += booster._baseline_prediction[0, 0]
+    return Boosted(trees, slopes, intercept)
+
+
+def _best_rounds(
+    booster: Any, losses: Iterable[float], served: np.ndarray
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return the trees up to the round with the least loss, or all if there are no losses."""
+    by_round = list(losses)
+    rounds = 1 + int(np.argmin(by_round)) if by_round else None
+    # scikit-learn has no public way to these. A test compares the result with its predictions.
+    return [
+        (tree.nodes, outputs)
+        for trees in booster._predictors[:rounds]
+        for tree, outputs in zip(trees, served, strict=True)
+    ]
+
+
+def _parameters(forest: Forest, boosted: Boosted) -> dict[str, np.ndarray]:
+    """Lay the trees out as `Forest` reads them. Its places that are left over add nothing."""
+    nodes = 2**DEPTH - 1
+    columns, thresholds = np.zeros((nodes, forest.trees)), np.full((nodes, forest.trees), NEVER)
+    leaves, served = np.zeros((nodes + 1, forest.trees)), np.zeros((forest.trees, forest.outputs))
+    for place, (tree, served[place]) in enumerate(boosted.trees):
+        columns[:, place], thresholds[:, place], leaves[:, place] = complete_tree(tree)
+    parameters = {
+        "columns": columns.ravel(),
+        "thresholds": thresholds.reshape(-1, 1),
+        "leaves": leaves.reshape(-1, 1),
+        "served": served,
+        "slopes": boosted.slopes,
+        "intercept": boosted.intercept[None],
+    }
+    return {name: array.astype(np.float32) for name, array in parameters.items()}
