@@ -1,9 +1,9 @@
 """Fitting a `Forest` with scikit-learn, before the networks beside it are trained."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from datjax.data.sampling import Sampler
 from datjax.models.forest import DEPTH, NEVER, Forest, complete_tree
@@ -12,6 +12,7 @@ from datjax.training.loader import Examples
 MOST_ROWS = 100_000  # beyond which a sample grows much the same trees
 TOTAL_RATE = 15  # the learning rate times the number of rounds
 GROWTH = {"max_depth": DEPTH, "max_leaf_nodes": None, "max_features": 0.3, "l2_regularization": 5}
+PATIENCE, FEWEST_HELD_BACK = 40, 10  # rounds without a gain, and rows that can show one
 ABSENT = -20.0  # the logit of a class that no training row has
 
 
@@ -48,10 +49,23 @@ def _rows(examples: Examples, numbers: np.ndarray, weights: np.ndarray) -> Rows:
     return Rows(examples.x[numbers], examples.y[numbers], weights * len(kept) / weights.sum())
 
 
-def _settings(rounds: int, seed: int) -> dict[str, Any]:
-    rate = min(0.3, TOTAL_RATE / rounds)
-    plan = {"max_iter": rounds, "learning_rate": rate, "early_stopping": False}
-    return GROWTH | plan | {"random_state": seed % 2**32}
+def _boosted(kind: Any, rounds: int, train: Rows, held: Rows, seed: int) -> tuple[list[Any], Any]:
+    """Return each round's trees, up to the least loss on `held`, and the constant before them."""
+    stops = len(held.y) >= FEWEST_HELD_BACK
+    booster = kind(
+        max_iter=rounds,
+        learning_rate=min(0.3, TOTAL_RATE / rounds),
+        early_stopping=stops,
+        n_iter_no_change=PATIENCE,
+        random_state=seed % 2**32,
+        **GROWTH,
+    )
+    # On small data, threads spend their time waiting for each other, and for other workers.
+    with threadpool_limits(1 if train.x.size < 2**20 else None, "openmp"):
+        booster.fit(*train, **({"X_val": held.x, "y_val": held.y} if stops else {}))
+    best = int(np.argmax(booster.validation_score_)) if stops else None
+    # scikit-learn has no public way to these. A test compares the result with its predictions.
+    return booster._predictors[:best], booster._baseline_prediction[0]
 
 
 def _boost_classes(forest: Forest, train: Rows, held: Rows, seed: int) -> Boosted:
@@ -64,13 +78,12 @@ def _boost_classes(forest: Forest, train: Rows, held: Rows, seed: int) -> Booste
     slopes = np.zeros((train.x.shape[1], forest.outputs))
     if len(classes) < 2:
         return Boosted([], slopes, absent)
-    booster = HistGradientBoostingClassifier(**_settings(forest.trees // len(served), seed))
-    booster.fit(train.x, train.y, train.weights)
-    known = np.flatnonzero(np.isin(held.y, classes))
-    own = np.arange(len(known)), np.searchsorted(classes, held.y[known])
-    stages = booster.staged_predict_proba(held.x[known]) if len(known) else ()
-    trees = _best_rounds(booster, (-np.log(p[own] + 1e-12).mean() for p in stages), served)
-    return Boosted(trees, slopes, absent + booster._baseline_prediction[0] @ served)
+    held = Rows(*(part[np.isin(held.y, classes)] for part in held))
+    rounds, start = _boosted(
+        HistGradientBoostingClassifier, forest.trees // len(served), train, held, seed
+    )
+    trees = [(tree.nodes, own) for each in rounds for tree, own in zip(each, served, strict=True)]
+    return Boosted(trees, slopes, absent + start @ served)
 
 
 def _boost_quantities(forest: Forest, train: Rows, held: Rows, seed: int) -> Boosted:
@@ -82,29 +95,17 @@ def _boost_quantities(forest: Forest, train: Rows, held: Rows, seed: int) -> Boo
     line = RidgeCV(penalties).fit(train.x.astype(np.float64), train.y, train.weights)
     slopes = line.coef_.reshape(forest.outputs, -1).T
     intercept, trees = np.zeros(forest.outputs) + line.intercept_, []
-    left, held_left = (rows.y - rows.x @ slopes - intercept for rows in (train, held))
-    for target, served in enumerate(np.eye(forest.outputs)[:, None]):
-        booster = HistGradientBoostingRegressor(**_settings(forest.trees // forest.outputs, seed))
-        booster.fit(train.x, left[:, target], train.weights)
-        stages = booster.staged_predict(held.x) if len(held.x) else ()
-        losses = (np.square(stage - held_left[:, target]).mean() for stage in stages)
-        trees += _best_rounds(booster, losses, served)
-        intercept[target] += booster._baseline_prediction[0, 0]
+    for target, served in enumerate(np.eye(forest.outputs)):
+        left, held_left = (
+            rows._replace(y=rows.y[:, target] - rows.x @ slopes[:, target] - intercept[target])
+            for rows in (train, held)
+        )
+        rounds, (start,) = _boosted(
+            HistGradientBoostingRegressor, forest.trees // forest.outputs, left, held_left, seed
+        )
+        trees += [(tree.nodes, served) for (tree,) in rounds]
+        intercept[target] += start
     return Boosted(trees, slopes, intercept)
-
-
-def _best_rounds(
-    booster: Any, losses: Iterable[float], served: np.ndarray
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Return the trees up to the round with the least loss, or all if there are no losses."""
-    by_round = list(losses)
-    rounds = 1 + int(np.argmin(by_round)) if by_round else None
-    # scikit-learn has no public way to these. A test compares the result with its predictions.
-    return [
-        (tree.nodes, outputs)
-        for trees in booster._predictors[:rounds]
-        for tree, outputs in zip(trees, served, strict=True)
-    ]
 
 
 def _parameters(forest: Forest, boosted: Boosted) -> dict[str, np.ndarray]:
