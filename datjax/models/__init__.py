@@ -17,8 +17,8 @@ from datjax.models.bert import TextEncoder
 from datjax.models.conv1d import Conv1D
 from datjax.models.convnext import ConvNeXt
 from datjax.models.ensemble import Ensemble
-from datjax.models.image_inputs import ImageInputs, centre_of
 from datjax.models.forest import Forest
+from datjax.models.image_inputs import ImageInputs, centre_of
 from datjax.models.mlp import MLP
 from datjax.models.mnist_cnn import MnistCNN
 from datjax.models.resnet import ResNet

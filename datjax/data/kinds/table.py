@@ -1,7 +1,7 @@
 """Tables, whose columns hold numbers or categories."""
 
-from dataclasses import replace
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, ClassVar, Literal
 
