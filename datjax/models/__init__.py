@@ -46,7 +46,7 @@ class Architecture:
         raise NotImplementedError
 
     def build_for(self, dtype: DTypeLike | None, form: Preprocessing, target: Target) -> nn.Module:
-        """Return the featurizer, which in place of `build` may suit its inputs and its target."""
+        """Return the featurizer, where its inputs and its target change what `build` gives."""
         return self.build(dtype)
 
     @classmethod
@@ -80,17 +80,19 @@ class TableModel(Architecture):
     trees: int = hparam(0, high=5000)  # the most for one output
     TAG: ClassVar[str] = "table-model"  # `table` is the kind of input
 
+    def build(self, dtype: DTypeLike | None) -> TableNetwork:
+        return TableNetwork(self.width, self.depth, self.dropout, dtype=dtype)
+
     def build_for(self, dtype: DTypeLike | None, form: Preprocessing, target: Target) -> nn.Module:
         inputs, outputs = math.prod(form.input_shape), len(target.names)
-        numeric = inputs if form.numeric is None else form.numeric
         is_regression = target.task == "regression"
-        network = TableNetwork(self.width, self.depth, self.dropout, numeric, 0.0, is_regression)
+        network = self.build(dtype).clone(numeric=form.numeric, linear_tails=is_regression)
         in_a_round = 1 if outputs == 2 and not is_regression else outputs
         is_narrow = form.input_shape == (inputs,) and inputs * in_a_round <= MOST_FOR_TREES
         other: nn.Module = network.clone(noise=0.0 if is_regression else SENSOR_NOISE)
         if self.trees and is_narrow:
             other = Forest(max(self.trees * min(in_a_round, 3), in_a_round), outputs)
-        return Ensemble((network, other), dtype)
+        return Ensemble((network, other))
 
     @classmethod
     def fit_preprocessing(

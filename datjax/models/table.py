@@ -29,7 +29,7 @@ class TableNetwork(nn.Module):
     width: int
     depth: int
     dropout: float
-    numeric: int  # how many of the inputs are numbers, which come first
+    numeric: int | None = None  # how many of the inputs are numbers, which come first, if not all
     noise: float = 0.0  # in training, the deviation of an offset on each number
     linear_tails: bool = False  # whether the straight path takes the numbers as they are
     dtype: DTypeLike | None = None
@@ -37,7 +37,8 @@ class TableNetwork(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
-        numbers, others = x[:, : self.numeric], x[:, self.numeric :]
+        count = x.shape[1] if self.numeric is None else self.numeric
+        numbers, others = x[:, :count], x[:, count:]
         drawn_in = 3 * jnp.sign(numbers) * jnp.log1p(jnp.abs(numbers) / 3)
         drawn_in = jnp.where(numbers == 0, numbers, drawn_in)  # so that its slope at 0 is 1
         if train and self.noise:
@@ -46,7 +47,7 @@ class TableNetwork(nn.Module):
             offset, gain = jax.random.uniform(self.make_rng("dropout"), shape, x.dtype, -1, 1)
             drawn_in = drawn_in * (1 + spread / 3 * gain) + spread * offset
         parts = [drawn_in, others]
-        if not self.noise and (waves := min(MOST_WAVES, ALL_WAVES // max(self.numeric, 1))) > 1:
+        if not self.noise and (waves := min(MOST_WAVES, ALL_WAVES // max(count, 1))) > 1:
             parts.append(self._waves(jnp.tile(drawn_in, (1, waves))))
         hidden = MLP(self.width, self.depth, dropout=self.dropout, dtype=self.dtype, name="mlp")
         straight = numbers if self.linear_tails else drawn_in
