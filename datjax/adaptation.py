@@ -6,10 +6,12 @@ stays as it is. Every function works under `jit`.
 
 `from_labels` lets the labels decide how much to change. The methods without labels can do great
 harm where their assumptions fail, so each has a guard. A guard that declines gives the adaptation
-that changes nothing, and its reason.
+that changes nothing, and its reason. One that accepts still lets at most 7% of the rows change
+their class, unless similar rows then agree more often than before.
 """
 
 import enum
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,7 +35,7 @@ Model = Callable[[Array], Any]  # which gives logits, or a tuple of them and of 
 
 LEAST_SHARE = 1e-6  # keeps the logarithm of an absent class finite
 LEAST_VARIANCE = 0.1  # of standardised inputs; a column that is constant in a domain has none
-# The guards' limits were found by experiment: see docs/adapting.md.
+# The guards' limits were found by experiment: see docs/results.md.
 FEWEST_ROWS, ROWS_A_CLASS = 50, 10
 MOST_ENTROPY = 0.45  # of the predictions, over that of the classes' shares
 MOST_ERROR = 0.1  # these three are shares of `_room`
@@ -41,6 +43,12 @@ MOST_GAP_AFTER = 0.22
 LEAST_CHANGE = 0.45
 SPREADS = 0.7, 1.4  # of a regression's predictions, over that in training
 PULL = 1 / 3  # of `prior`'s estimate towards the training shares
+# The share of rows whose class may change with no evidence, and so the most accuracy that is risked
+MOST_CHANGED = 0.07
+NEIGHBOURS, MOST_ANCHORS = 5, 1024  # rows whose agreement is evidence, and those they lie nearest
+# The gain in that agreement which `infomax` must show, over the share of rows that it changes. It
+# moves the boundaries away from the rows, which gives some gain whether it is right or not.
+INFOMAX_EVIDENCE = 0.25
 
 # The priors among which `from_labels` chooses, as multiples of `_UNIT_PRIOR`. The first number is
 # for the outputs' bias and slope, and the second, the prior's width, is for δ and the last layer.
@@ -225,7 +233,7 @@ def infomax(
         weights: `[n]`: 1 for a row, and 0 for padding.
         steps: The number of Adam's steps.
         lr: Adam's rate.
-        guard: If false, it never declines.
+        guard: If false, it never declines, and never stops short.
 
     >>> sides = jnp.tile(jnp.array([[-1.0], [1.0]]), (50, 1))
     >>> f = lambda x: 4 * jnp.concatenate([-x, x], axis=1)
@@ -251,7 +259,7 @@ def infomax(
         lambda step, state: update(step, jax.grad(loss)(delta_of(state)), state),
         start(jnp.zeros((2, *(jnp.shape(movable) or site.x.shape[1:])), site.x.dtype)),
     )
-    return _guarded_move(f, site, adaptation(delta_of(state)), accuracy, guard)
+    return _guarded_move(f, site, adaptation(delta_of(state)), accuracy, INFOMAX_EVIDENCE, guard)
 
 
 def centre(
@@ -275,7 +283,7 @@ def centre(
     classes = jax.nn.softmax(site.unmoved.apply(f, site.x))
     as_in_training = site.weights * (classes @ jnp.exp(-site.unmoved.bias))
     gain, shift = standardising(site.x, as_in_training, movable)
-    return _guarded_move(f, site, site.unmoved._replace(gain=gain, shift=shift), accuracy, guard)
+    return _guarded_move(f, site, site.unmoved._replace(gain=gain, shift=shift), accuracy, 0, guard)
 
 
 def centre_quantities(
@@ -319,7 +327,9 @@ def prior(
 
     Unless they are given, the new shares are estimated by EM (Saerens et al., 2002). The guard
     pulls each iterate a third of the way to `shares`, since a model that is not calibrated sends
-    the plain estimate to one class. The arguments are those of `infomax`.
+    the plain estimate to one class. Inputs that have moved can look like new shares, so the guard
+    also shrinks the bias until at most 7% of the rows change their class. The arguments are those
+    of `infomax`.
     """
     site = _site(f, x, shares, new_shares, weights)
     if new_shares is not None:
@@ -337,7 +347,8 @@ def prior(
         Verdict.UNSURE: jnp.isnan(change),
         Verdict.SAME_SHARES: change < LEAST_CHANGE * _room(site.target),
     }
-    return _unless(doubts, site.unmoved._replace(bias=_bias(site.target, estimate)), guard)
+    proposal = site.unmoved._replace(bias=_bias(site.target, estimate))
+    return _unless(doubts, _held_back(lambda x: logits, site, proposal, guard), guard)
 
 
 def standardising(
@@ -517,8 +528,37 @@ class _Site(NamedTuple):
 
     def gap(self, logits: Array) -> Array:
         """Return the distance between the predicted classes' shares and the target."""
-        predicted = jax.nn.one_hot(logits.argmax(axis=-1), len(self.target), dtype=self.x.dtype)
-        return _distance(self.mean(predicted), self.target)
+        return _distance(self.predicted_shares(logits), self.target)
+
+    def predicted_shares(self, logits: Array) -> Array:
+        classes = logits.argmax(axis=-1)
+        return self.mean(jax.nn.one_hot(classes, len(self.target), dtype=self.x.dtype))
+
+    def changed(self, before: Array, after: Array) -> Array:
+        """Return the share of the rows whose class differs between these logits."""
+        return self.mean((before.argmax(axis=-1) != after.argmax(axis=-1)).astype(self.x.dtype))
+
+    def agreement(self) -> Callable[[Array], Array]:
+        """Return the function from logits to how far rows share their neighbours' class.
+
+        That is Cohen's κ, from 0 for chance to 1. Nearness is the cosine between centred rows.
+        """
+        flat = self.x.reshape(len(self.x), -1)
+        flat -= self.mean(flat)[None]
+        flat *= jax.lax.rsqrt(jnp.square(flat).sum(axis=1, keepdims=True) + 1e-12)
+        anchors = np.arange(0, len(flat), math.ceil(len(flat) / MOST_ANCHORS))
+        is_other = (self.weights > 0)[None] & (anchors[:, None] != jnp.arange(len(flat))[None])
+        nearness = jnp.where(is_other, flat[anchors] @ flat.T, -jnp.inf)
+        _, neighbours = jax.lax.top_k(nearness, min(NEIGHBOURS, len(flat)))
+
+        def kappa(logits: Array) -> Array:
+            classes = logits.argmax(axis=-1)
+            is_same = (classes[neighbours] == classes[anchors, None]).astype(self.x.dtype)
+            observed = jnp.average(is_same.mean(axis=1), weights=self.weights[anchors])
+            by_chance = jnp.square(self.predicted_shares(logits)).sum()
+            return (observed - by_chance) / (1 - by_chance + LEAST_SHARE)
+
+        return kappa
 
 
 def _site(
@@ -546,7 +586,12 @@ def _site(
 
 
 def _guarded_move(
-    f: Model, site: _Site, proposal: Adaptation, accuracy: ArrayLike, guard: ArrayLike
+    f: Model,
+    site: _Site,
+    proposal: Adaptation,
+    accuracy: ArrayLike,
+    evidence: float,
+    guard: ArrayLike,
 ) -> Adaptation:
     """Return the `proposal`, unless the rows do not seem to hold the expected shares.
 
@@ -554,6 +599,10 @@ def _guarded_move(
     With many classes, skewed rows resist that, which shows afterwards. With two or three a shift
     can reach any shares, so the unadapted model must nearly have found them already. The fourth
     power allows it a gap of 0.06 for two equal classes, 0.2 for three, and 0.66 for ten.
+
+    Some skewed rows pass those tests. But forcing them into other shares splits up rows that are
+    alike, whereas undoing a true offset brings such rows together. So the proposal is held back
+    unless their agreement rises, by more than `evidence` times the share of rows that it changes.
     """
     before, after = site.unmoved.apply(f, site.x), proposal.apply(f, site.x)
     room = _room(site.target)
@@ -566,7 +615,25 @@ def _guarded_move(
         Verdict.UNSURE: ~(sure | accurate),
         Verdict.SKEWED: ~(plausible & jnp.isfinite(after).all()),
     }
-    return _unless(doubts, proposal, guard)
+    agreement = site.agreement()
+    is_confirmed = agreement(after) - agreement(before) > evidence * site.changed(before, after)
+    return _unless(doubts, _held_back(f, site, proposal, ~is_confirmed & guard), guard)
+
+
+def _held_back(f: Model, site: _Site, proposal: Adaptation, applies: ArrayLike) -> Adaptation:
+    """Return the longest step towards the `proposal` that changes the class of few enough rows."""
+
+    def part_way(fraction: Array) -> Adaptation:
+        ends = site.unmoved[:3], proposal[:3]
+        gain, shift, bias = jax.tree.map(lambda old, new: old + fraction * (new - old), *ends)
+        return proposal._replace(gain=gain, shift=shift, bias=bias)
+
+    def is_too_far(twentieths: Array) -> Array:
+        after = part_way(twentieths / 20).apply(f, site.x)
+        return (twentieths > 0) & applies & (site.changed(before, after) > MOST_CHANGED)
+
+    before, whole = site.unmoved.apply(f, site.x), jnp.array(20, site.x.dtype)
+    return part_way(jax.lax.while_loop(is_too_far, lambda left: left - 1, whole) / 20)
 
 
 def _unless(doubts: dict[Verdict, Array], proposal: Adaptation, guard: ArrayLike) -> Adaptation:

@@ -94,6 +94,30 @@ def test_prior_finds_the_likeliest_shares_and_its_guard_goes_part_of_the_way():
     assert_allclose(given.apply(f, x), f(x) + np.log([[0.5, 1.5]]), atol=1e-6)
 
 
+def changed(found, f, x):
+    return np.mean(np.argmax(found.apply(f, x), axis=1) != np.argmax(f(x), axis=1))
+
+
+def test_prior_risks_little_where_an_offset_looks_like_new_shares():
+    x, y = rows(offset=np.float32([2.6, 0, 0, 0, 0, 0]), noise=0.7)
+
+    def unsure(x):
+        return bayes(x) / 6
+
+    guarded, forced = (prior(unsure, x, EQUAL, guard=guard) for guard in (True, False))
+    assert accuracy(forced.apply(unsure, x), y) < accuracy(bayes(x), y) - 0.2
+    assert guarded.declined is None and 0.04 < changed(guarded, unsure, x) <= 0.07
+
+
+def test_a_move_that_splits_up_similar_rows_is_held_back():
+    """The shares are skewed too little for the guard to decline, and nothing has moved."""
+    x, y = rows([0.34, 0.34, 0.08, 0.08, 0.08, 0.08], noise=1.1)
+    fit = jax.jit(lambda guard: centre(bayes, x, EQUAL, accuracy=1.0, guard=guard))
+    guarded, forced = fit(True), fit(False)
+    assert accuracy(forced.apply(bayes, x), y) < accuracy(bayes(x), y) - 0.07
+    assert guarded.declined is None and 0 < changed(guarded, bayes, x) <= 0.07
+
+
 TWO = np.array([0.5, 0.5, 0, 0, 0, 0])
 
 
