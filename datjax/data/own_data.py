@@ -17,6 +17,7 @@ from datjax.data.listings import manifests
 from datjax.data.listings.folders import LAYOUT, Listing, coded_names, list_folder
 from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.tabular import sheets
+from datjax.data.tabular.column_warnings import without_identifiers
 from datjax.data.tabular.labels import (
     Labels,
     lookalike_notes,
@@ -99,6 +100,7 @@ def _open_columns(labels: Labels, sheet: sheets.Sheet, path: Path, options: Data
             return _listed(listing, labels, options)
     kind = asked[0] if asked else KINDS["table"]
     assert kind.load_columns
+    sheet = without_identifiers(sheet, (*options.numeric, *options.categorical, *options.text))
     data = kind.load_columns(sheet, labels, options)
     return _loaded(kind, replace(data, namesakes=tuple(sorted(sheet.exact_names))))
 

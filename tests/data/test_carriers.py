@@ -168,8 +168,8 @@ def test_a_region_that_pandas_has_emptied_is_pointed_out(table):
 
 def test_free_text_stays_as_it_is_written():
     sheet = from_frame(pd.DataFrame({"v": ["5.0", "2,00", "NA", 5.0]}), "t")
-    assert list(read_texts(sheet, ["v"])[0]) == ["5.0", "2,00", "NA", "5"]
-    assert read_texts(sheet.read_by(data_options(**RELEASED)), ["v"])[0][0] == "5"
+    assert np.ravel(read_texts(sheet, ["v"])[0]).tolist() == ["5.0", "2,00", "NA", "5"]
+    assert sheet.read_by(data_options(**RELEASED)).texts("v")[0] == "5"
 
 
 # Numbers

@@ -270,12 +270,40 @@ def test_a_study_of_the_first_release_keeps_its_dates_as_categories(datjax, tabl
 
 
 def test_rows_between_two_stray_quotation_marks_are_not_lost_in_silence(tmp_path):
-    def notes(first, last):
-        lines = ["site\tv\toutcome", "a\tok\t0", f"a\t{first}", last, "b\tok\t1"]
-        return " ".join(load(write(tmp_path / "t.tsv", "\n".join(lines))).notes)
+    def read(first, last, separator=";"):
+        lines = "\n".join(["site;v;outcome", "a;ok;0", f"a;{first}", last, "b;ok;1"])
+        return load(write(tmp_path / "t.txt", lines.replace(";", separator)))
 
-    assert "1 row (3), a quoted cell holds lines" in notes('"Best\t1', 'b\tonly 5"\t0')
-    assert "quoted" not in notes('"Two lines', 'of text"\t0')
+    assert "1 row (3), a quoted cell holds lines" in read('"Best;1', 'b;only 5";0').notes[0]
+    assert "quoted" not in " ".join(read('"Two lines', 'of text";0').notes)
+    assert read('"Best;1', 'b;only 5";0', "\t").columns[0].categories == ('"Best', "ok", 'only 5"')
+    assert len(read('"Two lines', 'of text";0', "\t").x) == 3
+
+
+def test_a_row_of_totals_is_no_example(tmp_path):
+    text = "name,v,outcome\n" + "".join(f"n,{i},{10 * i}\n" for i in range(1, 11))
+    path, options = write(tmp_path / "t.csv", text + "Total:,55,550"), {"task": "regression"}
+    data = load(path, domain=None, **options)
+    assert (data.y.max(), data.notes[0]) == (100, "Left out row 12, which holds the totals.")
+    assert len(fitted(data).read([path], warn=[].append).raw) == 10
+    assert load(path, domain=None, former_rules=OF_READING, **options).y.max() == 550
+    assert len(load(write(path, text + "Total,5,50"), domain=None, **options).y) == 11
+
+
+def test_genotypes_keep_their_case(table):
+    data = load(table(v=GENOTYPES, w=["MM", "mm", "FF"]))
+    assert [column.categories for column in data.columns] == [tuple(GENOTYPES), ("FF", "MM")]
+
+
+def test_a_column_that_only_names_the_rows_is_no_input(table):
+    each = {"id": range(12), "rowId": [f"r{i}" for i in range(12)], "Unnamed: 0": range(12)}
+    others = {"shop_id": "12", "heat_index": range(12), "ring_id": np.arange(12) / 4}
+    path = table(**each, **others)
+    data = load(path)
+    assert [column.name for column in data.columns] == ["v", *others]
+    assert "left out: column 'id', 'rowId', 'Unnamed: 0'." in data.notes[0]
+    assert "id" in [column.name for column in load(path, numeric=("ID",)).columns]
+    assert len(load(path, former_rules=OF_READING).columns) == 7
 
 
 # Workbooks
@@ -392,7 +420,7 @@ def xlsb(path):
     return zipped(path, parts | {"xl/worksheets/sheet1.bin": sheet})
 
 
-def xls(path):
+def xls(path, is_small=False):
     def record(kind, content=b""):
         return struct.pack("<HH", kind, len(content)) + content
 
@@ -418,15 +446,25 @@ def xls(path):
     cells = [cell(i, *c) for i, row in enumerate(CELLS) for c in enumerate(row) if c[1] != ""]
     merges = struct.pack(f"<{1 + 4 * len(MERGED)}H", len(MERGED), *np.ravel(MERGED))
     stream = book(len(book(0))) + part(0x10, b"".join(cells) + record(0xE5, merges))
-    # A compound file: its header, the chain of sectors, a directory, and eight sectors of stream.
+    # A compound file: its header, the links of sectors, a directory, eight sectors of stream, and
+    # the links of the small sectors into which those are divided for a stream below 4,096 bytes.
     header = bytes.fromhex("d0cf11e0a1b11ae1") + struct.pack(
-        "<16x5H10x9i", 0x3E, 3, 0xFFFE, 9, 6, 1, 1, 0, 4096, -2, 0, -2, 0, 0
+        "<16x5H10x9i", 0x3E, 3, 0xFFFE, 9, 6, 1, 1, 0, 4096, 10, 1, -2, 0, 0
     )
-    chain = struct.pack("<10i", -3, -2, *range(3, 10), -2)
-    directory = entry("Root Entry", 5, 1, -2, 0) + entry("Workbook", 2, -1, 2, 4096)
-    sectors = header.ljust(512, b"\xff"), chain.ljust(512, b"\xff"), directory.ljust(512, b"\0")
-    path.write_bytes(b"".join(sectors) + stream.ljust(4096, b"\0"))
+    links = struct.pack("<11i", -3, -2, *range(3, 10), -2, -2)
+    root, start, size = ((2, 4096), 0, 4032) if is_small else ((-2, 0), 2, 4096)
+    directory = entry("Root Entry", 5, 1, *root) + entry("Workbook", 2, -1, start, size)
+    parts = header.ljust(512, b"\xff"), links.ljust(512, b"\xff"), directory.ljust(512, b"\0")
+    small_links = struct.pack("<63i", *range(1, 63), -2).ljust(512, b"\xff")
+    path.write_bytes(b"".join(parts) + stream.ljust(4096, b"\0") + small_links)
     return path
+
+
+def test_a_failed_formula_stops_a_small_xls_too_but_no_released_study(tmp_path):
+    path = xls(tmp_path / "t.xls", is_small=True)
+    with pytest.raises(UserError, match="holds '#DIV/0!' in row 6"):
+        load(path)
+    assert np.isnan(load(path, former_rules=("guessed-cells",)).x[-1, -1])
 
 
 @pytest.mark.parametrize("writer", [xlsx, ods, xlsb, xls])

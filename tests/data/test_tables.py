@@ -403,6 +403,6 @@ def test_the_heart_table(real_data):
         if column.categories is None:
             np.testing.assert_array_equal(values, frame[column.name].astype("float32"))
     notes = "\n".join(data.notes)
-    assert "Gives the domain away: column 'id'." in notes
+    assert "Looks like an identifier, and is left out: column 'id'." in notes
     assert "Constant in a domain: column 'chol' (Switzerland)." in notes
     assert "'ca' (Hungary, Switzerland, VA Long Beach)" in notes

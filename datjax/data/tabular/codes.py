@@ -10,7 +10,16 @@ from decimal import Decimal
 
 import numpy as np
 
-from datjax.data.tabular.cells import MISSING, TRUTHS, NumberReading, factorise, key, spelling
+from datjax.data.tabular.cells import (
+    MISSING,
+    TRUTHS,
+    Coded,
+    Merged,
+    NumberReading,
+    factorise,
+    key,
+    spelling,
+)
 from datjax.data.tabular.sheets import Sheet
 
 POSTCODE = re.compile(r"(?i)(?:^|[\W_])(?:(?:zip|post|postal)[ _-]?code|zip|plz)$")
@@ -20,6 +29,7 @@ MIDNIGHT = r"[ t]00:00(?::00(?:\.0+)?)?"
 FLOAT32_DIGITS = 9  # that any float32 needs at most
 
 _LEADING_ZERO = re.compile(r"\s*0\d")
+_ALLELES = re.compile(r"(?i)(?:([a-z])\1)+")
 _DIGITS = re.compile(r"(?P<sign>[-+−]?)(?P<whole>\d+)(?:[.,](?P<fraction>\d+))?")
 _NUMBER = re.compile(r"[-+]?[0-9]+(?:\.[0-9]+|,[0-9]{1,2})?(?:e[-+][0-9]{2})?")
 _DATE = re.compile(rf"(\d{{4}}-\d\d-\d\d){MIDNIGHT}")
@@ -42,6 +52,13 @@ def are_codes(name: str, reading: NumberReading) -> bool:
         return decimals == {0} and all(len(cell["whole"]) > 1 for cell in cells)
     # An instrument that pads 008.5 writes as many decimals each time, unlike the diagnosis 008.45.
     return decimals == {0} or len(decimals) > 1
+
+
+def are_genotypes(coded: Coded) -> bool:
+    """Return whether categories are pairs of alleles, in which case tells AA from Aa and aa."""
+    if not isinstance(coded, Merged) or not all(map(_ALLELES.fullmatch, coded.names)):
+        return False
+    return any(not (cell.isupper() or cell.islower()) for cell in set(coded.spellings) if cell)
 
 
 def gap_markers(sheet: Sheet, name: str) -> frozenset[str]:

@@ -22,7 +22,7 @@ from datjax.data.tabular.cells import (
     read_numbers,
     text,
 )
-from datjax.data.tabular.codes import are_codes, gap_markers, respellings
+from datjax.data.tabular.codes import are_codes, are_genotypes, gap_markers, respellings
 from datjax.data.tabular.column_warnings import column_warnings
 from datjax.data.tabular.labels import Labels, labelled
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
@@ -167,6 +167,8 @@ def _read_columns(sheet: Sheet, options: DataOptions) -> ReadColumns:
 def _read_categories(sheet: Sheet, name: str) -> tuple[Coded, bool]:
     """Return a column as categories, and whether each spelling is one of its own."""
     coded = sheet.coded(name, gap_markers(sheet, name))
+    if not sheet.guesses and are_genotypes(coded):
+        return categorise(sheet.columns[name], verbatim=True), True
     if name in sheet.categorical and Former.PLAIN_NAMES not in sheet.former_rules:
         # The file's format lists the categories, so each of them is meant.
         listed = categorise(sheet.columns[name], verbatim=True)

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import lzma
+import re
 import sys
 import zlib
 from collections import Counter
@@ -19,7 +20,7 @@ import numpy as np
 
 from datjax.data.memory_limit import REMEDY, available_bytes, require_room, within_memory
 from datjax.data.options import FIELD, DataOptions, spellings
-from datjax.data.tabular.cells import Coded, categorise, key, spelling, text
+from datjax.data.tabular.cells import Coded, categorise, key, read_numbers, spelling, text
 from datjax.data.tabular.frames import from_arrow, structure_in
 from datjax.errors import UserError
 from datjax.support.former_rules import Former, FormerRules
@@ -40,6 +41,7 @@ MAX_COLUMNS = 10_000
 PATHS = "<path>"  # the column that a template makes
 HEADER_LINES = 100  # how far down the header may be
 CELL, ROW = 16, 120  # the least bytes of memory that each takes while a table is read
+TOTAL = re.compile(r"(?:grand )?(?:total[es]?|sum|summe|gesamt|totaal|合計|合计)\W*")
 CHUNK = 2**20  # bytes
 
 Row = tuple[int, list[Any]]  # the row's number as an editor shows it, and any cells
@@ -182,7 +184,24 @@ def read_sheet(
             sheet = readers.get(path.suffix.lower(), _read_text)(path, options, wanted, check)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-    return with_paths(sheet.read_by(options), options)
+    return with_paths(_without_totals(sheet.read_by(options)), options)
+
+
+def _without_totals(sheet: Sheet) -> Sheet:
+    """Leave out a last row that is called "Total", if it holds the sum of some column."""
+    last = (key(cells[-1]) for cells in sheet.columns.values() if len(cells) > 2)
+    if sheet.guesses or not any(map(TOTAL.fullmatch, last)):
+        return sheet
+
+    def ends_in_its_sum(cells: np.ndarray) -> bool:
+        reading = read_numbers(cells)
+        columns = (numbers[reading.codes] for numbers in reading.numbers.values())
+        return any(c[-1] != 0 and np.isclose(np.nansum(c[:-1]), c[-1], 1e-3) for c in columns)
+
+    if not any(map(ends_in_its_sum, sheet.columns.values())):
+        return sheet
+    note = f"Left out row {sheet.rows[-1]:,}, which holds the totals."
+    return replace(sheet.select(sheet.rows < sheet.rows[-1]), notes=(*sheet.notes, note))
 
 
 def require_named(head: Sheet, options: DataOptions) -> None:
@@ -255,14 +274,20 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet
             number, names = headers[separator]
             if "\0" in "".join(names):  # UTF-16 without a byte-order mark passes for UTF-8
                 raise UnicodeError
-            rows = _split_rows(file, separator, number - 1, strictly_from=path)
             advice = "If the file was misread, set --separator, --skip-rows or --encoding."
-            head = _take_header(rows, str(path), wanted, advice, vet)
-            require_room(_memory_per_byte(start) * size, path)
-            sheet = _assemble(*head, rows)
-            return replace(
-                sheet, notes=sheet.notes + _swallowed_row_notes(sheet, separator, len(names))
-            )
+
+            def read(quotes: bool) -> Sheet:
+                rows = _split_rows(file, separator, number - 1, path, quotes)
+                head = _take_header(rows, str(path), wanted, advice, vet)
+                require_room(_memory_per_byte(start) * size, path)
+                return _assemble(*head, rows)
+
+            sheet = read(quotes=True)
+            doubts = _swallowed_row_notes(sheet, separator, len(names))
+            # Nobody's text has a row's tabs in each line, and many programs never quote a TSV.
+            if doubts and separator == "\t" and not sheet.read_by(options).guesses:
+                return read(quotes=False)
+            return replace(sheet, notes=sheet.notes + doubts)
     except UnicodeError:
         raise UserError(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
@@ -321,7 +346,7 @@ def _open(path: Path) -> BinaryIO:
 
 
 def _split_rows(
-    file: TextIO, separator: str, skip: int, strictly_from: Path | None = None
+    file: TextIO, separator: str, skip: int, strictly_from: Path | None = None, quotes: bool = True
 ) -> Iterator[Row]:
     """Yield the rows, with no cells for one whose cells are all empty.
 
@@ -331,7 +356,10 @@ def _split_rows(
     strict = strictly_from is not None
     file.seek(0)
     lines = (line.removeprefix("\ufeff") for line in islice(file, skip, None))
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    quote = '"' if quotes else None
+    reader = csv.reader(
+        lines, delimiter=separator, quotechar=quote, skipinitialspace=True, strict=strict
+    )
     number, width = skip + 1, 0
     try:
         for cells in reader:
