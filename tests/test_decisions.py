@@ -52,7 +52,9 @@ def model(study):
 
 @pytest.fixture(scope="module")
 def costs():
-    return run(COSTS, label=["y", "days"], domain="site", task="regression", **TINY)
+    """Each run measures a radius of its own, and must still count as like the others."""
+    asked = TINY | {"algorithm": "dat", "relative_eps": True}
+    return run(COSTS, label=["y", "days"], domain="site", task="regression", **asked)
 
 
 def cells(study, algorithm="erm"):

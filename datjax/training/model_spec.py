@@ -45,6 +45,7 @@ class ModelSpec(pydantic.BaseModel, frozen=True, extra="forbid"):
     class_shares: tuple[float, ...] | None = None  # that its logits assume, if they are known
     quantities: Quantities | None = None  # of a regression, which has no classes
     draws: tuple[dict[str, Any], ...] = ()  # the `settings` of each, if it is an ensemble of draws
+    as_asked: dict[str, Any] = {}  # the settings that a measured radius has since replaced
     temperature: pydantic.PositiveFloat = 1.0  # divides a saved model's logits
     positive: str | None = None  # the class that is looked for, if there are two
     decisions: Decisions = Decisions()  # any threshold, sets or intervals

@@ -151,7 +151,9 @@ def _with_measured_radius(
     distance = domain_distance(numbers, examples.y, run_data.training_rows)
     lengths = {name: own[name] * distance for name in ("eps", "alpha") if name in own}
     settings = model_spec.settings | {"relative_eps": False}
-    return model_spec.model_copy(update={"algorithm_settings": own | lengths, "settings": settings})
+    asked = {name: own[name] for name in lengths} | {"relative_eps": True}
+    changed = {"algorithm_settings": own | lengths, "settings": settings, "as_asked": asked}
+    return model_spec.model_copy(update=changed)
 
 
 def _sampler(resolved: ResolvedRun, run_data: RunData, model_spec: ModelSpec) -> Sampler:

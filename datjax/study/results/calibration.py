@@ -175,7 +175,7 @@ def _differences(study: StoredStudy, result: Result, model: SavedModel) -> list[
 
 
 def _unlike_settings(study: StoredStudy, result: Result, model: SavedModel) -> list[str]:
-    settings = model.spec.settings | model.spec.algorithm_settings
+    settings = model.spec.settings | model.spec.algorithm_settings | model.spec.as_asked
     method = study.spec.method(result.run)
     # A default that follows the size is alike if it is the one for the model's own domains.
     dataset = study.dataset(result)
