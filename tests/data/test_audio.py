@@ -118,7 +118,7 @@ def test_loudness_weighs_as_much_as_it_tells_of_the_label(tmp_path):
     levels = [0.02, 0.02, 0.04, 0.04]
     paths = [write(tmp_path / f"{i}.wav", noise(0.2, level=one)) for i, one in enumerate(levels)]
     telling, idle = (fitted(paths, y)[1][:, 0, -1] for y in ([0, 0, 1, 1], [0, 1, 0, 1]))
-    assert (telling[:2] < -1).all() and (telling[2:] > 1).all() and np.abs(idle).max() < 0.01
+    assert (telling[:2] < -3).all() and (telling[2:] > 3).all() and np.abs(idle).max() < 0.01
 
 
 def test_a_band_that_is_empty_in_training_cannot_swamp_the_others(tmp_path):

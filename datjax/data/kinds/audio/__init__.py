@@ -24,13 +24,11 @@ from datjax.errors import UserError
 from datjax.support import messages
 from datjax.support.former_rules import Former, FormerRules
 
-LEAST_SPREAD = (
-    5  # decibels. A band that is empty in training must not swamp the rest when it is not
-)
-GAIN_JITTER = (
-    2  # decibels, by which the loudness of new recordings is taken to differ for no reason
-)
-LOUDNESS_WEIGHTS = 0.01, 3  # its spread as an input, if it tells nothing of the label and if all
+# In decibels. A band that is empty in training must not swamp the rest when it is not.
+LEAST_SPREAD = 5
+GAIN_JITTER = 2  # decibels, by which the loudness of new recordings may differ for no reason
+# The loudness's spread as an input grows with what it tells of the label, and at last steeply.
+LOUDNESS_WEIGHTS, DECISIVE_WEIGHT = (0.01, 3), 10
 
 
 def _reader(former_rules: FormerRules) -> type[Recordings]:
@@ -135,7 +133,10 @@ def _loudness_scale(loudness: np.ndarray, y: np.ndarray) -> float:
     by_class = [loudness[groups == label] for label in np.unique(groups)]
     between = np.var([values.mean() for values in by_class])
     total = between + np.mean([values.var() for values in by_class]) + GAIN_JITTER**2
-    return float(np.sqrt(total) / np.interp(between / total, [0, 1], LOUDNESS_WEIGHTS))
+    told = between / total
+    # Where it tells much, the classes must lie well beyond the reach of DAT's δ.
+    spread = max(np.interp(told, [0, 1], LOUDNESS_WEIGHTS), DECISIVE_WEIGHT * told**2)
+    return float(np.sqrt(total) / spread)
 
 
 def _fit(data: DomainData, rows: np.ndarray, options: DataOptions) -> AudioPreprocessing:
