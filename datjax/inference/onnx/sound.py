@@ -20,6 +20,7 @@ WAVEFORM = Tensor("waveform", (BATCH, "samples", "channels"), np.dtype(np.float3
 RATE = Tensor("rate", (), np.dtype(np.int64))
 # SciPy's `resample_poly` filters by a sinc under a Kaiser window, with so many lobes on each side.
 LOBES, KAISER_BETA = 10, 5.0
+CHECKED_SECONDS = 5  # of a made-up recording at most, since resampling takes much memory
 BESSEL_TERMS = 12  # of the window's power series, which reach the precision of float32
 
 
@@ -44,7 +45,7 @@ def raw_rows(graph: Graph, form: AudioPreprocessing) -> Tensor:
 
 def examples(form: AudioPreprocessing) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
     """Yield batches of made-up inputs, each with the raw rows that it stands for."""
-    random, seconds = np.random.default_rng(0), form.raw_shape[0] * mel.HOP
+    random, seconds = np.random.default_rng(0), min(form.raw_shape[0] * mel.HOP, CHECKED_SECONDS)
     for rate, channels, durations in [(form.rate, 1, [1.5]), (22_050, 2, [0.4, 1.0])]:
         lengths = [round(share * seconds * rate) for share in durations]
         batch = np.full((len(lengths), max(lengths), channels), np.nan, np.float32)
