@@ -5,21 +5,30 @@
 Tables that are not in the folder are first derived from public copies. Each domain is held out in
 turn. Every method gets all rows of the other domains, with its own defaults, and is scored on all
 rows of that one. The trees get categories as categories, and gaps as gaps. Each fit adds a line to
-a CSV file, so the command resumes, and prints its tables again without fitting.
+a CSV file, so the command resumes, and `--methods` with no names only prints the tables.
 """
 
 import argparse
+import contextlib
+import io
 import itertools
+import multiprocessing
+import os
+import runpy
+import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from sklearn import compose, impute, linear_model, metrics, pipeline, preprocessing
-from tables import TABLES, Table
+from tables import TABLES, UNTOUCHED, Table
+
+import datjax
+
+DERIVE = Path(__file__).parents[1] / "experiments" / "derive_sites.py"
 
 
 class Fold(NamedTuple):
@@ -78,48 +87,105 @@ def catboost(fold: Fold) -> np.ndarray:
     return predictions(model, fold, with_text_categories(fold.new_x))
 
 
-def ours(fold: Fold, **changes: Any) -> np.ndarray:
-    import datjax
-
-    task = fold.table.task
-    model = datjax.fit(fold.x, fold.y, fold.domains, task=task, seed=fold.seed, **changes)
-    return predictions(model, fold, fold.new_x)
-
-
-PEERS = {"linear": linear, "lightgbm": lightgbm, "catboost": catboost}
-METHODS: dict[str, Callable[[Fold], np.ndarray]] = PEERS | {
-    "datjax": ours,
-    "datjax-dat": partial(ours, algorithm="dat"),
+PEERS: dict[str, Callable[[Fold], np.ndarray]] = {
+    "linear": linear,
+    "lightgbm": lightgbm,
+    "catboost": catboost,
 }
+OURS = "erm", "dat"
+FIRST_FIT = "first-fit"  # one default `datjax.fit`, in a new process and with empty caches
+METHODS = [*PEERS, *OURS, FIRST_FIT]
 SCORES = {
     "auroc": lambda y, risk: 100 * metrics.roc_auc_score(y, risk),
     "accuracy": lambda y, predicted: 100 * metrics.accuracy_score(y, predicted),
     "mae": metrics.mean_absolute_error,
 }
-KEY = ["table", "method", "trial", "domain"]
+COLUMNS = ["table", "method", "trial", "domain", "score", "processor_seconds"]
+Fit = tuple[int, str, float, float | None]  # the last four of those
+
+
+def folds(table: Table, folder: Path, trial: int) -> Iterator[tuple[str, Fold, np.ndarray]]:
+    """Yield each domain, the fold that holds it out, and its labels."""
+    x, y, domains = table.read(folder)
+    y = y.astype(float) if table.task == "regression" else np.unique(y, return_inverse=True)[1]
+    for domain in np.unique(domains):
+        new = domains == domain
+        yield str(domain), Fold(x[~new], y[~new], domains[~new], x[new], table, trial), y[new]
+
+
+def timed(method: Callable[[Fold], np.ndarray], fold: Fold, y: np.ndarray) -> tuple[float, float]:
+    """Return a method's score on a fold, and the processor time that it took."""
+    began = time.process_time()
+    predicted = method(fold)
+    return SCORES[fold.table.metric](y, predicted), time.process_time() - began
+
+
+def default_fit(fold: Fold) -> np.ndarray:
+    with tempfile.TemporaryDirectory() as os.environ["DATJAX_CACHE_DIR"]:
+        model = datjax.fit(fold.x, fold.y, fold.domains, task=fold.table.task)
+        return predictions(model, fold, fold.new_x)
+
+
+def fits(name: str, method: str, trial: int, asked: Any, done: set[str]) -> Iterator[Fit]:
+    """Yield the fits of one trial, for the domains that are not `done`."""
+    table = TABLES[name]
+    if method in PEERS:
+        for domain, fold, y in folds(table, asked.sites, trial):
+            if domain not in done:
+                yield trial, domain, *timed(PEERS[method], fold, y)
+    elif method == FIRST_FIT and not (trial or done):
+        domain, fold, y = next(folds(table, asked.sites, trial))
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            yield trial, domain, *pool.apply(timed, (default_fit, fold, y))
+    elif method in OURS and not done:
+        options = table.options(asked.sites) | {"out": asked.studies / name, "workers": 1}
+        with contextlib.redirect_stdout(io.StringIO()):
+            runs = datjax.run(**options, algorithm=method, trials=trial + 1).runs()
+        for run in runs.query("algorithm == @method and trial == @trial").itertuples():
+            yield trial, run.test_domain, run.test, None
 
 
 def read_fits(path: Path) -> pd.DataFrame:
     if not path.exists():
-        path.write_text(",".join([*KEY, "score", "seconds", "processor_seconds"]) + "\n")
+        path.write_text(",".join(COLUMNS) + "\n")
     return pd.read_csv(path, dtype={"domain": str})
 
 
-def measure(name: str, folder: Path, methods: list[str], trials: int, out: Path) -> None:
-    """Makes each fit of one table that the file does not hold yet."""
-    table, done = TABLES[name], set(read_fits(out)[KEY].itertuples(index=False, name=None))
-    x, y, domains = table.read(folder)
-    y = y.astype(float) if table.task == "regression" else np.unique(y, return_inverse=True)[1]
-    for method, trial, domain in itertools.product(methods, range(trials), np.unique(domains)):
-        if (key := (name, method, trial, domain)) in done:
-            continue
-        new = domains == domain
-        fold = Fold(x[~new], y[~new], domains[~new], x[new], table, trial)
-        began, used = time.perf_counter(), time.process_time()
-        predicted = METHODS[method](fold)
-        times = time.perf_counter() - began, time.process_time() - used
-        row = [*key, SCORES[table.metric](y[new], predicted), *times]
-        pd.DataFrame([row]).round(4).to_csv(out, mode="a", header=False, index=False)
+def comparison(all_fits: pd.DataFrame) -> pd.DataFrame:
+    """Return each table's mean scores, the gains on its best peer and on ERM, and the time."""
+    rows = {}
+    for name, table in TABLES.items():
+        own = all_fits[all_fits["table"] == name]
+        by_trial = own.groupby(["method", "trial"])["score"].agg(["mean", "count"])
+        whole = by_trial.loc[by_trial["count"] == by_trial["count"].max(), "mean"]
+        means = whole.groupby("method").mean().reindex([*PEERS, *OURS])
+        by_domain = own.groupby(["method", "domain"])["processor_seconds"].mean()
+        seconds = by_domain.unstack().reindex([FIRST_FIT, "catboost"]).dropna(axis=1).sum(axis=1)
+        best = means[list(PEERS)].agg("min" if table.metric == "mae" else "max")
+        # DAT is compared in the trials that it has, which may be fewer.
+        trials = whole.unstack().reindex(OURS).dropna(axis=1).mean(axis=1)
+        rows[name] = {
+            **means.drop("dat"),
+            "gain": gain(means["erm"], best, table),
+            "dat − erm": gain(trials["dat"], trials["erm"], table),
+            "time": seconds[FIRST_FIT] / (seconds["catboost"] or np.nan),
+        }
+    return pd.DataFrame(rows).T
+
+
+def gain(score: float, base: float, table: Table) -> float:
+    """Return how much better `score` is: in points, or in per cent of an error."""
+    return 100 * (1 - score / base) if table.metric == "mae" else score - base
+
+
+def summary(all_fits: pd.DataFrame) -> str:
+    rows = comparison(all_fits)
+    lines = [rows.round(2).to_string(na_rep="–"), ""]
+    for metric, own in rows.groupby(lambda name: TABLES[name].metric, sort=False):
+        lines.append(f"Mean gain in {metric} on each table's best peer: {own['gain'].mean():+.2f}")
+    lines.append(f"DAT against ERM, on the mean: {rows['dat − erm'].mean():+.2f}")
+    lines.append(f"A first fit's time over CatBoost's, the median: {rows['time'].median():.2f}")
+    return "\n".join([*lines, f"No default was chosen on {' or '.join(UNTOUCHED)}."])
 
 
 def main() -> None:
@@ -127,12 +193,23 @@ def main() -> None:
     add = parser.add_argument
     add("sites", type=Path, help="the folder of the tables")
     add("--only", nargs="+", choices=TABLES, default=list(TABLES))
-    add("--methods", nargs="*", choices=METHODS, default=list(METHODS))
+    add("--methods", nargs="*", choices=METHODS, default=METHODS)
     add("--trials", type=int, default=3)
-    add("--out", type=Path, default=Path("peers.csv"), help="default: peers.csv")
-    arguments = parser.parse_args()
-    for name in arguments.only:
-        measure(name, arguments.sites, arguments.methods, arguments.trials, arguments.out)
+    add("--studies", type=Path, default=Path("runs/tables"), help="default: runs/tables")
+    add("--out", type=Path, default=Path("runs/peers.csv"), help="default: runs/peers.csv")
+    asked = parser.parse_args()
+    asked.out.parent.mkdir(parents=True, exist_ok=True)
+    if asked.methods:
+        files = [TABLES[name].file for name in asked.only]
+        runpy.run_path(str(DERIVE))["derive"](asked.sites / "sources", asked.sites, files)
+    for trial, name, method in itertools.product(range(asked.trials), asked.only, asked.methods):
+        done = read_fits(asked.out).query(
+            "table == @name and method == @method and trial == @trial"
+        )
+        for fit in fits(name, method, trial, asked, set(done["domain"])):
+            row = pd.DataFrame([[name, method, *fit]]).round(4)
+            row.to_csv(asked.out, mode="a", header=False, index=False)
+    print(summary(read_fits(asked.out)))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -35,9 +34,7 @@ def in_batches(
 ) -> np.ndarray:
     """Return `function(variables, raw)`. `raw` may be memory-mapped, so it is read by batch."""
     if not len(raw):
-        row = jax.ShapeDtypeStruct((1, *raw.shape[1:]), raw.dtype)
-        like = jax.eval_shape(function, model.variables, row)
-        return np.empty((0, *like.shape[1:]), like.dtype)
+        return np.asarray(function(model.variables, np.zeros((1, *raw.shape[1:]), raw.dtype)))[:0]
     parts, outputs, done = batches(model, raw), [], 0
     for rows in parts:
         # A power of two, so that few shapes are ever compiled.

@@ -1,6 +1,7 @@
 """A trained model as one safetensors file, with its spec in the file's header."""
 
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ from jax import Array
 
 from datjax import __version__
 from datjax.adaptation import Adaptation
+from datjax.algorithms.base import HParams
 from datjax.algorithms.record import Algorithm, predict_logits
 from datjax.errors import UserError, first_line
 from datjax.inference.cut_network import CutNetwork
@@ -146,7 +148,14 @@ class SavedModel:
 
     @cached_property
     def compiled(self) -> Callable[[dict[str, Any], Any], Array]:
-        return jax.jit(self.logits)
+        """`logits`, compiled. The models of a table's folds share one program."""
+        spec = self.spec
+        if self.adaptation or spec.feature_scaling or spec.adapts_features:
+            return jax.jit(self.logits)
+        hp, temperature = spec.hparams(), np.float32(spec.temperature)
+        return lambda variables, raw: _tempered_logits(
+            self.trained, hp, Weights(**variables), spec.preprocessing.apply(raw, np), temperature
+        )
 
     def __str__(self) -> str:
         origin, held_out = self.origin, " and ".join(self.origin["test_domains"])
@@ -165,6 +174,13 @@ class SavedModel:
         if adapted["method"] == BY_LABELS:
             return f", adapted to {counted(adapted['labelled'], 'labelled row')}{source}"
         return f", adapted by {adapted['method']} to {adapted['rows']:,} rows{source}"
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _tempered_logits(
+    network: CutNetwork, hp: HParams, weights: Weights, inputs: Array, temperature: Array
+) -> Array:
+    return network.logits(hp, weights, inputs) / temperature
 
 
 def without_needless_code(model: SavedModel) -> SavedModel:

@@ -13,6 +13,7 @@ MOST_ROWS = 100_000  # beyond which a sample grows much the same trees
 TOTAL_RATE = 15  # the learning rate times the number of rounds
 GROWTH = {"max_depth": DEPTH, "max_leaf_nodes": None, "max_features": 0.3, "l2_regularization": 5}
 PATIENCE, FEWEST_HELD_BACK = 40, 10  # rounds without a gain, and rows that can show one
+PENALTIES = 0.1, 1, 0.01, 1e-3, 1e-5  # on the slopes. Without held-back rows, the first is used.
 ABSENT = -20.0  # the logit of a class that no training row has
 
 
@@ -89,12 +90,8 @@ def _boost_classes(forest: Forest, train: Rows, held: Rows, seed: int) -> Booste
 def _boost_quantities(forest: Forest, train: Rows, held: Rows, seed: int) -> Boosted:
     """Boost what a linear fit leaves of each target, since trees cannot follow a trend far."""
     from sklearn.ensemble import HistGradientBoostingRegressor
-    from sklearn.linear_model import RidgeCV
 
-    penalties = len(train.y) * np.logspace(-6, 0, 7)
-    line = RidgeCV(penalties).fit(train.x.astype(np.float64), train.y, train.weights)
-    slopes = line.coef_.reshape(forest.outputs, -1).T
-    intercept, trees = np.zeros(forest.outputs) + line.intercept_, []
+    (slopes, intercept), trees = _ridge(train, held), []
     for target, served in enumerate(np.eye(forest.outputs)):
         left, held_left = (
             rows._replace(y=rows.y[:, target] - rows.x @ slopes[:, target] - intercept[target])
@@ -106,6 +103,17 @@ def _boost_quantities(forest: Forest, train: Rows, held: Rows, seed: int) -> Boo
         trees += [(tree.nodes, served) for (tree,) in rounds]
         intercept[target] += start
     return Boosted(trees, slopes, intercept)
+
+
+def _ridge(train: Rows, held: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Return the slopes and the intercept of the ridge regression that does best on `held`."""
+    x_mean, y_mean = (np.average(part, 0, train.weights) for part in (train.x, train.y))
+    centred = train.x - x_mean
+    weighted = centred.T * train.weights / len(centred)
+    covariance, with_targets = weighted @ centred, weighted @ (train.y - y_mean)
+    fits = [np.linalg.solve(covariance + p * np.eye(len(x_mean)), with_targets) for p in PENALTIES]
+    slopes = min(fits, key=lambda fit: np.square((held.x - x_mean) @ fit + y_mean - held.y).sum())
+    return slopes, y_mean - x_mean @ slopes
 
 
 def _parameters(forest: Forest, boosted: Boosted) -> dict[str, np.ndarray]:
