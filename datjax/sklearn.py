@@ -15,9 +15,9 @@ from sklearn.utils.validation import (
 )
 
 import datjax
-from datjax.data.arrays import per_row, row_weights
+from datjax.data.arrays import as_array, per_row, row_weights
 from datjax.data.tabular.cells import as_texts
-from datjax.data.tabular.frames import as_frame, from_rows
+from datjax.data.tabular.frames import as_frame, from_rows, from_series
 from datjax.errors import UserError
 from datjax.inference import prediction
 from datjax.support.logs import without_repeats
@@ -80,7 +80,7 @@ class _DomainEstimator(BaseEstimator):
             x = np.asarray(x, object)[:, None]
         if (frame := as_frame(x)) is not None and not _is_bare(frame):
             return validate_data(self, frame, reset=reset, skip_check_array=True)
-        return validate_data(
+        x = validate_data(
             self,
             x,
             reset=reset,
@@ -89,6 +89,9 @@ class _DomainEstimator(BaseEstimator):
             ensure_all_finite="allow-nan",
             allow_nd=True,
         )
+        # An array has all the columns that `fit` was given, of which the model may not need some.
+        names = getattr(self, "feature_names_in_", None)
+        return x if names is None else from_rows(as_array(x), names)
 
     def _train(
         self, x: Any, y: np.ndarray, domains: Any, groups: Any, sample_weight: Any, task: str
@@ -165,7 +168,7 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
         Returns:
             This estimator.
         """
-        x, y = self._inputs(X, reset=True), column_or_1d(y, warn=True)
+        x, y = self._inputs(X, reset=True), column_or_1d(from_series(y), warn=True)
         check_consistent_length(x, y)
         check_classification_targets(y)
         x, y, domains, groups, sample_weight = _counting(x, y, domains, groups, sample_weight)
@@ -202,7 +205,7 @@ class DomainRegressor(MultiOutputMixin, RegressorMixin, _DomainEstimator):
         x = self._inputs(X, reset=True)
         if y is None:
             raise UserError("DomainRegressor requires y to be passed, but the target y is None.")
-        values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        values = check_array(from_series(y), ensure_2d=False, dtype=np.float64, input_name="y")
         check_consistent_length(x, values)
         x, values, domains, groups, weights = _counting(x, values, domains, groups, sample_weight)
         named = values if (frame := as_frame(y)) is None else from_rows(values, list(frame.columns))

@@ -116,6 +116,14 @@ def test_mistakes_are_named(settings, message):
 
 
 @slow
+def test_rows_may_come_as_an_array_with_an_identifier_and_labels_in_any_type():
+    x = X.assign(id=np.arange(len(X)))
+    estimator = DomainClassifier(**SETTINGS).fit(x, pl.Series(Y == "b").cast(pl.Int128), SITE)
+    assert estimator.classes_.tolist() == [0, 1]
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        assert_array_equal(estimator.predict_proba(x.to_numpy()), estimator.predict_proba(x))
+
+
 def test_labels_that_datjax_would_merge_are_refused():
     with pytest.raises(UserError, match="one way"):
         DomainClassifier(**SETTINGS).fit(X, np.resize(["ill", "Ill", "well"], len(X)))

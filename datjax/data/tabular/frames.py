@@ -47,9 +47,7 @@ def from_series(x: Any) -> Any:
     """Return `x` in a form that NumPy converts without loss."""
     if hasattr(x, "combine_chunks"):  # Arrow's own conversion gives a null a category
         return x.to_pandas()
-    return (
-        np.array(x.to_list(), object) if hasattr(x, "to_list") and _is_beyond_arrow(x.dtype) else x
-    )
+    return np.array(x.to_list()) if _is_beyond_arrow(getattr(x, "dtype", None)) else x
 
 
 def structure_in(cells: np.ndarray) -> str | None:
