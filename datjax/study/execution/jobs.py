@@ -84,7 +84,7 @@ def _positive(resolved: ResolvedRun, run_data: RunData) -> str | None:
         return dataset.positive
     if len(whole.classes) == 2:
         return dataset.positive and classes[positive_number(classes, dataset.positive)]
-    trained = whole.y[np.isin(whole.domain, resolved.train_envs)]
+    trained = whole.y[run_data.known_rows]
     y = Classes(names=classes).for_data(whole).encode(trained)
     return rarer_class(classes, y[y < 2])
 
