@@ -20,7 +20,6 @@ from datjax.adaptation import Adaptation
 from datjax.algorithms import ALGORITHMS
 from datjax.data.kinds.arrays import ArrayPreprocessing
 from datjax.data.kinds.table import Categorical, Numeric, TablePreprocessing
-from datjax.data.tabular.encoding import MAX_CATEGORIES
 from datjax.data.targets import Quantities
 from datjax.inference.onnx.exporting import OPSET, checked_difference, exported, serialized
 from datjax.inference.onnx.graph import BATCH, Graph, Tensor
@@ -138,8 +137,8 @@ def test_categories_may_be_spelled_as_for_predict():
 
 
 @slow
-def test_a_column_may_have_as_many_long_categories_as_training_allows(capfd):
-    names = [f"{i} " + "long words " * 10 + str(i) for i in range(MAX_CATEGORIES)]
+def test_a_column_may_have_many_long_categories(capfd):
+    names = [f"{i} " + "long words " * 10 + str(i) for i in range(300)]
     saved = model_of(TablePreprocessing(columns=(category("c", *names),)))
     frame = pd.DataFrame({"c": [name.upper() for name in names[::37]]})
     assert_allclose(serve(exported(saved), frame)[1], Model(saved).predict_proba(frame), atol=1e-6)

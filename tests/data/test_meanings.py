@@ -259,7 +259,7 @@ def test_a_study_of_the_first_release_keeps_its_dates_as_categories(datjax, tabl
     path, out = table(v=["01/02/2020", "01/03/2020"]), tmp_path / "study"
     (tmp_path / "first.toml").write_text("reading = 1")
     run = "--data", path, "--label", "outcome", "--domain", "site", "--algorithm", "erm"
-    run += "--test-domain", "b", "--steps", 2, "--out", out
+    run += "--model", "mlp", "--test-domain", "b", "--steps", 2, "--out", out
     assert "tells the day from the month" in datjax("run", *run, status=2).err
     datjax("run", tmp_path / "first.toml", *run)
     stored = json.loads((out / "study.json").read_text())
