@@ -21,7 +21,7 @@ nav:
       - Tutorial, a table: docs/tutorial-table.md
       - Tutorial, images: docs/tutorial-images.md
       - Formats and limits: docs/own-data.md
-      - Text: docs/text-and-sound.md
+      - Text: docs/text.md
       - Sound and signals: docs/sound.md
       - Regression: docs/regression.md
       - Splits: docs/protocols.md

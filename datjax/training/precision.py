@@ -11,7 +11,7 @@ import jax
 
 from datjax.models.convolution import Form, convolution_form
 
-# By (model, training). The others were less than a fifth faster in bfloat16: see docs/models.md.
+# By (model, training). The others were less than a fifth faster in bfloat16.
 FASTER_ON_CPU = {("dinov2-small", False), ("dinov2-small", True), ("wide mlp", True)}
 WIDE = 256  # an MLP of this width or more
 FIRST_QUICK_JAX = (0, 12)  # on a CPU, 0.10 is slower in bfloat16 than in float32

@@ -18,7 +18,7 @@ from datjax.errors import UserError
 from datjax.models import MODELS, hub
 from datjax.models.families import inputs_of_weights, read_backbone
 from datjax.models.pins import find_pin
-from tests.plans import jobs_of_call, plan_call
+from tests.plans import jobs_of_call, plan, plan_call
 from tests.reference import pretrained_inputs as cases
 from tests.references import reference
 
@@ -135,12 +135,29 @@ def test_weights_bring_their_own_transform_and_a_trained_resnet_keeps_the_size_o
         settings(arrays, tmp_path, frozen=True)
 
 
+def test_the_default_rate_follows_a_resnets_weights():
+    for weights, rate in {
+        "timm/resnet18.a1_in1k": 3e-4,
+        "timm/resnet18.tv_in1k@main": 5e-5,
+    }.items():
+        spec = plan(data="pacs", algorithm="erm", weights=weights)
+        assert spec.values(spec.runs[0])["lr"] == rate
+
+
 @pytest.mark.parametrize("name", REFERENCE["texts"])
 def test_texts_get_the_features_of_sentence_transformers(name, tmp_path):
     case = REFERENCE["texts"][name]
     spec, data = on_texts(cases.TEXTS, cases.write_encoder(tmp_path, case["files"]))
     assert_array_equal(spec.preprocessing.convert(cases.TEXTS), data.x[:3])
     assert_allclose(features(spec, data.x[:3]), case["features"], atol=1e-4)
+
+
+def test_a_trained_encoder_scales_its_normalised_features_for_the_classifier(tmp_path):
+    files = cases.MEAN | {"modules.json": cases.modules("2_Normalize")}
+    spec, data = on_texts(cases.TEXTS, cases.write_encoder(tmp_path, files), frozen=False)
+    plain = np.array(REFERENCE["texts"]["plain"]["features"])
+    expected = plain / np.sqrt((plain**2).mean(axis=1, keepdims=True))
+    assert_allclose(features(spec, data.x[:3]), expected, atol=1e-4)
 
 
 def test_e5_gets_its_prefix_unless_the_user_gives_another(tmp_path):

@@ -1,6 +1,7 @@
 """From layers of settings to the values that one method takes on one data set."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -121,13 +122,16 @@ def resolve(
     kept += network.fields(frozen, own.keys())
     tags += [network.tag, "frozen"] if frozen else [network.tag]
     settings = own | others | own
+    asked = _apply(settings, kept, names, layers, tags)
+    weights = str(asked.ranges.get("weights", Range(None)).default or "")
+    # timm ends a name with the recipe of its pretraining, which decides the rate that suits it.
+    tags += re.findall(r"\.(\w+_in1k)\b", weights)
     defaults = {"image_size": network.image_size} if network.image_size else {}
     if Former.PLAIN_PRETRAINED not in former_rules:
         defaults |= network.text_defaults()
         # A preset or a benchmark squashes its images, as DomainBed does.
-        if "weights" in of_model and not (source.benchmark or layers.presets):
-            asked = _apply(settings, kept, names, layers, tags)
-            defaults |= _image_defaults(network, asked, frozen, source)
+        if weights and not (source.benchmark or layers.presets):
+            defaults |= _image_defaults(network, weights, asked, source.of_arrays and not frozen)
     of_files = parse(Layer, {"default": defaults}, model)
     layers = layers._replace(defaults=[*layers.defaults, of_files])
     space = _apply(settings, kept, names, layers, tags)
@@ -138,15 +142,15 @@ def resolve(
     return space
 
 
-def _image_defaults(network: Network, asked: Space, frozen: bool, source: Source) -> dict[str, Any]:
+def _image_defaults(
+    network: Network, weights: str, asked: Space, trains_on_arrays: bool
+) -> dict[str, Any]:
     """Return the settings that prepare images as the network's pretrained weights expect them."""
-    # A ResNet that is trained gets used to arrays of any size, and small ones are far cheaper.
-    keeps_arrays = source.of_arrays and not frozen and network.patch == 1
-    if keeps_arrays or not (weights := asked.ranges["weights"].default):
-        return {}
+    if trains_on_arrays and network.patch == 1:
+        return {}  # a ResNet gets used to any size, and small arrays are far cheaper
     if all(f"{name}.default" in asked.given for name in ("image_size", *Framing._fields)):
         return {"resize_arrays": True}  # and the hub need not be asked
-    if not (inputs := network.image_inputs(str(weights))):
+    if not (inputs := network.image_inputs(weights)):
         return {}
     return {"image_size": inputs.size, "resize_arrays": True, **inputs.framing._asdict()}
 
