@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss, recall_score
 
 from datjax import UserError
 from datjax.data.decisions import Band, ClassSets, Decisions, Intervals, Threshold, log_odds
-from datjax.inference.adapted_decisions import after_labels
+from datjax.inference.adapted_decisions import for_own_risks
 from datjax.inference.rule_fitting import HeldOut, fit_intervals, fit_sets, fit_threshold
 from datjax.inference.temperature import RECORDED_EXPONENTS, fit_temperature, loss_curve
 from datjax.study.execution.domain_facts import jackknife_error
@@ -113,14 +113,14 @@ def test_weights_count_within_a_domain():
     assert recall_score(y, flagged) > 0.85
 
 
-def test_a_threshold_follows_risks_that_labels_have_put_right():
-    y, right, *_ = classes(0, 20_000)
-    wrong = 0.3 * right + [0, 2]
-    old = fit_threshold([held_out(y, wrong)], 1, "sensitivity", 0.9)
-    assert recall_score(y, old.predict(right, np)) < 0.7
-    new = after_labels(old, wrong, right)
-    assert recall_score(y, new.predict(right, np)) == pytest.approx(0.9, abs=0.01)
-    assert np.isfinite(after_labels(old, wrong[:1], right[:1]).log_odds)
+@pytest.mark.parametrize(("goal", "label"), [("sensitivity", 1), ("specificity", 0)])
+def test_labels_and_risks_have_an_equal_say_in_an_adapted_threshold(goal, label):
+    y, timid, *_ = classes(0, 20_000, factor=0.3)
+    old = fit_threshold([held_out(y, timid)], 1, goal, 0.9)
+    is_caught = for_own_risks(old, timid, y[:5000]).predict(timid, np) == label
+    by_risk = np.average(is_caught, weights=softmax(timid, 1)[:, label])
+    by_label = is_caught[y == label].mean()
+    assert (by_risk + by_label) / 2 == pytest.approx(0.9, abs=0.005) and by_label > by_risk + 0.05
 
 
 def test_too_few_rows_are_refused_however_many_trials_repeat_them():

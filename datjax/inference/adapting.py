@@ -216,7 +216,7 @@ def adapt_to_labels(model: SavedModel, rows: np.ndarray, y: np.ndarray, recipe: 
         "loss_before": _loss(model, y[first], before[first]),
         "loss_after": _loss(model, y[first], np.asarray(choice.held_out)[:count]),
     }
-    attempt = _finished(model, adapted, rows)
+    attempt = _finished(model, adapted, rows, y)
     return attempt._replace(notes=(*_notes_on_labels(model, y), *attempt.notes))
 
 
@@ -262,9 +262,11 @@ def _with_adaptation(model: SavedModel, fitted: Adaptation, about: dict[str, Any
     return dataclasses.replace(model, arrays=arrays, origin=model.origin | {"adapted": about})
 
 
-def _finished(before: SavedModel, adapted: SavedModel, rows: np.ndarray) -> Attempt:
+def _finished(before: SavedModel, adapted: SavedModel, rows: np.ndarray, y: Any = ()) -> Attempt:
     """Return the attempt that has given this model, once its threshold suits it."""
-    model, notes = with_fitting_decisions(before, adapted, lambda one: logits_from_cut(one, rows))
+    model, notes = with_fitting_decisions(
+        before, adapted, lambda one: logits_from_cut(one, rows), y
+    )
     return Attempt(model, notes=tuple(notes))
 
 
