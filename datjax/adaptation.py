@@ -399,7 +399,7 @@ class _Labelled(NamedTuple):
         return jnp.issubdtype(self.y.dtype, jnp.integer)
 
     def mean(self, values: Array) -> Array:
-        return self.weights @ values / jnp.maximum(self.weights.sum(), 1e-12)
+        return (self.weights / jnp.maximum(self.weights.sum(), 1e-12)) @ values
 
     def losses(self, before: Array) -> Callable[[Array], Array]:
         """Return the function from outputs to each row's loss, given the outputs to improve on."""

@@ -34,6 +34,9 @@ MOST_ROWS, MOST_ROWS_A_CLASS = 4096, 32
 MOST_BETWEEN = 0.05  # of the variance of a regression's targets
 MOST_ROWS_TO_START = 512  # where labels follow, and correct the start
 BATCH, FEW = 256, 32  # rows, and labelled rows, are padded to this times a power of two
+LESS_EFFORT = {
+    "xla_backend_optimization_level": 1
+}  # for a program that compiles longer than it runs
 FEWEST_TO_DOUBT = 20  # labels that are all of one class
 REMEDIES = {
     Verdict.FEW_ROWS: "Give it more rows.",
@@ -100,8 +103,16 @@ def adapt(
             f"None of the {counted(len(y), 'row')} has a label. Fill some in, or leave out "
             f"{'labels=' if in_python() else '--label'}."
         )
-    rows = at_cut(model, raw[np.concatenate([labelled, others[sample(model, len(others))]])])
-    return adapt_to_labels(model, rows, model.spec.target.encode(y[labelled]), recipe)
+    used, others = (own[sample(model, len(own))] for own in (labelled, others))
+    rows = at_cut(model, raw[np.concatenate([used, others])])
+    attempt = adapt_to_labels(model, rows, model.spec.target.encode(y[used]), recipe)
+    if len(used) == len(labelled):
+        return attempt
+    too_many = (
+        f"Adapting has read {len(used):,} of the {len(labelled):,} labelled rows, drawn at random. "
+        "To learn from all of them, add them to the training data as one more domain."
+    )
+    return attempt._replace(notes=(too_many, *attempt.notes))
 
 
 def checked(model: SavedModel, recipe: Recipe, has_labels: bool = False) -> Recipe:
@@ -202,10 +213,11 @@ def adapt_to_labels(model: SavedModel, rows: np.ndarray, y: np.ndarray, recipe: 
     labels = y[order].astype(np.float32 if spec.quantities else np.int32)
     fitted, choice = _fit_to_labels(*network, rows[order], labels, options | {"start": start})
 
-    trained = dataclasses.replace(model, origin=model.origin.copy())
-    trained.origin.pop("adapted", None)
     about = {"method": BY_LABELS, "rows": len(rows), "source": recipe.source}
     adapted = _with_adaptation(model, fitted, about | {"shares": None, "forced": False})
+    # In this form, the trained model shares the adapted one's compiled program.
+    unchanged = Adaptation(*map(np.full_like, fitted, (1, 0, 0, 0, 1, 0)))  # type: ignore[arg-type]
+    trained = _with_adaptation(model, unchanged, about)
     before, after = logits_from_cut(trained, rows), logits_from_cut(adapted, rows)
     first = order[:count]
     adapted.origin["adapted"] |= {
@@ -229,7 +241,8 @@ def _start_without_labels(model: SavedModel, rows: np.ndarray) -> Adaptation | N
     rows = rows[np.random.default_rng(0).permutation(len(rows))[:most]]
     size = _padded_size(len(rows), BATCH)
     padded, is_row = np.resize(rows, (size, *rows.shape[1:])), np.arange(size) < len(rows)
-    if spec.quantities or spec.settings.get("centre") or not spec.class_shares:
+    # With two classes, infomax does little but move the boundary, which the labels do better.
+    if len(spec.class_shares or ()) <= 2 or spec.settings.get("centre"):
         gain, shift = jax.jit(adaptation.standardising)(padded, is_row, _movable(model))
     else:
         options = {"weights": is_row, "movable": _movable(model)}
@@ -357,7 +370,7 @@ def _infomax(
     return adaptation.infomax(f, rows, guard=False, **options)[:2]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=LESS_EFFORT)
 def _fit_to_labels(
     trained: CutNetwork,
     hp: HParams,

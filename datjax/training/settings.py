@@ -35,7 +35,7 @@ class RunSettings:
     average: Literal["none", "ema", "swad"] = hparam("none")
     centre: bool = hparam(False)  # also train on each domain standardised by its own rows
     rehearse: bool = hparam(False)  # find out on held-out training domains whether infomax helps
-    labelled_rows: int = hparam(30, low=1)  # of a test domain, for --adapt labels
+    labelled_rows: int = hparam(30, low=1, high=4096)  # of a test domain, for --adapt labels
     relative_eps: bool = hparam(False)  # ε and α are shares of how far the domains lie apart
     swad_tolerance: float = hparam(0.3)
     optimizer: Literal["adam", "adamw", "sgd"] = or_code("adam")

@@ -184,6 +184,13 @@ def test_a_few_labels_adapt_a_model_in_python_and_in_the_shell(datjax, study, mo
     assert adapted.export(tmp_path / "model.onnx")  # which compares the file with the model
 
 
+def test_it_says_when_it_reads_only_some_of_the_labels(model, monkeypatch):
+    monkeypatch.setattr("datjax.inference.adapting.MOST_ROWS", 30)
+    monkeypatch.setattr("datjax.inference.adapting.MOST_ROWS_A_CLASS", 1)
+    with pytest.warns(UserWarning, match="read 30 of the 40 labelled rows"):
+        assert model.adapt(NEW, labels=NEW.y.where(NEW.index < 40)).adaptation["labelled"] == 30
+
+
 def test_a_study_scores_the_rows_adapted_to_and_the_others(study, model):
     rows, (seen, others) = by_row(study), (NEW.iloc[IN_ROWS], NEW.iloc[OUT_ROWS])
     adapted = {"erm+infomax", "erm+centre", "erm+prior"}
