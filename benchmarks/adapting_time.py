@@ -1,49 +1,50 @@
-"""The time to adapt a table's model, beside the time to train it. Both include compiling.
+"""The time to adapt a table's model, beside the time to train it. All include compiling.
 
-python benchmarks/adapting_time.py TABLE LABEL DOMAIN [IGNORED...]
+    python benchmarks/adapting_time.py sites [--only gas heart]
 
-The last domain is held out, and its rows are drawn with replacement to each size.
+The last domain is held out. The times are of the processor, so other work disturbs them little.
 """
 
-import argparse
 import time
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import pandas as pd
+from held_out_models import markdown, parser_for
+from tables import TABLES
 
 import datjax
 
-SIZES = 10_000, 100_000
+LABELS = 100
 
 
-def timed(title: str, work: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def timed(work: Callable[[], Any]) -> tuple[Any, str]:
+    """Returns the work's result and its seconds, with nothing compiled beforehand."""
     jax.clear_caches()
-    began = time.perf_counter()
-    result = work(*arguments, **options)
-    print(f"| {title} | {time.perf_counter() - began:.2f} |")
-    return result
+    began = time.process_time()
+    return work(), f"{time.process_time() - began:.1f}"
 
 
-def main(table: str, label: str, domain: str, ignored: list[str]) -> None:
-    frame = pd.read_csv(table).drop(columns=ignored)
-    is_new = frame[domain] == frame[domain].iloc[-1]
-    x, known = frame.drop(columns=[label, domain]), frame[~is_new]
-    data = x[~is_new], known[label], known[domain]
-    datjax.fit(*data, algorithm="erm", steps=1)  # so that no import is counted as training
-    print("| Work | Seconds |\n|---|---|")
-    model = timed(f"Training ERM on {len(known):,} rows", datjax.fit, *data, algorithm="erm")
-    for size in SIZES:
-        rows = x[is_new].sample(size, replace=True, random_state=0)
-        timed(f"Adapting to {size:,} rows", model.adapt, rows, force=True)
+def seconds(name: str, sites: Path) -> list[str]:
+    x, y, domains = TABLES[name].read(sites)
+    task, new = TABLES[name].task, domains == domains[-1]
+    model, training = timed(lambda: datjax.fit(x[~new], y[~new], domains[~new], task=task))
+    labels = pd.Series(y[new]).where(np.random.default_rng(0).permutation(new.sum()) < LABELS)
+    _, with_labels = timed(lambda: model.adapt(x[new], labels=labels))
+    without = timed(lambda: model.adapt(x[new], force=True))[1] if task != "regression" else ""
+    return [name, training, with_labels, without]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    for name in ("table", "label", "domain"):
-        parser.add_argument(name)
-    parser.add_argument("ignored", nargs="*")
-    main(**vars(parser.parse_args()))
+    given = parser_for(__doc__, ["heart", "gas"]).parse_args()
+    jax.config.update("jax_enable_compilation_cache", False)
+    warnings.simplefilter("ignore")
+    datjax.fit(
+        np.eye(20), np.arange(20) % 2, np.arange(20) // 10, steps=1
+    )  # to import all that it needs
+    headings = ["Table", "Training", f"Adapting with {LABELS} labels", "Adapting without labels"]
+    print(markdown(headings, [seconds(name, given.sites) for name in given.only]))

@@ -145,10 +145,11 @@ def test_all_the_algorithms_run_on_the_demos_data(datjax, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_table_of_new_sites_and_that_of_harm(real_data, tmp_path, monkeypatch):
-    sites, harm = (
-        runpy.run_path(str(FOLDER.parent / script))
-        for script in ("experiments/new_sites.py", "benchmarks/harm.py")
+def test_the_table_of_new_sites_and_the_benchmarks_of_adapting(real_data, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER.parent / "benchmarks")
+    sites, harm, few_labels = (
+        runpy.run_path(str(FOLDER.parent / f"{script}.py"))
+        for script in ("experiments/new_sites", "benchmarks/harm", "benchmarks/few_labels")
     )
     small = {"steps": 60, "width": 8, "lr": 0.02, "test_domain": "Cleveland"}
     monkeypatch.setitem(sites["DATA"], "heart", sites["DATA"]["heart"] | small)
@@ -158,10 +159,17 @@ def test_the_table_of_new_sites_and_that_of_harm(real_data, tmp_path, monkeypatc
     assert shown.keys() >= {"erm", "erm+infomax", "erm+centre", "dat", "coral", "auto", "trees"}
     assert 84 < shown["linear"] < 91  # scikit-learn's own pipeline has 87.6
 
-    batches = list(harm["measured"](tmp_path / "heart", ["infomax"]))
+    (held_out,) = harm["held_out_models"]("heart", real_data / "heart", tmp_path / "heart")
+    batches = list(harm["measured"](held_out, "infomax"))
     (whole,) = (batch for batch in batches if batch["case"] == "whole domain")
     model = study.model("erm")
     accuracy = model.history.set_index("step").Cleveland_in_acc[model.history.attrs["step"]]
     assert whole["before"] == pytest.approx(100 * accuracy)
     one_class = [batch for batch in batches if batch["case"] == "two classes"]
-    assert all(batch["declined"] and batch["guarded"] == batch["before"] for batch in one_class)
+    assert all(batch["declined"] and batch["gain"] == 0 for batch in one_class)
+
+    out = tmp_path / "fits.csv"
+    few_labels["measure"]("heart", real_data / "heart", tmp_path, ["linear"], [30], 1, None, out)
+    assert 80 < few_labels["read_fits"](out).score.item() < 95
+    labelled, scored = few_labels["draw_rows"](held_out, 0, 30)
+    assert (len(labelled), len(scored), len({*labelled, *scored})) == (30, 204, 234)
