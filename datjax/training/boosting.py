@@ -45,7 +45,7 @@ def fit_forest(
 
 def _rows(examples: Examples, numbers: np.ndarray, weights: np.ndarray) -> Rows:
     kept = np.flatnonzero(weights > 0)
-    kept = kept[np.random.default_rng(0).permutation(len(kept))[:MOST_ROWS]]
+    kept = np.sort(np.random.default_rng(0).permutation(kept)[:MOST_ROWS])
     numbers, weights = numbers[kept], weights[kept]
     return Rows(examples.x[numbers], examples.y[numbers], weights * len(kept) / weights.sum())
 
