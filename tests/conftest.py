@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from datjax.cli import main
+from datjax.study.planning import plan
 from datjax.training.compile_cache import keep_compilations
 from datjax.training.compiled import _compile
 
@@ -36,6 +37,23 @@ def cache_dir(tmp_path_factory):
     keep_compilations(path)
     gc.freeze()  # the imported modules
     return path
+
+
+REAL_DEFAULTS = plan.DEFAULTS
+
+
+@pytest.fixture(scope="session", autouse=True)
+def mlp_for_tables(tmp_path_factory):
+    """Most tests train on a table only to have a study, and an MLP compiles far more quickly."""
+    plan.DEFAULTS = tmp_path_factory.mktemp("defaults") / "defaults.toml"
+    text = REAL_DEFAULTS.read_text("utf-8")
+    plan.DEFAULTS.write_text(text.replace('model = "table"', 'model = "mlp"'), "utf-8")
+
+
+@pytest.fixture(autouse=True)
+def table_model(request, monkeypatch):
+    if request.node.get_closest_marker("table_model"):
+        monkeypatch.setattr(plan, "DEFAULTS", REAL_DEFAULTS)
 
 
 @pytest.fixture(autouse=True)

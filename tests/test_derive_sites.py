@@ -55,8 +55,8 @@ def sources(tmp_path, monkeypatch):
 
 
 def test_the_five_files_are_derived_and_then_kept(sources, tmp_path):
-    out = tmp_path / "sites"
-    SCRIPT["derive"](sources, out)
+    out, names = tmp_path / "sites", list(SCRIPT["SITES"])[:5]
+    SCRIPT["derive"](sources, out, names)
     gas = pd.read_csv(out / "gas.csv.gz")
     assert gas["batch"].tolist() == (gas["f128"] - 0.5).tolist() == [1, 2, 3, 4, 5, 6, 8, 9]
     assert pd.read_csv(out / "office-caltech-surf.csv.gz").to_dict("records") == [
@@ -76,5 +76,24 @@ def test_the_five_files_are_derived_and_then_kept(sources, tmp_path):
     assert heart[["dataset", "thalch", "num"]].to_numpy().tolist() == [["Hungary", 150, 2]]
 
     (out / "heart.csv").write_text("mine")
-    SCRIPT["derive"](sources, out)
+    SCRIPT["derive"](sources, out, names)
     assert (out / "heart.csv").read_text() == "mine"
+
+
+def test_only_the_needed_file_of_a_repository_is_checked_out(tmp_path, monkeypatch):
+    origin = tmp_path / "hosted" / "seg" / "tutorials-2016"
+    (origin / "1610_Facies_classification").mkdir(parents=True)
+    (origin / "large.bin").write_text("not needed")
+    rows = "Facies,Well Name,Depth,GR\n3,A,1,7\n3,A,1,7\n9,Recruit F9,2,8\n4,B,3,9\n"
+    (origin / "1610_Facies_classification" / "facies_vectors.csv").write_text(rows)
+    author = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Add"]):
+        subprocess.run(["git", "-C", origin, *command], check=True, capture_output=True)
+    monkeypatch.setenv("GIT_CONFIG_COUNT", "1")
+    monkeypatch.setenv("GIT_CONFIG_KEY_0", f"url.{(tmp_path / 'hosted').as_uri()}/.insteadOf")
+    monkeypatch.setenv("GIT_CONFIG_VALUE_0", "https://github.com/")
+
+    SCRIPT["derive"](tmp_path / "sources", tmp_path / "out", ["facies.csv.gz"])
+    facies = pd.read_csv(tmp_path / "out" / "facies.csv.gz")
+    assert facies.to_dict("list") == {"target": [3, 4], "domain": ["A", "B"], "GR": [7, 9]}
+    assert not (tmp_path / "sources" / "tutorials-2016" / "large.bin").exists()

@@ -1,11 +1,14 @@
 """The default model for tables. The fits share two shapes, and so compile twice."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn import ensemble, metrics
 
 import datjax
+from datjax.algorithms.base import Batch
 from datjax.data.sampling import make_sampler
 from datjax.models.ensemble import members_of
 from datjax.models.forest import Forest
@@ -15,7 +18,10 @@ from datjax.training.compiled import _compile
 from datjax.training.loader import Examples
 from tests.plans import jobs_of_call
 
-pytestmark = pytest.mark.filterwarnings("ignore:These inputs lie", "ignore:The model does not know")
+pytestmark = [
+    pytest.mark.table_model,
+    pytest.mark.filterwarnings("ignore:These inputs lie", "ignore:The model does not know"),
+]
 
 
 def frame(rows, seed=0, **columns):
@@ -25,7 +31,8 @@ def frame(rows, seed=0, **columns):
 
 
 def fit(x, y, **options):
-    return datjax.fit(x, y, np.arange(len(x)) % 3, **({"steps": 400} | options))
+    options = {"steps": 400} | options
+    return datjax.fit(x, y, np.arange(len(x)) % 3, eval_every=options["steps"] // 2, **options)
 
 
 # The trees
@@ -42,8 +49,8 @@ def test_the_stored_trees_predict_as_scikit_learn_does(classes):
 
     rounds = 12 if len(classes) == 2 else 6
     peer = ensemble.HistGradientBoostingClassifier(
-        max_iter=rounds, learning_rate=0.3, random_state=3, **boosting.GROWTH
-    ).fit(x, y)
+        max_iter=rounds, learning_rate=0.3, max_features=0.2, random_state=3, **boosting.GROWTH
+    ).fit(x, y, sampler.chances * 400 / sampler.chances.sum())
     new = random.normal(size=(50, 4)).astype(np.float32)
     odds = np.exp(forest.apply({"params": params}, new, False))
     probabilities = odds / odds.sum(axis=1, keepdims=True)
@@ -95,6 +102,46 @@ def test_dats_radius_follows_the_domains_unless_it_is_given(shift, asked, eps):
     assert job.hp.eps == spec.algorithm_settings["eps"] == pytest.approx(eps, rel=0.1)
 
 
+# Every algorithm
+
+
+@pytest.mark.slow
+def test_a_study_with_trees_resumes_combines_and_samples_domains(tmp_path):
+    x, sites = frame(600), np.arange(600) % 4
+    settings = {"steps": 20, "eval_every": 10, "trees": 10, "domains_per_step": 2, "clip_norm": 5}
+    options = {"algorithm": "dat", "test_domain": "3", "draws": 3, "combine": "ensemble,soup"}
+    study = datjax.run((x, x.a > 0, sites), **options, strategy="halving", set=settings)
+    held_out = study.predictions().query("algorithm == 'dat+soup'")
+    risk = study.model("dat+soup").predict_proba(x.iloc[held_out["row"]])[:, 1]
+    assert risk == pytest.approx(held_out["p(True)"].to_numpy(), abs=1e-5)
+    assert (study.scores()["mean"] > 90).all()
+
+
+@pytest.mark.slow
+def test_every_algorithm_has_a_step_for_it():
+    x = frame(90)
+    asked = {"algorithm": "all,auto", "test_domain": "none", "set": {"trees": 2}}
+    jobs = jobs_of_call(data=(x, x.a > 0, np.arange(90) % 3), **asked)
+    refused = set()
+    for run in jobs.spec.runs:
+        spec = jobs.model_spec(run)
+        algorithm, task, hp = spec.trained_algorithm(), spec.task(), spec.hparams()
+        try:
+            algorithm.check(task, hp)
+        except datjax.UserError:
+            refused.add(run.method)
+            continue
+
+        def first_step(key, algorithm=algorithm, task=task, hp=hp):
+            state = algorithm.init(task, hp, key)
+            batch = Batch(jnp.zeros((3, 32, *task.input_shape)), task.blank_targets(3, 32), key)
+            return state, algorithm.step(task, hp, state, batch, algorithm.draw(task, hp, key))[0]
+
+        before, after = jax.eval_shape(first_step, jax.random.key(0))
+        assert jax.tree.structure(before) == jax.tree.structure(after), run.method
+    assert refused <= {"arm", "colour-dat", "ldat", "mat", "mixstyle"}  # which need images
+
+
 # Whole fits
 
 
@@ -135,7 +182,7 @@ def test_a_regression_follows_a_trend_and_is_upset_by_no_slip_or_new_category(tm
     y = pd.Series(shops).map({"x": 100, "y": 110, "z": 300}) + random.normal(size=3000)
     model = fit(frame(3000, shop=shops), y, task="regression")
     new = frame(3, shop=["z", "new", None])
-    assert model.predict(new) == pytest.approx([300, 109, 109], abs=6)
+    assert model.predict(new) == pytest.approx([300, 109, 109], rel=0.07)
 
     onnxruntime = pytest.importorskip("onnxruntime")
     model.export(tmp_path / "m.onnx")

@@ -10,9 +10,11 @@ from datjax.models.forest import DEPTH, NEVER, Forest, complete_tree
 from datjax.training.loader import Examples
 
 MOST_ROWS = 100_000  # beyond which a sample grows much the same trees
-TOTAL_RATE = 15  # the learning rate times the number of rounds
-GROWTH = {"max_depth": DEPTH, "max_leaf_nodes": None, "max_features": 0.3, "l2_regularization": 5}
-PATIENCE, FEWEST_HELD_BACK = 40, 10  # rounds without a gain, and rows that can show one
+GROWTH = {"max_depth": DEPTH, "max_leaf_nodes": None, "l2_regularization": 10}
+# The learning rate times the rounds. Classes are noisier than most quantities, so where their rows
+# are few they get as little as a quarter of it, and each split chooses among fewer inputs.
+TOTAL_RATE, ROWS_FOR_FULL_RATE = 30, 8000
+INPUTS_FOR_CLASSES, INPUTS_FOR_QUANTITIES = 0.2, 0.5
 PENALTIES = 0.1, 1, 0.01, 1e-3, 1e-5  # on the slopes. Without held-back rows, the first is used.
 ABSENT = -20.0  # the logit of a class that no training row has
 
@@ -52,10 +54,14 @@ def _rows(examples: Examples, numbers: np.ndarray, weights: np.ndarray) -> Rows:
 
 def _boosted(kind: Any, rounds: int, train: Rows, held: Rows, seed: int) -> tuple[list[Any], Any]:
     """Return each round's trees, up to the least loss on `held`, and the constant before them."""
-    stops = len(held.y) >= FEWEST_HELD_BACK
+    stops, total, inputs = len(held.y) >= FEWEST_HELD_BACK, float(TOTAL_RATE), INPUTS_FOR_QUANTITIES
+    if train.y.dtype.kind != "f":
+        total *= np.clip(np.sqrt(len(train.y) / ROWS_FOR_FULL_RATE), 0.25, 1)
+        inputs = INPUTS_FOR_CLASSES
     booster = kind(
         max_iter=rounds,
-        learning_rate=min(0.3, TOTAL_RATE / rounds),
+        learning_rate=min(0.3, total / rounds),
+        max_features=inputs,
         early_stopping=stops,
         n_iter_no_change=PATIENCE,
         random_state=seed % 2**32,

@@ -8,6 +8,7 @@ from datjax import UserError
 from datjax.data.scaling import absurd_targets, are_odd, damped, fit_scale, undamped
 from tests.plans import jobs_of_call
 
+pytestmark = pytest.mark.table_model
 SITES = np.arange(3000) % 3
 COIN = np.random.default_rng(1).integers(2, size=3000)
 

@@ -66,7 +66,7 @@ def continued(folder: Path | None, plan: Plan) -> Plan:
                 changes += (f"{label} on {name}: {text}" for text in differences)
                 changed.append(label)
             for key, values in now.space.items():
-                if (before := was.space.get(key, Range(lacking[key]))) != values:
+                if (before := was.space.get(key) or Range(lacking[key])) != values:
                     former[key, values] = before
         methods[name] = {
             label: known.get(label) or _joining(method, former, old)
