@@ -15,6 +15,7 @@ GROWTH = {"max_depth": DEPTH, "max_leaf_nodes": None, "l2_regularization": 10}
 # are few they get as little as a quarter of it, and each split chooses among fewer inputs.
 TOTAL_RATE, ROWS_FOR_FULL_RATE = 30, 8000
 INPUTS_FOR_CLASSES, INPUTS_FOR_QUANTITIES = 0.2, 0.5
+PATIENCE, FEWEST_HELD_BACK = 40, 10  # rounds without a gain, and rows that can show one
 PENALTIES = 0.1, 1, 0.01, 1e-3, 1e-5  # on the slopes. Without held-back rows, the first is used.
 ABSENT = -20.0  # the logit of a class that no training row has
 

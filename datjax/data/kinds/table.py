@@ -237,7 +237,7 @@ class TablePreprocessing(Preprocessing, frozen=True):
         return {i: column for i, column in numeric if self.missing_flags or column.flagged}
 
     def _one_hot(self, raw: Array, xp: ModuleType) -> Array:
-        places, codes, shares = [], [], []
+        places, codes, shares = list[int](), list[float](), list[float]()
         for place, column in self._categorical.items():
             places += [place] * len(column.shown)
             codes += [code if column.seen[code] else np.nan for code in column.shown]
@@ -310,7 +310,7 @@ def _fit_categories(
             shown = np.sort(np.argsort(-counts, kind="stable")[: encoding.MOST_ONE_HOT // 2])
             table = effects.fit_effects(codes, effects.standard_targets(data, rows), levels)
             fields |= {"commonest": shown.tolist(), "effects": table.round(5).tolist()}
-        fields["shares"] = (counts[shown] / max(counts.sum(), 1)).tolist()
+        fields["shares"] = (counts[shown] / max(int(counts.sum()), 1)).tolist()
     return Categorical(name=column.name, categories=column.categories or (), **fields)
 
 
