@@ -24,10 +24,10 @@ def loss_notes(
     names: Sequence[object], table: dict[str, np.ndarray], value_range: Range | None
 ) -> Iterator[str]:
     """Yield warnings about the files that lose frames, bands or values."""
-    if animated := [names[row] for row in np.flatnonzero(table["animated"])]:
+    if animated := [names[row] for row in np.flatnonzero(table["animated"]).tolist()]:
         count = counted(len(animated), "animated or multi-page file")
         yield f"Only the first frame is used of {count}: {abbreviate_list(animated)}."
-    if banded := [names[row] for row in np.flatnonzero(table["unused_bands"])]:
+    if banded := [names[row] for row in np.flatnonzero(table["unused_bands"]).tolist()]:
         count = counted(len(banded), "file")
         yield f"Only the first three bands are used of {count}: {abbreviate_list(banded)}."
     yield from range_notes(table["robust_ranges"], value_range)
