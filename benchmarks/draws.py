@@ -1,6 +1,6 @@
 """Does a search of 20 draws do harm, and does combining its draws help?
 
-    python benchmarks/draws.py DATA --out runs/draws [--tables heart,gas] [--pacs FEATURES.npz]
+    python benchmarks/draws.py DATA --out runs/draws [--tables heart,gas] [--images PACS]
 
 DATA holds the files of `tables.py`. Each table is searched once, and every way of choosing is then
 read from the same records. The studies resume, so repeating the command only prints the table.
@@ -26,13 +26,11 @@ from datjax.study.store.spec import Dataset
 from datjax.support.metrics import METRICS
 
 ONE_DRAW = "1 draw"
-# What a frozen network's head has by default, for features that are given as arrays
-HEAD = {"model": "mlp", "depth": 1, "width": 256, "default": {"lr": 3e-4, "weight_decay": 1e-3}}
 
 
 def searched(options: dict[str, Any], domains: int, out: Path, **more: Any) -> StoredStudy:
     """Search ERM with so many domains held out in turn, which are spread evenly over the list."""
-    asked = {"algorithm": "erm", "combine": "ensemble,soup"} | options | more
+    asked = {"algorithm": "erm", "combine": "ensemble,soup", "workers": 1} | options | more
     with contextlib.redirect_stdout(io.StringIO()):
         names = datjax.run(**asked, dry_run=True).runs().test_domain.unique()
     places = np.linspace(0, len(names) - 1, min(domains, len(names))).round().astype(int)
@@ -101,7 +99,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--tables", default=",".join(t for t in TABLES if t not in UNTOUCHED))
-    parser.add_argument("--pacs", type=Path, help="frozen features, as x, y and domains")
+    parser.add_argument("--images", type=Path, help="a folder of domain/class/image, for a frozen model")
     parser.add_argument("--model", help="for the tables, in place of the default")
     parser.add_argument("--domains", type=int, default=3, help="held out in turn")
     parser.add_argument("--draws", type=int, default=20)
@@ -112,8 +110,8 @@ def main() -> None:
         name: (TABLES[name].options(asked.data) | {"model": asked.model}, asked.domains)
         for name in filter(None, asked.tables.split(","))
     }
-    if asked.pacs:
-        work["pacs"] = {"data": asked.pacs, "metric": "accuracy", **HEAD}, 4
+    if asked.images:
+        work[asked.images.name] = {"data": asked.images, "metric": "accuracy"}, 4
     rows = {}
     for name, (options, domains) in work.items():
         study = searched(options, domains, asked.out / name, draws=asked.draws)
