@@ -54,6 +54,7 @@ INFOMAX_EVIDENCE = 0.25
 # for the outputs' bias and slope, and the second, the prior's width, is for δ and the last layer.
 PRIORS = np.array([(0.3, 0), (1, 0), (1, 0.5), (1, 1), (1, 2), (1, 4)])
 NARROWEST = 1e-5  # stands for a width of 0, by which nothing could be divided
+STANDARD_ERRORS = 0.5  # of a fit's gain in cross-validation, which are put down to chance
 START_COST = 2  # a start from unlabelled rows needs as much evidence as this many wider priors
 
 
@@ -126,7 +127,7 @@ class Choice(NamedTuple):
 
     Attributes:
         width: The width of the prior on δ and the last layer, from 0 to 4, as a weighted mean.
-        used_start: Whether it built on `start`.
+        used_start: Whether the fits that built on `start` have most of the weight.
         held_out: `[n, class]`: each row's outputs from the fits that left it out. Their score is a
             little too good, since the same rows chose the width.
     """
@@ -159,7 +160,7 @@ def from_labels(
         y: Their classes, as integers `[n]`. Or a regression's targets, as floats `[n, target]`, on
             a scale on which each varied by about 1 in training. Their loss is a smooth Huber loss.
         start: A δ from the domain's unlabelled rows, such as `infomax(..., guard=False)` gives.
-            Everything is fitted with and without it, and cross-validation picks one of the two.
+            Everything is fitted with and without it, and cross-validation weighs those fits too.
         movable: As for `infomax`.
         weights: `[n]`: 1 for a row, and 0 for padding.
 
@@ -187,19 +188,20 @@ def from_labels(
 
     # Both are [start, prior]. Each step away from the trained model must be earned.
     steps_away = np.arange(1 + len(PRIORS)) + START_COST * np.arange(len(deltas))[:, None]
-    merits = jax.vmap(jax.vmap(labelled.log_likelihood))(held_out)
-    merits = merits - labelled.caution(held_out.shape[-1]) * steps_away.astype(dtype)
+    by_row = jax.vmap(jax.vmap(labelled.log_likelihoods))(held_out)
+    chance = jnp.sqrt(jnp.square(by_row - by_row[:, :1]) @ labelled.weights)
+    merits = by_row @ labelled.weights - STANDARD_ERRORS * chance
+    merits -= labelled.caution(held_out.shape[-1]) * steps_away.astype(dtype)
     # If nothing is finite, the trained model stands.
     merits = jnp.where(jnp.isfinite(merits), merits, -jnp.inf).at[0, 0].max(jnp.finfo(dtype).min)
-    chosen = jnp.argmax(jax.nn.logsumexp(merits, axis=1))
-    shares = jax.nn.softmax(merits[chosen])
+    shares = jax.nn.softmax(merits, axis=None)
 
-    def averaged(by_prior: Array) -> Array:
-        return jnp.tensordot(shares, jnp.nan_to_num(by_prior), 1, precision="highest")
+    def averaged(by_fit: Array) -> Array:
+        return jnp.tensordot(shares, jnp.nan_to_num(by_fit), 2, precision="highest")
 
-    adaptation = jax.tree.map(lambda part: averaged(part[chosen]), fits)
-    width = averaged(jnp.asarray([0, *PRIORS[:, 1]], dtype))
-    choice = Choice(width, chosen > 0, averaged(held_out[chosen]))
+    adaptation = jax.tree.map(averaged, fits)
+    width = shares.sum(axis=0) @ jnp.asarray([0, *PRIORS[:, 1]], dtype)
+    choice = Choice(width, shares[0].sum() < 0.5, averaged(held_out))
     return adaptation._replace(verdict=jnp.int32(0)), choice
 
 
@@ -411,11 +413,13 @@ class _Labelled(NamedTuple):
         scale = (self.weights @ abs(errors - median[None]) + 0.4) / self.weights.sum()
         return lambda outputs: jnp.hypot((outputs - self.y) / scale[None], 0.5).sum(axis=-1)
 
-    def log_likelihood(self, outputs: Array) -> Array:
-        """Return that of the labels. For targets it is Laplace's, at the scale that fits best."""
+    def log_likelihoods(self, outputs: Array) -> Array:
+        """Return that of each label. For targets it is Laplace's, at the scale that fits best."""
         if self.has_classes:
-            return -self.weights @ cross_entropy(outputs, self.y)
-        return -self.weights.sum() * jnp.log(self.mean(abs(outputs - self.y)) + 1e-6).sum()
+            return -cross_entropy(outputs, self.y)
+        errors = abs(outputs - self.y)
+        scale = self.mean(errors)[None] + 1e-6
+        return -(errors / scale + jnp.log(scale)).sum(axis=-1)
 
     def caution(self, outputs: int) -> float:
         """Return the log likelihood that each wider prior must gain.
