@@ -99,7 +99,9 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--tables", default=",".join(t for t in TABLES if t not in UNTOUCHED))
-    parser.add_argument("--images", type=Path, help="a folder of domain/class/image, for a frozen model")
+    parser.add_argument(
+        "--images", type=Path, help="a folder of domain/class/image, for a frozen model"
+    )
     parser.add_argument("--model", help="for the tables, in place of the default")
     parser.add_argument("--domains", type=int, default=3, help="held out in turn")
     parser.add_argument("--draws", type=int, default=20)
