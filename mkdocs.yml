@@ -18,7 +18,7 @@ nav:
       - Losses: docs/losses.md
       - Your own algorithm or network: docs/extending.md
   - Your own data:
-      - Tutorial, a table: docs/tutorial-table.md
+      - Tutorial, a risk model: docs/tutorial-table.md
       - Tutorial, images: docs/tutorial-images.md
       - Formats and limits: docs/own-data.md
       - Text: docs/text.md
