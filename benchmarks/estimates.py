@@ -22,7 +22,7 @@ SAMPLE_EVERY = 0.2  # seconds between looks at the memory
 UNITS = {"s": 1, "min": 60, "h": 3600, "GB": 1e9}
 STUDIES = {
     "table": "--data {heart} --label num --negative 0 --domain dataset --ignore id "
-    "--algorithm erm,dat --draws 20 --trials 2 --strategy halving --baselines trees",
+    "--algorithm erm,dat --draws 20 --trials 2 --strategy halving --baselines trees --model mlp",
     "digits": "--data cmnist-irm --data-dir {data_dir} --algorithm erm,irm,groupdro,coral,at,dat "
     "--steps 1001",
     "images": "--data {images} --model resnet18 --weights none --no-frozen --image-size 64 "

@@ -19,7 +19,7 @@ ROWS, STEPS = 16_000, 3000
 def milliseconds(algorithm: str, domains: int) -> float:
     x = np.random.default_rng(0).normal(size=(ROWS, 64)).astype(np.float32)
     data = x, x[:, 0] > 0, np.arange(ROWS) % domains
-    settings = {"steps": STEPS, "eval_every": STEPS // 10, "domains_per_step": 8}
+    settings = {"steps": STEPS, "eval_every": STEPS // 10, "domains_per_step": 8, "model": "mlp"}
     study = datjax.run(data, algorithm=algorithm, test_domain="none", **settings)
     (folder,) = study.runs().folder
     found = json_lines(study.folder / folder / RECORDS)

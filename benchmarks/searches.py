@@ -28,7 +28,13 @@ Found = dict[str, Any]  # of one command: seconds, megabytes, and what it adds t
 
 HERE = Path(__file__).parent
 DATJAX = sys.executable, "-m", "datjax"
-AS_THE_PEER = "select_by_loss=false", "prefer_default=false", "score_all_rows=false"
+AS_THE_PEER = (
+    "model=mlp",
+    "relative_eps=false",
+    "select_by_loss=false",
+    "prefer_default=false",
+    "score_all_rows=false",
+)
 HEART = "--label", "num", "--negative", "0", "--domain", "dataset", "--ignore", "id"
 HEART += "--set", "select_step0=true", *AS_THE_PEER
 FROZEN = "--set", "depth=1", "width=256", "batch_size=32", "average=none", *AS_THE_PEER

@@ -13,6 +13,7 @@ from datjax.study.store.records import Result, read_study
 # What the peer can do. With any other value it would be timed on other work than ours.
 SUPPORTED = {
     "model": ["mlp"],
+    "relative_eps": [False],
     "order": ["joint"],
     "norm": ["l2"],
     "average": ["none", "ema"],
