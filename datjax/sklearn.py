@@ -42,7 +42,7 @@ class _DomainEstimator(BaseEstimator):
 
     def __init__(
         self,
-        algorithm: Any = "erm",
+        algorithm: Any = None,
         *,
         steps: int | None = None,
         random_state: int | np.random.RandomState | None = 0,

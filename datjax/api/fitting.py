@@ -4,13 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from datjax.algorithms import Algorithm
+from datjax.algorithms import ALGORITHMS, Algorithm, HParams
 from datjax.api.model import Model
 from datjax.api.request import read_request
 from datjax.api.running import carry_out
 from datjax.errors import UserError
 from datjax.study.planning.final import check_final
 from datjax.support.messages import python_api
+from datjax.support.settings import declared
 
 
 @python_api
@@ -18,7 +19,7 @@ def fit(
     x: Any,
     y: Any,
     domains: Any,
-    algorithm: str | Algorithm = "erm",
+    algorithm: str | Algorithm | None = None,
     *,
     groups: Any = None,
     sample_weight: Any = None,
@@ -42,7 +43,8 @@ def fit(
         y: Each row's class, as a number, a boolean or text. In a regression, its number, or a row
             of numbers.
         domains: Each row's site, device or source.
-        algorithm: One name from `datjax list`, FILE.py:NAME, or an `Algorithm`.
+        algorithm: One name from `datjax list`, FILE.py:NAME, or an `Algorithm`. The default is
+            `"erm"`, or `"dat"` if you give one of DAT's own settings, such as `eps`.
         groups: Rows that share a value, such as a patient's, stay on one side of each split.
         sample_weight: How much each row counts within its domain, or the name of that column of a
             frame. Rows are drawn in proportion to it, and it weighs the scores that choose.
@@ -61,6 +63,9 @@ def fit(
         **settings: As with `--set`: `steps=500`, `eps=0.5`, `model="mlp"`, `frozen=True`, ...
             `model` may also be a Linen or NNX module, and `optimizer` an Optax transformation.
     """
+    if algorithm is None:
+        of_dat = declared(ALGORITHMS["dat"].hparams).keys() - declared(HParams).keys()
+        algorithm = "dat" if of_dat & settings.keys() else "erm"
     asked: dict[str, Any] = {
         "data": (x, y, domains, groups),
         "algorithm": algorithm,

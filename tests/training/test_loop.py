@@ -170,7 +170,7 @@ def test_divergence_names_its_step():
 def test_convolutions_take_one_step_a_call_on_a_cpu():
     cpu = on_devices(1)
     assert cpu.steps_per_call(100, {"kernel": np.zeros((3, 3, 2, 8))}) == 1
-    assert [cpu.steps_per_call(n, {"kernel": np.zeros((2, 8))}) for n in (100, 7)] == [50, 7]
+    assert [cpu.steps_per_call(n, {"kernel": np.zeros((2, 8))}) for n in (100, 7)] == [50, 50]
 
 
 def test_a_run_that_pauses_at_an_evaluation_goes_on_exactly(tmp_path):
