@@ -36,6 +36,14 @@ class Boosted(NamedTuple):
     intercept: np.ndarray
 
 
+class Grown(NamedTuple):
+    """Each round's trees, the constant before them, and their loss on the held-back rows."""
+
+    rounds: list[list[Any]]
+    start: np.ndarray
+    loss: float  # of quantities, half the squared error; infinite if too few rows are held back
+
+
 def fit_forest(
     forest: Forest, examples: Examples, sampler: Sampler, held_back: np.ndarray, seed: int
 ) -> dict[str, np.ndarray]:
@@ -43,7 +51,10 @@ def fit_forest(
     train = _rows(examples, np.concatenate(sampler.rows), sampler.chances)
     held = _rows(examples, held_back, np.ones(len(held_back)))
     boost = _boost_classes if train.y.ndim == 1 else _boost_quantities
-    return _parameters(forest, boost(forest, train, held, seed))
+    boosted = boost(forest, train, held, seed)
+    is_one_hot = np.isin(train.x, [0, 1]).all(axis=0)
+    trees = [(_with_majorities(tree, is_one_hot), served) for tree, served in boosted.trees]
+    return _parameters(forest, boosted._replace(trees=trees))
 
 
 def _rows(examples: Examples, numbers: np.ndarray, weights: np.ndarray) -> Rows:
@@ -53,8 +64,8 @@ def _rows(examples: Examples, numbers: np.ndarray, weights: np.ndarray) -> Rows:
     return Rows(examples.x[numbers], examples.y[numbers], weights * len(kept) / weights.sum())
 
 
-def _boosted(kind: Any, rounds: int, train: Rows, held: Rows, seed: int) -> tuple[list[Any], Any]:
-    """Return each round's trees, up to the least loss on `held`, and the constant before them."""
+def _boosted(kind: Any, rounds: int, train: Rows, held: Rows, seed: int) -> Grown:
+    """Grow trees up to the round with the least loss on `held`."""
     stops, total, inputs = len(held.y) >= FEWEST_HELD_BACK, float(TOTAL_RATE), INPUTS_FOR_QUANTITIES
     if train.y.dtype.kind != "f":
         total *= np.clip(np.sqrt(len(train.y) / ROWS_FOR_FULL_RATE), 0.25, 1)
@@ -72,8 +83,9 @@ def _boosted(kind: Any, rounds: int, train: Rows, held: Rows, seed: int) -> tupl
     with threadpool_limits(1 if train.x.size < 2**20 else None, "openmp"):
         booster.fit(*train, **({"X_val": held.x, "y_val": held.y} if stops else {}))
     best = int(np.argmax(booster.validation_score_)) if stops else None
+    loss = -booster.validation_score_.max() if stops else np.inf
     # scikit-learn has no public way to these. A test compares the result with its predictions.
-    return booster._predictors[:best], booster._baseline_prediction[0]
+    return Grown(booster._predictors[:best], booster._baseline_prediction[0], loss)
 
 
 def _boost_classes(forest: Forest, train: Rows, held: Rows, seed: int) -> Boosted:
@@ -87,7 +99,7 @@ def _boost_classes(forest: Forest, train: Rows, held: Rows, seed: int) -> Booste
     if len(classes) < 2:
         return Boosted([], slopes, absent)
     held = Rows(*(part[np.isin(held.y, classes)] for part in held))
-    rounds, start = _boosted(
+    rounds, start, _ = _boosted(
         HistGradientBoostingClassifier, forest.trees // len(served), train, held, seed
     )
     trees = [(tree.nodes, own) for each in rounds for tree, own in zip(each, served, strict=True)]
@@ -95,20 +107,24 @@ def _boost_classes(forest: Forest, train: Rows, held: Rows, seed: int) -> Booste
 
 
 def _boost_quantities(forest: Forest, train: Rows, held: Rows, seed: int) -> Boosted:
-    """Boost what a linear fit leaves of each target, since trees cannot follow a trend far."""
+    """Boost each target, or what a line leaves of it if that line alone does as well as trees.
+
+    Trees cannot follow a trend to the end of a long tail, but a poor line misleads them.
+    """
     from sklearn.ensemble import HistGradientBoostingRegressor
 
     (slopes, intercept), trees = _ridge(train, held), []
+    kind, rounds = HistGradientBoostingRegressor, forest.trees // forest.outputs
     for target, served in enumerate(np.eye(forest.outputs)):
-        left, held_left = (
-            rows._replace(y=rows.y[:, target] - rows.x @ slopes[:, target] - intercept[target])
-            for rows in (train, held)
-        )
-        rounds, (start,) = _boosted(
-            HistGradientBoostingRegressor, forest.trees // forest.outputs, left, held_left, seed
-        )
-        trees += [(tree.nodes, served) for (tree,) in rounds]
-        intercept[target] += start
+        own = [rows._replace(y=rows.y[:, target]) for rows in (train, held)]
+        left = [r._replace(y=r.y - r.x @ slopes[:, target] - intercept[target]) for r in own]
+        grown = _boosted(kind, rounds, own[0], own[1], seed)
+        if len(held.y) and np.square(left[1].y).mean() / 2 > grown.loss:
+            slopes[:, target], intercept[target] = 0, 0
+        else:
+            grown = _boosted(kind, rounds, left[0], left[1], seed)
+        trees += [(tree.nodes, served) for (tree,) in grown.rounds]
+        intercept[target] += grown.start[0]
     return Boosted(trees, slopes, intercept)
 
 
@@ -121,6 +137,18 @@ def _ridge(train: Rows, held: Rows) -> tuple[np.ndarray, np.ndarray]:
     fits = [np.linalg.solve(covariance + p * np.eye(len(x_mean)), with_targets) for p in PENALTIES]
     slopes = min(fits, key=lambda fit: np.square((held.x - x_mean) @ fit + y_mean - held.y).sum())
     return slopes, y_mean - x_mean @ slopes
+
+
+def _with_majorities(tree: np.ndarray, is_one_hot: np.ndarray) -> np.ndarray:
+    """Send a gap or an unknown category, whose inputs are fractions, the way that most rows go.
+
+    It would otherwise answer no at every node, and end in the leaf of the rarest category.
+    """
+    tree = tree.copy()
+    is_right_larger = tree["count"][tree["right"]] > tree["count"][tree["left"]]
+    moved = np.where(is_right_larger, 0.001, 0.999)
+    tree["num_threshold"] = np.where(is_one_hot[tree["feature_idx"]], moved, tree["num_threshold"])
+    return tree
 
 
 def _parameters(forest: Forest, boosted: Boosted) -> dict[str, np.ndarray]:
