@@ -82,7 +82,7 @@ def untrained(model, algorithm="erm", size=16, feature_scaling=None, **settings)
     model_spec = ModelSpec(
         algorithm=algorithm,
         model=model,
-        settings=settings,
+        settings=settings | ({"frozen": True} if feature_scaling else {}),
         algorithm_settings=settings,
         feature_scaling=feature_scaling,
         preprocessing=ImagePreprocessing(raw_shape=(size, size, 3), pixels=IMAGENET),

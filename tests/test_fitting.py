@@ -47,7 +47,7 @@ def test_a_kept_study_is_not_trained_again(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"epss": 1}, "Did you mean 'eps'"),
+        ({"algorithm": "dat", "epss": 1}, "Did you mean 'eps'"),
         ({"algorithm": "all"}, "one algorithm"),
         ({"y": FRAME.y[:9]}, "each of the 150 rows"),
         ({"domains": FRAME.site.replace("a", "none")}, "Rename it"),

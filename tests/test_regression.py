@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import pearsonr
 from sklearn import metrics
 from sklearn.linear_model import Ridge
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from datjax import Study, UserError, fit, load, run
@@ -125,13 +124,13 @@ def test_from_a_table_to_an_export(tmp_path, datjax):
     study = run(file, **ROLES, **SMALL, algorithm="auto", baselines="linear,trees", out=folder)
     cells = study.scores().query("test_domain == 'c'").set_index("algorithm")
     data, x, y = loaded(file), frame[["area", "age"]].to_numpy(), frame.price.to_numpy()
-    *training, tested = (split_domains(data, 0.2, 0)[env].in_rows for env in range(3))
-    rows, model = np.concatenate(training), study.model("auto", "c")
-    clipped = x.clip(*np.quantile(x[rows], [0.01, 0.99], axis=0))
-    ridge = make_pipeline(StandardScaler(), Ridge()).fit(clipped[rows], y[rows])
+    rows = np.concatenate([split_domains(data, 0.2, 0)[env].in_rows for env in range(2)])
+    tested, model = np.flatnonzero(frame.site == "c"), study.model("auto", "c")
+    without_tails = x[rows].clip(*np.quantile(x[rows], [0.01, 0.99], axis=0))
+    scaled = StandardScaler().fit(without_tails).transform(x)
     errors = {
         "auto": model.predict(frame)[tested] - y[tested],
-        "linear": ridge.predict(clipped[tested]) - y[tested],
+        "linear": Ridge().fit(scaled[rows], y[rows]).predict(scaled[tested]) - y[tested],
     }
     assert cells["mean"]["auto"] == pytest.approx(abs(errors["auto"]).mean(), rel=1e-4)
     assert cells["mean"]["linear"] == pytest.approx(abs(errors["linear"]).mean(), rel=1e-4)

@@ -108,7 +108,11 @@ def test_any_setting_is_a_parameter():
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"epss": 1}, "mean 'eps'"), ({"seed": 1}, "random_state"), ({"algorithm": "coral"}, "2 tr")],
+    [
+        ({"algorithm": "dat", "epss": 1}, "mean 'eps'"),
+        ({"seed": 1}, "random_state"),
+        ({"algorithm": "coral"}, "2 tr"),
+    ],
 )
 def test_mistakes_are_named(settings, message):
     with pytest.raises(UserError, match=message):

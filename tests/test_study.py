@@ -59,9 +59,10 @@ def test_python_and_the_shell_give_the_same_records(datjax, study, frame, tmp_pa
     flags = "--label", "ill", "--domain", "site", "--draws", 2, "--trials", 2, *TINY
     printed = datjax("run", "--data", tmp_path / "data.csv", "--out", tmp_path / "shell", *flags)
     assert records(tmp_path / "shell") == records(study.folder)
-    assert printed.out == Study(tmp_path / "shell").report()
     assert study.report() == f"{study!r}\n"
-    *scores, _ = study.report().partition("data, training time")  # the clock differs
+    with called_from("shell"):  # whose notes name flags
+        assert printed.out == Study(tmp_path / "shell").report()
+        *scores, _ = study.report().partition("data, training time")  # the clock differs
     assert printed.out.startswith("".join(scores))
 
 
@@ -73,11 +74,13 @@ def test_every_flag_is_a_keyword():
 def test_scores_are_the_cells_of_the_report(datjax, study):
     for rule in (None, "oracle"):
         expected = pd.DataFrame(cells(datjax, study.folder, *(["--select", rule] if rule else [])))
-        found = study.scores(rule)
+        with called_from("shell"):  # whose warnings name flags
+            found = study.scores(rule)
         assert list(found.columns) == list(expected.columns)
         pd.testing.assert_frame_equal(
             found.drop(columns="by_trial"), expected.drop(columns="by_trial")
         )
+    assert "compare with metric='auroc'" in study.scores().warnings[0][-1]
 
 
 def test_the_frames_agree_with_each_other(study):
@@ -99,7 +102,7 @@ def test_a_model_has_the_callers_labels_and_the_reported_score(study, frame):
     (at,) = model.history.set_index("step").loc[last.step].to_dict("records")
     held_out = frame[frame.site == "c"]
     right = (model.predict(held_out) == held_out.ill).sum()
-    assert right == pytest.approx(48 * at["c_in_acc"] + 12 * at["c_out_acc"])
+    assert right == pytest.approx(60 * at["c_in_acc"])
     with pytest.raises(UserError, match=r"algorithm='erm' \| 'dat'\n(.*\n)+  trial=0 \| 1"):
         study.model()
 
@@ -120,7 +123,8 @@ def test_without_out_no_data_are_written_and_nothing_stays(small, tmp_path, monk
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     study = small(algorithm="erm")
     written = {path.name for path in tmp_path.rglob("*") if path.is_file()}
-    assert written == {".lock", "study.json", "results.jsonl", "done", "model.safetensors"}
+    of_a_run = {"results.jsonl", "done", "model.safetensors", "predictions.safetensors"}
+    assert written == {".lock", "study.json", *of_a_run}
     model = study.model()
     del study
     gc.collect()
@@ -252,14 +256,14 @@ def test_warnings_name_arguments_in_python_and_flags_in_a_shell(
     frame.assign(id=range(180)).to_csv(tmp_path / "t.csv", index=False)
     flags = "--label", "ill", "--domain", "site", "--test-domain", "c", "--algorithm", "erm", *TINY
     printed = datjax("run", "--data", tmp_path / "t.csv", "--out", tmp_path / "study", *flags)
-    assert "Pass it to --ignore, or to --group." in printed.err
+    assert "If it is a quantity, pass it to --numeric." in printed.err
     small(tmp_path / "t.csv", algorithm="erm", out=tmp_path / "study")
-    assert "Pass it to ignore=…, or to group=…." in capsys.readouterr().err
+    assert "If it is a quantity, pass it to numeric=…." in capsys.readouterr().err
 
 
 def test_each_flag_that_a_message_names_is_an_argument_in_python():
     arguments = set(KEYWORDS)
-    for method in (Study.report, Study.explain, package.Model.adapt):
+    for method in (Study.report, Study.explain, package.Model.adapt, package.Model.importance):
         arguments |= set(inspect.signature(method).parameters)
     for file in Path(package.__file__).parent.rglob("*.py"):
         if file.parent.name == "cli" or file.name in ("on_slurm.py", "messages.py"):

@@ -38,6 +38,7 @@ SWITCHES = {
     "trust",
     "verbatim",
 }
+RESERVED = {"from": "from_", "class": "class_name"}  # words that Python keeps for itself
 # What stands in quotes is the user's own text, or a command that is meant for a shell.
 FLAG = re.compile(r"""(?<!\w)(['"`]).*?\1|(?<![\w/=-])--([a-z][a-z-]*)(?![\w=/-])( [A-Z]{3,}\b)?""")
 
@@ -81,7 +82,7 @@ def _as_argument(match: re.Match[str]) -> str:
     _, flag, placeholder = match.groups()
     if not flag:
         return match[0]
-    name = "from_" if flag == "from" else flag.replace("-", "_")
+    name = RESERVED.get(flag, flag.replace("-", "_"))
     if name in SWITCHES:
         return f"{name}=True{placeholder or ''}"
     return f"{name}={(placeholder or '…').strip()}"

@@ -13,7 +13,6 @@ from onnxruntime import InferenceSession
 from PIL import ExifTags, Image
 
 from datjax import Model, UserError
-from datjax.adaptation import Adaptation
 from datjax.data.kinds.audio import AudioPreprocessing, mel
 from datjax.inference.onnx import exporting, sound
 from datjax.inference.onnx.exporting import exported
@@ -34,7 +33,7 @@ def served(content, **feed):
 
 def adapted(saved, features):
     gain, shift = np.random.default_rng(0).normal(1, 0.3, (2, features)).astype(np.float32)
-    parts = Adaptation(gain, shift, np.float32([1, 0, -1]), np.int32(0))._asdict()
+    parts = {"gain": gain, "shift": shift, "bias": np.float32([1, 0, -1]), "verdict": np.int32(0)}
     return dataclasses.replace(
         saved,
         arrays=saved.arrays | {f"adaptation/{name}": part for name, part in parts.items()},

@@ -16,7 +16,6 @@ from numpy.testing import assert_allclose
 from onnxruntime import InferenceSession
 
 from datjax import Model, UserError, fit
-from datjax.adaptation import Adaptation
 from datjax.algorithms import ALGORITHMS
 from datjax.data.kinds.arrays import ArrayPreprocessing
 from datjax.data.kinds.table import Categorical, Numeric, TablePreprocessing
@@ -171,7 +170,7 @@ def test_an_adapted_network_of_signals_is_served():
     x = np.random.default_rng(0).normal(size=(5, 11, 2)).astype(np.float32)
     x[0, :3] = np.nan
     gain, shift = np.float32([[0.5, 2], [1, -1]])
-    parts = Adaptation(gain, shift, np.float32([1, 0, -1]), np.int32(0))._asdict()
+    parts = {"gain": gain, "shift": shift, "bias": np.float32([1, 0, -1]), "verdict": np.int32(0)}
     adapted = dataclasses.replace(
         plain,
         arrays=plain.arrays | {f"adaptation/{name}": part for name, part in parts.items()},

@@ -69,8 +69,7 @@ def chosen(study, method="erm"):
 
 
 def assert_predicts_as_evaluated(datjax, study, table, tmp_path, method="erm", *flags):
-    data = load_data(table, label="y", domain="site")
-    held_out = pd.read_csv(table).iloc[split_domains(data, 0.2, 0)[2].in_rows]
+    held_out = pd.read_csv(table).query("site == 'c'")
     held_out.to_csv(tmp_path / "c.csv", index=False)
     which = ("--algorithm", method, "--test-domain", "c", *flags)
     printed = datjax("predict", study, tmp_path / "c.csv", *which, "--format", "json")
@@ -81,12 +80,11 @@ def assert_predicts_as_evaluated(datjax, study, table, tmp_path, method="erm", *
 
 
 def assert_labels_photos_as_evaluated(datjax, study, photos, method="erm"):
-    """Averaged over the two splits, by their sizes."""
     rows = read_csv(datjax("predict", study, photos / "c", "--format", "csv").out)
     right = sum(row["input"].split("/")[-2] == row["prediction"] for row in rows)
     record = chosen(study, method).record
     assert len(rows) == 24
-    assert right == round(20 * record["env2_in_acc"] + 4 * record["env2_out_acc"])
+    assert right == round(24 * record["env2_in_acc"])
 
 
 @pytest.mark.parametrize("method", ["erm", "mtl"])
@@ -158,7 +156,7 @@ def test_missing_and_wrong_choices_are_listed(datjax, study, table):
 
 
 def test_an_absent_model_is_explained(datjax, study, table, tmp_path):
-    loser = next(r for r in run_results(study) if not any(r.folder.glob("*.safetensors")))
+    loser = next(r for r in run_results(study) if not (r.folder / "model.safetensors").exists())
     assert "--keep best" in datjax("predict", loser.folder, table, status=2).err
 
     out = tmp_path / "study"
@@ -247,7 +245,8 @@ def test_arm_predicts_as_evaluated_given_the_same_batches(datjax, photos, tmp_pa
 
     data = load_data(photos, image_size=8)
     best = chosen(tmp_path, "arm")
-    rows, model = split_domains(data, 0.2, 0)[2].in_rows, best.result.folder / "model.safetensors"
+    rows = np.concatenate(split_domains(data, 0.2, 0)[2])
+    model = best.result.folder / "model.safetensors"
     rows = rows[np.argsort(np.concatenate(batches(read_saved(model), data.x[rows])))]
     with pytest.warns(UserWarning, match="depend on the other inputs"):
         shares = load(model).predict_proba([data.files[row] for row in rows])

@@ -17,6 +17,7 @@ from tests.tables import HEADER, ROWS, X, as_text, load, write, write_xlsx
 
 nan = np.nan
 COLUMNS = (Column("colour", ("blue", "green", "red")), Column("size"), Column("unused"))
+SHARES = 0.5, 0.5, 0.75, 0.25  # in ROWS, of women, men, non-smokers and smokers
 
 
 def rows_of(x, columns=None):
@@ -43,8 +44,14 @@ def test_a_table_is_fitted_on_the_training_rows_alone(strict):
     assert fitted == fitted_preprocessing(rows_of(training, COLUMNS), [4, 2, 0, 1, 3])
     assert (fitted.raw_shape, fitted.input_shape, fitted.numeric) == ((3,), (5,), 2)
     assert fitted_preprocessing(data, [5, 6]).input_shape == (5,)
-    expected = [[1, 0, 0, 0, 0], [0, 0, 0, 0, 1], [1, 0, 0, 0, 0], [0.5, 0, 0, 0, 0]]
-    np.testing.assert_array_equal(fitted.apply(data.x[3:]), expected)
+    # Sizes are 3 ± 2, and linear up to 4 deviations. The unused column is linear up to 3.
+    expected = [
+        [1, 0, 0.5, 0, 0.5],
+        [0, 0, 0, 0, 1],
+        [4 + np.log1p((1e6 - 3) / 2 - 4), 3 + np.log1p(1), 0, 0, 0],
+        [0.5, 3 + np.log1p(2), 0, 0, 0],
+    ]
+    np.testing.assert_allclose(fitted.apply(data.x[3:]), expected, rtol=1e-6)
     np.testing.assert_array_equal(fitted.apply(data.x[:1]), [[-1, 0, 1, 0, 0]])
 
 
@@ -67,7 +74,8 @@ def test_arrays_are_standardised_along_their_last_axis(strict):
     x = np.random.default_rng(0).normal([5, -3], [2, 0], size=(20, 6, 2))
     x[0, 0, 0] = nan
     inputs = fitted_preprocessing(rows_of(x), range(10)).apply(np.float32(x))
-    expected = (x[..., 0] - np.nanmean(x[:10, :, 0])) / np.nanstd(x[:10, :, 0])
+    without_tails = x[:10, :, 0].clip(*np.nanpercentile(x[:10, :, 0], [1, 99]))
+    expected = (x[..., 0] - np.nanmean(without_tails)) / np.nanstd(without_tails)
     np.testing.assert_allclose(inputs[..., 0], np.nan_to_num(expected), atol=1e-5)
     np.testing.assert_array_equal(inputs[..., 1], 0)
 
@@ -118,16 +126,16 @@ def test_the_order_of_a_tables_columns_does_not_reach_the_model(table, tmp_path)
     np.testing.assert_array_equal(fitted_preprocessing(data).apply(data.x), table.apply(X))
 
 
-def test_an_unseen_category_is_reported_and_sets_no_input(table, tmp_path):
+def test_an_unseen_category_is_reported_and_counts_as_the_average_one(table, tmp_path):
     path, notes = write(tmp_path / "a.csv", "age,sex,dose,smoker\n40,other,,\n"), []
     raw = table.read([path], warn=notes.append).raw
     assert notes == ["The model does not know 'other' in column 'sex' (1 row)."]
-    np.testing.assert_array_equal(table.apply(raw)[0, 1:], 0)
+    np.testing.assert_array_equal(table.apply(raw)[0, 1:], [0, *SHARES])
 
 
 def test_a_row_of_missing_values_is_still_predicted(table, tmp_path):
     path = write(tmp_path / "a.csv", "age,sex,dose,smoker\nNA,NA,NA,NA\n")
-    np.testing.assert_array_equal(table.apply(table.read([path]).raw), np.zeros((1, 6)))
+    np.testing.assert_array_equal(table.apply(table.read([path]).raw), [[0, 0, *SHARES]])
 
 
 def test_prediction_names_what_is_wrong(table, tmp_path):

@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -38,9 +36,9 @@ def test_a_model_whose_gradient_is_known():
 def test_a_frozen_models_gradient_passes_its_scaling_and_head():
     """With a linear head on features (mean(A_k)² − m_k) / s_k, α_k gains the factor 1 / s_k."""
     scaling = ArrayPreprocessing(raw_shape=(3,), mean=(0.1, 0.2, 0.3), std=(0.5, 2, 4))
-    model, (raw, maps) = untrained(SQUARED_MEANS, size=4, depth=0), photo(4)
-    model = dataclasses.replace(
-        model, spec=model.spec.model_copy(update={"feature_scaling": scaling})
+    model, (raw, maps) = (
+        untrained(SQUARED_MEANS, size=4, feature_scaling=scaling, depth=0),
+        photo(4),
     )
     weights = model.arrays["params/classifier/kernel"][:, 1] / scaling.std
     expected = np.maximum(maps @ (2 * weights * maps.mean(axis=(0, 1)) / 16), 0)

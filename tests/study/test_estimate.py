@@ -77,10 +77,14 @@ def test_features_are_shared_in_whole_parts():
 
 
 def test_halving_has_the_sittings_of_its_rungs(sizes):
-    spans = Counter(
-        (one.start, one.stop) for one in sittings_of(sizes(draws=9, strategy="halving"))
-    )
+    search = sizes(draws=9, strategy="halving", prefer_default=False)
+    spans = Counter((one.start, one.stop) for one in sittings_of(search))
     assert spans == {(0, 101): 9, (101, 301): 3, (301, 901): 1}
+
+
+def test_halving_finishes_a_preferred_default(sizes):
+    sittings = sittings_of(sizes(draws=9, strategy="halving"))
+    assert [one.stop for one in sittings if one.run.draw == 0] == [101, 301, 901]
 
 
 def test_an_interrupted_run_goes_on_and_a_failed_one_starts_again(sizes):
@@ -159,7 +163,8 @@ def test_a_study_costs_its_runs_and_each_program_once(sizes, by_split, step_prog
 
 
 def test_draws_on_one_split_prepare_it_once_and_a_pause_adds_no_evaluation(sizes):
-    seconds = schedule([priced(sizes(draws=3, strategy="halving"), TIMING)], workers=1).seconds
+    search = sizes(draws=3, strategy="halving", prefer_default=False)
+    seconds = schedule([priced(search, TIMING)], workers=1).seconds
     assert seconds["starting"] == 7 and seconds["saving"] == 4 * 2
     assert seconds["evaluation"] == 4 * (2 * 4 + 10)  # two draws stop after 301 steps
 

@@ -115,7 +115,7 @@ def search(datjax, tmp_path):
 
 
 def test_halving_trains_the_start_of_the_full_search_and_is_named(datjax, search, tmp_path):
-    printed = search("halving").out
+    printed = " ".join(search("halving").out.split())
     search("full", strategy="random")
     halved, full = records(tmp_path / "halving"), records(tmp_path / "full")
     assert all(found == full[name][: len(found)] for name, found in halved.items())

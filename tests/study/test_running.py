@@ -33,7 +33,7 @@ def models(folder):
 
 def test_a_study_ends_with_its_report_and_domainbeds_records(run, tmp_path):
     printed = run("--algorithm", "erm,dat")
-    assert all(name in printed.out for name in ("erm", "dat", "training-domain"))
+    assert all(name in printed.out for name in ("erm", "dat", "chosen on the training domains"))
     assert "done in" in printed.err and "done in" not in printed.out
     (first, *_) = records(tmp_path / "study")["blobs_dat_test2_draw0_trial0"]
     assert {"step", "epoch", "loss", "env0_in_acc", "env2_out_acc", "hparams"} <= first.keys()

@@ -94,6 +94,7 @@ def test_by_default_workers_give_the_serial_records_and_compile_each_program_onc
 ):
     study = "--data", write_blobs(tmp_path / "blobs.npz"), "--algorithm", "dat", "--draws", 4
     study += "--strategy", strategy, "--steps", 1500, "--cache-dir", tmp_path / "cache"
+    study += "--model", "mlp"
     logged = {"JAX_EXPLAIN_CACHE_MISSES": "1", "DATJAX_WORKERS": ""}
     err = start("run", *study, "--out", tmp_path / "workers", **logged).communicate()[1]
     if capacity.cores() > 1:
