@@ -48,7 +48,7 @@ MOST_CHANGED = 0.07
 NEIGHBOURS, MOST_ANCHORS = 5, 1024  # rows whose agreement is evidence, and those they lie nearest
 # The gain in that agreement which `infomax` must show, over the share of rows that it changes. It
 # moves the boundaries away from the rows, which gives some gain whether it is right or not.
-INFOMAX_EVIDENCE = 0.25
+INFOMAX_EVIDENCE = 0.125
 
 # The priors among which `from_labels` chooses, as multiples of `_UNIT_PRIOR`. The first number is
 # for the outputs' bias and slope, and the second, the prior's width, is for δ and the last layer.
