@@ -216,7 +216,7 @@ def adapt_to_labels(model: SavedModel, rows: np.ndarray, y: np.ndarray, recipe: 
     about = {"method": BY_LABELS, "rows": len(rows), "source": recipe.source}
     adapted = _with_adaptation(model, fitted, about | {"shares": None, "forced": False})
     # In this form, the trained model shares the adapted one's compiled program.
-    unchanged = Adaptation(*map(np.full_like, fitted, (1, 0, 0, 0, 1, 0)))  # type: ignore[arg-type]
+    unchanged = Adaptation(*map(np.full_like, fitted, (1, 0, 0, 0, 1, 0)))
     trained = _with_adaptation(model, unchanged, about)
     before, after = logits_from_cut(trained, rows), logits_from_cut(adapted, rows)
     first = order[:count]
