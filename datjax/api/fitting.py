@@ -1,7 +1,7 @@
 """Training one model from Python: a study of one algorithm, with no domain held out."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from datjax.algorithms import ALGORITHMS, Algorithm, HParams
@@ -10,8 +10,19 @@ from datjax.api.request import read_request
 from datjax.api.running import carry_out
 from datjax.errors import UserError
 from datjax.study.planning.final import check_final
+from datjax.study.store.spec import FILE_NAME, read_spec
+from datjax.support.files import user_path
 from datjax.support.messages import python_api
 from datjax.support.settings import declared
+
+
+def _default_algorithm(settings: Mapping[str, Any], out: str | os.PathLike[str] | None) -> str:
+    """Return ERM, unless a setting is DAT's own or the study in `out` has DAT and no ERM."""
+    of_dat = declared(ALGORITHMS["dat"].hparams).keys() - declared(HParams).keys()
+    begun = set()
+    if out and ((folder := user_path(out)) / FILE_NAME).exists():
+        begun = {run.method for run in read_spec(folder).runs}
+    return "dat" if of_dat & settings.keys() or begun & {"erm", "dat"} == {"dat"} else "erm"
 
 
 @python_api
@@ -44,7 +55,8 @@ def fit(
             of numbers.
         domains: Each row's site, device or source.
         algorithm: One name from `datjax list`, FILE.py:NAME, or an `Algorithm`. The default is
-            `"erm"`, or `"dat"` if you give one of DAT's own settings, such as `eps`.
+            `"erm"`, or `"dat"` if you give one of DAT's own settings, such as `eps`, or resume
+            a study of DAT.
         groups: Rows that share a value, such as a patient's, stay on one side of each split.
         sample_weight: How much each row counts within its domain, or the name of that column of a
             frame. Rows are drawn in proportion to it, and it weighs the scores that choose.
@@ -63,12 +75,9 @@ def fit(
         **settings: As with `--set`: `steps=500`, `eps=0.5`, `model="mlp"`, `frozen=True`, ...
             `model` may also be a Linen or NNX module, and `optimizer` an Optax transformation.
     """
-    if algorithm is None:
-        of_dat = declared(ALGORITHMS["dat"].hparams).keys() - declared(HParams).keys()
-        algorithm = "dat" if of_dat & settings.keys() else "erm"
     asked: dict[str, Any] = {
         "data": (x, y, domains, groups),
-        "algorithm": algorithm,
+        "algorithm": _default_algorithm(settings, out) if algorithm is None else algorithm,
         "test_domain": "none",
     }
     asked |= {"draws": draws, "combine": combine, "seed": seed, "select": select, "set": settings}

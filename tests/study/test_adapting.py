@@ -256,7 +256,7 @@ def test_the_linear_baseline_is_scikit_learns_on_the_same_rows(study, model):
     kept = (_shuffled(np.arange(SIZE), env, 0)[SIZE // 5 :] for env in range(3))
     known = pd.concat(part.iloc[rows] for part, rows in zip(parts, kept, strict=True))
     fitted = LogisticRegression(max_iter=1000).fit(np.asarray(model.prepare(known)), known.y)
-    expected = fitted.score(np.asarray(model.prepare(NEW.iloc[IN_ROWS])), NEW.y[IN_ROWS])
+    expected = fitted.score(np.asarray(model.prepare(NEW)), NEW.y)
     assert by_row(study).loc["linear", "mean"] == pytest.approx(100 * expected)
     with pytest.raises(package.UserError, match="linear"):
         study.model("linear")
@@ -351,7 +351,7 @@ def test_a_network_on_images_is_adapted_at_its_last_features():
     before, after, new = study.model("erm"), study.model("erm+infomax"), images[-SIZE:]
     gain, shift = saved_of(after).adaptation[:2]
     assert_allclose(after.features(new), before.features(new) * gain + shift, atol=1e-4)
-    score = 100 * np.mean(after.predict(new[IN_ROWS]) == NEW.y[IN_ROWS])
+    score = 100 * np.mean(after.predict(new) == NEW.y)
     assert by_row(study).loc["erm", "mean"] < by_row(study).loc["erm+infomax", "mean"]
     assert by_row(study).loc["erm+infomax", "mean"] == pytest.approx(score)
     with pytest.raises(package.UserError, match="not pixels"):

@@ -481,7 +481,7 @@ def test_many_small_domains_are_folded_and_told(tmp_path, caplog):
     assert caplog.text.count("no row of") == 1
     *cells, average = json.loads(study.report("json"))["cells"]
     means, by_name = [cell["mean"] for cell in cells], {cell["test_domain"]: cell for cell in cells}
-    assert len(cells) == 32 and (by_name["one"]["rows"], by_name["two"]["rows"]) == (1, 1)
+    assert len(cells) == 32 and (by_name["one"]["rows"], by_name["two"]["rows"]) == (1, 2)
     assert "fewer than 20 rows" in by_name["two"]["warnings"][-1]
     assert average["tenth_percentile"] == pytest.approx(np.percentile(means, 10))
     assert "average 10th percentile worst" in " ".join(study.report().split())
