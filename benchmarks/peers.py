@@ -155,7 +155,8 @@ def comparison(all_fits: pd.DataFrame) -> pd.DataFrame:
     """Return each table's mean scores, the gains on its best peer and on ERM, and the time."""
     rows = {}
     for name, table in TABLES.items():
-        own = all_fits[all_fits["table"] == name]
+        if (own := all_fits[all_fits["table"] == name]).empty:
+            continue
         by_trial = own.groupby(["method", "trial"])["score"].agg(["mean", "count"])
         whole = by_trial.loc[by_trial["count"] == by_trial["count"].max(), "mean"]
         means = whole.groupby("method").mean().reindex([*PEERS, *OURS])

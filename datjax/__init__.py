@@ -7,7 +7,7 @@ from datjax.errors import UserError
 
 __all__ = ["Model", "Study", "UserError", "__version__", "fit", "load", "run"]
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on use, so that `datjax.objectives` and `datjax --help` do not wait for Flax.
 _HOMES = {

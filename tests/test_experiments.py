@@ -4,6 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from datjax.algorithms import ALGORITHMS
@@ -145,19 +146,29 @@ def test_all_the_algorithms_run_on_the_demos_data(datjax, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_table_of_new_sites_and_the_benchmarks_of_adapting(real_data, tmp_path, monkeypatch):
+def test_the_benchmarks_of_tables(real_data, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER.parent / "benchmarks")
-    sites, harm, few_labels = (
-        runpy.run_path(str(FOLDER.parent / f"{script}.py"))
-        for script in ("experiments/new_sites", "benchmarks/harm", "benchmarks/few_labels")
+    peers, harm, few_labels = (
+        runpy.run_path(str(FOLDER.parent / "benchmarks" / f"{script}.py"))
+        for script in ("peers", "harm", "few_labels")
     )
+    heart = peers["TABLES"]["heart"]
     small = {"steps": 60, "width": 8, "lr": 0.02, "test_domain": "Cleveland"}
-    monkeypatch.setitem(sites["DATA"], "heart", sites["DATA"]["heart"] | small)
-    study = sites["measured"]("heart", real_data / "heart", tmp_path, trials=1)
-    lines = [line.split(" | ") for line in sites["table"]({"heart": study}).splitlines()[2:]]
-    shown = {line[0].strip("|` "): float(line[1]) for line in lines}
-    assert shown.keys() >= {"erm", "erm+infomax", "erm+centre", "dat", "coral", "auto", "trees"}
-    assert 84 < shown["linear"] < 91  # scikit-learn's own pipeline has 87.6
+    options = heart.options(real_data / "heart") | small
+    study = datjax.run(**options, algorithm="erm", out=tmp_path / "heart")
+
+    domain, fold, y = next(peers["folds"](heart, real_data / "heart", 0))
+    assert (domain, len(y), len(fold.y)) == ("Cleveland", 304, 616)
+    assert 84 < peers["timed"](peers["linear"], fold, y)[0] < 91
+    scores = {"linear": (80, 10), "catboost": (70, 20), "erm": (83, 9), "dat": (82, 9)}
+    fits = [
+        (name, method, 0, "a", score, None)
+        for method, both in scores.items()
+        for name, score in zip(("heart", "bike"), both, strict=True)
+    ]
+    rows = peers["comparison"](pd.DataFrame(fits, columns=peers["COLUMNS"]))
+    gains = rows.loc[["heart", "bike"], ["gain", "dat − erm"]].to_numpy().ravel()
+    assert gains == pytest.approx([3, -1, 10, 0])
 
     (held_out,) = harm["held_out_models"]("heart", real_data / "heart", tmp_path / "heart")
     batches = list(harm["measured"](held_out, "infomax"))

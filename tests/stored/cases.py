@@ -24,6 +24,7 @@ ROLES = "--label outcome --domain site"
 TABLE = f"--data table.csv {ROLES}"
 SHORT = "--steps 31 --set eval_every=10 batch_size=8"
 SMALL = f"{SHORT} lr=0.03 width=4 depth=1"
+SMALL_TABLE_MODEL = "model=table width=4 depth=1"
 ONE_RUN = f"--algorithm erm --test-domain c {SMALL}"
 PIXELS = "--model mlp --image-size 8 --augment none"
 KEYWORDS = {"steps": 31, "eval_every": 10, "batch_size": 8, "lr": 0.03, "width": 4, "depth": 1}
@@ -127,6 +128,17 @@ def adapted_and_calibrated(study):
     }
 
 
+def with_decisions(study):
+    model, frame = datjax.load(study), read_table()
+    decided = model.calibrate(frame, frame.outcome, sensitivity=0.9, coverage=0.9)
+    return {"decided": decided, "labelled": model.adapt(frame[-30:], labels=frame.outcome[-30:])}
+
+
+def with_intervals(study):
+    frame = read_table()
+    return {"intervals": datjax.load(study).calibrate(frame, frame.stay, coverage=0.9)}
+
+
 @dataclass(frozen=True)
 class Case:
     """One study, which each release of `formats` stopped with Ctrl-C and then resumed."""
@@ -134,7 +146,7 @@ class Case:
     inputs: str  # the function of inputs.py that writes its files
     train: Callable[[str], object]  # trains it into a folder, or resumes it there
     stop_in: str = ""  # a part of the name of the run that is stopped, if not the first
-    formats: range = range(1, 100)
+    formats: range = range(1, 3)
     rows: Callable[[], object] | None = read_table  # what its models predict in Python
     files: str | None = "table.csv"  # what the commands predict and score
     models: Callable[[str], dict] = only_model  # those to keep as files of their own
@@ -148,7 +160,7 @@ class Case:
         (self.resume or self.train)(study)
 
 
-FIRST, LATER = range(1, 2), range(2, 100)
+FIRST, SECOND, THIRD, LATER = range(1, 2), range(2, 3), range(3, 4), range(2, 4)
 PHOTOS = {"rows": files_in("photos"), "files": "photos"}
 TEXT = f"{TABLE} --text note --model backbone --test-domain c"
 GROWING = f"--data photos {PIXELS} --test-domain c --steps 31 --set eval_every=10 width=4 depth=1"
@@ -195,8 +207,35 @@ CASES = {
             "--data table.csv --task regression --label stay --label cost --domain site "
             f"--algorithm dat --baselines linear --test-domain c {SMALL}"
         ),
-        formats=LATER,
+        formats=SECOND,
         models=saved(algorithm="dat"),
+    ),
+    # The model for tables
+    "trees": Case(
+        "many_levels_and_gaps",
+        run(f"{TABLE} --algorithm dat --test-domain c {SHORT} {SMALL_TABLE_MODEL} trees=5"),
+        formats=THIRD,
+        models=with_decisions,
+    ),
+    "trees-for-quantities": Case(
+        "quantities",
+        run(
+            "--data table.csv --task regression --label stay --ignore cost --domain site "
+            f"--algorithm erm --test-domain c {SHORT} {SMALL_TABLE_MODEL} trees=5"
+        ),
+        formats=THIRD,
+        models=with_intervals,
+    ),
+    "two-networks": Case(
+        "arrays",
+        run(
+            "--data arrays.npz --algorithm erm --draws 2 --combine ensemble,soup --test-domain 2 "
+            f"{SHORT} {SMALL_TABLE_MODEL} trees=0"
+        ),
+        formats=THIRD,
+        rows=read_arrays,
+        files="arrays.npz",
+        models=saved(algorithm="erm+ensemble"),
     ),
     # Other kinds of input
     "arrays": Case(
@@ -249,13 +288,13 @@ CASES = {
     "tuned-text": Case(
         "texts_and_encoder",
         run(f"{TEXT} --no-frozen --algorithm erm {SHORT} lr=0.003"),
-        formats=LATER,
+        formats=SECOND,
         extra="tokenizers",
     ),
     "lora": Case(
         "texts_and_encoder",
         run(f"{TEXT} --algorithm erm {SHORT} lr=0.003 lora_rank=2"),
-        formats=LATER,
+        formats=SECOND,
         extra="tokenizers",
     ),
     "sound": Case(
@@ -274,7 +313,7 @@ CASES = {
     "slow-site": Case(
         "sounds_with_a_slow_site",
         run(f"--data sounds --model mlp {ONE_RUN}"),
-        formats=LATER,
+        formats=SECOND,
         rows=files_in("sounds"),
         files="sounds",
         extra="soundfile",
@@ -300,12 +339,12 @@ CASES = {
             f"{TABLE} --algorithm erm --test-domain c --strategy halving --draws 5 "
             "--steps 41 --set eval_every=5 batch_size=8 width=4 depth=1"
         ),
-        formats=LATER,
+        formats=SECOND,
     ),
     "optimiser": Case(
         "table",
         run(f"{TABLE} {ONE_RUN} optimizer=sgd momentum=0.9 schedule=cosine warmup=3 clip_norm=1"),
-        formats=LATER,
+        formats=SECOND,
     ),
     "adapted": Case(
         "table",
@@ -314,19 +353,19 @@ CASES = {
             f"--test-domain b --test-domain c {SMALL}"
         ),
         stop_in="_erm_test2",
-        formats=LATER,
+        formats=SECOND,
         models=adapted_and_calibrated,
     ),
     "folds": Case(
         "five_sites",
         run(f"{TABLE} --folds 2 --val-domain e --algorithm erm {SMALL}"),
-        formats=LATER,
+        formats=SECOND,
         models=no_models,
     ),
     "forward": Case(
         "quarters",
         run(f"{TABLE} --period quarter --test-domain next --algorithm erm {SMALL}"),
-        formats=LATER,
+        formats=SECOND,
         models=no_models,
     ),
     "final": Case(
@@ -337,7 +376,7 @@ CASES = {
     "final-of-split": Case(
         "official_split",
         run("--from source --test-domain none"),
-        formats=LATER,
+        formats=SECOND,
         prepare=lambda: run(f"{TABLE} --split part --algorithm erm {SMALL}")("source"),
     ),
     "grown": Case(
@@ -383,7 +422,7 @@ CASES = {
         "plugin",
         run_objects,
         stop_in="_spread",
-        formats=LATER,
+        formats=SECOND,
         files=None,
         models=lambda study: {"saved": datjax.load(study, algorithm="spread", code=own_objects())},
         objects=own_objects,

@@ -137,6 +137,16 @@ def table(folder):
     _write_table(folder)
 
 
+def many_levels_and_gaps(folder):
+    """More places than each get an input, and a reading that is often missing and differs by site."""
+    frame = pd.concat([patients()] * 3, ignore_index=True)
+    random, rows = np.random.default_rng(9), len(frame)
+    reading = np.round(random.normal(size=rows) + 3 * (frame.site == "a"), 2)
+    place = [f"place {number}" for number in random.integers(90, size=rows)]
+    frame = frame.assign(place=place, reading=reading.where(random.random(rows) > 0.2))
+    frame.to_csv(folder / "table.csv", index=False)
+
+
 def crossing_groups(folder):
     """Each patient has two rows, and those numbered below 5 are at every site."""
     patient = np.arange(ROWS) // 2
