@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+import datjax
 from datjax.algorithms import ALGORITHMS
 from tests.layouts import write_tiny
 from tests.plans import plan

@@ -138,7 +138,7 @@ def table(folder):
 
 
 def many_levels_and_gaps(folder):
-    """More places than each get an input, and a reading that is often missing and differs by site."""
+    """More places than each get an input, and a reading with gaps that differs by site."""
     frame = pd.concat([patients()] * 3, ignore_index=True)
     random, rows = np.random.default_rng(9), len(frame)
     reading = np.round(random.normal(size=rows) + 3 * (frame.site == "a"), 2)
