@@ -18,6 +18,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ["DATJAX_DEVICES"] = "1"  # commands use one device unless a test asks for more
 os.environ["DATJAX_WORKERS"] = "1"  # and one process
+os.environ["OMP_NUM_THREADS"] = "1"  # boosting's threads spin while the other worker has their core
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores Ctrl-C
 
 # The tests' programs are tiny, so compiling is most of their cost. Unoptimised, it is far quicker.
@@ -26,6 +27,14 @@ if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_traceback_in_locations_limit", 0)  # source lines, in each lowered operation
 gc.set_threshold(50_000)  # tracing makes many objects that live on
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """CI has real data only where it runs the slow tests."""
+    for item in items:
+        if "real_data" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

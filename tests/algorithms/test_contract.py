@@ -118,23 +118,17 @@ def test_identical_examples_and_domains(name):
 
 
 @pytest.mark.slow
-def test_one_domain(name):
-    task = dataclasses.replace(TASK, num_domains=1)
+def test_one_domain_and_a_batch_of_one(name):
+    """An algorithm trains with both, but for any that it refuses."""
+    task, hp = dataclasses.replace(TASK, num_domains=1), settings(name, batch_size=1)
     if name in COMPARE_DOMAINS:
         assert "2 training domains, because" in refused(name, task, settings(name))
-    else:
-        assert not refused(name, task, settings(name))
-        assert_finite(train_briefly(name, task, settings(name), steps=4))
-
-
-@pytest.mark.slow
-def test_batch_of_one(name):
-    hp = settings(name, batch_size=1)
+        task = TASK
     if name in COMPARE_EXAMPLES:
         assert "batch_size of at least 2, because" in refused(name, TASK, hp)
-    else:
-        assert not refused(name, TASK, hp)
-        assert_finite(train_briefly(name, TASK, hp, steps=4))
+        hp = settings(name)
+    assert not refused(name, task, hp)
+    assert_finite(train_briefly(name, task, hp, steps=4))
 
 
 @pytest.mark.slow
