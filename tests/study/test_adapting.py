@@ -240,7 +240,8 @@ def test_a_study_scores_a_few_labels_on_the_other_rows(study, model, table, tmp_
 
 
 def test_adapted_rows_stand_apart_in_every_form_of_report(study, tmp_path):
-    plain, _, adapted = study.report(baseline="erm").partition("sites, adapted ")
+    report = " ".join(study.report(baseline="erm").split())
+    plain, _, adapted = report.partition("sites, adapted ")
     assert "linear" in plain and "erm+" not in plain
     assert "seen the test domain's inputs" in adapted and "erm+prior declined" in adapted
     assert "sites, adapted, against erm" in adapted and "budgets" not in adapted
