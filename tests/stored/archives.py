@@ -8,7 +8,11 @@ import zlib
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-RELEASES = {1: "d895ec1", 2: "65e0a7f", 3: "fc9dbf4"}  # the commit that wrote each format's archives
+RELEASES = {
+    1: "d895ec1",
+    2: "65e0a7f",
+    3: "fc9dbf4",
+}  # the commit that wrote each format's archives
 MADE_IN = Path("/tmp/datjax-stored")  # a study records the absolute paths of its inputs
 # One small study of each format lies unpacked, for the tests that need any old file.
 VISITS = {format: HERE / f"format{format}" / "visits" for format in (1, 2)}

@@ -73,7 +73,9 @@ def test_a_study_keeps_its_defaults_and_ranges_and_lacks_later_settings(
 @pytest.mark.slow
 def test_a_presets_study_keeps_the_precision_that_it_began_with(run, tmp_path, monkeypatch):
     flags = "--preset", "domainbed", "--draws", 1
-    before = planning.DEFAULTS.read_text("utf-8").replace('precision = "float32", tf32 = true,', "")
+    before = planning.DEFAULTS.read_text("utf-8").replace(
+        'precision = "float32"\ntf32 = true\n', ""
+    )
     (tmp_path / "defaults.toml").write_text(before, "utf-8")
     with monkeypatch.context() as patch:
         patch.setattr(planning, "DEFAULTS", tmp_path / "defaults.toml")
