@@ -30,7 +30,7 @@ ONE_DRAW = "1 draw"
 
 def searched(options: dict[str, Any], domains: int, out: Path, **more: Any) -> StoredStudy:
     """Search ERM with so many domains held out in turn, which are spread evenly over the list."""
-    asked = {"algorithm": "erm", "combine": "ensemble,soup", "workers": 1} | options | more
+    asked = {"algorithm": "erm", "workers": 1} | options | more
     with contextlib.redirect_stdout(io.StringIO()):
         names = datjax.run(**asked, dry_run=True).runs().test_domain.unique()
     places = np.linspace(0, len(names) - 1, min(domains, len(names))).round().astype(int)
@@ -63,6 +63,7 @@ def mean_scores(study: StoredStudy, noises: Sequence[float]) -> dict[str, float]
             searches[run.test_envs, run.trial].append(chosen)
     for name, choose in choices.items():
         scores[name] = [choose(draws, dataset).score for draws in searches.values()]
+    scores["mean draw"] = [draw.score for draws in searches.values() for draw in draws]
     for chosen in select(study):
         scores[chosen.result.run.method].append(chosen.score)
     scale = METRICS[dataset.metric].unit.scale
@@ -105,6 +106,7 @@ def main() -> None:
     parser.add_argument("--model", help="for the tables, in place of the default")
     parser.add_argument("--domains", type=int, default=3, help="held out in turn")
     parser.add_argument("--draws", type=int, default=20)
+    parser.add_argument("--combine", default="ensemble,soup")
     parser.add_argument("--noises", type=float, nargs="*", default=[], help="other margins to try")
     asked = parser.parse_args()
 
@@ -116,7 +118,9 @@ def main() -> None:
         work[asked.images.name] = {"data": asked.images, "metric": "accuracy"}, 4
     rows = {}
     for name, (options, domains) in work.items():
-        study = searched(options, domains, asked.out / name, draws=asked.draws)
+        study = searched(
+            options, domains, asked.out / name, draws=asked.draws, combine=asked.combine
+        )
         scores = mean_scores(study, asked.noises)
         rows[name] = scores[ONE_DRAW], gains(scores, options["metric"])
     print(as_markdown(rows))
