@@ -125,7 +125,8 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
     shows no progress, and gives each warning about the data once in a process.
 
     Args:
-        algorithm: Whatever `datjax.fit` takes as one, such as a name from `datjax list`.
+        algorithm: Whatever `datjax.fit` takes as one, such as a name from `datjax list`. The
+            default is ERM, or DAT if you give one of its settings, such as `eps`.
         steps: Updates of the network. None chooses by the size of the data.
         random_state: The seed of the split, the initial weights and the batches. An integer gives
             the model of `datjax.fit` with that `seed`. None or a `RandomState` draws one.

@@ -45,16 +45,25 @@ def test_the_stored_trees_predict_as_scikit_learn_does(classes):
     y = np.take(classes, (abs(x[:, 0]) + x[:, 1] > 1) * 1 + (x[:, 2] > 1) * (len(classes) - 2))
     forest, rows = Forest(6 * len(classes), max(classes) + 1), np.arange(400)
     sampler = make_sampler([rows], y, 1, 0, False)
-    params = boosting.fit_forest(forest, Examples(x, y, y), sampler, rows[:0], seed=3)
+    params = boosting.fit_forest(forest, Examples(x, y, y), sampler, rows[:0], rows[:0], seed=3)
 
     rounds = 12 if len(classes) == 2 else 6
     peer = ensemble.HistGradientBoostingClassifier(
         max_iter=rounds, learning_rate=0.3, max_features=0.2, random_state=3, **boosting.GROWTH
     ).fit(x, y, sampler.chances * 400 / sampler.chances.sum())
-    new = random.normal(size=(50, 4)).astype(np.float32)
+    new = x[:50]
     odds = np.exp(forest.apply({"params": params}, new, False))
     probabilities = odds / odds.sum(axis=1, keepdims=True)
     assert probabilities[:, classes] == pytest.approx(peer.predict_proba(new), abs=1e-5)
+
+
+def test_no_threshold_lies_on_a_value_that_rows_share_and_a_tiny_table_is_split():
+    amounts = np.random.default_rng(0).lognormal(size=2000) * (np.arange(2000) % 2)
+    for x in (amounts[:, None].astype("f4") + 0.3, amounts[:30, None].astype("f4") + 0.3):
+        y, rows = (x[:, 0] > x.min()).astype(int), np.arange(len(x))
+        sampler = make_sampler([rows], y, 1, 0, False)
+        params = boosting.fit_forest(Forest(1, 2), Examples(x, y, y), sampler, *[rows[:0]] * 2, 0)
+        assert params["thresholds"][0, 0] == pytest.approx(np.unique(x)[:2].mean())
 
 
 @pytest.mark.parametrize(
@@ -165,7 +174,7 @@ def test_the_rare_large_values_that_matter_are_found_and_another_fold_compiles_n
 
 
 @pytest.mark.slow
-def test_a_regression_follows_a_trend_and_is_upset_by_no_slip_or_new_category(tmp_path):
+def test_a_regression_follows_a_trend_and_is_upset_by_no_slip_or_new_category(tmp_path, caplog):
     random = np.random.default_rng(1)
     amount = random.lognormal(3, 1, 20_000)
     model = fit(frame(20_000, a=amount), 2 * amount, task="regression", steps=1000)
@@ -177,6 +186,7 @@ def test_a_regression_follows_a_trend_and_is_upset_by_no_slip_or_new_category(tm
     y[7] = 999_999
     new = frame(500, seed=1)
     assert abs(fit(x, y, task="regression").predict(new) - (50 + 10 * new.a)).mean() < 1.5
+    assert "In 1 row, the target lies over 100 times further out" in caplog.text
 
     shops = random.choice(["x", "y", "z"], 3000, p=[0.49, 0.49, 0.02])
     y = pd.Series(shops).map({"x": 100, "y": 110, "z": 300}) + random.normal(size=3000)

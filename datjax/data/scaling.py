@@ -66,7 +66,8 @@ def fit_scale(values: np.ndarray) -> Scale:
     """Fit to a column's training values, of which none is missing."""
     usual = values[~are_odd(values, 10, MOST_ODD)] if len(values) else np.zeros(1)
     _, _, mean, std = clipped_scale(usual)
-    return Scale(float(usual.min()) - MARGIN * std, float(usual.max()) + MARGIN * std, mean, std)
+    margin = MARGIN * std if np.ptp(usual) else 0
+    return Scale(float(usual.min()) - margin, float(usual.max()) + margin, mean, std)
 
 
 def damped(standard: Array, low: Array, high: Array, xp: ModuleType) -> Array:

@@ -254,7 +254,7 @@ def _start_without_labels(model: SavedModel, rows: np.ndarray) -> Adaptation | N
 def _loss(model: SavedModel, y: np.ndarray, outputs: np.ndarray) -> float:
     """Return the log loss, or the mean absolute error in the user's units."""
     if quantities := model.spec.quantities:
-        return float(abs(quantities.decode(outputs) - quantities.decode(y)).mean())
+        return float(abs(quantities.decode(outputs) - quantities.decode_labels(y)).mean())
     return log_loss(y, outputs)
 
 

@@ -45,15 +45,20 @@ class Grown(NamedTuple):
 
 
 def fit_forest(
-    forest: Forest, examples: Examples, sampler: Sampler, held_back: np.ndarray, seed: int
+    forest: Forest,
+    examples: Examples,
+    sampler: Sampler,
+    held_back: np.ndarray,
+    held_weights: np.ndarray,
+    seed: int,
 ) -> dict[str, np.ndarray]:
     """Return the forest's parameters. It learns from rows as often as the sampler draws them."""
     train = _rows(examples, np.concatenate(sampler.rows), sampler.chances)
-    held = _rows(examples, held_back, np.ones(len(held_back)))
+    held = _rows(examples, held_back, held_weights)
     boost = _boost_classes if train.y.ndim == 1 else _boost_quantities
     boosted = boost(forest, train, held, seed)
-    is_one_hot = np.isin(train.x, [0, 1]).all(axis=0)
-    trees = [(_with_majorities(tree, is_one_hot), served) for tree, served in boosted.trees]
+    values = [np.unique(column) for column in train.x.T]
+    trees = [(_with_safe_thresholds(tree, values), served) for tree, served in boosted.trees]
     return _parameters(forest, boosted._replace(trees=trees))
 
 
@@ -61,7 +66,9 @@ def _rows(examples: Examples, numbers: np.ndarray, weights: np.ndarray) -> Rows:
     kept = np.flatnonzero(weights > 0)
     kept = np.sort(np.random.default_rng(0).permutation(kept)[:MOST_ROWS])
     numbers, weights = numbers[kept], weights[kept]
-    return Rows(examples.x[numbers], examples.y[numbers], weights * len(kept) / weights.sum())
+    return Rows(
+        examples.x[numbers], examples.y[numbers], weights / weights.mean() if len(kept) else weights
+    )
 
 
 def _boosted(kind: Any, rounds: int, train: Rows, held: Rows, seed: int) -> Grown:
@@ -74,14 +81,16 @@ def _boosted(kind: Any, rounds: int, train: Rows, held: Rows, seed: int) -> Grow
         max_iter=rounds,
         learning_rate=min(0.3, total / rounds),
         max_features=inputs,
+        min_samples_leaf=int(np.clip(len(train.y) // 10, 1, 20)),
         early_stopping=stops,
         n_iter_no_change=PATIENCE,
         random_state=seed % 2**32,
         **GROWTH,
     )
+    validation = {"X_val": held.x, "y_val": held.y, "sample_weight_val": held.weights}
     # On small data, threads spend their time waiting for each other, and for other workers.
     with threadpool_limits(1 if train.x.size < 2**20 else None, "openmp"):
-        booster.fit(*train, **({"X_val": held.x, "y_val": held.y} if stops else {}))
+        booster.fit(*train, **(validation if stops else {}))
     best = int(np.argmax(booster.validation_score_)) if stops else None
     loss = -booster.validation_score_.max() if stops else np.inf
     # scikit-learn has no public way to these. A test compares the result with its predictions.
@@ -119,7 +128,7 @@ def _boost_quantities(forest: Forest, train: Rows, held: Rows, seed: int) -> Boo
         own = [rows._replace(y=rows.y[:, target]) for rows in (train, held)]
         left = [r._replace(y=r.y - r.x @ slopes[:, target] - intercept[target]) for r in own]
         grown = _boosted(kind, rounds, own[0], own[1], seed)
-        if len(held.y) and np.square(left[1].y).mean() / 2 > grown.loss:
+        if len(held.y) and np.average(np.square(left[1].y), 0, held.weights) / 2 > grown.loss:
             slopes[:, target], intercept[target] = 0, 0
         else:
             grown = _boosted(kind, rounds, left[0], left[1], seed)
@@ -135,19 +144,28 @@ def _ridge(train: Rows, held: Rows) -> tuple[np.ndarray, np.ndarray]:
     weighted = centred.T * train.weights / len(centred)
     covariance, with_targets = weighted @ centred, weighted @ (train.y - y_mean)
     fits = [np.linalg.solve(covariance + p * np.eye(len(x_mean)), with_targets) for p in PENALTIES]
-    slopes = min(fits, key=lambda fit: np.square((held.x - x_mean) @ fit + y_mean - held.y).sum())
+    errors = [np.square((held.x - x_mean) @ fit + y_mean - held.y).sum(axis=1) for fit in fits]
+    slopes = fits[np.argmin(np.array(errors) @ held.weights)]
     return slopes, y_mean - x_mean @ slopes
 
 
-def _with_majorities(tree: np.ndarray, is_one_hot: np.ndarray) -> np.ndarray:
-    """Send a gap or an unknown category, whose inputs are fractions, the way that most rows go.
+def _with_safe_thresholds(tree: np.ndarray, values: list[np.ndarray]) -> np.ndarray:
+    """Place each threshold within the gap between two of its column's training `values`.
 
-    It would otherwise answer no at every node, and end in the leaf of the rarest category.
+    scikit-learn may put it on a value that many rows share. Averaging the weights rounds it, and
+    would send all those rows the other way.
     """
     tree = tree.copy()
-    is_right_larger = tree["count"][tree["right"]] > tree["count"][tree["left"]]
-    moved = np.where(is_right_larger, 0.001, 0.999)
-    tree["num_threshold"] = np.where(is_one_hot[tree["feature_idx"]], moved, tree["num_threshold"])
+    for place in np.flatnonzero(tree["is_leaf"] == 0):
+        node = tree[place]
+        own = values[node["feature_idx"]]
+        above = np.clip(np.searchsorted(own, node["num_threshold"], "right"), 1, len(own) - 1)
+        low, high, share = float(own[above - 1]), float(own[above]), 0.5
+        # An unknown category's inputs are fractions. They go the way of most rows, or else they
+        # would answer no at every node and end in the leaf of the rarest category.
+        if (len(own), low, high) == (2, 0, 1):
+            share = 0.001 if tree["count"][node["right"]] > tree["count"][node["left"]] else 0.999
+        tree["num_threshold"][place] = low + share * (high - low)
     return tree
 
 

@@ -63,6 +63,14 @@ def test_frames_and_arrays_get_the_same_inputs_and_no_two_values_become_one():
     assert np.corrcoef(new[in_range, 0], from_frame[in_range, 0])[0, 1] == pytest.approx(1)
 
 
+def test_a_column_that_never_varied_stays_zero_and_nothing_overflows():
+    x = pd.DataFrame({"dose": 5.0, "tiny": np.random.default_rng(0).normal(0, 1e-12, 3000)})
+    new = pd.DataFrame({"dose": [500.0], "tiny": [1e30]})
+    with np.errstate(over="ignore"):
+        ((dose, tiny),) = inputs(final_run(x).preprocessing, new).to_numpy()
+    assert dose == 0 and 10 < tiny < 200
+
+
 def test_gaps_are_flagged_unless_they_mark_a_site():
     random = np.random.default_rng(0)
     x = pd.DataFrame(random.normal(size=(3000, 3)), columns=["whole", "by case", "by site"])

@@ -29,6 +29,7 @@ Array = Any  # of NumPy or of JAX
 Numbers = Sequence[float] | np.ndarray
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]  # the least and greatest input, by channel
 
+LARGEST = float(np.finfo(np.float32).max)
 ROWS_AT_ONCE = 8192
 _BY_STORED_KIND: dict[str, type["Preprocessing"]] = {}
 
@@ -269,7 +270,10 @@ def standard_scores(x: Array, scales: Sequence[Numbers], soft: bool, xp: ModuleT
     x = xp.where(xp.isnan(x), mean, x)
     if not soft:
         return standardise(x.clip(low, high), mean, std)
-    return damped(standardise(x, mean, std), (low - mean) / std, (high - mean) / std, xp)
+    # Nothing was learnt about a column that never varied, so it stays 0 whatever it holds now.
+    x = xp.where(low < high, x, mean)
+    standard = standardise(x, mean, std).clip(-LARGEST, LARGEST)
+    return damped(standard, (low - mean) / std, (high - mean) / std, xp)
 
 
 def standardise(x: Array, centre: Numbers, scale: Numbers) -> Array:

@@ -12,6 +12,7 @@ from datjax.data import inputs
 from datjax.data.domains import Column, DomainData, TimeForm
 from datjax.data.inputs import Warn
 from datjax.data.kinds.base import (
+    LARGEST,
     Array,
     InputKind,
     Preprocessing,
@@ -29,7 +30,6 @@ from datjax.data.tabular.sheets import Sheet
 from datjax.support import messages
 from datjax.support.former_rules import Former
 
-LARGEST = float(np.finfo(np.float32).max)
 UNSCALED = Scale(-LARGEST, LARGEST, 0, 1)
 FEWEST_GAPS = 10  # from which a column gets a flag for them
 # Where the domain explains more of a column's gaps, a flag would tell the site and not the case.

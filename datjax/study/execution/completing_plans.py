@@ -9,6 +9,7 @@ import numpy as np
 from datjax.data.domains import MOST_NOTES, DomainData
 from datjax.data.options import DataOptions
 from datjax.data.positive_class import named_class, rarer_class
+from datjax.data.scaling import absurd_targets
 from datjax.errors import UserError
 from datjax.models import hub
 from datjax.models.pins import find_pin
@@ -82,8 +83,20 @@ def _described(workspace: Workspace, runs: Sequence[Run]) -> Dataset:
     if not dataset.benchmark:
         overlaps, notes = find_overlaps(whole, run_data.options, dataset, runs)
         notes += _held_out_losses(whole, run_data.options, runs)
+        if whole.targets and Former.PLAIN_TABLES not in dataset.former_rules:
+            notes += _absurd_target_notes(whole.y)
         facts |= {"overlaps": overlaps, "notes": run_data.data.notes + notes}
     return dataset.model_copy(update=facts)
+
+
+def _absurd_target_notes(y: np.ndarray) -> tuple[str, ...]:
+    if not len(absurd := y[absurd_targets(y)]):
+        return ()
+    return (
+        f"In {counted(len(absurd), 'row')}, the target lies over 100 times further out than in all "
+        f"the others, as {absurd[0]:g} does. Training damps such values as slips, but scores count "
+        "them in full.",
+    )
 
 
 def _positive(

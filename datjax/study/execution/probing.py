@@ -76,7 +76,7 @@ class Pass(NamedTuple):
     @property
     def overhead(self) -> float:
         """Return the seconds that do not grow with the steps."""
-        return self.seconds["starting"] + self.seconds["saving"]
+        return self.seconds["starting"] + self.seconds["saving"] + self.seconds.get("trees", 0)
 
 
 def probe(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from datjax.data.domains import DomainData
 from datjax.data.kinds.arrays import ArrayPreprocessing
 from datjax.data.options import DataOptions
+from datjax.data.sampling import evened_out
 from datjax.data.sources import Source, find_source
 from datjax.errors import UserError
 from datjax.models.ensemble import members_of
@@ -133,7 +134,7 @@ class Workspace:
         if forests := {number: one for number, one in members if isinstance(one, Forest)}:
             # Draws and algorithms share the trees, which depend on none of their other settings.
             key = forests, job.loader, job.settings.balance, run.trial
-            fit = functools.partial(self._forests, *key, job=job, envs=run_data.train_envs)
+            fit = functools.partial(self._forests, *key, job=job)
             job = dataclasses.replace(job, fit_forests=fit)
         return job, model_spec
 
@@ -164,10 +165,14 @@ def _fit_forests(
     balance: str,
     trial: int,
     job: Job,
-    envs: Sequence[int],
 ) -> dict[int, Any]:
-    held_back = np.concatenate([job.splits[env].out_rows for env in envs])
+    held_back = np.concatenate([job.splits[env].out_rows for env in job.swad_envs])
+    weights = np.ones(len(held_back)) if job.weights is None else job.weights[held_back]
+    held_back, weights = held_back[weights > 0], weights[weights > 0]
+    if balance in ("classes", "groups"):  # as the rows that the trees learn from are
+        by = np.asarray(job.subgroups if balance == "groups" else loader.examples.y)
+        weights = evened_out(weights, by[held_back])
     return {
-        number: fit_forest(forest, loader.examples, job.sampler, held_back, trial)
+        number: fit_forest(forest, loader.examples, job.sampler, held_back, weights, trial)
         for number, forest in forests.items()
     }
