@@ -129,7 +129,7 @@ def test_a_study_with_trees_resumes_combines_and_samples_domains(tmp_path):
 @pytest.mark.slow
 def test_every_algorithm_has_a_step_for_it():
     x = frame(90)
-    asked = {"algorithm": "all,auto", "test_domain": "none", "set": {"trees": 2}}
+    asked = {"algorithm": ["all", "auto"], "test_domain": "none", "set": {"trees": 2}}
     jobs = jobs_of_call(data=(x, x.a > 0, np.arange(90) % 3), **asked)
     refused = set()
     for run in jobs.spec.runs:
