@@ -105,8 +105,13 @@ class Quantities(pydantic.BaseModel, frozen=True, extra="forbid"):
             usual=ends.T.tolist() if is_odd.any() else (),
         )
 
+    def standardise(self, y: np.ndarray) -> np.ndarray:
+        """Return quantities in the units of the outputs, as `decode` takes them."""
+        return (y - np.array(self.mean)) / np.array(self.std)
+
     def encode(self, y: np.ndarray) -> np.ndarray:
-        standard = (y - np.array(self.mean)) / np.array(self.std)
+        """Return the targets to train on."""
+        standard = self.standardise(y)
         if self.usual:
             low, high = np.array(self.usual).T
             standard = damped(standard, low, high, np)

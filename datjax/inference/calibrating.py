@@ -86,7 +86,7 @@ def evidence_of(scored: Scored) -> Evidence:
     spec, y = scored.model.spec, scored.y
     outputs = scored.logits.astype(np.float64) * spec.temperature
     if spec.quantities:
-        y, outputs = (spec.quantities.encode(part).astype(np.float64) for part in (y, outputs))
+        y, outputs = (spec.quantities.standardise(part) for part in (y, outputs))
     rows = HeldOut(y, outputs, np.ones(len(y)) if scored.weights is None else scored.weights)
     domains = enumerate(scored.domain.names)
     return Evidence({name: rows.where(scored.domain.codes == i) for i, name in domains}, {})
@@ -155,5 +155,6 @@ def _row(spec: ModelSpec, name: str, domain: HeldOut) -> dict[str, Any]:
     row: dict[str, Any] = {"domain": name, "rows": domain.rows}
     if len(spec.classes) == 2:
         row["positives"] = domain.where(domain.y == spec.positive_number).rows
-    y, outputs = spec.target.decode_labels(domain.y), spec.target.decode(domain.outputs)
+    y = spec.quantities.decode(domain.y) if spec.quantities else domain.y
+    outputs = spec.target.decode(domain.outputs)
     return row | decision_scores(spec, y, outputs, domain.weights)

@@ -54,6 +54,6 @@ def decision_scores(
 def interval_ends(spec: ModelSpec, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the intervals' low and high ends. All are `[row, target]`, in the user's units."""
     assert spec.quantities and spec.decisions.intervals
-    standardised = spec.quantities.encode(predicted).astype(np.float64)
+    standardised = spec.quantities.standardise(predicted)
     low, high = spec.decisions.intervals.ends(standardised, np)
     return spec.quantities.decode(low), spec.quantities.decode(high)

@@ -120,7 +120,7 @@ def _for_model(part: DomainPredictions, names: Sequence[str], spec: ModelSpec) -
     outputs = part.outputs[:, columns].astype(np.float64)
     weights = np.ones(len(outputs)) if part.weights is None else part.weights
     if spec.quantities:
-        y, outputs = (spec.quantities.encode(each) for each in (part.y[:, columns], outputs))
+        y, outputs = (spec.quantities.standardise(each) for each in (part.y[:, columns], outputs))
         return HeldOut(y.astype(np.float64), outputs.astype(np.float64), weights)
     below_the_top = outputs - part.outputs.max(axis=1, keepdims=True)
     is_lacking = np.isclose(below_the_top, np.log(LEAST_PROBABILITY)).all(axis=0)
