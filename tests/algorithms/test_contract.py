@@ -127,6 +127,10 @@ def test_one_domain_and_a_batch_of_one(name):
     if name in COMPARE_EXAMPLES:
         assert "batch_size of at least 2, because" in refused(name, TASK, hp)
         hp = settings(name)
+    if name in ("mixstyle", "dsu"):  # which need two examples, of any domains
+        assert "batch_size of at least 2, because" in refused(name, task, hp)
+        assert_finite(train_briefly(name, TASK, hp, steps=4))
+        hp = settings(name)
     assert not refused(name, task, hp)
     assert_finite(train_briefly(name, task, hp, steps=4))
 

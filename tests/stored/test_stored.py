@@ -23,7 +23,7 @@ STORED = [
 ]
 QUICK = {"table", "dates", "images-in-memory"}
 # Timings, what depends on the machine, and sentences, whose wording may improve.
-NOT_COMPARED = {"step_time", "mem_gb", "seconds", "warnings", "notes"}
+NOT_COMPARED = {"step_time", "training_time", "mem_gb", "seconds", "warnings", "notes"}
 
 
 def each_stored(quick=()):
