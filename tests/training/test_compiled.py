@@ -199,7 +199,8 @@ def test_the_state_is_updated_in_place_and_the_data_are_not_copied():
     made = job(steps_per_call=3)
     memory, state = advance(made).memory_analysis(), jax.tree.leaves(arguments(made)[3])
     assert memory.alias_size_in_bytes == sum(leaf.size * leaf.dtype.itemsize for leaf in state)
-    makers = re.findall(rf"= \w+\[{len(X)},[\d,]+\]\S* ([\w-]+)\(", advance(made).as_text())
+    rows = len(made.loader.table(made.program.placement).x)  # with the room for more
+    makers = re.findall(rf"= \w+\[{rows},[\d,]+\]\S* ([\w-]+)\(", advance(made).as_text())
     assert makers and set(makers) <= {"parameter", "get-tuple-element"}
 
 
