@@ -44,12 +44,12 @@ def test_a_table_is_fitted_on_the_training_rows_alone(strict):
     assert fitted == fitted_preprocessing(rows_of(training, COLUMNS), [4, 2, 0, 1, 3])
     assert (fitted.raw_shape, fitted.input_shape, fitted.numeric) == ((3,), (5,), 2)
     assert fitted_preprocessing(data, [5, 6]).input_shape == (5,)
-    # Sizes are 3 ± 2, and linear up to 4 deviations. The unused column is linear up to 3.
+    # Sizes are 3 ± 2, and linear up to 4 deviations. The column that was empty stays 0.
     expected = [
         [1, 0, 0.5, 0, 0.5],
         [0, 0, 0, 0, 1],
-        [4 + np.log1p((1e6 - 3) / 2 - 4), 3 + np.log1p(1), 0, 0, 0],
-        [0.5, 3 + np.log1p(2), 0, 0, 0],
+        [4 + np.log1p((1e6 - 3) / 2 - 4), 0, 0, 0, 0],
+        [0.5, 0, 0, 0, 0],
     ]
     np.testing.assert_allclose(fitted.apply(data.x[3:]), expected, rtol=1e-6)
     np.testing.assert_array_equal(fitted.apply(data.x[:1]), [[-1, 0, 1, 0, 0]])
