@@ -44,7 +44,7 @@ def test_the_stored_trees_predict_as_scikit_learn_does(classes):
     x = random.normal(size=(400, 4)).astype(np.float32)
     y = np.take(classes, (abs(x[:, 0]) + x[:, 1] > 1) * 1 + (x[:, 2] > 1) * (len(classes) - 2))
     forest, rows = Forest(6 * len(classes), max(classes) + 1), np.arange(400)
-    sampler = make_sampler([rows], y, 1, 0, False)
+    sampler = make_sampler([rows], 1, 0)
     params = boosting.fit_forest(forest, Examples(x, y, y), sampler, rows[:0], rows[:0], seed=3)
 
     rounds = 12 if len(classes) == 2 else 6
@@ -61,7 +61,7 @@ def test_no_threshold_lies_on_a_value_that_rows_share_and_a_tiny_table_is_split(
     amounts = np.random.default_rng(0).lognormal(size=2000) * (np.arange(2000) % 2)
     for x in (amounts[:, None].astype("f4") + 0.3, amounts[:30, None].astype("f4") + 0.3):
         y, rows = (x[:, 0] > x.min()).astype(int), np.arange(len(x))
-        sampler = make_sampler([rows], y, 1, 0, False)
+        sampler = make_sampler([rows], 1, 0)
         params = boosting.fit_forest(Forest(1, 2), Examples(x, y, y), sampler, *[rows[:0]] * 2, 0)
         assert params["thresholds"][0, 0] == pytest.approx(np.unique(x)[:2].mean())
 
@@ -124,6 +124,16 @@ def test_a_study_with_trees_resumes_combines_and_samples_domains(tmp_path):
     risk = study.model("dat+soup").predict_proba(x.iloc[held_out["row"]])[:, 1]
     assert risk == pytest.approx(held_out["p(True)"].to_numpy(), abs=1e-5)
     assert (study.scores()["mean"] > 90).all()
+    assert "Boosted trees" not in study.report()
+
+
+@pytest.mark.slow
+def test_a_report_says_which_algorithms_have_trees():
+    x, sites = frame(600), np.arange(600) % 4
+    options = {"test_domain": "3", "steps": 2, "baselines": "linear"}
+    study = datjax.run((x, x.a > 0, sites), algorithm=["erm", "irm"], **options)
+    said = " ".join(study.report().split())
+    assert "Boosted trees are part of the model for erm, but not for irm." in said
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 import pydantic
 
-Array = Any  # of NumPy or of JAX
+from datjax.data.scaling import Array
+
 Goal = Literal["sensitivity", "specificity", "threshold"]
 
 

@@ -82,20 +82,19 @@ class Sampler:
 
 def make_sampler(
     rows: Sequence[np.ndarray],
-    y: np.ndarray,
     batch_size: int,
     seed: int,
-    balanced: bool,
+    balanced_by: np.ndarray | None = None,
     weights: np.ndarray | None = None,
 ) -> Sampler:
     """Make a sampler of each domain's `rows`, which it draws in proportion to any `weights`.
 
-    With `balanced`, each value of `y` that a domain has is equally likely in it.
+    Each value of `balanced_by` that a domain has is equally likely in it.
     """
 
     def cumulative(own: np.ndarray) -> np.ndarray:
         chances = np.ones(len(own)) if weights is None else weights[own]
-        ends = np.cumsum(evened_out(chances, y[own]) if balanced else chances)
+        ends = np.cumsum(chances if balanced_by is None else evened_out(chances, balanced_by[own]))
         return ends / ends[-1]
 
     totals = None if weights is None else [weights[own].sum() for own in rows]

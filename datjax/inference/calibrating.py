@@ -17,6 +17,7 @@ from datjax.inference.rule_fitting import HeldOut, fit_intervals, fit_sets, fit_
 from datjax.inference.saved import SavedModel
 from datjax.inference.scoring import Scored
 from datjax.support.messages import abbreviate_list, option
+from datjax.support.metrics import weights_or_ones
 from datjax.training.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ def evidence_of(scored: Scored) -> Evidence:
     outputs = scored.logits.astype(np.float64) * spec.temperature
     if spec.quantities:
         y, outputs = (spec.quantities.standardise(part) for part in (y, outputs))
-    rows = HeldOut(y, outputs, np.ones(len(y)) if scored.weights is None else scored.weights)
+    rows = HeldOut(y, outputs, weights_or_ones(scored.weights, len(y)))
     domains = enumerate(scored.domain.names)
     return Evidence({name: rows.where(scored.domain.codes == i) for i, name in domains}, {})
 

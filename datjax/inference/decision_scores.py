@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from datjax.support.metrics import OF_TARGET, PER_CENT, RowWeights, Unit
+from datjax.support.metrics import OF_TARGET, PER_CENT, RowWeights, Unit, weights_or_ones
 from datjax.training.model_spec import ModelSpec
 
 CLASSES = Unit("", 1, 2, 0.01)
@@ -29,7 +29,7 @@ def decision_scores(
     """
 
     def mean(values: np.ndarray, among: np.ndarray | None = None) -> float | None:
-        counted = np.ones(len(y)) if weights is None else weights
+        counted = weights_or_ones(weights, len(y))
         counted = counted if among is None else counted * among
         return float(np.mean(counted @ values) / counted.sum()) if counted.any() else None
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from datjax.models.ensemble import members_of
 from datjax.models.layers import UNROUNDED
 
 DEPTH = 5
@@ -42,6 +43,12 @@ class Forest(nn.Module):
             values = jnp.where(goes_right, values[count:], values[:count])
         of_trees = jnp.matmul(values.T, served, precision=UNROUNDED)
         return of_trees + jnp.matmul(x, slopes, precision=UNROUNDED) + intercept
+
+
+def forests_of(featurizer: nn.Module) -> dict[int, Forest]:
+    """Return the members of an ensemble that are forests, by their numbers."""
+    members = enumerate(members_of(featurizer))
+    return {number: member for number, member in members if isinstance(member, Forest)}
 
 
 def complete_tree(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

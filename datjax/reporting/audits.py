@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from datjax.data.domains import CROSSING_GROUPS, DEEP_IMAGES
 from datjax.reporting.scores import (
@@ -16,7 +16,7 @@ from datjax.reporting.scores import (
 )
 from datjax.study.rules import default_rule, mean_score
 from datjax.support.former_rules import Former
-from datjax.support.messages import counted, option
+from datjax.support.messages import abbreviate_list, counted, option
 from datjax.support.metrics import METRICS, PER_CENT, Unit, record_key
 
 FEW_ROWS = 20
@@ -56,7 +56,7 @@ def warnings(board: Leaderboard, cell: Cell) -> list[str]:
 
 def board_warnings(board: Leaderboard) -> list[str]:
     """Return what holds for every score of the board."""
-    checks = _random_folds, _shared_groups, _learnt_from_all, _seen_by_the_rule
+    checks = _random_folds, _shared_groups, _learnt_from_all, _seen_by_the_rule, _unequal_trees
     return [warning for check in checks for warning in check(board)]
 
 
@@ -120,6 +120,29 @@ def _seen_by_the_rule(board: Leaderboard) -> list[str]:
         return []
     remedy = option("select", default_rule(has_validation_domain=True))
     return [f"Here {board.rule} chooses on {seen}. Use {remedy}."]
+
+
+def _unequal_trees(board: Leaderboard) -> list[str]:
+    """Warn where a difference between two algorithms is partly one between their models."""
+    has_trees = {
+        row.label: any(known)
+        for row in board.rows
+        if (known := [own["trees"] for own in _outcomes(row.average) if "trees" in own])
+    }
+    if len(set(has_trees.values())) < 2:
+        return []
+    with_trees, without = (
+        abbreviate_list([label for label, has in has_trees.items() if has == wanted])
+        for wanted in (True, False)
+    )
+    return [
+        f"Boosted trees are part of the model for {with_trees}, but not for {without}. To compare "
+        "the algorithms on equal terms, run a new study with the setting trees=0."
+    ]
+
+
+def _outcomes(cell: Cell) -> list[dict[str, Any]]:
+    return [chosen.result.outcome for chosen in cell.chosen]
 
 
 def findings(board: Leaderboard, cell: Cell) -> list[Finding]:

@@ -113,6 +113,11 @@ def weights_of(weights: RowWeights, rows: np.ndarray) -> RowWeights:
     return None if weights is None else weights[rows]
 
 
+def weights_or_ones(weights: RowWeights, rows: int) -> np.ndarray:
+    """Return the weights, or if there are none, a weight of 1 for each of so many rows."""
+    return np.ones(rows) if weights is None else weights
+
+
 def log_probabilities(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

@@ -14,10 +14,11 @@ import numpy as np
 
 from datjax.algorithms.base import HParams, Metrics
 from datjax.algorithms.optimiser import Optimiser, filled
-from datjax.data.sampling import Sampler
+from datjax.data.sampling import Sampler, evened_out
 from datjax.data.splits import Split
 from datjax.data.targets import Target
-from datjax.support.metrics import PROPER_LOSS, chooses_by_loss, weights_of
+from datjax.models.forest import Forest, forests_of
+from datjax.support.metrics import PROPER_LOSS, chooses_by_loss, weights_of, weights_or_ones
 from datjax.support.timing import phase
 from datjax.training import checkpoints, evaluation, hosts
 from datjax.training.averaging import Segments, shares
@@ -57,6 +58,21 @@ class Job:
     class_bias: np.ndarray | None = None  # added to the logits of all weights that are scored
     start_seed: int | None = None  # of the first weights, if not the sampler's
     fit_forests: Callable[[], Mapping[int, Any]] = dict  # gives parameters, by the member's number
+
+    @property
+    def forests(self) -> dict[int, Forest]:
+        """The members of the network that are boosted trees, by their numbers."""
+        return forests_of(self.program.task.featurizer)
+
+    def row_weights(self, rows: np.ndarray) -> np.ndarray:
+        """Return the weights of these rows, which are 1 unless the data have their own."""
+        return weights_or_ones(weights_of(self.weights, rows), len(rows))
+
+    def balanced_weights(self, rows: np.ndarray) -> np.ndarray:
+        """Return the weights of these rows, evened out as the run's batches are."""
+        by = self.settings.balanced_by(self.loader.examples.y, self.subgroups)
+        weights = self.row_weights(rows)
+        return weights if by is None else evened_out(weights, by[rows])
 
     def scores(self, outputs: Iterable[np.ndarray], envs: Iterable[int] = ()) -> evaluation.Scores:
         """Score the network's outputs on the `scored_parts` of these domains, or of all."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from datjax.data.kinds.images.framing import Resample
 from datjax.support.settings import hparam, or_code
 
@@ -60,6 +62,10 @@ class RunSettings:
     def corrects_balance(self) -> bool:
         """Return whether classes are drawn equally often, and the logits are corrected for it."""
         return self.balance == "classes" and self.correct_balance
+
+    def balanced_by(self, y: np.ndarray, subgroups: np.ndarray | None) -> np.ndarray | None:
+        """Return what each row has that is to be drawn equally often, if anything is."""
+        return {"classes": y, "groups": subgroups}.get(self.balance)
 
     def next_evaluation(self, done: int) -> int:
         """Return how many steps will have been taken at the next evaluation after `done`.

@@ -65,7 +65,7 @@ def test_a_whole_weight_counts_as_that_many_rows_in_every_metric(name):
 )
 def test_rows_are_drawn_in_proportion_to_their_weights(balanced, pooled, expected):
     rows, y = [np.arange(3), np.arange(3, 5)], np.array([0, 1, 1, 0, 1])
-    sampler = make_sampler(rows, y, 100, 0, balanced, np.array([1.0, 3, 4, 1, 1]))
+    sampler = make_sampler(rows, 100, 0, y if balanced else None, np.array([1.0, 3, 4, 1, 1]))
     drawn = replace(sampler, pooled=pooled).batches(range(100)).ravel()
     assert_allclose(np.bincount(drawn) / len(drawn), expected, atol=0.01)
 

@@ -384,7 +384,7 @@ def test_each_balance_and_a_sample_of_domains_draw_as_they_say():
     )
     assert_allclose(np.bincount(domains.ravel()) / 600, 1 / 3, atol=0.04)
     assert (domains[:, 0] != domains[:, 1]).all() and rows.index.nunique() > 850
-    assert make_sampler([np.arange(3)], np.zeros(3, int), 2, 0, False).domains([0]) is None
+    assert make_sampler([np.arange(3)], 2, 0).domains([0]) is None
 
 
 @slow

@@ -58,7 +58,7 @@ def job(name="dat", devices=1, normed=False, steps_per_call=None, stream=False, 
     )
     loader = Loader(Examples(X, Y, np.ones(len(X), np.float32)), placement, stream)
     rows = [SPLITS[env].in_rows for env in (0, 1)]
-    sampler = make_sampler(rows, Y, hp.batch_size, seed=7, balanced=False)
+    sampler = make_sampler(rows, hp.batch_size, seed=7)
     return Job(
         program,
         hp,

@@ -9,7 +9,6 @@ from datjax.data import inputs
 from datjax.data.domains import DomainData
 from datjax.data.kinds import images
 from datjax.data.kinds.base import (
-    Array,
     InputKind,
     Preprocessing,
     present,
@@ -19,7 +18,7 @@ from datjax.data.kinds.base import (
 )
 from datjax.data.large_numbers import rounded
 from datjax.data.options import DataOptions
-from datjax.data.scaling import fit_scale, moments
+from datjax.data.scaling import Array, fit_scale, moments
 from datjax.support.former_rules import Former
 
 

@@ -19,13 +19,12 @@ from datjax.data.inputs import Inputs, Paths, Warn
 from datjax.data.listings.manifests import named_files
 from datjax.data.listings.media import Medium
 from datjax.data.options import DEFAULTS, DataOptions
-from datjax.data.scaling import damped
+from datjax.data.scaling import Array, damped
 from datjax.data.tabular.labels import Labels
 from datjax.data.tabular.sheets import Sheet, namesakes
 from datjax.support import messages
 from datjax.support.former_rules import FormerRules, in_order, of_reading
 
-Array = Any  # of NumPy or of JAX
 Numbers = Sequence[float] | np.ndarray
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]  # the least and greatest input, by channel
 

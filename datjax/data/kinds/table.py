@@ -13,7 +13,6 @@ from datjax.data.domains import Column, DomainData, TimeForm
 from datjax.data.inputs import Warn
 from datjax.data.kinds.base import (
     LARGEST,
-    Array,
     InputKind,
     Preprocessing,
     Stored,
@@ -24,7 +23,7 @@ from datjax.data.kinds.base import (
 )
 from datjax.data.large_numbers import rounded
 from datjax.data.options import DEFAULTS, DataOptions
-from datjax.data.scaling import Scale, clipped_scale, fit_scale
+from datjax.data.scaling import Array, Scale, clipped_scale, fit_scale
 from datjax.data.tabular import effects, encoding
 from datjax.data.tabular.sheets import Sheet
 from datjax.support import messages

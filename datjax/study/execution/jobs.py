@@ -31,7 +31,6 @@ from datjax.training.step import Program
 class Centring(NamedTuple):
     """What decides the centred copy of the training domains."""
 
-    run_data: RunData
     class_shares: tuple[float, ...] | None
     movable: tuple[bool, ...] | bool
 
@@ -52,10 +51,10 @@ class TrainedData(NamedTuple):
             x = self.inputs.for_training(data, np.sort(np.concatenate(self.run_data.training_rows)))
         aspect = np.ones(len(x), np.float32) if data.aspect is None else data.aspect
         examples = Examples(x, self.target.encode(data.y), aspect)
-        if not self.centring:
+        if not (self.centring and self.run_data):
             return examples
-        run_data, shares, moved = self.centring
-        return with_centred_copy(examples, run_data.training_rows, shares, np.array(moved))
+        shares, moved = self.centring
+        return with_centred_copy(examples, self.run_data.training_rows, shares, np.array(moved))
 
 
 def describe_model(resolved: ResolvedRun, run_data: RunData) -> ModelSpec:
@@ -105,14 +104,14 @@ def make_job(
         y, classes = target.encode(data.y), len(target.names)
         shares = sampler.class_shares(y, classes)
         if settings.corrects_balance:
-            plain = make_sampler(sampler.rows, y, 1, 0, False, run_data.whole.weights)
+            plain = make_sampler(sampler.rows, 1, 0, weights=run_data.whole.weights)
             drawn, shares = shares, plain.class_shares(y, classes)
             class_bias = sampling_correction(shares, drawn)
         model_spec = model_spec.model_copy(update={"class_shares": tuple(shares.tolist())})
     program, centring = _program(resolved, run_data, model_spec, placement), None
     if settings.centre:
         moved = movable(program.task)
-        centring = Centring(run_data, model_spec.class_shares, tuple(moved) if moved.ndim else True)
+        centring = Centring(model_spec.class_shares, tuple(moved) if moved.ndim else True)
     inputs = model_spec.trained_inputs
     loader = loader_of(
         TrainedData(data, inputs, target, centring, None if inputs.pixels else run_data)
@@ -158,13 +157,12 @@ def _with_measured_radius(
 
 def _sampler(resolved: ResolvedRun, run_data: RunData, model_spec: ModelSpec) -> Sampler:
     """Return what draws each step's rows, balanced or pooled as the settings ask."""
-    balance, whole = resolved.settings.balance, run_data.whole
-    by = np.asarray(whole.subgroups if balance == "groups" else whole.y)
-    is_balanced = balance in ("classes", "groups")
+    settings, whole = resolved.settings, run_data.whole
+    by = settings.balanced_by(whole.y, whole.subgroups)
     rows, batch_size = run_data.training_rows, resolved.hp.batch_size
-    sampler = make_sampler(rows, by, batch_size, resolved.seed, is_balanced, whole.weights)
+    sampler = make_sampler(rows, batch_size, resolved.seed, by, whole.weights)
     per_step = model_spec.domains_per_step
-    return dataclasses.replace(sampler, per_step=per_step, pooled=balance == "rows")
+    return dataclasses.replace(sampler, per_step=per_step, pooled=settings.balance == "rows")
 
 
 def _program(

@@ -10,10 +10,8 @@ import numpy as np
 from datjax.data.domains import DomainData
 from datjax.data.kinds.arrays import ArrayPreprocessing
 from datjax.data.options import DataOptions
-from datjax.data.sampling import evened_out
 from datjax.data.sources import Source, find_source
 from datjax.errors import UserError
-from datjax.models.ensemble import members_of
 from datjax.models.forest import Forest
 from datjax.study.execution import features
 from datjax.study.execution.jobs import TrainedData, describe_model, make_job
@@ -130,10 +128,9 @@ class Workspace:
 
         job, model_spec = make_job(resolved, run_data, model_spec, data, self.placement, loader_of)
         job = dataclasses.replace(job, steps_per_call=self.machine.steps_per_call)
-        members = enumerate(members_of(job.program.task.featurizer))
-        if forests := {number: one for number, one in members if isinstance(one, Forest)}:
+        if job.forests:
             # Draws and algorithms share the trees, which depend on none of their other settings.
-            key = forests, job.loader, job.settings.balance, run.trial
+            key = job.forests, job.loader, job.settings.balance, run.trial
             fit = functools.partial(self._forests, *key, job=job)
             job = dataclasses.replace(job, fit_forests=fit)
         return job, model_spec
@@ -166,12 +163,10 @@ def _fit_forests(
     trial: int,
     job: Job,
 ) -> dict[int, Any]:
+    """Return each forest's parameters. `balance` is only there to be a part of the key."""
     held_back = np.concatenate([job.splits[env].out_rows for env in job.swad_envs])
-    weights = np.ones(len(held_back)) if job.weights is None else job.weights[held_back]
-    held_back, weights = held_back[weights > 0], weights[weights > 0]
-    if balance in ("classes", "groups"):  # as the rows that the trees learn from are
-        by = np.asarray(job.subgroups if balance == "groups" else loader.examples.y)
-        weights = evened_out(weights, by[held_back])
+    held_back = held_back[job.row_weights(held_back) > 0]
+    weights = job.balanced_weights(held_back)  # as those of the rows that the trees learn from
     return {
         number: fit_forest(forest, loader.examples, job.sampler, held_back, weights, trial)
         for number, forest in forests.items()

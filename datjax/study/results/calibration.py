@@ -19,6 +19,7 @@ from datjax.study.store.predictions import DomainPredictions, read_predictions
 from datjax.study.store.records import Result, StoredStudy
 from datjax.study.store.spec import FILE_NAME, Dataset
 from datjax.support.messages import abbreviate_list
+from datjax.support.metrics import weights_or_ones
 from datjax.support.names import normalise_name
 from datjax.training.model_spec import ModelSpec
 
@@ -118,7 +119,7 @@ def _for_model(part: DomainPredictions, names: Sequence[str], spec: ModelSpec) -
     loose = {key(name): number for name, number in exact.items()}
     columns = [exact.get(name, loose[key(name)]) for name in spec.target.names]
     outputs = part.outputs[:, columns].astype(np.float64)
-    weights = np.ones(len(outputs)) if part.weights is None else part.weights
+    weights = weights_or_ones(part.weights, len(outputs))
     if spec.quantities:
         y, outputs = (spec.quantities.standardise(each) for each in (part.y[:, columns], outputs))
         return HeldOut(y.astype(np.float64), outputs.astype(np.float64), weights)

@@ -11,10 +11,11 @@ import numpy as np
 from datjax.data import arrays, inputs
 from datjax.data.domains import DecodedFiles, DomainData, Pixels
 from datjax.data.inputs import Inputs, Warn
-from datjax.data.kinds.base import Array, InputKind, Preprocessing, standardise
+from datjax.data.kinds.base import InputKind, Preprocessing, standardise
 from datjax.data.kinds.images.framing import Framing, Resample
 from datjax.data.listings.media import Medium, extensions
 from datjax.data.options import MIN_IMAGE_SIZE, DataOptions
+from datjax.data.scaling import Array
 
 GRID = 32  # pixels along each side of an image that are looked at for drift
 

@@ -9,11 +9,12 @@ import pydantic
 from datjax.data import arrays
 from datjax.data.domains import DomainData
 from datjax.data.inputs import Warn
-from datjax.data.kinds.base import Array, InputKind, Preprocessing
+from datjax.data.kinds.base import InputKind, Preprocessing
 from datjax.data.kinds.table import TablePreprocessing, fit_table
 from datjax.data.kinds.text.columns import ROUND, TextData, load_text, read_texts
 from datjax.data.kinds.text.tokens import PADDING, lengths, tokenise
 from datjax.data.options import DEFAULTS, DataOptions
+from datjax.data.scaling import Array
 from datjax.data.tabular import frames, sheets
 from datjax.errors import UserError
 from datjax.support import messages

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from datjax.data.sampling import evened_out, sampling_correction
+from datjax.data.sampling import sampling_correction
 from datjax.errors import UserError
 from datjax.study.baselines import MOST_INPUTS, check_task, fit_baseline, make_estimator
 from datjax.study.execution.learners import engine
@@ -74,12 +74,10 @@ def _baseline(resolved: ResolvedRun) -> Any:
 
 def _training_weights(job: Job, rows: np.ndarray) -> tuple[RowWeights, np.ndarray | float]:
     """Return the rows' weights, balanced as the settings ask, and what corrects the outputs."""
-    weights, y = weights_of(job.weights, rows), job.loader.examples.y
-    balanced_by = {"classes": y, "groups": job.subgroups}.get(job.settings.balance)
-    if balanced_by is None:
-        return weights, 0
-    plain = np.ones(len(rows)) if weights is None else weights
-    balanced = evened_out(plain, balanced_by[rows])
+    y = job.loader.examples.y
+    if job.settings.balanced_by(y, job.subgroups) is None:
+        return weights_of(job.weights, rows), 0
+    plain, balanced = job.row_weights(rows), job.balanced_weights(rows)
     if not job.settings.corrects_balance:
         return balanced, 0
     classes = len(job.target.names)

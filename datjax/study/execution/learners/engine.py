@@ -86,6 +86,7 @@ def learn(assigned: Assigned) -> Learnt | None:
         outcome = {
             "devices": str(workspace.placement),
             "keep": machine.keep,
+            "trees": bool(job.forests),
             "baseline": job.trivial_scores(np.concatenate(job.sampler.rows)),
             LOSSES: _losses(resolved, job, predictions) if has_losses else {},
         }
@@ -132,8 +133,7 @@ def _losses(
         y = job.loader.examples.y[rows]
         # No temperature helps a row of a class that the model lacks.
         if (known := y < len(job.target.names)).any():
-            weights = np.ones(len(y)) if job.weights is None else job.weights[rows]
-            domain = HeldOut(y, logits, weights).where(known)
+            domain = HeldOut(y, logits, job.row_weights(rows)).where(known)
             curve = temperature.loss_curve(domain, temperature.RECORDED_EXPONENTS)
             losses[resolved.dataset.domains[env]] = list(curve.losses)
     return losses
