@@ -15,6 +15,7 @@ from datjax.data.kinds.text import columns
 from datjax.data.kinds.text.tokens import bare_tokenizer, tokenise
 from datjax.data.options import DEFAULTS
 from datjax.errors import UserError
+from datjax.study.execution.features import head_inputs
 from datjax.training import frozen
 from tests.models.test_families import REFERENCE, write_model
 from tests.plans import jobs_of_call
@@ -94,6 +95,21 @@ def test_unknown_tokens_are_counted_and_stop_a_study_where_they_are_the_most(enc
         run_data.preprocessing.convert(frame[:1])
     with pytest.raises(UserError, match=r"cannot read these texts.*180 of 180.*multilingual"):
         api.run(reviews().assign(review=np.resize(["อาหาร", "ผม"], 180)), model=encoder, **ROLES)
+
+
+def test_beside_a_text_a_column_of_many_levels_does_not_show_a_row_its_own_label(encoder):
+    random = np.random.default_rng(0)
+    places = [f"p{code}" for code in random.integers(900, size=3000)]
+    frame = reviews(3000).assign(y=random.integers(2, size=3000), place=places)
+    workspace = jobs_of_call(data=frame, model=encoder, test_domain="none", **ROLES)
+    run_data = workspace.run_data(workspace.spec.runs[0])
+    form, data = run_data.preprocessing, run_data.data
+    rows = np.sort(np.concatenate(run_data.training_rows))
+    effect = form.table.input_names.index("effect 1 of place")
+    tuned = form.for_training(data, rows)[rows, form.width + effect]
+    frozen_head = head_inputs(np.ones((3000, 2), np.float32), run_data)[0].x[rows, 2 + effect]
+    for inputs in (tuned, frozen_head):  # with a row's own label in it, this is 0.6
+        assert abs(np.corrcoef(inputs, data.y[rows])[0, 1]) < 0.08
 
 
 def test_a_language_that_the_encoder_can_only_spell_out_is_pointed_out():

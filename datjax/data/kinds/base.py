@@ -176,9 +176,14 @@ class Preprocessing(Stored, frozen=True):
         """Return that part of the raw rows."""
         return raw
 
-    def beside_features(self, features: np.ndarray, raw: np.ndarray) -> np.ndarray:
-        """Return a backbone's features, followed by any inputs that pass it by."""
-        return features
+    def head_for_training(
+        self, features: np.ndarray, data: DomainData, rows: np.ndarray
+    ) -> tuple[np.ndarray, int | None]:
+        """Return a backbone's features, then any inputs that pass it by, and their `numeric`.
+
+        Those inputs are as `for_training` gives them.
+        """
+        return features, None
 
     # Drift
 

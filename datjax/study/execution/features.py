@@ -11,7 +11,6 @@ from flax import linen as nn
 from datjax.data.domains import DomainData
 from datjax.data.kinds.arrays import ArrayPreprocessing, fit_arrays
 from datjax.data.kinds.base import Preprocessing
-from datjax.data.kinds.text import TextPreprocessing
 from datjax.study.execution.precision import DTYPES
 from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.execution.run_data import RunData
@@ -63,9 +62,6 @@ def compute_features(
 def head_inputs(features: np.ndarray, run_data: RunData) -> tuple[DomainData, ArrayPreprocessing]:
     """Return the features beside any table, and their scaling as the training rows call for."""
     form, rows = run_data.preprocessing, np.sort(np.concatenate(run_data.training_rows))
-    x = form.beside_features(features, run_data.data.x)
-    scaling = fit_arrays(x[rows], scaled=features.shape[1])
-    if isinstance(form, TextPreprocessing):
-        numeric = features.shape[1] + (form.table.numeric if form.table else 0)
-        scaling = scaling.model_copy(update={"numeric": numeric})
+    x, numeric = form.head_for_training(features, run_data.data, rows)
+    scaling = fit_arrays(x[rows], scaled=features.shape[1]).model_copy(update={"numeric": numeric})
     return dataclasses.replace(run_data.data, x=x), scaling

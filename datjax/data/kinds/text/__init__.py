@@ -77,6 +77,13 @@ class TextPreprocessing(Preprocessing, frozen=True):
         table = self.table.apply(cells, xp) if self.table else cells
         return xp.hstack([xp.zeros((ids.shape[0], self.width), np.float32), table, ids])
 
+    def for_training(self, data: DomainData, rows: np.ndarray) -> np.ndarray:
+        """Leave the table's inputs to the table, which keeps a row's own label out of them."""
+        inputs = super().for_training(data, rows)
+        if self.table:
+            inputs[:, self.width : -self.length] = self.table.for_training(data, rows)
+        return inputs
+
     def order(self, rows: np.ndarray) -> np.ndarray:
         return np.argsort(lengths(rows[:, -self.length :]), kind="stable")
 
@@ -115,10 +122,13 @@ class TextPreprocessing(Preprocessing, frozen=True):
     def backbone_rows(self, raw: np.ndarray) -> np.ndarray:
         return raw[:, -self.length :]
 
-    def beside_features(self, features: np.ndarray, raw: np.ndarray) -> np.ndarray:
+    def head_for_training(
+        self, features: np.ndarray, data: DomainData, rows: np.ndarray
+    ) -> tuple[np.ndarray, int]:
         if not self.table:
-            return features
-        return np.hstack([features, self.table.apply(raw[:, : -self.length], np)])
+            return features, features.shape[1]
+        inputs = np.hstack([features, self.table.for_training(data, rows)])
+        return inputs, features.shape[1] + self.table.numeric
 
     @property
     def measured_names(self) -> dict[int, str]:
