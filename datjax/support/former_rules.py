@@ -29,9 +29,9 @@ class Former(enum.StrEnum):
     # A pretrained network's files give only its size, statistics, pooling and limit of tokens. An
     # image is not rounded up to whole patches, and columns of text do not share the tokens.
     PLAIN_PRETRAINED = "plain-pretrained"
+    PLAIN_TABLES = "plain-tables"  # clipped numbers, an input for every category, and an MLP
 
     # How a study is run
-    PLAIN_TABLES = "plain-tables"  # clipped numbers, an input for every category, and an MLP
     PRECISION_BY_DEVICE = "precision-by-device"  # auto is bfloat16 on any accelerator, never stored
     WHOLE_RANGES = "whole-ranges"  # a static setting is drawn from its whole range
     PLUGINS_ALONE = "plugins-alone"  # a plug-in's name does not depend on its neighbours
@@ -49,6 +49,8 @@ OF_READING = (
     Former.TRIMMED_SOUND,
     Former.GUESSED_CELLS,
 )
+# With these, the same settings give the same model. The others are leaks, or ways to run a study.
+OF_THE_MODEL = (*OF_READING, Former.PLAIN_PRETRAINED, Former.PLAIN_TABLES)
 
 
 def in_order(rules: Iterable[str]) -> FormerRules:

@@ -3,8 +3,17 @@ import shutil
 import numpy as np
 import pytest
 
+from datjax.support.former_rules import Former
+from tests.plans import plan_call
 from tests.shipping import COLUMNS, SMALL, patients, train
-from tests.studies import final_choice, run_results, store_ending, store_records
+from tests.studies import (
+    final_choice,
+    run_results,
+    store_ending,
+    store_records,
+    store_spec,
+    stored_spec,
+)
 
 NONE = ("--test-domain", "none")
 
@@ -52,6 +61,14 @@ def test_the_best_mean_is_retrained_on_all_domains(datjax, study, tmp_path):
     assert np.isfinite([final.records[-1][f"env{env}_out_acc"] for env in range(3)]).all()
     again = datjax("run", "--from", tmp_path / "final", *NONE, status=2)
     assert "holds no domain out" in again.err
+
+
+def test_a_final_model_keeps_the_former_rules_of_the_model_and_drops_the_leaks(study):
+    kept = Former.GUESSED_CELLS, Former.PLAIN_PRETRAINED, Former.PLAIN_TABLES
+    spec, rules = stored_spec(study), (*kept, Former.LEARNS_FROM_ALL, Former.WHOLE_RANGES)
+    old = spec.datasets["patients"].model_copy(update={"former_rules": rules})
+    store_spec(study, spec, datasets={"patients": old})
+    assert plan_call(from_=study).spec.datasets["patients"].former_rules == kept
 
 
 def test_algorithm_limits_the_choice(datjax, study, tmp_path):

@@ -13,7 +13,7 @@ from datjax.study.results.selection import Chosen, best_checkpoints
 from datjax.study.rules import RULES, mean_score
 from datjax.study.store.records import Result, StoredStudy
 from datjax.study.store.spec import CODE_SETTINGS, Run, StudySpec
-from datjax.support.former_rules import of_reading
+from datjax.support.former_rules import OF_THE_MODEL
 from datjax.support.messages import option
 from datjax.support.metrics import METRICS
 from datjax.support.names import choose, normalise_name
@@ -140,7 +140,8 @@ def final_config(study: StoredStudy, result: Result, objects: Sequence[Object] =
     table["test_domain"] = table["set"]["run_seed"] = "none"
     if study.spec.method(result.run).is_combined:
         table = _as_search(table, study.spec, result.run)
-    table["former_rules"] = of_reading(study.dataset(result).former_rules) or None
+    former_rules = study.dataset(result).former_rules
+    table["former_rules"] = [former for former in former_rules if former in OF_THE_MODEL] or None
     for name in study.spec.method(result.run).sized(result.run.draw):
         # The final model has more rows, and takes its own.
         table["default" if name in table.get("default", ()) else "set"].pop(name, None)
