@@ -16,8 +16,10 @@ from datjax import Study, UserError, fit, load, run
 from datjax.data.splits import split_domains
 from datjax.support.metrics import METRICS, score
 from tests.layouts import write_image
+from tests.plans import plan_call
 from tests.shipping import read_csv
 from tests.sources import load_data, open_source
+from tests.studies import store_spec
 
 SMALL = {"steps": 150, "width": 16, "lr": 0.02, "eval_every": 50, "weight_decay": 0}
 ROLES = {"label": "price", "domain": "site", "task": "regression"}
@@ -53,6 +55,18 @@ def test_the_metrics_are_scikit_learns(targets):
     assert score("r2", 0 * y, said) is score("pearson", y, 0 * said) is None
     shown = [METRICS["mae"].unit.text(value) for value in (23456.7, 41.26, 0.001234)]
     assert shown == ["23457", "41.3", "0.00123"]
+
+
+def test_no_unit_decides_among_models_of_several_targets_unless_the_study_began_so(tmp_path):
+    asked = ROLES | {"data": houses(), "label": "price,age", "out": tmp_path}
+    metric = plan_call(**asked).spec.datasets["data"].metric
+    y = np.zeros((1, 2))  # one row, on which R² is undefined
+    for unit in ([1, 1], [1000, 1], [1, 1000]):
+        first, second = (score(metric, y, np.array([errors]) * unit) for errors in ([2, 8], [9, 1]))
+        assert first / second == pytest.approx(4 / 3)
+    assert plan_call(**asked | ROLES).spec.datasets["data"].metric == "mae"
+    store_spec(tmp_path, plan_call(**asked, metric="mae").spec)
+    assert plan_call(**asked).spec.datasets["data"].metric == "mae"
 
 
 def test_targets_are_read_as_other_numbers_are(tmp_path):

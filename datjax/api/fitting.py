@@ -68,7 +68,8 @@ def fit(
         draws: Draws of the settings. The first is the defaults.
         combine: `"ensemble"` or `"soup"`: return one model that is made of the draws.
         seed: Of the splits, the draws and the weights.
-        metric: What chooses the model, as with `--metric`. A regression's default is `mae`.
+        metric: What chooses the model, as with `--metric`. A regression's default is `mae`,
+            or `geometric-mae` if it has several targets.
         select: The rule that chooses draw and checkpoint, as with `--select`.
         devices: How many to train on.
         out: A folder in which to keep the study, without the data. The same call resumes it.

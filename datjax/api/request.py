@@ -19,10 +19,9 @@ from datjax.study.planning.config import Config, checked_fields, parse, read_con
 from datjax.study.planning.final import best_settings, final_config
 from datjax.study.planning.plan import DEFAULTS, Plan, for_every_dataset, plan_study
 from datjax.study.store import archives
-from datjax.study.store.spec import read_spec, slug
+from datjax.study.store.spec import StudySpec, read_spec, slug
 from datjax.support.declarations import declared_options
 from datjax.support.files import check_writable, user_path
-from datjax.support.former_rules import FormerRules
 from datjax.support.messages import in_shell, option
 from datjax.support.metrics import METRICS
 
@@ -105,7 +104,7 @@ def read_request(keywords: Mapping[str, Any], began: float | None = None) -> Req
             f"{folder} is the study that --from chooses by. The final model needs a folder of its "
             "own, so give another --out."
         )
-    plan = plan_study(file, overrides, machine.cache_dir, in_memory, trust, _former_rules(folder))
+    plan = plan_study(file, overrides, machine.cache_dir, in_memory, trust, _begun(folder))
     plan = plan.redoing(arguments.get("redo", ()))
     # The remark is left out where flags have changed the task that it speaks of.
     about = None if overrides.data or overrides.keys() else file.about
@@ -119,13 +118,12 @@ def _folder_name(datasets: Sequence[str]) -> str:
     return name if name.strip(".") else slug(name)
 
 
-def _former_rules(folder: Path | None) -> dict[str, FormerRules]:
-    """Return, by data set, the former rules that any study in `folder` began with."""
+def _begun(folder: Path | None) -> StudySpec | None:
+    """Return any study that `folder` holds."""
     try:
-        datasets = read_spec(folder).datasets if folder else {}
+        return read_spec(folder) if folder else None
     except (UserError, OSError):  # there is none, or opening it will say what is wrong
-        return {}
-    return {name: dataset.former_rules for name, dataset in datasets.items()}
+        return None
 
 
 def _is_named(data: Any) -> bool:

@@ -37,6 +37,7 @@ class Opened(NamedTuple):
     counts: tuple[int, ...]
     load: Callable[[], DomainData]  # files are decoded only then
     has_groups: bool
+    targets: tuple[str, ...]  # of a regression
     of_arrays: bool = False
     has_random_folds: bool = False  # in the place of domains
     settings: tuple[str, ...] = ()  # beyond those of its kind
@@ -125,10 +126,11 @@ def _listed(listing: Listing, labels: Labels, options: DataOptions) -> Opened:
     counts = tuple(tally[domain] for domain in listing.domains)
     load = partial(manifests.load_manifest, listing, labels, options)
     kind = KINDS[listing.medium.kind]
-    return Opened(kind, listing.domains, listing.classes, counts, load, bool(options.group))
+    has_groups, targets = bool(options.group), listing.measured.names if listing.measured else ()
+    return Opened(kind, listing.domains, listing.classes, counts, load, has_groups, targets)
 
 
 def _loaded(kind: InputKind, data: DomainData) -> Opened:
     """Return data that are in memory already as opened data."""
-    counts = tuple(np.bincount(data.domain).tolist())
-    return Opened(kind, data.domains, data.classes, counts, lambda: data, data.groups is not None)
+    counts, has_groups = tuple(np.bincount(data.domain).tolist()), data.groups is not None
+    return Opened(kind, data.domains, data.classes, counts, lambda: data, has_groups, data.targets)

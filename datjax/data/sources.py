@@ -53,6 +53,7 @@ class Source:
     has_groups: bool = False
     has_random_folds: bool = False  # in the place of domains, of which the data name none
     regression: bool = False
+    num_targets: int = 0  # of a regression
     doubt: Doubt | None = None  # that its labels are classes
     # From the classes' names to the values that they stand for, where the data have such
     labels: Callable[[tuple[str, ...]], list[Any]] | None = None
@@ -323,6 +324,7 @@ def _own_source(
         has_groups=opened.has_groups,
         has_random_folds=opened.has_random_folds,
         regression=options.is_regression,
+        num_targets=len(opened.targets),
         validation_domain=VAL if options.split and VAL in opened.domains else None,
         test_domains=(TEST,) if options.split else None,
         doubt=None if is_settled else doubt_about(opened.classes, sum(opened.counts), name),

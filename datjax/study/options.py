@@ -59,7 +59,8 @@ class StudyOptions:
         commas=True,
     )
     test_domain: Names | None = declare(
-        "The domains to hold out, one at a time. none trains a final model. Default: each.",
+        "The domains to hold out, one at a time. none trains a final model. "
+        "Default: each, or with --period next.",
         "NAMES|each|next|none",
         parse=names,
     )
@@ -99,7 +100,8 @@ class StudyOptions:
         parse=one_of("datjax.study.rules:RULES", "rule"),
     )
     metric: str | None = declare(
-        "The score to choose by and to report. Default: accuracy, or mae for numbers.",
+        "The score to choose by and to report. "
+        "Default: accuracy, mae for a number, or geometric-mae for several.",
         "NAME",
         parse=one_of("datjax.support.metrics:METRICS", "metric"),
     )

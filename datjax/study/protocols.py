@@ -148,7 +148,10 @@ def _forward(domains: Domains) -> list[Division]:
         if (past := [env for env in order[:place] if env not in domains.val])
     ]
     if not divisions:
-        raise UserError(f"{domains.source.name} has no later domain to test on.")
+        raise UserError(
+            f"{domains.source.name} has no later domain to test on. Add one, or pass "
+            f"{option('test_domain', 'none')}."
+        )
     return divisions
 
 

@@ -14,6 +14,9 @@ BINS = 10  # of confidence, all of one width
 # It chooses checkpoints. Unlike the log loss it is bounded, so a few wrong labels cannot sway it.
 PROPER_LOSS = "brier"
 WORST_GROUP = "worst-group"  # its y also tells the subgroups: see `by_subgroup`
+# The default for several targets. A plain mean of errors would follow the one with the largest
+# unit, and R² is undefined on a single row, or wherever one target is constant.
+OF_SEVERAL_TARGETS = "geometric-mae"
 
 RowWeights = np.ndarray | None  # of the rows, which count alike without any
 TaskName = Literal["classification", "regression"]
@@ -230,6 +233,12 @@ def _absolute_error(y: np.ndarray, predicted: np.ndarray, weights: RowWeights) -
     return float(np.average(np.abs(predicted - y), 0, weights).mean())
 
 
+def _geometric_error(y: np.ndarray, predicted: np.ndarray, weights: RowWeights) -> float:
+    errors = np.average(np.abs(predicted - y), 0, weights)
+    # One target without any error must not hide the others.
+    return float(np.exp(np.log(np.maximum(errors, np.finfo(np.float32).tiny)).mean()))
+
+
 def _root_squared_error(y: np.ndarray, predicted: np.ndarray, weights: RowWeights) -> float:
     return float(np.sqrt(_mean_square(predicted - y, weights)).mean())
 
@@ -257,7 +266,7 @@ def _mean_square(values: np.ndarray, weights: RowWeights) -> np.ndarray:
     return np.average(np.square(values), 0, weights)
 
 
-# Of several targets, each is their mean.
+# Of several targets, each is a mean over them.
 _of_quantities = partial(Metric, task="regression", bounds=(0, math.inf))
 
 METRICS = {
@@ -297,6 +306,13 @@ METRICS = {
         _worst_group,
     ),
     "mae": _of_quantities("MAE", "The mean absolute error", _absolute_error, OF_TARGET, True),
+    OF_SEVERAL_TARGETS: _of_quantities(
+        "geometric MAE",
+        "The geometric mean of several targets' MAEs, in which no unit outweighs another",
+        _geometric_error,
+        OF_TARGET,
+        True,
+    ),
     "rmse": _of_quantities(
         "RMSE", "The root of the mean squared error", _root_squared_error, OF_TARGET, True
     ),
@@ -317,6 +333,8 @@ METRICS = {
         bounds=(-1, 1),
     ),
 }
+# These count a rare class as much as a common one.
+FAVOUR_RARE_CLASSES = "balanced-accuracy", "macro-f1", WORST_GROUP
 
 
 def chooses_by_loss(select_by_loss: bool | None, metric: str) -> bool:
@@ -325,5 +343,6 @@ def chooses_by_loss(select_by_loss: bool | None, metric: str) -> bool:
 
 
 def metrics_of(task: str) -> dict[str, Metric]:
-    """Return the task's metrics that need only labels, and no subgroups."""
-    return {name: m for name, m in METRICS.items() if m.task == task and name != WORST_GROUP}
+    """Return the task's metrics that suit any labels: they need no subgroups or second target."""
+    special = WORST_GROUP, OF_SEVERAL_TARGETS
+    return {name: m for name, m in METRICS.items() if m.task == task and name not in special}

@@ -19,6 +19,7 @@ from datjax.data.sampling import make_sampler
 from datjax.data.targets import Classes, Quantities
 from datjax.sklearn import DomainClassifier
 from datjax.study.baselines import fit_baseline
+from datjax.study.execution.checks import check_settings
 from datjax.support.metrics import METRICS, log_probabilities, score
 from tests.plans import jobs_of_call, plan_call
 
@@ -248,6 +249,23 @@ def test_a_baseline_needs_neither_probabilities_nor_weights_nor_several_targets(
 
 
 # Defaults
+
+
+@pytest.mark.parametrize(
+    ("asked", "corrects"),
+    [
+        ({"metric": "auroc"}, True),
+        ({"metric": "balanced-accuracy"}, False),
+        ({"metric": "macro-f1", "correct_balance": True}, True),
+    ],
+)
+def test_a_metric_that_favours_rare_classes_is_not_undone_by_the_correction(asked, corrects):
+    workspace = jobs_of_call(data=visits(), balance="classes", **ROLES, **SMALL, **asked)
+    first = workspace.spec.runs[0]
+    resolved = workspace.resolve(first)
+    assert resolved.settings.corrects_balance == corrects
+    notes = " ".join(check_settings(resolved, workspace.model_spec(first)))
+    assert ("those of equally common classes" in notes) != corrects
 
 
 @pytest.mark.slow

@@ -143,6 +143,23 @@ def test_going_forward_follows_names_that_give_the_order(in_time):
     assert [dataset.domains[one.test_envs[0]] for one in plan.spec.runs] == in_time[1:]
 
 
+def test_periods_go_forward_unless_asked_otherwise_or_the_study_held_each_out(tmp_path):
+    frame = visits(sites=["2024-01-15", "2024-02-15", "2024-03-15"])
+    asked = COLUMNS | {"data": frame, "period": "month", "algorithm": "erm", "out": tmp_path}
+
+    def divisions(**more):
+        spec = plan_call(**asked, **more).spec
+        return [(one.train_envs(spec.datasets["data"]), one.test_envs) for one in spec.runs]
+
+    forward, each = [((0,), (1,)), ((0, 1), (2,))], [((1, 2), (0,)), ((0, 2), (1,)), ((0, 1), (2,))]
+    assert divisions() == forward and divisions(test_domain="each") == each
+    assert divisions(test_domain="none") == [((0, 1, 2), ())]
+    assert divisions(folds=2) == [((1,), (0, 2)), ((0, 2), (1,))]
+    for began_with, expected in [("each", each), ("next", forward), ("2024-03", forward)]:
+        store_spec(tmp_path, plan_call(**asked, test_domain=began_with).spec)
+        assert divisions() == expected
+
+
 @slow
 def test_a_stored_study_keeps_its_leaking_split_and_says_so(tmp_path):
     asked = COLUMNS | SMALL | {"group": "person", "test_domain": "s5", "out": tmp_path}

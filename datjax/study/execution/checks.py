@@ -22,6 +22,7 @@ from datjax.study.execution.workspace import Workspace
 from datjax.study.rules import RULES
 from datjax.study.store.spec import Run
 from datjax.support.messages import option
+from datjax.support.metrics import FAVOUR_RARE_CLASSES
 from datjax.support.plugins import Code, failure
 from datjax.training.class_bias import has_classifier
 from datjax.training.ensembles import start_optimiser
@@ -33,7 +34,6 @@ log = logging.getLogger(__name__)
 
 # The default rates that suit each of the ResNets' pretraining recipes.
 SUITABLE_RATES = {".a1_in1k": (1e-4, 3e-3), ".tv_in1k": (3e-6, 2e-4)}
-FAVOUR_RARE_CLASSES = "balanced-accuracy", "macro-f1", "worst-group"
 
 
 def check_rows(workspace: Workspace, runs: Sequence[Run]) -> None:
@@ -84,12 +84,12 @@ def check_settings(resolved: ResolvedRun, model_spec: ModelSpec) -> Iterator[str
         raise UserError("Augmentation needs RGB images, and a model that is not frozen.")
     if settings.balance == "classes":
         model_spec.require_classes("--balance")
-    if settings.corrects_balance and resolved.dataset.metric in FAVOUR_RARE_CLASSES:
-        yield (
-            f"The probabilities are corrected for {option('balance', 'classes')}, so a rare class "
-            f"is seldom the likeliest. For the best {resolved.dataset.metric}, at the price of "
-            "overstated risks, set correct_balance=false."
-        )
+        if resolved.dataset.metric in FAVOUR_RARE_CLASSES and not settings.corrects_balance:
+            yield (
+                f"With {option('balance', 'classes')} and the metric {resolved.dataset.metric}, "
+                "the probabilities are those of equally common classes, and overstate a rare one. "
+                "For true risks, set correct_balance=true."
+            )
     if settings.balance == "groups" and not resolved.options.subgroup:
         raise UserError(f"{option('balance', 'groups')} needs --subgroup COLUMN.")
     if values.get("lora_rank") and values["weights"] is None:

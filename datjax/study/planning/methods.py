@@ -16,6 +16,7 @@ from datjax.study.sized_defaults import Sizing
 from datjax.study.store.spec import Method
 from datjax.support.files import user_path
 from datjax.support.former_rules import Former, FormerRules
+from datjax.support.metrics import FAVOUR_RARE_CLASSES
 from datjax.support.names import choose, normalise_name
 from datjax.support.plugins import Code, is_code, is_studys_copy, read_plugin
 from datjax.support.plugins.trust import require_trust
@@ -102,12 +103,14 @@ class Asked(NamedTuple):
     config: Config  # what the last of those to speak says of each option
     algorithms: Mapping[str, str | Code]
 
-    def default_layers(self, source: Source, former_rules: FormerRules = ()) -> list[Layer]:
+    def default_layers(self, source: Source, former_rules: FormerRules) -> list[Layer]:
         """Return the layers that come before the presets on this data set."""
         of_presets = [self.defaults.on["preset"]] if self.presets else []
         is_plain = self.presets or Former.PLAIN_TABLES in former_rules
         plain = [self.defaults.on["plain-tables"]] if is_plain else []
-        return [self.defaults, _sized_layer(source), *of_presets, *plain]
+        favours_rare = self.config.metric in FAVOUR_RARE_CLASSES
+        of_metric = [self.defaults.on["rare-classes"]] if favours_rare else []
+        return [self.defaults, _sized_layer(source), *of_presets, *plain, *of_metric]
 
 
 def plan_methods(

@@ -1,6 +1,7 @@
 """From a request to the runs that it needs. Nothing here reads a benchmark's files or compiles."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +29,14 @@ from datjax.study.store.spec import Dataset, Method, Run, StudySpec
 from datjax.support.files import user_path
 from datjax.support.former_rules import OF_READING, FormerRules, in_order
 from datjax.support.messages import option
-from datjax.support.metrics import METRICS, RECORDED, WORST_GROUP, TaskName, metrics_of
+from datjax.support.metrics import (
+    METRICS,
+    OF_SEVERAL_TARGETS,
+    RECORDED,
+    WORST_GROUP,
+    TaskName,
+    metrics_of,
+)
 from datjax.support.migration import rules_of_edition
 from datjax.support.names import choose
 from datjax.support.plugins import Code, Object, is_code, read_plugin
@@ -97,12 +105,12 @@ def plan_study(
     cache_dir: Path | None = None,
     data: Any = None,
     trust: bool = False,
-    begun: Mapping[str, FormerRules] = {},
+    begun: StudySpec | None = None,
 ) -> Plan:
     """Plan the runs. `data` are in memory, as `memory_source` takes them, in place of any named.
 
-    A study's own copy of some code is read only if the flags name it, or with `trust`. `begun` has
-    the former rules of each data set that the study has already.
+    A study's own copy of some code is read only if the flags name it, or with `trust`. `begun` is
+    any study that the runs are to join, whose former rules and defaults they keep.
     """
     objects = Objects()
     file, flags = objects.named(file), objects.named(flags)
@@ -120,8 +128,10 @@ def plan_study(
     with_folds = reading if config.domain else reading | {"random_folds": folds}
     options = DataOptions(Path(data_dir) if data_dir else None, cache_dir, **with_folds)
 
+    known = begun.datasets if begun else {}
+
     def options_of(name: str) -> DataOptions:
-        former_rules = in_order((*asked_rules, *begun.get(name, ())))
+        former_rules = in_order(asked_rules + (known[name].former_rules if name in known else ()))
         return dataclasses.replace(options, former_rules=former_rules)
 
     sources = _sources(config, options_of, data)
@@ -133,9 +143,13 @@ def plan_study(
         for label, method in methods[name].items():
             if method.source in optional:
                 optional |= {label}
-        layers = [*asked.default_layers(source), *presets, file, flags]
+        former_rules = options_of(name).former_rules
+        layers = [*asked.default_layers(source, former_rules), *presets, file, flags]
         for_data = _for_data(config, layers, source)
-        datasets[name] = _dataset(source, for_data, reading, options_of(name).former_rules)
+        if _leaves_periods_undivided(for_data) and not (begun and _holds_each_out(begun, name)):
+            for_data = for_data.model_copy(update={"test_domain": ("next",)})
+        metric = _metric(source, for_data, known.get(name))
+        datasets[name] = _dataset(source, for_data, metric, reading, former_rules)
         runs += _runs(for_data, source, datasets[name], methods[name])
         if source.doubt and source.doubt.stops:
             objections[name] = source.doubt.message
@@ -186,8 +200,24 @@ def _for_data(config: Config, layers: Sequence[Layer], source: Source) -> Config
     return config.model_copy(update=options)
 
 
+def _leaves_periods_undivided(config: Config) -> bool:
+    """Return whether the domains are periods of time, and no option says which to test on."""
+    dividing = config.test_domain, config.train_domain, config.pool, config.folds, config.split
+    return bool(config.period) and not any(dividing)
+
+
+def _holds_each_out(study: StudySpec, name: str) -> bool:
+    """Return whether the study held out each domain of this data set, before any went forward."""
+    if not (dataset := study.datasets.get(name)):
+        return False
+    runs = (run for run in study.runs if run.dataset == name)
+    earliest = itertools.takewhile(lambda run: not run.protocol.in_time, runs)
+    held = {env for run in earliest if run.kind == "held-out" for env in run.test_envs}
+    return len(held) + len(dataset.val_domains) == len(dataset.domains)
+
+
 def _dataset(
-    source: Source, config: Config, reading: dict[str, Any], former_rules: FormerRules
+    source: Source, config: Config, metric: str, reading: dict[str, Any], former_rules: FormerRules
 ) -> Dataset:
     """Describe a data set for `study.json`, as far as is possible before it is loaded."""
     validation = Domains(source, config).val
@@ -207,7 +237,7 @@ def _dataset(
         rule=config.select or default_rule(bool(validation)),
         folds=config.folds,
         val_domains=tuple(source.domains[env] for env in validation if config.val_domain),
-        metric=_metric(source, config),
+        metric=metric,
         options={key: list(v) if isinstance(v, tuple) else v for key, v in reading.items()},
         former_rules=former_rules,
         kind=source.kind.name,
@@ -218,7 +248,7 @@ def _dataset(
     )
 
 
-def _metric(source: Source, config: Config) -> str:
+def _metric(source: Source, config: Config, begun: Dataset | None) -> str:
     """Return the data set's metric, and refuse one that does not suit its task."""
     task: TaskName = "regression" if source.regression else "classification"
     if config.task not in (None, task):
@@ -230,7 +260,9 @@ def _metric(source: Source, config: Config) -> str:
             f"The metric {config.metric} needs {option('task', needed)}. For a {task}, choose "
             f"from: {', '.join(metrics_of(task))}."
         )
-    return config.metric or RECORDED[task][0]
+    usual = RECORDED[task][0]
+    has_several = source.num_targets > 1 and not (begun and begun.metric == usual)
+    return config.metric or (OF_SEVERAL_TARGETS if has_several else usual)
 
 
 def _runs(
