@@ -151,9 +151,7 @@ class Model:
         """
         import pandas as pd
 
-        examples, reader = self._examples(x, y, domains), scoring.reader(self._saved, warn)
-        weights = reader.weights_from_memory(x, sample_weight, len(examples.y))
-        scored = score_examples(self, examples.weighted(weights), positive)
+        scored = score_examples(self, self._examples(x, y, domains, sample_weight), positive)
         return pd.DataFrame(scored.rows()).astype(dict.fromkeys(scored.score_names, float))
 
     @python_api
@@ -194,9 +192,8 @@ class Model:
 
         require_columns(self._saved)
         shuffling = Shuffling(metric, repeats, seed, across_domains)
-        examples, reader = self._examples(x, y, domains), scoring.reader(self._saved, warn)
-        weights = reader.weights_from_memory(x, sample_weight, len(examples.y))
-        measured = importance(self._saved, examples.weighted(weights), shuffling, warn)
+        examples = self._examples(x, y, domains, sample_weight)
+        measured = importance(self._saved, examples, shuffling, warn)
         frame = pd.DataFrame(measured.rows())
         frame = frame.astype(dict.fromkeys(frame.columns[1:], float))
         frame.attrs["metric"] = measured.metric
@@ -515,8 +512,8 @@ class Model:
         with counting("Predicting", len(raw)) as on_rows:
             return prediction.logits(self._saved, raw, on_rows)
 
-    def _examples(self, x: Any, y: Any, domains: Any) -> LabelledExamples:
-        return scoring.reader(self._saved, warn).from_memory(x, y, domains)
+    def _examples(self, x: Any, y: Any, domains: Any, weights: Any = None) -> LabelledExamples:
+        return scoring.reader(self._saved, warn).from_memory(x, y, domains, sample_weight=weights)
 
     @property
     def _own_params(self) -> dict[str, Any]:

@@ -33,18 +33,13 @@ def read_identifiers(
 ) -> Identifiers:
     """Read the user's column from the tables that a model with this preprocessing is to read."""
     identifiers = Identifiers(column, [], [])
-
-    def named(sheet: sheets.Sheet) -> str:
-        return sheet.require([column], "for --id")[0]
-
     for path in existing(paths):
         if path.is_dir() or not sheets.is_table(path):
             raise UserError(f"--id names a column of a table or a manifest, and {path} is neither.")
-        wanted = [*form.header, *filter(None, [options.path_column])]
-        sheet = sheets.read_sheet(path, options, wanted, named)
+        sheet = form.read_sheet(path, options)
         if not form.medium:  # as for predicting
             sheet = sheet.with_empty_rows()
-        cells = sheet.columns[named(sheet)]
+        cells = sheet.columns[sheet.require([column], "for --id")[0]]
         identifiers.values.extend(cell if isinstance(cell, str) else text(cell) for cell in cells)
         if options.skip_corrupt and form.medium:
             identifiers.files.extend(

@@ -1,6 +1,6 @@
 """Reading the examples that a trained model is asked about, from files or from memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,15 +26,12 @@ class Inputs(NamedTuple):
     source: str | None = None  # what the user called them all
 
 
-def read_tables(
-    paths: Sequence[Path], header: Sequence[str], encode: Encode, options: DataOptions, warn: Warn
+def encode_tables(
+    tables: Iterable[tuple[Path, sheets.Sheet]], encode: Encode, options: DataOptions, warn: Warn
 ) -> Inputs:
-    """Return the raw rows of tables, each of which must have the columns in `header`."""
+    """Return a raw row for each row of the tables, also for an empty one."""
     names, parts = list[str](), []
-    for path in paths:
-        sheet = sheets.read_sheet(
-            path, options, header, lambda top: top.require(header, "that the model needs")
-        )
+    for path, sheet in tables:
         sheet, filled = sheet.with_empty_rows(), sheet.rows
         if empty := np.setdiff1d(sheet.rows, filled).tolist():
             warn(f"{path} has {sheets.row_numbers(empty)} in which every value is missing.")

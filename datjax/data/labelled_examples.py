@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datjax.data import arrays
-from datjax.data.inputs import Warn, existing
+from datjax.data.inputs import Warn, as_sheet, existing
 from datjax.data.kinds.base import Preprocessing
 from datjax.data.listings import folders, manifests
 from datjax.data.listings.media import Medium
@@ -29,6 +29,7 @@ from datjax.data.tabular.labels import (
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
 from datjax.data.tabular.quantities import Measured
 from datjax.data.tabular.sample_weights import weights_in_column
+from datjax.data.tabular.totals import without_totals
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list, counted
 
@@ -92,8 +93,30 @@ class Reader(NamedTuple):
         roles = {name: value for name, value in self.roles.items() if name not in unread}
         return self._replace(roles=roles, keeps_unlabelled=True)
 
-    def from_memory(self, x: Any, y: Any, domains: Any, origin: str = "y") -> LabelledExamples:
-        """Read examples in memory. `y` and `domains` have a value for each row, or name columns."""
+    def from_memory(
+        self, x: Any, y: Any, domains: Any, origin: str = "y", sample_weight: Any = None
+    ) -> LabelledExamples:
+        """Read examples in memory. All but `x` have a value for each row, or name columns."""
+        x, y, domains, sample_weight = self._without_totals(x, y, domains, sample_weight)
+        examples = self._unweighted(x, y, domains, origin)
+        return examples.weighted(_weights(x, sample_weight, len(examples.y)))
+
+    def _without_totals(self, x: Any, *others: Any) -> tuple[Any, ...]:
+        """Return a frame without any row of totals, and likewise the values that go with it."""
+        if not self.preprocessing.header or (frame := frames.as_frame(x)) is None:
+            return x, *others
+        sheet = without_totals(self.preprocessing.as_trained(as_sheet(frame, ())))
+        if len(sheet.rows) == len(frame):
+            return frame, *others
+        self.warn(sheet.notes[-1])
+
+        def shortened(values: Any) -> Any:
+            names_columns = np.ndim(values) == 0 or len(values) != len(frame)
+            return values if names_columns else getattr(values, "iloc", values)[:-1]
+
+        return tuple(map(shortened, (frame, *others)))
+
+    def _unweighted(self, x: Any, y: Any, domains: Any, origin: str) -> LabelledExamples:
         raw = self.preprocessing.convert(x)
         if not len(raw):
             raise UserError("There are no rows to score.")
@@ -142,14 +165,6 @@ class Reader(NamedTuple):
         measured = measured if self.keeps_unlabelled else arrays.complete(measured)
         return LabelledExamples(raw, self._in_order(measured), domain)
 
-    def weights_from_memory(self, x: Any, sample_weight: Any, rows: int) -> np.ndarray | None:
-        """Read a weight for each row, which are given as such or as a column's name."""
-        if isinstance(sample_weight, str) and (frame := frames.as_frame(x)) is not None:
-            sheet = sheets.from_frame(frame, frames.ORIGIN)
-            (name,) = sheet.require([sample_weight], "for sample_weight")
-            return weights_in_column(sheet, name, None)
-        return None if sample_weight is None else arrays.row_weights(sample_weight, rows)
-
     def from_file(self, location: str | Path, options: DataOptions) -> LabelledExamples:
         """Read a table, a manifest, a folder, or an .npz file with x, y and any domains."""
         (path,) = existing([location])
@@ -157,8 +172,8 @@ class Reader(NamedTuple):
             raise UserError(f"--negative needs a model of two classes, not {len(self.classes)}.")
         if options.subgroup and self.targets:
             raise UserError("--subgroup is about classes, so it does not apply to a regression.")
-        former_rules, verbatim = self.preprocessing.former_rules, self.roles.get("verbatim", False)
-        options = replace(options, former_rules=former_rules, verbatim=verbatim)
+        options = replace(options, verbatim=self.roles.get("verbatim", False))
+        options = self.preprocessing.with_former_rules(options)
         reader = self._replace(roles=self.roles | roles_in(vars(options)))
         medium = self.preprocessing.medium
         is_table = sheets.is_table(path) and not path.is_dir()
@@ -179,15 +194,13 @@ class Reader(NamedTuple):
             raise UserError(f"As labelled data for this model, give {listed}: not {path}.")
         options.refuse(("label", "domain", "path_column"), f"{path} holds arrays")
         stored = arrays.read_labelled_archive(path, options, optional=["domains"])
-        examples = reader.from_memory(stored["x"], stored["y"], stored.get("domains"), str(path))
-        return examples.weighted(
-            self.weights_from_memory(None, stored.get("sample_weight"), len(examples.y))
-        )
+        domains, weights = stored.get("domains"), stored.get("sample_weight")
+        return reader.from_memory(stored["x"], stored["y"], domains, str(path), weights)
 
     def _from_table(self, path: Path, options: DataOptions) -> LabelledExamples:
         roles = self.roles
-        wanted = [*self.preprocessing.header, *spellings(roles.get("label", self.targets))[-1]]
-        sheet = self.preprocessing.as_trained(sheets.read_sheet(path, options, wanted))
+        labels = spellings(roles.get("label", self.targets))[-1]
+        sheet = without_totals(self.preprocessing.read_sheet(path, options, labels))
         for note in sheet.notes:
             self.warn(note)
         sheet, y, domain = self._labels(sheet, options)
@@ -348,6 +361,15 @@ class Reader(NamedTuple):
 def roles_in(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of the options that are set and that a model remembers."""
     return {name: options[name] for name in ROLES if options.get(name)}
+
+
+def _weights(x: Any, sample_weight: Any, rows: int) -> np.ndarray | None:
+    """Read a weight for each row, which are given as such or as a column's name."""
+    if isinstance(sample_weight, str) and (frame := frames.as_frame(x)) is not None:
+        sheet = sheets.from_frame(frame, frames.ORIGIN)
+        (name,) = sheet.require([sample_weight], "for sample_weight")
+        return weights_in_column(sheet, name, None)
+    return None if sample_weight is None else arrays.row_weights(sample_weight, rows)
 
 
 def _role_columns(sheet: sheets.Sheet, role: str | None, asked: str | None, why: str) -> list[str]:

@@ -285,9 +285,24 @@ def test_a_row_of_totals_is_no_example(tmp_path):
     path, options = write(tmp_path / "t.csv", text + "Total:,55,550"), {"task": "regression"}
     data = load(path, domain=None, **options)
     assert (data.y.max(), data.notes[0]) == (100, "Left out row 12, which holds the totals.")
-    assert len(fitted(data).read([path], warn=[].append).raw) == 10
+    form, frame, notes = fitted(data), pd.read_csv(path), []
+    assert len(load(frame, domain=None, **options).y) == 10
+    assert len(form.read([path], warn=[].append).raw) == 11
+    reader = Reader(form, (), {}, notes.append, ["outcome"])
+    for scored in (
+        reader.from_file(path, data_options()),
+        reader.from_memory(frame, ["outcome"], None),
+        reader.from_memory(frame, frame.outcome, ["a"] * 11, sample_weight=np.ones(11)),
+    ):
+        assert scored.y.sum() == 550
+    assert notes == [f"Left out row {row}, which holds the totals." for row in (12, 11, 11)]
     assert load(path, domain=None, former_rules=OF_READING, **options).y.max() == 550
     assert len(load(write(path, text + "Total,5,50"), domain=None, **options).y) == 11
+
+
+def test_total_as_a_category_is_no_caption(tmp_path):
+    text = "id,op,site,outcome\n1,total,a,0\n2,partial,a,1\n3,Total,a,1\n"
+    assert len(load(write(tmp_path / "t.csv", text)).y) == 3
 
 
 def test_genotypes_keep_their_case(table):

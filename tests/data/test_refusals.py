@@ -11,13 +11,12 @@ import psutil
 import pytest
 
 from datjax.data import arrays, memory_limit
-from datjax.data.inputs import read_tables
 from datjax.data.tabular import labels, sheets
 from datjax.errors import UserError
 from tests.data.test_meanings import rewritten
 from tests.plans import plan
 from tests.sources import data_options
-from tests.tables import HEADER, ROWS, as_text, load, write, write_xlsx
+from tests.tables import HEADER, ROWS, as_text, fitted, load, write, write_xlsx
 
 BROKEN = as_text() + '"a row that cannot be split'
 
@@ -52,9 +51,9 @@ def test_so_is_a_label_that_is_not_named(tmp_path):
 
 
 def test_so_is_one_that_a_model_needs_and_one_of_parquet(tmp_path, monkeypatch):
-    path, columns = write(tmp_path / "t.csv", BROKEN), ["age", "weight"]
+    form = fitted(load(write(tmp_path / "t.csv", as_text().replace("dose", "weight"))))
     with pytest.raises(UserError, match="no column 'weight' that the model needs"):
-        read_tables([path], columns, None, data_options(), print)
+        form.read([write(tmp_path / "t.csv", BROKEN)])
     pd.DataFrame({"site": [1], "y": [2]}).to_parquet(tmp_path / "t.parquet")
     monkeypatch.delattr("pyarrow.parquet.ParquetFile.read")
     with pytest.raises(UserError, match="no column 'outcome' for --label"):

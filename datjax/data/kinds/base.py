@@ -16,10 +16,11 @@ import pydantic
 from datjax.data import inputs
 from datjax.data.domains import DomainData, Pixels
 from datjax.data.inputs import Inputs, Paths, Warn
-from datjax.data.listings.manifests import named_files
+from datjax.data.listings.manifests import files_of_model, named_files
 from datjax.data.listings.media import Medium
 from datjax.data.options import DEFAULTS, DataOptions
 from datjax.data.scaling import Array, damped
+from datjax.data.tabular import sheets
 from datjax.data.tabular.labels import Labels
 from datjax.data.tabular.sheets import Sheet, namesakes
 from datjax.support import messages
@@ -78,19 +79,40 @@ class Preprocessing(Stored, frozen=True):
         self, paths: Paths, options: DataOptions = DEFAULTS, warn: Warn = messages.warn
     ) -> Inputs:
         """Return the raw rows in files or folders, by the rules that training read by."""
-        options = replace(options, former_rules=self.former_rules)
-        return self.read_paths(inputs.existing(paths), options, warn)
+        return self.read_paths(inputs.existing(paths), self.with_former_rules(options), warn)
 
     def read_paths(self, paths: Sequence[Path], options: DataOptions, warn: Warn) -> Inputs:
         """Read tables if it takes columns, else files of its medium, or else arrays."""
         if self.header:
-            return inputs.read_tables(paths, self.header, self.encode, options, warn)
-        if self.medium:
-            files = [
-                file for path in paths for file in named_files(path, self.medium, options, warn)
-            ]
-            return self.decode(files, options, warn)
-        return inputs.read_arrays(paths, self.convert)
+            tables = ((path, self.read_sheet(path, options)) for path in paths)
+            return inputs.encode_tables(tables, self.encode, options, warn)
+        if not self.medium:
+            return inputs.read_arrays(paths, self.convert)
+        files = []
+        for path in paths:
+            if sheets.is_table(path) and not path.is_dir():
+                manifest = self.read_sheet(path, options)
+                files += files_of_model(manifest, self.medium, options, path.parent)
+            else:
+                files += named_files(path, self.medium, warn)
+        return self.decode(files, options, warn)
+
+    def read_sheet(self, path: Path, options: DataOptions, labels: Sequence[str] = ()) -> Sheet:
+        """Read a table or a manifest as the model's training table was read.
+
+        The names of any `labels` help to find its header.
+        """
+        needed = self.header or filter(None, [options.path_column])
+
+        def vet(head: Sheet) -> None:
+            self.as_trained(head).require(self.header, "that the model needs")
+
+        options = self.with_former_rules(options)
+        return self.as_trained(sheets.read_sheet(path, options, [*needed, *labels], vet))
+
+    def with_former_rules(self, options: DataOptions) -> DataOptions:
+        """Return `options` with the rules by which the model's training files were read."""
+        return replace(options, former_rules=self.former_rules)
 
     @property
     def header(self) -> list[str]:

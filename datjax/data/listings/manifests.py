@@ -13,7 +13,7 @@ from datjax.data.listings.media import Medium, medium_of
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import Coded, text
 from datjax.data.tabular.labels import Labels, with_groups
-from datjax.data.tabular.sheets import PATHS, Sheet, is_table, read_sheet
+from datjax.data.tabular.sheets import PATHS, Sheet
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list, counted
 
@@ -77,24 +77,16 @@ def list_manifest(
     return Listing(path, domain.names, classes, examples, medium, tuple(notes), measured)
 
 
-def named_files(
-    path: Path, medium: Medium, options: DataOptions, warn: Callable[[str], object]
-) -> list[Path]:
-    """Return the files to predict: this one, those of a folder, or those that a table lists."""
-    if path.is_dir():
-        files = list(walk(path))
-        if not any(map(medium.has, files)):
-            raise UserError(f"The folder {path} holds no {medium.noun}s.")
-        if others := [file.relative_to(path) for file in files if not medium.has(file)]:
-            warn(
-                f"Ignored {counted(len(others), 'file')} of another kind: "
-                f"{abbreviate_list(others)}."
-            )
-        return list(filter(medium.has, files))
-    if not is_table(path):
+def named_files(path: Path, medium: Medium, warn: Callable[[str], object]) -> list[Path]:
+    """Return the files to predict: this one, or those of a folder."""
+    if not path.is_dir():
         return [path]
-    sheet = read_sheet(path, options, [options.path_column] if options.path_column else [])
-    return files_of_model(sheet, medium, options, path.parent)
+    files = list(walk(path))
+    if not any(map(medium.has, files)):
+        raise UserError(f"The folder {path} holds no {medium.noun}s.")
+    if others := [file.relative_to(path) for file in files if not medium.has(file)]:
+        warn(f"Ignored {counted(len(others), 'file')} of another kind: {abbreviate_list(others)}.")
+    return list(filter(medium.has, files))
 
 
 def files_of_model(sheet: Sheet, medium: Medium, options: DataOptions, folder: Path) -> list[Path]:

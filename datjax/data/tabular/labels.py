@@ -23,6 +23,7 @@ from datjax.data.tabular.quantities import Measured, check_targets
 from datjax.data.tabular.random_folds import random_folds
 from datjax.data.tabular.sample_weights import weights_in_column
 from datjax.data.tabular.sheets import Sheet, namesakes, row_numbers
+from datjax.data.tabular.totals import without_totals
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list, counted, option
 
@@ -81,7 +82,7 @@ def target_columns(sheet: Sheet, options: DataOptions) -> list[str]:
 
 def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
     """Return the labels, and the input columns of the rows that have labels."""
-    sheet, targets = sheet.read_by(options), target_columns(sheet, options)
+    sheet, targets = without_totals(sheet.read_by(options)), target_columns(sheet, options)
     of_domain, of_split, of_group, of_subgroup = (
         sheet.named(getattr(options, role), f"for --{role}")
         for role in ("domain", "split", "group", "subgroup")

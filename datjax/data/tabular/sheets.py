@@ -5,7 +5,6 @@ import csv
 import gzip
 import io
 import lzma
-import re
 import sys
 import zlib
 from collections import Counter
@@ -20,7 +19,7 @@ import numpy as np
 
 from datjax.data.memory_limit import REMEDY, available_bytes, require_room, within_memory
 from datjax.data.options import FIELD, DataOptions, spellings
-from datjax.data.tabular.cells import Coded, categorise, key, read_numbers, spelling, text
+from datjax.data.tabular.cells import Coded, categorise, key, spelling, text
 from datjax.data.tabular.frames import from_arrow, structure_in
 from datjax.errors import UserError
 from datjax.support.former_rules import Former, FormerRules
@@ -41,7 +40,6 @@ MAX_COLUMNS = 10_000
 PATHS = "<path>"  # the column that a template makes
 HEADER_LINES = 100  # how far down the header may be
 CELL, ROW = 16, 120  # the least bytes of memory that each takes while a table is read
-TOTAL = re.compile(r"(?:grand )?(?:total[es]?|sum|summe|gesamt|totaal|合計|合计)\W*")
 CHUNK = 2**20  # bytes
 
 Row = tuple[int, list[Any]]  # the row's number as an editor shows it, and any cells
@@ -184,24 +182,7 @@ def read_sheet(
             sheet = readers.get(path.suffix.lower(), _read_text)(path, options, wanted, check)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-    return with_paths(_without_totals(sheet.read_by(options)), options)
-
-
-def _without_totals(sheet: Sheet) -> Sheet:
-    """Leave out a last row that is called "Total", if it holds the sum of some column."""
-    last = (key(cells[-1]) for cells in sheet.columns.values() if len(cells) > 2)
-    if sheet.guesses or not any(map(TOTAL.fullmatch, last)):
-        return sheet
-
-    def ends_in_its_sum(cells: np.ndarray) -> bool:
-        reading = read_numbers(cells)
-        columns = (numbers[reading.codes] for numbers in reading.numbers.values())
-        return any(c[-1] != 0 and np.isclose(np.nansum(c[:-1]), c[-1], 1e-3) for c in columns)
-
-    if not any(map(ends_in_its_sum, sheet.columns.values())):
-        return sheet
-    note = f"Left out row {sheet.rows[-1]:,}, which holds the totals."
-    return replace(sheet.select(sheet.rows < sheet.rows[-1]), notes=(*sheet.notes, note))
+    return with_paths(sheet.read_by(options), options)
 
 
 def require_named(head: Sheet, options: DataOptions) -> None:
