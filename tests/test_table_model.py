@@ -184,6 +184,26 @@ def test_the_rare_large_values_that_matter_are_found_and_another_fold_compiles_n
 
 
 @pytest.mark.slow
+def test_five_positives_are_enough_and_balancing_does_not_overstate_a_risk():
+    x, y = frame(600), np.arange(600) % 121 == 0
+    x.loc[y, "a"] += 5
+    assert metrics.roc_auc_score(y, fit(x, y).predict_proba(x)[:, 1]) > 0.9
+
+    x = frame(3000)
+    y = x.a + np.random.default_rng(1).normal(size=3000) > 1.2
+    risk = fit(x, y, balance="classes").predict_proba(frame(2000, seed=2))[:, 1]
+    assert risk.mean() == pytest.approx(y.mean(), abs=0.04)  # about a fifth
+
+
+@pytest.mark.slow
+def test_a_category_with_900_levels_is_learnt():
+    codes = np.random.default_rng(1).integers(900, size=12_000)
+    x, y = frame(12_000, shop=[f"s{code}" for code in codes]), codes % 2
+    model = fit(x[:10_000], y[:10_000], steps=100)
+    assert metrics.accuracy_score(y[10_000:], model.predict(x[10_000:])) > 0.95
+
+
+@pytest.mark.slow
 def test_a_regression_follows_a_trend_and_is_upset_by_no_slip_or_new_category(tmp_path, caplog):
     random = np.random.default_rng(1)
     amount = random.lognormal(3, 1, 20_000)

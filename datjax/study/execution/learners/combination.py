@@ -29,8 +29,10 @@ from datjax.training.model_spec import ModelSpec
 from datjax.training.settings import DataSettings, FrozenSettings
 from datjax.training.step import Weights
 
-# The members of one model read the same inputs, and are scored on the same rows.
-SHARED = {*declared(DataSettings), *declared(FrozenSettings), "holdout", "eval_limit", "weights"}
+# The members of one model read the same inputs, and are scored on the same rows. With one `balance`
+# they also have the same trees, and only so can a soup average those.
+SHARED = {*declared(DataSettings), *declared(FrozenSettings)}
+SHARED |= {"holdout", "eval_limit", "weights", "balance"}
 
 
 class Draw(NamedTuple):
