@@ -154,6 +154,7 @@ def projected_ascent(
     [[0.0, 0.25]]
     """
     check_norm(norm)
+    check_lengths(eps=eps, alpha=alpha)
 
     def init(deltas: Any) -> AscentState:
         return AscentState(jnp.zeros((), jnp.int32))
@@ -223,6 +224,8 @@ def shifted(x: Any, deltas: Any, batch_dims: int, clip: Bounds | None = None) ->
         own, whole = delta.shape[batch_dims:], leaf.shape[batch_dims:]
         chex.assert_is_broadcastable(own, whole, custom_message="δ must fit the shape of an input")
         delta = jnp.expand_dims(delta, range(batch_dims, batch_dims + len(whole) - len(own)))
+        if leaf.dtype == jnp.float32:  # or under x64, δ would widen the whole network
+            delta = delta.astype(leaf.dtype)
         bounds = clip and tuple(b[name] if isinstance(b, Mapping) else b for b in clip)
         return clipped(leaf + delta, bounds)
 
@@ -250,6 +253,13 @@ def _names(tree: Any, is_leaf: Any = None) -> list[str]:
 def check_norm(norm: str) -> None:
     if norm not in get_args(Norm):
         raise ValueError(f"norm must be one of {get_args(Norm)}, not {norm!r}")
+
+
+def check_lengths(**lengths: Any) -> None:
+    """Refuse a negative radius or step, which would lower the loss. Only constants can be told."""
+    for name, length in lengths.items():
+        if isinstance(length, numbers.Real) and length < 0:
+            raise ValueError(f"{name} is a length, and cannot be {length}.")
 
 
 def _rescaled(tree: Deltas, batch_dims: int) -> tuple[Array, Deltas, Array]:

@@ -50,6 +50,7 @@ from datjax.perturbations import (
     Shapes,
     ascent_step,
     ball_norm,
+    check_lengths,
     check_norm,
     dual_norm,
     init_deltas,
@@ -184,6 +185,7 @@ def at(
     examples' δs.
     """
     check_norm(norm)
+    check_lengths(eps=eps, alpha=alpha)
     trainer = _Trainer(apply, optimiser, **options)
 
     def update(state: State, batch: _Batch) -> tuple[State, Metrics]:
@@ -455,6 +457,7 @@ class _Adversary:
         batch_dims: int,
     ) -> None:
         check_norm(norm)
+        check_lengths(eps=eps, alpha=alpha)
         if order not in get_args(Order):
             raise ValueError(f"order must be one of {get_args(Order)}, not {order!r}")
         if (alpha is None) == (ascent is None):
@@ -474,6 +477,8 @@ class _Adversary:
     def init(
         self, key: Array, params: Any, delta_shape: Shapes, *, model_state: PyTree = None
     ) -> State:
+        if delta_shape is None:
+            raise ValueError("init needs delta_shape, which for DAT is (domains, *input_shape).")
         if self.batch_dims and is_shape(delta_shape) and len(delta_shape) < 2:
             raise ValueError(f"delta_shape must be (domains, *input_shape), not {delta_shape}.")
         delta_key, key = jax.random.split(key)

@@ -347,3 +347,23 @@ def test_the_core_imports_no_heavy_library():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "datjax.objectives" in loaded
     assert not {"flax", "orbax", "tensorflow_datasets", "matplotlib"} & set(loaded)
+
+
+def test_a_label_that_is_no_class_spoils_the_gradient_unless_it_is_padding():
+    x, y = jnp.ones((1, 3, 2)), jnp.array([[0, 1, 2]])
+
+    def gradient(**options):
+        return jax.grad(lambda w: erm_loss(lambda r: r @ w, x, y, **options))(jnp.eye(2))
+
+    assert jnp.isnan(gradient()).all()
+    # At equal logits, the two rows that count pull equally in opposite directions.
+    assert (gradient(weights=jnp.array([[1, 1, 0]])) == 0).all()
+
+
+def test_a_float64_delta_does_not_widen_float32_inputs(x64):
+    def f(rows):
+        assert rows.dtype == jnp.float32
+        return rows
+
+    x, y = jnp.zeros((1, 3, 2), jnp.float32), jnp.zeros((1, 3), int)
+    assert dat_loss(f, x, y, jnp.zeros((1, 2))) == pytest.approx(np.log(2))

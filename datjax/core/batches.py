@@ -92,7 +92,7 @@ class Layout(NamedTuple):
         def cleaned(leaf: Array) -> Array:
             if not jnp.issubdtype(leaf.dtype, jnp.inexact):
                 return leaf
-            return jnp.where(self._counts(leaf) | jnp.isfinite(leaf), leaf, FILLING)
+            return jnp.where(self.counts(leaf) | jnp.isfinite(leaf), leaf, FILLING)
 
         return jax.tree.map(cleaned, tree)
 
@@ -105,7 +105,7 @@ class Layout(NamedTuple):
             lambda leaf: jnp.where(leading(counts, leaf), leaf, jax.lax.stop_gradient(leaf)), tree
         )
 
-    def _counts(self, like: Array) -> Array:
+    def counts(self, like: Array) -> Array:
         """Tell which entries of `like` belong to a token, or else an example, with a weight."""
         assert self.weights is not None
         counts = self.weights.astype(bool)

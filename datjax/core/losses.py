@@ -22,7 +22,7 @@ def cross_entropy(logits: Array, y: Array) -> Array:
     """
     logits, y = _as_multiclass(logits, y)
     log_p = jnp.take_along_axis(jax.nn.log_softmax(logits), y[..., None], axis=-1)[..., 0]
-    return jnp.where((y >= 0) & (y < logits.shape[-1]), -log_p, jnp.nan)
+    return jnp.where(_is_class(y, logits), -log_p, jnp.nan)
 
 
 class Targets:
@@ -50,7 +50,7 @@ class Targets:
         """Return each example's ℓ, which is at most `clamp`."""
         layout, outputs = self.layout, self.layout.finite(outputs)
         if self._loss is None:
-            losses = cross_entropy(outputs, self._y)
+            losses = cross_entropy(self._spoilt_by_stray_labels(outputs), self._y)
         else:
             output_rows, y_rows = layout.rows((layout.detached(outputs), self._y))
             by_row = self._loss(output_rows, y_rows)
@@ -62,6 +62,17 @@ class Targets:
                 )
             losses = widened(layout.examples(by_row))
         return clipped(layout.over_tokens(losses), None if clamp is None else (-jnp.inf, clamp))
+
+    def _spoilt_by_stray_labels(self, outputs: Array) -> Array:
+        """Make the logits NaN where a label that counts is no class, and so their gradient too.
+
+        A step that never looks at its loss would otherwise train on the other rows without a sign.
+        """
+        logits, y = _as_multiclass(outputs, self._y)
+        is_stray = ~_is_class(y, logits)
+        if self.layout.weights is not None:
+            is_stray &= self.layout.counts(y)
+        return outputs * jnp.where(is_stray, jnp.nan, 1).astype(outputs.dtype)[..., None]
 
     def slopes(self, outputs: PyTree) -> Array:
         """Return each example's d/dw ℓ(w·outputs) at w = 1.
@@ -82,11 +93,18 @@ def over_domains(f: Model, x: Array, has_aux: bool = False) -> tuple[Array, Any]
     return Targets(x).outputs(f, x, has_aux)
 
 
+def _is_class(y: Array, logits: Array) -> Array:
+    return (y >= 0) & (y < logits.shape[-1])
+
+
 def _as_multiclass(logits: Array, y: Array) -> tuple[Array, Array]:
     """Widen the logits to float32, and turn one logit z into (0, z), whose softmax is σ(z)."""
     message = "labels must be integers, unless you pass another loss="
     chex.assert_type(y, jnp.integer, custom_message=message)
-    message = f"logits must be [*y.shape, classes], and {SHAPES}"
+    message = (
+        "logits must be [*y.shape, classes], so y holds plain class numbers, and neither a column "
+        f"nor one-hot rows; and {SHAPES}"
+    )
     chex.assert_shape(logits, (*y.shape, None), custom_message=message)
     logits, y = widened(logits), y.astype(int)  # a byte may not hold the number of classes
     if logits.shape[-1] > 1:

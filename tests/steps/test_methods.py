@@ -253,6 +253,7 @@ def test_donating_the_state_leaves_the_callers_parameters():
         (lambda: make("dat", order="together"), "order must be one of"),
         (lambda: make("dat", norm="l1"), "norm must be one of"),
         (lambda: make("dat", alpha=None), "either alpha"),
+        (lambda: make("dat", alpha=-0.1), "alpha is a length"),
         (lambda: make("dat", ascent=optax.identity()), "either alpha"),
         (lambda: make("dat simultaneous", clamp=2), "cannot clamp"),
         (lambda: make("uat", order="sequential"), "no sequential order"),
