@@ -13,6 +13,7 @@ from scipy import stats
 from sklearn import metrics
 
 from datjax import Study, UserError, fit, load, run
+from datjax.data.positive_class import rarer_class
 from tests.shipping import patients, read_csv
 from tests.stored.archives import VISITS
 from tests.tables import write_xlsx
@@ -170,6 +171,14 @@ def test_the_positive_class_is_the_rarer_unless_another_is_named(datjax, folder,
         model.score(LABELLED, "y", positive="dead")
     x = LABELLED.drop(columns=["y", "site"])
     assert fit(x, DIED, LABELLED.site, positive=False, **TINY).positive is False
+
+
+@pytest.mark.parametrize(
+    ("classes", "of_first", "positive"),
+    [(("0", "1"), 45, "1"), (("No", "Yes"), 45, "Yes"), (("0", "1"), 30, "0"), ("ab", 45, "a")],
+)
+def test_chance_does_not_make_a_denial_the_positive_class(classes, of_first, positive):
+    assert rarer_class(classes, np.arange(100) >= of_first) == positive
 
 
 def test_a_study_keeps_its_positive_class(folder):

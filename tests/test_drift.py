@@ -6,7 +6,7 @@ import pytest
 
 from datjax import Model, UserError, fit, load
 from datjax.data.domains import DomainData
-from datjax.inference.drift import summarise
+from datjax.inference.drift import summarise, warning
 from datjax.sklearn import DomainClassifier
 from tests.shipping import patients, saved_of, untrained
 from tests.sources import fitted_preprocessing
@@ -47,7 +47,7 @@ def drifted(model, x):
 
 def test_age_in_days_is_named_once_with_its_figures(model):
     days = NEW.assign(age=365 * NEW.age)
-    with pytest.warns(UserWarning, match=r"'age' \(mean high, against 4.* to 5") as caught:
+    with pytest.warns(UserWarning, match=r"'age' \(mean too high, against 4.* to 5") as caught:
         model.predict(days)
     assert len(caught) == 1 and caught[0].filename == __file__
     assert "weight" not in str(caught[0].message)
@@ -105,6 +105,15 @@ def test_the_estimator_is_silent():
     assert len(estimator.predict(days)) == 600 and "age" in drifted(estimator.model_, days)
 
 
+def test_a_date_that_has_drifted_is_shown_as_a_date(model):
+    saved, form = model._saved, model._saved.spec.preprocessing
+    columns = [
+        c.model_copy(update={"time": "date"}) if c.name == "age" else c for c in form.columns
+    ]
+    dated = saved.with_spec(preprocessing=form.model_copy(update={"columns": tuple(columns)}))
+    assert "against 1970-02-" in warning(dated, form.convert(NEW.assign(age=20_000)))
+
+
 def test_one_wild_value_is_no_drift(model):
     assert not drifted(model, NEW.assign(age=np.where(np.arange(600), NEW.age, 1e9)))
 
@@ -117,7 +126,7 @@ def test_the_command_warns_once_and_still_predicts(datjax, model, tmp_path):
     printed = datjax("predict", path, table, table)
     assert printed.err.count("Warning") == 1 and len(printed.out.splitlines()) == 1201
     assert "'age' (mean 20,000, against" in printed.err
-    assert "'pain' (share missing 1, against 0)" in printed.err
+    assert "'pain' (share missing 100%, against 0% in training)" in printed.err
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,9 @@ from datjax.data.tabular.cells import key
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list
 
+NEARLY_EVEN = 0.4  # the share of the rarer class
+DENIALS = "0", "-1", "false", "no", "n", "negative", "neg"  # each sorts before its opposite
+
 
 def named_class(positive: object, classes: Sequence[str]) -> str:
     """Return the one of two classes that the user has named."""
@@ -25,9 +28,19 @@ def named_class(positive: object, classes: Sequence[str]) -> str:
 
 
 def rarer_class(classes: Sequence[str], y: np.ndarray) -> str:
-    """Return the rarer of two classes, or the second if they are as common."""
-    first, second = np.bincount(y, minlength=2)
+    """Return the rarer of two classes, or the second if they are as common.
+
+    Where they are nearly as common, chance should not make 0 or "no" the class that is looked for.
+    """
+    first, second = np.bincount(y, minlength=2).tolist()
+    if are_nearly_even(first, second) and key(classes[0]) in DENIALS:
+        return classes[1]
     return classes[int(second <= first)]
+
+
+def are_nearly_even(first: float, second: float) -> bool:
+    """Return whether two classes' counts or shares leave it open which one is looked for."""
+    return bool(min(first, second) >= NEARLY_EVEN * (first + second))
 
 
 def positive_number(classes: Sequence[str], positive: str | None) -> int:

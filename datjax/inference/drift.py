@@ -6,7 +6,7 @@ Bernstein's and Hoeffding's inequalities, however few the rows are.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -105,10 +105,15 @@ def warning(model: SavedModel, raw: np.ndarray) -> str | None:
         return None
 
     def account(finding: ColumnDrift) -> str:
-        side = "high" if finding.value > finding.high else "low"
-        value = side if in_python() else _number(finding.value)
-        usual = " to ".join(dict.fromkeys(map(_number, (finding.low, finding.high))))
-        return f"{finding.column!r} ({finding.measure} {value}, against {usual})"
+        shown: Callable[[float], str] = _number
+        if finding.measure.startswith("share"):
+            shown = "{:.0%}".format
+        elif finding.measure == "mean" and finding.column in model.spec.preprocessing.date_columns:
+            shown = _date
+        side = "too high" if finding.value > finding.high else "too low"
+        value = side if in_python() else shown(finding.value)
+        usual = " to ".join(dict.fromkeys(map(shown, (finding.low, finding.high))))
+        return f"{finding.column!r} ({finding.measure} {value}, against {usual} in training)"
 
     text = (
         "These inputs lie further from the training domains than those lie from each other, so "
@@ -144,6 +149,10 @@ def _distances(
     to_the_edge = np.where(above, summary.most - summary.high, summary.low - summary.least)
     limit = np.fmax(summary.between, np.fmin(chance, to_the_edge + span / 2))
     return plain.total / plain.rows, np.fmax(gap / limit, 0)
+
+
+def _date(days: float) -> str:
+    return str(np.datetime64(round(days), "D"))
 
 
 def _number(value: float) -> str:

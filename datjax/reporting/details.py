@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from datjax.reporting.document import Entry, Line, Table
 from datjax.reporting.entries import figure_entry, number, title, trials_entry, trials_phrase
+from datjax.reporting.key import key_table
 from datjax.reporting.report import Report, searched
 from datjax.reporting.scores import Cell, Leaderboard, on_one_domain
 
 
 def detail_tables(report: Report) -> Iterator[Table]:
-    """Yield each single source's scores by test domain, the chosen models, and the data."""
+    """Yield the key, single sources' scores by test domain, the chosen models, and the data."""
+    yield key_table(report)
     for board in report.boards:
         if board.protocol.by_source and not board.is_wide:
             yield _by_test_domain(report, board)

@@ -94,6 +94,8 @@ def _drawings(report: Report, board: Leaderboard) -> Iterator[Drawing]:
     rows = [row for row in board.rows if any(cell.scores for cell in row.cells)]
     if rows and board.protocol.is_tested:
         about = f"{title(board)}: the mean and its standard error, with a tick for each trial."
+        if plots.has_one_trial(rows):
+            about = f"{title(board)}: a bar is the standard error from having only these test rows."
         plot = plots.by_domain
         if board.protocol.in_time or board.is_wide:
             order = "in time" if board.protocol.in_time else "from its worst"

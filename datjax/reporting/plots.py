@@ -24,6 +24,7 @@ from datjax.reporting.canvas import (
 )
 from datjax.reporting.draws import scores_by_draws
 from datjax.reporting.entries import number, title
+from datjax.reporting.new_domain import sampling_error
 from datjax.reporting.report import searched
 from datjax.reporting.scores import (
     Cell,
@@ -55,6 +56,8 @@ def by_domain(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
         for height, row in enumerate(rows):
             scores = row.shown[index].scores
             mean, stderr, trials = estimate(scores, ddof)
+            if has_one_trial(rows):
+                stderr = sampling_error(board, row.shown[index])
             if mean is not None:
                 panel.errorbar(mean, height, xerr=stderr, fmt="o", color=BLUE, markersize=5)
             if trials > 1:
@@ -75,6 +78,11 @@ def by_domain(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
     role = board.protocol.column_role
     figure.supxlabel(f"test {board.metric.heading}, by {role} domain", fontsize=9)
     return add_heading(figure, title(board), marks)
+
+
+def has_one_trial(rows: Sequence[Row]) -> bool:
+    """Return whether no score has a spread over trials, so that bars show its sampling error."""
+    return all(len(cell.scores) < 2 for row in rows for cell in row.cells)
 
 
 def _references(board: Leaderboard, column: int) -> dict[str, tuple[float, dict[str, Any]]]:
@@ -154,7 +162,7 @@ def curves(board: Leaderboard, rows: Sequence[Row]) -> Figure:
         is_named = is_averaged or len(board.columns) == 1
         name = cell.method if is_named else f"{cell.method}, {cell.domain}"
         panel.set_title(wrapped(name, _letters(figure, across)))
-        panel.xaxis.set_major_locator(MaxNLocator(2, integer=True, min_n_ticks=1, steps=ROUND))
+        panel.xaxis.set_major_locator(MaxNLocator(2, integer=True, steps=ROUND))
     if (finite := list(filter(math.isfinite, heights))) and (span := max(finite) - min(finite)):
         panels[0].set_ylim(min(finite) - 0.08 * span, max(finite) + 0.08 * span)
     figure.supxlabel("step", fontsize=9)

@@ -20,6 +20,7 @@ Predict = Callable[[np.ndarray], np.ndarray]  # from rows to `[row, output]`, as
 class Baseline(NamedTuple):
     """For each task, a function from a seed to an estimator. It imports scikit-learn on use."""
 
+    about: str
     classification: Callable[[int], Any]
     regression: Callable[[int], Any]
 
@@ -57,8 +58,14 @@ def _boosted_regressor(seed: int) -> Any:
 
 
 BASELINES = {
-    "linear": Baseline(_logistic_regression, _ridge),
-    "trees": Baseline(_boosted_classifier, _boosted_regressor),
+    "linear": Baseline(
+        "Logistic regression, or ridge regression for a quantity.", _logistic_regression, _ridge
+    ),
+    "trees": Baseline(
+        "The gradient-boosted trees of scikit-learn, with their defaults.",
+        _boosted_classifier,
+        _boosted_regressor,
+    ),
 }
 
 

@@ -12,7 +12,7 @@ from datjax.support.progress import duration
 Phase = Literal[
     "starting",
     "features",
-    "trees",
+    "growing trees",
     "compiling",
     "steps",
     "evaluation",
@@ -23,7 +23,7 @@ Phase = Literal[
     "waiting",
 ]
 # These are named only where they took a second.
-RARE = ("features", "trees", "adapting", "combining", "baselines", "waiting")
+RARE = ("features", "growing trees", "adapting", "combining", "baselines", "waiting")
 
 
 class Stopwatch:

@@ -7,6 +7,7 @@ from PIL import Image
 from datjax import Study, UserError
 from datjax.reporting import plots
 from datjax.reporting.draws import expected_score
+from datjax.reporting.key import key_table
 from datjax.reporting.report import make_report
 from tests.reporting.studies import Builder, dataset
 from tests.studies import stored_study
@@ -34,10 +35,22 @@ def test_the_mean_stands_among_its_trials_and_the_two_bounds(report):
     assert [list(line.get_xdata()) for line in panel.lines] == [[55], [50, 60], [50, 50], [75, 75]]
 
 
+def test_one_trial_gets_the_bar_of_its_rows_and_a_page_explains_its_words(tmp_path):
+    study = Builder(tmp_path, toy=dataset(("a", "b"), counts=(125, 125)))
+    study.add("erm", (0,), [80, 70], hparams={"holdout": 0.2})
+    report = make_report(stored_study(study.write()))
+    (board,) = report.boards
+    (bar,) = plots.by_domain(board, board.rows, ddof=1).axes[0].collections[0].get_segments()
+    assert bar[:, 0] == pytest.approx([76, 84], abs=0.1)  # √(80 · 20 / 100 rows) is 4
+    meanings = {line.label: line.entries[0].text for line in key_table(report).lines}
+    assert meanings["erm"].startswith("Ordinary training") and "Higher" in meanings["accuracy"]
+
+
 def test_curves_are_those_of_the_chosen_runs(report):
     (board,) = report.boards
     (panel,) = plots.curves(board, board.rows[:1]).axes
     training, test, _, later_test = panel.lines
+    assert {0, 200} <= set(panel.get_xticks())
     assert points(training) == [(0, 60), (100, 80), (200, 70)]
     assert (points(test), test.get_markevery()) == ([(0, 40), (100, 50), (200, 45)], [1])
     assert points(later_test)[1] == (100, 60)

@@ -224,6 +224,11 @@ class Preprocessing(Stored, frozen=True):
         """The columns of categories, by their places in a raw row."""
         return {}
 
+    @property
+    def date_columns(self) -> set[str]:
+        """The names of the numbers that are days since 1970."""
+        return set()
+
     # Importance
 
     @property

@@ -181,6 +181,10 @@ class TablePreprocessing(Preprocessing, frozen=True):
         return self.encode(inputs.as_sheet(x, self.header), DEFAULTS, messages.warn)
 
     @property
+    def date_columns(self) -> set[str]:
+        return {column.name for column in self.columns if column.time not in (None, "time")}
+
+    @property
     def measured_names(self) -> dict[int, str]:
         return {
             i: column.name for i, column in enumerate(self.columns) if isinstance(column, Numeric)

@@ -155,7 +155,7 @@ def _make_loader(trained: TrainedData, placement: Placement, stream: bool) -> Lo
     return Loader(trained.examples(), placement, stream)
 
 
-@phase("trees")
+@phase("growing trees")
 def _fit_forests(
     forests: Mapping[int, Forest],
     loader: Loader,
