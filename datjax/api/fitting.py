@@ -37,6 +37,9 @@ def fit(
     positive: Any = None,
     task: str | None = None,
     text: str | Sequence[str] | None = None,
+    categorical: str | Sequence[str] | None = None,
+    numeric: str | Sequence[str] | None = None,
+    ignore: str | Sequence[str] | None = None,
     verbatim: bool | None = None,
     draws: int = 1,
     combine: str | None = None,
@@ -64,6 +67,9 @@ def fit(
         task: `"regression"` or `"classification"`. By default `y` holds classes, and is refused if
             it looks like a quantity.
         text: The columns of a frame that hold free text. If `x` is a list of texts, a name for it.
+        categorical: The columns of a frame that hold categories, whatever they look like.
+        numeric: The columns of a frame that hold quantities, though they look like codes.
+        ignore: The columns of a frame that are no inputs.
         verbatim: Keep every spelling of a category apart, as with `--verbatim`.
         draws: Draws of the settings. The first is the defaults.
         combine: `"ensemble"` or `"soup"`: return one model that is made of the draws.
@@ -83,7 +89,12 @@ def fit(
     }
     asked |= {"draws": draws, "combine": combine, "seed": seed, "select": select, "set": settings}
     asked |= {"task": task, "text": text, "verbatim": verbatim, "sample_weight": sample_weight}
-    asked["positive"] = positive
+    asked |= {
+        "positive": positive,
+        "categorical": categorical,
+        "numeric": numeric,
+        "ignore": ignore,
+    }
     asked["metric"] = None if metric == "accuracy" else metric  # which leaves the task its default
     request = read_request(asked | {"devices": devices, "out": out})
     ((name, dataset),) = request.plan.spec.datasets.items()

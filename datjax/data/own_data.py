@@ -1,7 +1,7 @@
 """A user's own data, opened far enough to know its kind, domains and classes."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from datjax.data.listings import manifests
 from datjax.data.listings.folders import LAYOUT, Listing, coded_names, list_folder
 from datjax.data.options import COLUMNS, DataOptions
 from datjax.data.tabular import sheets
-from datjax.data.tabular.column_warnings import without_identifiers
+from datjax.data.tabular.identifiers import identifier_columns, refuse_leaks, without_identifiers
 from datjax.data.tabular.labels import (
     Labels,
     lookalike_notes,
@@ -26,6 +26,7 @@ from datjax.data.tabular.labels import (
     target_columns,
 )
 from datjax.errors import UserError
+from datjax.support.messages import abbreviate_list
 
 
 class Opened(NamedTuple):
@@ -91,19 +92,37 @@ def open_sheet(sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
 def _open_columns(labels: Labels, sheet: sheets.Sheet, path: Path, options: DataOptions) -> Opened:
     """Open a table's input columns as the kind of input that they hold."""
     asked = [kind for kind in KINDS.values() if kind.asked_by and getattr(options, kind.asked_by)]
+    identifiers = identifier_columns(sheet, options)
+    refuse_leaks(identifiers, labels, options, sheet.origin)
     if asked:
         because = f"a model takes either {asked[0].name} or files"
         options.refuse(("path_column", "path_template"), because)
     else:
         media = known_media(options.former_rules)
         if column := manifests.path_column(sheet, options, path.parent, media):
+            sheet = replace(sheet, notes=(*sheet.notes, *_unused_notes(sheet, column, options)))
             listing = manifests.list_manifest(path, sheet, column, labels, media)
             return _listed(listing, labels, options)
     kind = asked[0] if asked else KINDS["table"]
     assert kind.load_columns
-    sheet = without_identifiers(sheet, (*options.numeric, *options.categorical, *options.text))
+    sheet = without_identifiers(sheet, list(identifiers))
     data = kind.load_columns(sheet, labels, options)
     return _loaded(kind, replace(data, namesakes=tuple(sorted(sheet.exact_names))))
+
+
+def _unused_notes(manifest: sheets.Sheet, of_paths: str, options: DataOptions) -> Iterator[str]:
+    """Yield a note on the columns of a manifest that no option gives a use."""
+    used = {of_paths, *map(manifest.find, options.columns)}
+    if unused := [repr(name) for name in manifest.columns if name not in used]:
+        remedy = f"pass {of_paths!r} to --ignore"
+        if options.path_column:
+            remedy += " in place of --path-column"
+        if options.path_template:
+            remedy = "leave out --path-template"
+        yield (
+            f"Only the files are inputs, and not column {abbreviate_list(unused, 8)}. To train on "
+            f"the columns instead of the files, {remedy}."
+        )
 
 
 def _open_folder(root: Path, options: DataOptions) -> Opened:

@@ -49,7 +49,13 @@ def test_two_columns_of_images_need_a_choice(read):
     with pytest.raises(UserError, match=r"'mask', 'file'.*--path-column"):
         read(text)
     assert read(text, path_column="File").x[1, 0, 0, 0] == 10
-    assert "lists 1 image more than once" in read(text, ignore=("file",)).notes[0]
+    assert "lists 1 image more than once" in read(text, ignore=("file", "patient")).notes[0]
+
+
+def test_the_columns_that_are_no_inputs_are_named(read):
+    [note] = [note for note in read(PLAIN).notes if "Only the files" in note]
+    assert "not column 'patient'." in note and note.endswith("pass 'file' to --ignore.")
+    assert "Only the files" not in " ".join(read(PLAIN, ignore=("patient",)).notes)
 
 
 def test_paths_that_lead_nowhere(read):

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from datjax import fit
 from datjax.data.domains import Column
 from datjax.data.labelled_examples import Reader, roles_in
 from datjax.errors import UserError
@@ -319,6 +320,56 @@ def test_a_column_that_only_names_the_rows_is_no_input(table):
     assert "left out: column 'id', 'rowId', 'Unnamed: 0'." in data.notes[0]
     assert "id" in [column.name for column in load(path, numeric=("ID",)).columns]
     assert len(load(path, former_rules=OF_READING).columns) == 7
+
+
+def visits(**columns):
+    """120 rows, in three sites of 40."""
+    rows = np.arange(120)
+    return pd.DataFrame({"site": rows // 40, "outcome": rows % 2, "v": rows % 7} | columns)
+
+
+def inputs_of(frame, **options):
+    return [column.name for column in load(frame, **options).columns]
+
+
+def test_an_identifier_may_repeat_or_have_gaps():
+    rows = np.arange(120)
+    names = ["No", "Nr.", "row", "#", "Patient No", "case_number", "SerialNo"]
+    identifiers = dict.fromkeys(names, rows) | {"index": rows % 40, "patient_id": rows // 4}
+    identifiers |= {"id": [0, None, *rows[2:-2], 0, 3], "Sample Nr": [5, *rows[1:]]}
+    inputs = {"ward_id": rows % 12, "week_number": rows % 52, "NO": rows / 8, "casino": rows}
+    frame = visits(**inputs).join(pd.DataFrame(identifiers))
+    assert inputs_of(frame) == ["v", *inputs]
+    assert len(inputs_of(frame, former_rules=OF_READING)) == len(frame.columns) - 2
+
+
+@pytest.mark.parametrize("name", ["patient_id", "Patient No"])
+def test_patients_in_several_domains_stop_until_the_user_says_what_they_are(name):
+    frame = visits(**{name: np.arange(120) % 30})
+    with pytest.raises(UserError, match=r"30 of its values have rows in several domains.*--group"):
+        load(frame)
+    with pytest.raises(UserError, match="several random folds"):
+        load(visits(**{name: np.arange(120) // 4}), domain=None)
+    assert inputs_of(frame, group=name) == inputs_of(frame, ignore=(name,)) == ["v"]
+    for options in ({"categorical": (name,)}, {"numeric": (name,)}, {"former_rules": OF_READING}):
+        assert inputs_of(frame, **options) == ["v", name]
+
+
+@pytest.mark.parametrize("remedy", ["groups", "ignore", "categorical", "numeric"])
+def test_fit_has_each_remedy_for_such_patients(remedy, monkeypatch):
+    class PlannedError(Exception):
+        pass
+
+    def stop(request):
+        raise PlannedError
+
+    monkeypatch.setattr("datjax.api.fitting.carry_out", stop)
+    frame = visits(patient_id=np.arange(120) % 30)
+    data = frame[["v", "patient_id"]], frame.outcome, frame.site
+    with pytest.raises(UserError, match=r"to fit as groups.*ignore=.*categorical=.*numeric="):
+        fit(*data)
+    with pytest.raises(PlannedError):
+        fit(*data, **{remedy: frame.patient_id if remedy == "groups" else "patient_id"})
 
 
 # Workbooks

@@ -311,7 +311,7 @@ def test_suspect_columns_are_noted_and_honest_ones_are_not(tmp_path):
         "lipid": random.integers(50, size=300),
     }
     pd.DataFrame(columns).to_csv(tmp_path / "t.csv", index=False)
-    notes = "\n".join(load(tmp_path / "t.csv").notes)
+    notes = "\n".join(load(tmp_path / "t.csv", numeric=("row", "patientId")).notes)
     assert "Looks like an identifier: column 'row', 'name', 'patientId'." in notes
     assert "Gives the label away: column 'bill', 'treated'." in notes
     assert "Gives the domain away: column 'scanner'." in notes

@@ -1,48 +1,20 @@
 """A table's doubtful columns: those that flatter a score, and those that differ by site."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from itertools import compress
 
 import numpy as np
 
 from datjax.data.domains import Column, DomainData, strata
-from datjax.data.tabular.cells import factorise, lookalikes, read_numbers
-from datjax.data.tabular.sheets import Sheet
-from datjax.data.tabular.times import time_form
+from datjax.data.tabular.cells import lookalikes
+from datjax.data.tabular.identifiers import ID_NAME
 from datjax.support.messages import abbreviate_list
 
 FEWEST_ROWS = 10  # fewer show any pattern by chance
 GIVES_AWAY = 0.9  # of `_foretells`; about 97% accuracy on two even classes
-ROW_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|mrn)$|^index$|^unnamed: )|[a-z]I[Dd]$")
-ID_NAME = re.compile(rf"{ROW_NAME.pattern}|(?i:[\W_]index$)")  # which may be a body mass index
-
-
-def without_identifiers(sheet: Sheet, declared: Sequence[str]) -> Sheet:
-    """Leave out the columns that only name each row, unless their type is `declared`.
-
-    Files are often sorted by label or by site, and a model would learn that from such a column.
-    """
-    kept = set(map(sheet.find, declared))
-    names = [n for n in sheet.columns if n not in kept and _names_each_row(n, sheet.columns[n])]
-    if sheet.guesses or len(names) in (0, len(sheet.columns)):
-        return sheet
-    note = (
-        "Looks like an identifier, and is left out: column "
-        f"{abbreviate_list(list(map(repr, names)), 8)}. If it is a quantity, pass it to --numeric."
-    )
-    columns = {name: cells for name, cells in sheet.columns.items() if name not in names}
-    return replace(sheet, columns=columns, notes=(*sheet.notes, note))
-
-
-def _names_each_row(name: str, cells: np.ndarray) -> bool:
-    """Return whether a column is named as an identifier is, and no value of it repeats."""
-    if len(cells) < FEWEST_ROWS or not ROW_NAME.search(name):
-        return False
-    reading = read_numbers(cells)
-    is_measured = (reading.numbers["."] % 1 > 0).any() or time_form(reading, guesses=False)
-    return not is_measured and len(factorise(cells)[1]) == len(cells)
+# Only a warning, since an index may also be that of body mass.
+SUSPECT_NAME = re.compile(rf"{ID_NAME.pattern}|(?i:(^|[\W_])index$|^unnamed: )")
 
 
 def column_warnings(data: DomainData, x: np.ndarray) -> Iterator[str]:
@@ -102,7 +74,7 @@ def _is_identifier(column: Column, values: np.ndarray) -> bool:
     if len(present) < FEWEST_ROWS or column.time:
         return False
     distinct = len(np.unique(present))
-    if ID_NAME.search(column.name) and distinct >= FEWEST_ROWS and (present % 1 == 0).all():
+    if SUSPECT_NAME.search(column.name) and distinct >= FEWEST_ROWS and (present % 1 == 0).all():
         return True
     if column.categories is not None:
         return distinct > max(FEWEST_ROWS, len(present) / 2)
