@@ -11,6 +11,8 @@ from datjax.algorithms.base import Batch, HParams, Loss, Metrics, Output, PyTree
 from datjax.algorithms.network import forward, mean_risk
 from datjax.algorithms.optimiser import descend, restart_optimiser
 from datjax.algorithms.record import Algorithm
+from datjax.errors import UserError
+from datjax.support.settings import declared
 
 
 class Penalty(NamedTuple):
@@ -60,6 +62,12 @@ def from_penalties(
 ) -> Algorithm:
     """Return the algorithm that adds several penalties, which its metrics show by these names."""
     starts = [penalty.start for penalty in penalties.values() if penalty.start]
+    for name in (*(penalty.weight for penalty in penalties.values()), *starts):
+        if name not in declared(hparams):
+            raise UserError(
+                f"{hparams.__name__} has no setting {name!r} for the penalty. Declare one, or "
+                "tell from_penalty what yours are called, with weight= and start=."
+            )
     rest.setdefault("penalty_starts", functools.partial(_values, starts))
     return Algorithm(hparams, functools.partial(penalised_step, penalties, separately), **rest)
 

@@ -59,6 +59,9 @@ def _described(request: Request, backlog: Backlog, prepared: Prepared | None, de
     notes += _disk_space(request, backlog.plan)
     if prepared:
         notes.append(f"Every check has passed. The runs would train {prepared.where}.")
+    if prepared and prepared.slurm is not None:
+        given = ", ".join(request.machine.slurm) or "no options of yours"
+        notes.append(f"Slurm has not been asked yet. Its jobs would have {given}.")
     if prepared and not details:
         notes.append(f"Pass {details_switch()} for each run, setting and search range.")
     warnings = []

@@ -88,3 +88,4 @@ def _totals(cost: StudyCost) -> Iterator[str]:
     if not on_cpu:
         memory += f", and {cost.device_bytes / 1e9:,.1f} GB of a device for each worker"
     yield f"Peak memory: {memory}."
+    yield "Any other work on this machine has slowed the timed steps, and so the whole estimate."

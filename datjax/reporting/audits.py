@@ -147,7 +147,15 @@ def _outcomes(cell: Cell) -> list[dict[str, Any]]:
 
 def findings(board: Leaderboard, cell: Cell) -> list[Finding]:
     """Return the reasons to doubt one method's score on one domain."""
-    checks = (_learned_nothing, _below_majority, _beats_the_ceiling, _few_rows, _equal_rows, _gaps)
+    checks = (
+        _learned_nothing,
+        _before_the_penalty,
+        _below_majority,
+        _beats_the_ceiling,
+        _few_rows,
+        _equal_rows,
+        _gaps,
+    )
     return [finding for check in checks for finding in check(board, cell)]
 
 
@@ -175,6 +183,16 @@ def _learned_nothing(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
             f"The chosen model is no better than {candidate} on its training domains",
             f"{which}{_span(scores, unit)} against {_span(trivials, unit)}"
             + _share(len(no_better), cell),
+        )
+
+
+def _before_the_penalty(board: Leaderboard, cell: Cell) -> Iterator[Finding]:
+    """Flag a model that stands under the name of an algorithm whose warm-up it never left."""
+    steps = [(c.record["step"], c.result.outcome.get("penalty_start", 0)) for c in cell.chosen]
+    if early := [(step, start) for step, start in steps if step < start]:
+        yield Finding(
+            "The chosen model is from before its penalty started in full",
+            "step {:,} against {:,}".format(*early[0]) + _share(len(early), cell),
         )
 
 

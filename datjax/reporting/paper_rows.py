@@ -45,7 +45,9 @@ def protocol_notes(board: Leaderboard) -> list[str]:
         if row.average.chosen and (sources := published(board, row))
     }
     if not rows:
-        return ["The paper has no figure to set beside these."] if board.protocol.is_tested else []
+        has_figures = any(published(board, row) for row in board.rows)
+        is_said = board.protocol.is_tested and not has_figures
+        return ["The paper has no figure to set beside these."] if is_said else []
     makers = defaultdict(list)
     for row, source in rows.items():
         for phrase in departures(board, row, source):

@@ -77,7 +77,13 @@ def by_domain(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
         panel.margins(x=0.12)
     role = board.protocol.column_role
     figure.supxlabel(f"test {board.metric.heading}, by {role} domain", fontsize=9)
-    return add_heading(figure, title(board), marks)
+    return add_heading(figure, _heading(board), marks)
+
+
+def _heading(board: Leaderboard) -> str:
+    """Return the board's title, with its rule if that flatters the scores or is not the study's."""
+    is_usual = board.rule == board.dataset.rule and not board.chosen_by.caveat
+    return title(board) if is_usual else f"{title(board)}, by the rule {board.rule}"
 
 
 def has_one_trial(rows: Sequence[Row]) -> bool:
@@ -127,7 +133,7 @@ def across_domains(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure
         panel.set_xticks(ticks, [wrapped(list(board.columns)[tick]) for tick in ticks])
     about = "after training on those before it" if in_time else "from each method's worst"
     panel.set(xlabel=f"test domain, {about}", ylabel=board.metric.heading)
-    return add_heading(figure, title(board), marks)
+    return add_heading(figure, _heading(board), marks)
 
 
 def curves(board: Leaderboard, rows: Sequence[Row]) -> Figure:
@@ -168,7 +174,7 @@ def curves(board: Leaderboard, rows: Sequence[Row]) -> Figure:
     figure.supxlabel("step", fontsize=9)
     over = f", mean over {len(board.columns)} domains" if is_averaged else ""
     figure.supylabel(board.metric.heading + over, fontsize=9)
-    return add_heading(figure, title(board), marks)
+    return add_heading(figure, _heading(board), marks)
 
 
 def _mean_curve(
@@ -213,7 +219,7 @@ def against_draws(study: StoredStudy, board: Leaderboard, rows: Sequence[Row]) -
             panel.set_title(wrapped(label, _letters(figure, 5)))
     figure.supxlabel(f"draws that the rule {board.rule} chooses from", fontsize=9)
     figure.supylabel(f"expected test {board.metric.heading}", fontsize=9)
-    return add_heading(figure, title(board), marks)
+    return add_heading(figure, _heading(board), marks)
 
 
 def against_labels(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
@@ -240,7 +246,7 @@ def against_labels(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure
         panel.set(title=wrapped(row.label), xlim=(-0.3, 1.15 * most))
     figure.supxlabel("labelled rows of the test domain", fontsize=9)
     figure.supylabel(f"{board.metric.heading} on its other rows", fontsize=9)
-    return add_heading(figure, title(board), marks)
+    return add_heading(figure, _heading(board), marks)
 
 
 def against_settings(study: StoredStudy, board: Leaderboard, row: Row) -> Figure | None:
@@ -279,7 +285,7 @@ def against_settings(study: StoredStudy, board: Leaderboard, row: Row) -> Figure
         panel.margins(0.08)
     role = "test" if board.protocol.is_tested else "validation"
     figure.supylabel(f"{role} {board.metric.heading}", fontsize=9)
-    return add_heading(figure, f"{title(board)}, {row.label}", marks)
+    return add_heading(figure, f"{_heading(board)}, {row.label}", marks)
 
 
 def _scale(panel: Axes, values: Sequence[Any]) -> Callable[[Any], float]:

@@ -9,8 +9,26 @@ from sklearn.metrics import roc_auc_score
 
 import datjax
 from datjax.data.augment import AUGMENTATIONS, augment
+from tests.plans import jobs_of_call
 
 SMALL = {"algorithm": "erm", "width": 16, "steps": 200, "eval_every": 20}
+
+
+def test_every_penalty_starts_within_a_short_default_run_but_a_preset_keeps_its_start():
+    def starts(**asked):
+        jobs = jobs_of_call(data=noisy_sites(), test_domain="a", **asked)
+        resolved = map(jobs.resolve, jobs.spec.runs)
+        return {start for run in resolved for start in run.algorithm.penalty_starts(run.hp)}
+
+    late = ["irm", "vrex", "ib-erm", "ib-irm", "fishr", "eqrm"]
+    assert 0 < max(starts(algorithm=late, draws=10)) < 400
+    assert starts(algorithm="irm", preset="domainbed", draws=1, trials=1) == {500}
+
+
+def test_a_penalty_that_starts_too_late_is_named_before_and_after_training(caplog):
+    study = datjax.run(noisy_sites(), test_domain="a", **SMALL | {"algorithm": "irm", "steps": 20})
+    assert "at step 100, which a run of 20 steps never reaches" in caplog.text
+    assert "from before its penalty started in full" in " ".join(study.report().split())
 
 
 def noisy_sites():

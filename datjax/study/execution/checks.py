@@ -21,7 +21,7 @@ from datjax.study.execution.resolved import ResolvedRun
 from datjax.study.execution.workspace import Workspace
 from datjax.study.rules import RULES
 from datjax.study.store.spec import Run
-from datjax.support.messages import option
+from datjax.support.messages import counted, option
 from datjax.support.metrics import FAVOUR_RARE_CLASSES
 from datjax.support.plugins import Code, failure
 from datjax.training.class_bias import has_classifier
@@ -124,6 +124,13 @@ def check_method(workspace: Workspace, runs: Sequence[Run], model_spec: ModelSpe
             _check_sampling(algorithm, tried, resolved.hp, settings)
         if warning:
             yield f"{run.method}: {warning}"
+        latest = max(algorithm.penalty_starts(resolved.hp), default=0)
+        if run.draw == 0 and latest >= settings.steps:
+            yield (
+                f"{run.method}: its penalty starts in full at step {latest:,}, which a run of "
+                f"{counted(settings.steps, 'step')} never reaches. Train for longer, or set an "
+                "earlier start."
+            )
         if resolved.optimiser:
             optimisers[settings.optimizer, settings.freeze] = resolved.optimiser
 

@@ -105,12 +105,14 @@ class Asked(NamedTuple):
 
     def default_layers(self, source: Source, former_rules: FormerRules) -> list[Layer]:
         """Return the layers that come before the presets on this data set."""
-        of_presets = [self.defaults.on["preset"]] if self.presets else []
-        is_plain = self.presets or Former.PLAIN_TABLES in former_rules
-        plain = [self.defaults.on["plain-tables"]] if is_plain else []
-        favours_rare = self.config.metric in FAVOUR_RARE_CLASSES
-        of_metric = [self.defaults.on["rare-classes"]] if favours_rare else []
-        return [self.defaults, _sized_layer(source), *of_presets, *plain, *of_metric]
+        applies = {
+            "preset": self.presets,
+            "short-runs": not (self.presets or source.benchmark),
+            "plain-tables": self.presets or Former.PLAIN_TABLES in former_rules,
+            "rare-classes": self.config.metric in FAVOUR_RARE_CLASSES,
+        }
+        further = [self.defaults.on[name] for name, holds in applies.items() if holds]
+        return [self.defaults, _sized_layer(source), *further]
 
 
 def plan_methods(

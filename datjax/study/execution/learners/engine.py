@@ -87,6 +87,7 @@ def learn(assigned: Assigned) -> Learnt | None:
             "devices": str(workspace.placement),
             "keep": machine.keep,
             "trees": bool(job.forests),
+            "penalty_start": int(max(resolved.algorithm.penalty_starts(resolved.hp), default=0)),
             "baseline": job.trivial_scores(np.concatenate(job.sampler.rows)),
             LOSSES: _losses(resolved, job, predictions) if has_losses else {},
         }
