@@ -87,7 +87,8 @@ def test_targets_are_read_as_other_numbers_are(tmp_path):
     ("labels", "stops"),
     [
         (np.linspace(0, 1, 120), True),
-        (np.arange(120), False),
+        (np.arange(120), True),
+        (np.arange(120) % 24, False),
         (np.resize([0.5, 1, 1.5], 120), None),
         (np.char.add("c", np.arange(120).astype(str)), None),
     ],
@@ -109,7 +110,7 @@ def test_a_study_of_such_classes_resumes_and_whole_numbers_warn(tmp_path, caplog
     assert "like a quantity" not in caplog.text
     assert len(run(frame, **asked, test_domain="b", out=tmp_path).runs()) == 2
     caplog.clear()
-    run(frame.round(), **asked, test_domain="a")
+    run(houses(120).assign(price=np.arange(120) % 24), **asked, test_domain="a")
     assert "task='regression'" in caplog.text
 
 

@@ -17,6 +17,7 @@ from datjax.data.large_numbers import rounded, with_offset
 from datjax.data.memory_limit import require_room, within_memory
 from datjax.data.options import MAX_IMAGE_SIZE, DataOptions
 from datjax.data.tabular.cells import TRUTHS, Coded, as_texts, categorise, code
+from datjax.data.tabular.codes import without_gap_labels
 from datjax.data.tabular.frames import as_frame, from_series
 from datjax.data.tabular.labels import labelled, make_labels
 from datjax.data.tabular.merged_values import loss_notes, reading_loss
@@ -45,6 +46,7 @@ def _load(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> Domai
     def coded(name: str) -> Coded:
         cells = per_row(arrays[name], name, len(x))
         values = as_coded(cells, options.verbatim)
+        values = without_gap_labels(values, options) if name == "y" else values
         losses.append(reading_loss(name, cells, values))
         if name != "groups" and (empty := np.flatnonzero(values.codes < 0)).size:
             raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows from the arrays.")

@@ -16,7 +16,7 @@ from datjax.data.listings.media import Medium
 from datjax.data.options import DEFAULTS, DataOptions, spellings
 from datjax.data.tabular import frames, sheets
 from datjax.data.tabular.cells import Coded, categorise, code, key, spelling
-from datjax.data.tabular.codes import respellings
+from datjax.data.tabular.codes import respellings, without_gap_labels
 from datjax.data.tabular.domain_columns import by_period
 from datjax.data.tabular.labels import (
     label_columns,
@@ -132,6 +132,7 @@ class Reader(NamedTuple):
             return self.preprocessing.as_trained(sheets.from_frame(frame, frames.ORIGIN))
 
         def coded(values: Any, name: str) -> Coded:
+            is_label = name == "y"
             if isinstance(values, str) and (sheet := table()):
                 name = sheet.require([values], f"for {name}")[0]
                 cells = sheet.columns[name]
@@ -139,6 +140,7 @@ class Reader(NamedTuple):
             else:
                 cells = arrays.per_row(values, name, len(raw))
                 column = arrays.as_coded(cells, verbatim)
+            column = self._without_gaps(column) if is_label else column
             self._tell([reading_loss(name, cells, column)])
             if (empty := np.flatnonzero(column.codes < 0)).size and not self.keeps_unlabelled:
                 raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows.")
@@ -242,9 +244,8 @@ class Reader(NamedTuple):
             self.warn(f"{sheet.origin} has no column {roles['domain']!r}, so it is one domain.")
         period = options.period or (None if options.domain else roles.get("period"))
         task = "regression" if self.targets else "classification"
-        rows = read_labelled_rows(
-            sheet, labels, domains, replace(options, task=task, period=period)
-        )
+        options = replace(options, task=task, period=period)
+        rows = read_labelled_rows(sheet, labels, domains, options, classes=self._known_labels)
         self._tell(rows.losses)
         for note in rows.notes:
             self.warn(note)
@@ -262,8 +263,20 @@ class Reader(NamedTuple):
             for note in target_notes(sheet, columns, values):
                 self.warn(note)
             return self._in_order(Measured(tuple(columns), values))
-        self._tell(role_losses(sheet, columns))
-        return self._numbered(sheet.coded(columns[0]), sheet.origin)
+        [name] = columns
+        label = self._without_gaps(sheet.coded(name))
+        self._tell([reading_loss(name, sheet.columns[name], label)])
+        return self._numbered(label, sheet.origin)
+
+    @property
+    def _known_labels(self) -> tuple[str, ...]:
+        return *self.classes, *self.roles.get("negative", ())
+
+    def _without_gaps(self, label: Coded) -> Coded:
+        """Empty the labels such as NA that training would have taken for gaps."""
+        options = DataOptions(verbatim=self.roles.get("verbatim", False))
+        options = self.preprocessing.with_former_rules(options)
+        return without_gap_labels(label, options, self._known_labels)
 
     def _from_folder(self, root: Path, medium: Medium, options: DataOptions) -> LabelledExamples:
         """Read files that lie as domain/class/file, or for one domain as class/file."""

@@ -108,6 +108,34 @@ def test_what_became_missing_is_named_and_can_be_kept(table):
     assert "Read as a missing target: column 'outcome' ('n/a')." in notes
 
 
+@pytest.mark.parametrize("labels", [["0", "1"], ["FALSE", "TRUE"], ["no", "yes"]])
+@pytest.mark.parametrize("marker", ["NA", "?", "#N/A"])
+def test_a_gap_marker_among_numbers_or_answers_is_no_class(labels, marker, table):
+    path, notes = table(outcome=[*labels, marker], site="a"), []
+    frame = pd.read_csv(path, sep=";", dtype=str, keep_default_na=False)
+    for data in (load(path), load(frame), load(path, negative=labels[:1])):
+        assert data.y.tolist() == [0, 1] * 4
+        assert "Dropped 4 rows" in data.notes[0]
+        assert f"missing value: column 'outcome' ({marker!r})" in data.notes[1]
+    for options in ({"verbatim": True}, {"negative": (marker,)}, {"former_rules": OF_READING}):
+        assert len(load(path, **options).y) == 12
+    with pytest.raises(UserError, match=r"y\[2\] is missing"):
+        load_data((np.eye(3), [*labels, marker], [0] * 3))
+
+    reader = Reader(fitted(data), labels, {"label": "outcome"}, notes.append)
+    assert reader.from_file(path, data_options()).y.tolist() == [0, 1] * 4
+    adapting, knowing = reader.for_adapting(), reader._replace(classes=[*labels, marker])
+    for one, expected in ((adapting, [0, 1, -1]), (knowing, [0, 1, 2])):
+        assert one.from_file(path, data_options()).y.tolist() == expected * 4
+        assert one.from_memory(frame, "outcome", None).y.tolist() == expected * 4
+
+
+def test_na_in_one_of_several_columns_is_no_group(table):
+    path = table(g=["1", "NA"], h="x")
+    assert len(set(load(path, group="g,h").groups)) == len(set(load(path, group="g").groups)) == 7
+    assert len(set(load(path, group="g,h", former_rules=OF_READING).groups)) == 2
+
+
 def test_categories_that_the_format_lists_stay_apart(tmp_path):
     values = pd.Categorical([*GENOTYPES, "NA", None])
     frame = pd.DataFrame({"v": values, "site": 0, "outcome": [0, 1, 0, 1, 0]})

@@ -10,19 +10,23 @@ from decimal import Decimal
 
 import numpy as np
 
+from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import (
     MISSING,
     TRUTHS,
     Coded,
     Merged,
     NumberReading,
+    code,
     factorise,
     key,
     spelling,
 )
 from datjax.data.tabular.sheets import Sheet
+from datjax.support.former_rules import Former
 
 POSTCODE = re.compile(r"(?i)(?:^|[\W_])(?:(?:zip|post|postal)[ _-]?code|zip|plz)$")
+YES_OR_NO = {*TRUTHS, "yes", "no", "y", "n"}
 ANSWERS = {*TRUTHS, "yes", "no", "ok", "on", "off"}  # short words that are no codes
 LONGEST_ACRONYM = 5  # LATAM
 MIDNIGHT = r"[ t]00:00(?::00(?:\.0+)?)?"
@@ -77,6 +81,23 @@ def gap_markers(sheet: Sheet, name: str) -> frozenset[str]:
         return has_peer and 2 * len(short) > len(others)
 
     return MISSING - {"na"} if any(map(is_code, cells & {"NA", "Na", "na"})) else MISSING
+
+
+def without_gap_labels(label: Coded, options: DataOptions, classes: Iterable[str] = ()) -> Coded:
+    """Empty the labels such as NA, if all others are numbers or answers. R writes a gap so.
+
+    Those stay that the options name, or that are `classes` of a model. Among words, NA is a word.
+    """
+    markers = [name for name in label.names if key(name) in MISSING]
+    if not markers or options.verbatim or Former.GUESSED_CELLS in options.former_rules:
+        return label
+    for other in map(key, set(label.names).difference(markers)):
+        is_number = _NUMBER.fullmatch(other) and not _LEADING_ZERO.match(other)
+        if not (is_number or other in YES_OR_NO):
+            return label
+    gaps = MISSING - set(map(key, (*classes, *options.negative, options.positive)))
+    names, numbers = code([*("" if key(name) in gaps else name for name in label.names), ""])
+    return Coded(names, numbers[label.codes])
 
 
 def as_typed(name: str) -> str:

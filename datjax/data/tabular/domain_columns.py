@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -22,18 +22,23 @@ YEAR_FIRST = re.compile(r"(\d{4})(?:[-/.](\d\d?)(?:[-/.]\d\d?)?|(\d\d)\d\d)?(?:(
 
 def combined(sheet: Sheet, names: Sequence[str]) -> Coded:
     """Join each row's values in these columns with /. A row with an empty cell has no value."""
-    first, *others = map(sheet.coded, names)
+    return joined({name: sheet.coded(name) for name in names}, sheet.origin)
+
+
+def joined(by_name: Mapping[str, Coded], origin: str) -> Coded:
+    """Do the work of `combined` on columns that have been read."""
+    first, *others = by_name.values()
     if not others:
         return first
     columns = [np.array([*coded.names, ""], object)[coded.codes] for coded in (first, *others)]
     rows = list(zip(*columns, strict=True))
-    joined = {values: "/".join(values) if all(values) else "" for values in dict.fromkeys(rows)}
-    if twice := [name for name, count in Counter(joined.values()).items() if name and count > 1]:
+    names = {values: "/".join(values) if all(values) else "" for values in dict.fromkeys(rows)}
+    if twice := [name for name, count in Counter(names.values()).items() if name and count > 1]:
         raise UserError(
-            f"Different values of the columns {abbreviate_list(list(map(repr, names)))} of "
-            f"{sheet.origin} join to {twice[0]!r}. Replace the / in them."
+            f"Different values of the columns {abbreviate_list(list(map(repr, by_name)))} of "
+            f"{origin} join to {twice[0]!r}. Replace the / in them."
         )
-    return code([joined[values] for values in rows])
+    return code([names[values] for values in rows])
 
 
 def by_period(dates: Coded, period: str, origin: str, guesses: bool = False) -> Coded:

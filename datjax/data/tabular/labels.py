@@ -9,11 +9,12 @@ import numpy as np
 from datjax.data.domains import CROSSING_GROUPS, MAX_CLASSES, DomainData, absence_notes, fingerprint
 from datjax.data.options import DataOptions
 from datjax.data.tabular.cells import MISSING, Coded, Merged, code, key, lookalikes, spelling
-from datjax.data.tabular.codes import gap_markers
+from datjax.data.tabular.codes import gap_markers, without_gap_labels
 from datjax.data.tabular.domain_columns import (
     TRAIN,
     by_period,
     combined,
+    joined,
     official_domains,
     row_roles,
 )
@@ -112,15 +113,13 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
         domain = official_domains(
             domain or code([TRAIN] * len(rows.roles)), rows.roles, sheet.origin
         )
-    group = _groups(sheet, of_group) if of_group else None
+    group_columns = _group_columns(sheet, of_group)
+    group = joined(group_columns, sheet.origin) if of_group else None
     if group and (alone := sheet.rows[group.codes < 0].tolist()):
         notes.append(f"Without a group, each of {row_numbers(alone)} is a group of its own.")
     other_roles = [name for name in (*of_split, *of_subgroup) if name not in (*targets, *of_domain)]
     losses = [*rows.losses, *role_losses(sheet, other_roles)]
-    if len(of_group) == 1 and group:
-        losses.append(reading_loss(of_group[0], sheet.columns[of_group[0]], group))
-    else:
-        losses += role_losses(sheet, of_group)
+    losses += [reading_loss(n, sheet.columns[n], read) for n, read in group_columns.items()]
     lost = list(loss_notes(losses))
     try:
         labels = make_labels(label, domain, group, options, sheet.origin)
@@ -153,14 +152,22 @@ def read_labelled_rows(
     of_domain: Sequence[str],
     options: DataOptions,
     official_roles: Callable[[np.ndarray], np.ndarray] | None = None,
+    classes: Sequence[str] = (),
 ) -> LabelledRows:
     """Read the label and the domain from these columns, for training or for scoring.
 
     `official_roles` gives each row's role from a mask of those that have a label. A row whose role
-    is empty is left out.
+    is empty is left out. `classes` are those of a model that is scored.
     """
-    values = read_targets(sheet, of_label, options) if options.is_regression else None
-    keep = has_values(sheet, of_label, values)
+    values, losses = None, []
+    if options.is_regression:
+        values = read_targets(sheet, of_label, options)
+        keep = ~np.isnan(values).any(axis=1)
+    else:
+        [name] = of_label
+        of_all_rows = without_gap_labels(sheet.coded(name), options, classes)
+        keep = of_all_rows.codes >= 0
+        losses.append(reading_loss(name, sheet.columns[name], of_all_rows))
     roles = official_roles(keep) if official_roles else np.full(len(keep), TRAIN)
     # The domain of an official validation or test row is never used.
     keep &= has_values(sheet, of_domain) | (roles != TRAIN)
@@ -180,7 +187,7 @@ def read_labelled_rows(
     sheet = sheet if keep.all() else sheet.select(keep)
     label = combined(sheet, of_label) if values is None else Measured(tuple(of_label), values[keep])
     domain = read_domains(sheet, of_domain, options.period) if of_domain else None
-    losses = role_losses(sheet, [*of_label, *of_domain] if values is None else of_domain)
+    losses += role_losses(sheet, of_domain)
     return LabelledRows(sheet, label, domain, roles[keep], notes, losses)
 
 
@@ -232,12 +239,11 @@ def read_subgroups(sheet: Sheet, names: Sequence[str]) -> Coded:
     return Coded((*values, "(empty)"), np.where(codes < 0, len(values), codes))
 
 
-def _groups(sheet: Sheet, names: Sequence[str]) -> Coded:
-    return (
-        sheet.coded(names[0], gap_markers(sheet, names[0]))
-        if len(names) == 1
-        else combined(sheet, names)
-    )
+def _group_columns(sheet: Sheet, names: Sequence[str]) -> dict[str, Coded]:
+    """Read the columns of --group, in which NA is no group. Formerly, it was one among several."""
+    if sheet.guesses and len(names) > 1:
+        return {name: sheet.coded(name) for name in names}
+    return {name: sheet.coded(name, gap_markers(sheet, name)) for name in names}
 
 
 def _spelling_notes(by_role: dict[str, Any]) -> Iterator[str]:
@@ -257,10 +263,8 @@ def read_targets(sheet: Sheet, names: Sequence[str], options: DataOptions) -> np
     return column_values(sheet, names, options.decimal, remedy)
 
 
-def has_values(sheet: Sheet, names: Sequence[str], numbers: np.ndarray | None = None) -> np.ndarray:
-    """Return a mask of the rows with a value in each of these columns, or in all of `numbers`."""
-    if numbers is not None:
-        return ~np.isnan(numbers).any(axis=1)
+def has_values(sheet: Sheet, names: Sequence[str]) -> np.ndarray:
+    """Return a mask of the rows with a value in each of these columns."""
     return np.logical_and.reduce([sheet.coded(name).codes >= 0 for name in names])
 
 

@@ -12,6 +12,7 @@ from datjax.support.messages import abbreviate_list, option
 MAX_TARGETS = 1000
 MOST_GRADES = 20  # more different numbers than these are seldom classes
 FEWEST_VALUES = 8  # that are a quantity if hardly any of them repeats
+FEWEST_ROWS_EACH = 5  # on average, for many whole numbers to pass as classes
 
 
 def check_targets(count: int, origin: str) -> None:
@@ -45,7 +46,8 @@ class Doubt(NamedTuple):
 def doubt_about(classes: Sequence[str], rows: int, origin: str) -> Doubt | None:
     """Return a doubt if the classes look like a quantity.
 
-    Fractions stop a study. Whole numbers only warn, since classes are often numbered.
+    Fractions stop a study. Classes are often numbered, so whole numbers only warn, unless there are
+    too few rows to learn so many classes.
     """
     numbers = read_numbers(np.array([c for c in classes if c.casefold() not in MISSING], object))
     values = np.fmin(*numbers.numbers.values())
@@ -56,5 +58,5 @@ def doubt_about(classes: Sequence[str], rows: int, origin: str) -> Doubt | None:
         f"The labels of {origin} look like a quantity: they are {len(values):,} different numbers "
         f"({abbreviate_list(classes)}). To predict a number, pass {option('task', 'regression')}. "
         f"If each is a class, pass {option('task', 'classification')}.",
-        stops=bool((values % 1 > 0).any()),
+        stops=bool((values % 1 > 0).any()) or rows < FEWEST_ROWS_EACH * len(values),
     )
