@@ -9,6 +9,8 @@ from PIL import Image
 
 from datjax.data.domains import IMAGENET
 from datjax.data.kinds.images import ImagePreprocessing
+from datjax.data.targets import trained_classes
+from datjax.support.migration import rules_of_edition
 from datjax.errors import UserError
 from datjax.study.planning.continuing import continued
 from datjax.support.former_rules import OF_READING, of_reading
@@ -44,6 +46,18 @@ def test_names_that_are_one_value_in_a_table_are_one_in_a_tree(tree):
     assert loaded(tree, verbatim=True).classes == (CAFE, "Dog", "dog")
 
 
+def test_folders_that_stand_side_by_side_stay_apart_except_in_an_old_study(tmp_path):
+    for name in ("x/A", "x/a", "x/Dog", "X/a", "X/dog", "y/A", "y/Dog"):
+        save(tmp_path / name / "1.png")
+    data = loaded(tmp_path)
+    assert (data.domains, data.classes) == (("X", "x", "y"), ("A", "a", "Dog"))
+    assert [data.classes[y] for y in data.y] == ["a", "Dog", "A", "Dog", "a", "A", "Dog"]
+    assert "These labels look alike, but are kept apart: 'A' and 'a'." in data.notes
+    assert trained_classes(data, data.rows(0)) == ("a", "dog")
+    old = loaded(tmp_path, former_rules=rules_of_edition(2))
+    assert (old.domains, old.classes) == (("x", "y"), ("A", "Dog"))
+
+
 def test_a_study_among_the_data_is_none_of_them(tree):
     before = loaded(tree).fingerprint
     save(tree / "runs" / "mine" / "figures" / "domains.png")
@@ -73,7 +87,7 @@ def test_an_old_study_of_a_tree_is_planned_with_its_own_domains(tree, tmp_path_f
 
 def test_an_old_study_in_the_default_folder_opens_what_only_its_rules_read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("x/A", "x/a", "y/A", "y/a"):
+    for name in ("x/A", "y/a"):
         save(tmp_path / "letters" / name / "1.png")
     asked = {"data": "letters", "out": True}
     with pytest.raises(UserError, match="class"):

@@ -1,6 +1,7 @@
 """Images or recordings filed as domain/class/file."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from datjax.data.domains import MAX_CLASSES, DomainData, absence_notes, fingerprint
 from datjax.data.listings.media import Medium, medium_of
 from datjax.data.options import DataOptions
-from datjax.data.tabular.cells import Coded, categorise, code
+from datjax.data.tabular.cells import Coded, Merged, categorise, code, key, spelling
 from datjax.data.tabular.merged_values import loss_notes, reading_loss
 from datjax.data.tabular.quantities import Measured
 from datjax.errors import UserError
@@ -50,8 +51,6 @@ class Listing:
 def load_listing(listing: Listing, options: DataOptions) -> DomainData:
     """Decode the files, and give each its label and its domain."""
     domains, classes, noun = listing.domains, listing.classes, listing.medium.noun
-    if not listing.measured:
-        check_classes(listing)
     paths = [example.path for example in listing.examples]
     decoded = listing.medium.decode(paths, options, listing.origin)
     examples = [listing.examples[i] for i in decoded.kept]
@@ -79,7 +78,7 @@ def load_listing(listing: Listing, options: DataOptions) -> DomainData:
     )
 
 
-def check_classes(listing: Listing) -> None:
+def _check_classes(listing: Listing) -> None:
     """Refuse a listing with too few classes or too many."""
     classes = listing.classes
     if not 2 <= len(classes) <= MAX_CLASSES:
@@ -98,7 +97,7 @@ def list_folder(root: Path, media: Sequence[Medium]) -> Listing:
     deeper = [example.path for example in listing.examples if example.path.parents[2] != root]
     if len(deeper) == len(listing.examples):
         raise UserError(f"{_wrong_level(root, medium, media)} {LAYOUT}")
-    check_classes(listing)
+    _check_classes(listing)
     if 2 * len(deeper) <= len(listing.examples):
         return listing
     note = (
@@ -149,9 +148,30 @@ def coded_names(listing: Listing, options: DataOptions) -> tuple[Coded, Coded, l
     by_role = {role: categorise(cells, verbatim=options.verbatim) for role, cells in names.items()}
     if any((coded.codes < 0).any() for coded in by_role.values()):
         raise UserError(f"A folder in {listing.origin} has only spaces for a name. Rename it.")
+    if Former.GUESSED_CELLS not in options.former_rules:
+        for role, parents in {"class": domains, "domain": [""] * len(domains)}.items():
+            by_role[role] = _with_siblings_apart(by_role[role], names[role], parents)
     notes = loss_notes(reading_loss(role, names[role], coded) for role, coded in by_role.items())
     reworded = [note.replace(": column ", ": the folders of ", 1) for note in notes]
     return by_role["class"], by_role["domain"], reworded
+
+
+def _with_siblings_apart(coded: Coded, names: np.ndarray, parents: Sequence[str]) -> Coded:
+    """Give each spelling its own value, of any name that one parent folder has in several ways.
+
+    Folders that stand side by side, such as A and a among letters, were meant apart.
+    """
+    siblings = {(parent, spelling(name)) for parent, name in set(zip(parents, names, strict=True))}
+    tally = Counter((parent, key(name)) for parent, name in siblings)
+    contested = {same for (_, same), count in tally.items() if count > 1}
+    if not (own := {name: spelling(name) for name in set(names) if key(name) in contested}):
+        return coded
+    merged_names = np.array(coded.names, object)[coded.codes]
+    apart = Merged(*code(list(map(own.get, names, merged_names))))
+    # A model spells the other names as its training domains do.
+    spellings = coded.spellings if isinstance(coded, Merged) else merged_names
+    apart.spellings = np.array(list(map(own.get, names, spellings)), object)
+    return apart
 
 
 def children(folder: Path) -> tuple[list[Path], list[Path]]:
