@@ -158,8 +158,8 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
                 with NaN for what is missing; or uint8 images `[n, height, width, channel]`.
             y: Each row's class.
             domains: Each row's site, device or source. Without it, `groups` names the domains
-                if their median size is 20 rows or more and none is a single row. Otherwise all
-                rows are one domain, which an algorithm that compares domains refuses.
+                if their median size is 20 rows or more. Otherwise all rows are one domain,
+                which an algorithm that compares domains refuses.
             groups: Rows that share a value, such as a patient's, stay on one side of the split
                 that chooses the weights. Groups that are whole domains, as for
                 `LeaveOneGroupOut`, cannot, and are left to the splitter.
@@ -252,7 +252,7 @@ def _holds_text(x: Any) -> bool:
 def _can_be_domains(groups: Any, rows: int) -> bool:
     """Return whether groups are sites, and not units as small as a patient's few visits."""
     _, sizes = np.unique(as_texts(per_row(groups, "groups", rows)), return_counts=True)
-    return bool(sizes.min() > 1 and np.median(sizes) >= ROWS_OF_A_SITE)
+    return bool(np.median(sizes) >= ROWS_OF_A_SITE)
 
 
 def _are_whole_domains(groups: np.ndarray, domains: np.ndarray) -> bool:

@@ -181,8 +181,8 @@ def test_it_is_calibrated_and_finer_groups_are_kept(routing, calls):
 
 
 def test_without_domains_groups_name_them_unless_they_are_too_small(calls):
-    DomainClassifier(**SETTINGS).fit(X, Y, groups=SITE)
-    assert (calls[0]["domains"], calls[0]["groups"]) == ("abc", None)
+    DomainClassifier(**SETTINGS).fit(X, Y, groups=["d", *SITE[1:]])
+    assert (calls[0]["domains"], calls[0]["groups"]) == ("abcd", None)
     DomainClassifier(**SETTINGS).fit(X, Y, groups=np.arange(len(X)) // 6)
     assert (calls[1]["domains"], len(calls[1]["groups"])) == ("0", len(X))
 
