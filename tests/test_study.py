@@ -22,7 +22,7 @@ from datjax.api.request import KEYWORDS
 from datjax.cli import app
 from datjax.cli.run import _once
 from datjax.support.messages import called_from, flags_to_keywords
-from tests.studies import TINY, as_if_running, cells, records
+from tests.studies import TINY, as_if_running, cells, records, store_spec, stored_spec
 
 SMALL = {
     "steps": 21,
@@ -222,6 +222,16 @@ def test_studies_of_the_same_data_are_reported_together(datjax, small, frame, tm
     assert "dat (second)" in datjax("report", first.folder, second.folder, "--baseline", "erm").out
     copy = shutil.copytree(first.folder, tmp_path / "copy")
     assert json.loads(Study(first.folder, copy).report("json")) == json.loads(first.report("json"))
+
+    def change_copy(**changes):
+        spec = stored_spec(first.folder)
+        datasets = {name: one.model_copy(update=changes) for name, one in spec.datasets.items()}
+        store_spec(copy, spec, datasets=datasets)
+
+    change_copy(options={"keep_copies": True})
+    assert {"erm (first)", "erm (copy)"} <= set(Study(first.folder, copy).scores().algorithm)
+    change_copy(fine_fingerprint="of other digits")
+    assert "differ in the content of" in datjax("report", first.folder, copy, status=2).err
 
     other = small(frame.assign(p=-frame.p), algorithm="erm")
     assert "differ in the content" in datjax("report", first.folder, other.folder, status=2).err

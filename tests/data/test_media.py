@@ -10,10 +10,10 @@ from PIL import Image
 from datjax.data.domains import IMAGENET
 from datjax.data.kinds.images import ImagePreprocessing
 from datjax.data.targets import trained_classes
-from datjax.support.migration import rules_of_edition
 from datjax.errors import UserError
 from datjax.study.planning.continuing import continued
 from datjax.support.former_rules import OF_READING, of_reading
+from datjax.support.migration import rules_of_edition
 from tests.plans import plan_call
 from tests.sources import load_data, open_source
 from tests.studies import store_spec

@@ -11,6 +11,7 @@ from datjax.errors import UserError
 from datjax.study.results.selection import search_of, select
 from datjax.study.store.records import FINAL, Result, StoredStudy
 from datjax.study.store.spec import Dataset, Method, Run
+from datjax.support.former_rules import of_reading
 from datjax.support.metrics import METRICS
 
 log = logging.getLogger(__name__)
@@ -98,14 +99,17 @@ def _dataset_names(
 
 def _differences(first: Dataset, second: Dataset) -> list[str]:
     """Name the facts that differ, of those that both have. DomainBed's records lack some."""
-    ours, theirs = first.model_dump(include=SAME_DATA), second.model_dump(include=SAME_DATA)
+    # Other rules of reading make other digits of the same file.
+    are_read_alike = of_reading(first.former_rules) == of_reading(second.former_rules)
+    facts = SAME_DATA | {"fine_fingerprint"} if are_read_alike else SAME_DATA
+    ours, theirs = first.model_dump(include=facts), second.model_dump(include=facts)
     differences = ["validation domains"] if first.val_domains != second.val_domains else []
     if METRICS[first.metric].of_positive and first.positive_class != second.positive_class:
         differences.append("positive class")
     for key in ours:
         if ours[key] and theirs[key] and ours[key] != theirs[key]:
-            differences.append("content" if key == "fingerprint" else key)
-    return differences
+            differences.append("content" if key.endswith("fingerprint") else key)
+    return list(dict.fromkeys(differences))
 
 
 def _labels(
@@ -118,7 +122,12 @@ def _labels(
     versions: dict[tuple[str, str], dict[int, Any]] = defaultdict(dict)
     for number, study in enumerate(studies):
         for name, methods in study.spec.methods.items():
-            rules = study.spec.datasets[name].model_dump(include={"seed_name", "former_rules"})
+            dataset = study.spec.datasets[name]
+            rules = (
+                dataset.seed_name,
+                dataset.former_rules,
+                bool(dataset.options.get("keep_copies")),
+            )
             for label, method in methods.items():
                 made = method.model_dump(exclude={"given"}), study.spec.strategy, rules
                 # A sweep of DomainBed's does not say what its methods were.
