@@ -283,6 +283,7 @@ def test_what_is_no_list_of_recordings_is_refused(x):
     [
         (np.stack([tone(500)] * 2), r"not \[time, channel\]"),
         ([0, 9, -9], "int64 has no full scale"),
+        (tone(500, level=16_384), "reach 16,384: scale them to lie from -1 to 1"),
     ],
 )
 def test_samples_that_could_be_misread_are_refused(samples, fault):
@@ -299,6 +300,17 @@ def test_what_is_past_a_limit_is_refused_from_the_first_header(tmp_path, monkeyp
     monkeypatch.setattr(files, "MAX_SAMPLES", 9999)
     with pytest.raises(UserError, match="its 4 channels hold more than 9,999 samples"):
         decoded([write(tmp_path / "four.wav", noise(1).reshape(-1, 4))])
+
+
+def test_only_memory_limits_what_a_model_predicts(tmp_path, monkeypatch):
+    monkeypatch.setattr("datjax.data.kinds.audio.decoding.MAX_HOURS", 0)
+    form = AudioPreprocessing.model_construct(raw_shape=(20, 33), rate=8000)
+    path = write(tmp_path / "one.wav", tone(500, 8000), 8000)
+    assert form.convert([path]).shape == (1, 20, 33)
+    monkeypatch.setattr("datjax.data.memory_limit.available_bytes", lambda: 2000)
+    for given in (path, soundfile.read(path)):
+        with pytest.raises(UserError, match="fewer recordings at a time"):
+            form.convert([given])
 
 
 def test_a_missing_library_is_named_with_its_extra(monkeypatch):

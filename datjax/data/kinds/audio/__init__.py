@@ -12,7 +12,13 @@ from datjax.data.arrays import as_array
 from datjax.data.domains import DomainData, strata
 from datjax.data.inputs import Inputs, Warn
 from datjax.data.kinds.arrays import Standardised
-from datjax.data.kinds.audio.decoding import AudioData, Recordings, decode_for_training, loss_notes
+from datjax.data.kinds.audio.decoding import (
+    IN_PARTS,
+    AudioData,
+    Recordings,
+    check_room,
+    decode_for_training,
+)
 from datjax.data.kinds.audio.files import Header, check_extent
 from datjax.data.kinds.audio.mel import LONGEST, LogMel
 from datjax.data.kinds.audio.trimmed import TrimmedRecordings
@@ -23,12 +29,6 @@ from datjax.data.scaling import moments
 from datjax.errors import UserError
 from datjax.support import messages
 from datjax.support.former_rules import Former, FormerRules
-
-# In decibels. A band that is empty in training must not swamp the rest when it is not.
-LEAST_SPREAD = 5
-GAIN_JITTER = 2  # decibels, by which the loudness of new recordings may differ for no reason
-# The loudness's spread as an input grows with what it tells of the label, and at last steeply.
-LOUDNESS_WEIGHTS, DECISIVE_WEIGHT = (0.01, 3), 10
 
 
 def _reader(former_rules: FormerRules) -> type[Recordings]:
@@ -62,7 +62,8 @@ class AudioPreprocessing(Standardised, frozen=True):
     def decode(self, files: Sequence[Path], options: DataOptions, warn: Warn) -> Inputs:
         mel, frames = self.mel, self.raw_shape[0]
         seconds = (frames - 0.5) * mel.hop / mel.rate  # which has exactly so many frames
-        recordings = _reader(self.former_rules)(files, options.skip_corrupt, self.rate, seconds)
+        reader = _reader(self.former_rules)
+        recordings = reader(files, options.skip_corrupt, self.rate, seconds, to_train=False)
         rows = recordings.rows(mel, frames)
         for note in recordings.notes(mel, frames):
             warn(note)
@@ -76,17 +77,18 @@ class AudioPreprocessing(Standardised, frozen=True):
             return self.read(items, warn=warn).raw
         if not all(map(_is_pair, items)):
             raise UserError("The model takes a list of sound files, or of pairs (samples, rate).")
-        mel, frames, headers = self.mel, self.raw_shape[0], []
+        reader, mel, frames, headers = _reader(self.former_rules), self.mel, self.raw_shape[0], []
+        check_room(len(items), mel, frames, IN_PARTS)
         rows = np.empty((len(items), *self.raw_shape), np.float32)
         for row, (samples, rate) in enumerate(items):
             try:
                 header, channels = _as_channels(as_array(samples), int(rate))
-                features = _reader(self.former_rules).features(mel, channels, header.rate)
+                features = reader.features(mel, channels, header.rate)
             except ValueError as error:
                 raise UserError(f"Cannot use recording {row}: {error}.") from None
             rows[row] = mel.row(features, frames)
             headers.append(header)
-        for note in loss_notes(headers, mel, frames) if mel.EXTRA_COLUMNS else ():
+        for note in reader.losses_by_header(headers, mel, frames):
             warn(note)
         return rows
 
@@ -123,33 +125,10 @@ def _as_channels(samples: np.ndarray, rate: int) -> tuple[Header, np.ndarray]:
     return Header(rate, len(samples) / rate, count), channels
 
 
-def _loudness_scale(loudness: np.ndarray, y: np.ndarray) -> float:
-    """Return the decibels that count as one unit: the fewer, the more loudness tells of the label.
-
-    Where it mostly tells speakers or microphones apart, a network that hears it does worse on new
-    ones. Each class counts alike here, so that a rare fault is not drowned.
-    """
-    groups = strata(y)
-    by_class = [loudness[groups == label] for label in np.unique(groups)]
-    between = np.var([values.mean() for values in by_class])
-    total = between + np.mean([values.var() for values in by_class]) + GAIN_JITTER**2
-    told = between / total
-    # Where it tells much, the classes must lie well beyond the reach of DAT's δ.
-    spread = max(np.interp(told, [0, 1], LOUDNESS_WEIGHTS), DECISIVE_WEIGHT * told**2)
-    return float(np.sqrt(total) / spread)
-
-
 def _fit(data: DomainData, rows: np.ndarray, options: DataOptions) -> AudioPreprocessing:
-    """Scale each band by the frames that are not silent, so that padding has no part."""
     assert isinstance(data, AudioData)
     x = data.x[rows]
-    if Former.TRIMMED_SOUND in options.former_rules:
-        scalings = [moments(present(band)) for band in np.moveaxis(x, -1, 0)]
-    else:
-        loudness, is_heard = present(x[:, 0, -1]), x[..., :-1].max(axis=2) > -data.mel.FLOOR
-        bands = (moments(present(band[is_heard])) for band in np.moveaxis(x, -1, 0)[:-1])
-        scalings = [(mean, max(std, LEAST_SPREAD)) for mean, std in bands]
-        scalings.append((float(loudness.mean()), _loudness_scale(loudness, data.y[rows])))
+    scalings = _reader(options.former_rules).scalings(x, data.y[rows])
     mean, std = zip(*scalings, strict=True)
     return AudioPreprocessing(raw_shape=x.shape[1:], mean=mean, std=std, rate=data.mel.rate)
 

@@ -14,15 +14,17 @@ from datjax.data.domains import DecodedFiles, DomainData
 from datjax.data.kinds.audio import files
 from datjax.data.kinds.audio.files import Header
 from datjax.data.kinds.audio.mel import HOP, LONGEST, LogMel
+from datjax.data.kinds.audio.scaling import fit_scalings
 from datjax.data.memory_limit import require_room
 from datjax.data.options import DataOptions
 from datjax.errors import UserError, optional
 from datjax.support.messages import abbreviate_list, counted
 from datjax.support.progress import counting
 
-MAX_HOURS = 75  # of all rows, with their padding
+MAX_HOURS = 75  # of all rows to train on, with their padding
 USUAL, MUCH_LONGER = 0.95, 4  # a share of the recordings, and a multiple of their length
 FEWER = "Use fewer recordings, or keep less of each with the setting seconds."
+IN_PARTS = "Give the model fewer recordings at a time."
 
 T = TypeVar("T")
 
@@ -53,12 +55,19 @@ class Recordings:
 
     Mel = LogMel
     SILENT = 1e-7  # of full scale: less than one step of 24 bits
+    LOUDEST: float = 32  # times full scale, which even a recorder of floats stays below
 
     def __init__(
-        self, paths: Sequence[Path], skip_corrupt: bool, rate: int | None, seconds: float | None
+        self,
+        paths: Sequence[Path],
+        skip_corrupt: bool,
+        rate: int | None,
+        seconds: float | None,
+        to_train: bool = True,
     ) -> None:
         self._library, self._paths = optional("soundfile", "audio"), paths
         self._skip_corrupt, self._rate, self._seconds = skip_corrupt, rate, seconds
+        self._to_train = to_train
         self._faults: dict[int, str] = {}
         self._by_rate: dict[LogMel, dict[int, _Recording]] = {}
         self.headers = self._each(self._header, range(len(paths)), "Reading")
@@ -80,7 +89,7 @@ class Recordings:
     def rows(self, mel: LogMel, frames: int) -> np.ndarray:
         """Return the readable files as float32 `[row, time, column]`, all of one length."""
         decoded = self.decoded(mel).values()
-        check_hours(len(decoded), (frames - 1) * HOP)
+        self._check_hours(len(decoded), (frames - 1) * HOP)
         rows = np.empty((len(decoded), frames, len(mel.columns)), np.float32)
         for row, recording in zip(rows, decoded, strict=True):
             row[:] = mel.row(recording.features, frames)
@@ -99,7 +108,33 @@ class Recordings:
 
     def losses(self, mel: LogMel, frames: int, chosen: Iterable[int]) -> Iterator[str]:
         """Say what a model does not get of the chosen files."""
-        return loss_notes([self.headers[file] for file in chosen], mel, frames)
+        return self.losses_by_header([self.headers[file] for file in chosen], mel, frames)
+
+    @staticmethod
+    def losses_by_header(headers: Sequence[Header], mel: LogMel, frames: int) -> Iterator[str]:
+        """Say what a model with these features and this length does not get of some recordings."""
+        if long := [header.seconds for header in headers if mel.frames_in(header.seconds) > frames]:
+            kept = min(LONGEST, frames * mel.hop / mel.rate)
+            part = f"loudest {kept:.3g} s"
+            if max(long) > LONGEST:
+                part = (
+                    f"first {LONGEST} s" if kept == LONGEST else f"{part} of the first {LONGEST} s"
+                )
+            yield (
+                f"Cut {counted(len(long), 'recording')} to the {part}, which leaves out "
+                f"{sum(long) - kept * len(long):,.2f} s of {sum(long):,.2f} s."
+            )
+        if wide := [header.rate for header in headers if header.rate > mel.rate]:
+            yield (
+                f"At a rate of {mel.rate:,} Hz, frequencies from {mel.rate // 2:,} to "
+                f"{max(wide) // 2:,} Hz are left out of {counted(len(wide), 'recording')}."
+            )
+        if narrow := [header.rate for header in headers if header.rate < mel.rate]:
+            yield (
+                f"At a rate of {mel.rate:,} Hz, the highest bands are empty in "
+                f"{counted(len(narrow), 'recording')} of a lower rate. A model that is trained with "
+                f"the setting sample_rate={min(narrow)} hears all alike."
+            )
 
     def advice(self, mel: LogMel) -> Iterator[str]:
         """Say what somebody who trains on these files would not expect."""
@@ -123,24 +158,38 @@ class Recordings:
         """Return the features of samples `[time, channel]`, or raise ValueError with the fault."""
         if not np.isfinite(channels).all():
             raise ValueError("it has samples that are no numbers")
+        if (peak := np.abs(channels).max()) > cls.LOUDEST:
+            raise ValueError(f"its samples reach {peak:,.0f}: scale them to lie from -1 to 1")
         if np.ptp(channels, axis=0).max() < cls.SILENT:
             is_long = len(channels) >= LONGEST * rate
             raise ValueError(f"it is silent for {LONGEST} s" if is_long else "it is silent")
         return mel.features(channels, rate)
 
+    @staticmethod
+    def scalings(x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]:
+        """Return the mean and the spread of each column, for these training rows."""
+        return fit_scalings(x, y)
+
     def _header(self, file: int) -> Header:
         """Read a header, and stop at the first that makes the rows too long."""
         header = files.read_header(self._paths[file])
-        check_hours(len(self._paths), self._seconds or min(LONGEST, header.seconds))
+        self._check_hours(len(self._paths), self._seconds or min(LONGEST, header.seconds))
         return header
 
     def _samples(self, file: int) -> np.ndarray:
         return files.read_samples(self._paths[file], self.headers[file])
 
     def _check_room(self, mel: LogMel) -> None:
-        count, (_, frames) = len(self.headers), self.suited(self.headers)
-        needed = 4 * count * frames * len(mel.columns)
-        require_room(needed, f"Reading {count:,} recordings of {frames * HOP:.1f} s", FEWER)
+        _, frames = self.suited(self.headers)
+        check_room(len(self.headers), mel, frames, FEWER if self._to_train else IN_PARTS)
+
+    def _check_hours(self, count: int, seconds: float) -> None:
+        """Refuse to train on so many rows of this length if they are above the limit."""
+        if self._to_train and count * seconds > MAX_HOURS * 3600:
+            raise UserError(
+                f"{count:,} recordings, each padded to {seconds:.1f} s, are above the limit of "
+                f"{MAX_HOURS} hours. {FEWER}"
+            )
 
     def _read(self, mel: LogMel, file: int) -> _Recording:
         samples = self._samples(file)
@@ -205,37 +254,10 @@ def decode_for_training(
     return DecodedFiles(kept, np.stack(file_hashes), notes, make_data)
 
 
-def loss_notes(headers: Sequence[Header], mel: LogMel, frames: int) -> Iterator[str]:
-    """Say what a model with these features and this length does not get of some recordings."""
-    if long := [header.seconds for header in headers if mel.frames_in(header.seconds) > frames]:
-        kept = min(LONGEST, frames * mel.hop / mel.rate)
-        part = f"loudest {kept:.3g} s"
-        if max(long) > LONGEST:
-            part = f"first {LONGEST} s" if kept == LONGEST else f"{part} of the first {LONGEST} s"
-        yield (
-            f"Cut {counted(len(long), 'recording')} to the {part}, which leaves out "
-            f"{sum(long) - kept * len(long):,.2f} s of {sum(long):,.2f} s."
-        )
-    if wide := [header.rate for header in headers if header.rate > mel.rate]:
-        yield (
-            f"At a rate of {mel.rate:,} Hz, frequencies from {mel.rate // 2:,} to "
-            f"{max(wide) // 2:,} Hz are left out of {counted(len(wide), 'recording')}."
-        )
-    if narrow := [header.rate for header in headers if header.rate < mel.rate]:
-        yield (
-            f"At a rate of {mel.rate:,} Hz, the highest bands are empty in "
-            f"{counted(len(narrow), 'recording')} of a lower rate. A model that is trained with "
-            f"the setting sample_rate={min(narrow)} hears all alike."
-        )
-
-
-def check_hours(count: int, seconds: float) -> None:
-    """Refuse so many rows of this length if they are above the limit."""
-    if count * seconds > MAX_HOURS * 3600:
-        raise UserError(
-            f"{count:,} recordings, each padded to {seconds:.1f} s, are above the limit of "
-            f"{MAX_HOURS} hours. {FEWER}"
-        )
+def check_room(count: int, mel: LogMel, frames: int, remedy: str) -> None:
+    """Refuse so many rows of this length if they cannot fit in memory."""
+    needed = 4 * count * frames * len(mel.columns)
+    require_room(needed, f"Reading {count:,} recordings of {frames * HOP:.1f} s", remedy)
 
 
 def _fault(path: Path, error: Exception) -> str:

@@ -2,14 +2,16 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from datjax.data.kinds.audio import files
-from datjax.data.kinds.audio.decoding import Recordings, check_hours
+from datjax.data.kinds.audio.decoding import Recordings
 from datjax.data.kinds.audio.mel import HOP, LONGEST, LogMel, power_ratio
+from datjax.data.kinds.base import present
+from datjax.data.scaling import moments
 from datjax.support.messages import counted
 
 NARROW, WIDE = 8000, 16_000  # the only rates
@@ -60,6 +62,7 @@ class TrimmedRecordings(Recordings):
 
     Mel = TrimmedLogMel
     SILENT = 1e-4
+    LOUDEST = math.inf  # since the level is divided out
 
     def suited(self, chosen: Iterable[int]) -> tuple[LogMel, int]:
         headers = {file: self.headers[file] for file in chosen}
@@ -76,6 +79,16 @@ class TrimmedRecordings(Recordings):
         decoded = self.decoded(mel)
         if cut := sum(decoded[file].frames > frames for file in chosen):
             yield f"Cut {counted(cut, 'recording')} to the first {frames * HOP:.2f} s."
+
+    @staticmethod
+    def losses_by_header(
+        headers: Sequence[files.Header], mel: LogMel, frames: int
+    ) -> Iterator[str]:
+        return iter(())  # a header does not tell what is left once the ends are trimmed
+
+    @staticmethod
+    def scalings(x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]:
+        return [moments(present(band)) for band in np.moveaxis(x, -1, 0)]
 
     def advice(self, mel: LogMel) -> Iterator[str]:
         return iter(())
@@ -97,4 +110,6 @@ class TrimmedRecordings(Recordings):
 
     def _check_room(self, mel: LogMel) -> None:
         durations = [min(LONGEST_ROW, header.seconds) for header in self.headers.values()]
-        check_hours(len(durations), self._seconds or sum(durations) / len(durations))
+        self._check_hours(len(durations), self._seconds or sum(durations) / len(durations))
+        if self._seconds:  # or else only decoding will tell the length
+            super()._check_room(mel)
