@@ -76,8 +76,9 @@ class _DomainEstimator(BaseEstimator):
 
     def _inputs(self, x: Any, reset: bool) -> Any:
         """Validate `x`. A frame with names or text stays a frame, and all else is an array."""
-        if vars(self).get("text") and np.ndim(x) == 1:
-            x = np.asarray(x, object)[:, None]
+        if vars(self).get("text") and as_frame(x) is None:
+            x = as_array(x)
+            x = x[:, None].astype(object) if x.ndim == 1 else x
         if (frame := as_frame(x)) is not None and not _is_bare(frame):
             return validate_data(self, frame, reset=reset, skip_check_array=True)
         x = validate_data(

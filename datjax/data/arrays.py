@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -148,7 +149,7 @@ def as_array(x: Any, origin: str = "x") -> np.ndarray:
     elif np.ma.is_masked(x):
         x = np.where(x.mask, np.array(np.nan, "f4" if x.dtype.kind in "biuf" else object), x.data)
     try:
-        array = np.asarray(from_series(x))
+        array = _as_cells(x) if _lists_texts(x) else np.asarray(from_series(x))
     except ValueError:
         raise UserError(f"The rows of {origin} differ in shape. Give them all one shape.") from None
     except TypeError as error:
@@ -160,6 +161,22 @@ def as_array(x: Any, origin: str = "x") -> np.ndarray:
     # NumPy knows bfloat16 and its kin only as bytes that can be cast.
     is_foreign_float = array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32)
     return array.astype(np.float32) if is_foreign_float else array
+
+
+def _lists_texts(x: Any) -> bool:
+    """Return whether `x` is a list with a text among its cells, or among those of its rows."""
+    if not isinstance(x, list | tuple):
+        return False
+    rows = (row if isinstance(row, list | tuple) else [row] for row in x)
+    return any(issubclass(kind, str) for kind in set(map(type, chain.from_iterable(rows))))
+
+
+def _as_cells(x: Sequence[Any]) -> np.ndarray:
+    """Keep each cell as it is. NumPy would pad all to the longest text, and spell out a NaN."""
+    cells = np.array(x, object)
+    if any(isinstance(cell, list | tuple | np.ndarray) for cell in cells.flat):
+        raise ValueError("the rows differ in shape")
+    return cells
 
 
 def _dense(x: Any, origin: str) -> np.ndarray:

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import datjax as api
+from datjax.data.arrays import as_array
 from datjax.data.kinds.text import columns
 from datjax.data.kinds.text.tokens import bare_tokenizer, tokenise
 from datjax.data.options import DEFAULTS
@@ -121,6 +122,20 @@ def test_a_language_that_the_encoder_can_only_spell_out_is_pointed_out():
     rows = [("".join(word),) for word in itertools.permutations(letters)]
     assert "100% of the words letter by letter" in tokenise(tokenizer, rows, 8).notes[0]
     assert not tokenise(tokenizer, [("very good film",)] * 50, 8).notes
+
+
+def test_a_list_of_texts_is_not_padded_to_its_longest_and_keeps_its_gaps(encoder):
+    texts = ["good film", np.nan, "the " * 5000, "bad"] * 10
+    assert as_array(texts).nbytes == as_array([[text] for text in texts]).nbytes == 8 * 40
+    with pytest.raises(UserError, match="differ in shape"):
+        as_array([["good"], ["bad", "film"]])
+    data = texts, np.arange(40) % 2, np.arange(40) // 20
+    workspace = jobs_of_call(data=data, text="review", model=encoder, test_domain="none")
+    run_data = workspace.run_data(workspace.spec.runs[0])
+    assert run_data.whole.texts[:2] == (("good film",), ("",))
+    with pytest.warns(UserWarning, match="The text is empty"):
+        ids = run_data.preprocessing.convert(texts[:2])
+    assert ids[:, :4].tolist() == [[2, 4, 6, 3], [2, 3, -1, -1]]
 
 
 def test_text_stays_text_and_several_columns_are_joined():
