@@ -18,8 +18,6 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 from PIL import Image
-from rich.console import Console
-from rich.progress import track
 
 from datjax.data.copies import digest
 from datjax.data.domains import DEEP_IMAGES, IMAGENET, DecodedFiles, DomainData, fingerprint
@@ -30,6 +28,7 @@ from datjax.errors import UserError
 from datjax.support.files import Lock, replacing
 from datjax.support.former_rules import Former
 from datjax.support.messages import abbreviate_list, counted
+from datjax.support.progress import counting
 
 VERSION = 3  # of the entry's layout
 CHUNK = 64  # images in memory at once
@@ -231,6 +230,7 @@ def _build(
         value_range=value_range,
         rules=options.former_rules,
     )
+    # Some damage shows only in decoding, so that goes on after a fault, and one refusal lists all.
     aspects, digests = {}, []
     with pixel_file.open("wb") as file:
         for i, picture in _each(read, paths, list(surveys), faults, "Decoding"):
@@ -258,11 +258,10 @@ def _each(
     verb: str,
 ) -> Iterable[tuple[int, T]]:
     """Yield the number and `function` of each chosen path, in order. Failures go into `faults`."""
-    console = Console(stderr=True)
-    starts = range(0, len(chosen), CHUNK)
-    label = f"{verb} {counted(len(chosen), 'image')}"
-    with ThreadPoolExecutor(THREADS) as pool:
-        for start in track(starts, label, console=console, disable=len(starts) < 5):
+    progress = counting(f"{verb} images", len(chosen), bar=len(chosen) > 4 * CHUNK)
+    with ThreadPoolExecutor(THREADS) as pool, progress as on_files:
+        for start in range(0, len(chosen), CHUNK):
+            on_files(start)
             jobs = {i: pool.submit(function, paths[i]) for i in chosen[start : start + CHUNK]}
             for i, job in jobs.items():
                 try:

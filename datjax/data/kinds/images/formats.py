@@ -30,15 +30,7 @@ LARGE_JPEG = 8_000_000  # pixels
 LONGEST = 64  # times its shorter side, beyond which a picture is cropped before it is resized
 ODD_PIXELS, ODD_FILES = 1e-4, 0.02  # the shares, at each end of a range, that may be outliers
 FAR_OUT = 2  # times the range of the rest, beyond which such a value is one
-TURNS = {  # that undo each orientation of EXIF
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+FLIPS = Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.FLIP_LEFT_RIGHT  # by the axis
 
 _pillow_settings = threading.Lock()
 
@@ -196,10 +188,14 @@ def _turned(pixels: Image.Image, source: Image.Image) -> Image.Image:
     if source.format == "TIFF":  # which Pillow turns as it loads
         return pixels
     try:
-        turn = TURNS.get(int(source.getexif().get(ExifTags.Base.Orientation, 1)))
+        orientation = int(source.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, TypeError, struct.error):
         return pixels
-    return pixels if turn is None else pixels.transpose(turn)
+    swap, reverse = samples.UPRIGHT.get(orientation, (False, ()))
+    turned = pixels.transpose(Image.Transpose.TRANSPOSE) if swap else pixels
+    for axis in reverse:
+        turned = turned.transpose(FLIPS[axis])
+    return turned
 
 
 def _samples(

@@ -16,7 +16,7 @@ WHITE_IS_ZERO, IN_PLANES = 0, 2
 UNCOMPRESSED = 1
 UNSPECIFIED, PREMULTIPLIED = 0, 1  # kinds of extra band
 PNG_GREY_AND_ALPHA = 4  # a colour type
-# For each orientation of a TIFF: whether to swap rows and columns, and then which axes to reverse.
+# For each orientation of EXIF: whether to swap rows and columns, and then which axes to reverse.
 UPRIGHT: dict[Any, tuple[bool, tuple[int, ...]]] = {
     2: (False, (1,)),
     3: (False, (0, 1)),
