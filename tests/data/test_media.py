@@ -58,6 +58,12 @@ def test_folders_that_stand_side_by_side_stay_apart_except_in_an_old_study(tmp_p
     assert (old.domains, old.classes) == (("x", "y"), ("A", "Dog"))
 
 
+def test_a_proper_loss_chooses_among_models_of_own_images_but_not_of_a_benchmark(tree):
+    spec = plan_call(data=[tree, "tinted-digits"], algorithm="erm", model="mlp").spec
+    chosen = {one.dataset: bool(spec.values(one)["select_by_loss"]) for one in spec.runs}
+    assert chosen == {tree.name: True, "tinted-digits": False}
+
+
 def test_a_study_among_the_data_is_none_of_them(tree):
     before = loaded(tree).fingerprint
     save(tree / "runs" / "mine" / "figures" / "domains.png")

@@ -1,5 +1,7 @@
 """One preprocessing of numbers and categories, for frames and arrays alike."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -103,6 +105,21 @@ def test_many_levels_take_few_inputs_and_a_row_never_sees_its_own_label():
 
     assert correlation(codes % 2) > 0.7
     assert correlation(COIN) < 0.08  # with a row's own label in it, this is 0.6
+
+
+def test_the_memory_of_the_training_inputs_does_not_grow_with_the_levels():
+    def peak_bytes(levels):
+        row = np.arange(15_000)
+        run = final_run(pd.DataFrame({"place": [f"p{n}" for n in row % levels]}), row % 2, row % 3)
+        form, rows = run.preprocessing, np.sort(np.concatenate(run.training_rows))
+        tracemalloc.start()
+        try:
+            form.for_training(run.data, rows)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak_bytes(4908) < 1.1 * peak_bytes(100)
 
 
 def test_a_column_in_which_no_text_repeats_is_refused():
