@@ -39,6 +39,8 @@ def open_memory(data: Any, options: DataOptions) -> Opened:
             "A tuple of data is (x, y), (x, y, domains) or (x, y, domains, groups), and this one "
             f"has {counted(len(data), 'part')}."
         )
+    if Former.GUESSED_CELLS in options.former_rules:  # a NaN in a list of texts was the word "nan"
+        data = tuple(np.asarray(part) if isinstance(part, list) else part for part in data)
     optional = zip(("domains", "groups"), data[2:], strict=False)
     x, labels = data[0], {"y": data[1]} | {name: v for name, v in optional if v is not None}
     frame = frames.as_frame(x)

@@ -12,16 +12,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import datjax as api
 from datjax.data.arrays import as_array
+from datjax.data.in_memory import open_memory
 from datjax.data.kinds.text import columns
 from datjax.data.kinds.text.tokens import bare_tokenizer, tokenise
 from datjax.data.options import DEFAULTS
 from datjax.errors import UserError
 from datjax.study.execution.features import head_inputs
+from datjax.support.former_rules import Former
 from datjax.training import frozen
 from tests.models.test_families import REFERENCE, write_model
 from tests.plans import jobs_of_call
 from tests.reference import families
-from tests.sources import load_data
+from tests.sources import data_options, load_data
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "film", "food", "very", "the"]
 TOKENIZER = {
@@ -133,6 +135,8 @@ def test_a_list_of_texts_is_not_padded_to_its_longest_and_keeps_its_gaps(encoder
     workspace = jobs_of_call(data=data, text="review", model=encoder, test_domain="none")
     run_data = workspace.run_data(workspace.spec.runs[0])
     assert run_data.whole.texts[:2] == (("good film",), ("",))
+    old = open_memory(data, data_options(text=("review",), former_rules=(Former.GUESSED_CELLS,)))
+    assert old.load().texts[1] == ("nan",)
     with pytest.warns(UserWarning, match="The text is empty"):
         ids = run_data.preprocessing.convert(texts[:2])
     assert ids[:, :4].tolist() == [[2, 4, 6, 3], [2, 3, -1, -1]]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from datjax.data.arrays import as_array
-from datjax.data.domains import DomainData, strata
+from datjax.data.domains import DomainData
 from datjax.data.inputs import Inputs, Warn
 from datjax.data.kinds.arrays import Standardised
 from datjax.data.kinds.audio.decoding import (
@@ -22,10 +22,9 @@ from datjax.data.kinds.audio.decoding import (
 from datjax.data.kinds.audio.files import Header, check_extent
 from datjax.data.kinds.audio.mel import LONGEST, LogMel
 from datjax.data.kinds.audio.trimmed import TrimmedRecordings
-from datjax.data.kinds.base import InputKind, present
+from datjax.data.kinds.base import InputKind
 from datjax.data.listings.media import Medium, extensions
 from datjax.data.options import DataOptions
-from datjax.data.scaling import moments
 from datjax.errors import UserError
 from datjax.support import messages
 from datjax.support.former_rules import Former, FormerRules

@@ -132,8 +132,8 @@ class Recordings:
         if narrow := [header.rate for header in headers if header.rate < mel.rate]:
             yield (
                 f"At a rate of {mel.rate:,} Hz, the highest bands are empty in "
-                f"{counted(len(narrow), 'recording')} of a lower rate. A model that is trained with "
-                f"the setting sample_rate={min(narrow)} hears all alike."
+                f"{counted(len(narrow), 'recording')} of a lower rate. A model that is trained "
+                f"with the setting sample_rate={min(narrow)} hears all alike."
             )
 
     def advice(self, mel: LogMel) -> Iterator[str]:
