@@ -46,12 +46,12 @@ def test_names_that_are_one_value_in_a_table_are_one_in_a_tree(tree):
     assert loaded(tree, verbatim=True).classes == (CAFE, "Dog", "dog")
 
 
-def test_folders_that_stand_side_by_side_stay_apart_except_in_an_old_study(tmp_path):
-    for name in ("x/A", "x/a", "x/Dog", "X/a", "X/dog", "y/A", "y/Dog"):
+def test_letters_that_stand_side_by_side_stay_apart_except_in_an_old_study(tmp_path):
+    for name in ("x/A", "x/a", "x/Dog", "X/a", "X/dog", "y/A", "y/Dog", "y/DOG"):
         save(tmp_path / name / "1.png")
     data = loaded(tmp_path)
     assert (data.domains, data.classes) == (("X", "x", "y"), ("A", "a", "Dog"))
-    assert [data.classes[y] for y in data.y] == ["a", "Dog", "A", "Dog", "a", "A", "Dog"]
+    assert [data.classes[y] for y in data.y] == ["a", "Dog", "A", "Dog", "a", "A", "Dog", "Dog"]
     assert "These labels look alike, but are kept apart: 'A' and 'a'." in data.notes
     assert trained_classes(data, data.rows(0)) == ("a", "dog")
     old = loaded(tmp_path, former_rules=rules_of_edition(2))

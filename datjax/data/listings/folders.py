@@ -157,13 +157,13 @@ def coded_names(listing: Listing, options: DataOptions) -> tuple[Coded, Coded, l
 
 
 def _with_siblings_apart(coded: Coded, names: np.ndarray, parents: Sequence[str]) -> Coded:
-    """Give each spelling its own value, of any name that one parent folder has in several ways.
+    """Give each spelling its own value, of any letter that one parent folder has in both cases.
 
-    Folders that stand side by side, such as A and a among letters, were meant apart.
+    A and a were then meant apart. Dog beside dog is more likely a slip, and may hide a leak.
     """
     siblings = {(parent, spelling(name)) for parent, name in set(zip(parents, names, strict=True))}
     tally = Counter((parent, key(name)) for parent, name in siblings)
-    contested = {same for (_, same), count in tally.items() if count > 1}
+    contested = {same for (_, same), count in tally.items() if count > 1 and len(same) == 1}
     if not (own := {name: spelling(name) for name in set(names) if key(name) in contested}):
         return coded
     merged_names = np.array(coded.names, object)[coded.codes]
