@@ -299,11 +299,17 @@ def test_a_study_of_the_first_release_keeps_its_dates_as_categories(datjax, tabl
 
 
 def test_rows_between_two_stray_quotation_marks_are_not_lost_in_silence(tmp_path):
-    def read(first, last, separator=";"):
-        lines = "\n".join(["site;v;outcome", "a;ok;0", f"a;{first}", last, "b;ok;1"])
-        return load(write(tmp_path / "t.txt", lines.replace(";", separator)))
+    def read(first, last, separator=";", end="b;ok;1", **options):
+        lines = "\n".join(["site;v;outcome", "a;ok;0", f"a;{first}", last, end])
+        return load(write(tmp_path / "t.txt", lines.replace(";", separator)), **options)
 
-    assert "1 row (3), a quoted cell holds lines" in read('"Best;1', 'b;only 5";0').notes[0]
+    stray, meant = ('"Best;1', 'b;only 5";0'), 'b;"Two lines\nof text";1'
+    for options in ({}, {"end": meant}, {"end": meant, "separator": "\t"}):
+        with pytest.raises(UserError, match=r"1 row \(3\) of .* holds lines.*Excel or Parquet"):
+            read(*stray, **options)
+    for data in (read(*stray, former_rules=OF_READING), read('"Hi; Jo', 'thanks; bye";0')):
+        assert "1 row (3), a quoted cell holds lines" in data.notes[0]
+    assert '"Great" phone' in read('"Great" phone;1', "b;ok;0", "\t").columns[0].categories
     assert "quoted" not in " ".join(read('"Two lines', 'of text";0').notes)
     assert read('"Best;1', 'b;only 5";0', "\t").columns[0].categories == ('"Best', "ok", 'only 5"')
     assert len(read('"Two lines', 'of text";0', "\t").x) == 3

@@ -1,4 +1,5 @@
 import bz2
+import csv
 import gzip
 import lzma
 import subprocess
@@ -191,6 +192,12 @@ def test_numbers_as_people_write_them(values, options, expected, read):
     data = read(with_column(*values), **options)
     assert data.columns == (Column("v"),)
     np.testing.assert_array_equal(data.x[:2, 0], np.float32(expected))
+
+
+def test_a_cell_may_be_long(read):
+    long = "word, " * 30_000 + "end"
+    assert read(f'site,v,outcome\na,"{long}",0\na,b,1\n').columns[0].categories == ("b", long)
+    assert csv.field_size_limit() == 131_072
 
 
 def test_a_decimal_after_many_integers_is_kept(read):

@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -21,6 +22,7 @@ from datjax.data.memory_limit import REMEDY, available_bytes, require_room, with
 from datjax.data.options import FIELD, DataOptions, spellings
 from datjax.data.tabular.cells import Coded, categorise, key, spelling, text
 from datjax.data.tabular.frames import from_arrow, structure_in
+from datjax.data.tabular.stray_quotes import QuoteError, long_cells
 from datjax.errors import UserError
 from datjax.support.former_rules import Former, FormerRules
 from datjax.support.messages import abbreviate_list, counted, option
@@ -243,7 +245,11 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet
     """Read delimited text, with the separator under which its header fits `wanted` best."""
     encoding = options.encoding or "UTF-8"
     try:
-        with _open(path) as stream, io.TextIOWrapper(stream, encoding, newline="") as file:
+        with (
+            _any_cell_length(),
+            _open(path) as stream,
+            io.TextIOWrapper(stream, encoding, newline="") as file,
+        ):
             start, size = stream.read(CHUNK), stream.seek(0, io.SEEK_END)
             headers = {
                 separator: _find_header(_split_rows(file, separator, options.skip_rows), wanted)
@@ -263,12 +269,16 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet
                 require_room(_memory_per_byte(start) * size, path)
                 return _assemble(*head, rows)
 
-            sheet = read(quotes=True)
-            doubts = _swallowed_row_notes(sheet, separator, len(names))
-            # Nobody's text has a row's tabs in each line, and many programs never quote a TSV.
-            if doubts and separator == "\t" and not sheet.read_by(options).guesses:
-                return read(quotes=False)
-            return replace(sheet, notes=sheet.notes + doubts)
+            guesses = Former.GUESSED_CELLS in options.former_rules
+            try:
+                return _with_quotes_checked(read(quotes=True), names, separator, guesses)
+            except QuoteError:
+                # Many programs never quote a TSV. Each of its lines is then a whole row.
+                lines = (row for _, row in _split_rows(file, separator, number - 1, quotes=False))
+                is_plain = separator == "\t" and next(lines, None) == names
+                if guesses or not is_plain or any(0 < len(row) < len(names) for row in lines):
+                    raise
+            return read(quotes=False)
     except UnicodeError:
         raise UserError(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
@@ -278,19 +288,34 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet
         raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
 
 
-def _swallowed_row_notes(sheet: Sheet, separator: str, width: int) -> tuple[str, ...]:
-    """Return a note if quoted cells seem to have swallowed rows.
+@contextmanager
+def _any_cell_length() -> Iterator[None]:
+    """Lift the limit of the csv module, which holds for the whole process."""
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit)
 
-    Two stray quotation marks make one cell of all between, with a row's separators for each line.
-    """
-    spanning = np.flatnonzero(np.diff(sheet.rows, append=np.inf) > 1)
-    long = [(i, cells[i]) for cells in sheet.columns.values() for i in spanning if "\n" in cells[i]]
-    if not long or any(cell.count(separator) != cell.count("\n") * (width - 1) for _, cell in long):
-        return ()
-    return (
-        f"In {row_numbers([sheet.rows[i] for i, _ in long])}, a quoted cell holds lines that look "
-        "like rows. If they are, remove or double the stray quotation mark that begins it.",
+
+def _with_quotes_checked(sheet: Sheet, header: list[str], separator: str, guesses: bool) -> Sheet:
+    """Refuse a quoted cell that has swallowed rows, and add a note on one that may have."""
+    cells = long_cells(list(map(text, header)), sheet.columns, sheet.rows, separator)
+    if not (suspects := [cell for cell in cells if cell.has_rows]):
+        return sheet
+    # A text may have a row's commas in each line by chance, but nobody's has a row's tabs.
+    swallowing = [cell.row for cell in suspects if cell.fits_columns or separator == "\t"]
+    doubt = (
+        "a quoted cell holds lines that look like rows. If they are, remove or double the stray "
+        "quotation mark that begins it."
     )
+    if swallowing and not guesses:
+        raise QuoteError(
+            f"In {row_numbers(swallowing)} of {sheet.origin}, {doubt} If the cell is meant so, "
+            "save the table as an Excel or Parquet file."
+        )
+    note = f"In {row_numbers([cell.row for cell in suspects])}, {doubt}"
+    return replace(sheet, notes=(*sheet.notes, note))
 
 
 def _memory_per_byte(start: bytes) -> float:
@@ -353,7 +378,7 @@ def _split_rows(
             number = skip + reader.line_num + 1
     except csv.Error as error:
         if strict:
-            raise UserError(
+            raise QuoteError(
                 f"Cannot split row {number:,} of {strictly_from} into cells: {error}. Look "
                 "there for a stray quotation mark."
             ) from None
