@@ -64,7 +64,7 @@ def test_an_index_and_a_record_array_have_named_columns():
     "codes",
     [
         ["02134", "10001", "94110"],
-        ["0117", "117", "5"],
+        ["0117", "1170", "0005"],
         ["01", "02", "12", "2A"],
         ["02134", "10001-1234", "94110"],
         ["008.45", "038.9", "401.9"],
@@ -81,6 +81,17 @@ def test_numbers_with_leading_zeros_are_categories(codes, table):
 )
 def test_padded_measurements_stay_numbers(values, table):
     assert_array_equal(load(table(v=values)).x[: len(values), 0], np.float32(values))
+
+
+def test_numbers_that_are_both_padded_and_not_are_no_codes(table):
+    pressures = ["095", *map(str, 80 + np.arange(299) % 90)]
+    assert column(pressures).x[:3, 0].tolist() == [95, 80, 81]
+    path = table(v=["0117", "117", "5"])
+    with pytest.raises(
+        UserError, match=r"'0117' in row 2, like a code.*--categorical or --numeric"
+    ):
+        load(path)
+    assert set(load(path, categorical=("v",)).columns[0].categories) == {"0117", "117", "5"}
 
 
 def test_codes_are_numbers_on_request_and_for_a_released_study(table):

@@ -228,6 +228,8 @@ def test_dates_as_people_write_them_are_days_since_1970(form, moments, table):
         (["15/01/70", "15/01/71"], [14, 379]),
         (["15.01.01", "15.01.02"], [11337, 11702]),
         (["6:00", "18:00:00"], [0.25, 0.75]),
+        (["18:00", "3:00:00", "12:00:00"], [0.75, 0.125, 0.5]),
+        (["6:00 pm", "3:00:00 am"], [0.75, 0.125]),
         (pd.to_timedelta(["36h", "-6h"]), [1.5, -0.25]),
         ([dt.time(6), dt.time(18)], [0.25, 0.75]),
         (["6:00", "18:00"], [0.25, 0.75]),
@@ -237,6 +239,19 @@ def test_a_frames_times_are_numbers(values, expected):
     data = from_memory(values)
     assert_allclose(numbers(data), expected, atol=2e-3)
     assert_array_equal(fitted(data).convert(pd.DataFrame({"v": values})), data.x)
+
+
+def test_october_is_known_after_pandas_has_made_a_number_of_it(table):
+    def months(*cells):
+        frame = pd.read_csv(table(site=cells), sep=";")
+        return load(frame, period="month").domains
+
+    assert months("2024.01", "2024.09", "2024.10") == ("2024-01", "2024-09", "2024-10")
+    assert months("2024.1", "2024.2") == ("2024-01", "2024-02")
+    for cells in (["2024.10", "2024.11"], ["2024.1", "2024.2", "2024.10", "2024.12"]):
+        with pytest.raises(UserError, match=r"'2024\.1', which may be January, or October"):
+            months(*cells)
+    assert load(table(site=["2024.1", "2024.10"]), period="month").domains == ("2024-01", "2024-10")
 
 
 def test_a_date_that_became_missing_is_named(table):
@@ -266,6 +281,7 @@ def test_a_model_remembers_the_order_of_day_and_month(table):
         (["2020-02-01", "2020-02-30"], "'2020-02-30' in row 3, which is no date"),
         (["13/01/2020", "01/13/2020"], "which is no date"),
         (["1:00:10", "45:00"], "'45:00' in row 3, which may be hours or minutes"),
+        (["5:30", "12:10", "1:00:10"], "'5:30' in row 2, which may be hours or minutes"),
         (["15/03/69", "15/03/45"], "'15/03/45' in row 3, which may be of either century"),
         (["24-01-15", "24-01-16", "24-02-01"], "whose year may come first"),
         (["Jan-01", "Jan-02"], "'Jan-01' in row 2, which may end in a day or a year"),
@@ -343,6 +359,13 @@ def test_total_as_a_category_is_no_caption(tmp_path):
 def test_genotypes_keep_their_case(table):
     data = load(table(v=GENOTYPES, w=["MM", "mm", "FF"]))
     assert [column.categories for column in data.columns] == [tuple(GENOTYPES), ("FF", "MM")]
+    path = table(v=[*GENOTYPES, "NA", "?"], w=["MM", "mm", "FF", "NaN"], x=["AA", "Aa", "BB", "NA"])
+    data = load(path)
+    expected = [tuple(GENOTYPES), ("FF", "MM"), ("AA", "Aa", "BB")]
+    assert [column.categories for column in data.columns] == expected
+    assert "look alike" not in " ".join(data.notes)
+    for raw in (data.x, fitted(data).read([path], warn=[].append).raw):
+        assert_array_equal(raw[:5, 0], [0, 1, 2, nan, nan])
 
 
 def test_a_column_that_only_names_the_rows_is_no_input(table):

@@ -9,6 +9,7 @@ import pytest
 from datjax import UserError
 from datjax.data.scaling import absurd_targets, are_odd, damped, fit_scale, undamped
 from tests.plans import jobs_of_call
+from tests.sources import fitted_preprocessing, load_data
 
 pytestmark = pytest.mark.table_model
 SITES = np.arange(3000) % 3
@@ -120,6 +121,14 @@ def test_the_memory_of_the_training_inputs_does_not_grow_with_the_levels():
             tracemalloc.stop()
 
     assert peak_bytes(4908) < 1.1 * peak_bytes(100)
+
+
+def test_many_targets_do_not_widen_a_column_beyond_its_limit():
+    x = pd.DataFrame({"place": [f"p{row % 100}" for row in range(300)]})
+    y = np.random.default_rng(0).normal(size=(300, 50))
+    data = load_data((x, y, SITES[:300]), task="regression")
+    form = fitted_preprocessing(data)
+    assert form.for_training(data, np.arange(300)).shape == (300, 32 + 16)
 
 
 def test_a_column_in_which_no_text_repeats_is_refused():

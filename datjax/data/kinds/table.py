@@ -1,7 +1,8 @@
 """Tables, whose columns hold numbers or categories."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, ClassVar, Literal
 
@@ -157,10 +158,12 @@ class TablePreprocessing(Preprocessing, frozen=True):
     def for_training(self, data: DomainData, rows: np.ndarray) -> np.ndarray:
         """Give each training row the effects that other rows show, as a new row will get them."""
         inputs = super().for_training(data, rows)
-        end = inputs.shape[1] - self.spare
+        if not self._with_effects:
+            return inputs
+        end, targets = inputs.shape[1] - self.spare, effects.standard_targets(data, rows)
         for place, column in reversed(self._with_effects.items()):
             own, end = slice(end - column.effect_count, end), end - column.effect_count
-            inputs[rows, own] = effects.cross_fitted(data, rows, place)
+            inputs[rows, own] = effects.cross_fitted(data, rows, place, targets)
         return inputs
 
     def with_spare_inputs(self) -> "TablePreprocessing":
@@ -263,11 +266,12 @@ def unit_of(column: Numeric | Categorical) -> str:
 def fit_table(data: DomainData, rows: np.ndarray, options: DataOptions) -> TablePreprocessing:
     """Fit to these rows of the table's columns, which come first in `data.x`."""
     columns = data.columns or ()
+    targets = cache(partial(effects.standard_targets, data, rows))  # few tables need them
     return TablePreprocessing(
         columns=tuple(
-            (_fit_numbers if column.categories is None else _fit_categories)(
-                column, data.x[rows, place], data, rows, options
-            )
+            _fit_numbers(column, data.x[rows, place], data, rows, options)
+            if column.categories is None
+            else _fit_categories(column, data.x[rows, place], targets, options)
             for place, column in enumerate(columns)
         ),
         missing_flags=bool(options.missing_flags),
@@ -302,7 +306,7 @@ def _are_telling(gaps: np.ndarray, domain: np.ndarray) -> bool:
 
 
 def _fit_categories(
-    column: Column, codes: np.ndarray, data: DomainData, rows: np.ndarray, options: DataOptions
+    column: Column, codes: np.ndarray, targets: Callable[[], np.ndarray], options: DataOptions
 ) -> Categorical:
     levels = len(column.categories or ())
     counts = np.bincount(codes[codes >= 0].astype(int), minlength=levels)
@@ -311,7 +315,7 @@ def _fit_categories(
         shown = np.arange(levels)
         if levels > encoding.MOST_ONE_HOT:
             shown = np.sort(np.argsort(-counts, kind="stable")[: encoding.MOST_ONE_HOT // 2])
-            table = effects.fit_effects(codes, effects.standard_targets(data, rows), levels)
+            table = effects.fit_effects(codes, targets(), levels)
             fields |= {"commonest": shown.tolist(), "effects": table.round(5).tolist()}
         fields["shares"] = (counts[shown] / max(int(counts.sum()), 1)).tolist()
     return Categorical(name=column.name, categories=column.categories or (), **fields)

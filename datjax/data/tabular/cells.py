@@ -129,12 +129,13 @@ def categorise(
     """Return cells as categories. Those whose `key` is in `missing` count as empty.
 
     Cells of one `key` are one value, under its commonest spelling. With `verbatim`, each spelling
-    is a value of its own, and only an empty cell is missing.
+    is a value of its own.
     """
     codes, distinct = factorise(cells)
     texts = list(map(spelling if verbatim else text, distinct))
-    names = texts
-    if not verbatim:
+    if verbatim:
+        names = ["" if missing and key(name) in missing else name for name in texts]
+    else:
         commonest = dict.fromkeys(missing, "")
         for _, name in sorted(zip(-np.bincount(codes), texts, strict=True)):
             commonest.setdefault(key(name), name)

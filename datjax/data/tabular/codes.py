@@ -22,13 +22,16 @@ from datjax.data.tabular.cells import (
     key,
     spelling,
 )
+from datjax.data.tabular.numbers import cell_in
 from datjax.data.tabular.sheets import Sheet
+from datjax.errors import UserError
 from datjax.support.former_rules import Former
 
 POSTCODE = re.compile(r"(?i)(?:^|[\W_])(?:(?:zip|post|postal)[ _-]?code|zip|plz)$")
 YES_OR_NO = {*TRUTHS, "yes", "no", "y", "n"}
 ANSWERS = {*TRUTHS, "yes", "no", "ok", "on", "off"}  # short words that are no codes
 LONGEST_ACRONYM = 5  # LATAM
+SLIPS = 0.02  # of a quantity's cells, which may have a leading zero by accident
 MIDNIGHT = r"[ t]00:00(?::00(?:\.0+)?)?"
 FLOAT32_DIGITS = 9  # that any float32 needs at most
 
@@ -39,15 +42,18 @@ _NUMBER = re.compile(r"[-+]?[0-9]+(?:\.[0-9]+|,[0-9]{1,2})?(?:e[-+][0-9]{2})?")
 _DATE = re.compile(rf"(\d{{4}}-\d\d-\d\d){MIDNIGHT}")
 
 
-def are_codes(name: str, reading: NumberReading) -> bool:
+def are_codes(sheet: Sheet, name: str, reading: NumberReading) -> bool:
     """Return whether a column's numbers are codes, by their leading zeros or by its name."""
+    if sheet.guesses:
+        return False
     if POSTCODE.search(name) and not (reading.numbers["."] % 1 > 0).any():
         return True
     if isinstance(reading.distinct, np.ndarray) and reading.distinct.dtype.kind in "iuf":
         return False
     if not any(isinstance(cell, str) and _LEADING_ZERO.match(cell) for cell in reading.distinct):
         return False
-    cells = list(filter(None, (_DIGITS.fullmatch(spelling(cell)) for cell in reading.distinct)))
+    matches = [_DIGITS.fullmatch(spelling(cell)) for cell in reading.distinct]
+    cells = list(filter(None, matches))
     padded = max((len(c["whole"]) for c in cells if _LEADING_ZERO.match(c["whole"])), default=0)
     decimals = {len(cell["fraction"] or "") for cell in cells}
     if not padded or any(cell["sign"] for cell in cells):
@@ -55,14 +61,32 @@ def are_codes(name: str, reading: NumberReading) -> bool:
     if padded == 2:  # 07 beside 8 is a way of typing
         return decimals == {0} and all(len(cell["whole"]) > 1 for cell in cells)
     # An instrument that pads 008.5 writes as many decimals each time, unlike the diagnosis 008.45.
-    return decimals == {0} or len(decimals) > 1
+    if decimals != {0} and len(decimals) == 1:
+        return False
+    wholes = [match["whole"] if match else "" for match in matches]
+    is_padded = np.array([bool(_LEADING_ZERO.match(whole)) for whole in wholes])[reading.codes]
+    is_bare = np.array([0 < len(whole) < padded for whole in wholes])[reading.codes] & ~is_padded
+    if not is_bare.any():
+        return True
+    if is_padded.sum() <= min(is_bare.sum(), max(1, SLIPS * len(is_padded))):
+        return False
+    raise UserError(
+        f"{cell_in(sheet, name, is_padded)}, like a code, but other numbers there are shorter and "
+        "have no leading zero. Pass the column to --categorical or --numeric."
+    )
+
+
+def are_alleles(names: Sequence[str] | None) -> bool:
+    """Return whether there are categories, and each of them is pairs of letters such as Aa."""
+    return any(names or ()) and all(map(_ALLELES.fullmatch, filter(None, names or ())))
 
 
 def are_genotypes(coded: Coded) -> bool:
     """Return whether categories are pairs of alleles, in which case tells AA from Aa and aa."""
-    if not isinstance(coded, Merged) or not all(map(_ALLELES.fullmatch, coded.names)):
+    if not isinstance(coded, Merged) or not are_alleles(coded.names):
         return False
-    return any(not (cell.isupper() or cell.islower()) for cell in set(coded.spellings) if cell)
+    spellings = set(coded.spellings[coded.codes >= 0])
+    return any(not (cell.isupper() or cell.islower()) for cell in spellings)
 
 
 def gap_markers(sheet: Sheet, name: str) -> frozenset[str]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from datjax.data.domains import Column, DomainData, strata
 from datjax.data.tabular.cells import lookalikes
+from datjax.data.tabular.codes import are_alleles
 from datjax.data.tabular.identifiers import ID_NAME
 from datjax.support.messages import abbreviate_list
 
@@ -36,7 +37,7 @@ def column_warnings(data: DomainData, x: np.ndarray) -> Iterator[str]:
             labels.append(name)
         if _foretells(data.domain[order]) >= GIVES_AWAY:
             domains.append(name)
-        if pairs := lookalikes(column.categories or ()):
+        if not are_alleles(column.categories) and (pairs := lookalikes(column.categories or ())):
             slips.append(f"{name} ({abbreviate_list(pairs, 3)})")
 
     def by_domain(test: Callable[[np.ndarray], np.ndarray]) -> list[str]:

@@ -18,6 +18,7 @@ TRAIN, VAL, TEST = ROLES = "train", "val", "test"
 USUAL = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
 USUAL |= dict.fromkeys(["val", "valid", "validation", "dev"], VAL)
 YEAR_FIRST = re.compile(r"(\d{4})(?:[-/.](\d\d?)(?:[-/.]\d\d?)?|(\d\d)\d\d)?(?:(?:T| (?!Q)).*)?")
+DOTTED_MONTH = re.compile(r"\d{4}\.(\d\d?)")
 
 
 def combined(sheet: Sheet, names: Sequence[str]) -> Coded:
@@ -43,7 +44,8 @@ def joined(by_name: Mapping[str, Coded], origin: str) -> Coded:
 
 def by_period(dates: Coded, period: str, origin: str, guesses: bool = False) -> Coded:
     """Return each date's period, named as 2024, 2024-Q1 or 2024-03, which puts them in order."""
-    cells = [without_clock(date_parts(_with_day(name, period).casefold())) for name in dates.names]
+    names = dates.names if guesses or period == "year" else _with_octobers(dates.names, origin)
+    cells = [without_clock(date_parts(_with_day(name, period).casefold())) for name in names]
     orders = list(by_order(cells, "date").values())
     unread = min(map(np.isnan, orders), key=np.sum)
     if unread.any():
@@ -60,6 +62,24 @@ def by_period(dates: Coded, period: str, origin: str, guesses: bool = False) -> 
             raise UserError(f"{origin} holds {dates.names[is_doubtful.index(True)]!r}, {why}.")
     periods = code(first)
     return Coded(periods.names, np.append(periods.codes, np.int32(-1))[dates.codes])
+
+
+def _with_octobers(dates: Sequence[str], origin: str) -> Sequence[str]:
+    """Restore the zero that 2024.10 has lost as a number, if the other months show that it has."""
+    months = {date: match[1] for date in dates if (match := DOTTED_MONTH.fullmatch(date))}
+    written = set(months.values())
+    if "1" not in written or "10" in written:
+        return dates
+    is_padded, is_bare = any(m[0] == "0" for m in written), any(m in written for m in "23456789")
+    if is_padded and not is_bare:
+        return [f"{date}0" if months.get(date) == "1" else date for date in dates]
+    if is_bare and not (is_padded or written & {"11", "12"}):
+        return dates
+    doubtful = next(date for date, month in months.items() if month == "1")
+    raise UserError(
+        f"{origin} holds {doubtful!r}, which may be January, or October without its zero. Write "
+        "months as 2024-10."
+    )
 
 
 def _with_day(date: str, period: str) -> str:

@@ -11,7 +11,7 @@ from datjax.data.domains import DomainData
 from datjax.data.scaling import Array, damped, fit_scale
 
 PRIOR_ROWS = 10  # a level with this many rows is shrunk half of the way to the mean of all
-MOST_EFFECTS = 16  # of one column: those of the commonest classes
+MOST_EFFECTS = 16  # of one column: those of the commonest classes, or of the first targets
 FOLDS = 5
 
 
@@ -23,6 +23,7 @@ def standard_targets(data: DomainData, rows: np.ndarray) -> np.ndarray:
         common = classes[np.argsort(-counts, kind="stable")]
         y = y[:, None] == common[: 1 if len(common) == 2 else MOST_EFFECTS]
         return ((y - y.mean(axis=0)) / np.maximum(y.std(axis=0), 1e-6)).astype(np.float32)
+    y = y[:, :MOST_EFFECTS]
     low, high, mean, std = np.array([fit_scale(column) for column in y.T]).T
     scores = damped((y - mean) / std, (low - mean) / std, (high - mean) / std, np)
     return (scores - scores.mean(axis=0)).astype(np.float32)
@@ -41,12 +42,14 @@ def level_places(codes: Array, levels: int, xp: ModuleType) -> Array:
     return xp.where((codes >= 0) & (codes < levels), codes, levels).astype(np.int32)
 
 
-def cross_fitted(data: DomainData, rows: np.ndarray, column: int) -> np.ndarray:
+def cross_fitted(
+    data: DomainData, rows: np.ndarray, column: int, targets: np.ndarray
+) -> np.ndarray:
     """Return each training row's effects in a column, as the rows of other groups give them.
 
     With its own target in its effect, a network would learn to trust rare levels far too much.
     """
-    codes, targets = data.x[rows, column], standard_targets(data, rows)
+    codes = data.x[rows, column]
     own = rows if data.groups is None else data.groups[rows]
     _, groups = np.unique(own, return_inverse=True)  # whatever numbers a test domain has taken
     levels = int(np.nanmax(codes, initial=0)) + 1

@@ -22,7 +22,13 @@ from datjax.data.tabular.cells import (
     read_numbers,
     text,
 )
-from datjax.data.tabular.codes import are_codes, are_genotypes, gap_markers, respellings
+from datjax.data.tabular.codes import (
+    are_alleles,
+    are_codes,
+    are_genotypes,
+    gap_markers,
+    respellings,
+)
 from datjax.data.tabular.column_warnings import column_warnings
 from datjax.data.tabular.labels import Labels, labelled
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
@@ -141,7 +147,7 @@ def _read_columns(sheet: Sheet, options: DataOptions) -> ReadColumns:
             numbers[name], times[name] = days_of(sheet, name, reading, form, remedy)
         elif name in numeric:
             readings[name] = with_truths(reading, ())
-        elif reading.numeric and not sheet.guesses and are_codes(name, reading):
+        elif reading.numeric and are_codes(sheet, name, reading):
             coded_numbers.append(name)
         elif reading.numeric:
             readings[name] = reading
@@ -166,14 +172,16 @@ def _read_columns(sheet: Sheet, options: DataOptions) -> ReadColumns:
 
 def _read_categories(sheet: Sheet, name: str) -> tuple[Coded, bool]:
     """Return a column as categories, and whether each spelling is one of its own."""
-    coded = sheet.coded(name, gap_markers(sheet, name))
-    if not sheet.guesses and are_genotypes(coded):
-        return categorise(sheet.columns[name], verbatim=True), True
+    markers = gap_markers(sheet, name)
+    coded = sheet.coded(name, markers)
     if name in sheet.categorical and Former.PLAIN_NAMES not in sheet.former_rules:
         # The file's format lists the categories, so each of them is meant.
         listed = categorise(sheet.columns[name], verbatim=True)
         if len(listed.names) > len(coded.names):
             return listed, True
+    without_na = coded if markers == MISSING else sheet.coded(name, MISSING)  # AA is no region
+    if not sheet.guesses and are_genotypes(without_na):
+        return categorise(sheet.columns[name], MISSING, verbatim=True), True
     return coded, sheet.verbatim
 
 
@@ -216,7 +224,9 @@ def _encode_categories(
     """
     cells, known = sheet.columns[name], column.categories or ()
     both = np.concatenate([np.array(known, object), np.fromiter(cells, object, len(cells))])
-    coded = categorise(both, MISSING - set(map(key, known)), column.verbatim)
+    has_markers = not column.verbatim or (are_alleles(known) and not sheet.guesses)
+    markers = MISSING - set(map(key, known)) if has_markers else frozenset()
+    coded = categorise(both, markers, column.verbatim)
     of_model, codes = np.split(coded.codes, [len(known)])
     numbers = np.full(len(coded.names) + 1, float(UNSEEN))
     numbers[of_model] = np.arange(len(known))

@@ -74,9 +74,11 @@ class Sheet:
         return replace(self, verbatim=options.verbatim, former_rules=options.former_rules)
 
     def coded(self, name: str, missing: frozenset[str] = frozenset()) -> Coded:
-        """Return a column as categories."""
+        """Return a column as categories. In a verbatim sheet, only an empty cell is missing."""
         self.require_values([name])
-        return categorise(self.columns[name], missing, self.verbatim)
+        return categorise(
+            self.columns[name], frozenset() if self.verbatim else missing, self.verbatim
+        )
 
     def texts(self, name: str) -> list[str]:
         """Return a column of free text as it is written."""

@@ -16,6 +16,7 @@ from datjax.errors import UserError
 
 HOUR, DAY = 3600, 86_400
 EITHER_CENTURY = range(40, 69)  # years of two digits, which POSIX would put far in the future
+MORNING = 6  # the hour from which clock times are commoner than durations
 SAMPLE = 200  # distinct cells that tell whether a column holds times
 MONTHS = "january february march april may june july august september october november december"
 _MONTH = {n[:end]: i for i, n in enumerate(MONTHS.split(), 1) for end in (3, 4, None)}
@@ -95,7 +96,7 @@ def days_of(
         example = "time such as 14:30" if form == "time" else "date such as 2024-03-31"
         where = cell_in(sheet, name, faults[best][reading.codes])
         raise UserError(f"{where}, which is no {example}. {remedy}")
-    for is_doubtful, doubt in doubts(cells, form, sheet.guesses):
+    for is_doubtful, doubt in doubts(cells, form, sheet.guesses, trained):
         if any(is_doubtful):
             where = cell_in(sheet, name, np.array(is_doubtful)[reading.codes])
             raise UserError(f"{where}, {doubt}. {remedy}")
@@ -163,12 +164,16 @@ def _refuse_clashes(
 
 
 def doubts(
-    cells: Sequence[Parts], form: TimeForm, guesses: bool
+    cells: Sequence[Parts], form: TimeForm, guesses: bool, trained: Sequence[str] = ()
 ) -> Iterator[tuple[list[bool], str]]:
     """Yield masks of the cells that can be read but may mean something else, each with why."""
     if form == "time":
-        if any(span.get("S") for span in cells):
-            is_long = [bool(span) and not span["S"] and int(span["H"]) > 24 for span in cells]
+        if hours := [int(span["H"]) for span in cells if span.get("S")]:
+            # Where only the first hours have seconds, 12:10 beside 1:00:10 may be a race's minutes.
+            is_clock = max(hours) >= MORNING or any(s.get("half") or s.get("zone") for s in cells)
+            is_settled = guesses or is_clock or {CLOCK, WITH_SECONDS} <= set(trained)
+            most = 24 if is_settled else max(hours)
+            is_long = [bool(span) and not span["S"] and int(span["H"]) > most for span in cells]
             yield is_long, "which may be hours or minutes. Write every time as 0:45:00"
         return
     short = [date if len(date.get("y", "")) == 2 else {} for date in cells]
