@@ -2,7 +2,7 @@
 
 python benchmarks/onnx_agreement.py IMAGES
 
-IMAGES is a folder of DOMAIN/CLASS/FILE. The server's side is the recipe of docs/deploying.md itself,
+IMAGES is a folder of DOMAIN/CLASS/FILE. The server runs the recipe of docs/deploying.md itself,
 so the comparison covers reading the files too. It downloads the pretrained weights.
 """
 

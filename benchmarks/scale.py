@@ -1,9 +1,9 @@
-"""Processor time and peak memory of training and using a model, on a table and on ten times as much.
+"""Processor time and peak memory of training and using a model, at two sizes of a table.
 
 python benchmarks/scale.py TABLE --label y --domain site --test-domain A [--text review]
 
 TABLE is a CSV file, which may be a manifest with absolute paths. Further flags go to `datjax run`.
-The rows are repeated, and the steps stay as they are. The model is then used on all the rows, as if
+The rows are repeated ten times, with as many steps. The model is then used on all the rows, as if
 they came from a new domain. Each size begins with empty caches.
 """
 

@@ -613,3 +613,34 @@ def test_a_formula_without_a_result_is_named(tmp_path):
     path = write_xlsx(tmp_path / "t.xlsx", a=[["site", "v", "outcome"], ["a", 5, 0], ["a", 7, 1]])
     rewritten(path, ' t="n"><v>7</v>', "><f>B2+2</f><v/>")
     assert "no result of 1 formula (B3)" in load(path).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "stops"),
+    [
+        ("disease", "desease", True),
+        ("disease", "disaese", True),
+        ("heart disease", "Heart diseas", True),
+        ("normal", "abnormal", False),
+        ("grade A", "grade B", False),
+        ("class1", "class2", False),
+    ],
+)
+def test_a_mistyped_label_does_not_become_a_class(common, rare, stops):
+    rows = pd.DataFrame({"v": np.arange(61) % 7, "y": [common, "well"] * 30 + [rare]})
+    assert len(load_data(rows, label="y", verbatim=True).classes) == 3
+    if stops:
+        with pytest.raises(
+            UserError, match=f"{rare!r} is only in 1 row .* like {common!r} mistyped"
+        ):
+            load_data(rows, label="y")
+    else:
+        assert rare in load_data(rows, label="y").classes
+
+
+def test_one_message_lists_all_the_cells_that_are_no_numbers():
+    rows = pd.DataFrame({"u": ["?!", *"12345", "<9"], "v": [*"123", "140/90", *"456"]})
+    with pytest.raises(
+        UserError, match=r"'\?!'.* same goes for column .u. in 1 row .7.; .v. in 1 row"
+    ):
+        load_data(rows.assign(y=[0, 1] * 3 + [0], site=0), label="y", domain="site")

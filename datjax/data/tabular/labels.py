@@ -25,6 +25,7 @@ from datjax.data.tabular.random_folds import random_folds
 from datjax.data.tabular.sample_weights import weights_in_column
 from datjax.data.tabular.sheets import Sheet, namesakes, row_numbers
 from datjax.data.tabular.totals import without_totals
+from datjax.data.tabular.typos import refuse_typos
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list, counted, option
 
@@ -125,6 +126,9 @@ def read_labels(sheet: Sheet, options: DataOptions) -> tuple[Labels, Sheet]:
         labels = make_labels(label, domain, group, options, sheet.origin)
     except UserError as error:  # a merge may be what has left one class
         raise UserError(" ".join([str(error), *lost])) from None
+    for role, coded in {"label": rows.label, "domain": rows.domain}.items():
+        if isinstance(coded, Coded):
+            refuse_typos(sheet, role, coded)
     if of_subgroup:
         labels = labels._replace(subgroup=read_subgroups(sheet, of_subgroup))
     labels = labels._replace(positions=sheet.positions)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence, Set
 import numpy as np
 
 from datjax.data.tabular.cells import TRUTHS, Coded, NumberReading, Styled, key, read_numbers, text
-from datjax.data.tabular.sheets import Sheet
+from datjax.data.tabular.sheets import Sheet, row_numbers
 from datjax.errors import UserError
-from datjax.support.messages import option
+from datjax.support.messages import abbreviate_list, option
 
 LARGEST = 1e30  # leaves room in float32 to subtract and scale
 # The styles of a number, each named by an example
@@ -67,10 +67,25 @@ def numbers_of(
             mark = f" with the decimal mark {min(marks, key='.,'.index)!r}" if reading.marks else ""
             raise UserError(
                 f"{cell_in(sheet, name, wrong[reading.codes])}, which is not a plain number"
-                f"{mark}. {remedy}"
+                f"{mark}. {remedy}{_further_texts(sheet, readings, name, wrong[reading.codes])}"
             )
         values[name] = Styled(numbers[reading.codes], _styles(reading, marks))
     return values
+
+
+def _further_texts(
+    sheet: Sheet, readings: Mapping[str, NumberReading], named: str, wrong: np.ndarray
+) -> str:
+    """Return a sentence on the other cells that are no numbers, so that one edit can mend all."""
+    places = []
+    for name, reading in readings.items():
+        is_text = ~reading.missing & np.isnan(np.fmin(*reading.numbers.values()))
+        rows = (
+            np.flatnonzero(wrong)[1:] if name == named else np.flatnonzero(is_text[reading.codes])
+        )
+        if len(rows):
+            places.append(f"{name!r} in {row_numbers(sheet.rows[rows].tolist())}")
+    return f" The same goes for column {abbreviate_list(places, 8, '; ')}." if places else ""
 
 
 def with_truths(reading: NumberReading, styles: Sequence[str]) -> NumberReading:
