@@ -14,6 +14,9 @@ from sklearn import metrics
 
 from datjax import Study, UserError, fit, load, run
 from datjax.data.positive_class import rarer_class
+from datjax.api.model import read_examples, score_examples
+from datjax.data.options import DEFAULTS
+from datjax.reporting.scorecard_figure import drawn
 from tests.shipping import patients, read_csv
 from tests.stored.archives import VISITS
 from tests.tables import write_xlsx
@@ -239,7 +242,22 @@ def test_a_fixed_threshold_needs_no_study_and_score_shows_the_risks(
     curve = scored["roc"]["c"]
     assert_allclose([curve["specificity"], curve["sensitivity"]], [100 - 100 * alarms, 100 * hits])
     assert Image.open(tmp_path / "plot.png").width > 1000
+    with pytest.warns(UserWarning, match="Dropped 1 row"):
+        examples = read_examples(model, folder / "patients.csv", DEFAULTS)
+    panel = drawn(score_examples(model, examples)).axes[-1]
+    names = panel.get_title(), panel.get_xlabel(), panel.get_ylabel()
+    assert names == ("Risk of died", "predicted (%)", "observed (%)")
+    means = 100 * risk[in_c].mean(), 100 * DIED[in_c].mean()  # of bins of equal size
+    assert_allclose(panel.lines[-1].get_xydata().mean(axis=0), means, atol=1)
     assert "probability of 'died'" in datjax("score", file, folder / "patients.csv").out
+
+
+@pytest.mark.parametrize("goal", [{"threshold": 0.2}, {"sensitivity": 0.9}])
+def test_another_positive_class_keeps_a_thresholds_decisions(study, model, goal):
+    first = model.calibrate(study, **goal)
+    turned = first.calibrate(study, positive="survived")
+    assert turned.threshold == pytest.approx(1 - first.threshold)
+    assert list(turned.predict(LABELLED)) == list(first.predict(LABELLED))
 
 
 def test_sets_are_predicted_printed_and_scored(datjax, study, model, tmp_path):

@@ -64,6 +64,18 @@ def test_many_rows_give_the_temperature_that_made_them(true):
     assert fitted == pytest.approx(true, rel=0.1)
 
 
+def test_the_few_cases_of_a_rare_outcome_all_count_towards_the_temperature():
+    random = np.random.default_rng(0)
+    logits = np.eye(2)[1] * random.normal(-9, 1.7, (100_000, 1))
+    y = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
+    weights = random.uniform(0.5, 1.5, len(y))
+    curve = loss_curve(HeldOut(y, logits, weights), np.array([-1.0, 0, 1]))
+    signed = np.where(y, -1, 1) * logits[:, 1]
+    exact = [np.average(np.logaddexp(0, signed / t), weights=weights) for t in (0.5, 1, 2)]
+    assert y.sum() < 100 and curve.losses == pytest.approx(exact, rel=0.005)
+    assert temperature(held_out(y, logits)) == pytest.approx(1, abs=0.03)
+
+
 def test_thirty_rows_at_chance_do_not_flatten_every_risk():
     logits = classes(0, 30).outputs
     coins = [np.random.default_rng(seed).integers(2, size=30) for seed in range(10)]

@@ -110,6 +110,16 @@ def test_the_command_finds_the_columns_of_training(score, model, tmp_path):
     assert f"{expected.accuracy[2]:.1f}" in printed and "The model trained on 'a', 'b'" in printed
 
 
+def test_weights_count_in_the_bins_of_confidence(score, model):
+    frame = FRAME.assign(w=np.where(SICK, 5, 1))
+    found = json.loads(score(frame, "--format", "json", "--sample-weight", "w").out)
+    shares = model.predict_proba(FRAME)
+    for one in found["reliability"]:
+        inside = (one["from"] < 100 * shares.max(1)) & (100 * shares.max(1) <= one["to"])
+        right = np.average((shares.argmax(1) == SICK)[inside], weights=frame.w[inside])
+        assert (one["rows"], one["accuracy"]) == (inside.sum(), pytest.approx(100 * right))
+
+
 def test_other_columns_and_rows_without_a_label(score, model):
     frame = FRAME.assign(y=np.where(SICK, "ill", "well"), site="=1+1")[:50]
     frame = frame.rename(columns={"y": "state", "site": "clinic"})
@@ -218,8 +228,17 @@ def test_labelled_rows_of_a_new_domain_give_a_temperature(datjax, folder, model,
     expected = pytest.approx(best_temperature((rows.y > 0, model.logits(rows))), rel=0.01)
     assert load(out).temperature == expected
     assert load(out).calibrate(rows, rows.y).temperature == expected
-    with pytest.raises(UserError, match="The model trained on 'a', 'b'"):
-        model.calibrate(FRAME, "y", "site")
+    for domains in ("site", None):
+        with pytest.raises(UserError, match="The model trained on 'a', 'b'"):
+            model.calibrate(FRAME, "y", domains)
+    assert [model.score(frame, "y").trained_on[0] for frame in (FRAME, rows)] == [True, False]
+    # Rows of weight 0 are left out, and the others count as that many rows of their domain.
+    weights = np.arange(len(rows)) % 3
+    repeated = rows.loc[rows.index.repeat(weights)]
+    weighted = model.calibrate(rows, "y", threshold=0.4, sample_weight=weights)
+    flagged = weighted.predict(repeated) == weighted.positive
+    truth = np.where(repeated.y > 0, "not 0", "0") == weighted.positive
+    assert weighted.calibration.sensitivity[0] == pytest.approx(100 * flagged[truth].mean())
     with pytest.raises(UserError, match="a study, or examples with their labels"):
         model.calibrate(rows)
 
@@ -238,7 +257,15 @@ def test_only_runs_like_the_model_give_it_a_temperature(folder, model):
     def changed(origin=saved.origin, **fields):
         return Model(SavedModel(saved.spec.model_copy(update=fields), saved.arrays, origin))
 
+    def with_roles(**roles):
+        return Model(dataclasses.replace(saved, roles=saved.roles | roles))
+
+    form = saved.spec.preprocessing
+    fewer = form.model_copy(update={"columns": form.columns[1:]})
     for other, message in [
+        (with_roles(label="relapse"), "the model has 'relapse' as its label"),
+        (with_roles(negative=["0", "1"]), "the model has '1' as negative"),
+        (changed(preprocessing=fewer), "the study has 'weight' among its inputs"),
         (changed(settings=saved.spec.settings | {"steps": 99}), "has steps 20, not 99"),
         (changed(saved.origin | {"method": "coral"}), "the algorithm erm, not coral"),
         (changed(classes=("x", "y")), "other classes"),

@@ -25,7 +25,7 @@ from datjax.inference.calibrating import Goals
 from datjax.inference.decision_scores import decision_units, interval_ends
 from datjax.inference.importance import Shuffling, importance, require_columns
 from datjax.inference.saved import SavedModel, write_model
-from datjax.reporting.outputs import output_file, write_file
+from datjax.reporting.outputs import output_file, write_files
 from datjax.study.opening_models import open_models
 from datjax.study.options import Wanted
 from datjax.study.results.calibration import held_out_evidence
@@ -60,7 +60,7 @@ class Model:
     def classes(self) -> np.ndarray:
         """The labels, in the order of the columns of `predict_proba` and `logits`."""
         self._saved.spec.require_classes("model.classes")
-        labels = self._saved.labels or self._saved.spec.classes
+        labels = self._saved.output_names
         return np.array(labels, None if len(set(map(type, labels))) == 1 else object)
 
     @property
@@ -142,7 +142,8 @@ class Model:
         Args:
             x: The examples.
             y: Each one's class or targets, or the names of those columns of a frame.
-            domains: Each one's domain, or the name of that column. By default one domain, `all`.
+            domains: Each one's domain, or the name of that column. By default one domain, `all`,
+                which is `trained_on` if the domain's column of training names any such domain.
             sample_weight: How much each one counts within its domain, or the name of that column.
             positive: The class to look for, if not the model's own `positive`.
 
@@ -286,6 +287,7 @@ class Model:
         threshold: float | None = None,
         coverage: float | None = None,
         positive: Any = None,
+        sample_weight: Any = None,
     ) -> "Model":
         """Return a new model, whose probabilities and decisions are fitted to held-out domains.
 
@@ -303,16 +305,20 @@ class Model:
             specificity: In its place, the share of negative rows that it is to leave alone.
             threshold: In its place, the probability from which it predicts the positive class.
             coverage: The share of rows whose `predict_interval` or `predict_set` is to be right.
-            positive: The class to look for, if not the model's own `positive`.
+            positive: The class to look for, if not the model's own `positive`. A threshold that the
+                model has still makes the same decisions.
+            sample_weight: The examples' weights, as for `score`. A study has its own.
         """
         saved = self._with_positive(positive)
         goals = Goals(sensitivity, specificity, threshold, coverage)
         goals.check(saved.spec)
+        if sample_weight is not None and y is None:
+            raise UserError("sample_weight needs examples with their labels y.")
         if held_out is None and threshold is not None and coverage is None:
             return Model(calibrating.with_threshold(saved, threshold))
-        goals = goals.with_those_of(saved.spec.decisions)
+        goals = goals.with_those_of(saved.spec)
         if y is not None:
-            held_out = self._examples(held_out, y, domains)
+            held_out = self._examples(held_out, y, domains, sample_weight)
         if isinstance(held_out, LabelledExamples):
             evidence = calibrating.evidence_of(score_examples(self, held_out))
         elif isinstance(held_out, str | os.PathLike):
@@ -403,9 +409,10 @@ class Model:
     def params(self) -> dict[str, Any]:
         """A copy of the weights, as nested dictionaries of JAX arrays.
 
-        The keys are `featurizer`, `classifier` (with `kernel` and `bias`), any further networks of
-        the algorithm, and a frozen model's `backbone`. An ensemble's arrays have a first axis of
-        members.
+        A single network has the keys `featurizer`, `classifier` (with `kernel` and `bias`), and
+        those of any further networks of the algorithm. An ensemble, such as the default model of a
+        table, has such a tree under each of `member0`, `member1`, and so on. A frozen model also
+        has its `backbone`.
         """
         return jax.device_put(self._own_params, may_alias=False)
 
@@ -481,8 +488,7 @@ class Model:
             contents: Sequence[bytes] = [exported(self._saved)]
         else:
             contents = exporting.exported(self._saved)
-        for file, content in zip(files, contents, strict=True):
-            write_file(file, content, "export")
+        write_files(dict(zip(files, contents, strict=True)), "export")
         return files
 
     def _with_positive(self, positive: Any) -> SavedModel:

@@ -1,11 +1,12 @@
 """The rules that turn a network's outputs into a class, a set of classes or an interval.
 
-A saved model stores them in its spec, and `Decisions.apply` serves predicting, scoring and exports.
+A saved model stores them in its spec. Each rule is one pure function, for NumPy or `jax.numpy`,
+which serves predicting, scoring and exports alike.
 """
 
 import math
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pydantic
@@ -35,13 +36,14 @@ class Threshold(_Rule, frozen=True):
         return math.exp(-np.logaddexp(0, -self.log_odds))
 
     def predict(self, logits: Array, xp: ModuleType) -> Array:
-        margin = logits[:, self.positive] - logits[:, 1 - self.positive]
-        return xp.where(margin >= self.log_odds, self.positive, 1 - self.positive)
+        is_flagged = margins(logits, self.positive) >= self.log_odds
+        return xp.where(is_flagged, self.positive, 1 - self.positive)
 
 
 class ClassSets(_Rule, frozen=True):
     """A row's set holds each class whose log odds reach a limit, so it can be empty."""
 
+    noun: ClassVar[str] = "sets"
     coverage: float
     log_odds: float
 
@@ -77,6 +79,7 @@ class Band(_Rule, frozen=True):
 class Intervals(_Rule, frozen=True):
     """An interval for each target, whose width and skew follow the prediction."""
 
+    noun: ClassVar[str] = "intervals"
     coverage: float
     bands: tuple[Band, ...]
 
@@ -93,8 +96,13 @@ class Decisions(_Rule, frozen=True):
     sets: ClassSets | None = None
     intervals: Intervals | None = None
 
+    @property
+    def conformal(self) -> ClassSets | Intervals | None:
+        """The rule that has a coverage: a classifier's sets, or a regression's intervals."""
+        return self.sets or self.intervals
+
     def apply(self, outputs: Array, xp: ModuleType) -> dict[str, Array]:
-        """Return what the rules make of the network's outputs. It is pure, in NumPy or `jax.numpy`.
+        """Return what all the rules make of the network's outputs, as an export names it.
 
         Args:
             outputs: Logits as `[row, class]`, with any temperature. Or a regression's standardised
@@ -124,9 +132,14 @@ class Decisions(_Rule, frozen=True):
         about: dict[str, Any] = {}
         if rule := self.threshold:
             about |= {"threshold": rule.probability, rule.goal: rule.level}
-        if conformal := self.sets or self.intervals:
-            about["coverage"] = conformal.coverage
+        if self.conformal:
+            about["coverage"] = self.conformal.coverage
         return about
+
+
+def margins(logits: Array, positive: int) -> Array:
+    """Return each row's log odds of this one of two classes."""
+    return logits[:, positive] - logits[:, 1 - positive]
 
 
 def log_odds(logits: Array, xp: ModuleType) -> Array:

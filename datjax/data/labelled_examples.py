@@ -1,6 +1,7 @@
 """Labelled examples on which a trained model is scored, with its own numbers for any classes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,7 @@ from datjax.data.tabular.codes import respellings, without_gap_labels
 from datjax.data.tabular.domain_columns import by_period
 from datjax.data.tabular.labels import (
     label_columns,
+    read_domains,
     read_labelled_rows,
     read_subgroups,
     read_targets,
@@ -50,6 +52,7 @@ class LabelledExamples(NamedTuple):
     domain: Coded
     subgroup: np.ndarray | None = None  # its number
     weights: np.ndarray | None = None  # all above 0
+    pooled: Sequence[str] = ()  # the domains that a frame names, if its rows count as one domain
 
     def weighted(self, weights: np.ndarray | None) -> "LabelledExamples":
         """Return the examples with any weights, less those whose weight is 0."""
@@ -150,6 +153,7 @@ class Reader(NamedTuple):
         is_dates = isinstance(domains, str) and key(domains) == key(self.roles.get("domain"))
         if is_dates and "period" in self.roles and (sheet := table()):
             domain = by_period(domain, self.roles["period"], f"column {domains!r}", sheet.guesses)
+        pooled = self._domains_in(table()) if domains is None and "domain" in self.roles else ()
         if not self.targets:
             subgroup, role = None, self.roles.get("subgroup")
             if (
@@ -158,14 +162,23 @@ class Reader(NamedTuple):
                 and (of_subgroup := _role_columns(sheet, role, None, ""))
             ):
                 subgroup = read_subgroups(replace(sheet, verbatim=verbatim), of_subgroup).codes
-            return LabelledExamples(raw, self._numbered(coded(y, "y"), origin), domain, subgroup)
+            classes = self._numbered(coded(y, "y"), origin)
+            return LabelledExamples(raw, classes, domain, subgroup, pooled=pooled)
         names = y if isinstance(y, list | tuple) else [y]
         if all(isinstance(name, str) for name in names) and (sheet := table()):
             columns = label_columns(sheet, y, True, "for y")
             y = frames.from_rows(read_targets(sheet, columns, DEFAULTS), columns)
         measured = arrays.measured(y, len(raw))
         measured = measured if self.keeps_unlabelled else arrays.complete(measured)
-        return LabelledExamples(raw, self._in_order(measured), domain)
+        return LabelledExamples(raw, self._in_order(measured), domain, pooled=pooled)
+
+    def _domains_in(self, sheet: sheets.Sheet | None) -> Sequence[str]:
+        """Return the domains that a table names, if it has the same columns as in training."""
+        if sheet and (columns := _role_columns(sheet, self.roles["domain"], None, "")):
+            sheet = replace(sheet, verbatim=self.roles.get("verbatim", False))
+            with suppress(UserError):  # nobody has asked for these columns, so they stop nothing
+                return read_domains(sheet, columns, self.roles.get("period")).names
+        return ()
 
     def from_file(self, location: str | Path, options: DataOptions) -> LabelledExamples:
         """Read a table, a manifest, a folder, or an .npz file with x, y and any domains."""

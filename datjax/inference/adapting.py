@@ -17,7 +17,7 @@ from datjax.data.labelled_examples import has_label
 from datjax.errors import UserError
 from datjax.inference import prediction
 from datjax.inference.adapted_decisions import with_fitting_decisions
-from datjax.inference.cut_network import CutNetwork
+from datjax.inference.cut_network import CutNetwork, compiled_logits
 from datjax.inference.saved import ADAPTATION, BY_LABELS, SavedModel
 from datjax.support.messages import abbreviate_list, counted, flags_to_keywords, in_python
 from datjax.support.metrics import METRICS, log_loss
@@ -292,7 +292,7 @@ def logits_from_cut(model: SavedModel, rows: np.ndarray) -> np.ndarray:
     """Return the logits of a model, adapted or not, for any number of rows from `at_cut`."""
     batches = np.resize(rows, (math.ceil(len(rows) / BATCH), BATCH, *rows.shape[1:]))
     network = model.trained, model.spec.hparams(), model.weights, model.spec.temperature
-    logits = [_logits(*network, model.adaptation, batch) for batch in batches]
+    logits = [compiled_logits(*network, model.adaptation, batch) for batch in batches]
     return np.concatenate(logits)[: len(rows)]
 
 
@@ -384,25 +384,11 @@ def _fit_to_labels(
     return adaptation.from_labels(f, rows, y, **options)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _logits(
-    trained: CutNetwork,
-    hp: HParams,
-    weights: Weights,
-    temperature: float,
-    fitted: Adaptation | None,
-    rows: Array,
-) -> Array:
-    if not fitted:
-        return trained.from_cut(hp, weights, rows) / temperature
-    return trained.adapted(hp, weights, temperature, fitted, rows)
-
-
 def _in_order(model: SavedModel, shares: Any) -> np.ndarray:
     """Return `--shares` in the classes' order. Counts serve too, and an unnamed class has 0."""
     classes = model.spec.classes
     if isinstance(shares, Mapping) or hasattr(shares, "keys"):
-        labels = dict(zip(model.labels or classes, classes, strict=True))
+        labels = dict(zip(model.output_names, classes, strict=True))
         named = {
             labels.get(name) or choose(str(name), classes, "class"): share
             for name, share in shares.items()

@@ -22,6 +22,11 @@ from datjax.training.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
 CALIBRATION = "calibration"  # in a model's origin: how its decisions fared on each held-out domain
+OF_OTHER_CLASS: dict[Goal, Goal] = {
+    "sensitivity": "specificity",
+    "specificity": "sensitivity",
+    "threshold": "threshold",
+}
 
 
 class Goals(NamedTuple):
@@ -56,13 +61,16 @@ class Goals(NamedTuple):
                 f"intervals, add {option('coverage', 0.9)}."
             )
 
-    def with_those_of(self, decisions: Decisions) -> "Goals":
+    def with_those_of(self, spec: ModelSpec) -> "Goals":
         """Add the goals that a model has already, since a new temperature moves its rules."""
         goals = self._asdict()
-        if decisions.threshold and not self.for_threshold:
-            goals[decisions.threshold.goal] = decisions.threshold.level
-        if (conformal := decisions.sets or decisions.intervals) and self.coverage is None:
-            goals["coverage"] = conformal.coverage
+        if (old := spec.decisions.threshold) and not self.for_threshold:
+            goal, level = old.goal, old.level
+            if old.positive != spec.positive_number:  # the same goal, as the other class sees it
+                goal, level = OF_OTHER_CLASS[goal], 1 - level if goal == "threshold" else level
+            goals[goal] = level
+        if spec.decisions.conformal and self.coverage is None:
+            goals["coverage"] = spec.decisions.conformal.coverage
         return Goals(**goals)
 
     @property
@@ -79,7 +87,7 @@ class Evidence(NamedTuple):
 
 def evidence_of(scored: Scored) -> Evidence:
     """Return the model's own predictions for labelled rows of domains that it has not seen."""
-    if seen := [repr(name) for name in scored.domain.names if scored.trained_on(name)]:
+    if seen := list(map(repr, scored.seen)):
         raise UserError(
             f"The model trained on {abbreviate_list(seen)}, where its confidence says nothing of a "
             "new domain. Give only domains that it has not seen, or a study that held each one out."

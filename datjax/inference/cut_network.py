@@ -92,12 +92,23 @@ class CutNetwork:
         flat = (block.reshape(rows.shape[0], -1) for block in blocks if block is not None)
         return logits / temperature, *flat
 
-    def adapted(
-        self, hp: HParams, weights: Weights, temperature: ArrayLike, fitted: Adaptation, rows: Array
+    def final_logits(
+        self,
+        hp: HParams,
+        weights: Weights,
+        temperature: ArrayLike,
+        fitted: Adaptation | None,
+        rows: Array,
     ) -> Array:
-        """Return the tempered and adapted logits of rows from `up_to_cut`."""
+        """Return the logits of rows from `up_to_cut`, with the temperature and any adaptation."""
+
+        def tempered(rows: Array) -> Array:
+            return self.from_cut(hp, weights, rows) / temperature
+
+        if fitted is None:
+            return tempered(rows)
         if fitted.kernel is None:
-            return fitted.apply(lambda x: self.from_cut(hp, weights, x) / temperature, rows)
+            return fitted.apply(tempered, rows)
         return fitted.apply(lambda x: self.with_features(hp, weights, temperature, x), rows)
 
     @property
@@ -116,3 +127,6 @@ class CutNetwork:
             return call(*args, **kwargs)
 
         return nn.intercept_methods(intercept)
+
+
+compiled_logits = jax.jit(CutNetwork.final_logits, static_argnums=0)

@@ -142,7 +142,7 @@ def description(model: SavedModel) -> dict[str, Any]:
         inputs["offset"] = form.offset
     return {
         "input": inputs,
-        "classes" if model.spec.classes else "targets": model.labels or model.spec.target.names,
+        "classes" if model.spec.classes else "targets": model.output_names,
         **described_decisions(model),
         "platforms": PLATFORMS,
         "model": model.origin,
@@ -155,7 +155,7 @@ def described_decisions(model: SavedModel) -> dict[str, Any]:
     spec = model.spec
     about = spec.decisions.described()
     if threshold := spec.decisions.threshold:
-        about["positive"] = (model.labels or spec.classes)[threshold.positive]
+        about["positive"] = model.output_names[threshold.positive]
     return {"decisions": about} if about else {}
 
 

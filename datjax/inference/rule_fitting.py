@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datjax.data.decisions import Band, ClassSets, Goal, Intervals, Threshold, log_odds
+from datjax.data.decisions import Band, ClassSets, Goal, Intervals, Threshold, log_odds, margins
 from datjax.errors import UserError
 from datjax.support.messages import counted
 
@@ -48,7 +48,7 @@ def fit_threshold(domains: Sequence[HeldOut], positive: int, goal: Goal, level: 
         "specificity": (1 - positive, 1, "negative row"),
     }[goal]
     own = [part for domain in domains if len((part := domain.where(domain.y == label)).y)]
-    scores = [sign * (part.outputs[:, positive] - part.outputs[:, 1 - positive]) for part in own]
+    scores = [sign * margins(part.outputs, positive) for part in own]
     share = _with_margin(level, own, f"A {goal}", what)
     limit = quantile(np.concatenate(scores), _shares(own), share) + ROUNDING
     return Threshold(positive=positive, log_odds=sign * limit, goal=goal, level=level)

@@ -1,11 +1,11 @@
 """A trained model as one safetensors file, with its spec in the file's header."""
 
 import dataclasses
-import functools
 import json
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,10 +20,9 @@ from jax import Array
 
 from datjax import __version__
 from datjax.adaptation import Adaptation
-from datjax.algorithms.base import HParams
 from datjax.algorithms.record import Algorithm, predict_logits
 from datjax.errors import UserError, first_line
-from datjax.inference.cut_network import CutNetwork
+from datjax.inference.cut_network import CutNetwork, compiled_logits
 from datjax.inference.measures import Summary
 from datjax.support.files import BLANK, is_altered, write_checked
 from datjax.support.messages import abbreviate_list, counted
@@ -62,6 +61,11 @@ class SavedModel:
     @cached_property
     def algorithm(self) -> Algorithm:
         return self.spec.trained_algorithm()
+
+    @property
+    def output_names(self) -> Sequence[bool | int | float | str]:
+        """The classes as the user gave them, or a regression's targets."""
+        return self.labels or self.spec.target.names
 
     def with_spec(self, **changes: Any) -> "SavedModel":
         return dataclasses.replace(self, spec=self.spec.model_copy(update=changes))
@@ -121,12 +125,12 @@ class SavedModel:
 
     def trained_logits(self, variables: dict[str, Any], inputs: Array) -> Array:
         """Return the logits of `trained_inputs`, with any adaptation and temperature."""
-        trained, temperature = self.trained, self.spec.temperature
+        # Only an adaptation needs the features, which some algorithms do not show.
+        trained = self.trained
+        trained = trained if self.adaptation else dataclasses.replace(trained, on_features=False)
         hp, weights = self.spec.hparams(), Weights(variables["params"], variables["stats"])
-        if not self.adaptation:
-            return trained.logits(hp, weights, inputs) / temperature
         rows = trained.up_to_cut(hp, weights, inputs)
-        return trained.adapted(hp, weights, temperature, self.adaptation, rows)
+        return trained.final_logits(hp, weights, self.spec.temperature, self.adaptation, rows)
 
     def apply(self, variables: dict[str, Any], x: Array) -> Array:
         """Return the logits of preprocessed inputs, in their precision."""
@@ -152,9 +156,9 @@ class SavedModel:
         spec = self.spec
         if self.adaptation or spec.feature_scaling or spec.adapts_features:
             return jax.jit(self.logits)
-        hp, temperature = spec.hparams(), np.float32(spec.temperature)
-        return lambda variables, raw: _tempered_logits(
-            self.trained, hp, Weights(**variables), spec.preprocessing.apply(raw, np), temperature
+        network, hp, prepare = self.trained, spec.hparams(), spec.preprocessing.apply
+        return lambda variables, raw: compiled_logits(
+            network, hp, Weights(**variables), spec.temperature, None, prepare(raw, np)
         )
 
     def __str__(self) -> str:
@@ -176,13 +180,6 @@ class SavedModel:
         return f", adapted by {adapted['method']} to {adapted['rows']:,} rows{source}"
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _tempered_logits(
-    network: CutNetwork, hp: HParams, weights: Weights, inputs: Array, temperature: Array
-) -> Array:
-    return network.logits(hp, weights, inputs) / temperature
-
-
 def without_needless_code(model: SavedModel) -> SavedModel:
     """Drop a user's algorithm that predicts as ERM does: its model is usable without it."""
     algorithm = model.spec.algorithm
@@ -199,17 +196,21 @@ def write_model(path: Path, model: SavedModel) -> None:
     write_checked(path, safetensors.numpy.save(model.arrays, {"datjax": json.dumps(header)}))
 
 
+def read_model_spec(path: Path) -> ModelSpec:
+    """Return what a model's file says that the model is, without reading its weights."""
+    with _opened(path) as (_, header):
+        return ModelSpec.model_validate(header["card"])
+
+
 def read_model(path: Path, trust: bool = False, named: Sequence[Code] = ()) -> SavedModel:
     """Open a model. Code that the file holds runs only if it is `named` too, or with `trust`.
 
     `named` also supplies the Python objects of which the file holds only the names.
     """
-    try:
-        with safetensors.safe_open(os.fspath(path), "numpy") as file:
-            header = migrate_model(json.loads(file.metadata()["datjax"]), path)
-            if is_altered(path.read_bytes()):
-                raise ValueError("it does not match its checksum")
-            arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+    with _opened(path) as (file, header):
+        if is_altered(path.read_bytes()):
+            raise ValueError("it does not match its checksum")
+        arrays = {name: np.asarray(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
         spec = ModelSpec.model_validate(header["card"])
         spec = _with_objects(spec, [code for code in named if isinstance(code, Object)], path)
         optional = map(header.get, ("labels", "history", "roles"))
@@ -218,13 +219,21 @@ def read_model(path: Path, trust: bool = False, named: Sequence[Code] = ()) -> S
         if unnamed := " and ".join(code.file_name for code in held if not is_among(code, named)):
             require_trust(f"{path} needs the Python code of {unnamed}, which it holds.", trust)
         model.variables, model.summary, model.adaptation  # noqa: B018 (finds missing arrays now)
+    return model
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield a model's file and its header. Whatever fails in the block is put down to damage."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            yield file, migrate_model(json.loads(file.metadata()["datjax"]), path)
     except UserError:
         raise
     except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{path} is damaged, or is no model of datjax ({first_line(error)})."
         ) from None
-    return model
 
 
 def _with_objects(spec: ModelSpec, objects: Sequence[Object], path: Path) -> ModelSpec:

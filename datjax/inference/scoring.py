@@ -1,7 +1,7 @@
 """A saved model's scores on labelled examples, by domain."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,13 +39,15 @@ class Scored(NamedTuple):
     domain: Coded
     subgroup: np.ndarray | None = None
     weights: np.ndarray | None = None
+    pooled: Sequence[str] = ()  # as in `LabelledExamples`
 
     def of_rows(self, rows: np.ndarray) -> "Scored":
         """Return some of the rows, which are still coded among all the domains."""
         domain = Coded(self.domain.names, self.domain.codes[rows])
         subgroup = None if self.subgroup is None else self.subgroup[rows]
         weights = weights_of(self.weights, rows)
-        return Scored(self.model, self.logits[rows], self.y[rows], domain, subgroup, weights)
+        logits, y = self.logits[rows], self.y[rows]
+        return Scored(self.model, logits, y, domain, subgroup, weights, self.pooled)
 
     def by_domain(self) -> Iterator[tuple[str, "Scored"]]:
         """Yield each domain's name and its rows."""
@@ -53,7 +55,17 @@ class Scored(NamedTuple):
             yield name, self.of_rows(self.domain.codes == number)
 
     def trained_on(self, domain: str) -> bool:
-        return key(domain) in map(key, self.model.spec.training_domains)
+        """Return whether the model trained on this domain, or on one that is pooled in it."""
+        return bool(self._seen_among([domain, *self.pooled]))
+
+    @property
+    def seen(self) -> list[str]:
+        """The domains of these rows that the model trained on."""
+        return self._seen_among([*self.domain.names, *self.pooled])
+
+    def _seen_among(self, domains: Sequence[str]) -> list[str]:
+        trained = set(map(key, self.model.spec.training_domains))
+        return [name for name in domains if key(name) in trained]
 
     @property
     def units(self) -> dict[str, Unit]:
@@ -87,27 +99,33 @@ class Scored(NamedTuple):
     def rows(self) -> list[dict[str, Any]]:
         """Return each domain's scores in the reports' units, and then the mean of several."""
         parts = {n: np.flatnonzero(self.domain.codes == i) for i, n in enumerate(self.domain.names)}
-        by_name = {name: (len(part), self._scores(part)) for name, part in parts.items()}
-        rows: list[dict[str, Any]] = [
-            {
-                "domain": disambiguate(name, "domain", [AVERAGE], by_name),
-                "rows": count,
-                "trained_on": self.trained_on(name),
-            }
-            | scores
-            for name, (count, scores) in by_name.items()
+        rows = [
+            {"domain": name, "rows": len(part), "trained_on": self.trained_on(name)}
+            | self._scores(part)
+            for name, part in parts.items()
         ]
-        if len(rows) > 1:
-            seen = any(row["trained_on"] for row in rows)
-            means = {name: _mean([row[name] for row in rows]) for name in self.score_names}
-            rows.append({"domain": AVERAGE, "rows": len(self.y), "trained_on": seen} | means)
-        return rows
+        return with_average(rows, self.score_names)
 
     def confusion(self) -> np.ndarray:
         """Return the counts of rows, as `[true class, predicted class]`."""
         classes = self.logits.shape[1]
         cells = self.y * classes + self.model.spec.decisions.labels(self.logits)
         return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+
+
+def with_average(rows: Sequence[dict[str, Any]], scores: Container[str]) -> list[dict[str, Any]]:
+    """Return the domains' rows and, of several, one with their mean scores and total counts."""
+
+    def merged(column: str) -> Any:
+        values = [row[column] for row in rows]
+        if column in scores:
+            return _mean(values)
+        return any(values) if isinstance(values[0], bool) else sum(values)
+
+    names = [row["domain"] for row in rows]
+    own = [r | {"domain": disambiguate(r["domain"], "domain", [AVERAGE], names)} for r in rows]
+    average = {column: AVERAGE if column == "domain" else merged(column) for column in rows[0]}
+    return [*own, average] if len(rows) > 1 else own
 
 
 def reader(model: SavedModel, warn: Warn) -> Reader:
@@ -119,11 +137,12 @@ def reader(model: SavedModel, warn: Warn) -> Reader:
 
 def scored(model: SavedModel, examples: LabelledExamples, warn: Warn) -> Scored:
     """Run the model on labelled examples, and warn if they have drifted."""
-    raw, y, domain, subgroup, weights = examples
+    raw, y, domain, subgroup, weights, pooled = examples
     if message := drift.warning(model, raw):
         warn(message)
     with counting("Predicting", len(raw)) as on_rows:
-        return Scored(model, outputs_of(model, raw, domain, on_rows), y, domain, subgroup, weights)
+        outputs = outputs_of(model, raw, domain, on_rows)
+    return Scored(model, outputs, y, domain, subgroup, weights, pooled)
 
 
 def outputs_of(

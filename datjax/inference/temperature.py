@@ -14,7 +14,7 @@ import numpy as np
 from datjax.inference.rule_fitting import HeldOut
 from datjax.inference.saved import ADAPTATION, SavedModel
 from datjax.support.messages import abbreviate_list
-from datjax.support.metrics import log_loss
+from datjax.support.metrics import log_loss, log_probabilities
 
 log = logging.getLogger(__name__)
 EXPONENTS = np.linspace(-6, 6, 25)  # of 2
@@ -33,12 +33,23 @@ class LossCurve(NamedTuple):
 
 def loss_curve(domain: HeldOut, exponents: np.ndarray = EXPONENTS) -> LossCurve:
     """Return the curve of a domain whose outputs are logits without any temperature."""
-    y, logits, weights = domain.y, domain.outputs, domain.weights
-    if len(y) > MOST_ROWS:
-        rows = np.random.default_rng(0).choice(len(y), MOST_ROWS, replace=False)
-        y, logits, weights = y[rows], logits[rows], weights[rows]
+    y, logits, weights, _ = _thinned(domain) if len(domain.y) > MOST_ROWS else domain
     losses = [round(log_loss(y, logits / 2**exponent, weights), 6) for exponent in exponents]
     return LossCurve(exponents, losses, domain.rows)
+
+
+def _thinned(domain: HeldOut) -> HeldOut:
+    """Return `MOST_ROWS` weighted rows whose loss stands for that of all.
+
+    Where an outcome is rare, a few mistakes decide the temperature, and a uniform sample would
+    lose most of them. So the rows are sorted by their error, and picked at even steps of it.
+    """
+    of_truth = log_probabilities(domain.outputs)[np.arange(len(domain.y)), domain.y]
+    errors, order = -np.expm1(of_truth), np.argsort(of_truth)
+    chances = errors + np.average(errors, weights=domain.weights) + 1e-12
+    reached = np.cumsum((chances * domain.weights)[order])
+    rows = order[np.searchsorted(reached, (np.arange(MOST_ROWS) + 0.5) / MOST_ROWS * reached[-1])]
+    return HeldOut(domain.y[rows], domain.outputs[rows], 1 / chances[rows])
 
 
 def fit_temperature(curves: Mapping[str, LossCurve]) -> float:

@@ -1,16 +1,14 @@
 """Tables of how a model's threshold, sets or intervals fare in each domain."""
 
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from datjax.inference.calibrating import CALIBRATION
 from datjax.inference.decision_scores import decision_units
 from datjax.inference.saved import SavedModel
-from datjax.inference.scoring import AVERAGE
+from datjax.inference.scoring import with_average
 from datjax.reporting import terminal
 from datjax.reporting.document import MISSING, Entry, Line, Table
-from datjax.support.messages import disambiguate
 from datjax.training.model_spec import ModelSpec
 
 COUNTS = "rows", "positives"
@@ -35,15 +33,7 @@ def calibration_text(model: SavedModel) -> str:
     """Return what `calibrate` prints, which is nothing for a temperature alone."""
     if not (stored := model.origin.get(CALIBRATION)):
         return ""
-    names = [row["domain"] for row in stored]
-    rows = [r | {"domain": disambiguate(r["domain"], "domain", [AVERAGE], names)} for r in stored]
-    if len(rows) > 1:
-        average: dict[str, Any] = {"domain": AVERAGE}
-        average |= {name: sum(row[name] for row in rows) for name in COUNTS if name in rows[0]}
-        for name in decision_units(model.spec):
-            defined = [row[name] for row in rows if row[name] is not None]
-            average[name] = statistics.fmean(defined) if defined else None
-        rows.append(average)
+    rows = with_average(stored, decision_units(model.spec))
     note = (
         "Each line is from a model that did not train on that domain. Their average meets the "
         "goal, with a margin. A new domain may differ from it as much as these do, or more."
@@ -74,6 +64,6 @@ def _caption(spec: ModelSpec) -> str:
             parts.append(f"threshold p({watched}) ≥ {threshold.probability:.3g}")
         else:
             parts.append("threshold 0.5")
-    if conformal := decisions.sets or decisions.intervals:
-        parts.append(f"{100 * conformal.coverage:g}% {'sets' if decisions.sets else 'intervals'}")
+    if conformal := decisions.conformal:
+        parts.append(f"{100 * conformal.coverage:g}% {conformal.noun}")
     return " · ".join([*parts, "shares in %"])

@@ -33,7 +33,7 @@ class PairedDifference(NamedTuple):
 
 def tests_new_domains(board: Leaderboard) -> bool:
     """Return whether the board's columns are domains, each of which a model has not seen."""
-    is_random = "random_folds" in board.dataset.options
+    is_random = board.dataset.has_random_folds
     return board.protocol.is_tested and not (board.protocol.by_source or is_random)
 
 

@@ -1,6 +1,8 @@
 """The files that a user asks for. Each replaces only an earlier output of its own kind."""
 
 import os
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from datjax.errors import UserError
@@ -39,10 +41,22 @@ def model_file(out: Path, source: Path) -> Path:
 
 def write_file(path: Path, content: bytes, kind: Kind) -> None:
     """Write an output whole, or not at all."""
-    path = output_file(path, kind).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
-        temporary.write_bytes(content)
+    write_files({path: content}, kind)
+
+
+def write_files(contents: Mapping[Path, bytes], kind: Kind) -> None:
+    """Write an output, and then any files that describe it, each whole or not at all.
+
+    The output is the first to go and the last to come. So wherever the process is killed, it never
+    lies without its description, by which it is recognised, nor beside that of another.
+    """
+    output, *descriptions = paths = [output_file(path, kind).resolve() for path in contents]
+    with ExitStack() as stack:
+        for path, content in zip(paths, contents.values(), strict=True):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(replacing(path)).write_bytes(content)
+        if descriptions:
+            output.unlink(missing_ok=True)
 
 
 def _is_a_studys(file: Path, kind: Kind) -> bool:

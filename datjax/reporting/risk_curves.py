@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from datjax.data.decisions import margins
 from datjax.inference.scoring import Scored
 from datjax.support.metrics import BINS, PER_CENT, counts_above, log_probabilities, weights_of
 
@@ -41,8 +42,7 @@ def roc_curve(scored: Scored) -> dict[str, list[float]] | None:
     Rows of only one class have no curve.
     """
     positive = scored.model.spec.positive_number
-    margins = scored.logits[:, positive] - scored.logits[:, 1 - positive]
-    totals = counts_above(scored.y == positive, margins, scored.weights)
+    totals = counts_above(scored.y == positive, margins(scored.logits, positive), scored.weights)
     hits, false_alarms = (np.append(0, total) for total in totals)
     if not (hits[-1] and false_alarms[-1]):
         return None

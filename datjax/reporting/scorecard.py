@@ -37,7 +37,7 @@ def as_json(scored: Scored) -> str:
     content: dict[str, Any] = {"model": scored.model.origin, "scores": scored.rows()}
     if classes := scored.model.spec.classes:
         content |= {"classes": classes, "confusion": scored.confusion().tolist()}
-        content |= {"reliability": bins(scored.y, scored.logits)}
+        content |= {"reliability": bins(scored)}
     else:
         content["targets"] = _of_targets(scored)
     if positive := scored.model.spec.positive_class:
@@ -52,14 +52,15 @@ def as_csv(scored: Scored) -> str:
     return csv_line(rows[0].keys()) + "".join(csv_line(row.values()) for row in rows)
 
 
-def bins(y: np.ndarray, logits: np.ndarray) -> list[dict[str, Any]]:
+def bins(scored: Scored) -> list[dict[str, Any]]:
     """Return the confidence and accuracy, in per cent, of each reliability bin that holds a row."""
-    scale = PER_CENT.scale
-    totals = zip(*(part.tolist() for part in reliability(y, logits)), strict=True)
+    y, logits, scale = scored.y, scored.logits, PER_CENT.scale
+    parts = reliability(y, logits)[0], *reliability(y, logits, scored.weights)
+    totals = zip(*(part.tolist() for part in parts), strict=True)
     return [
         {"from": scale * index / BINS, "to": scale * (index + 1) / BINS, "rows": rows}
-        | {"confidence": scale * confidence / rows, "accuracy": scale * hits / rows}
-        for index, (rows, confidence, hits) in enumerate(totals)
+        | {"confidence": scale * confidence / weight, "accuracy": scale * hits / weight}
+        for index, (rows, weight, confidence, hits) in enumerate(totals)
         if rows
     ]
 
@@ -70,7 +71,7 @@ def _scores(scored: Scored, rows: list[dict[str, Any]]) -> Table:
         entries = _entries(scored, row)
         count = Entry(f"{row['rows']:,}", flagged=row["trained_on"])
         lines.append(Line(row["domain"], [count, *entries]))
-    seen = [repr(name) for name in scored.domain.names if scored.trained_on(name)]
+    seen = list(map(repr, scored.seen))
     warning = (
         f"The model trained on {abbreviate_list(seen)}, so these scores overrate it for a new "
         "domain."
@@ -155,7 +156,7 @@ def _reliability(scored: Scored) -> Table:
             f"{bin_['from']:.0f} to {bin_['to']:.0f}",
             [Entry(f"{bin_['rows']:,}"), *(Entry(PER_CENT.text(bin_[name])) for name in shares)],
         )
-        for bin_ in bins(scored.y, scored.logits)
+        for bin_ in bins(scored)
     ]
     caption = "by the probability of the predicted class (%)"
     return Table("Reliability", caption, ["bin", "rows", *shares], lines)

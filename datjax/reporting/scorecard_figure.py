@@ -22,24 +22,29 @@ WIDTH = 18  # of a name, in characters
 def picture(scored: Scored, format: str) -> bytes:
     """Return the content of the figure's file."""
     with styled():
-        is_binary = len(scored.model.spec.classes) == 2
-        size = (6.5, 4.6) if scored.logits.shape[1] == 1 else (10, 4.6)
-        figure = Figure((12.5, 4.2) if is_binary else size, layout="constrained")
-        if is_binary:
-            left, middle, right = figure.subplots(1, 3)
-            _confusion(left, scored)
-            _roc(middle, scored)
-            _risk(right, scored)
-        elif scored.model.spec.classes:
-            left, right = figure.subplots(1, 2)
-            _confusion(left, scored)
-            _reliability(right, scored)
-        else:
-            (panels,) = figure.subplots(1, min(scored.y.shape[1], MOST_TARGETS), squeeze=False)
-            drawn = [_against_target(panel, scored, index) for index, panel in enumerate(panels)]
-            _legend(panels[-1], drawn[-1], ["exact", *_domains(scored)])
-        figure.suptitle(textwrap.fill(printable(str(scored.model)), int(11 * size[0])), fontsize=10)
-        return as_bytes(figure, format)
+        return as_bytes(drawn(scored), format)
+
+
+def drawn(scored: Scored) -> Figure:
+    """Return the figure, with the panels that suit the model's target."""
+    is_binary = len(scored.model.spec.classes) == 2
+    size = (6.5, 4.6) if scored.logits.shape[1] == 1 else (10, 4.6)
+    figure = Figure((12.5, 4.2) if is_binary else size, layout="constrained")
+    if is_binary:
+        left, middle, right = figure.subplots(1, 3)
+        _confusion(left, scored)
+        _roc(middle, scored)
+        _risk(right, scored)
+    elif scored.model.spec.classes:
+        left, right = figure.subplots(1, 2)
+        _confusion(left, scored)
+        _reliability(right, scored)
+    else:
+        (panels,) = figure.subplots(1, min(scored.y.shape[1], MOST_TARGETS), squeeze=False)
+        marks = [_against_target(panel, scored, index) for index, panel in enumerate(panels)]
+        _legend(panels[-1], marks[-1], ["exact", *_domains(scored)])
+    figure.suptitle(textwrap.fill(printable(str(scored.model)), int(11 * size[0])), fontsize=10)
+    return figure
 
 
 def _confusion(panel: Axes, scored: Scored) -> None:
@@ -63,7 +68,7 @@ def _reliability(panel: Axes, scored: Scored) -> None:
     domains = _domains(scored)
     marks = panel.plot([0, 100], [0, 100], color=GREY, linestyle=":")
     for part, colour in zip(domains.values(), PALETTE, strict=False):
-        filled = bins(part.y, part.logits)
+        filled = bins(part)
         stated, right = ([bin_[name] for bin_ in filled] for name in ("confidence", "accuracy"))
         marks += panel.plot(stated, right, color=colour, linewidth=1)
         areas = [6 + 250 * bin_["rows"] / len(part.y) for bin_ in filled]

@@ -3,6 +3,7 @@
 import errno
 import io
 import itertools
+import json
 import shutil
 import typing
 from pathlib import Path
@@ -16,7 +17,7 @@ import datjax as package
 from datjax.data.kinds import known_media
 from datjax.data.listings.folders import list_folder
 from datjax.reporting.canvas import as_bytes
-from datjax.reporting.outputs import output_file
+from datjax.reporting.outputs import output_file, write_files
 from datjax.support.files import replacing
 from datjax.support.signatures import Kind, is_output
 from tests.reporting.studies import Builder, dataset
@@ -94,6 +95,26 @@ def test_the_files_that_come_with_an_output_replace_none_of_a_users(datjax, stud
         (first := min(Path(flag.strip("-")).iterdir())).write_text("the user's")
         assert first.name in datjax("report", study, flag, flag.strip("-"), status=2).err
         assert first.read_text() == "the user's"
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_an_export_that_is_killed_between_its_files_can_be_repeated(tmp_path, monkeypatch, renames):
+    artefact, description = tmp_path / "m.jaxexport", tmp_path / "m.jaxexport.json"
+
+    def export(name):
+        about = json.dumps({"input": {"kind": name, "dtype": "float32"}}, indent=2)
+        write_files(
+            {artefact: f"StableHLO_v {name}".encode(), description: about.encode()}, "export"
+        )
+
+    export("old")
+    left = iter([Path.replace] * renames)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Path, "replace", lambda *paths: next(left, lambda *_: 1 / 0)(*paths))
+        export("new")
+    assert not artefact.exists()
+    export("new")
+    assert "new" in artefact.read_text() and "new" in description.read_text()
 
 
 def test_an_output_replaces_those_of_its_own_kind_and_of_no_other(datjax, study):

@@ -130,13 +130,19 @@ def adapted_and_calibrated(study):
 
 def with_decisions(study):
     model, frame = datjax.load(study), read_table()
-    decided = model.calibrate(frame, frame.outcome, sensitivity=0.9, coverage=0.9)
+    decided = model.calibrate(
+        frame.drop(columns="site"), frame.outcome, sensitivity=0.9, coverage=0.9
+    )
     return {"decided": decided, "labelled": model.adapt(frame[-30:], labels=frame.outcome[-30:])}
 
 
 def with_intervals(study):
     frame = read_table()
-    return {"intervals": datjax.load(study).calibrate(frame, frame.stay, coverage=0.9)}
+    return {
+        "intervals": datjax.load(study).calibrate(
+            frame.drop(columns="site"), frame.stay, coverage=0.9
+        )
+    }
 
 
 @dataclass(frozen=True)

@@ -203,6 +203,9 @@ def test_a_final_model_leaves_out_the_official_test_rows_unless_they_are_named(t
     assert not trained.isin(frame.person[frame.part == "test"]).any()
     whole = run(from_=study, test_domain="none", pool=True, train_domain="each")
     assert "test" in whole.runs().train_domains[0]
+    with pytest.raises(UserError, match="holds out only the official test rows"):
+        final.model().calibrate(study)
+    assert "test" in whole.model()._saved.spec.training_domains  # and so it may be calibrated
 
 
 def test_only_the_training_rows_of_an_official_split_need_a_domain():

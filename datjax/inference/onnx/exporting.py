@@ -91,7 +91,8 @@ def checked_difference(model: SavedModel, content: bytes) -> float:
     names = [output.name.rstrip("_") for output in session.get_outputs()]
     outputs = dict(zip(names, map(np.concatenate, zip(*batches, strict=True)), strict=True))
     if "label" in outputs:  # as the number of its class
-        outputs["label"] = np.argmax(outputs["label"][:, None] == _classes(model), axis=1)
+        classes = np.array(model.output_names)
+        outputs["label"] = np.argmax(outputs["label"][:, None] == classes, axis=1)
     return check_outputs(model, np.concatenate(raws), outputs, OTHER_FORMAT)
 
 
@@ -117,22 +118,17 @@ def _outputs(graph: Graph, model: SavedModel, raw: Tensor) -> dict[str, Tensor]:
             wide = Tensor(graph.cast(logits, float), logits.shape, np.dtype(float))
             outputs = traced(graph, from_logits, wide)
     else:
-        outputs, classes = traced(graph, from_logits, logits), _classes(model)
+        outputs, classes = traced(graph, from_logits, logits), np.array(model.output_names)
         number = outputs.get("label") or graph.op("ArgMax", logits, axis=1, keepdims=0)
         label = graph.op("Gather", classes, number)
         outputs["label"] = Tensor(label, logits.shape[:1], classes.dtype)
     return {name: outputs[name] for name in OUTPUTS if name in outputs}
 
 
-def _classes(model: SavedModel) -> np.ndarray:
-    return np.array(model.labels or model.spec.classes)
-
-
 def _metadata(model: SavedModel) -> dict[str, Any]:
     """Describe what the names and types of the inputs and outputs do not say."""
     spec, form = model.spec, model.spec.preprocessing
-    names = model.labels or spec.target.names
-    about: dict[str, Any] = {"classes" if spec.classes else "targets": names}
+    about: dict[str, Any] = {"classes" if spec.classes else "targets": model.output_names}
     if isinstance(form, TablePreprocessing):
         known = {c.name: list(filter(None, c.known)) for c in form.columns if c.known is not None}
         about |= {

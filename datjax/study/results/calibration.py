@@ -7,16 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
+from datjax.data.options import spellings
 from datjax.data.tabular.cells import key
+from datjax.data.tabular.domain_columns import TEST
 from datjax.data.targets import LEAST_PROBABILITY
 from datjax.errors import UserError
 from datjax.inference.calibrating import Evidence
 from datjax.inference.rule_fitting import HeldOut
-from datjax.inference.saved import SavedModel
+from datjax.inference.saved import SavedModel, read_model_spec
 from datjax.inference.temperature import RECORDED_EXPONENTS, LossCurve
 from datjax.study.store import archives
 from datjax.study.store.predictions import DomainPredictions, read_predictions
-from datjax.study.store.records import Result, StoredStudy
+from datjax.study.store.records import MODEL, Result, StoredStudy
 from datjax.study.store.spec import FILE_NAME, Dataset
 from datjax.support.messages import abbreviate_list
 from datjax.support.metrics import weights_or_ones
@@ -36,12 +38,21 @@ def is_study(path: Path) -> bool:
 def held_out_evidence(study: StoredStudy, model: SavedModel, needs_predictions: bool) -> Evidence:
     """Return what the runs like this model's have shown of each domain that they held out.
 
-    The model's own test domains are left out, so that it can still be scored on them.
+    The model's own test domains are left out, so that it can still be scored on them. So are the
+    test rows of an official split, which a final model has not trained on either.
     """
     runs = _runs_like(study, model)
+    dataset = study.dataset(runs[0])
+    if dataset.options.get("split") and TEST not in model.spec.training_domains:
+        raise UserError(
+            f"{study.folder} holds out only the official test rows, and a model that is calibrated "
+            "on those can no longer be scored on them. In place of the study, give labelled rows "
+            "that the model has not trained on, such as the validation rows without the column of "
+            "their domains."
+        )
     if all(name in model.origin["test_domains"] for r in runs for name in _tested(study, r)):
         raise UserError(f"{study.folder} holds out no domain but the model's own test domain.")
-    if "random_folds" in study.dataset(runs[0]).options:
+    if dataset.has_random_folds:
         log.warning("The study held out random rows, which say nothing of a new domain.")
     if predictions := _predictions(study, runs, model):
         return Evidence(predictions, {})
@@ -73,6 +84,11 @@ def _runs_like(study: StoredStudy, model: SavedModel) -> list[Result]:
         raise UserError(f"{study.folder} has no finished run that held a domain out.")
     if not (runs := [result for result in runs if _is_of(study.dataset(result), model)]):
         raise UserError(f"{study.folder} has other classes, targets or domains than the model.")
+    if other := _other_columns(study, runs, model):
+        raise UserError(
+            f"{study.folder} is of other data: {other}. Give the study that the model was made "
+            "from, or labelled data of a new domain."
+        )
     differences = {result: _differences(study, result, model) for result in runs}
     if nearest := min(differences.values(), key=len):
         raise UserError(
@@ -156,6 +172,30 @@ def _is_of(dataset: Dataset, model: SavedModel) -> bool:
     has_outputs = {*map(key, spec.target.names)} <= {*map(key, names)}
     is_unread = not (dataset.classes or dataset.targets)
     return (has_outputs or is_unread) and not set(spec.training_domains).isdisjoint(dataset.domains)
+
+
+def _other_columns(study: StoredStudy, runs: Sequence[Result], model: SavedModel) -> str | None:
+    """Return, in words, how the runs' label or inputs differ from the model's, if that is known."""
+    ours, theirs = model.roles or {}, study.dataset(runs[0]).options
+    compared = {}
+    if ours.get("label") and theirs.get("label"):
+        for role, what in {"label": "as its label", "negative": "as negative"}.items():
+            compared[what] = [spellings(roles.get(role))[-1] for roles in (theirs, ours)]
+    if file := next(filter(Path.is_file, (result.folder / MODEL for result in runs)), None):
+        specs = read_model_spec(file), model.spec
+        compared["among its inputs"] = [spec.preprocessing.header for spec in specs]
+    for what, (of_study, of_model) in compared.items():
+        if lacking := _without(of_model, of_study):
+            return f"the model has {lacking} {what}, and the study does not"
+        if further := _without(of_study, of_model):
+            return f"the study has {further} {what}, and the model does not"
+    return None
+
+
+def _without(names: Sequence[str], others: Sequence[str]) -> str:
+    """List those of `names` that are not among the `others`, however they are spelled."""
+    known = set(map(key, others))
+    return abbreviate_list([repr(name) for name in names if key(name) not in known])
 
 
 def _differences(study: StoredStudy, result: Result, model: SavedModel) -> list[str]:
