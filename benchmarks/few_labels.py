@@ -24,6 +24,7 @@ from tables import TABLES
 
 from datjax.data.labelled_examples import no_labels
 from datjax.inference import adapting
+from datjax.inference.adapting_recipe import Recipe
 from datjax.support.metrics import METRICS, log_loss, score
 
 COUNTS = 10, 30, 100
@@ -50,7 +51,8 @@ def ours(name: str, held_out: HeldOut, rows: Draw) -> tuple[float | None, float 
     model, data, metric = held_out.model, held_out.run_data.data, TABLES[name].metric
     if len(rows.labelled):
         y = np.concatenate([data.y[rows.labelled], no_labels(len(rows.scored), like=data.y)])
-        model = adapting.adapt(model, data.x[np.concatenate(rows)], adapting.Recipe(), y).model
+        recipe = Recipe(force=True)  # since the labelled rows are known to be drawn at random
+        model = adapting.adapt(model, data.x[np.concatenate(rows)], recipe, y).model
     outputs = adapting.logits_from_cut(model, adapting.at_cut(model, data.x[rows.scored]))
     y, outputs = data.y[rows.scored], model.spec.target.decode(outputs)
     loss = log_loss(y, outputs) if data.classes else None

@@ -17,6 +17,7 @@ import pandas as pd
 from held_out_models import HeldOut, held_out_models, markdown, parser_for
 
 from datjax.inference import adapting
+from datjax.inference.adapting_recipe import METHODS, Recipe
 from datjax.inference.saved import SavedModel
 
 DEFAULT_TABLES = ["gas", "spoken-digits", "surf", "activities", "heart"]
@@ -52,7 +53,7 @@ def measured(held_out: HeldOut, method: str, force: bool = False) -> Iterator[di
     model, data = held_out.model, held_out.run_data.data
     for case, rows in batches(held_out):
         raw, y = data.x[rows], data.y[rows]
-        attempt = adapting.adapt(model, raw, adapting.Recipe(method, force=force))
+        attempt = adapting.adapt(model, raw, Recipe(method, force=force))
         before, after = accuracy(model, raw, y), accuracy(attempt.model, raw, y)
         about = {"domain": held_out.domain, "method": method, "case": case, "rows": len(y)}
         yield about | {"before": before, "gain": after - before, "declined": bool(attempt.declined)}
@@ -67,7 +68,8 @@ def lines(records: pd.DataFrame, names: list[str]) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser, every = parser_for(__doc__, DEFAULT_TABLES), list(adapting.METHODS)
+    parser = parser_for(__doc__, DEFAULT_TABLES)
+    every = [name for name, method in METHODS.items() if not method.reads_labels]
     parser.add_argument("--methods", nargs="+", choices=every, default=every)
     parser.add_argument("--domains", type=int, help="hold out only the first so many of each table")
     parser.add_argument("--force", action="store_true", help="adapt without the guard")

@@ -92,6 +92,8 @@ class Adaptation(NamedTuple):
         verdict: 0 unless the guard declined.
         slope: A positive scalar, or None.
         kernel: `[feature, class]`, or None.
+        withheld: If the guard has held the adaptation back, the share of the rows whose class the
+            whole of it would have changed. Otherwise 0, or None.
     """
 
     gain: Array
@@ -100,6 +102,7 @@ class Adaptation(NamedTuple):
     verdict: Array
     slope: Array | None = None
     kernel: Array | None = None
+    withheld: Array | None = None
 
     def move(self, x: Array) -> Array:
         """Return the rows as the model is to see them."""
@@ -162,7 +165,7 @@ def from_labels(
         start: A δ from the domain's unlabelled rows, such as `infomax(..., guard=False)` gives.
             Everything is fitted with and without it, and cross-validation weighs those fits too.
         movable: As for `infomax`.
-        weights: `[n]`: 1 for a row, and 0 for padding.
+        weights: `[n]`: how many rows each one counts as, which is 0 for padding.
 
     Returns:
         The adaptation, and what was chosen.
@@ -350,7 +353,14 @@ def prior(
         Verdict.SAME_SHARES: change < LEAST_CHANGE * _room(site.target),
     }
     proposal = site.unmoved._replace(bias=_bias(site.target, estimate))
-    return _unless(doubts, _held_back(lambda x: logits, site, proposal, guard), guard)
+    changed = site.changed(logits, logits + proposal.bias[None])
+    return _unless(doubts, _held_back(lambda x: logits, site, proposal, changed, guard), guard)
+
+
+def part_way(start: Adaptation, end: Adaptation, fraction: ArrayLike) -> Adaptation:
+    """Return the adaptation whose δ and bias lie this fraction of the way from `start` to `end`."""
+    gain, shift, bias = jax.tree.map(lambda a, b: a + fraction * (b - a), start[:3], end[:3])
+    return end._replace(gain=gain, shift=shift, bias=bias)
 
 
 def standardising(
@@ -619,25 +629,27 @@ def _guarded_move(
         Verdict.UNSURE: ~(sure | accurate),
         Verdict.SKEWED: ~(plausible & jnp.isfinite(after).all()),
     }
-    agreement = site.agreement()
-    is_confirmed = agreement(after) - agreement(before) > evidence * site.changed(before, after)
-    return _unless(doubts, _held_back(f, site, proposal, ~is_confirmed & guard), guard)
+    agreement, changed = site.agreement(), site.changed(before, after)
+    is_confirmed = agreement(after) - agreement(before) > evidence * changed
+    return _unless(doubts, _held_back(f, site, proposal, changed, ~is_confirmed & guard), guard)
 
 
-def _held_back(f: Model, site: _Site, proposal: Adaptation, applies: ArrayLike) -> Adaptation:
-    """Return the longest step towards the `proposal` that changes the class of few enough rows."""
+def _held_back(
+    f: Model, site: _Site, proposal: Adaptation, changed: Array, applies: ArrayLike
+) -> Adaptation:
+    """Return the longest step towards the `proposal` that changes the class of few enough rows.
 
-    def part_way(fraction: Array) -> Adaptation:
-        ends = site.unmoved[:3], proposal[:3]
-        gain, shift, bias = jax.tree.map(lambda old, new: old + fraction * (new - old), *ends)
-        return proposal._replace(gain=gain, shift=shift, bias=bias)
+    `changed` is the share of the rows whose class the whole step changes.
+    """
 
     def is_too_far(twentieths: Array) -> Array:
-        after = part_way(twentieths / 20).apply(f, site.x)
+        after = part_way(site.unmoved, proposal, twentieths / 20).apply(f, site.x)
         return (twentieths > 0) & applies & (site.changed(before, after) > MOST_CHANGED)
 
     before, whole = site.unmoved.apply(f, site.x), jnp.array(20, site.x.dtype)
-    return part_way(jax.lax.while_loop(is_too_far, lambda left: left - 1, whole) / 20)
+    taken = jax.lax.while_loop(is_too_far, lambda left: left - 1, whole)
+    withheld = jnp.where(taken < whole, changed, 0)
+    return part_way(site.unmoved, proposal, taken / 20)._replace(withheld=withheld)
 
 
 def _unless(doubts: dict[Verdict, Array], proposal: Adaptation, guard: ArrayLike) -> Adaptation:
@@ -645,7 +657,8 @@ def _unless(doubts: dict[Verdict, Array], proposal: Adaptation, guard: ArrayLike
     verdict = jnp.select([doubt & guard for doubt in doubts.values()], list(map(int, doubts)))
     parts = (proposal.gain, 1), (proposal.shift, 0), (proposal.bias, 0)
     gain, shift, bias = (jnp.where(verdict == 0, part, neutral) for part, neutral in parts)
-    return Adaptation(gain, shift, bias, verdict.astype(jnp.int32))
+    withheld = None if proposal.withheld is None else jnp.where(verdict == 0, proposal.withheld, 0)
+    return Adaptation(gain, shift, bias, verdict.astype(jnp.int32), withheld=withheld)
 
 
 def _bias(old: Array, new: Array) -> Array:

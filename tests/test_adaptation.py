@@ -116,6 +116,17 @@ def test_a_move_that_splits_up_similar_rows_is_held_back():
     guarded, forced = fit(True), fit(False)
     assert accuracy(forced.apply(bayes, x), y) < accuracy(bayes(x), y) - 0.07
     assert guarded.declined is None and 0 < changed(guarded, bayes, x) <= 0.07
+    assert (guarded.withheld, forced.withheld) == (pytest.approx(changed(forced, bayes, x)), 0)
+
+
+@pytest.mark.parametrize("method", [infomax, centre])
+def test_two_classes_at_90_to_10_are_not_forced_into_equal_shares(method):
+    def f(x):
+        return bayes(x)[:, :2]
+
+    x, _ = rows([0.9, 0.1, 0, 0, 0, 0], noise=1.0)
+    fit = jax.jit(lambda guard: method(f, x, [0.5, 0.5], accuracy=1.0, guard=guard))
+    assert changed(fit(False), f, x) > 0.07 >= changed(fit(True), f, x)
 
 
 TWO = np.array([0.5, 0.5, 0, 0, 0, 0])

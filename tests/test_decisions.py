@@ -13,9 +13,9 @@ from scipy import stats
 from sklearn import metrics
 
 from datjax import Study, UserError, fit, load, run
-from datjax.data.positive_class import rarer_class
 from datjax.api.model import read_examples, score_examples
 from datjax.data.options import DEFAULTS
+from datjax.data.positive_class import rarer_class
 from datjax.reporting.scorecard_figure import drawn
 from tests.shipping import patients, read_csv
 from tests.stored.archives import VISITS
@@ -258,6 +258,48 @@ def test_another_positive_class_keeps_a_thresholds_decisions(study, model, goal)
     turned = first.calibrate(study, positive="survived")
     assert turned.threshold == pytest.approx(1 - first.threshold)
     assert list(turned.predict(LABELLED)) == list(first.predict(LABELLED))
+
+
+def test_one_share_leaves_the_rest_to_the_other_class(model):
+    adapted = model.adapt(LABELLED, "prior", shares={"died": 0.1})
+    assert adapted.adaptation["shares"] == pytest.approx([0.1, 0.9])
+    with pytest.raises(UserError, match="how common the classes survived are"):
+        model.adapt(LABELLED, "prior", shares={"died": 10})
+
+
+def test_the_guard_counts_the_decisions_of_a_threshold_and_says_what_it_withheld(model):
+    rows = LABELLED[LABELLED.age < 50]
+    flagging = model.calibrate(threshold=np.quantile(model.predict_proba(rows)[:, 0], 0.6))
+    with pytest.warns(UserWarning, match=r"would have changed at least \d\d% .* held to 7%"):
+        guarded = flagging.adapt(rows, "prior")
+    forced = flagging.adapt(rows, "prior", force=True)
+    changes = [np.mean(one.predict(rows) != flagging.predict(rows)) for one in (guarded, forced)]
+    assert [guarded.adaptation["changed"], forced.adaptation["changed"]] == pytest.approx(changes)
+    assert 0 < changes[0] <= 0.07 < 0.2 < changes[1]
+
+
+@pytest.mark.filterwarnings("ignore:The (threshold was|..% sets keep)")
+def test_an_adapted_model_is_adapted_anew_from_its_earlier_calibration(study, model):
+    start, rows = model.calibrate(study, sensitivity=0.9), LABELLED[LABELLED.site == "c"]
+    first = start.adapt(rows, "prior", shares=[3, 1])
+    assert first.calibration is None and first.temperature == start.temperature
+    first = first.calibrate(rows, "y", coverage=0.8)
+    with pytest.warns(UserWarning, match="only a threshold is carried over"):
+        second = first.adapt(rows, "prior", shares=[1, 9])
+    direct = start.adapt(rows, "prior", shares=[1, 9])
+    assert first.temperature != second.temperature == start.temperature
+    assert second.threshold == direct.threshold
+    assert (second.logits(rows) == direct.logits(rows)).all()
+    with pytest.raises(UserError, match="has no sets"):
+        second.predict_set(rows)
+    with pytest.warns(UserWarning, match="still adapted by prior to 1.. rows"):
+        assert first.adapt(rows[:20], "prior") is first
+
+    # A goal that was set after adapting makes the same decisions, where only shares change.
+    later = model.adapt(rows, "prior", shares=[3, 1]).calibrate(rows, "y", sensitivity=0.8)
+    with pytest.warns(UserWarning, match="only a threshold is carried over"):
+        again = later.adapt(rows, "prior", shares=[1, 9])
+    assert again.temperature == 1 and list(again.predict(rows)) == list(later.predict(rows))
 
 
 def test_sets_are_predicted_printed_and_scored(datjax, study, model, tmp_path):

@@ -10,9 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
 
 from datjax.adaptation import Adaptation, from_labels
+from datjax.algorithms.base import Task
 from datjax.core.prior_widths import cross_validated_path
 from datjax.data.decisions import Threshold
-from datjax.inference.adapted_decisions import for_own_risks
+from datjax.inference.adapted_decisions import for_labels, for_own_risks
+from datjax.inference.adapting import most_rows
 from datjax.study.execution.learners.few_labels import divide
 from tests.test_adaptation import OFFSET, accuracy, bayes, rows
 
@@ -138,6 +140,31 @@ def test_a_threshold_from_right_risks_meets_its_goal_without_labels(goal, positi
     alike = np.zeros((5, 2))
     all_flagged = (for_own_risks(old, alike).predict(alike, np) == positive).all()
     assert all_flagged == (goal == "sensitivity")
+
+
+def test_a_handful_of_labels_does_not_replace_a_threshold():
+    old = Threshold(positive=1, log_odds=-2, goal="sensitivity", level=0.8)
+    before = np.eye(2)[1] * np.array([[-5.0], [-4], [-3]])
+    new, notes = for_labels(old, before, before - [0, 0.25], np.zeros(3, int), None)
+    assert new.log_odds == -2.25 and "too few positive" in notes[0]
+
+    # Beside many unlabelled rows, one positive label that the model misses has little say.
+    risks = np.append(1e-4, np.linspace(0.01, 0.2, 2000))
+    logits = np.eye(2)[1] * np.log(risks / (1 - risks))[:, None]
+    new, notes = for_labels(old, logits, logits, np.ones(1, int), None)
+    assert 0.8 < risks[risks >= new.probability].sum() / risks.sum() < 0.9 and not notes
+
+
+def test_large_rows_and_many_classes_shrink_the_sample():
+    def most(shape, classes, **fields):
+        task = Task(None, shape, classes, num_domains=2, domain_size=0, **fields)
+        return [most_rows(task, classes, are_labelled) for are_labelled in (False, True)]
+
+    assert most((1000,), 20) == [4096, 4096]
+    # A gradient was measured at 1.5 MB for each such signal, and a label at 0.6 MB for each row.
+    unlabelled, labelled = most((1000, 12), 5, by_channel=True)
+    assert 1e9 < 1.5e6 * unlabelled < 2.2e9 and 1e9 < 6 * 1.5e6 * labelled < 2.2e9
+    assert 1e9 < 0.6e6 * most((100,), 1000)[1] < 2.2e9
 
 
 def test_no_scored_row_shares_a_group_or_its_content_with_a_labelled_one():

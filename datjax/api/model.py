@@ -21,6 +21,7 @@ from datjax.data.options import DataOptions
 from datjax.data.positive_class import named_class
 from datjax.errors import UserError, optional
 from datjax.inference import adapting, calibrating, drift, exporting, prediction, scoring
+from datjax.inference.adapting_recipe import Recipe
 from datjax.inference.calibrating import Goals
 from datjax.inference.decision_scores import decision_units, interval_ends
 from datjax.inference.importance import Shuffling, importance, require_columns
@@ -32,7 +33,7 @@ from datjax.study.results.calibration import held_out_evidence
 from datjax.study.store.records import StoredStudy, read_study
 from datjax.support.files import user_path
 from datjax.support.messages import abbreviate_list, in_shell, python_api, warn
-from datjax.support.metrics import log_probabilities
+from datjax.support.metrics import log_probabilities, weights_or_ones
 from datjax.support.progress import counting
 from datjax.training.model_spec import as_object
 
@@ -226,12 +227,14 @@ class Model:
         labels: Any = None,
         shares: Any = None,
         force: bool = False,
+        sample_weight: Any = None,
     ) -> "Model":
         """Return a new model, fitted to examples of one new domain, with or without labels.
 
         A few labels gain the most, and cross-validation on them decides how much is changed.
-        Without labels, adapting can be unsafe. It then returns this very model, and warns with the
-        reason. An adapted model is adapted anew, from its trained state.
+        Adapting can be unsafe without labels, or with labels that are all of a rare class. It then
+        returns this very model, and warns with the reason. An adapted model is adapted anew, from
+        its trained state.
 
         Args:
             x: Examples of the new domain. Without labels it needs 50, and 10 for each class.
@@ -243,19 +246,22 @@ class Model:
             shares: The classes' shares in the new domain, by label or in the order of `classes`.
                 Without them, `infomax` and `centre` expect those of training.
             force: Adapt even where the guard would decline.
+            sample_weight: The labelled examples' weights, as for `score`.
         """
         if not isinstance(method, str | None):
             raise UserError(
                 "adapt's second argument is the name of a method. Pass labels by name, as in "
                 "model.adapt(x, labels=y)."
             )
-        recipe = adapting.Recipe(method, shares, force, x.source if isinstance(x, Inputs) else None)
+        recipe = Recipe(method, shares, force, x.source if isinstance(x, Inputs) else None)
         if labels is None:
+            if sample_weight is not None:
+                raise UserError("sample_weight needs labels. Without them, all rows count equally.")
             attempt = attempt_adapting(self, self._raw(x), recipe)
         else:
             reader = scoring.reader(self._saved, warn).for_adapting()
-            examples = reader.from_memory(x, labels, None, "labels")
-            attempt = attempt_adapting(self, examples.raw, recipe, examples.y)
+            examples = reader.from_memory(x, labels, None, "labels", sample_weight)
+            attempt = attempt_adapting(self, examples.raw, recipe, examples.y, examples.weights)
         if attempt.declined:
             warn(f"{attempt} The model is unchanged.")
             return self
@@ -267,7 +273,8 @@ class Model:
 
         The keys are `method`, the number of `rows` that were used, their `source` if they had a
         name, any `shares` that were given, whether it was `forced`, and the share of those rows'
-        predictions that `changed`; in a regression, their mean change in standard deviations.
+        predictions that `changed` from the unadapted model's; in a regression, their mean change in
+        standard deviations.
 
         With labels there are also the number of rows that were `labelled`, the prior's `width`,
         whether it `used_unlabelled` rows, and the labelled rows' log loss or mean absolute error:
@@ -582,22 +589,27 @@ def read_examples(model: Model, path: Path, options: DataOptions) -> LabelledExa
 
 def read_for_adapting(
     model: Model, labelled: Paths, unlabelled: Paths, options: DataOptions
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the raw rows of these files and their labels, with gaps for rows that have none."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return these files' raw rows, labels and weights. A row without a label has a gap there."""
     reader = scoring.reader(model._saved, warn).for_adapting()
-    parts = [reader.from_file(path, options)[:2] for path in labelled]
+    files = [reader.from_file(path, options) for path in labelled]
+    parts = [(file.raw, file.y, weights_or_ones(file.weights, len(file.y))) for file in files]
     if unlabelled:
         raw = read_inputs(model, unlabelled, dataclasses.replace(options, label=None)).raw
-        parts.append((raw, no_labels(len(raw), like=parts[0][1])))
-    rows, labels = zip(*parts, strict=True)
-    return np.concatenate(rows), np.concatenate(labels)
+        parts.append((raw, no_labels(len(raw), like=files[0].y), np.ones(len(raw))))
+    rows, labels, weights = map(np.concatenate, zip(*parts, strict=True))
+    return rows, labels, weights
 
 
 def attempt_adapting(
-    model: Model, raw: np.ndarray, recipe: adapting.Recipe, y: np.ndarray | None = None
+    model: Model,
+    raw: np.ndarray,
+    recipe: Recipe,
+    y: np.ndarray | None = None,
+    weights: np.ndarray | None = None,
 ) -> adapting.Attempt:
     """Adapt the model and say how that went, unless it declines, which is the caller's to tell."""
-    attempt = adapting.adapt(model._saved, raw, recipe, y)
+    attempt = adapting.adapt(model._saved, raw, recipe, y, weights)
     if in_shell() and not attempt.declined:
         log.info("%s", attempt)
     for note in attempt.notes:

@@ -10,7 +10,6 @@ import typer
 from datjax.cli import choosing, flags
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list
-from datjax.support.names import normalise_name
 
 DECLINED = 3  # the exit status, since 1 is a failure and 2 a mistake
 
@@ -54,21 +53,21 @@ def adapt(
     If it declines, it writes nothing and exits with status 3.
     """
     from datjax.api.model import Model, attempt_adapting, read_for_adapting, read_inputs
-    from datjax.inference.adapting import Recipe
-    from datjax.inference.saved import BY_LABELS
+    from datjax.inference.adapting_recipe import METHODS, Recipe, method_name
     from datjax.reporting.outputs import model_file
 
     out, options = model_file(out, location), flags.data_options(context)
-    has_labels = label is not None or normalise_name(method or "") == BY_LABELS
+    has_labels = label is not None or bool(method and METHODS[method_name(method)].reads_labels)
     if (unlabelled or options.negative) and not has_labels:
         raise UserError("--unlabelled and --negative need --label COLUMN, or --method labels.")
     model = choosing.open_model(context, location, trust)
     if has_labels:
-        raw, y = read_for_adapting(model, inputs, unlabelled or [], options)
+        raw, y, weights = read_for_adapting(model, inputs, unlabelled or [], options)
     else:
-        raw, y = read_inputs(model, inputs, options).raw, None
+        raw, y, weights = read_inputs(model, inputs, options).raw, None, None
     source = abbreviate_list([Path(path).name for path in inputs])
-    attempt = attempt_adapting(model, raw, Recipe(method, read_shares(shares), force, source), y)
+    recipe = Recipe(method, read_shares(shares), force, source)
+    attempt = attempt_adapting(model, raw, recipe, y, weights)
     if attempt.declined:
         typer.echo(f"{attempt} {out} was not written.", err=True)
         raise typer.Exit(DECLINED)

@@ -35,6 +35,16 @@ class Threshold(_Rule, frozen=True):
             return self.level
         return math.exp(-np.logaddexp(0, -self.log_odds))
 
+    @property
+    def aim(self) -> tuple[int, Goal, float]:
+        """What the user asked for, which stays when the threshold is fitted again."""
+        return self.positive, self.goal, self.level
+
+    @property
+    def sought(self) -> int:
+        """The class whose rows the goal counts: specificity is the sensitivity to the other one."""
+        return 1 - self.positive if self.goal == "specificity" else self.positive
+
     def predict(self, logits: Array, xp: ModuleType) -> Array:
         is_flagged = margins(logits, self.positive) >= self.log_odds
         return xp.where(is_flagged, self.positive, 1 - self.positive)

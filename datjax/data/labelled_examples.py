@@ -30,7 +30,7 @@ from datjax.data.tabular.labels import (
 )
 from datjax.data.tabular.merged_values import ReadingLoss, loss_notes, reading_loss
 from datjax.data.tabular.quantities import Measured
-from datjax.data.tabular.sample_weights import weights_in_column
+from datjax.data.tabular.sample_weights import weights_in_array, weights_in_column
 from datjax.data.tabular.totals import without_totals
 from datjax.errors import UserError
 from datjax.support.messages import abbreviate_list, counted
@@ -91,8 +91,8 @@ class Reader(NamedTuple):
     keeps_unlabelled: bool = False
 
     def for_adapting(self) -> "Reader":
-        """Return a reader that keeps unlabelled rows, and reads no domain, subgroup or weight."""
-        unread = "domain", "subgroup", "sample_weight"
+        """Return a reader that keeps unlabelled rows, and reads no domain or subgroup."""
+        unread = "domain", "subgroup"
         roles = {name: value for name, value in self.roles.items() if name not in unread}
         return self._replace(roles=roles, keeps_unlabelled=True)
 
@@ -102,7 +102,7 @@ class Reader(NamedTuple):
         """Read examples in memory. All but `x` have a value for each row, or name columns."""
         x, y, domains, sample_weight = self._without_totals(x, y, domains, sample_weight)
         examples = self._unweighted(x, y, domains, origin)
-        return examples.weighted(_weights(x, sample_weight, len(examples.y)))
+        return examples.weighted(_weights(x, sample_weight, examples.y))
 
     def _without_totals(self, x: Any, *others: Any) -> tuple[Any, ...]:
         """Return a frame without any row of totals, and likewise the values that go with it."""
@@ -227,7 +227,9 @@ class Reader(NamedTuple):
         of_weight = _role_columns(
             sheet, roles.get("sample_weight"), options.sample_weight, "for --sample-weight"
         )
-        weights = weights_in_column(sheet, of_weight[0], options.decimal) if of_weight else None
+        weights = (
+            _weights_of_labelled(sheet, of_weight[0], options.decimal, y) if of_weight else None
+        )
         if not self.preprocessing.medium:
             raw = self.preprocessing.encode(sheet, options, self.warn)
             return LabelledExamples(raw, y, domain, subgroup).weighted(weights)
@@ -389,13 +391,26 @@ def roles_in(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in ROLES if options.get(name)}
 
 
-def _weights(x: Any, sample_weight: Any, rows: int) -> np.ndarray | None:
-    """Read a weight for each row, which are given as such or as a column's name."""
+def _weights(x: Any, sample_weight: Any, y: np.ndarray) -> np.ndarray | None:
+    """Read a weight for each row that has a label, given as such or as a column's name."""
     if isinstance(sample_weight, str) and (frame := frames.as_frame(x)) is not None:
         sheet = sheets.from_frame(frame, frames.ORIGIN)
         (name,) = sheet.require([sample_weight], "for sample_weight")
-        return weights_in_column(sheet, name, None)
-    return None if sample_weight is None else arrays.row_weights(sample_weight, rows)
+        return _weights_of_labelled(sheet, name, None, y)
+    if sample_weight is None:
+        return None
+    cells = arrays.per_row(sample_weight, "sample_weight", len(y))
+    return weights_in_array(np.where(has_label(y), cells, 1))
+
+
+def _weights_of_labelled(
+    sheet: sheets.Sheet, name: str, decimal: str | None, y: np.ndarray
+) -> np.ndarray:
+    """Return the weights in a column. A row without a label needs none, and gets 1."""
+    weights, is_labelled = np.ones(len(y)), has_label(y)
+    if is_labelled.any():
+        weights[is_labelled] = weights_in_column(sheet.select(is_labelled), name, decimal)
+    return weights
 
 
 def _role_columns(sheet: sheets.Sheet, role: str | None, asked: str | None, why: str) -> list[str]:

@@ -1,9 +1,8 @@
 """A saved model, adapted to rows of a new domain, of which a few may have labels."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,33 +10,42 @@ import numpy as np
 from jax import Array
 
 from datjax import adaptation
-from datjax.adaptation import Adaptation, Verdict
+from datjax.adaptation import MOST_CHANGED, Adaptation, Verdict
 from datjax.algorithms.base import HParams, Task
+from datjax.core.prior_widths import FOLDS, STEP_LENGTHS
+from datjax.data.decisions import Threshold
 from datjax.data.labelled_examples import has_label
 from datjax.errors import UserError
-from datjax.inference import prediction
-from datjax.inference.adapted_decisions import with_fitting_decisions
+from datjax.inference import adapted_decisions, prediction
+from datjax.inference.adapted_decisions import with_adaptation, without_adaptation
+from datjax.inference.adapting_recipe import METHODS, Method, Recipe, checked
 from datjax.inference.cut_network import CutNetwork, compiled_logits
-from datjax.inference.saved import ADAPTATION, BY_LABELS, SavedModel
+from datjax.inference.saved import SavedModel
 from datjax.support.messages import abbreviate_list, counted, flags_to_keywords, in_python
-from datjax.support.metrics import METRICS, log_loss
-from datjax.support.names import choose
+from datjax.support.metrics import (
+    METRICS,
+    RowWeights,
+    log_loss,
+    log_probabilities,
+    weights_of,
+    weights_or_ones,
+)
 from datjax.support.progress import counting
-from datjax.training.flatten import to_arrays
 from datjax.training.step import Weights
 
-METHODS: dict[str, Callable[..., Adaptation]] = {
-    method.__name__: method for method in (adaptation.infomax, adaptation.centre, adaptation.prior)
-}
 # More rows add time and little else: there are two numbers to fit for each input.
 MOST_ROWS, MOST_ROWS_A_CLASS = 4096, 32
+MOST_NUMBERS = 2**29  # that a fit holds at once, which is 2 GB
+NUMBERS_A_TIME = 400  # that a network's gradient holds for each time of a signal
 MOST_BETWEEN = 0.05  # of the variance of a regression's targets
 MOST_ROWS_TO_START = 512  # where labels follow, and correct the start
 BATCH, FEW = 256, 32  # rows, and labelled rows, are padded to this times a power of two
 LESS_EFFORT = {
     "xla_backend_optimization_level": 1
 }  # for a program that compiles longer than it runs
-FEWEST_TO_DOUBT = 20  # labels that are all of one class
+FEWEST_TO_DECLINE, FEWEST_TO_DOUBT = 10, 20  # labels that are all of one class
+RARE = 0.3  # a class with a smaller share is not expected to make up a whole domain
+LARGE_CHANGE = 0.1  # of the rows' classes: the user is told if the guard has held it back
 REMEDIES = {
     Verdict.FEW_ROWS: "Give it more rows.",
     Verdict.SKEWED: "If you know the shares there, give them with --shares.",
@@ -46,35 +54,25 @@ REMEDIES = {
 }
 
 
-class Recipe(NamedTuple):
-    """How a model is to be adapted."""
-
-    method: str | None = None  # by default `centre` for a model that was trained for it
-    shares: Any = None  # of the classes in the new domain: by name, or in the classes' order
-    force: bool = False
-    source: str | None = None  # what the rows are called
-
-
 class Attempt(NamedTuple):
     """The adapted model, or the guard's reason for declining."""
 
     model: SavedModel  # the one that was given, if it declined
     declined: str | None = None
-    remedy: str = ""  # a sentence on what would help, besides labels
+    remedy: str = ""  # sentences on what would help
     notes: tuple[str, ...] = ()  # warnings about the adapted model
 
     def __str__(self) -> str:
         if self.declined:
-            labels = "labels=" if in_python() else "--label COLUMN"
-            label_some = f"About 30 labelled rows would do instead: pass them with {labels}."
-            sentences = f"Not adapted, because {self.declined}.", self.remedy, label_some
+            earlier = self.model.adapted_to and f"The model is still {self.model.adapted_to}."
+            sentences = f"Not adapted, because {self.declined}.", self.remedy, earlier
             return flags_to_keywords(" ".join(filter(None, sentences)))
         adapted, is_regression = self.model.origin["adapted"], bool(self.model.spec.quantities)
         change = f"{adapted['changed']:.1%} of their predictions"
         if is_regression:
             change = f"their predictions by {adapted['changed']:.2f} standard deviations"
         rows = counted(adapted["rows"], "row")
-        if adapted["method"] != BY_LABELS:
+        if not METHODS[adapted["method"]].reads_labels:
             return f"Adapted by {adapted['method']} to {rows}. That changes {change}."
         loss = "mean absolute error" if is_regression else "log loss"
         unlabelled = " The unlabelled rows helped." if adapted["used_unlabelled"] else ""
@@ -86,76 +84,66 @@ class Attempt(NamedTuple):
 
 
 def adapt(
-    model: SavedModel, raw: np.ndarray, recipe: Recipe, y: np.ndarray | None = None
+    model: SavedModel,
+    raw: np.ndarray,
+    recipe: Recipe,
+    y: np.ndarray | None = None,
+    weights: RowWeights = None,
 ) -> Attempt:
     """Adapt a model to raw rows. An adapted one starts again from its trained state.
 
-    `y` holds any labels, as `LabelledExamples` does, with gaps for the rows that have none.
+    `y` holds any labels, as `LabelledExamples` does, with gaps for the rows that have none. Of the
+    rows' `weights`, only those of the labelled ones count.
     """
     recipe = checked(model, recipe, has_labels=y is not None)
     if not len(raw):
         raise UserError("There are no rows to adapt to.")
-    if y is None:
-        return adapt_at_cut(model, at_cut(model, raw[sample(model, len(raw))]), recipe)
-    labelled, others = np.flatnonzero(has_label(y)), np.flatnonzero(~has_label(y))
-    if not len(labelled):
+    is_labelled = np.zeros(len(raw), bool) if y is None else has_label(y)
+    labelled, others = np.flatnonzero(is_labelled), np.flatnonzero(~is_labelled)
+    if y is not None and not len(labelled):
         raise UserError(
             f"None of the {counted(len(y), 'row')} has a label. Fill some in, or leave out "
             f"{'labels=' if in_python() else '--label'}."
         )
-    used, others = (own[sample(model, len(own))] for own in (labelled, others))
-    rows = at_cut(model, raw[np.concatenate([used, others])])
-    attempt = adapt_to_labels(model, rows, model.spec.target.encode(y[used]), recipe)
-    if len(used) == len(labelled):
-        return attempt
-    too_many = (
-        f"Adapting has read {len(used):,} of the {len(labelled):,} labelled rows, drawn at random. "
-        "To learn from all of them, add them to the training data as one more domain."
-    )
-    return attempt._replace(notes=(too_many, *attempt.notes))
-
-
-def checked(model: SavedModel, recipe: Recipe, has_labels: bool = False) -> Recipe:
-    """Return the recipe with its method chosen and its shares as an array, or refuse it."""
-    centred = model.spec.settings.get("centre", False)
-    default = "centre" if centred or model.spec.quantities else "infomax"
-    method = recipe.method or (BY_LABELS if has_labels else default)
-    method = choose(str(method), [*METHODS, BY_LABELS], "method of adapting")
-    if has_labels or method == BY_LABELS:
-        _check_use_of_labels(recipe._replace(method=method), has_labels)
-        return recipe._replace(method=method)
-    if method != "centre" or recipe.shares is not None:
-        model.spec.require_classes("--shares" if method == "centre" else method)
-    if method == "centre" and not centred:
-        labels = "labels=" if in_python() else "--label COLUMN"
-        by_infomax = "by infomax, or " if model.spec.classes else ""
-        raise UserError(
-            "centre needs a model that was trained on centred domains, and this one was not. "
-            f"Train it with {'centre=True' if in_python() else '--adapt centre'}. Or adapt it "
-            f"{by_infomax}with a few labelled rows and {labels}."
+    used = labelled[sample(model, len(labelled), are_labelled=True)]
+    rows = at_cut(model, raw[np.concatenate([used, others[sample(model, len(others))]])])
+    trained, notes = without_adaptation(model, lambda one: logits_from_cut(one, rows))
+    if y is None:
+        attempt = adapt_at_cut(trained, rows, recipe)
+    else:
+        labels = model.spec.target.encode(y[used])
+        if not recipe.force and (objection := _objection_to_labels(trained, rows, labels)):
+            return Attempt(model, *objection)
+        attempt = adapt_to_labels(trained, rows, labels, recipe, weights_of(weights, used))
+    if attempt.declined:
+        return attempt._replace(model=model)
+    if len(used) < len(labelled):
+        notes.append(
+            f"Adapting has read {len(used):,} of the {len(labelled):,} labelled rows, drawn at "
+            "random. To learn from all of them, add them to the training data as one more domain."
         )
-    shares = None if recipe.shares is None else _in_order(model, recipe.shares)
-    return recipe._replace(method=method, shares=shares)
+    return attempt._replace(notes=(*notes, *attempt.notes))
 
 
-def _check_use_of_labels(recipe: Recipe, has_labels: bool) -> None:
-    """Refuse labels beside what would ignore them, and the method that needs them without any."""
-    if not has_labels:
-        how = "labels=y" if in_python() else "datjax adapt MODEL DATA --label COLUMN"
-        raise UserError(f"The method labels needs some. Give them as in {how}.")
-    if recipe.method != BY_LABELS:
-        raise UserError(f"{recipe.method} reads no labels. Leave out the method, or the labels.")
-    if recipe.shares is not None or recipe.force:
-        raise UserError(
-            "--shares and --force are for adapting without labels. With labels, those tell the "
-            "classes' shares, and there is no guard."
-        )
-
-
-def sample(model: SavedModel, count: int) -> np.ndarray:
+def sample(model: SavedModel, count: int, are_labelled: bool = False) -> np.ndarray:
     """Return which of `count` rows to adapt to. They are the same ones every time."""
-    most = max(MOST_ROWS, MOST_ROWS_A_CLASS * len(model.spec.classes))
+    task = model.trained.task
+    most = most_rows(None if model.spec.adapts_features else task, task.num_classes, are_labelled)
     return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
+def most_rows(task: Task | None, outputs: int, are_labelled: bool) -> int:
+    """Return how many rows a fit may have. There is no `task` where it sees only last features."""
+    numbers = outputs * len(STEP_LENGTHS) if are_labelled else outputs
+    if task:
+        times = math.prod(task.input_shape[:-1]) if task.by_channel else 0
+        numbers += math.prod(task.input_shape) + NUMBERS_A_TIME * times
+    fits = FOLDS + 1 if are_labelled else 1
+    # A power of two, since the rows are padded to one.
+    affordable = 2 ** math.floor(math.log2(MOST_NUMBERS / (fits * numbers)))
+    needed = max(adaptation.FEWEST_ROWS, adaptation.ROWS_A_CLASS * outputs)  # by the guard
+    wanted = max(MOST_ROWS, MOST_ROWS_A_CLASS * outputs)
+    return min(wanted, max(int(affordable), FEW if are_labelled else needed))
 
 
 def at_cut(model: SavedModel, raw: np.ndarray, prepared: bool = False) -> np.ndarray:
@@ -174,62 +162,134 @@ def at_cut(model: SavedModel, raw: np.ndarray, prepared: bool = False) -> np.nda
 
 @jax.enable_x64(False)
 def adapt_at_cut(model: SavedModel, rows: np.ndarray, recipe: Recipe) -> Attempt:
-    """Adapt a model to rows from `at_cut`, as a `checked` recipe asks."""
-    spec, method = model.spec, recipe.method
-    if objection := _objection(model, recipe):
-        return Attempt(model, *objection)
+    """Adapt a model that has no adaptation to rows from `at_cut`, as a `checked` recipe asks."""
+    spec, method = model.spec, METHODS[str(recipe.method)]
+    if objection := _objection(model, method, recipe):
+        return _declined(model, *objection)
     size = _padded_size(len(rows), BATCH)
     options: dict[str, Any] = {"weights": np.arange(size) < len(rows), "guard": not recipe.force}
-    if method != "prior":
-        options["movable"] = _movable(model)
     if spec.quantities:
-        fit: Callable[..., Adaptation] = adaptation.centre_quantities
         options["explained"] = model.origin["r2"] or 0.0
     else:
-        fit, shares = METHODS[str(method)], np.array(spec.class_shares or recipe.shares, "f4")
+        shares = np.array(spec.class_shares or recipe.shares, "f4")
         options |= {"shares": shares, "new_shares": recipe.shares}
-        options |= {} if method == "prior" else {"accuracy": model.origin.get("accuracy") or 0.0}
-    # The other guards' limits are for the logits as they were trained.
-    temperature = spec.temperature if method == "prior" else 1.0
+    if method.moves_inputs:
+        options["movable"] = _movable(model)
+        options |= {"accuracy": model.origin.get("accuracy") or 0.0} if spec.classes else {}
+    # The limits of the guards on moving are for the logits as they were trained.
+    temperature = 1.0 if method.moves_inputs else spec.temperature
+    fit = method.for_quantities if spec.quantities else method.for_classes
     hp, padded = spec.hparams(), np.resize(rows, (size, *rows.shape[1:]))
-    fitted, changed = _fit(fit, model.trained, hp, model.weights, temperature, padded, options)
+    fitted = _fit(fit, model.trained, hp, model.weights, temperature, padded, options)
     if fitted.declined:
-        return Attempt(model, fitted.declined, REMEDIES.get(Verdict(int(fitted.verdict)), ""))
-    about: dict[str, Any] = {"method": method, "rows": len(rows), "source": recipe.source}
-    about |= {"shares": None if recipe.shares is None else recipe.shares.tolist()}
-    about |= {"forced": recipe.force, "changed": float(changed)}
-    return _finished(model, _with_adaptation(model, fitted, about), rows)
+        return _declined(model, fitted.declined, REMEDIES.get(Verdict(int(fitted.verdict)), ""))
+    if threshold := spec.decisions.threshold:
+        if not recipe.force:
+            fitted = _held_back_at(threshold, model, fitted, rows, recipe)
+        threshold = adapted_decisions.for_bias(threshold, fitted)
+    adapted = with_adaptation(model, fitted, _about(recipe, rows)).with_threshold(threshold)
+    before, after = (_logits_with(model, one, rows) for one in (None, fitted))
+    return _finished(model, before, adapted, after, *_notes_on_guard(fitted))
 
 
 @jax.enable_x64(False)
-def adapt_to_labels(model: SavedModel, rows: np.ndarray, y: np.ndarray, recipe: Recipe) -> Attempt:
-    """Adapt a model to rows from `at_cut`, of which the first have the encoded labels `y`."""
-    spec, count = model.spec, len(y)
+def adapt_to_labels(
+    model: SavedModel, rows: np.ndarray, y: np.ndarray, recipe: Recipe, weights: RowWeights = None
+) -> Attempt:
+    """Adapt a model that has no adaptation to rows from `at_cut`.
+
+    The first of them have the encoded labels `y`, and any `weights`.
+    """
+    spec, count, method = model.spec, len(y), METHODS[str(recipe.method)]
+    # Unequal weights tell as much as fewer rows would, whatever their unit (Kish, 1965).
+    weights = weights_or_ones(weights, count)
+    weights = weights * (weights.sum() / (weights @ weights))
     # Shuffled, or rows that come sorted in a cycle of five would give each fold one kind.
     order = np.resize(np.random.default_rng(0).permutation(count), _padded_size(count, FEW))
-    options = {"weights": np.arange(len(order)) < count, "movable": _movable(model)}
-    start = _start_without_labels(model, rows) if len(rows) > count else None
+    padded = np.where(np.arange(len(order)) < count, weights[order], 0).astype(np.float32)
+    options: dict[str, Any] = {"weights": padded, "movable": _movable(model)}
+    options["start"] = _start_without_labels(model, rows) if len(rows) > count else None
+    fit = method.for_quantities if spec.quantities else method.for_classes
     network = model.trained, spec.hparams(), model.weights, spec.temperature
     labels = y[order].astype(np.float32 if spec.quantities else np.int32)
-    fitted, choice = _fit_to_labels(*network, rows[order], labels, options | {"start": start})
+    fitted, choice = _fit_to_labels(fit, *network, rows[order], labels, options)
 
-    about = {"method": BY_LABELS, "rows": len(rows), "source": recipe.source}
-    adapted = _with_adaptation(model, fitted, about | {"shares": None, "forced": False})
-    # In this form, the trained model shares the adapted one's compiled program.
-    unchanged = Adaptation(*map(np.full_like, fitted, (1, 0, 0, 0, 1, 0)))
-    trained = _with_adaptation(model, unchanged, about)
-    before, after = logits_from_cut(trained, rows), logits_from_cut(adapted, rows)
-    first = order[:count]
-    adapted.origin["adapted"] |= {
-        "changed": float(_change(before, after, bool(spec.quantities)).mean()),
+    before, after = (_logits_with(model, one, rows) for one in (None, fitted))
+    first, held_out = order[:count], np.asarray(choice.held_out)[:count]
+    about = _about(recipe, rows) | {
         "labelled": count,
         "width": float(choice.width),
         "used_unlabelled": bool(choice.used_start),
-        "loss_before": _loss(model, y[first], before[first]),
-        "loss_after": _loss(model, y[first], np.asarray(choice.held_out)[:count]),
+        "loss_before": _loss(model, y[first], before[first], weights[first]),
+        "loss_after": _loss(model, y[first], held_out, weights[first]),
     }
-    attempt = _finished(model, adapted, rows, y)
-    return attempt._replace(notes=(*_notes_on_labels(model, y), *attempt.notes))
+    adapted, notes = with_adaptation(model, fitted, about), list[str]()
+    if threshold := spec.decisions.threshold:
+        threshold, notes = adapted_decisions.for_labels(threshold, before, after, y, weights)
+        adapted = adapted.with_threshold(threshold)
+    return _finished(model, before, adapted, after, *_notes_on_labels(model, y), *notes)
+
+
+def _about(recipe: Recipe, rows: np.ndarray) -> dict[str, Any]:
+    """Return what an adapted model's origin says of every adaptation."""
+    shares = None if recipe.shares is None else recipe.shares.tolist()
+    about = {"method": recipe.method, "rows": len(rows), "source": recipe.source}
+    return about | {"shares": shares, "forced": recipe.force}
+
+
+def _finished(
+    trained: SavedModel, before: np.ndarray, adapted: SavedModel, after: np.ndarray, *notes: str
+) -> Attempt:
+    """Return the attempt that has given `adapted`, from both models' outputs for the new rows."""
+    if trained.spec.quantities:
+        changes = abs(after - before)
+    else:
+        changes = trained.spec.decisions.labels(before) != adapted.spec.decisions.labels(after)
+    adapted.origin["adapted"]["changed"] = float(changes.mean())
+    return Attempt(adapted, notes=(*notes, *adapted_decisions.notes_on_rules(trained, adapted)))
+
+
+def _declined(model: SavedModel, reason: str, remedy: str) -> Attempt:
+    """Return an attempt without labels that has declined."""
+    labels = "labels=" if in_python() else "--label COLUMN"
+    label_some = f"About 30 labelled rows would do instead: pass them with {labels}."
+    return Attempt(model, reason, f"{remedy} {label_some}".strip())
+
+
+def _held_back_at(
+    threshold: Threshold, model: SavedModel, fitted: Adaptation, rows: np.ndarray, recipe: Recipe
+) -> Adaptation:
+    """Return the longest part of an adaptation that takes few enough rows across the threshold.
+
+    A method's own guard sees only the likeliest class, and so does its evidence for going further.
+    """
+    # As in that guard, the bias for shares that the user has given is taken on trust.
+    bias = 0 * fitted.bias if recipe.shares is None else fitted.bias
+    start = fitted._replace(gain=fitted.gain**0, shift=0 * fitted.shift, bias=bias)
+
+    def changed(part: Adaptation) -> float:
+        return float(np.mean(decided(part) != at_start))
+
+    def decided(part: Adaptation) -> np.ndarray:
+        logits = _logits_with(model, part, rows)
+        return adapted_decisions.for_bias(threshold, part).predict(logits, np)
+
+    at_start = decided(start)
+    if (whole := changed(fitted)) <= MOST_CHANGED:
+        return fitted
+    parts = (adaptation.part_way(start, fitted, step / 20) for step in range(19, 0, -1))
+    allowed = next((part for part in parts if changed(part) <= MOST_CHANGED), start)
+    return allowed._replace(withheld=np.float32(whole))  # type: ignore[arg-type]
+
+
+def _notes_on_guard(fitted: Adaptation) -> Iterator[str]:
+    """Yield a warning if the guard has held back a large change."""
+    if fitted.withheld is not None and fitted.withheld > LARGE_CHANGE:
+        yield (
+            f"Adapting would have changed at least {fitted.withheld:.0%} of the predictions. "
+            f"These rows cannot show that this is right, so it was held to {MOST_CHANGED:.0%}. "
+            "About 30 labelled rows may gain more, and --force makes the whole change."
+        )
 
 
 def _start_without_labels(model: SavedModel, rows: np.ndarray) -> Adaptation | None:
@@ -251,11 +311,33 @@ def _start_without_labels(model: SavedModel, rows: np.ndarray) -> Adaptation | N
     return Adaptation(gain, shift, np.float32(0), np.int32(0))  # type: ignore[arg-type]
 
 
-def _loss(model: SavedModel, y: np.ndarray, outputs: np.ndarray) -> float:
+def _loss(model: SavedModel, y: np.ndarray, outputs: np.ndarray, weights: np.ndarray) -> float:
     """Return the log loss, or the mean absolute error in the user's units."""
     if quantities := model.spec.quantities:
-        return float(abs(quantities.decode(outputs) - quantities.decode_labels(y)).mean())
-    return log_loss(y, outputs)
+        errors = abs(quantities.decode(outputs) - quantities.decode_labels(y))
+        return float(np.average(errors.mean(axis=1), weights=weights))
+    return log_loss(y, outputs, weights)
+
+
+def _objection_to_labels(
+    model: SavedModel, rows: np.ndarray, y: np.ndarray
+) -> tuple[str, str] | None:
+    """Return a reason to decline, with its remedy, if the rows must have been picked by class.
+
+    They are all of one class, which was rare in training or to which the model gives little chance.
+    """
+    spec = model.spec
+    if not (spec.classes and len(y) >= FEWEST_TO_DECLINE and len(set(y.tolist())) == 1):
+        return None
+    chances = np.exp(log_probabilities(logits_from_cut(model, rows[: len(y)]))[:, y[0]])
+    if (
+        expected := min(chances.mean(), spec.class_shares[y[0]] if spec.class_shares else 1)
+    ) >= RARE:
+        return None
+    return (
+        f"all {len(y):,} labelled rows are of the class {spec.classes[y[0]]!r}, which the model "
+        f"expects in {expected:.0%} of rows, and it would learn to predict little else"
+    ), "Label rows that are drawn at random. If these were, pass --force."
 
 
 def _notes_on_labels(model: SavedModel, y: np.ndarray) -> Iterator[str]:
@@ -268,21 +350,6 @@ def _notes_on_labels(model: SavedModel, y: np.ndarray) -> Iterator[str]:
         )
 
 
-def _with_adaptation(model: SavedModel, fitted: Adaptation, about: dict[str, Any]) -> SavedModel:
-    """Return the model with this adaptation in the place of any other."""
-    arrays = {name: a for name, a in model.arrays.items() if not name.startswith(f"{ADAPTATION}/")}
-    arrays |= to_arrays({ADAPTATION: fitted._asdict()})
-    return dataclasses.replace(model, arrays=arrays, origin=model.origin | {"adapted": about})
-
-
-def _finished(before: SavedModel, adapted: SavedModel, rows: np.ndarray, y: Any = ()) -> Attempt:
-    """Return the attempt that has given this model, once its threshold suits it."""
-    model, notes = with_fitting_decisions(
-        before, adapted, lambda one: logits_from_cut(one, rows), y
-    )
-    return Attempt(model, notes=tuple(notes))
-
-
 def _padded_size(count: int, least: int) -> int:
     """Return `least` times the power of two that holds `count`, so that few shapes are compiled."""
     return least << (math.ceil(count / least) - 1).bit_length()
@@ -290,9 +357,16 @@ def _padded_size(count: int, least: int) -> int:
 
 def logits_from_cut(model: SavedModel, rows: np.ndarray) -> np.ndarray:
     """Return the logits of a model, adapted or not, for any number of rows from `at_cut`."""
+    return _logits_with(model, model.adaptation, rows)
+
+
+def _logits_with(model: SavedModel, fitted: Adaptation | None, rows: np.ndarray) -> np.ndarray:
+    """Return the logits of rows from `at_cut`, with this adaptation in place of the model's."""
     batches = np.resize(rows, (math.ceil(len(rows) / BATCH), BATCH, *rows.shape[1:]))
     network = model.trained, model.spec.hparams(), model.weights, model.spec.temperature
-    logits = [compiled_logits(*network, model.adaptation, batch) for batch in batches]
+    # In a saved model's form, so that one compiled program serves both.
+    fitted = fitted and jax.device_get(fitted._replace(withheld=None))
+    logits = [compiled_logits(*network, fitted, batch) for batch in batches]
     return np.concatenate(logits)[: len(rows)]
 
 
@@ -307,7 +381,7 @@ def _movable(model: SavedModel) -> np.ndarray | bool:
     return model.spec.adapts_features or movable(model.trained.task)
 
 
-def _objection(model: SavedModel, recipe: Recipe) -> tuple[str, str] | None:
+def _objection(model: SavedModel, method: Method, recipe: Recipe) -> tuple[str, str] | None:
     """Return a reason to decline that needs no look at the rows, with its remedy, or None."""
     quantities, lacks_shares = model.spec.quantities, recipe.shares is None
     if quantities and quantities.between > MOST_BETWEEN and not recipe.force:
@@ -315,15 +389,15 @@ def _objection(model: SavedModel, recipe: Recipe) -> tuple[str, str] | None:
             "centring gives a new domain the targets' mean in training, and the training domains "
             f"differ in theirs: that is {quantities.between:.0%} of their variance"
         ), ""
-    if not (quantities or model.spec.class_shares) and (lacks_shares or recipe.method == "prior"):
+    if not (quantities or model.spec.class_shares) and (lacks_shares or not method.moves_inputs):
         reason = "this model is too old to record its classes' shares in training"
-        if recipe.method == "prior":
+        if not method.moves_inputs:
             return reason, "Train it again."
         return reason, "Train it again, or give the new domain's shares with --shares."
-    if recipe.method != "prior" and model.trained.task.numeric == 0:
+    if method.moves_inputs and model.trained.task.numeric == 0:
         return f"{recipe.method} moves numbers, and this table has only categories", ""
     tried = model.origin.get("rehearsal")
-    if tried and recipe.method == "infomax" and not recipe.force:
+    if tried and method.is_rehearsed and not recipe.force:
         metric, gain = METRICS[tried["metric"]], float(np.mean(list(tried["gains"].values())))
         if gain <= 0:
             return (
@@ -343,22 +417,9 @@ def _fit(
     temperature: float,
     rows: Array,
     options: dict[str, Any],
-) -> tuple[Adaptation, Array]:
-    """Return the adaptation, and the share of predictions that it changes or their mean change."""
-
-    def f(rows: Array) -> Array:
-        return trained.from_cut(hp, weights, rows) / temperature
-
-    fitted = method(f, rows, **options)
-    before, after = f(rows), fitted.apply(f, rows)
-    return fitted, _change(before, after, trained.task.regression).mean(where=options["weights"])
-
-
-def _change(before: Any, after: Any, is_regression: bool) -> Any:
-    """Return how far each row's prediction has moved, or whether its class has changed."""
-    if is_regression:
-        return abs(after - before).mean(axis=-1)
-    return after.argmax(axis=-1) != before.argmax(axis=-1)
+) -> Adaptation:
+    f = functools.partial(trained.final_logits, hp, weights, temperature, None)
+    return method(f, rows, **options)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -370,8 +431,9 @@ def _infomax(
     return adaptation.infomax(f, rows, guard=False, **options)[:2]
 
 
-@functools.partial(jax.jit, static_argnums=0, compiler_options=LESS_EFFORT)
+@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=LESS_EFFORT)
 def _fit_to_labels(
+    method: Callable[..., tuple[Adaptation, adaptation.Choice]],
     trained: CutNetwork,
     hp: HParams,
     weights: Weights,
@@ -381,26 +443,4 @@ def _fit_to_labels(
     options: dict[str, Any],
 ) -> tuple[Adaptation, adaptation.Choice]:
     f = functools.partial(trained.with_features, hp, weights, temperature)
-    return adaptation.from_labels(f, rows, y, **options)
-
-
-def _in_order(model: SavedModel, shares: Any) -> np.ndarray:
-    """Return `--shares` in the classes' order. Counts serve too, and an unnamed class has 0."""
-    classes = model.spec.classes
-    if isinstance(shares, Mapping) or hasattr(shares, "keys"):
-        labels = dict(zip(model.output_names, classes, strict=True))
-        named = {
-            labels.get(name) or choose(str(name), classes, "class"): share
-            for name, share in shares.items()
-        }
-        shares = [named.get(name, 0) for name in classes]
-    try:
-        array = np.array(shares, np.float32)
-    except (TypeError, ValueError):
-        array = np.array(np.nan)
-    if array.shape != (len(classes),) or not (array.min() >= 0 and 0 < array.sum() < np.inf):
-        raise UserError(
-            "--shares takes a number, 0 or more, for each of the classes "
-            f"{abbreviate_list(classes)}."
-        )
-    return array / array.sum()
+    return method(f, rows, y, **options)

@@ -22,6 +22,7 @@ from datjax.training.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
 CALIBRATION = "calibration"  # in a model's origin: how its decisions fared on each held-out domain
+CALIBRATED_ON = "calibrated_on"  # and the names of those domains
 OF_OTHER_CLASS: dict[Goal, Goal] = {
     "sensitivity": "specificity",
     "specificity": "sensitivity",
@@ -104,7 +105,7 @@ def evidence_of(scored: Scored) -> Evidence:
 def calibrated(model: SavedModel, evidence: Evidence, goals: Goals) -> SavedModel:
     """Return the model with rules that meet the goals, and a temperature if it has classes."""
     domains = dict(evidence.predictions)
-    origin = _without_table(model) | {"calibrated_on": list(domains or evidence.curves)}
+    origin = _without_table(model) | {CALIBRATED_ON: list(domains or evidence.curves)}
     if model.spec.classes:
         curves = {name: temperature.loss_curve(domain) for name, domain in domains.items()}
         divisor = temperature.fit_temperature(curves or evidence.curves)
@@ -119,10 +120,7 @@ def calibrated(model: SavedModel, evidence: Evidence, goals: Goals) -> SavedMode
 def with_threshold(model: SavedModel, probability: float) -> SavedModel:
     """Return the model with this threshold, and otherwise as it is."""
     threshold = _decisions(model.spec, [], Goals(threshold=probability)).threshold
-    decisions = model.spec.decisions.model_copy(update={"threshold": threshold})
-    changed = dataclasses.replace(
-        model.with_spec(decisions=decisions), origin=_without_table(model)
-    )
+    changed = dataclasses.replace(model.with_threshold(threshold), origin=_without_table(model))
     return _announced(changed)
 
 

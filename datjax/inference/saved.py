@@ -21,6 +21,7 @@ from jax import Array
 from datjax import __version__
 from datjax.adaptation import Adaptation
 from datjax.algorithms.record import Algorithm, predict_logits
+from datjax.data.decisions import Threshold
 from datjax.errors import UserError, first_line
 from datjax.inference.cut_network import CutNetwork, compiled_logits
 from datjax.inference.measures import Summary
@@ -36,7 +37,6 @@ from datjax.training.step import Weights
 
 log = logging.getLogger(__name__)
 ADAPTATION = "adaptation"
-BY_LABELS = "labels"  # the method of adapting that reads labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +70,10 @@ class SavedModel:
     def with_spec(self, **changes: Any) -> "SavedModel":
         return dataclasses.replace(self, spec=self.spec.model_copy(update=changes))
 
+    def with_threshold(self, threshold: Threshold | None) -> "SavedModel":
+        decisions = self.spec.decisions.model_copy(update={"threshold": threshold})
+        return self.with_spec(decisions=decisions)
+
     @cached_property
     def trained(self) -> CutNetwork:
         task = dataclasses.replace(self.spec.task(), whole_gradient=True)
@@ -87,11 +91,9 @@ class SavedModel:
     def adaptation(self) -> Adaptation | None:
         if "adapted" not in self.origin:
             return None
-        stored = {name: f"{ADAPTATION}/{name}" for name in Adaptation._fields}
-        is_by_labels = self.origin["adapted"]["method"] == BY_LABELS
-        names = [name for name in stored if is_by_labels or name not in Adaptation._field_defaults]
-        parts: Any = (self.arrays[stored[name]] for name in names)
-        return Adaptation(*parts)
+        stored = {field: self.arrays.get(f"{ADAPTATION}/{field}") for field in Adaptation._fields}
+        parts: Any = {field: array for field, array in stored.items() if array is not None}
+        return Adaptation(**parts)
 
     @cached_property
     def variables(self) -> dict[str, Any]:
@@ -169,15 +171,18 @@ class SavedModel:
         details = f"draw {origin['draw']}, trial {origin['trial']}, step {origin['step']}"
         if draws := origin.get("draws"):
             details = f"{counted(len(draws), 'draw')}, trial {origin['trial']}"
-        return f"{origin['method']}, trained on {domains} ({details}){self._adapted_to()}"
+        trained = f"{origin['method']}, trained on {domains} ({details})"
+        return f"{trained}, {self.adapted_to}" if self.adapted_to else trained
 
-    def _adapted_to(self) -> str:
+    @property
+    def adapted_to(self) -> str:
+        """A phrase such as `adapted to 30 labelled rows of riga.csv`, if the model is adapted."""
         if not (adapted := self.origin.get("adapted")):
             return ""
         source = f" of {adapted['source']}" if adapted["source"] else ""
-        if adapted["method"] == BY_LABELS:
-            return f", adapted to {counted(adapted['labelled'], 'labelled row')}{source}"
-        return f", adapted by {adapted['method']} to {adapted['rows']:,} rows{source}"
+        if "labelled" in adapted:
+            return f"adapted to {counted(adapted['labelled'], 'labelled row')}{source}"
+        return f"adapted by {adapted['method']} to {adapted['rows']:,} rows{source}"
 
 
 def without_needless_code(model: SavedModel) -> SavedModel:

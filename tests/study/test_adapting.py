@@ -114,7 +114,9 @@ def test_it_declines_with_a_reason_unless_forced_or_told_the_shares(model):
         ({"method": NEW.y}, r"model.adapt\(x, labels=y\)"),
         ({"method": "labels"}, "needs some"),
         ({"method": "infomax", "labels": "y"}, "reads no labels"),
-        ({"labels": "y", "force": True}, "without labels"),
+        ({"shares": {"0": 0.1, "1": 0.3}}, "how common the classes 2, 3, 4, 5 are"),
+        ({"labels": "y", "shares": [1] * 6}, "without labels"),
+        ({"sample_weight": np.ones(SIZE)}, "needs labels"),
         ({"labels": [None] * SIZE}, "None of the 300 rows has a label"),
         ({"labels": NEW.y[:30]}, "one value for each of the 300 rows"),
         ({"labels": NEW.y.where(NEW.y > 0) + 1}, "no class '6'"),
@@ -182,6 +184,26 @@ def test_a_few_labels_adapt_a_model_in_python_and_in_the_shell(datjax, study, mo
         assert_allclose(package.load(out).logits(NEW), adapted.logits(NEW), atol=1e-3)
     assert "no column 'y'" in datjax("adapt", study.folder, rest, *erm, status=2).err
     assert adapted.export(tmp_path / "model.onnx")  # which compares the file with the model
+
+
+def test_labels_that_were_picked_for_a_rare_class_need_force(model):
+    picked = NEW.y.where(NEW.index.isin(NEW.index[NEW.y == 2][:30]))
+    with pytest.warns(UserWarning, match="all 30 labelled rows are of the class '2'.*force=True"):
+        assert model.adapt(NEW, labels=picked) is model
+    with pytest.warns(UserWarning, match="expects little else"):
+        assert model.adapt(NEW, labels=picked, force=True).adaptation["forced"]
+
+
+def test_the_weights_of_labelled_rows_count_in_any_unit(model):
+    is_labelled = NEW.index < 30
+    rows = NEW.assign(y=NEW.y.where(is_labelled), n=(1 + 9 * (NEW.y == 0)).where(is_labelled))
+    weighted = model.adapt(rows, labels="y", sample_weight="n")
+    losses = -np.log(model.predict_proba(NEW)[np.arange(30), NEW.y[:30]])
+    expected = np.average(losses, weights=rows.n[:30])
+    assert weighted.adaptation["loss_before"] == pytest.approx(expected, abs=1e-4)
+    scaled = model.adapt(rows, labels="y", sample_weight=1024 * rows.n)
+    assert_allclose(scaled.logits(NEW), weighted.logits(NEW), atol=1e-3)
+    assert abs(model.adapt(rows, labels="y").logits(NEW) - weighted.logits(NEW)).max() > 0.05
 
 
 def test_it_says_when_it_reads_only_some_of_the_labels(model, monkeypatch):

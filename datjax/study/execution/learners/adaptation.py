@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from datjax.errors import UserError
-from datjax.inference import adapting
+from datjax.inference.adapting_recipe import METHODS, Recipe
 from datjax.study.execution.learners import engine
 from datjax.study.execution.learners.few_labels import adapted_to_labels
 from datjax.study.execution.learners.learner import Assigned, Learner, Learnt, as_derived
@@ -24,7 +24,7 @@ def check(resolved: ResolvedRun, model_spec: ModelSpec, machine: Machine) -> Non
         raise UserError(engine.ONLY_TRAINS)
     if machine.keep == "none":
         raise UserError(f"it needs the trained models. Leave out {option('keep', 'none')}.")
-    if model_spec.quantities and resolved.method.derived in ("infomax", "prior"):
+    if model_spec.quantities and not METHODS[str(resolved.method.derived)].for_quantities:
         raise UserError(engine.NEEDS_CLASSES)
     engine.check(resolved, model_spec, machine)
 
@@ -43,7 +43,7 @@ def learn(assigned: Assigned) -> Learnt:
     predictions: dict[int, np.ndarray] = {}
     for env in run.test_envs:
         domain = dataset.domains[env]
-        recipe = adapting.Recipe(method.derived, source=domain)
+        recipe = Recipe(method.derived, source=domain)
         if method.reads_labels:
             data, wanted = (
                 workspace.run_data(run).whole,

@@ -10,6 +10,7 @@ import numpy as np
 from datjax.data.domains import DomainData
 from datjax.data.splits import Split
 from datjax.inference import adapting
+from datjax.inference.adapting_recipe import Recipe
 from datjax.inference.saved import SavedModel
 from datjax.study.execution.learners.rehearsal import inputs_at_cut
 from datjax.support.metrics import record_key
@@ -28,7 +29,7 @@ class Measured(NamedTuple):
 
 
 def adapted_to_labels(
-    model: SavedModel, job: Job, data: DomainData, env: int, recipe: adapting.Recipe, wanted: int
+    model: SavedModel, job: Job, data: DomainData, env: int, recipe: Recipe, wanted: int
 ) -> Measured:
     """Adapt with up to `wanted` labels, and with fewer, and score each model on the same rows."""
     identities = [own for own in (data.groups, data.digests) if own is not None]
@@ -45,7 +46,8 @@ def adapted_to_labels(
     for count in counts_to_try(len(labelled)):
         if len(used := np.flatnonzero(is_usable[:count])):
             rows = np.concatenate([x[used], unlabelled])
-            attempt = adapting.adapt_to_labels(model, rows, y[used], recipe)
+            weights = job.row_weights(labelled[used])
+            attempt = adapting.adapt_to_labels(model, rows, y[used], recipe, weights)
         outputs = adapting.logits_from_cut(attempt.model, new_x)
         curve.append((count, job.scores([outputs], [env])[record_key(env, "in", job.metric)]))
     return Measured(attempt, job, outputs, curve)

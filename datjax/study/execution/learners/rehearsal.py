@@ -7,6 +7,7 @@ import numpy as np
 
 from datjax.data.splits import Split
 from datjax.inference import adapting
+from datjax.inference.adapting_recipe import Recipe
 from datjax.inference.saved import SavedModel
 from datjax.study.execution.workspace import Workspace
 from datjax.study.rules import mean_score
@@ -27,7 +28,7 @@ def inputs_at_cut(model: SavedModel, job: Job, rows: np.ndarray) -> np.ndarray:
 
 
 def adapted_scores(
-    model: SavedModel, job: Job, env: int, request: adapting.Recipe
+    model: SavedModel, job: Job, env: int, request: Recipe
 ) -> tuple[adapting.Attempt, Scores, np.ndarray | None]:
     """Adapt to the inputs of a domain's `in` split, and score both of its splits.
 
@@ -77,6 +78,6 @@ def _gain(workspace: Workspace, run: Run, env: int) -> float | None:
     with phase("adapting"):
         accuracy = mean_score(before, workspace.resolve(inner).train_envs, "out", "accuracy")
         model = SavedModel(model_spec, training.best, {"accuracy": accuracy})
-        after = before | adapted_scores(model, job, env, adapting.Recipe("infomax"))[1]
+        after = before | adapted_scores(model, job, env, Recipe("infomax"))[1]
     old, new = (mean_score(record, [env], "in", job.metric) for record in (before, after))
     return None if old is None or new is None else METRICS[job.metric].merit(new - old)
