@@ -162,6 +162,7 @@ def from_labels(
         x: Rows drawn at random from the new domain, scaled as for `infomax`.
         y: Their classes, as integers `[n]`. Or a regression's targets, as floats `[n, target]`, on
             a scale on which each varied by about 1 in training. Their loss is a smooth Huber loss.
+            A label that is no class is refused, or under `jit` makes the adaptation NaN.
         start: A δ from the domain's unlabelled rows, such as `infomax(..., guard=False)` gives.
             Everything is fitted with and without it, and cross-validation weighs those fits too.
         movable: As for `infomax`.
@@ -203,6 +204,9 @@ def from_labels(
         return jnp.tensordot(shares, jnp.nan_to_num(by_fit), 2, precision="highest")
 
     adaptation = jax.tree.map(averaged, fits)
+    if labelled.has_classes:  # under jit, a label that is no class cannot be refused
+        is_stray = (labelled.y < 0) | (labelled.y >= held_out.shape[-1])
+        adaptation = adaptation._replace(bias=jnp.where(is_stray.any(), jnp.nan, adaptation.bias))
     width = shares.sum(axis=0) @ jnp.asarray([0, *PRIORS[:, 1]], dtype)
     choice = Choice(width, shares[0].sum() < 0.5, averaged(held_out))
     return adaptation._replace(verdict=jnp.int32(0)), choice
@@ -339,7 +343,7 @@ def prior(
     site = _site(f, x, shares, new_shares, weights)
     if new_shares is not None:
         return site.unmoved
-    logits, pull = f(site.x), jnp.where(guard, PULL, 0)
+    logits, pull = _outputs_and_features(f, site.x)[0], jnp.where(guard, PULL, 0)
 
     def step(_: Array, estimate: Array) -> Array:
         posteriors = jax.nn.softmax(logits + _bias(site.target, estimate)[None])
@@ -449,15 +453,29 @@ def _labelled(f: Model, x: ArrayLike, y: ArrayLike, weights: ArrayLike | None) -
     if labels.shape != (outputs.shape[:1] if has_classes else outputs.shape):
         raise ValueError(
             f"For outputs of the shape {outputs.shape}, y must hold an integer class for each row, "
-            f"or floats of that shape. It holds {labels.dtype} of the shape {labels.shape}."
+            f"or for a regression floats of that shape. It holds {labels.dtype} of the shape "
+            f"{labels.shape}."
         )
     if has_classes and outputs.shape[1] < 2:
         raise ValueError("f must give a logit for each class, so at least two.")
     counted = jnp.asarray(jnp.ones(len(rows)) if weights is None else weights, rows.dtype)
     chex.assert_shape(counted, rows.shape[:1])
+    if not any(isinstance(values, jax.core.Tracer) for values in (y, weights)):
+        is_real = slice(None) if weights is None else np.asarray(weights) > 0
+        _check_labels(np.asarray(y)[is_real], outputs.shape[1])
     # Padding becomes a copy of a real row, so that nothing in it can be NaN.
     real = jnp.where(counted > 0, jnp.arange(len(rows)), jnp.argmax(counted))
     return _Labelled(rows[real], labels[real], counted)
+
+
+def _check_labels(y: np.ndarray, outputs: int) -> None:
+    """Refuse labels that would pass for no evidence, or for a regression's targets."""
+    if y.ndim == 1 and not np.isin(y, np.arange(outputs)).all():
+        raise ValueError(
+            f"y must hold classes from 0 to {outputs - 1}. Give a row without a label the weight 0."
+        )
+    if y.ndim == 2 and outputs > 1 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+        raise ValueError("y looks like one-hot classes. Pass y.argmax(axis=1).")
 
 
 def _fits_by_prior(
@@ -585,10 +603,12 @@ def _site(
     """Check the arguments that all methods share, and gather them."""
     rows = jnp.asarray(x)
     chex.assert_type(rows, float)
+    outputs, _ = jax.eval_shape(lambda rows: _outputs_and_features(f, rows), rows)
 
     def normalised(counts: ArrayLike) -> Array:
         array = jnp.asarray(counts, rows.dtype)
-        chex.assert_shape(array, jax.eval_shape(f, rows).shape[1:])
+        message = "f must give a logit for each class, and shares must have an entry for each"
+        chex.assert_shape(array, outputs.shape[1:], custom_message=message)
         return jnp.maximum(array / array.sum(), LEAST_SHARE)
 
     old, target = normalised(shares), normalised(shares if new_shares is None else new_shares)

@@ -33,7 +33,8 @@ def accuracy(logits, y):
 @pytest.mark.parametrize("method", [infomax, centre])
 def test_an_offset_is_undone(method, strict):
     x, y = rows(offset=OFFSET)
-    found = jax.jit(method, static_argnums=0)(bayes, x, np.float32(EQUAL))
+    with_features = jax.jit(lambda x, shares: method(lambda rows: (bayes(rows), rows), x, shares))
+    found = with_features(x, np.float32(EQUAL))
     assert found.declined is None
     assert accuracy(bayes(x), y) < 0.92
     assert accuracy(found.apply(bayes, x), y) > 0.98

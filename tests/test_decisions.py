@@ -184,6 +184,15 @@ def test_chance_does_not_make_a_denial_the_positive_class(classes, of_first, pos
     assert rarer_class(classes, np.arange(100) >= of_first) == positive
 
 
+def test_calibrating_asks_which_of_two_equally_common_classes_is_meant(study, model):
+    even = type(model)(model._saved.with_spec(class_shares=(0.49, 0.51)))
+    with pytest.warns(UserWarning, match="'died' is taken as the one to find.*positive='survived'"):
+        even.calibrate(study, sensitivity=0.8)
+    assert fit(LABELLED[["age"]], DIED, LABELLED.site, positive=True, **TINY)._saved.roles[
+        "positive"
+    ]
+
+
 def test_a_study_keeps_its_positive_class(folder):
     asked = ROLES | TINY | {"metric": "average-precision", "out": folder / "study", "dry_run": True}
     run(folder / "patients.csv", **asked, positive="died")

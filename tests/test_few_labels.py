@@ -121,6 +121,10 @@ def test_labels_of_the_wrong_form_are_named():
         from_labels(bayes, x, np.float32(y))
     with pytest.raises(ValueError, match="at least two"):
         from_labels(lambda x: x[:, :1], x, y)
+    with pytest.raises(ValueError, match="classes from 0 to"):
+        from_labels(bayes, x, y + 1)
+    with pytest.raises(ValueError, match="one-hot"):
+        from_labels(bayes, x, np.eye(y.max() + 1, dtype=np.float32)[y])
     with pytest.raises(ValueError, match="returns features too"):
         Adaptation(1.0, 0.0, np.zeros(6), 0, 1.0, np.eye(6)).apply(bayes, x)
 

@@ -319,6 +319,8 @@ class Model:
         saved = self._with_positive(positive)
         goals = Goals(sensitivity, specificity, threshold, coverage)
         goals.check(saved.spec)
+        if positive is None and (sensitivity or specificity):
+            calibrating.warn_of_doubtful_positive(saved)
         if sample_weight is not None and y is None:
             raise UserError("sample_weight needs examples with their labels y.")
         if held_out is None and threshold is not None and coverage is None:

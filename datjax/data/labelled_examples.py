@@ -38,7 +38,7 @@ from datjax.support.messages import abbreviate_list, counted
 # The options that a model remembers
 ROLES = (
     *("label", "domain", "negative", "path_column", "period", "subgroup", "verbatim"),
-    "sample_weight",
+    *("sample_weight", "positive"),
 )
 WHOLE = "all"  # the one domain of data that name none
 NO_LABEL = -1  # the class of a row that has none; such a row's targets are NaN
@@ -50,7 +50,7 @@ class LabelledExamples(NamedTuple):
     raw: np.ndarray
     y: np.ndarray  # an index into the model's classes, or its targets' values
     domain: Coded
-    subgroup: np.ndarray | None = None  # its number
+    subgroup: Coded | None = None
     weights: np.ndarray | None = None  # all above 0
     pooled: Sequence[str] = ()  # the domains that a frame names, if its rows count as one domain
 
@@ -60,7 +60,7 @@ class LabelledExamples(NamedTuple):
             return self._replace(weights=weights)
         kept = weights > 0
         domain = code([self.domain.names[i] for i in self.domain.codes[kept]])
-        subgroup = None if self.subgroup is None else self.subgroup[kept]
+        subgroup = self.subgroup and self.subgroup.of_rows(kept)
         return self._replace(
             raw=self.raw[kept],
             y=self.y[kept],
@@ -161,7 +161,7 @@ class Reader(NamedTuple):
                 and (sheet := table())
                 and (of_subgroup := _role_columns(sheet, role, None, ""))
             ):
-                subgroup = read_subgroups(replace(sheet, verbatim=verbatim), of_subgroup).codes
+                subgroup = read_subgroups(replace(sheet, verbatim=verbatim), of_subgroup)
             classes = self._numbered(coded(y, "y"), origin)
             return LabelledExamples(raw, classes, domain, subgroup, pooled=pooled)
         names = y if isinstance(y, list | tuple) else [y]
@@ -223,7 +223,7 @@ class Reader(NamedTuple):
             sheet, roles.get("subgroup"), options.subgroup, "for --subgroup"
         )
         self._tell(role_losses(sheet, of_subgroup))
-        subgroup = read_subgroups(sheet, of_subgroup).codes if of_subgroup else None
+        subgroup = read_subgroups(sheet, of_subgroup) if of_subgroup else None
         of_weight = _role_columns(
             sheet, roles.get("sample_weight"), options.sample_weight, "for --sample-weight"
         )
@@ -319,7 +319,7 @@ class Reader(NamedTuple):
         y: np.ndarray,
         domain: Coded,
         options: DataOptions,
-        subgroup: np.ndarray | None = None,
+        subgroup: Coded | None = None,
         weights: np.ndarray | None = None,
     ) -> LabelledExamples:
         """Decode the files, and keep the labels of those that could be read."""
@@ -327,7 +327,7 @@ class Reader(NamedTuple):
         readable = set(names)
         kept = [str(file) in readable for file in files]
         domain = code([domain.names[i] for i in domain.codes[kept]])
-        subgroup = None if subgroup is None else subgroup[kept]
+        subgroup = subgroup and subgroup.of_rows(np.array(kept))
         examples = LabelledExamples(raw, y[kept], domain, subgroup)
         return examples.weighted(None if weights is None else weights[kept])
 

@@ -33,13 +33,17 @@ def rarer_class(classes: Sequence[str], y: np.ndarray) -> str:
     Where they are nearly as common, chance should not make 0 or "no" the class that is looked for.
     """
     first, second = np.bincount(y, minlength=2).tolist()
-    if are_nearly_even(first, second) and key(classes[0]) in DENIALS:
+    if _are_nearly_even(first, second) and key(classes[0]) in DENIALS:
         return classes[1]
     return classes[int(second <= first)]
 
 
-def are_nearly_even(first: float, second: float) -> bool:
-    """Return whether two classes' counts or shares leave it open which one is looked for."""
+def is_in_doubt(classes: Sequence[str], shares: Sequence[float]) -> bool:
+    """Return whether neither two classes' shares nor their names tell which one is looked for."""
+    return _are_nearly_even(*shares) and key(classes[0]) not in DENIALS
+
+
+def _are_nearly_even(first: float, second: float) -> bool:
     return bool(min(first, second) >= NEARLY_EVEN * (first + second))
 
 

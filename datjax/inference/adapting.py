@@ -76,10 +76,11 @@ class Attempt(NamedTuple):
             return f"Adapted by {adapted['method']} to {rows}. That changes {change}."
         loss = "mean absolute error" if is_regression else "log loss"
         unlabelled = " The unlabelled rows helped." if adapted["used_unlabelled"] else ""
+        no_gain = ", which is no gain" if adapted["loss_after"] >= adapted["loss_before"] else ""
         return (
             f"Adapted to {rows}, with labels for {adapted['labelled']:,}. That changes {change}. "
             f"In cross-validation on the labelled rows, the {loss} goes from "
-            f"{adapted['loss_before']:.3g} to {adapted['loss_after']:.3g}.{unlabelled}"
+            f"{adapted['loss_before']:.3g} to {adapted['loss_after']:.3g}{no_gain}.{unlabelled}"
         )
 
 

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from datjax.data.decisions import Decisions, Goal, Threshold
+from datjax.data.positive_class import is_in_doubt
 from datjax.errors import UserError
 from datjax.inference import temperature
 from datjax.inference.decision_scores import decision_scores
 from datjax.inference.rule_fitting import HeldOut, fit_intervals, fit_sets, fit_threshold
 from datjax.inference.saved import SavedModel
 from datjax.inference.scoring import Scored
-from datjax.support.messages import abbreviate_list, option
+from datjax.support.messages import abbreviate_list, option, warn
 from datjax.support.metrics import weights_or_ones
 from datjax.training.model_spec import ModelSpec
 
@@ -84,6 +85,17 @@ class Evidence(NamedTuple):
 
     predictions: Mapping[str, HeldOut]  # whose logits have no temperature
     curves: Mapping[str, temperature.LossCurve]
+
+
+def warn_of_doubtful_positive(model: SavedModel) -> None:
+    """Warn if nobody has named the positive class, and its being the rarer one means little."""
+    spec, is_named = model.spec, {"positive", "negative"} & set(model.roles or ())
+    if is_named or not spec.class_shares or not is_in_doubt(spec.classes, spec.class_shares):
+        return
+    warn(
+        f"The classes are about equally common, and {spec.positive_class!r} is taken as the one to "
+        f"find. For the other, pass {option('positive', spec.classes[1 - spec.positive_number])}."
+    )
 
 
 def evidence_of(scored: Scored) -> Evidence:

@@ -37,14 +37,13 @@ class Scored(NamedTuple):
     logits: np.ndarray  # or a regression's predictions
     y: np.ndarray
     domain: Coded
-    subgroup: np.ndarray | None = None
+    subgroup: Coded | None = None
     weights: np.ndarray | None = None
     pooled: Sequence[str] = ()  # as in `LabelledExamples`
 
     def of_rows(self, rows: np.ndarray) -> "Scored":
         """Return some of the rows, which are still coded among all the domains."""
-        domain = Coded(self.domain.names, self.domain.codes[rows])
-        subgroup = None if self.subgroup is None else self.subgroup[rows]
+        domain, subgroup = self.domain.of_rows(rows), self.subgroup and self.subgroup.of_rows(rows)
         weights = weights_of(self.weights, rows)
         logits, y = self.logits[rows], self.y[rows]
         return Scored(self.model, logits, y, domain, subgroup, weights, self.pooled)
@@ -80,7 +79,7 @@ class Scored(NamedTuple):
         if name == "confidence":
             return _confidence(y, logits, weights)
         if name == WORST_GROUP and self.subgroup is not None:
-            y = self.subgroup[rows] * logits.shape[1] + y
+            y = self.subgroup.codes[rows] * logits.shape[1] + y
         spec = self.model.spec
         if spec.decisions.threshold and name in OF_PREDICTED_CLASSES:
             logits = np.eye(2)[spec.decisions.labels(logits)]
@@ -105,6 +104,22 @@ class Scored(NamedTuple):
             for name, part in parts.items()
         ]
         return with_average(rows, self.score_names)
+
+    def by_subgroup(self) -> list[dict[str, Any]]:
+        """Return the rows and the accuracy of each class in each subgroup, over all domains."""
+        if not self.subgroup:
+            return []
+        classes = self.model.spec.classes
+        cells = self.subgroup.codes * len(classes) + self.y
+        return [
+            {
+                "subgroup": self.subgroup.names[cell // len(classes)],
+                "class": classes[cell % len(classes)],
+                "rows": int(np.count_nonzero(cells == cell)),
+                "accuracy": self.score("accuracy", cells == cell),
+            }
+            for cell in np.unique(cells)
+        ]
 
     def confusion(self) -> np.ndarray:
         """Return the counts of rows, as `[true class, predicted class]`."""

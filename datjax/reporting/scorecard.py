@@ -9,6 +9,7 @@ from datjax.data.decisions import Decisions
 from datjax.inference.decision_scores import decision_units
 from datjax.inference.scoring import AVERAGE, Scored
 from datjax.reporting import terminal
+from datjax.reporting.audits import FEW_ROWS
 from datjax.reporting.decision_tables import decision_table
 from datjax.reporting.document import MISSING, Entry, Line, Table, csv_line
 from datjax.reporting.risk_curves import risk_bins, roc_curve
@@ -25,6 +26,8 @@ def as_table(scored: Scored) -> str:
     tables = [_scores(scored, rows)]
     if decision_units(spec):
         tables.append(decision_table(spec, rows, "Decisions"))
+    if scored.subgroup:
+        tables.append(_subgroups(scored))
     if classes := spec.classes:
         tables.append(_confusion(scored) if len(classes) <= MOST_CLASSES else _mistakes(scored))
         tables.append(_risk(scored) if len(classes) == 2 else _reliability(scored))
@@ -40,6 +43,8 @@ def as_json(scored: Scored) -> str:
         content |= {"reliability": bins(scored)}
     else:
         content["targets"] = _of_targets(scored)
+    if scored.subgroup:
+        content["subgroups"] = scored.by_subgroup()
     if positive := scored.model.spec.positive_class:
         content |= {"positive": positive, "risk": risk_bins(scored)}
         content["roc"] = {name: roc_curve(part) for name, part in scored.by_domain()}
@@ -85,13 +90,20 @@ def _scores(scored: Scored, rows: list[dict[str, Any]]) -> Table:
         kind += f" · positive class {positive!r}"
     if scored.weights is not None:
         kind += " · weighted rows"
+    notes = {
+        f"In the {AVERAGE}, every domain counts alike.": len(lines) > 1,
+        "Confidence is the mean probability of the likeliest class.": "confidence" in units,
+        "If the model was adapted with the labels of some of these rows, the scores overrate it.": (
+            scored.model.origin.get("adapted", {}).get("labelled")
+        ),
+    }
     return Table(
         "Scores",
         f"{kind} · lower is better for {', '.join(lower)}",
         ["domain", "rows", *units],
         lines,
         warnings=[warning] if seen else [],
-        notes=[f"In the {AVERAGE}, every domain counts alike."] if len(lines) > 1 else [],
+        notes=[note for note, applies in notes.items() if applies],
     )
 
 
@@ -112,6 +124,26 @@ def _of_targets(scored: Scored) -> dict[str, dict[str, Any]]:
 def _by_target(scored: Scored) -> Table:
     lines = [Line(name, _entries(scored, row)) for name, row in _of_targets(scored).items()]
     return Table("Targets", "the mean over the domains", ["target", *scored.units], lines)
+
+
+def _subgroups(scored: Scored) -> Table:
+    """Return the accuracy on each class within each subgroup, from the worst."""
+    cells = sorted(scored.by_subgroup(), key=lambda cell: cell["accuracy"])
+    lines = [
+        Line(
+            f"{cell['subgroup']}, {cell['class']}",
+            [
+                Entry(f"{cell['rows']:,}", flagged=cell["rows"] < FEW_ROWS),
+                Entry(PER_CENT.text(cell["accuracy"])),
+            ],
+        )
+        for cell in cells[:MOST_CLASSES]
+    ]
+    caption = "the share of each class's rows that are predicted rightly (%), from the worst"
+    few = f"A score on fewer than {FEW_ROWS} rows says little."
+    warnings = [few] if any(line.entries[0].flagged for line in lines) else []
+    header = ["subgroup and class", "rows", "accuracy"]
+    return Table("Subgroups", caption, header, lines, warnings=warnings)
 
 
 def _confusion(scored: Scored) -> Table:

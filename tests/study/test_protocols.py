@@ -446,6 +446,12 @@ def test_subgroup_scores_are_those_that_pandas_counts(tmp_path, datjax):
             cells["mean"][label]
         )
     assert set(cells.rows) == {len(test)} and "f, 1" in study.report()
+    test.to_csv(tmp_path / "test.csv", index=False)
+    scoring = "score", tmp_path / "s", tmp_path / "test.csv", "--algorithm", "erm"
+    subgroups = json.loads(datjax(*scoring, "--format", "json").out)["subgroups"]
+    assert [one["accuracy"] for one in subgroups] == pytest.approx(list(counted))
+    assert [one["rows"] for one in subgroups] == list(test.groupby(["sex", "y"]).size())
+    assert "f, 1" in datjax(*scoring).out.partition("Subgroups")[2]
     assert (
         model.history.attrs["step"]
         == model.history.step[model.history.val_out_worst_group.idxmax()]

@@ -49,6 +49,10 @@ class Coded(NamedTuple):
         """The codes as floats, with NaN for an empty cell."""
         return np.where(self.codes < 0, np.nan, self.codes)
 
+    def of_rows(self, rows: np.ndarray) -> "Coded":
+        """Return some of the rows, which are still coded among all the names."""
+        return Coded(self.names, self.codes[rows])
+
 
 class Styled(NamedTuple):
     """A column as numbers, and the style in which each of its cells is written."""
