@@ -49,6 +49,7 @@ NEIGHBOURS, MOST_ANCHORS = 5, 1024  # rows whose agreement is evidence, and thos
 # The gain in that agreement which `infomax` must show, over the share of rows that it changes. It
 # moves the boundaries away from the rows, which gives some gain whether it is right or not.
 INFOMAX_EVIDENCE = 0.125
+CHANCE_EVIDENCE = 0.6  # over the root of the rows' number: about two standard errors of that gain
 
 # The priors among which `from_labels` chooses, as multiples of `_UNIT_PRIOR`. The first number is
 # for the outputs' bias and slope, and the second, the prior's width, is for δ and the last layer.
@@ -636,7 +637,8 @@ def _guarded_move(
 
     Some skewed rows pass those tests. But forcing them into other shares splits up rows that are
     alike, whereas undoing a true offset brings such rows together. So the proposal is held back
-    unless their agreement rises, by more than `evidence` times the share of rows that it changes.
+    unless their agreement rises by more than chance, and by more than `evidence` times the share
+    of rows that it changes.
     """
     before, after = site.unmoved.apply(f, site.x), proposal.apply(f, site.x)
     room = _room(site.target)
@@ -650,7 +652,8 @@ def _guarded_move(
         Verdict.SKEWED: ~(plausible & jnp.isfinite(after).all()),
     }
     agreement, changed = site.agreement(), site.changed(before, after)
-    is_confirmed = agreement(after) - agreement(before) > evidence * changed
+    by_chance = CHANCE_EVIDENCE * jax.lax.rsqrt(site.weights.sum())
+    is_confirmed = agreement(after) - agreement(before) > jnp.maximum(evidence * changed, by_chance)
     return _unless(doubts, _held_back(f, site, proposal, changed, ~is_confirmed & guard), guard)
 
 

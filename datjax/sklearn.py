@@ -268,6 +268,7 @@ def _columns(model: datjax.Model, classes: np.ndarray) -> list[int]:
     if len(known) != len(classes) or set(known) != set(names := as_texts(classes)):
         raise UserError(
             f"datjax reads the labels {abbreviate_list(list(map(repr, classes.tolist())))} as the "
-            f"classes {abbreviate_list(known)}. Spell each class in one way, and leave none empty."
+            f"classes {abbreviate_list(known)}. Spell each class in one way, and leave none empty. "
+            "To take each spelling as a class, pass verbatim=True."
         )
     return [known.index(name) for name in names]

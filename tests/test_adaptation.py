@@ -7,6 +7,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import rel_entr, softmax
 from scipy.stats import entropy
 
+from datjax import adaptation
 from datjax.adaptation import centre, infomax, prior
 
 CLASSES = 6
@@ -173,3 +174,13 @@ def test_padding_counts_for_nothing():
     padded = np.concatenate([x, np.full((100, 6), 9, np.float32)])
     found = infomax(bayes, padded, EQUAL, weights=np.arange(400) < 300)
     assert_allclose(found.shift, infomax(bayes, x, EQUAL).shift, atol=1e-4)
+
+
+def test_a_gain_in_agreement_that_chance_explains_allows_no_large_change(monkeypatch):
+    """The gain of 0.035 is beyond the share that `centre` needs, and within 0.6 / √150."""
+    gains = iter([0.035, 0.0])  # after and before
+    monkeypatch.setattr(adaptation._Site, "agreement", lambda site: lambda logits: next(gains))
+    x, _ = rows(count=150, offset=OFFSET)
+    found = jax.jit(lambda x: centre(bayes, x, EQUAL))(x)
+    assert found.declined is None and found.withheld > 0.07
+    assert 1 - accuracy(found.apply(bayes, x), bayes(x).argmax(axis=1)) <= 0.07

@@ -12,7 +12,6 @@ from datjax.algorithms.network import forward, mean_risk
 from datjax.algorithms.optimiser import descend, restart_optimiser
 from datjax.algorithms.record import Algorithm
 from datjax.errors import UserError
-from datjax.support.settings import declared
 
 
 class Penalty(NamedTuple):
@@ -63,7 +62,7 @@ def from_penalties(
     """Return the algorithm that adds several penalties, which its metrics show by these names."""
     starts = [penalty.start for penalty in penalties.values() if penalty.start]
     for name in (*(penalty.weight for penalty in penalties.values()), *starts):
-        if name not in declared(hparams):
+        if name not in hparams.__dataclass_fields__ and not hasattr(hparams, name):
             raise UserError(
                 f"{hparams.__name__} has no setting {name!r} for the penalty. Declare one, or "
                 "tell from_penalty what yours are called, with weight= and start=."

@@ -50,7 +50,11 @@ def _load(arrays: Mapping[str, Any], options: DataOptions, origin: str) -> Domai
         values = without_gap_labels(values, options) if name == "y" else values
         losses.append(reading_loss(name, cells, values))
         if name != "groups" and (empty := np.flatnonzero(values.codes < 0)).size:
-            raise UserError(f"{name}[{empty[0]}] is missing. Remove such rows from the arrays.")
+            is_marker = isinstance(cell := cells[empty[0]], str) and cell.strip()
+            keep = f" If {str(cell)!r} is a class, pass --verbatim." if is_marker else ""
+            raise UserError(
+                f"{name}[{empty[0]}] is missing. Remove such rows from the arrays.{keep}"
+            )
         return values
 
     y = complete(measured(arrays["y"], len(x))) if options.is_regression else coded("y")

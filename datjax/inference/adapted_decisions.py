@@ -22,7 +22,7 @@ FEWEST_CASES = 5  # of the goal's class, among the new rows, for those to set a 
 TRUSTED_CASES = 10  # among the labelled rows, for those to get their full say
 DROPPED = (
     "What was calibrated after the model's earlier adaptation does not hold for this one, so only "
-    "a threshold is carried over. Calibrate the model again."
+    "a threshold's goal is kept. Calibrate the model again."
 )
 
 
@@ -42,8 +42,8 @@ def without_adaptation(
 ) -> tuple[SavedModel, list[str]]:
     """Return the model as it was before any adapting, and a warning if that drops a calibration.
 
-    A threshold that was set since then is carried over, by the `logits` that models give the new
-    rows. An older file does not say what it had before, and so keeps its temperature.
+    A threshold that was given another goal since then is carried over, by the `logits` that models
+    give the new rows. An older file does not say what it had before, and so keeps its temperature.
     """
     if not model.adaptation:
         return model, []

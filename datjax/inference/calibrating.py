@@ -103,7 +103,9 @@ def evidence_of(scored: Scored) -> Evidence:
     if seen := list(map(repr, scored.seen)):
         raise UserError(
             f"The model trained on {abbreviate_list(seen)}, where its confidence says nothing of a "
-            "new domain. Give only domains that it has not seen, or a study that held each one out."
+            "new domain. Give only domains that it has not seen, or a study that held each one "
+            "out. To calibrate on new rows of the same domains, leave out the column that names "
+            "them."
         )
     spec, y = scored.model.spec, scored.y
     outputs = scored.logits.astype(np.float64) * spec.temperature

@@ -13,7 +13,7 @@ from datjax.errors import UserError
 from datjax.inference import scoring
 from datjax.inference.saved import SavedModel
 from datjax.support.messages import abbreviate_list, disambiguate
-from datjax.support.metrics import METRICS, Metric
+from datjax.support.metrics import METRICS, OF_SEVERAL_TARGETS, Metric
 from datjax.support.names import choose
 from datjax.support.progress import counting
 
@@ -88,7 +88,10 @@ def importance(
 ) -> Importance:
     """Shuffle each column in turn, and score the model on each domain."""
     intact = scoring.scored(model, examples, warn)
-    asked = shuffling.metric or DEFAULT_METRICS[model.spec.target.task]
+    usual = DEFAULT_METRICS[model.spec.target.task]
+    asked = shuffling.metric or (
+        OF_SEVERAL_TARGETS if OF_SEVERAL_TARGETS in intact.units else usual
+    )
     metric = choose(asked, [name for name in intact.units if name in METRICS], "metric")
     domains = list(examples.domain.names)
     members = [np.flatnonzero(examples.domain.codes == number) for number in range(len(domains))]

@@ -175,13 +175,18 @@ class SavedModel:
         return f"{trained}, {self.adapted_to}" if self.adapted_to else trained
 
     @property
+    def labelled_rows(self) -> int:
+        """The number of labels that the model was adapted with."""
+        return int(self.origin.get("adapted", {}).get("labelled", 0))
+
+    @property
     def adapted_to(self) -> str:
         """A phrase such as `adapted to 30 labelled rows of riga.csv`, if the model is adapted."""
         if not (adapted := self.origin.get("adapted")):
             return ""
         source = f" of {adapted['source']}" if adapted["source"] else ""
-        if "labelled" in adapted:
-            return f"adapted to {counted(adapted['labelled'], 'labelled row')}{source}"
+        if self.labelled_rows:
+            return f"adapted to {counted(self.labelled_rows, 'labelled row')}{source}"
         return f"adapted by {adapted['method']} to {adapted['rows']:,} rows{source}"
 
 

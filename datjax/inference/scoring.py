@@ -15,6 +15,7 @@ from datjax.inference.saved import SavedModel
 from datjax.support.messages import disambiguate
 from datjax.support.metrics import (
     METRICS,
+    OF_SEVERAL_TARGETS,
     PER_CENT,
     WORST_GROUP,
     Unit,
@@ -70,6 +71,8 @@ class Scored(NamedTuple):
     def units(self) -> dict[str, Unit]:
         """The unit of each score, by its name."""
         units = {name: m.unit for name, m in metrics_of(self.model.spec.target.task).items()}
+        if self.y.ndim == 2 and self.y.shape[1] > 1:
+            units[OF_SEVERAL_TARGETS] = METRICS[OF_SEVERAL_TARGETS].unit
         units |= {} if self.subgroup is None else {WORST_GROUP: PER_CENT}
         return units | {"confidence": PER_CENT} if self.model.spec.classes else units
 

@@ -94,7 +94,7 @@ def _scores(scored: Scored, rows: list[dict[str, Any]]) -> Table:
         f"In the {AVERAGE}, every domain counts alike.": len(lines) > 1,
         "Confidence is the mean probability of the likeliest class.": "confidence" in units,
         "If the model was adapted with the labels of some of these rows, the scores overrate it.": (
-            scored.model.origin.get("adapted", {}).get("labelled")
+            scored.model.labelled_rows
         ),
     }
     return Table(
@@ -117,13 +117,14 @@ def _of_targets(scored: Scored) -> dict[str, dict[str, Any]]:
     for i, name in enumerate(scored.model.spec.target.names):
         alone = scored._replace(model=plain, y=scored.y[:, [i]], logits=scored.logits[:, [i]])
         mean = alone.rows()[-1]
-        by_target[name] = {key: mean[key] for key in scored.units}
+        by_target[name] = {key: mean[key] for key in alone.units}
     return by_target
 
 
 def _by_target(scored: Scored) -> Table:
-    lines = [Line(name, _entries(scored, row)) for name, row in _of_targets(scored).items()]
-    return Table("Targets", "the mean over the domains", ["target", *scored.units], lines)
+    one = scored._replace(y=scored.y[:, :1])  # which has the units of any single target
+    lines = [Line(name, _entries(one, row)) for name, row in _of_targets(scored).items()]
+    return Table("Targets", "the mean over the domains", ["target", *one.units], lines)
 
 
 def _subgroups(scored: Scored) -> Table:

@@ -150,7 +150,8 @@ def _forward(domains: Domains) -> list[Division]:
     if not divisions:
         raise UserError(
             f"{domains.source.name} has no later domain to test on. Add one, or pass "
-            f"{option('test_domain', 'none')}."
+            f"{option('test_domain', 'none')}. With {option('test_domain', 'each')}, models train "
+            "on later domains too."
         )
     return divisions
 

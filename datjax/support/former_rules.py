@@ -19,7 +19,7 @@ class Former(enum.StrEnum):
     PLAIN_IMAGES = "plain-images"  # only the usual formats, without most that a file declares
     LOSSY_IMAGES = "lossy-images"  # any drawing lies on white, and some 16-bit TIFFs keep 8 bits
     TRIMMED_SOUND = "trimmed-sound"  # at 16 kHz at most, without its loudness and its quiet ends
-    GUESSED_CELLS = "guessed-cells"  # 02134 is a number and NA a gap, and fewer doubts are stops
+    GUESSED_CELLS = "guessed-cells"  # of cells and folders' names, fewer doubts are settled or stop
 
     # What of a test domain reaches training
     LEARNS_FROM_ALL = "learns-from-all-domains"  # ranges, rates, lengths, names, sizes and copies

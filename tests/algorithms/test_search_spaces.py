@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from datjax.algorithms import ALGORITHMS, Choice, record_name
+from datjax import UserError
+from datjax.algorithms import ALGORITHMS, Choice, HParams, from_penalty, hparam, record_name
 from datjax.algorithms import LogUniform as LU
 from datjax.algorithms import Uniform as U
 from datjax.support.settings import declared
@@ -122,3 +123,12 @@ def test_the_manual_names_every_algorithm_and_setting():
     for name, algorithm in ALGORITHMS.items():
         assert f"\n| `{name}` |" in manual
         assert [key for key in declared(algorithm.hparams) if f"`{key}`" not in manual] == []
+
+
+def test_a_penalty_needs_the_setting_that_holds_its_weight():
+    class Params(HParams):
+        lambda_: float = hparam(1.0)
+
+    assert from_penalty(Params, lambda hp, output, y: 0, weight="lambda_").hparams is Params
+    with pytest.raises(UserError, match="Params has no setting 'weight'.*weight= and start="):
+        from_penalty(Params, lambda hp, output, y: 0)

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from datjax import fit
 from datjax.data.domains import Column
 from datjax.data.labelled_examples import Reader, roles_in
+from datjax.data.tabular import sheets
 from datjax.errors import UserError
 from datjax.support.former_rules import OF_READING
 from tests.plans import jobs_of, plan
@@ -624,6 +625,7 @@ def test_a_formula_without_a_result_is_named(tmp_path):
         ("normal", "abnormal", False),
         ("grade A", "grade B", False),
         ("class1", "class2", False),
+        ("StageII", "StageIII", False),
     ],
 )
 def test_a_mistyped_label_does_not_become_a_class(common, rare, stops):
@@ -644,3 +646,22 @@ def test_one_message_lists_all_the_cells_that_are_no_numbers():
         UserError, match=r"'\?!'.* same goes for column .u. in 1 row .7.; .v. in 1 row"
     ):
         load_data(rows.assign(y=[0, 1] * 3 + [0], site=0), label="y", domain="site")
+
+
+@pytest.mark.parametrize(
+    ("separator", "usual", "odd"),
+    [(",", "fine, thanks", "Two faults:\n1, the battery"), ("\t", 'say "hi" now', "if x:\n\tgo")],
+)
+def test_a_file_that_a_program_quoted_keeps_a_cell_that_looks_like_rows(
+    tmp_path, separator, usual, odd
+):
+    rows = pd.DataFrame({"y": [0, 1] * 20, "v": [usual] * 39 + [odd]})
+    rows.to_csv(file := tmp_path / "t.csv", sep=separator, index=False)
+    assert sheets.read_sheet(file, data_options(), ["y", "v"]).columns["v"].tolist() == [*rows.v]
+
+
+def test_a_quantity_that_is_called_a_number_or_an_index_stays_an_input():
+    count = np.arange(200)
+    rows = pd.DataFrame({"reynolds_number": 997 * count, "Index": 20 + count % 97, "No": count})
+    data = load_data(rows.assign(y=count % 2, site=count % 3), label="y", domain="site")
+    assert [column.name for column in data.columns] == ["reynolds_number", "Index"]

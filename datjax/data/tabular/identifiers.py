@@ -29,6 +29,7 @@ NUMBER_NAME = re.compile(rf"(?i:^row$|#$|(^|[\W_]){_NUMBER})|[a-z](No|Nr|Number)
 FEWEST_ROWS = 10  # fewer may all differ by chance
 ALL_DIFFER = 0.98  # of the cells, which allows for a stray copy
 FEWEST_VALUES, MOST_ROWS_EACH = 20, 20  # of an identifier that repeats; wards have more rows each
+MOST_SKIPPED = 20  # numbers for each row that is left, where rows were sampled or removed
 STRAY_VALUES, STRAY_ROWS = 2, 0.05  # that may lie in several domains by a slip
 
 
@@ -53,6 +54,11 @@ def _codes(name: str, cells: np.ndarray) -> np.ndarray | None:
     rows, values = (codes >= 0).sum(), len(np.unique(codes[codes >= 0]))
     all_differ = rows >= FEWEST_ROWS and values >= min(ALL_DIFFER * rows, rows - 1)
     are_small = values >= FEWEST_VALUES and rows <= MOST_ROWS_EACH * values
+    if reading.numeric and not ID_NAME.search(name):
+        # An index or a number is a quantity, such as a Reynolds number, unless it counts rows.
+        numbers = reading.numbers["."][np.isfinite(reading.numbers["."])]
+        if np.ptp(numbers) > MOST_SKIPPED * values or not (all_differ or numbers.min() <= 1):
+            return None
     return codes if all_differ or (may_repeat and are_small) else None
 
 
@@ -69,14 +75,17 @@ def refuse_leaks(
         is_common = len(shared) > STRAY_VALUES and np.isin(codes, shared).mean() > STRAY_ROWS
         if is_common and ID_NAME.search(name):
             parts = "domains" if options.domain else "random folds"
-            in_fit = ", or give its values to fit as groups" if in_python() else ""
             raise UserError(
                 f"Column {name!r} of {origin} looks like an identifier, and {len(shared):,} of its "
                 f"values have rows in several {parts}, so a model would be tested on some that it "
-                f"has trained on. To keep such rows together, pass it to --group{in_fit}. If they "
+                f"has trained on. To keep such rows together, pass it to {_as_groups()}. If they "
                 "have nothing in common, pass it to --ignore. If it is an input, pass it to "
                 "--categorical or --numeric."
             )
+
+
+def _as_groups() -> str:
+    return "--group, or give its values to fit as groups" if in_python() else "--group"
 
 
 def without_identifiers(sheet: Sheet, names: Sequence[str]) -> Sheet:
@@ -86,7 +95,8 @@ def without_identifiers(sheet: Sheet, names: Sequence[str]) -> Sheet:
     note = (
         "Looks like an identifier, and is left out: column "
         f"{abbreviate_list(list(map(repr, names)), 8)}. If it is a quantity, pass it to --numeric. "
-        "If it is a category, pass it to --categorical, or for a patient's rows to --group."
+        "If it is a category, pass it to --categorical. To keep a patient's rows together, pass it "
+        f"to {_as_groups()}."
     )
     columns = {name: cells for name, cells in sheet.columns.items() if name not in names}
     return replace(sheet, columns=columns, notes=(*sheet.notes, note))

@@ -22,7 +22,7 @@ from datjax.data.memory_limit import REMEDY, available_bytes, require_room, with
 from datjax.data.options import FIELD, DataOptions, spellings
 from datjax.data.tabular.cells import Coded, categorise, key, spelling, text
 from datjax.data.tabular.frames import from_arrow, structure_in
-from datjax.data.tabular.stray_quotes import QuoteError, long_cells
+from datjax.data.tabular.stray_quotes import QuoteError, is_quoted_with_care, long_cells
 from datjax.errors import UserError
 from datjax.support.former_rules import Former, FormerRules
 from datjax.support.messages import abbreviate_list, counted, option
@@ -273,7 +273,7 @@ def _read_text(path: Path, options: DataOptions, wanted: Sequence[str], vet: Vet
 
             guesses = Former.GUESSED_CELLS in options.former_rules
             try:
-                return _with_quotes_checked(read(quotes=True), names, separator, guesses)
+                return _with_quotes_checked(read(quotes=True), names, separator, guesses, start)
             except QuoteError:
                 # Many programs never quote a TSV. Each of its lines is then a whole row.
                 lines = (row for _, row in _split_rows(file, separator, number - 1, quotes=False))
@@ -300,8 +300,13 @@ def _any_cell_length() -> Iterator[None]:
         csv.field_size_limit(limit)
 
 
-def _with_quotes_checked(sheet: Sheet, header: list[str], separator: str, guesses: bool) -> Sheet:
-    """Refuse a quoted cell that has swallowed rows, and add a note on one that may have."""
+def _with_quotes_checked(
+    sheet: Sheet, header: list[str], separator: str, guesses: bool, start: bytes
+) -> Sheet:
+    """Refuse a quoted cell that has swallowed rows, and add a note on one that may have.
+
+    `start` is the beginning of the file.
+    """
     cells = long_cells(list(map(text, header)), sheet.columns, sheet.rows, separator)
     if not (suspects := [cell for cell in cells if cell.has_rows]):
         return sheet
@@ -311,7 +316,7 @@ def _with_quotes_checked(sheet: Sheet, header: list[str], separator: str, guesse
         "a quoted cell holds lines that look like rows. If they are, remove or double the stray "
         "quotation mark that begins it."
     )
-    if swallowing and not guesses:
+    if swallowing and not (guesses or is_quoted_with_care(start, sheet.columns, separator, cells)):
         raise QuoteError(
             f"In {row_numbers(swallowing)} of {sheet.origin}, {doubt} If the cell is meant so, "
             "save the table as an Excel or Parquet file."

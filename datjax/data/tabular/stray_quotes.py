@@ -10,6 +10,8 @@ import numpy as np
 from datjax.errors import UserError
 
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?")
+_DOUBLED = re.compile(rb'\w""|""\w')
+MANY_QUOTED = 10  # cells, for each one that looks like rows
 
 
 class QuoteError(UserError):
@@ -50,6 +52,18 @@ def long_cells(
         for row, cell in zip(rows[spanning], columns[name][spanning], strict=True)
         if "\n" in cell or "\r" in cell
     )
+
+
+def is_quoted_with_care(
+    start: bytes, columns: Mapping[str, np.ndarray], separator: str, cells: Sequence[LongCell]
+) -> bool:
+    """Return whether a program quoted this file, and so would have doubled any stray mark.
+
+    That shows in a doubled mark near the `start`, or in many other cells that needed their quotes.
+    """
+    needing = sum(separator in cell or "\n" in cell for own in columns.values() for cell in own)
+    suspects = sum(cell.has_rows for cell in cells)
+    return bool(_DOUBLED.search(start)) or needing >= MANY_QUOTED * suspects
 
 
 def _pattern(cell: str) -> str:

@@ -1,6 +1,7 @@
 """Labels and domains that are a common one, mistyped. Each would become a class or a site."""
 
 import difflib
+import re
 
 import numpy as np
 
@@ -20,19 +21,25 @@ def refuse_typos(sheet: Sheet, role: str, coded: Coded) -> None:
     common = [coded.names[number] for number in np.flatnonzero(counts >= FEWEST_ROWS)]
     for number in np.flatnonzero(counts <= MOST_ROWS):
         name = coded.names[number]
-        if meant := next((other for other in common if _is_slip(key(name), key(other))), None):
+        # A name that is as near to several, as sitec is to sitea and siteb, is one of a series.
+        if len(near := [other for other in common if _is_slip(name, other)]) == 1:
             raise UserError(
                 f"The {role} {name!r} is only in "
                 f"{row_numbers(sheet.rows[coded.codes == number].tolist())} of {sheet.origin}, and "
-                f"looks like {meant!r} mistyped. Mend it, or if it is meant, pass --verbatim."
+                f"looks like {near[0]!r} mistyped. Mend it, or if it is meant, pass --verbatim."
             )
+
+
+def _words(name: str) -> list[str]:
+    """Return a name's words, of which a capital may begin the next, as in siteA."""
+    return key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)).split()
 
 
 def _is_slip(typed: str, meant: str) -> bool:
     """Return whether one letter of one long word is wrong, missing, added or out of place."""
-    if abs(len(typed) - len(meant)) > 1 or len(typed.split()) != len(meant.split()):
+    if abs(len(typed) - len(meant)) > 1 or len(_words(typed)) != len(_words(meant)):
         return False
-    differing = [(a, b) for a, b in zip(typed.split(), meant.split(), strict=True) if a != b]
+    differing = [(a, b) for a, b in zip(_words(typed), _words(meant), strict=True) if a != b]
     if len(differing) != 1:
         return False
     ((word, right),) = differing

@@ -146,6 +146,10 @@ class TextPreprocessing(Preprocessing, frozen=True):
         return super().measured(np.hstack([cells, np.stack([count, rarity], axis=1)]))
 
     @property
+    def date_columns(self) -> set[str]:
+        return self.table.date_columns if self.table else set()
+
+    @property
     def categorical_columns(self) -> dict[int, Any]:
         return self.table.categorical_columns if self.table else {}
 
