@@ -130,5 +130,5 @@ def test_a_penalty_needs_the_setting_that_holds_its_weight():
         lambda_: float = hparam(1.0)
 
     assert from_penalty(Params, lambda hp, output, y: 0, weight="lambda_").hparams is Params
-    with pytest.raises(UserError, match="Params has no setting 'weight'.*weight= and start="):
+    with pytest.raises(UserError, match=r"Params has no setting 'weight'.*weight= and start="):
         from_penalty(Params, lambda hp, output, y: 0)
