@@ -338,7 +338,7 @@ def test_workers_and_halving_give_the_same_adapted_rows(datjax, table, tmp_path)
     said = datjax("run", *flags, "--out", tmp_path / "here").err
     # Three draws, then one adapted row and one baseline
     assert "5 of 5 runs to train" in said
-    assert "Trained first: 3. Made from those afterwards: 2." in said
+    assert "Networks to train: 3. Adapted, combined and baseline runs: 2." in said
     workers = start("run", *flags, "--workers", 2, "--out", tmp_path / "there")
     _, err = workers.communicate()
     assert workers.returncode == 0 and "with 2 workers" in err, err

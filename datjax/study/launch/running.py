@@ -56,7 +56,11 @@ def run_study(plan: Plan, folder: Path, machine: Machine, began: float | None = 
         trained = [run for run in runs if not workspace.spec.method(run).derived]
         asked = [run for run in runs if workspace.spec.method(run).derived]
         if asked and missing:
-            log.info("Trained first: %d. Made from those afterwards: %d.", len(trained), len(asked))
+            log.info(
+                "Networks to train: %d. Adapted, combined and baseline runs: %d.",
+                len(trained),
+                len(asked),
+            )
         title = "Trained runs" if asked else "Runs"
         of_workers = Counter(_work(folder, workspace, trained, launcher, began, title))
         outdated = discard_outdated(folder, workspace.spec, runs)
