@@ -293,7 +293,7 @@ def test_an_adapted_model_is_adapted_anew_from_its_earlier_calibration(study, mo
     first = start.adapt(rows, "prior", shares=[3, 1])
     assert first.calibration is None and first.temperature == start.temperature
     first = first.calibrate(rows, "y", coverage=0.8)
-    with pytest.warns(UserWarning, match="only a threshold is carried over"):
+    with pytest.warns(UserWarning, match="only a threshold's goal is kept"):
         second = first.adapt(rows, "prior", shares=[1, 9])
     direct = start.adapt(rows, "prior", shares=[1, 9])
     assert first.temperature != second.temperature == start.temperature
@@ -306,7 +306,7 @@ def test_an_adapted_model_is_adapted_anew_from_its_earlier_calibration(study, mo
 
     # A goal that was set after adapting makes the same decisions, where only shares change.
     later = model.adapt(rows, "prior", shares=[3, 1]).calibrate(rows, "y", sensitivity=0.8)
-    with pytest.warns(UserWarning, match="only a threshold is carried over"):
+    with pytest.warns(UserWarning, match="only a threshold's goal is kept"):
         again = later.adapt(rows, "prior", shares=[1, 9])
     assert again.temperature == 1 and list(again.predict(rows)) == list(later.predict(rows))
 
