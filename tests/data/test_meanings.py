@@ -660,6 +660,14 @@ def test_a_file_that_a_program_quoted_keeps_a_cell_that_looks_like_rows(
     assert sheets.read_sheet(file, data_options(), ["y", "v"]).columns["v"].tolist() == [*rows.v]
 
 
+@pytest.mark.parametrize("cells", [np.nan, "NA", [f"{n},5" for n in range(40)]])
+def test_a_column_that_is_called_a_number_may_hold_no_whole_number(cells):
+    count = np.arange(40)
+    rows = pd.DataFrame({"a": count % 7, "Unnamed: 3": cells, "case_number": cells})
+    data = load_data(rows.assign(y=count % 2, site=count % 3), label="y", domain="site")
+    assert [column.name for column in data.columns] == ["a", "Unnamed: 3", "case_number"]
+
+
 def test_a_quantity_that_is_called_a_number_or_an_index_stays_an_input():
     count = np.arange(200)
     rows = pd.DataFrame({"reynolds_number": 997 * count, "Index": 20 + count % 97, "No": count})

@@ -57,7 +57,8 @@ def _codes(name: str, cells: np.ndarray) -> np.ndarray | None:
     if reading.numeric and not ID_NAME.search(name):
         # An index or a number is a quantity, such as a Reynolds number, unless it counts rows.
         numbers = reading.numbers["."][np.isfinite(reading.numbers["."])]
-        if np.ptp(numbers) > MOST_SKIPPED * values or not (all_differ or numbers.min() <= 1):
+        is_dense = len(numbers) > 0 and np.ptp(numbers) <= MOST_SKIPPED * values
+        if not (is_dense and (all_differ or numbers.min() <= 1)):
             return None
     return codes if all_differ or (may_repeat and are_small) else None
 
