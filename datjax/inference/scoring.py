@@ -118,10 +118,10 @@ class Scored(NamedTuple):
             {
                 "subgroup": self.subgroup.names[cell // len(classes)],
                 "class": classes[cell % len(classes)],
-                "rows": int(np.count_nonzero(cells == cell)),
+                "rows": int(rows),
                 "accuracy": self.score("accuracy", cells == cell),
             }
-            for cell in np.unique(cells)
+            for cell, rows in zip(*np.unique(cells, return_counts=True), strict=True)
         ]
 
     def confusion(self) -> np.ndarray:

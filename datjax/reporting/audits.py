@@ -20,6 +20,7 @@ from datjax.support.messages import abbreviate_list, counted, option
 from datjax.support.metrics import METRICS, PER_CENT, Unit, record_key
 
 FEW_ROWS = 20
+OF_FEW_ROWS = f"A score on fewer than {FEW_ROWS} rows says little."
 # By kind of input, what the former rule learns-from-all-domains lets through
 LEAKS = {
     "images": "trained on any copies of test images",

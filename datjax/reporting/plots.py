@@ -51,12 +51,12 @@ def by_domain(board: Leaderboard, rows: Sequence[Row], ddof: int) -> Figure:
     columns = rows[0].shown
     across = 5 if len(columns) <= 10 else 7
     figure, panels = make_panels(len(columns), across, (1.75, 0.7 + 0.2 * len(rows)))
-    marks = {}
+    marks, shows_sampling_error = {}, has_one_trial(rows)
     for index, (panel, column) in enumerate(zip(panels, columns, strict=True)):
         for height, row in enumerate(rows):
             scores = row.shown[index].scores
             mean, stderr, trials = estimate(scores, ddof)
-            if has_one_trial(rows):
+            if shows_sampling_error:
                 stderr = sampling_error(board, row.shown[index])
             if mean is not None:
                 panel.errorbar(mean, height, xerr=stderr, fmt="o", color=BLUE, markersize=5)

@@ -9,7 +9,7 @@ from datjax.data.decisions import Decisions
 from datjax.inference.decision_scores import decision_units
 from datjax.inference.scoring import AVERAGE, Scored
 from datjax.reporting import terminal
-from datjax.reporting.audits import FEW_ROWS
+from datjax.reporting.audits import FEW_ROWS, OF_FEW_ROWS
 from datjax.reporting.decision_tables import decision_table
 from datjax.reporting.document import MISSING, Entry, Line, Table, csv_line
 from datjax.reporting.risk_curves import risk_bins, roc_curve
@@ -141,8 +141,7 @@ def _subgroups(scored: Scored) -> Table:
         for cell in cells[:MOST_CLASSES]
     ]
     caption = "the share of each class's rows that are predicted rightly (%), from the worst"
-    few = f"A score on fewer than {FEW_ROWS} rows says little."
-    warnings = [few] if any(line.entries[0].flagged for line in lines) else []
+    warnings = [OF_FEW_ROWS] if any(line.entries[0].flagged for line in lines) else []
     header = ["subgroup and class", "rows", "accuracy"]
     return Table("Subgroups", caption, header, lines, warnings=warnings)
 

@@ -155,7 +155,6 @@ def _subgroups(report: Report, board: Leaderboard) -> Iterator[Table]:
         for label, scores in by_method.items()
     ]
     counts = [Entry(f"{sizes[n]:,.0f}", flagged=sizes[n] < audits.FEW_ROWS) for n in shown]
-    few = f"A score on fewer than {audits.FEW_ROWS} rows says little."
     column = board.dataset.options["subgroup"]
     yield Table(
         f"{title(board)}, by subgroup",
@@ -163,7 +162,7 @@ def _subgroups(report: Report, board: Leaderboard) -> Iterator[Table]:
         + (f" · the worst {WIDE} of {len(sizes)}" if len(sizes) > WIDE else ""),
         ["algorithm", *shown],
         [*lines, Line("rows", counts, aside=True)],
-        warnings=[few] if any(entry.flagged for entry in counts) else [],
+        warnings=[audits.OF_FEW_ROWS] if any(entry.flagged for entry in counts) else [],
     )
 
 
